@@ -1,0 +1,1 @@
+"""From records to packets, families and verdicts. Needs neither root nor a kernel."""

@@ -1,0 +1,1 @@
+"""Filter languages, and their translation to BPF instructions."""

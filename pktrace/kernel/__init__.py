@@ -1,0 +1,1 @@
+"""The running kernel: BTF, symbols, features and libbpf. Standard library only."""

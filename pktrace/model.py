@@ -1,0 +1,235 @@
+"""What a trace consists of. Attribute names are the JSON field names.
+
+Every string here may come from the traced host, and is untrusted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Union
+
+
+class Flow(NamedTuple):
+    """A packet's addresses. `proto` is lower case: tcp, udp, icmp, icmpv6, arp, esp, ..."""
+
+    proto: str
+    src: str | None = None
+    sport: int | None = None
+    dst: str | None = None
+    dport: int | None = None
+
+
+class Headers(NamedTuple):
+    """A packet's headers at one moment."""
+
+    flow: Flow
+    frame: bytes  # always starts with an Ethernet header
+    has_link: bool  # if not, that header's addresses are zeros that the packet never had
+    length: int  # of the whole frame, of which `frame` is the start
+    info: str = ""  # TCP flags ("S", "PA"), an ICMP type ("echo-request"), "who-has", "fragment at 1480"
+    vlan: int | None = None
+    ttl: int | None = None
+    ip_id: int | None = None
+    tcp_seq: int | None = None
+    tcp_ack: int | None = None
+    payload_length: int = 0  # after the transport header
+    tunnel: str | None = None  # vxlan, geneve, gre, ipip
+    inner: Flow | None = None  # the flow inside that tunnel
+
+
+class Process(NamedTuple):
+    pid: int
+    comm: str
+
+
+class Socket(NamedTuple):
+    proto: str  # tcp, udp, raw, ping, packet, ...
+    address: str | None
+    port: int | None
+    inode: int | None
+    state: str | None = None  # TCP only: listen, established, ...
+    process: Process | None = None
+
+
+class Rule(NamedTuple):
+    """The firewall's decision. With `policy`, no rule matched and the chain's policy decided."""
+
+    family: str
+    table: str | None
+    chain: str | None
+    handle: int | None = None
+    text: str | None = None  # None if it could not be read from the same ruleset that the packet met
+    policy: bool = False
+    jumps: tuple[str, ...] = ()  # the chains from the base chain to `chain`, both included
+    hook: str | None = None
+
+
+class Program(NamedTuple):
+    """A tc or XDP program that saw the packet."""
+
+    kind: str  # tc or xdp
+    name: str
+    id: int
+    result: str  # TC_ACT_SHOT, XDP_PASS, ...
+
+
+class Verdict(NamedTuple):
+    kind: str  # delivered, sent, dropped, split, merged, consumed, pending, unknown
+    netns: str | None = None
+    function: str | None = None
+    reason: str | None = None  # the kernel's name, without SKB_DROP_REASON_
+    cause: str | None = None  # pktrace's word, the same on every kernel
+    inferred: bool = False
+    explanation: str = ""  # one sentence, without the rule's text or the remedy
+    headline: str = ""  # completes "DROPPED in router ...": "by the firewall", "to udp 10.0.2.2:53, dns[7]"
+    check: str | None = None  # the command or setting to look at
+    dev: str | None = None
+    rule: Rule | None = None
+    socket: Socket | None = None
+    unread: bool = False  # queued on the socket, and not read
+    program: Program | None = None
+    mtu: int | None = None
+
+
+class Link(NamedTuple):
+    kind: str  # merged-into, answers, answered-by, retransmits, continues (a packet of another host)
+    id: int
+
+
+class Change(NamedTuple):
+    """A difference first seen at hop number `hop`."""
+
+    hop: int
+    kind: str  # rewrite, encapsulate, decapsulate (flows); mark (numbers)
+    before: Flow | int
+    after: Flow | int
+
+
+class Leg(NamedTuple):
+    """Consecutive hops in one namespace and on one device. `start` is the number of the first."""
+
+    netns: str | None
+    dev: str | None
+    start: int
+    functions: tuple[str, ...]
+
+
+@dataclass
+class Hop:
+    offset_ns: int  # since the packet's `time_ns`
+    function: str  # a tc or XDP program is "tc:NAME" or "xdp:NAME"
+    netns: str | None
+    netns_inode: int | None
+    dev: str | None
+    cpu: int
+    len: int = 0
+    mark: int = 0
+    flow: Flow | None = None  # only where it changed
+    program: Program | None = None
+    # With --returns:
+    returned: int | None = None  # `return` in JSON
+    return_name: str | None = None  # -ENOENT, NF_DROP, true, ...
+    duration_ns: int | None = None
+    depth: int = 0
+    # What --show and the --output-* options asked for, by name. `stack` is a list of functions.
+    detail: dict[str, int | str | list[str]] = field(default_factory=dict)
+
+
+@dataclass
+class Packet:
+    id: int
+    host: str
+    time_ns: int  # of the first hop, since 1970 in UTC
+    matched: bool
+    complete: bool
+    verdict: Verdict
+    legs: tuple[Leg, ...]  # the path; packets that went the same way mostly share one tuple
+    hops: Sequence[Hop]  # built on first use, which costs far more than `legs` and `offsets_ns`
+    offsets_ns: Sequence[int]  # one per hop
+    headers: Headers | None = None  # as first seen
+    last_headers: Headers | None = None  # as last seen
+    parent: int | None = None
+    relation: str | None = None  # clone, copy, segment, fragment
+    links: tuple[Link, ...] = ()
+    changes: tuple[Change, ...] = ()
+    sender: Process | None = None
+    programs: tuple[Program, ...] = ()
+
+    @property
+    def flow(self) -> Flow | None:
+        return self.headers.flow if self.headers else None
+
+
+@dataclass
+class Family:
+    """A packet with its relatives, parents first.
+
+    Each packet is in exactly one family that is not `waiting`. A `waiting` family is an early view of one
+    that has been alive for long; it comes again when it ends. An answer that the filter did not pick is a
+    family with no matched packet.
+    """
+
+    packets: list[Packet]
+    waiting: bool = False
+
+    @property
+    def matched(self) -> bool:
+        return any(packet.matched for packet in self.packets)
+
+
+@dataclass
+class Header:
+    """Tracing is on."""
+
+    host: str
+    kernel: str
+    filter: str
+    backend: str
+    functions_found: int
+    functions_attached: int
+    time_ns: int
+    returns: bool = False
+    drops_only: bool = False
+
+
+@dataclass
+class Notice:
+    """Something that the user should know, with its remedy."""
+
+    text: str
+
+
+@dataclass
+class Tick:
+    """Time has passed: what ended before `time_ns` has been reported. A good moment to flush."""
+
+    time_ns: int
+
+
+@dataclass
+class Lost:
+    events: int = 0  # records that did not fit the ring, and probe hits that the kernel skipped
+    packets: int = 0  # matching packets that are not shown at all
+    causes: Mapping[str, int] = field(default_factory=dict)  # ring-full, table-full, recursion, ...
+
+
+@dataclass
+class Summary:
+    """The last event of a trace."""
+
+    backend: str
+    functions_found: int
+    functions_attached: int
+    packets: int = 0
+    verdicts: Mapping[str, int] = field(default_factory=dict)  # packets by verdict kind
+    lost: Lost = field(default_factory=Lost)
+    complete: bool = True  # nothing was lost, and the stream reached its end
+    unsampled: int = 0  # matching packets that --sample left out
+    device_drops: Mapping[str, int] = field(default_factory=dict)  # "router left rx_dropped": the rise
+    remarks: Sequence[str] = ()  # each loss in words, with its remedy
+    stop_reason: str = "unknown"  # command, count, duration, signal, pipe, drop, error, truncated
+    command_exit: int | None = None
+
+
+Event = Union[Header, Notice, Family, Tick, Summary]

@@ -1,0 +1,1 @@
+"""The records that pass from the collector to the analysis, and their file format."""
