@@ -1,0 +1,42 @@
+# shellcheck shell=bash disable=SC2034
+# What the project's shell scripts share: folders, messages and installing what is missing.
+
+ROOT=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
+LAB=$(realpath -m "${PKTRACE_LAB:-/var/tmp/pktrace-lab}")
+VENV=$(realpath -m "${PKTRACE_VENV:-$ROOT/.venv}")
+KERNELS=(7.3 6.12 6.1)
+GUEST_PACKAGES=(qemu-system-x86 busybox-static cpio zstd xz-utils kmod python3 debian-archive-keyring)
+PATH=$PATH:/usr/sbin:/sbin
+
+say() { echo "${0##*/}: $*" >&2; }
+die() { say "$@"; exit 2; }
+
+as_root() {
+  if [ "$EUID" = 0 ]; then
+    "$@"
+  else
+    command -v sudo >/dev/null || die "'$*' needs root, and there is no sudo. Run this as root."
+    sudo "$@"
+  fi
+}
+
+is_installed() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed* ]]; }
+
+# Ubuntu 24.04 and Debian 13 renamed some libraries with the suffix t64.
+install_packages() {
+  command -v apt-get >/dev/null || die "this script needs Debian or Ubuntu. It would install: $*"
+  local package missing=()
+  for package; do is_installed "$package" || is_installed "${package}t64" || missing+=("$package"); done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  say "installing ${missing[*]}"
+  # One unreachable third-party source fails the update, but need not fail the installation.
+  as_root apt-get update -qq >&2 || true
+  as_root env DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 apt-get install -y -qq \
+    --no-install-recommends --no-remove -o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null
+}
+
+# What is in the lab runs as root, and its default place is one where any user can create a folder.
+make_lab() {
+  mkdir -p "$LAB"
+  [ -O "$LAB" ] || die "$LAB belongs to another user. Set PKTRACE_LAB to a folder of your own."
+}
