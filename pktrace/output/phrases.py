@@ -1,0 +1,175 @@
+"""The model's values in words. Every result is printable, whatever the traced host put in."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from pktrace.model import Change, Flow, Headers, Link, Process, Program, Rule, Socket, Summary, Verdict
+from pktrace.output.safe import printable
+
+_LINK_WORDS = {"merged-into": "merged into", "answered-by": "answered by"}
+_CHANGE_WORDS = {"rewrite": "rewritten", "encapsulate": "encapsulated", "decapsulate": "decapsulated"}
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def endpoint(address: str | None, port: int | None) -> str:
+    address = printable(address or "*")
+    if port is None:
+        return address
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+@lru_cache(maxsize=4096)
+def flow_text(flow: Flow | None) -> str:
+    if flow is None:
+        return "(no headers)"
+    proto = printable(flow.proto).upper().replace("V6", "v6")
+    if flow.src is None and flow.dst is None:
+        return proto
+    return f"{proto} {endpoint(flow.src, flow.sport)} > {endpoint(flow.dst, flow.dport)}"
+
+
+def content_text(headers: Headers | None) -> str:
+    """What follows the flow on a packet's first line: ` [PA] 78 bytes`."""
+    if headers is None:
+        return ""
+    text = ""
+    if headers.info:
+        info = printable(headers.info)
+        text = f" [{info}]" if headers.flow.proto == "tcp" else f" {info}"
+    if headers.payload_length:
+        text += f" {counted(headers.payload_length, 'byte')}"
+    if headers.vlan is not None:
+        text += f", vlan {headers.vlan}"
+    if headers.inner:
+        text += f", {printable(headers.tunnel or 'tunnel')} with {flow_text(headers.inner)}"
+    return text
+
+
+def packet_text(headers: Headers | None) -> str:
+    return flow_text(headers.flow if headers else None) + content_text(headers)
+
+
+def place_text(netns: str | None, dev: str | None) -> str:
+    return printable(" ".join(name for name in (netns, dev) if name)) or "-"
+
+
+def process_text(process: Process) -> str:
+    return f"{printable(process.comm)}[{process.pid}]"
+
+
+def socket_text(socket: Socket) -> str:
+    text = f"{printable(socket.proto)} {endpoint(socket.address, socket.port)}"
+    return f"{text}, {process_text(socket.process)}" if socket.process else text
+
+
+def program_text(program: Program) -> str:
+    return printable(f"{program.kind} program {program.name} (id {program.id}): {program.result}")
+
+
+def link_text(link: Link) -> str:
+    return f"{_LINK_WORDS.get(link.kind) or printable(link.kind)} #{link.id}"
+
+
+def change_parts(change: Change) -> tuple[str, str, str]:
+    """What happened, the value before, and the value after."""
+    before, after = (
+        f"{value:#x}" if isinstance(value, int) else flow_text(value)
+        for value in (change.before, change.after)
+    )
+    return _CHANGE_WORDS.get(change.kind) or printable(change.kind), before, after
+
+
+def rule_parts(rule: Rule) -> tuple[str, str]:
+    """Where the rule is, and what it says."""
+    parts = [f"{rule.family} {rule.table}" if rule.table else rule.family]
+    if rule.jumps or rule.chain:
+        parts.append(f"chain {' > '.join(rule.jumps) or rule.chain}")
+    if rule.hook and (rule.policy or not rule.chain):
+        parts.append(f"hook {rule.hook}")
+    if rule.handle is not None:
+        parts.append(f"handle {rule.handle}")
+    if rule.policy:
+        says = "no rule matched, so the chain's policy applied"
+    else:
+        says = rule.text or "the rule's text could not be read"
+    return printable(", ".join(parts)), printable(says)
+
+
+def kind_text(verdict: Verdict) -> str:
+    return printable(verdict.kind).upper()
+
+
+def verdict_text(verdict: Verdict) -> str:
+    """`DROPPED in router by the firewall (NETFILTER_DROP)`"""
+    parts = [kind_text(verdict)]
+    if verdict.netns:
+        parts.append(f"in {verdict.netns}")
+    if verdict.headline:
+        parts.append(verdict.headline)
+    elif verdict.socket:
+        parts.append(f"{'to' if verdict.kind == 'delivered' else 'at'} {socket_text(verdict.socket)}")
+    elif verdict.kind == "sent" and verdict.dev:
+        parts.append(f"through {verdict.dev}")
+    elif verdict.function:
+        parts.append(f"at {verdict.function}")
+    remarks = [verdict.reason] if verdict.reason else []
+    if verdict.unread and "unread" not in verdict.headline:
+        remarks.append("unread")
+    if verdict.inferred:
+        remarks.append("inferred")
+    if remarks:
+        parts.append(f"({', '.join(remarks)})")
+    return printable(" ".join(parts))
+
+
+def is_trouble(verdict: Verdict) -> bool:
+    """Whether the verdict is one that the reader came for, and so needs its explanation."""
+    return verdict.kind in ("dropped", "pending", "unknown") or verdict.cause == "never-arrived"
+
+
+def verdict_details(verdict: Verdict) -> list[str]:
+    """The lines under a verdict, unwrapped."""
+    lines = []
+    if verdict.rule:
+        lines.append(": ".join(rule_parts(verdict.rule)))
+    if verdict.program:
+        lines.append(program_text(verdict.program))
+    if verdict.explanation:
+        lines.append(printable(verdict.explanation))
+    if verdict.check:
+        lines.append(f"check: {printable(verdict.check)}")
+    return lines
+
+
+def summary_text(summary: Summary) -> str:
+    """`2 packets, 2 dropped. 1,716 functions through tracing-multi. Nothing was lost.`"""
+    counts = [counted(summary.packets, "packet"), f"{summary.verdicts.get('dropped', 0):,} dropped"]
+    counts += [
+        f"{summary.verdicts[kind]:,} {kind}" for kind in ("pending", "unknown") if summary.verdicts.get(kind)
+    ]
+    lost = [
+        counted(number, noun)
+        for number, noun in ((summary.lost.packets, "packet"), (summary.lost.events, "event"))
+        if number
+    ]
+    if lost:
+        ending = f"LOST: {' and '.join(lost)}."
+    else:
+        ending = "Nothing was lost." if summary.complete else "The trace is INCOMPLETE."
+    functions = counted(summary.functions_attached, "function")
+    return f"{', '.join(counts)}. {functions} through {printable(summary.backend)}. {ending}"
+
+
+def summary_remarks(summary: Summary) -> list[str]:
+    remarks = list(summary.remarks)
+    if summary.unsampled:
+        remarks.append(f"--sample left out {counted(summary.unsampled, 'matching packet')}.")
+    remarks += [
+        f"{counter} rose by {rise:,} during the trace; frames that a device drops may never become packets."
+        for counter, rise in summary.device_drops.items()
+    ]
+    return [printable(remark) for remark in remarks]
