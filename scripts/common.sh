@@ -6,6 +6,7 @@ LAB=$(realpath -m "${PKTRACE_LAB:-/var/tmp/pktrace-lab}")
 VENV=$(realpath -m "${PKTRACE_VENV:-$ROOT/.venv}")
 KERNELS=(7.3 6.12 6.1)
 GUEST_PACKAGES=(qemu-system-x86 busybox-static cpio zstd xz-utils kmod python3 debian-archive-keyring)
+KMOD_PACKAGES=(gcc gcc-12 libc6-dev libelf1 make)
 PATH=$PATH:/usr/sbin:/sbin
 
 say() { echo "${0##*/}: $*" >&2; }
@@ -39,4 +40,37 @@ install_packages() {
 make_lab() {
   mkdir -p "$LAB"
   [ -O "$LAB" ] || die "$LAB belongs to another user. Set PKTRACE_LAB to a folder of your own."
+}
+
+# make_venv [dev]: an editable install in $VENV. It is made from Debian's Python, which starts quickly in a
+# guest, and is byte-compiled here, because a guest would do that slowly and then forget it.
+make_venv() {
+  local extra=${1:-} stamp inputs=("$ROOT"/{pyproject.toml,setup.py})
+  local stamp_file=$VENV/stamp${extra:+-$extra}
+  # Without the dev tools there is no compiler in the venv: only installing again follows changes in bpf/.
+  [ -n "$extra" ] || inputs+=("$ROOT"/bpf/*.[ch])
+  stamp="$ROOT $(cat "${inputs[@]}" | cksum)"
+  if [ "$(cat "$stamp_file" 2>/dev/null)" != "$stamp" ]; then
+    install_packages python3 python3-venv
+    say "installing pktrace in $VENV"
+    [ -x "$VENV/bin/pip" ] || /usr/bin/python3 -m venv "$VENV"
+    "$VENV/bin/pip" install -q --disable-pip-version-check --config-settings editable_mode=compat \
+      -e "$ROOT${extra:+[$extra]}" >&2
+    echo "$stamp" > "$stamp_file"
+  fi
+  [ -z "$extra" ] || "$VENV/bin/python" "$ROOT/scripts/build_bpf.py"
+  "$VENV/bin/python" -m compileall -q "$ROOT"/{pktrace,bench} >&2
+  PATH=$VENV/bin:$PATH
+}
+
+# build_kmod SERIES FOLDER: build the module for a guest's kernel, and print its path. A warning is a failure.
+build_kmod() {
+  local log
+  if ! log=$(KCFLAGS=-Werror pktrace kmod build --headers "$LAB/$1/build" --output "$2" 2>&1) ||
+    grep -qi 'warning:' <<< "$log"; then
+    echo "$log" >&2
+    say "the module does not build cleanly for $1"
+    return 1
+  fi
+  find "$2" -name '*.ko' -print -quit | grep .
 }

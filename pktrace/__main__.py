@@ -1,0 +1,5 @@
+import sys
+
+from pktrace.cli.main import main
+
+sys.exit(main())

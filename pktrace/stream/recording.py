@@ -1,0 +1,275 @@
+"""Recordings: a signature, then frames. docs/recordings.md describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import stat
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+from pktrace.errors import TraceBroke, UsageError
+from pktrace.stream.framing import MAX_SOURCES, DamagedFrame, Decoder, Envelope, Tagged, encode, json_object
+from pktrace.stream.records import Kind, Record
+
+MAGIC = b"\x89PKTRACE\r\n\x1a\n"  # as in PNG, a transfer in text mode spoils it
+FORMAT_VERSION = 1
+_SIGNATURE = MAGIC + FORMAT_VERSION.to_bytes(4, "little")
+_CAPTURE_MAGICS = {"d4c3b2a1", "a1b2c3d4", "4d3cb2a1", "a1b23c4d", "0a0d0d0a"}
+_READ_SIZE = 1 << 16
+
+
+class Settings(NamedTuple):
+    """What a replay needs in order to print what the live run printed."""
+
+    hosts: int = 1
+    families: int | None = None  # --count
+    lines: int | None = None  # --output-limit-lines
+    verbose: bool = False
+    functions: str | None = None  # --filter-func
+    timestamp: str | None = None
+
+
+class Outcome(NamedTuple):
+    stop_reason: str
+    command_exit: int | None = None
+
+
+class Rotation(NamedTuple):
+    file_bytes: int
+    total_bytes: int
+
+
+def create_file(path: str, *, private: bool = False) -> int:
+    """Opens `path` for writing from its start, and returns the descriptor. `-` is standard output.
+
+    pktrace often runs as root in directories that others can write to, so it follows no link that another
+    user made, and it replaces an old file instead of writing through it: whoever owned that file, linked to
+    it or holds it open sees nothing of the new one.
+    """
+    if path == "-":
+        return os.dup(1)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            old = os.lstat(path)
+            if stat.S_ISREG(old.st_mode):
+                with contextlib.suppress(OSError):  # a mount point, or a directory that is not ours
+                    os.unlink(path)
+                    flags |= os.O_EXCL
+            elif old.st_uid not in (0, os.geteuid()) and not stat.S_ISCHR(old.st_mode):
+                raise OSError(errno.EPERM, "It is another user's, and not a plain file")
+            elif stat.S_ISLNK(old.st_mode):
+                flags &= ~os.O_NOFOLLOW
+        descriptor = os.open(path, flags | os.O_TRUNC, 0o600 if private else 0o666)
+        if private and stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.fchmod(descriptor, 0o600)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+    return descriptor
+
+
+class RecordingWriter:
+    """Writes each record at once, so that a killed process leaves a file that can be read.
+
+    With rotation, `path` is the newest part, and the older ones are `path.1`, `path.2` and so on.
+    """
+
+    def __init__(self, path: str, settings: Settings, rotation: Rotation | None = None) -> None:
+        self.path = path
+        self.written = 0  # bytes, in all parts
+        self._rotation = rotation
+        # What a part must start with to be readable alone.
+        self._preamble = bytearray(_SIGNATURE + _envelope(Envelope.SETTINGS, settings._asdict()))
+        self._parts: deque[tuple[str, int]] = deque()
+        self._part_number = 0
+        self._begin()
+        if rotation and (path == "-" or not stat.S_ISREG(os.lstat(path).st_mode)):
+            self.close()
+            raise UsageError(f"Cannot rotate {path}: it is not a plain file. Leave out --rotate-size.")
+
+    def write(self, source: int, record: Record) -> None:
+        frame = encode(record, source)
+        if self._rotation:
+            limit = self._rotation.file_bytes
+            # The second test keeps a preamble that nearly fills a part from giving one part per record.
+            if self._size + len(frame) > limit - len(_ROTATED) and self._size > 2 * len(self._preamble):
+                self._rotate(self._rotation)
+            if record.kind in (Kind.START, Kind.NAMES):
+                self._preamble += frame
+        self._append(frame)
+
+    def finish(self, outcome: Outcome) -> None:
+        self._append(_envelope(Envelope.OUTCOME, outcome._asdict()))
+        self.close()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _begin(self) -> None:
+        self._file = open(create_file(self.path, private=True), "wb", buffering=0)  # noqa: SIM115
+        self._size = 0
+        self._append(bytes(self._preamble))
+
+    def _append(self, data: bytes) -> None:
+        rest = memoryview(data)
+        try:
+            while rest:
+                rest = rest[os.write(self._file.fileno(), rest) :]
+        except OSError as error:
+            self.close()
+            raise TraceBroke(
+                f"Cannot write {self.path}: {error.strerror}. It can be read up to its last whole record. "
+                "Make room, or bound it with --rotate-size."
+            ) from None
+        self._size += len(data)
+        self.written += len(data)
+
+    def _rotate(self, rotation: Rotation) -> None:
+        self._append(_ROTATED)
+        self.close()
+        self._part_number += 1
+        part = f"{self.path}.{self._part_number}"
+        self._parts.append((part, self._size))
+        try:
+            os.replace(self.path, part)
+            room = rotation.total_bytes - rotation.file_bytes
+            while len(self._parts) > 1 and sum(size for _, size in self._parts) > room:
+                with contextlib.suppress(FileNotFoundError):  # the user may have taken it away
+                    os.unlink(self._parts.popleft()[0])
+            self._begin()
+        except (OSError, UsageError) as error:
+            raise TraceBroke(f"Cannot rotate {self.path}: {error}") from None
+
+
+def _envelope(kind: Envelope, content: dict[str, Any]) -> bytes:
+    return encode(Record(kind, json.dumps(content).encode()))
+
+
+_ROTATED = _envelope(Envelope.OUTCOME, Outcome("rotated")._asdict())
+
+
+class RecordingReader:
+    """Reads a recording once, a piece at a time. `-` is standard input."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.outcome: Outcome | None = None  # after the last record, None means that the file was cut off
+        self.size = 0  # 0 for a pipe
+        self._decoder = Decoder()
+        with self._refusing():
+            self._file: BinaryIO = open(os.dup(0) if path == "-" else path, "rb", buffering=0)  # noqa: SIM115
+        try:
+            with self._refusing():
+                self.size = os.fstat(self._file.fileno()).st_size
+                self._check_signature()
+                self._frames = self._read_frames()
+                self.settings = self._read_settings()
+        except UsageError:
+            self.close()
+            raise
+
+    @property
+    def position(self) -> int:
+        return len(_SIGNATURE) + self._decoder.offset
+
+    def records(self) -> Iterator[Tagged]:
+        started = set()
+        with self._refusing():
+            for source, record in self._frames:
+                if self.outcome:
+                    raise DamagedFrame("it goes on after its last record")
+                if source >= self.settings.hosts:
+                    raise DamagedFrame("a record is from a host that it does not list")
+                if record.kind == Envelope.OUTCOME:
+                    fields = _checked(record, stop_reason=str, command_exit=int)
+                    self.outcome = Outcome(**{"stop_reason": "unknown", **fields})
+                elif record.kind < Envelope.SETTINGS:
+                    if record.kind == Kind.START:
+                        started.add(source)
+                    yield source, record
+        if not started:
+            raise self._empty()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __enter__(self) -> RecordingReader:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_signature(self) -> None:
+        start = b""
+        while len(start) < len(_SIGNATURE) and (more := self._file.read(len(_SIGNATURE) - len(start))):
+            start += more
+        if len(start) < len(_SIGNATURE) and _SIGNATURE.startswith(start):
+            raise self._empty()
+        if not start.startswith(MAGIC):
+            raise UsageError(f"{self.path} is not a pktrace recording. {_advice_for(start)}")
+        version = int.from_bytes(start[len(MAGIC) :], "little")
+        if version != FORMAT_VERSION:
+            raise UsageError(
+                f"{self.path} is a recording of format {version}, and this pktrace reads format "
+                f"{FORMAT_VERSION}. Read it with a newer pktrace."
+            )
+
+    def _read_frames(self) -> Iterator[Tagged]:
+        while data := self._file.read(_READ_SIZE):
+            self._decoder.feed(data)
+            yield from self._decoder.frames()
+
+    def _read_settings(self) -> Settings:
+        first = next(self._frames, None)
+        if first is None:
+            raise self._empty()
+        if first[1].kind != Envelope.SETTINGS:
+            raise DamagedFrame("it does not start with its settings")
+        types = dict(hosts=int, families=int, lines=int, verbose=bool, functions=str, timestamp=str)  # noqa: C408
+        settings = Settings(**_checked(first[1], **types))
+        if not 1 <= settings.hosts <= MAX_SOURCES:
+            raise DamagedFrame(f"it lists {settings.hosts} hosts")
+        return settings
+
+    def _empty(self) -> UsageError:
+        return UsageError(f"{self.path} holds no trace: it ends before tracing began. Record it again.")
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedFrame as damage:
+            raise UsageError(
+                f"{self.path} is damaged near byte {self.position:,}: {damage}. Copy it again, or read the "
+                f"part before the damage: head -c {self.position} FILE | pktrace report -"
+            ) from None
+        except PermissionError:
+            raise UsageError(
+                f"Cannot read {self.path}: permission denied. A recording is private to whoever made it; "
+                "chown it to read it as another user."
+            ) from None
+        except OSError as error:
+            raise UsageError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
+
+
+def _checked(record: Record, **types: type) -> dict[str, Any]:
+    """The fields of a JSON record that this version knows and that are not null."""
+    fields = {name: value for name, value in json_object(record).items() if name in types and value is not None}
+    for name, value in fields.items():
+        if type(value) is not types[name]:
+            raise DamagedFrame(f"its {name} is not of type {types[name].__name__}")
+    return fields
+
+
+def _advice_for(start: bytes) -> str:
+    if start[:4].hex() in _CAPTURE_MAGICS:
+        return "It is a packet capture, which holds no paths; open it with Wireshark or tcpdump."
+    if start.startswith(b"\x1f\x8b"):
+        return "It is compressed; try: zcat FILE | pktrace report -"
+    if MAGIC[1:8] in start:
+        return "It was one, but was changed as if it were text; copy it again in binary mode."
+    return "Make one with pktrace -w FILE."
