@@ -205,6 +205,7 @@ class Tick:
     """Time has passed: what ended before `time_ns` has been reported. A good moment to flush."""
 
     time_ns: int
+    sync: int = 0  # the number that Collector.sync returned, if this tick answers one
 
 
 @dataclass

@@ -5,7 +5,7 @@ ROOT=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 LAB=$(realpath -m "${PKTRACE_LAB:-/var/tmp/pktrace-lab}")
 VENV=$(realpath -m "${PKTRACE_VENV:-$ROOT/.venv}")
 KERNELS=(7.3 6.12 6.1)
-GUEST_PACKAGES=(qemu-system-x86 busybox-static cpio zstd xz-utils kmod python3 debian-archive-keyring)
+GUEST_PACKAGES=(qemu-system-x86 cpio zstd xz-utils kmod python3 debian-archive-keyring)
 KMOD_PACKAGES=(gcc gcc-12 libc6-dev libelf1 make)
 PATH=$PATH:/usr/sbin:/sbin
 
