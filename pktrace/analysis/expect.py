@@ -1,46 +1,290 @@
-"""--expect: assertions on a trace. pktrace/output/expectations.py and junit.py write the results."""
+"""--expect: assertions on a trace. pktrace/output/expectations.py and junit.py write the results.
+
+Each family is reduced to a set of facts, held as bits: that a packet was dropped, that one passed the
+function which an expectation names, and so on. A family that goes on in another one, by a merge or on
+another host, gets that one's facts too.
+"""
 
 from __future__ import annotations
 
+import re
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from pktrace.model import Event
+from pktrace.errors import UsageError
+from pktrace.model import Event, Family, Header, Leg, Summary, Verdict
+
+MAX_EXAMPLES = 5
+_REMEMBERED = 16384  # packets whose facts a later family may need
+_MAX_DEFERRED = 4096
+_MAX_CACHED = 4096
+
+_PLAIN = ("delivered", "sent", "dropped", "no-drops", "none")
+_WITH_NAME = {
+    "dropped": "REASON",
+    "through": "FUNCTION",
+    "not-through": "FUNCTION",
+    "dev": "NAME",
+    "netns": "NAME",
+}
+_COUNT = re.compile(r"(?:(all|any)[\s:]|([<>]?=)?\s*([0-9]{1,18})(?:\.\.([0-9]{1,18}))?[\s:])\s*")
+_GOES_ON = ("merged-into", "continued-by")
+
+_INCOMPLETE, _DELIVERED, _SENT, _DROPPED = 1, 2, 4, 8
+_FIRST_NAMED_FACT = 16
+_KIND_FACTS = {"delivered": _DELIVERED, "sent": _SENT, "dropped": _DROPPED}
 
 
 class Expectation(NamedTuple):
     text: str
+    test: str  # delivered, sent, dropped, no-drops, through, not-through, dev, netns, none
+    name: str | None = None
+    least: int | None = None  # of the families that must pass; None is all of them
+    most: int | None = None
 
 
 class Result(NamedTuple):
     expectation: Expectation
     outcome: str  # held, failed, undecided
+    families: int  # that matched the filter
+    passed: int
+    failed: int  # the rest cannot be told, as they lost events
+    examples: Sequence[Family] = ()  # the first of those that broke it
+    doubt: str | None = None  # why the trace is not the whole truth
 
 
 def parse_expectation(text: str) -> Expectation:
-    """Raises UsageError."""
-    raise NotImplementedError
+    """`[any | N | >=N | <=N | N..M] TEST[:NAME]`. Raises UsageError."""
+    text = text.strip()
+    count = _COUNT.match(text)
+    test, colon, name = text[count.end() if count else 0 :].partition(":")
+    if test in _WITH_NAME and not name and (colon or test not in _PLAIN):
+        raise UsageError(f"--expect {text!r} lacks a name. Write {test}:{_WITH_NAME[test]}.")
+    if test not in (_WITH_NAME if colon else _PLAIN):
+        choices = [*_PLAIN, *(f"{word}:{noun}" for word, noun in _WITH_NAME.items())]
+        raise UsageError(
+            f"--expect {text!r} is not an expectation. Use one of {', '.join(choices)}. "
+            "A count goes in front: 'any dropped', '3 delivered', '>=3 delivered', '2..5 sent'."
+        )
+    if test == "none":
+        if count:
+            raise UsageError(f"--expect {text!r}: 'none' means no matching packet, so it takes no count.")
+        return Expectation(text, test, None, 0, 0)
+    return Expectation(text, test, name or None, *_bounds(text, count))
 
 
-class Checker:
-    """An output that checks the expectations. It raises UsageError, on the Header, for one that needs the
-    healthy packets of a trace that has only drops."""
-
-    def __init__(self, expectations: Iterable[Expectation]) -> None:
-        pass
-
-    def handle(self, event: Event) -> None:
-        raise NotImplementedError
-
-    def results(self) -> list[Result]:
-        raise NotImplementedError
+def _bounds(text: str, count: re.Match[str] | None) -> tuple[int | None, int | None]:
+    if count is None or count[1] == "all":
+        return None, None
+    if count[1] == "any":
+        return 1, None
+    comparison, first, last = count[2], int(count[3]), count[4]
+    if last is None:
+        return (0 if comparison == "<=" else first), (None if comparison == ">=" else first)
+    if comparison or int(last) < first:
+        raise UsageError(f"--expect {text!r} has a bad range. Write the smaller number first, as in 2..5.")
+    return first, int(last)
 
 
 def check_drops_only(expectations: Iterable[Expectation]) -> None:
     """Raises UsageError for an expectation that --drops cannot decide. Call it before attaching."""
-    raise NotImplementedError
+    for expectation in expectations:
+        if expectation.test != ("no-drops" if expectation.least is None else "dropped"):
+            raise UsageError(
+                f"--expect {expectation.text!r} needs the healthy packets, which --drops leaves out. "
+                "Trace without --drops, or expect 'no-drops' or a count of drops, such as 'any dropped'."
+            )
 
 
 def exit_code(results: Sequence[Result]) -> int:
     """0, 1 if one failed, else 4 if one is undecided."""
-    raise NotImplementedError
+    outcomes = {result.outcome for result in results}
+    return 1 if "failed" in outcomes else 4 if "undecided" in outcomes else 0
+
+
+def _is_named(expectation: Expectation, legs: tuple[Leg, ...], verdict: Verdict) -> bool:
+    """Whether a packet with this path and verdict shows what the expectation names."""
+    pattern = expectation.name
+    if pattern is None:
+        return False
+    names: list[str | None]
+    if expectation.test == "dropped":
+        pattern = pattern.upper().removeprefix("SKB_DROP_REASON_")
+        words = (verdict.reason, verdict.cause) if verdict.kind == "dropped" else ()
+        names = [word.upper() for word in words if word]
+    elif expectation.test == "dev":
+        names = [verdict.dev, *(leg.dev for leg in legs)]
+    elif expectation.test == "netns":
+        names = [verdict.netns, *(leg.netns for leg in legs)]
+    else:
+        functions = [function for leg in legs for function in leg.functions]
+        names = [*functions, *(function.partition(".")[0] for function in functions)]  # without .isra.0
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names if name)
+
+
+@dataclass
+class _Score:
+    expectation: Expectation
+    named_fact: int
+    passed: int = 0
+    failed: int = 0
+    passing: list[Family] = field(default_factory=list)
+    failing: list[Family] = field(default_factory=list)
+
+    def add(self, family: Family, facts: int) -> None:
+        passes = self._passes(facts)
+        if passes is None:
+            return
+        self.passed += passes
+        self.failed += not passes
+        examples = self.passing if passes else self.failing
+        if len(examples) < MAX_EXAMPLES:
+            examples.append(family)
+
+    def _passes(self, facts: int) -> bool | None:
+        """What was seen counts in any case. What was not seen counts only if nothing was lost."""
+        test = self.expectation.test
+        if test == "none":
+            return True
+        if test in ("delivered", "sent"):
+            if facts & _DROPPED:
+                return False
+            return None if facts & _INCOMPLETE else bool(facts & _KIND_FACTS[test])
+        wanted = test not in ("no-drops", "not-through")
+        if facts & (self.named_fact if self.expectation.name else _DROPPED):
+            return wanted
+        return None if facts & _INCOMPLETE else not wanted
+
+    def result(self, families: int, doubt: str | None, *, may_be_empty: bool) -> Result:
+        least, most = self.expectation.least, self.expectation.most
+        examples: list[Family] = []
+        if least is None and self.failed:
+            outcome, examples = "failed", self.failing
+        elif most is not None and self.passed > most:
+            outcome, examples = "failed", self.passing
+        elif doubt:
+            outcome = "undecided"
+        elif self.passed < (int(not may_be_empty) if least is None else least):
+            outcome, examples = "failed", self.failing
+        else:
+            outcome = "held"
+        return Result(self.expectation, outcome, families, self.passed, self.failed, tuple(examples), doubt)
+
+
+@dataclass(eq=False)
+class _Case:
+    family: Family
+    facts: int
+    awaited: set[int]  # the packets that it goes on in, while their facts are unknown
+
+
+class Checker:
+    """An output that checks the expectations.
+
+    On the Header of a trace that has only drops, it raises UsageError for one that needs healthy packets.
+    """
+
+    def __init__(self, expectations: Iterable[Expectation]) -> None:
+        self._scores = [_Score(each, _FIRST_NAMED_FACT << n) for n, each in enumerate(expectations)]
+        self._families = 0
+        self._incomplete = False
+        self._drops_only = False
+        self._summary: Summary | None = None
+        self._cache: dict[tuple[int, int], tuple[int, object]] = {}
+        self._known: OrderedDict[int, int] = OrderedDict()  # facts by packet id
+        self._deferred: OrderedDict[int, list[_Case]] = OrderedDict()  # by a packet that they await
+        self._deferred_count = 0
+
+    def handle(self, event: Event) -> None:
+        if isinstance(event, Family):
+            if not event.waiting:
+                self._take(event)
+        elif isinstance(event, Header) and event.drops_only:
+            self._drops_only = True
+            check_drops_only(score.expectation for score in self._scores)
+        elif isinstance(event, Summary):
+            self._summary = event
+
+    def results(self) -> list[Result]:
+        while self._deferred:
+            self._give_up_oldest()
+        doubt = self._doubt()
+        return [score.result(self._families, doubt, may_be_empty=self._drops_only) for score in self._scores]
+
+    def _doubt(self) -> str | None:
+        summary = self._summary
+        if summary and (summary.lost.events or summary.lost.packets):
+            return "events were lost"
+        if summary is None or not summary.complete:
+            return "the trace is incomplete"
+        if summary.unsampled:
+            return "--sample left packets out"
+        return "some packets could not be followed to their end" if self._incomplete else None
+
+    def _take(self, family: Family) -> None:
+        case = _Case(family, 0, set())
+        for packet in family.packets:
+            case.facts |= self._facts(packet.legs, packet.verdict)
+            if not packet.complete:
+                case.facts |= _INCOMPLETE
+            if packet.links and not self._drops_only:
+                case.awaited.update(link.id for link in packet.links if link.kind in _GOES_ON)
+        if case.awaited:
+            case.awaited.difference_update(packet.id for packet in family.packets)
+        for number in list(case.awaited):
+            if number in self._known:
+                case.facts |= self._known[number]
+                case.awaited.remove(number)
+            else:
+                self._deferred.setdefault(number, []).append(case)
+                self._deferred_count += 1
+        if not case.awaited:
+            self._close([case])
+        while self._deferred_count > _MAX_DEFERRED:
+            self._give_up_oldest()
+
+    def _facts(self, legs: tuple[Leg, ...], verdict: Verdict) -> int:
+        key = (id(legs), id(verdict))
+        if key not in self._cache:
+            facts = _KIND_FACTS.get(verdict.kind, 0)
+            if verdict.kind == "merged" and verdict.socket:
+                facts |= _DELIVERED
+            for score in self._scores:
+                if _is_named(score.expectation, legs, verdict):
+                    facts |= score.named_fact
+            if len(self._cache) >= _MAX_CACHED:
+                self._cache.clear()
+            self._cache[key] = (facts, (legs, verdict))  # holding them keeps their ids taken
+        return self._cache[key][0]
+
+    def _close(self, cases: list[_Case]) -> None:
+        while cases:
+            case = cases.pop()
+            if case.family.matched:
+                self._families += 1
+                self._incomplete |= bool(case.facts & _INCOMPLETE)
+                for score in self._scores:
+                    score.add(case.family, case.facts)
+            for packet in case.family.packets:
+                self._known[packet.id] = case.facts
+                if len(self._known) > _REMEMBERED:
+                    self._known.popitem(last=False)
+                if packet.id in self._deferred:
+                    cases += self._tell(packet.id, case.facts)
+
+    def _tell(self, number: int, facts: int) -> list[_Case]:
+        """Gives a packet's facts to the cases that await it, and returns those that await nothing more."""
+        cases = self._deferred.pop(number)
+        self._deferred_count -= len(cases)
+        for case in cases:
+            # A merge on a socket's queue is a delivery, whether or not the other packet is ever reported.
+            if facts != _INCOMPLETE or not case.facts & _DELIVERED:
+                case.facts |= facts
+            case.awaited.remove(number)
+        return [case for case in cases if not case.awaited]
+
+    def _give_up_oldest(self) -> None:
+        self._close(self._tell(next(iter(self._deferred)), _INCOMPLETE))

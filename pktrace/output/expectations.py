@@ -4,9 +4,56 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pktrace.analysis.expect import Result
+from pktrace.analysis.expect import Expectation, Result
+from pktrace.output.layout import indented
+from pktrace.output.narrator import Narrator
+from pktrace.output.phrases import families
+from pktrace.output.safe import printable
+
+
+def _wanted(expectation: Expectation) -> str:
+    least, most = expectation.least, expectation.most
+    if most is None:
+        return f"at least {least:,}"
+    if least == most:
+        return f"exactly {most:,}"
+    return f"{least:,} to {most:,}" if least else f"at most {most:,}"
+
+
+def finding(result: Result) -> str:
+    """`2 of 5 families broke it`"""
+    expectation = result.expectation
+    if not result.families:
+        text = "no packet matched the filter"
+    elif expectation.test == "none":
+        text = f"{families(result.families)} matched the filter"
+    elif expectation.least is None and result.failed:
+        text = f"{result.failed:,} of {families(result.families)} broke it"
+    else:
+        text = f"true of {result.passed:,} of {families(result.families)}"
+        if expectation.least is not None and result.outcome != "held":
+            text += f", wanted {_wanted(expectation)}"
+    return f"{text}, but {result.doubt}" if result.outcome == "undecided" else text
+
+
+def evidence(result: Result) -> str:
+    """The packets that broke the expectation."""
+    if not result.examples:
+        return ""
+    narrator = Narrator(width=78)
+    narrator.name_hosts = len({packet.host for each in result.examples for packet in each.packets}) > 1
+    text = "".join(map(narrator.tell, result.examples))
+    most = result.expectation.most
+    culprits = result.passed if most is not None and result.passed > most else result.failed
+    more = culprits - len(result.examples)
+    return f"{text}and {more:,} more\n" if more else text
 
 
 def results_text(results: Sequence[Result]) -> str:
     """A line for each expectation, and under one that did not hold the packets that broke it."""
-    raise NotImplementedError
+    text = ""
+    for result in results:
+        outcome = result.outcome if result.outcome == "held" else result.outcome.upper()
+        text += f"Expectation '{printable(result.expectation.text)}' {outcome}: {finding(result)}.\n"
+        text += indented(evidence(result), "  ")
+    return text

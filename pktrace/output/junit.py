@@ -4,9 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TextIO
+from xml.etree import ElementTree
 
 from pktrace.analysis.expect import Result
 from pktrace.model import Summary
+from pktrace.output import phrases
+from pktrace.output.expectations import evidence, finding
+from pktrace.output.safe import printable
+
+_TAGS = {"failed": "failure", "undecided": "error"}
+
+
+def _lines(text: str) -> str:
+    # XML has no way to write most control characters, not even as references.
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def _case(suite: ElementTree.Element, name: str, tag: str | None, message: str = "", text: str = "") -> None:
+    case = ElementTree.SubElement(suite, "testcase", classname="pktrace", name=printable(name), time="0")
+    if tag:
+        ElementTree.SubElement(case, tag, message=printable(message)).text = _lines(text)
 
 
 def write_junit(
@@ -23,4 +40,25 @@ def write_junit(
     `drops` (LatestDrops.report) goes with a failed command. `error` says why the trace could not start or
     broke off, and `skipped` why --best-effort went without one.
     """
-    raise NotImplementedError
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name="pktrace", time="0")
+    _case(suite, "trace", "error" if error else "skipped" if skipped else None, error or skipped or "")
+    if summary and summary.command_exit is not None:
+        message = f"The command exited with {summary.command_exit}."
+        _case(suite, "command", "failure" if summary.command_exit else None, message, drops)
+    for result in results:
+        name = f"expect {result.expectation.text}"
+        if skipped:
+            _case(suite, name, "skipped", skipped)
+        else:
+            _case(suite, name, _TAGS.get(result.outcome), finding(result), evidence(result))
+    if summary:
+        lines = [*phrases.summary_remarks(summary), phrases.summary_text(summary)]
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(lines)
+    counts = {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}
+    for attribute, path in counts.items():
+        suite.set(attribute, str(len(suite.findall(f"testcase{path}"))))
+    ElementTree.indent(root)
+    stream.write('<?xml version="1.0" encoding="UTF-8"?>\n')
+    stream.write(ElementTree.tostring(root, encoding="us-ascii").decode() + "\n")
+    stream.flush()

@@ -2,17 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import lru_cache
 
-from pktrace.model import Change, Flow, Headers, Link, Process, Program, Rule, Socket, Summary, Verdict
+from pktrace.model import (
+    Change,
+    Flow,
+    Header,
+    Headers,
+    Leg,
+    Link,
+    Process,
+    Program,
+    Rule,
+    Socket,
+    Summary,
+    Verdict,
+)
+from pktrace.output.base import Cache
 from pktrace.output.safe import printable
 
-_LINK_WORDS = {"merged-into": "merged into", "answered-by": "answered by"}
+_LINK_WORDS = {"merged-into": "merged into", "answered-by": "answered by", "continued-by": "arrived as"}
 _CHANGE_WORDS = {"rewrite": "rewritten", "encapsulate": "encapsulated", "decapsulate": "decapsulated"}
+
+_packet_texts: Cache[object, str] = Cache()
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def families(number: int) -> str:
+    return f"{number:,} {'family' if number == 1 else 'families'}"
 
 
 def endpoint(address: str | None, port: int | None) -> str:
@@ -50,11 +71,19 @@ def content_text(headers: Headers | None) -> str:
 
 
 def packet_text(headers: Headers | None) -> str:
-    return flow_text(headers.flow if headers else None) + content_text(headers)
+    if headers is None:
+        return flow_text(None)
+    # Only the fields that are shown: the others differ from each packet to the next.
+    key = (headers.flow, headers.info, headers.payload_length, headers.vlan, headers.tunnel, headers.inner)
+    return _packet_texts.get(key) or _packet_texts.keep(key, flow_text(headers.flow) + content_text(headers))
 
 
 def place_text(netns: str | None, dev: str | None) -> str:
     return printable(" ".join(name for name in (netns, dev) if name)) or "-"
+
+
+def places_text(legs: Iterable[Leg]) -> str:
+    return " > ".join(place_text(leg.netns, leg.dev) for leg in legs) or "-"
 
 
 def process_text(process: Process) -> str:
@@ -143,6 +172,15 @@ def verdict_details(verdict: Verdict) -> list[str]:
     if verdict.check:
         lines.append(f"check: {printable(verdict.check)}")
     return lines
+
+
+def header_text(header: Header) -> str:
+    what = f"'{header.filter}'" if header.filter else "all packets"
+    drops = ", drops only" if header.drops_only else ""
+    functions = counted(header.functions_attached, "function")
+    return printable(
+        f"Tracing {what} on {header.host} ({header.kernel}){drops}: {functions} through {header.backend}."
+    )
 
 
 def summary_text(summary: Summary) -> str:

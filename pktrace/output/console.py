@@ -1,0 +1,52 @@
+"""The two streams of an output for people: data, written in batches, and status."""
+
+from __future__ import annotations
+
+from typing import TextIO
+
+from pktrace.model import Event, Header, Notice, Summary
+from pktrace.output import phrases
+from pktrace.output.safe import printable
+
+_BATCH = 256
+
+
+class Console:
+    def __init__(self, stream: TextIO, status_stream: TextIO | None) -> None:
+        self._pending: list[str] = []
+        self.hosts = 0
+        self._stream = stream
+        self._status_stream = status_stream
+
+    def write(self, text: str) -> None:
+        self._pending.append(text)
+        if len(self._pending) >= _BATCH:
+            self._drain()
+
+    def _drain(self) -> None:
+        if self._pending:
+            text = "".join(self._pending)
+            self._pending.clear()
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        self._drain()
+        self._stream.flush()
+
+    def handle(self, event: Event) -> None:
+        """Flushes, and says what an event other than a Family has to say."""
+        try:
+            self.flush()  # first, which keeps the order where both streams are one terminal
+        finally:
+            if isinstance(event, Header):
+                self.hosts += 1
+                self._say(phrases.header_text(event))
+            elif isinstance(event, Notice):
+                self._say(printable(event.text))
+            elif isinstance(event, Summary):
+                self._say("\n".join(["", *phrases.summary_remarks(event), phrases.summary_text(event)]))
+
+    def _say(self, text: str) -> None:
+        if self._status_stream:
+            self._status_stream.write(text + "\n")
+            self._status_stream.flush()
