@@ -1,0 +1,2 @@
+class Failure(Exception):
+    """A measurement cannot be made, or cannot be trusted."""

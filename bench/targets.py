@@ -1,0 +1,139 @@
+"""What pktrace promises about its speed, and the table that holds the figures against it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Callable, NamedTuple
+
+from bench.markdown import megabytes, outcome, table
+from bench.results import Result
+from bench.speed import BURST_PACKETS, NO_TRACER
+from bench.tracers import PWRU
+
+ITSELF = "itself"
+EVERY_BACKEND = ("tracing-multi", "kprobe-multi", "trampoline")
+HEADS = ("Measure", "Back end", "pktrace", "Compared with", "Ratio", "Target", "")
+
+
+def _count(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+def _billions(value: float) -> str:
+    return f"{value / 1e9:,.2f} G"
+
+
+def _seconds(value: float) -> str:
+    return f"{value / 1e9:,.2f} s"
+
+
+def _percent(value: float) -> str:
+    return f"{value:.3%}"
+
+
+def _fraction(ratio: float) -> str:
+    return f"1/{1 / ratio:.3g}" if 0.001 < ratio <= 0.5 else f"{ratio:.3g}"
+
+
+class Limit(NamedTuple):
+    """`compare` is "<=", "<" or ">". The bound is on the ratio, unless `absolute`."""
+
+    bound: float
+    compare: str = "<="
+    absolute: bool = False
+
+    def holds(self, value: float) -> bool:
+        return {"<=": value <= self.bound, "<": value < self.bound, ">": value > self.bound}[self.compare]
+
+    def text(self, unit: Callable[[float], str]) -> str:
+        return f"{self.compare.replace('<=', '≤')} {(unit if self.absolute else _fraction)(self.bound)}"
+
+
+class Target(NamedTuple):
+    title: str
+    figure: str
+    limits: Mapping[str, Limit]  # by back end; the others are shown without a target
+    unit: Callable[[float], str] = _count
+    peer: str = PWRU
+    peer_figure: str | None = None  # where it is not `figure`
+
+
+def _all(limit: Limit) -> dict[str, Limit]:
+    return dict.fromkeys(EVERY_BACKEND, limit)
+
+
+_REJECT = {"tracing-multi": Limit(1 / 10), "kprobe-multi": Limit(1 / 5), "trampoline": Limit(1 / 8)}
+_BUSY_REJECT = {backend: Limit(limit.bound * 1.2) for backend, limit in _REJECT.items()}
+_MATCH = {"tracing-multi": Limit(1 / 6), "kprobe-multi": Limit(1 / 3)}
+_NOTHING = _all(Limit(0, absolute=True))
+_ATTACH = {"trampoline": Limit(1 / 50)}
+
+TARGETS = (
+    Target("Packet that does not match", "unmatched", _REJECT),
+    Target("Packet that does not match", "unmatched", {"trampoline": Limit(1, "<")}, peer="kprobe-multi"),
+    Target("The same while 100 others are followed", "followed", _BUSY_REJECT),
+    Target("64 KB TCP write that does not match", "tcp", _BUSY_REJECT),
+    Target("Scapy-style filter, no match", "scapy", _all(Limit(1.1)), peer=ITSELF, peer_figure="unmatched"),
+    Target("Packet that matches, kernel", "matched", _MATCH),
+    Target("Kernel and reader, text to a file", "text", _all(Limit(1 / 4))),
+    Target("Kernel and reader, healthy, `--drops`", "drops", _all(Limit(1 / 8)), peer_figure="text"),
+    Target("Kernel and reader, `-w`", "write", _all(Limit(1, "<")), peer_figure="text"),
+    Target("Start to ready, no cache", "start_uncached", _all(Limit(1 / 2)), _billions, peer_figure="start"),
+    Target("Start to ready, warm cache", "start", _all(Limit(1 / 4)), _billions),
+    Target("Scapy layers imported for a pcap filter", "scapy_layers", _NOTHING),
+    Target("Exit", "exit", _all(Limit(1)), _billions),
+    Target("Start and exit", "start_and_exit", _ATTACH, _billions, peer="kprobe"),
+    Target("Start and exit, with waits", "start_and_exit_elapsed", _ATTACH, _seconds, peer="kprobe"),
+    Target("CPU when idle", "idle", _all(Limit(0.001, absolute=True)), _percent),
+    Target("Peak memory", "memory", _all(Limit(1)), megabytes),
+    Target("Peak memory, no cache", "memory_uncached", _all(Limit(1)), megabytes, peer_figure="memory"),
+    Target(f"Lost of a burst of {BURST_PACKETS:,}", "burst_lost", _NOTHING),
+    Target("Functions, all modules", "functions", _all(Limit(1, ">"))),
+)
+
+
+def _row(target: Target, result: Result, peer: Result | None) -> list[str]:
+    value = result.figures[target.figure]
+    reference = peer.figures.get(target.peer_figure or target.figure) if peer else None
+    ratio = value / reference if reference and reference > 0 else None
+    limit = target.limits.get(result.tracer)
+    judged = value if limit and limit.absolute else ratio
+    peer_name = "pcap filter" if target.peer == ITSELF else target.peer
+    return [
+        target.title,
+        result.tracer,
+        target.unit(value),
+        "" if reference is None else f"{peer_name} {target.unit(reference)}",
+        "" if ratio is None else _fraction(ratio),
+        limit.text(target.unit) if limit else "",
+        "" if limit is None else "no peer" if judged is None else outcome(limit.holds(judged)),
+    ]
+
+
+def rows(backends: Sequence[str], results: Mapping[str, Result]) -> Iterator[list[str]]:
+    for target in TARGETS:
+        for backend in backends:
+            result = results.get(backend)
+            if result is None or target.figure not in result.figures:
+                continue
+            peer = result if target.peer == ITSELF else results.get(target.peer)
+            # A comparison between back ends is shown only where it is a promise, and both were measured.
+            if target.peer == PWRU or (peer and backend in target.limits):
+                yield _row(target, result, peer)
+
+
+def _notes(results: Mapping[str, Result]) -> Iterator[str]:
+    baseline = results[NO_TRACER]
+    yield (
+        f"Linux {baseline.kernel}, {baseline.date}. Counts are instructions (G: billions). For traffic"
+        f" they are the cost above no tracer, which is {_count(baseline.figures['unmatched'])} for a packet"
+        f" and {_count(baseline.figures['tcp'])} for a TCP write."
+    )
+    pwru = results.get(PWRU)
+    if pwru and pwru.figures:
+        elsewhere = "" if pwru.kernel == baseline.kernel else " It has no figures on this kernel."
+        yield f"pwru {pwru.version} was measured on Linux {pwru.kernel}, {pwru.date}.{elsewhere}"
+
+
+def render(backends: Sequence[str], results: Mapping[str, Result]) -> str:
+    return "\n\n".join([table(HEADS, list(rows(backends, results))), *_notes(results)])
