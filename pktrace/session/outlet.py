@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import select
@@ -46,8 +47,6 @@ class Outlet(io.RawIOBase):
                 except BlockingIOError:  # another process made the shared descriptor non-blocking
                     select.select([], [self._descriptor], [])
         except OSError as error:
-            import errno
-
             hung_up = error.errno == errno.EIO and not os.path.isfile(f"/proc/self/fd/{self._descriptor}")
             if not isinstance(error, ConnectionError) and not hung_up:
                 self.error = TraceBroke(f"Cannot write {self.label}: {error.strerror}. It is incomplete.")
@@ -68,9 +67,14 @@ class Outlet(io.RawIOBase):
         return True
 
 
-def text_stream(outlet: Outlet, encoding: str = "utf-8", *, by_line: bool = False) -> TextIO:
+def text_stream(outlet: Outlet, encoding: str = "utf-8") -> TextIO:
     buffer = io.BufferedWriter(outlet, 1 << 16)
-    return io.TextIOWrapper(buffer, encoding, errors="backslashreplace", line_buffering=by_line)
+    return io.TextIOWrapper(buffer, encoding, errors="backslashreplace")
+
+
+def discard_stdout() -> None:
+    """After it has failed. Python would flush it again when it exits, and print that failure too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -78,7 +82,9 @@ def say(text: str, stream: TextIO | None = None) -> None:
     from pktrace.output.safe import printable
 
     try:
-        print("pktrace: " + "\n".join(map(printable, text.split("\n"))), file=stream or sys.stderr, flush=True)
+        print(
+            "pktrace: " + "\n".join(map(printable, text.split("\n"))), file=stream or sys.stderr, flush=True
+        )
     except OSError:
         return  # there is nowhere left to say it
 

@@ -1,4 +1,4 @@
-"""Narrows a trace to some of its families: the first N, or those that a further filter picks."""
+"""Narrows a trace to some of its families: the first N, the drops, or those that a further filter picks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Callable
 
-from pktrace.model import Event, Family, Packet, Summary
+from pktrace.model import Event, Family, Header, Packet, Summary
 
 # An answer comes close to its cause, so only the latest packets need be remembered.
 _REMEMBERED = 8192
@@ -20,7 +20,14 @@ class Selection:
     must not hold up `--count 1`.
     """
 
-    def __init__(self, *, count: int | None = None, matches: Callable[[Packet], bool] | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        count: int | None = None,
+        matches: Callable[[Packet], bool] | None = None,
+        drops: bool = False,
+    ) -> None:
+        self._drops = drops
         self._room = count
         self._matches = matches
         self._chosen_waiting: set[int] = set()
@@ -40,20 +47,27 @@ class Selection:
         if isinstance(event, Family):
             return self._consider(event)
         if isinstance(event, Summary):
-            return [replace(event, packets=sum(self._verdicts.values()), verdicts=dict(self._verdicts))]
+            return [self.recount(event)]
+        if isinstance(event, Header) and self._drops:
+            return [replace(event, drops_only=True)]
         return [event]
+
+    def recount(self, summary: Summary) -> Summary:
+        return replace(summary, packets=sum(self._verdicts.values()), verdicts=dict(self._verdicts))
 
     def _consider(self, family: Family) -> list[Event]:
         packets = family.packets
+        if self._drops and not any(packet.verdict.kind == "dropped" for packet in packets):
+            return []
         if self._matches:
             for packet in packets:
                 packet.matched = self._matches(packet)
         if any(packet.id in self._chosen_waiting for packet in packets):
             return self._choose(family)
         if family.matched and not self.full:
-            if family.waiting and not any(p.verdict.kind in ("delivered", "dropped") for p in packets):
-                return [family]
             if self._room is not None:
+                if family.waiting and not any(p.verdict.kind in ("delivered", "dropped") for p in packets):
+                    return []
                 self._room -= 1
             return self._choose(family)
         causes = [link.id for packet in packets for link in packet.links if link.kind == "answers"]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Callable, NamedTuple, Protocol
 
 from pktrace.collect.request import Request
+from pktrace.errors import UsageError
 from pktrace.stream.framing import Tagged
 
 Progress = Callable[[str], None]
@@ -24,7 +25,24 @@ class Host(NamedTuple):
     def over_ssh(cls, destination: str) -> Host:
         # A terminal would mangle the stream. The keep-alives turn a silent link into an error.
         options = ("-T", "-oServerAliveInterval=10", "-oRemoteCommand=none", "-oClearAllForwardings=yes")
+        if destination.startswith("-"):
+            raise UsageError(
+                f"{destination} is not a host. For ssh's options, write --via 'ssh OPTIONS HOST'."
+            )
         return cls(destination, ("ssh", *options, "--", destination))
+
+    @classmethod
+    def via(cls, command: str) -> Host:
+        """`command` is split into words as a shell would, but no shell runs it."""
+        import shlex
+
+        try:
+            words = shlex.split(command)
+        except ValueError as error:
+            raise UsageError(f"Cannot read the command {command!r}: {error}. Check its quotes.") from None
+        if not words or not words[0]:
+            raise UsageError("The transport's command is empty. Give one, such as 'kubectl exec -i POD --'.")
+        return cls(f"'{command}'", tuple(words))
 
 
 class Source(Protocol):
@@ -32,8 +50,6 @@ class Source(Protocol):
 
     `stop` and `sync` mean what a Collector's do, and are safe from a signal handler or another thread.
     """
-
-    hosts: int
 
     def __enter__(self) -> Source: ...
 
@@ -43,21 +59,16 @@ class Source(Protocol):
 
     def stop(self, grace: bool = False) -> None: ...
 
-    def sync(self) -> None: ...
-
-
-class Cancelled(Exception):
-    """A source was stopped before tracing was on."""
+    def sync(self) -> int: ...
 
 
 class InProcess:
     """A collector in this thread: the quickest to start, and the smallest."""
 
-    hosts = 1
-
     def __init__(self, request: Request, progress: Progress) -> None:
-        from pktrace.collect.collector import Collector
+        from pktrace.collect.collector import GRACE_SECONDS, Collector
 
+        self._grace_seconds = GRACE_SECONDS
         self._collector = Collector(request, progress)
 
     def __enter__(self) -> InProcess:
@@ -72,18 +83,18 @@ class InProcess:
             yield 0, record
 
     def stop(self, grace: bool = False) -> None:
-        self._collector.stop(grace)
+        self._collector.stop(self._grace_seconds if grace else 0.0)
 
-    def sync(self) -> None:
-        self._collector.sync()
+    def sync(self) -> int:
+        return self._collector.sync()
 
 
 def open_source(
     request: Request,
     hosts: Sequence[Host] = (),
     *,
-    in_process: bool = False,
-    progress: Progress = lambda _text: None,
+    in_process: bool,
+    progress: Progress,
 ) -> Source:
     """Traces `hosts`, or else this machine: in a child process, through sudo if this one lacks the right.
 

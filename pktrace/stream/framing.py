@@ -26,7 +26,7 @@ Tagged = tuple[int, Record]
 class Envelope(IntEnum):
     """Kinds of frame that are about a trace rather than part of it. All hold JSON."""
 
-    SETTINGS = 128  # first in a file: the number of hosts, and the options that shaped the output
+    SETTINGS = 128  # first in a file: the number of hosts, and --count
     OUTCOME = 129  # last in a file: why the trace stopped, and the command's exit code
     PROGRESS = 130  # on a pipe only: how attaching is getting on
 

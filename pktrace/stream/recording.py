@@ -27,10 +27,6 @@ class Settings(NamedTuple):
 
     hosts: int = 1
     families: int | None = None  # --count
-    lines: int | None = None  # --output-limit-lines
-    verbose: bool = False
-    functions: str | None = None  # --filter-func
-    timestamp: str | None = None
 
 
 class Outcome(NamedTuple):
@@ -80,18 +76,19 @@ class RecordingWriter:
 
     def __init__(self, path: str, settings: Settings, rotation: Rotation | None = None) -> None:
         self.path = path
-        self.written = 0  # bytes, in all parts
         self._rotation = rotation
         # What a part must start with to be readable alone.
         self._preamble = bytearray(_SIGNATURE + _envelope(Envelope.SETTINGS, settings._asdict()))
         self._parts: deque[tuple[str, int]] = deque()
         self._part_number = 0
-        self._begin()
-        if rotation and (path == "-" or not stat.S_ISREG(os.lstat(path).st_mode)):
-            self.close()
+        if rotation and (path == "-" or (os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode))):
             raise UsageError(f"Cannot rotate {path}: it is not a plain file. Leave out --rotate-size.")
+        self._begin()
 
     def write(self, source: int, record: Record) -> None:
+        """Raises TraceBroke once if the file fails, and does nothing from then on."""
+        if self._file.closed:
+            return
         frame = encode(record, source)
         if self._rotation:
             limit = self._rotation.file_bytes
@@ -103,8 +100,16 @@ class RecordingWriter:
         self._append(frame)
 
     def finish(self, outcome: Outcome) -> None:
-        self._append(_envelope(Envelope.OUTCOME, outcome._asdict()))
+        if not self._file.closed:
+            self._append(_envelope(Envelope.OUTCOME, outcome._asdict()))
+            self.close()
+
+    def discard(self) -> None:
+        """For a trace that never began: leaves no file that looks like a recording."""
         self.close()
+        with contextlib.suppress(OSError):
+            if self.path != "-" and stat.S_ISREG(os.lstat(self.path).st_mode):
+                os.unlink(self.path)
 
     def close(self) -> None:
         self._file.close()
@@ -126,7 +131,6 @@ class RecordingWriter:
                 "Make room, or bound it with --rotate-size."
             ) from None
         self._size += len(data)
-        self.written += len(data)
 
     def _rotate(self, rotation: Rotation) -> None:
         self._append(_ROTATED)
@@ -229,8 +233,9 @@ class RecordingReader:
             raise self._empty()
         if first[1].kind != Envelope.SETTINGS:
             raise DamagedFrame("it does not start with its settings")
-        types = dict(hosts=int, families=int, lines=int, verbose=bool, functions=str, timestamp=str)  # noqa: C408
-        settings = Settings(**_checked(first[1], **types))
+        settings = Settings(**_checked(first[1], hosts=int, families=int))
+        if settings.families is not None and settings.families < 1:
+            raise DamagedFrame(f"it was to stop after {settings.families} packets")
         if not 1 <= settings.hosts <= MAX_SOURCES:
             raise DamagedFrame(f"it lists {settings.hosts} hosts")
         return settings
@@ -258,7 +263,9 @@ class RecordingReader:
 
 def _checked(record: Record, **types: type) -> dict[str, Any]:
     """The fields of a JSON record that this version knows and that are not null."""
-    fields = {name: value for name, value in json_object(record).items() if name in types and value is not None}
+    fields = {
+        name: value for name, value in json_object(record).items() if name in types and value is not None
+    }
     for name, value in fields.items():
         if type(value) is not types[name]:
             raise DamagedFrame(f"its {name} is not of type {types[name].__name__}")

@@ -1,0 +1,58 @@
+"""`pktrace diff GOOD BAD`: where two recordings part ways."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterator
+
+from pktrace.analysis.diff import compare
+from pktrace.cli.report import with_progress
+from pktrace.cli.views import wants_color
+from pktrace.errors import UsageError
+from pktrace.model import Event
+from pktrace.output.diff import write_diff, write_diff_json
+from pktrace.session.events import recorded_events
+from pktrace.session.outlet import discard_stdout
+from pktrace.stream.recording import RecordingReader
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pktrace diff",
+        description="Pairs similar packets of two recordings, and shows where their paths first part.",
+        epilog="Exits 0 if the recordings are alike, 1 if they differ, and 2 if one cannot be read.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("good", metavar="GOOD", help="a recording from when it worked")
+    parser.add_argument("bad", metavar="BAD", help="a recording from when it did not")
+    parser.add_argument("-f", "--filter", metavar="EXPR", help="compare only the packets that match")
+    parser.add_argument("--json", action="store_true", help="JSON instead of text")
+    parser.add_argument("--color", choices=("auto", "always", "never"), default="auto", help="when to colour")
+    options = parser.parse_args(argv)
+    if options.good == options.bad == "-":
+        raise UsageError("Only one recording can come from stdin. Give the other as a file.")
+
+    with RecordingReader(options.good) as good, RecordingReader(options.bad) as bad:
+        comparison = compare(_events(good, options.filter), _events(bad, options.filter))
+    try:
+        if options.json:
+            write_diff_json(sys.stdout, comparison)
+        else:
+            write_diff(sys.stdout, comparison, color=wants_color(options.color, sys.stdout))
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head` must not turn a difference into success
+        discard_stdout()
+    return int(comparison.differs)
+
+
+def _events(reader: RecordingReader, filter_text: str | None) -> Iterator[Event]:
+    events = with_progress(reader, recorded_events(reader))
+    if not filter_text:
+        return events
+    from pktrace.filter.interpret import matcher
+    from pktrace.filter.parse import parse
+    from pktrace.session.selection import Selection
+
+    tree = parse(filter_text)
+    return Selection(matches=matcher(tree)).over(events) if tree else events

@@ -1,0 +1,75 @@
+"""The text of --help and --help-all."""
+
+from __future__ import annotations
+
+import textwrap
+
+from pktrace.cli.options import COMMANDS, GROUPS, Option
+
+_WIDTH, _COLUMN = 80, 30
+
+SHORT = """\
+pktrace shows where each packet went in the kernel, what became of it, and why.
+
+  pktrace 'tcp port 80'                      each packet's path and fate
+  pktrace --drops                            only drops, each with its cause
+  pktrace 'UDP(dport=53)' -- dig a.test      a scapy-style filter; one command
+  pktrace icmp --ssh node1 -w ping.pktrace   trace there, keep a recording here
+  pktrace report ping.pktrace --stats        any output later, without root
+  pktrace icmp --expect delivered -- ./test  assert on the trace in CI
+
+Usage: pktrace [OPTIONS] [FILTER] [-- COMMAND ...]
+       pktrace doctor | functions | probe | report | diff | kmod | completion
+
+  -f, --filter EXPR     pcap syntax or a scapy-style expression, as FILTER is
+  -v                    one line per hop; --returns adds return values
+  --json                JSON lines; also --stats, --pcapng FILE, --html FILE
+  -c, --count N         stop after N packets; also --duration SECONDS
+  -w, --write FILE      keep a recording
+  --expect EXPECTATION  delivered, dropped[:REASON], no-drops, none, and more
+  --ssh HOST            trace there, show here; may be repeated
+
+pktrace --help-all lists every option. pktrace doctor checks this host."""
+
+REPORT = """\
+Shows a recording in any form, as the live run would have. It needs no root.
+
+  pktrace report night.pktrace --drops
+  pktrace report night.pktrace 'udp port 53' -v
+  pktrace report night.pktrace --stats --html night.html
+
+Usage: pktrace report FILE [OPTIONS] [FILTER]      FILE may be - for stdin"""
+
+_EXIT_CODES = """\
+Exit codes
+  0  traced; every expectation held    3  this host cannot trace
+  1  an expectation failed             4  undecided, because events were lost
+  2  bad usage, filter or input file   5  the trace broke off
+  A command that fails passes its own exit code on."""
+
+
+def full() -> str:
+    introduction = "\n\n".join(SHORT.split("\n\n")[:3])
+    commands = "\n".join(["Commands", *(f"  {name:12}{text}" for name, text in COMMANDS.items())])
+    return "\n\n".join([introduction, commands, *_groups(report=False), _EXIT_CODES])
+
+
+def for_report() -> str:
+    return "\n\n".join([REPORT, *_groups(report=True)])
+
+
+def _groups(*, report: bool) -> list[str]:
+    shown = {title: [each for each in group if each.report or not report] for title, group in GROUPS.items()}
+    return ["\n".join([title, *map(_entry, group)]) for title, group in shown.items() if group]
+
+
+def _entry(option: Option) -> str:
+    name = f"  {', '.join(option.flags)} {option.value_name or ''}".rstrip()
+    text = option.help + (f": {', '.join(option.choices)}" if option.choices else "")
+    if option.default and option.value_name:
+        text += f" (default {option.default})"
+    indent = " " * _COLUMN
+    lines = textwrap.fill(
+        text, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+    )
+    return name + (lines[len(name) :] if len(name) < _COLUMN - 1 else "\n" + lines)

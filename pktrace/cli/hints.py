@@ -1,0 +1,33 @@
+"""What to try when a trace shows nothing."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from pktrace.model import Header, Summary
+
+
+def nothing_matched(options: Namespace, header: Header, summary: Summary) -> str:
+    if summary.unsampled:
+        return "--sample left out every matching packet. Try a smaller number."
+    if options.drops or header.drops_only:
+        return "No matching packet was dropped. Without --drops, the others are shown too."
+    if options.from_recording:
+        return (
+            "No packet in the recording matched. A filter sees each packet's headers as they were recorded."
+        )
+    advice = []
+    if not options.command:
+        advice.append("send the traffic once tracing is on, or let pktrace run it: pktrace FILTER -- COMMAND")
+    elif summary.command_exit:
+        advice.append("read the command's error: with no route, for one, it fails before any packet exists")
+    if header.filter:
+        advice.append("see how the filter is understood: --explain-filter")
+        if not options.inner:
+            advice.append("if the packets are inside a tunnel: --inner")
+        if not options.conntrack:
+            advice.append("if NAT has changed their addresses: --conntrack")
+        advice.append("a wider filter, or none")
+    else:
+        advice.append("check that the traffic passes this host's kernel: pktrace doctor")
+    return "\n  - ".join(["No packet matched. Things to try:", *advice])

@@ -1,0 +1,164 @@
+"""From the words of a command line to checked options."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterator, Sequence
+from typing import Callable, NoReturn
+
+from pktrace.cli.options import OPTIONS, REPLACED, Option
+from pktrace.errors import UsageError
+
+_BY_FLAG = {flag: option for option in OPTIONS for flag in option.flags}
+_STDOUT = "-"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message.removeprefix('argument ')}. See pktrace --help-all.")
+
+
+def parse(argv: Sequence[str], *, report: bool = False) -> argparse.Namespace:
+    """Besides an attribute per option, `words` has the positional arguments, and `command` those after --."""
+    argv = list(argv)
+    end = argv.index("--") if "--" in argv else len(argv)
+    # A fixed width spares argparse from importing shutil to measure the terminal.
+    parser = _Parser(
+        add_help=False,
+        allow_abbrev=False,
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, width=80),
+    )
+    for option in OPTIONS:
+        _add(parser, option)
+    options, words = parser.parse_known_args(list(_without_go_booleans(argv[:end])))
+    for word in words:
+        if word.startswith("-") and word != "-":
+            raise _unknown(word.partition("=")[0])
+    options.words, options.command, options.from_recording = words, argv[end + 1 :], report
+    options.output_tuple = "--output-tuple=false" not in argv[:end]  # the one switch that is on by default
+    if report:
+        _refuse_tracing_options(parser, options)
+    elif end < len(argv) and not options.command:
+        raise UsageError("No command follows --. Give one, or leave out the --.")
+    _check_together(options)
+    return options
+
+
+def _attribute(option: Option) -> str:
+    return next(flag for flag in option.flags if flag.startswith("--"))[2:].replace("-", "_")
+
+
+def _add(parser: argparse.ArgumentParser, option: Option) -> None:
+    if option.value_name is None:
+        parser.add_argument(*option.flags, action="store_true")
+    elif option.repeats:
+        parser.add_argument(*option.flags, action="extend", type=_reader(option), default=[])
+    else:
+        parser.add_argument(*option.flags, type=_reader(option), default=option.default)
+
+
+def _reader(option: Option) -> Callable[[str], object]:
+    def read(text: str) -> object:
+        try:
+            if option.choices and text not in option.choices:
+                raise ValueError(" or ".join(option.choices))
+            value = option.read(text)
+        except ValueError as wanted:
+            raise argparse.ArgumentTypeError(f"takes {wanted}, not {text[:60]!r}") from None
+        return [value] if option.repeats and not isinstance(value, list) else value
+
+    return read
+
+
+def _without_go_booleans(argv: Sequence[str]) -> Iterator[str]:
+    """pwru's switches may be written --output-meta=false."""
+    for word in argv:
+        flag, _, value = word.partition("=")
+        if value not in ("true", "false") or flag not in _BY_FLAG or _BY_FLAG[flag].value_name:
+            yield word
+        elif value == "true":
+            yield flag
+
+
+def _unknown(flag: str) -> UsageError:
+    if flag in REPLACED:
+        return UsageError(f"pwru's {flag} is not an option of pktrace. {REPLACED[flag]}")
+    if flag in ("-i", "--interface"):
+        return UsageError(f"There is no option {flag}: every device is traced. For one, use --filter-ifname.")
+    import difflib
+
+    close = difflib.get_close_matches(flag, _BY_FLAG, n=1, cutoff=0.7)
+    advice = f"Did you mean {close[0]}?" if close else "See pktrace --help-all; a command goes after --."
+    return UsageError(f"There is no option {flag[:60]}. {advice}")
+
+
+def _refuse_tracing_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if options.command:
+        raise UsageError("report reads a recording and runs no command. Leave out what follows --.")
+    for option in OPTIONS:
+        name = _attribute(option)
+        if not option.report and getattr(options, name) != parser.get_default(name):
+            raise UsageError(
+                f"{'/'.join(option.flags)} acts while tracing, so report cannot take it. "
+                "Give it when you make the recording."
+            )
+
+
+def _check_together(options: argparse.Namespace) -> None:
+    if options.json and options.flat:
+        raise UsageError("--json and --flat are two formats for the same output. Give one of them.")
+    if options.json and (options.stats or options.interval):
+        raise UsageError(
+            "Tables cannot go among JSON lines. Keep a recording with -w FILE, "
+            "and run pktrace report FILE --stats."
+        )
+    needs = [
+        ("--on-failure", options.on_failure, "a command after --", options.command),
+        ("--best-effort", options.best_effort, "a command after --", options.command),
+        ("--junit", options.junit, "--expect", options.expect),
+        ("--rotate-size", options.rotate_size, "-w FILE", options.write),
+        ("--rotate-total", options.rotate_total, "-w FILE", options.write),
+    ]
+    for flag, given, other, present in needs:
+        if given and not present:
+            raise UsageError(f"{flag} needs {other}. Add that, or leave out {flag}.")
+    if options.all_kmods and options.kmods:
+        raise UsageError("--all-kmods and --kmods contradict each other. Give one of them.")
+    if options.rotate_size and options.rotate_total and options.rotate_total < 2 * options.rotate_size:
+        raise UsageError("--rotate-total must hold two parts. Make it at least twice --rotate-size.")
+    _check_destinations(options)
+
+
+def destinations(options: argparse.Namespace) -> dict[str, str]:
+    """The files that will be written, by flag."""
+    paths = {
+        "-w": options.write,
+        "--pcapng": options.pcapng,
+        "--html": options.html,
+        "--junit": options.junit,
+        "--output-file": options.output_file,
+        "--ready-file": options.ready_file,
+    }
+    return {flag: path for flag, path in paths.items() if path}
+
+
+def stdout_is_taken(options: argparse.Namespace) -> bool:
+    """Whether a file goes to stdout, which leaves no room for packets there."""
+    return _STDOUT in (options.write, options.pcapng, options.html, options.junit)
+
+
+def _check_destinations(options: argparse.Namespace) -> None:
+    users: dict[str, str] = {}
+    if (options.json or options.flat or options.stats or options.interval) and not options.output_file:
+        users[_STDOUT] = "--json" if options.json else "--flat" if options.flat else "--stats"
+    for flag, path in destinations(options).items():
+        place = path if path == _STDOUT else os.path.realpath(path)
+        if place in users and place != os.devnull:
+            name = "stdout" if path == _STDOUT else path
+            raise UsageError(f"{users[place]} and {flag} would both write to {name}. Give each its own file.")
+        users[place] = flag
+    if _STDOUT in (options.write, options.pcapng) and os.isatty(1):
+        raise UsageError(
+            f"{users[_STDOUT]} - would write binary data to the terminal. Pipe it, or name a file."
+        )

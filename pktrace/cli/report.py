@@ -1,0 +1,84 @@
+"""`pktrace report FILE`: any output from a recording."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+
+from pktrace.cli import requests
+from pktrace.cli.parser import destinations, parse, stdout_is_taken
+from pktrace.cli.views import Views
+from pktrace.errors import UsageError
+from pktrace.model import Event, Family, Summary
+from pktrace.session.events import recorded_events
+from pktrace.session.outlet import ProgressLine
+from pktrace.stream.recording import RecordingReader
+
+_PROGRESS_SECONDS = 0.25
+
+
+def main(argv: list[str]) -> int:
+    options = parse(argv, report=True)
+    if options.help or options.help_all:
+        from pktrace.cli import help
+
+        print(help.for_report())
+        return 0
+    if not options.words:
+        raise UsageError("report needs a recording: pktrace report FILE. Make one with pktrace -w FILE.")
+    path, *words = options.words
+    for flag, destination in destinations(options).items():
+        with contextlib.suppress(OSError):
+            if os.path.samefile(destination, path):
+                raise UsageError(f"{flag} would overwrite the recording itself. Name another file.")
+    matches = None
+    if tree := requests.filter_tree(options, requests.filter_text(options, words)):
+        from pktrace.filter.interpret import matcher
+
+        matches = matcher(tree)
+
+    stops: set[str] = set()
+    with RecordingReader(path) as reader:
+        views = Views(options, stops.add, matches=matches, drops=options.drops)
+        with contextlib.closing(views):
+            return views.finish(_replay(reader, options, views, stops))
+
+
+def _replay(reader: RecordingReader, options: Namespace, views: Views, stops: set[str]) -> Summary:
+    # --count reads on, because the losses and the command's exit code are at the end.
+    events = recorded_events(reader, lambda: min(stops - {"count"}, default=None))
+    if not _prints_to_terminal(options):
+        events = with_progress(reader, events)
+    for event in events:
+        if isinstance(event, Summary):
+            return event
+        views.handle(event)
+    raise AssertionError("a recording's events end with a summary")
+
+
+def _prints_to_terminal(options: Namespace) -> bool:
+    """Packets that scroll by are progress enough. A pager may own the terminal behind a pipe."""
+    tables = options.stats and not (options.verbose or options.flat or options.interval)
+    elsewhere = options.quiet or tables or options.output_file or stdout_is_taken(options)
+    return not elsewhere and not os.path.isfile("/proc/self/fd/1")
+
+
+def with_progress(reader: RecordingReader, events: Iterator[Event]) -> Iterator[Event]:
+    line = ProgressLine()
+    due = time.monotonic() + _PROGRESS_SECONDS
+    try:
+        for event in events:
+            if not isinstance(event, Family):
+                line.clear()
+            elif time.monotonic() > due:
+                due = time.monotonic() + _PROGRESS_SECONDS
+                done = (
+                    f"{reader.position / reader.size:.0%}" if reader.size else f"{reader.position >> 20} MiB"
+                )
+                line.show(f"Reading, {done}: {reader.path}")
+            yield event
+    finally:
+        line.clear()

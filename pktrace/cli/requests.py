@@ -1,0 +1,112 @@
+"""What the options ask of the collector, and where."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from pktrace.collect.request import MAX_SHOWN_FIELDS, Request
+from pktrace.errors import UsageError
+from pktrace.session.source import Host
+from pktrace.stream.framing import MAX_SOURCES
+
+
+def filter_text(options: Namespace, words: Sequence[str]) -> str:
+    """The filter, from the one place where it was given. As in tcpdump, `words` need no quotes."""
+    given = len(options.filter) + bool(words) + bool(options.filter_file)
+    if given > 1:
+        raise UsageError(
+            "There is more than one filter. Give one, in quotes, and join its parts with 'and' or 'or'. "
+            "A command to run goes after --."
+        )
+    if options.filter_file:
+        from pktrace.filter.parse import read_filter_file
+
+        return read_filter_file(options.filter_file)
+    return " ".join(options.filter or words)
+
+
+def _conditions(options: Namespace) -> dict[str, str]:
+    conditions = {
+        "where_c": options.where_c,
+        "ifname": options.filter_ifname,
+        "netns": options.filter_netns,
+        "mark": options.filter_mark,
+        "container": options.container,
+        "pod": options.pod,
+    }
+    return {name: value for name, value in conditions.items() if value is not None}
+
+
+def filter_tree(options: Namespace, text: str) -> dict[str, Any] | None:
+    conditions = _conditions(options)
+    if not text and not conditions:
+        return None
+    from pktrace.filter.parse import parse
+
+    return parse(text, **conditions)
+
+
+def details(options: Namespace) -> list[str]:
+    wanted = {
+        "stack": options.output_stack,
+        "caller": options.output_caller,
+        "meta": options.output_meta,
+        "skb": options.output_skb,
+        "shared-info": options.output_skb_shared_info,
+        "cb": options.output_skb_cb,
+        "conntrack": options.output_conntrack,
+    }
+    return [name for name, given in wanted.items() if given]
+
+
+def build_request(options: Namespace) -> Request:
+    show = list(dict.fromkeys(options.show))
+    if len(show) > MAX_SHOWN_FIELDS:
+        raise UsageError(f"--show takes {MAX_SHOWN_FIELDS} fields at most. For all, use --output-skb.")
+    if options.kernel_btf and not (options.ssh or options.via or os.path.isfile(options.kernel_btf)):
+        raise UsageError(f"--kernel-btf: there is no file {options.kernel_btf}. Check the path.")
+    text = filter_text(options, options.words)
+    named = [f"{name.replace('_', '-')} {value}" for name, value in _conditions(options).items()]
+    return Request(
+        filter=filter_tree(options, text),
+        filter_text=", ".join(filter(None, [" ".join(text.split()), *named])),
+        backend=options.backend,
+        exhaustive=options.exhaustive,
+        inner=options.inner,
+        conntrack=options.conntrack,
+        keep_ssh=options.keep_ssh,
+        returns=options.returns,
+        drops_only=_needs_only_drops(options),
+        sample=options.sample,
+        snaplen=options.snaplen,
+        ring_mib=options.ring_size,
+        max_packets=options.max_packets,
+        details=details(options),
+        show=show,
+        non_skb_functions=list(dict.fromkeys(options.filter_non_skb_funcs)),
+        all_programs=options.filter_trace_tc,
+        modules=options.kmods or None,
+        kernel_btf=options.kernel_btf,
+        cache=not options.no_cache,
+    )
+
+
+def _needs_only_drops(options: Namespace) -> bool:
+    """Whether healthy packets can stay in the kernel, which is far cheaper."""
+    other_uses = ("expect", "write", "pcapng", "html", "json", "stats", "interval", "count")
+    return bool(
+        options.drops or (options.on_failure and not any(getattr(options, use) for use in other_uses))
+    )
+
+
+def hosts(options: Namespace) -> list[Host]:
+    found = [*map(Host.over_ssh, options.ssh), *map(Host.via, options.via)]
+    if len(found) > MAX_SOURCES:
+        raise UsageError(f"One trace takes {MAX_SOURCES} hosts at most. Split them between several.")
+    for number, host in enumerate(found):
+        if host in found[:number]:
+            raise UsageError(f"{host.label} is given twice, and would show each packet twice. Give it once.")
+    return found

@@ -1,0 +1,181 @@
+"""`pktrace [OPTIONS] [FILTER] [-- COMMAND]`: a live trace."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+from argparse import Namespace
+
+from pktrace.cli import requests
+from pktrace.cli.command import Command
+from pktrace.cli.main import complain
+from pktrace.cli.parser import parse, stdout_is_taken
+from pktrace.cli.signals import Interrupted, Signals
+from pktrace.cli.views import Views, worst
+from pktrace.errors import CannotTrace, TraceBroke, UsageError
+from pktrace.model import Family, Header, Summary
+from pktrace.session.live import Session
+from pktrace.session.outlet import ProgressLine, say
+from pktrace.stream.recording import Outcome, RecordingWriter, Rotation, Settings, create_file
+from pktrace.version import VERSION
+
+_DEFAULT_PARTS = 10
+
+
+def main(argv: list[str]) -> int:
+    options = parse(argv)
+    if options.help or options.help_all:
+        from pktrace.cli import help
+
+        print(help.full() if options.help_all else help.SHORT)
+        return 0
+    if options.version:
+        print(f"pktrace {VERSION}")
+        return 0
+    if options.explain_filter:
+        from pktrace.filter.explain import explain
+
+        print(explain(requests.filter_tree(options, requests.filter_text(options, options.words))))
+        return 0
+    return _Trace(options).run()
+
+
+class _Trace:
+    """Making one checks everything that can be checked before attaching, and opens the files."""
+
+    def __init__(self, options: Namespace) -> None:
+        self._options = options
+        request, hosts = requests.build_request(options), requests.hosts(options)
+        self._command = None
+        if options.command:
+            keep_clean = stdout_is_taken(options) or (options.json and not options.output_file)
+            self._command = Command(options.command, stdout_to_stderr=keep_clean)
+        if options.ready_file:
+            _prepare_ready_file(options.ready_file)
+        self._views = Views(options, self._stop)
+        self._recording = _open_recording(options, len(hosts) or 1)
+        self._progress = ProgressLine()
+        self._session = Session(
+            request, hosts, in_process=True, progress=self._progress.show, recording=self._recording
+        )
+        self._signals = Signals(self._command, self._stop, self._views.abandon_stuck)
+        self._began = False
+
+    def run(self) -> int:
+        with self._signals, contextlib.closing(self._views):
+            try:
+                code = self._conclude(self._trace())
+            except Interrupted:
+                self._progress.clear()
+                say("Stopped before tracing began.")
+                # Neither the command nor the expectations have had their turn, so nothing has passed.
+                unfinished = self._command or self._options.expect
+                return 128 + (self._signals.received or 0) if unfinished else 0
+            except Exception as error:
+                self._progress.clear()
+                code = self._fail(error)
+        return self._command_failure() or code
+
+    def _stop(self, reason: str) -> None:
+        self._session.stop(reason, grace=reason in ("command", "drop"))
+
+    def _trace(self) -> Summary:
+        session, handle = self._session, self._views.handle
+        awaited = session.hosts
+        watch_drops = self._options.stop_on == "drop"
+        with session:
+            self._progress.clear()
+            for event in session.events():
+                if type(event) is Family:
+                    if watch_drops and any(packet.verdict.kind == "dropped" for packet in event.packets):
+                        self._stop("drop")
+                    handle(event)
+                elif isinstance(event, Summary):
+                    return event
+                else:
+                    handle(event)
+                    if isinstance(event, Header) and (awaited := awaited - 1) == 0:
+                        self._begin()
+        raise AssertionError("a session's events end with a summary")
+
+    def _begin(self) -> None:
+        self._began = True
+        self._signals.arm(self._options.duration)
+        if self._options.ready_file:
+            os.close(create_file(self._options.ready_file))
+        if self._command:
+            self._command.start()
+            self._signals.check_command()
+        # Packets make no cycles, so the cycle collector need not run every few of them.
+        gc.freeze()
+        gc.set_threshold(20_000)
+
+    def _conclude(self, summary: Summary) -> int:
+        error = self._session.error
+        if error and not self._began:
+            raise error
+        self._wait_for_command()
+        summary.command_exit = self._command.exit_code if self._command else None
+        if self._recording:
+            try:
+                self._recording.finish(Outcome(summary.stop_reason, summary.command_exit))
+            except TraceBroke as failure:
+                error = error or failure
+        codes = [self._views.finish(summary, error=str(error) if error else None)]
+        if error:
+            codes.append(complain(error))
+        return worst(codes)
+
+    def _fail(self, error: Exception) -> int:
+        code = complain(error, debug=self._options.debug)
+        if not self._began and self._recording:
+            self._recording.discard()
+        self._signals.arm()
+        go_on = self._options.best_effort and not self._began and isinstance(error, CannotTrace)
+        self._views.fail(str(error), skipped=go_on)
+        if self._command and go_on:
+            unchecked = ", and checking no expectation" if self._options.expect else ""
+            say(f"Running the command without a trace{unchecked}.")
+            self._command.start()
+            self._command.wait()
+            return 0
+        self._wait_for_command()
+        return code
+
+    def _wait_for_command(self) -> None:
+        """It is never killed because the trace has ended: its exit code is what the caller is after."""
+        if self._command:
+            self._command.poll()
+            if self._command.running and not self._signals.received and not self._options.on_failure:
+                self._views.flush()
+                say("Tracing has stopped. Waiting for the command to end.")
+            self._command.wait()
+
+    def _command_failure(self) -> int:
+        command = self._command
+        if not command or command.killed_by == self._signals.received == signal.SIGINT:
+            return 0
+        return command.exit_code or 0
+
+
+def _prepare_ready_file(path: str) -> None:
+    """One left by an earlier run would tell whoever waits for it to go ahead too soon."""
+    if os.path.isfile(path):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+    if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK | os.X_OK):
+        raise UsageError(
+            f"--ready-file: cannot create {path}. Name a file in a folder that you can write to."
+        )
+
+
+def _open_recording(options: Namespace, hosts: int) -> RecordingWriter | None:
+    if not options.write:
+        return None
+    rotation = None
+    if options.rotate_size or options.rotate_total:
+        part = options.rotate_size or options.rotate_total // _DEFAULT_PARTS
+        rotation = Rotation(part, options.rotate_total or part * _DEFAULT_PARTS)
+    return RecordingWriter(options.write, Settings(hosts, options.count), rotation)

@@ -1,0 +1,75 @@
+"""Reads the values of options. Each function raises ValueError with what it wanted instead."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Callable
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+_MAX_SECONDS = 366 * 24 * 3600
+
+
+def whole_number(low: int, high: int = 10**12) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (re.fullmatch("[0-9]{1,18}", text) and low <= int(text) <= high):
+            raise ValueError(f"a whole number from {low:,} to {high:,}")
+        return int(text)
+
+    return read
+
+
+def power_of_two(low: int, high: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        number = int(text) if re.fullmatch("[0-9]{1,18}", text) else 0
+        if not low <= number <= high or number & (number - 1):
+            raise ValueError(f"a power of two from {low:,} to {high:,}")
+        return number
+
+    return read
+
+
+def seconds(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0.001 <= number <= _MAX_SECONDS:
+        raise ValueError("a number of seconds, from 0.001 to a year")
+    return number
+
+
+def size(text: str) -> int:
+    match = re.fullmatch("([0-9]{1,15})([kmg]?)(?:i?b)?", text.lower())
+    number = int(match[1]) * _UNITS[match[2]] if match else 0
+    if number < 1 << 16:
+        raise ValueError("a size of at least 64K, such as 500K, 100M or 2G")
+    return number
+
+
+def names(text: str) -> list[str]:
+    found = [name.strip() for name in text.split(",")]
+    if not all(found):
+        raise ValueError("one or more names, with commas between them")
+    return found
+
+
+def field_paths(text: str) -> list[str]:
+    paths = names(text.replace("->", "."))
+    if not all(re.fullmatch(r"skb(\.[A-Za-z_]\w*(\[\d+\])*)+", path, re.ASCII) for path in paths):
+        raise ValueError("a field of the skb, such as skb.mark or skb.sk.sk_state")
+    return paths
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"a regular expression such as 'ip_.*' ({error})") from None
+
+
+def not_empty(text: str) -> str:
+    """An empty value is nearly always a shell variable that was not set."""
+    if not text.strip():
+        raise ValueError("a value that is not empty")
+    return text

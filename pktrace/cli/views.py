@@ -1,0 +1,280 @@
+"""The outputs that the options ask for, fed as one. A live trace and `report` share them."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Callable, TextIO
+
+from pktrace.cli.parser import stdout_is_taken
+from pktrace.cli.requests import details
+from pktrace.errors import TraceBroke
+from pktrace.model import Event, Family, Header, Packet, Summary
+from pktrace.output.base import FunctionFilter, Output
+from pktrace.session.outlet import Outlet, say, text_stream
+from pktrace.stream.recording import create_file
+
+if TYPE_CHECKING:
+    from pktrace.analysis.expect import Checker
+    from pktrace.output.latest import LatestDrops
+    from pktrace.session.selection import Selection
+
+_GRAVEST_FIRST = (2, 3, 1, 5, 4)
+_STUCK_SECONDS = 5.0
+_MIN_WIDTH, _PLAIN_WIDTH = 60, 80
+
+
+def worst(codes: Iterable[int]) -> int:
+    return min(filter(None, codes), key=_GRAVEST_FIRST.index, default=0)
+
+
+def wants_color(when: str, stream: TextIO) -> bool:
+    if when != "auto":
+        return when == "always"
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+class _WithoutPackets:
+    def __init__(self, output: Output) -> None:
+        self._output = output
+
+    def handle(self, event: Event) -> None:
+        if not isinstance(event, Family):
+            self._output.handle(event)
+
+
+class Views:
+    """Calls `stop` with a reason when it has had enough, or cannot write. `matches` and `drops` narrow."""
+
+    def __init__(
+        self,
+        options: Namespace,
+        stop: Callable[[str], None],
+        *,
+        matches: Callable[[Packet], bool] | None = None,
+        drops: bool = False,
+    ) -> None:
+        self._options = options
+        self._stop = stop
+        self._outlets: list[Outlet] = []
+        self._streams: list[TextIO | io.BufferedWriter] = []
+        self._header: Header | None = None
+        self._is_full: Callable[[], bool] | None = None
+        self._checker: Checker | None = None
+        self._latest: LatestDrops | None = None
+        self._selection: Selection | None = None
+        self._functions: FunctionFilter | None = None
+        if pattern := options.filter_func:
+            self._functions = lru_cache(maxsize=8192)(lambda name: bool(pattern.fullmatch(name)))
+
+        count = options.count or (options.json and options.output_limit_lines) or None
+        if count or matches or drops:
+            from pktrace.session import selection
+
+            self._selection = selection.Selection(count=count, matches=matches, drops=drops)
+        outputs = self._judges()  # first, so that a bad expectation is refused before any file is replaced
+        # Status that cannot be written is no reason to stop: the data may still have a reader.
+        self._outlets.append(Outlet(os.dup(2), "stderr", lambda _outlet: None))
+        self._status = self._text(self._outlets[0], _encoding(sys.stderr))
+        self._data = self._data_stream()
+        outputs += self._printers() + self._files()
+        self._junit = self._text(self._open(options.junit)) if options.junit else None
+        self._handlers = [output.handle for output in outputs]
+
+    def handle(self, event: Event) -> None:
+        if type(event) is Header:
+            self._header = self._header or event
+        selection = self._selection
+        for chosen in selection.feed(event) if selection else (event,):
+            for handle in self._handlers:
+                handle(chosen)
+        if (selection and selection.full) or (self._is_full and self._is_full()):
+            self._stop("count")
+
+    def finish(self, summary: Summary, *, error: str | None = None) -> int:
+        """Ends every output, and returns the exit code that the expectations and the files call for."""
+        if self._selection:
+            summary = self._selection.recount(summary)
+        for handle in self._handlers:
+            handle(summary)
+        self.flush()
+        code = self._judge(summary, error)
+        if not summary.packets and not error and not self._options.on_failure:
+            self._hint(summary)
+        self.flush()
+        failures = [outlet.error for outlet in self._outlets[1:] if outlet.error]
+        for failure in failures:
+            say(str(failure), self._status)
+        return worst([code, *(failure.exit_code for failure in failures)])
+
+    def fail(self, reason: str, *, skipped: bool = False) -> None:
+        """There is no trace. CI still wants its report."""
+        if self._junit:
+            from pktrace.output.junit import write_junit
+
+            write_junit(
+                self._junit, [], error=None if skipped else reason, skipped=reason if skipped else None
+            )
+
+    def flush(self) -> None:
+        for stream in self._streams:
+            stream.flush()
+
+    def close(self) -> None:
+        for stream in self._streams:
+            with contextlib.suppress(OSError):
+                stream.close()
+
+    def abandon_stuck(self) -> None:
+        for outlet in self._outlets:
+            if outlet.abandon_if_stuck(_STUCK_SECONDS):
+                outlet.error = TraceBroke(f"Nothing reads {outlet.label}, so the rest of it was left out.")
+
+    def _judges(self) -> list[Output]:
+        options = self._options
+        outputs: list[Output] = []
+        if options.expect:
+            from pktrace.analysis import expect
+
+            expectations = [expect.parse_expectation(text) for text in options.expect]
+            if options.drops:
+                expect.check_drops_only(expectations)
+            self._checker = expect.Checker(expectations)
+            outputs.append(self._checker)
+        if options.on_failure or options.junit:
+            from pktrace.output import latest
+
+            self._latest = latest.LatestDrops()
+            outputs.append(self._latest)
+        return outputs
+
+    def _printers(self) -> list[Output]:
+        options = self._options
+        if options.json:
+            from pktrace.output.json_lines import JsonOutput
+
+            outputs: list[Output] = [JsonOutput(self._data, self._functions)]
+            if options.quiet:
+                outputs = [_WithoutPackets(outputs[0])]
+            return outputs if options.on_failure else [*outputs, _WithoutPackets(self._text_output())]
+        tables = options.stats or options.interval
+        flat = options.flat or options.output_limit_lines
+        outputs = []
+        if tables:
+            from pktrace.output.stats import StatsOutput
+
+            outputs.append(StatsOutput(self._data, None, interval=options.interval))
+        if options.on_failure:
+            return outputs
+        printer = self._flat_output() if flat else self._text_output()
+        silent = options.quiet or (tables and not flat and not options.verbose)
+        if silent or (stdout_is_taken(options) and not options.output_file):
+            printer = _WithoutPackets(printer)
+        return [*outputs, printer]
+
+    def _text_output(self) -> Output:
+        from pktrace.output.text import TextOutput
+
+        options, data = self._options, self._data
+        return TextOutput(
+            data,
+            self._status,
+            verbose=bool(options.verbose or options.show or details(options) or options.filter_non_skb_funcs),
+            color=wants_color(options.color, data),
+            width=_width(data),
+            functions=self._functions,
+            timestamp=options.timestamp or "absolute",
+        )
+
+    def _flat_output(self) -> Output:
+        from pktrace.output.flat import FlatOutput
+
+        options = self._options
+        output = FlatOutput(
+            self._data,
+            self._status,
+            timestamp=options.timestamp or "none",
+            meta=options.output_meta,
+            flow=options.output_tuple,
+            tcp_flags=options.output_tcp_flags,
+            tunnel=options.output_tunnel,
+            functions=self._functions,
+            max_lines=options.output_limit_lines or None,
+        )
+        self._is_full = lambda: output.full
+        return output
+
+    def _files(self) -> list[Output]:
+        outputs: list[Output] = []
+        if self._options.pcapng:
+            from pktrace.output.pcapng import PcapngOutput
+
+            stream = io.BufferedWriter(self._open(self._options.pcapng, private=True), 1 << 16)
+            self._streams.append(stream)
+            outputs.append(PcapngOutput(stream))
+        if self._options.html:
+            from pktrace.output.html import HtmlOutput
+
+            outputs.append(HtmlOutput(self._text(self._open(self._options.html)), functions=self._functions))
+        return outputs
+
+    def _judge(self, summary: Summary, error: str | None) -> int:
+        code, verdicts = 0, ""
+        if self._checker:
+            from pktrace.analysis.expect import exit_code
+            from pktrace.output.expectations import results_text
+
+            results = self._checker.results()
+            code, verdicts = exit_code(results), results_text(results).rstrip("\n") + "\n"
+            if self._junit and self._latest:
+                from pktrace.output.junit import write_junit
+
+                write_junit(self._junit, results, summary, drops=self._latest.report(), error=error)
+        if self._latest and self._options.on_failure:
+            if not (code or summary.command_exit):
+                return 0
+            taken = self._options.json or stdout_is_taken(self._options)
+            (self._status if taken else self._data).write(self._latest.report())
+            self.flush()
+        self._status.write(verdicts)
+        return code
+
+    def _hint(self, summary: Summary) -> None:
+        from pktrace.cli.hints import nothing_matched
+
+        expected = self._checker and all(result.outcome == "held" for result in self._checker.results())
+        if self._header and summary.complete and not expected:
+            self._status.write(nothing_matched(self._options, self._header, summary) + "\n")
+
+    def _data_stream(self) -> TextIO:
+        path = self._options.output_file or "-"
+        return self._text(self._open(path), _encoding(sys.stdout) if path == "-" else "utf-8")
+
+    def _open(self, path: str, *, private: bool = False) -> Outlet:
+        name = "stdout" if path == "-" else path
+        self._outlets.append(Outlet(create_file(path, private=private), name, self._on_broken))
+        return self._outlets[-1]
+
+    def _text(self, outlet: Outlet, encoding: str = "utf-8") -> TextIO:
+        stream = text_stream(outlet, encoding)
+        self._streams.append(stream)
+        return stream
+
+    def _on_broken(self, outlet: Outlet) -> None:
+        self._stop("error" if outlet.error else "pipe")
+
+
+def _encoding(stream: TextIO | None) -> str:
+    return getattr(stream, "encoding", None) or "utf-8"
+
+
+def _width(stream: TextIO) -> int:
+    try:
+        return max(os.get_terminal_size(stream.fileno()).columns or _PLAIN_WIDTH, _MIN_WIDTH)
+    except OSError:
+        return _PLAIN_WIDTH

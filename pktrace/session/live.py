@@ -1,0 +1,119 @@
+"""A live trace, here or on other hosts, as a stream of events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from pktrace.collect.request import Request
+from pktrace.errors import PktraceError, TraceBroke, UsageError
+from pktrace.model import Event, Tick
+from pktrace.session.events import Analysis, error_in
+from pktrace.session.source import Host, Progress, Source, open_source
+from pktrace.stream.framing import Tagged
+from pktrace.stream.recording import RecordingWriter
+from pktrace.stream.records import Kind, Record
+
+
+class Session:
+    """Entering one switches tracing on, or raises; leaving it frees everything.
+
+        with Session(Request(filter=parse("udp"))) as session:
+            for event in session.events():
+                ...
+
+    Without `hosts` it traces this machine, through sudo if need be. The collector runs in a child process
+    unless `in_process` is set. `stop` and `sync` are safe from a signal handler or another thread.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        hosts: Sequence[Host] = (),
+        *,
+        in_process: bool = False,
+        progress: Progress = lambda _text: None,
+        recording: RecordingWriter | None = None,
+    ) -> None:
+        self.hosts = len(hosts) or 1
+        self.error: PktraceError | None = None  # why the trace broke off
+        self._open = lambda: open_source(request, hosts, in_process=in_process, progress=progress)
+        self._recording = recording
+        self._source: Source | None = None
+        self._stop_reason: str | None = None
+        self._syncs = [0] * self.hosts
+
+    def __enter__(self) -> Session:
+        self._source = self._open().__enter__()
+        if self._stop_reason:
+            self._source.stop()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        source, self._source = self._source, None
+        if source:
+            source.__exit__(*exception)
+
+    def stop(self, reason: str = "command", *, grace: bool = False) -> None:
+        """Makes `events` end. With `grace`, packets in flight get a moment to finish. Only once."""
+        if self._stop_reason is None:
+            self._stop_reason = reason
+            if source := self._source:
+                source.stop(grace)
+
+    def sync(self) -> int:
+        """Returns a number. A Tick whose `sync` is at least that comes after all that has happened so far."""
+        if self._source is None:
+            raise UsageError("The session is not running. Call sync inside its with block.")
+        return self._source.sync()
+
+    def events(self) -> Iterator[Event]:
+        """A Header per host first, and a Summary last, also if the trace breaks off: see `error` then."""
+        analysis = Analysis(self.hosts)
+        for host, record in self._records():
+            if self._recording:
+                self._record(self._recording, host, record)
+            if record.kind == Kind.ERROR:
+                self._break_off(error_in(record))
+                continue
+            try:
+                events = analysis.feed(host, record)
+            except UsageError as error:
+                self._break_off(TraceBroke(f"The collector sent what pktrace cannot read. {error}"))
+                break
+            if record.kind == Kind.TICK and self.hosts > 1:
+                events = self._with_common_sync(host, record, events)
+            yield from events
+        events, summary = analysis.finish()
+        summary.stop_reason = "error" if self.error else self._stop_reason or "signal"
+        yield from events
+        yield summary
+
+    def _records(self) -> Iterator[Tagged]:
+        if self._source is None:
+            raise UsageError("The session is not running. Read its events inside its with block.")
+        try:
+            yield from self._source.records()
+        except PktraceError as error:
+            yield 0, Record.of(Kind.ERROR, {"text": str(error), "exit_code": error.exit_code})
+
+    def _record(self, recording: RecordingWriter, host: int, record: Record) -> None:
+        try:
+            recording.write(host, record)
+        except TraceBroke as error:
+            self._break_off(error)
+
+    def _break_off(self, error: PktraceError) -> None:
+        self.error = self.error or error
+        self.stop("error")
+
+    def _with_common_sync(self, host: int, record: Record, events: list[Event]) -> list[Event]:
+        """A sync is answered only when every host has answered it."""
+        before = min(self._syncs)
+        tick = record.json()
+        self._syncs[host] = max(self._syncs[host], tick.get("sync") or 0)
+        ticks = [event for event in events if isinstance(event, Tick)]
+        for each in ticks:
+            each.sync = 0
+        if min(self._syncs) > before:
+            events.append(Tick(ticks[-1].time_ns if ticks else 0, min(self._syncs)))
+        return events
