@@ -34,8 +34,9 @@ def recording_path(folder: Path, packets: int) -> Path:
 
 
 def packets_in(recording: Path) -> int:
-    report = subprocess.run([tracers.PKTRACE, "report", str(recording)], capture_output=True, text=True)
-    return tracers.read_totals(report.stderr).packets
+    command = [tracers.PKTRACE, "report", str(recording), "--quiet"]
+    report = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return tracers.read_totals(report.stdout).packets
 
 
 def record(program: Path, backend: str, folder: Path) -> None:
@@ -46,7 +47,7 @@ def record(program: Path, backend: str, folder: Path) -> None:
     ):
         for packets in SIZES:
             recording = recording_path(Path(scratch), packets)
-            with tracers.start(backend, ["-w", str(recording)], keep_output=False) as run:
+            with tracers.start(backend, ["--quiet", "-w", str(recording)]) as run:
                 run.wait_until_ready()
                 for _ in range(packets // BATCH_PACKETS):
                     traffic.send("matched", BATCH_PACKETS)
@@ -86,7 +87,6 @@ def render(folder: Path) -> str:
         view: {packets: min(_usage(path, options) for _ in range(TRIES)) for packets, path in paths.items()}
         for view, options in VIEWS.items()
     }
-    # Only now: a child's peak memory starts from this process's, which holding a report's text raises.
     for packets, path in paths.items():
         if (kept := packets_in(path)) != packets:
             raise Failure(f"{path} has {kept} packets, where {packets} matched")

@@ -144,7 +144,7 @@ class Bench:
     def _recording(self) -> Figures:
         with tempfile.TemporaryDirectory(dir=tracers.MEMORY_FOLDER) as folder:
             recording = Path(folder, "recording")
-            with tracers.start(self._tracer, ["-w", str(recording)]) as run:
+            with tracers.start(self._tracer, ["--quiet", "-w", str(recording)]) as run:
                 run.wait_until_ready()
                 cost = sum(self._matching(run, run.wait_until_quiet))
                 run.stop()

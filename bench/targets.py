@@ -77,7 +77,7 @@ TARGETS = (
     Target("Packet that matches, kernel", "matched", _MATCH),
     Target("Kernel and reader, text to a file", "text", _all(Limit(1 / 4))),
     Target("Kernel and reader, healthy, `--drops`", "drops", _all(Limit(1 / 8)), peer_figure="text"),
-    Target("Kernel and reader, `-w`", "write", _all(Limit(1, "<")), peer_figure="text"),
+    Target("Kernel and reader, `-q -w`", "write", _all(Limit(1, "<")), peer_figure="text"),
     Target("Start to ready, no cache", "start_uncached", _all(Limit(1 / 2)), _billions, peer_figure="start"),
     Target("Start to ready, warm cache", "start", _all(Limit(1 / 4)), _billions),
     Target("Scapy layers imported for a pcap filter", "scapy_layers", _NOTHING),

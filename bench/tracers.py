@@ -43,7 +43,6 @@ class Totals(NamedTuple):
     packets: int
     lost_packets: int
     functions: int
-    complete: bool
 
 
 def _number(pattern: str, text: str) -> int | None:
@@ -57,7 +56,7 @@ def read_totals(status: str) -> Totals:
     if packets is None or functions is None:
         raise Failure(f"pktrace printed no summary: {_last_words(status)}")
     lost = _number(r"LOST: ([\d,]+) packet", status) or 0
-    return Totals(packets, lost, functions, "Nothing was lost." in status)
+    return Totals(packets, lost, functions)
 
 
 def pwru_functions(status: str) -> int | None:
