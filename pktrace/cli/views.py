@@ -9,7 +9,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Callable, TextIO
+from typing import TYPE_CHECKING, BinaryIO, Callable, TextIO
 
 from pktrace.cli.parser import stdout_is_taken
 from pktrace.cli.requests import details
@@ -62,7 +62,7 @@ class Views:
         self._options = options
         self._stop = stop
         self._outlets: list[Outlet] = []
-        self._streams: list[TextIO | io.BufferedWriter] = []
+        self._streams: list[TextIO | BinaryIO] = []
         self._header: Header | None = None
         self._is_full: Callable[[], bool] | None = None
         self._checker: Checker | None = None

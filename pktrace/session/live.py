@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from pktrace.collect.request import Request
 from pktrace.errors import PktraceError, TraceBroke, UsageError
@@ -36,7 +37,7 @@ class Session:
     ) -> None:
         self.hosts = len(hosts) or 1
         self.error: PktraceError | None = None  # why the trace broke off
-        self._open = lambda: open_source(request, hosts, in_process=in_process, progress=progress)
+        self._open = partial(open_source, request, hosts, in_process=in_process, progress=progress)
         self._recording = recording
         self._source: Source | None = None
         self._stop_reason: str | None = None

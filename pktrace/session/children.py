@@ -1,0 +1,148 @@
+"""A source made of collectors in other processes: here, under sudo, or on far hosts."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import select
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from pktrace.collect.request import Request
+from pktrace.errors import PktraceError, TraceBroke
+from pktrace.session.child import FAR_PATIENCE_SECONDS, Child
+from pktrace.session.events import error_in
+from pktrace.session.launch import Launch
+from pktrace.session.source import Progress
+from pktrace.stream.framing import DamagedFrame, Envelope, Tagged, json_object
+from pktrace.stream.records import Kind, Record
+
+STOP_SECONDS = 30.0  # how long a collector that was told to stop may stay silent
+_HEARTBEAT_SECONDS = FAR_PATIENCE_SECONDS / 8
+
+
+class Children:
+    """Nothing is read ahead of the consumer, so a slow one gives counted loss and not growing memory."""
+
+    def __init__(self, request: Request, launches: Sequence[Launch], progress: Progress) -> None:
+        self._request = request
+        self._launches = launches
+        self._progress = progress
+        self._children: list[Child] = []
+        self._connected: list[Child] = []
+        self._early: deque[Tagged] = deque()
+        self._syncs = itertools.count(1)
+        self._stopping = False
+        self._closed = threading.Event()
+
+    def __enter__(self) -> Children:
+        try:
+            if any(launch.far for launch in self._launches):
+                threading.Thread(target=self._keep_talking, daemon=True).start()
+            # One at a time, so that prompts for passwords do not mix. They attach side by side.
+            for launch in self._launches:
+                self._children.append(Child(launch))
+                self._children[-1].connect(self._request)
+                self._connected.append(self._children[-1])
+            self._await_starts()
+        except BaseException:
+            self._close(patient=False)
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close(patient=True)
+
+    def records(self) -> Iterator[Tagged]:
+        """A host that fails gives an ERROR record, and the others go on."""
+        while self._early:
+            yield self._early.popleft()
+        while live := [child for child in self._children if not child.ended]:
+            yield from self._read(live)
+
+    def stop(self, grace: bool = False) -> None:
+        self._stopping = True
+        for child in self._connected:
+            child.order(do="stop", grace=grace)
+
+    def sync(self) -> int:
+        number = next(self._syncs)  # collectors count their syncs the same way
+        for child in self._connected:
+            child.order(do="sync")
+        return number
+
+    def _await_starts(self) -> None:
+        starts: dict[int, Record] = {}
+        while waiting := [child for number, child in enumerate(self._children) if number not in starts]:
+            for number, record in self._read(waiting):
+                if record.kind == Kind.START:
+                    starts[number] = record
+                elif number in starts:
+                    self._early.append((number, record))
+                elif record.kind == Kind.ERROR:
+                    raise error_in(record)
+                else:
+                    raise TraceBroke(f"{self._launches[number].label} sent records before tracing began.")
+        self._early.extendleft(sorted(starts.items(), reverse=True))
+
+    def _read(self, children: Sequence[Child]) -> Iterator[Tagged]:
+        readable = self._wait(children)
+        for number, child in enumerate(self._children):
+            if child not in children:
+                continue
+            try:
+                if not readable:
+                    raise TraceBroke(
+                        f"{child.launch.label} did not answer when told to stop. It was cut off."
+                    )
+                if not child.stderr.closed and child.stderr.fileno() in readable:
+                    child.read_complaints()
+                if child.stdout.fileno() in readable:
+                    yield from ((number, record) for record in self._records_of(child))
+            except PktraceError as error:
+                child.ended = True
+                child.hang_up()
+                yield number, Record.of(Kind.ERROR, {"text": str(error), "exit_code": error.exit_code})
+
+    def _wait(self, children: Sequence[Child]) -> set[int]:
+        """The descriptors that can be read. There are none if a stop has gone unanswered for too long."""
+        poller = select.poll()
+        for child in children:
+            for pipe in (child.stdout, child.stderr):
+                if not pipe.closed:
+                    poller.register(pipe, select.POLLIN)
+        while True:
+            stopping = self._stopping
+            if events := poller.poll(STOP_SECONDS * 1000):
+                return {descriptor for descriptor, _ in events}
+            if stopping:
+                return set()
+
+    def _records_of(self, child: Child) -> Iterator[Record]:
+        prefix = f"{child.launch.label}: " if child.launch.far else ""
+        for record in child.read_records():
+            if record.kind == Kind.ERROR:
+                error = error_in(record)
+                raise type(error)(f"{prefix}{error}")
+            if record.kind == Envelope.PROGRESS:
+                with contextlib.suppress(DamagedFrame):
+                    self._progress(f"{prefix}{json_object(record).get('text')}")
+            elif record.kind < Envelope.SETTINGS:
+                yield record
+            if record.kind == Kind.END:
+                child.ended = True
+                return
+
+    def _keep_talking(self) -> None:
+        """In a thread, because the consumer may be blocked for as long as it likes."""
+        while not self._closed.wait(_HEARTBEAT_SECONDS):
+            for child in self._connected:
+                child.order(do="stay")
+
+    def _close(self, *, patient: bool) -> None:
+        self._closed.set()
+        for child in self._children:
+            child.hang_up()
+        for child in self._children:
+            child.close(patient=patient)
