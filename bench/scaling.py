@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from bench import tracers
+from bench.cgroup import POLL_SECONDS
 from bench.errors import Failure
 from bench.markdown import megabytes, outcome, table
 from bench.traffic import open_traffic
@@ -60,11 +63,17 @@ def record(program: Path, backend: str, folder: Path) -> None:
 def _usage(recording: Path, options: Sequence[str]) -> Usage:
     command = [tracers.PKTRACE, "report", str(recording), *options]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
+    # Not ru_maxrss, which starts from the size of this process and would hide a smaller child's.
+    peak_bytes = 0
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            peak_bytes = int(found[1]) * 1024
+        time.sleep(POLL_SECONDS)
+    _, status, usage = ended
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise Failure(f"'{' '.join(command)}' ended with {process.returncode}")
-    return Usage(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+    return Usage(usage.ru_utime + usage.ru_stime, peak_bytes)
 
 
 def rows(view: str, usage: Mapping[int, Usage]) -> list[list[str]]:

@@ -35,7 +35,9 @@ def build(output: Path) -> int:
             env={**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
         )
         if status == 0:
-            output.write_bytes(compiled.read_bytes())
+            draft = output.with_suffix(f".{os.getpid()}.o")  # a running pktrace never reads half an object
+            draft.write_bytes(compiled.read_bytes())
+            draft.replace(output)
     return status
 
 

@@ -5,7 +5,8 @@ ROOT=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 LAB=$(realpath -m "${PKTRACE_LAB:-/var/tmp/pktrace-lab}")
 VENV=$(realpath -m "${PKTRACE_VENV:-$ROOT/.venv}")
 KERNELS=(7.3 6.12 6.1)
-GUEST_PACKAGES=(qemu-system-x86 cpio zstd xz-utils kmod python3 debian-archive-keyring)
+FETCH_PACKAGES=(cpio zstd xz-utils kmod python3 debian-archive-keyring)
+GUEST_PACKAGES=("${FETCH_PACKAGES[@]}" qemu-system-x86)
 KMOD_PACKAGES=(gcc gcc-12 libc6-dev libelf1 make)
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -23,6 +24,12 @@ as_root() {
 
 is_installed() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed* ]]; }
 
+# One unreachable third-party source fails the update, but need not fail an installation.
+update_apt() {
+  [ -n "${apt_is_updated:-}" ] || as_root apt-get update -qq >&2 || true
+  apt_is_updated=yes
+}
+
 # Ubuntu 24.04 and Debian 13 renamed some libraries with the suffix t64.
 install_packages() {
   command -v apt-get >/dev/null || die "this script needs Debian or Ubuntu. It would install: $*"
@@ -30,8 +37,7 @@ install_packages() {
   for package; do is_installed "$package" || is_installed "${package}t64" || missing+=("$package"); done
   [ ${#missing[@]} -gt 0 ] || return 0
   say "installing ${missing[*]}"
-  # One unreachable third-party source fails the update, but need not fail the installation.
-  as_root apt-get update -qq >&2 || true
+  update_apt
   as_root env DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 apt-get install -y -qq \
     --no-install-recommends --no-remove -o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null
 }
@@ -42,11 +48,10 @@ make_lab() {
   [ -O "$LAB" ] || die "$LAB belongs to another user. Set PKTRACE_LAB to a folder of your own."
 }
 
-# make_venv [dev]: an editable install in $VENV. It is made from Debian's Python, which starts quickly in a
+# make_venv plain|dev: an editable install in $VENV. It is made from Debian's Python, which starts quickly in a
 # guest, and is byte-compiled here, because a guest would do that slowly and then forget it.
 make_venv() {
-  local extra=${1:-} stamp inputs=("$ROOT"/{pyproject.toml,setup.py})
-  local stamp_file=$VENV/stamp${extra:+-$extra}
+  local extra=${1#plain} stamp stamp_file=$VENV/stamp-$1 inputs=("$ROOT"/{pyproject.toml,setup.py})
   # Without the dev tools there is no compiler in the venv: only installing again follows changes in bpf/.
   [ -n "$extra" ] || inputs+=("$ROOT"/bpf/*.[ch])
   stamp="$ROOT $(cat "${inputs[@]}" | cksum)"
