@@ -93,7 +93,7 @@ class Verdict(NamedTuple):
 
 
 class Link(NamedTuple):
-    kind: str  # merged-into, answers, answered-by, retransmits, continues (a packet of another host)
+    kind: str  # merged-into, answers, answered-by, retransmits, continues and continued-by (across hosts)
     id: int
 
 
@@ -206,6 +206,7 @@ class Tick:
 
     time_ns: int
     sync: int = 0  # the number that Collector.sync returned, if this tick answers one
+    missed: int = 0  # events and packets lost or left out by --sample so far
 
 
 @dataclass

@@ -15,23 +15,23 @@ SCHEMA = 1
 _encode = json.JSONEncoder(check_circular=False).encode
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """The model's named tuples as dicts, at any depth."""
     if not isinstance(value, tuple):
         return value
     names = getattr(value, "_fields", None)
-    items = [_plain(item) for item in value]
+    items = [plain(item) for item in value]
     return items if names is None else dict(zip(names, items))
 
 
 @lru_cache(maxsize=4096, typed=True)
 def _shared(value: object) -> str:
     """The JSON of a value that many packets have in common."""
-    return _encode(_plain(value))
+    return _encode(plain(value))
 
 
 def _each(values: tuple[object, ...]) -> str:
-    return _encode(_plain(values)) if values else "[]"
+    return _encode(plain(values)) if values else "[]"
 
 
 @lru_cache(maxsize=8192)
@@ -62,7 +62,7 @@ def _headers(headers: Headers | None) -> str:
     if headers is None:
         return "null"
     fields = headers._asdict()
-    fields.update(flow=headers.flow._asdict(), frame=headers.frame.hex(), inner=_plain(headers.inner))
+    fields.update(flow=headers.flow._asdict(), frame=headers.frame.hex(), inner=plain(headers.inner))
     return _encode(fields)
 
 

@@ -25,9 +25,9 @@ class Branch(NamedTuple):
 
 def tree(packets: Sequence[Packet]) -> Iterator[Branch]:
     children: dict[int | None, list[Packet]] = {}
-    roots = []
+    roots: list[Packet] = []
     for packet in packets:
-        (children[packet.parent] if packet.parent in children else roots).append(packet)
+        children.get(packet.parent, roots).append(packet)
         children.setdefault(packet.id, [])
     for root in roots:
         stack: list[tuple[Packet, Packet | None, str, str]] = [(root, None, "", "")]

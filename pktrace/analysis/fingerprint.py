@@ -1,0 +1,76 @@
+"""Recognises a packet on another host by the header fields that a network leaves alone."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pktrace.model import Flow, Headers
+
+_SEQUENCE_SPACE = 1 << 32
+_BLOCK_BITS = 16
+_MAX_SEGMENT = 1 << 19  # BIG TCP's limit
+_VLAN_TYPES = (b"\x81\x00", b"\x88\xa8")
+_IPV4, _IPV6 = b"\x08\x00", b"\x86\xdd"
+_TRANSPORTS = {"tcp": 6, "icmp": 1, "icmpv6": 58, "esp": 50}
+_TCP_END, _TCP_NOP, _TCP_TIMESTAMP = 0, 1, 8
+
+
+class Fingerprint(NamedTuple):
+    """A TCP packet covers `size` sequence numbers from `start`, since offloads cut and join segments."""
+
+    keys: tuple[object, ...]  # the same packet elsewhere shares one of these
+    flow: Flow
+    ip_id: int | None
+    start: int = 0
+    size: int = 1
+
+    def overlap(self, other: Fingerprint) -> int:
+        """How much of one packet the other is, given a shared key."""
+        mine, theirs = self.flow, other.flow
+        # NAT between the hosts rewrites one end, and leaves the other.
+        if mine[1:3] != theirs[1:3] and mine[3:5] != theirs[3:5]:
+            return 0
+        ahead = (other.start - self.start + _SEQUENCE_SPACE // 2) % _SEQUENCE_SPACE - _SEQUENCE_SPACE // 2
+        if ahead == 0 and self.ip_id != other.ip_id:
+            return 0  # a retransmission
+        return max(min(self.size, ahead + other.size) - max(ahead, 0), 0)
+
+
+def _transport_header(headers: Headers) -> bytes:
+    """Empty if it does not follow the IP header directly."""
+    frame, start = headers.frame, 12
+    while frame[start : start + 2] in _VLAN_TYPES:
+        start += 4
+    ether_type, ip = frame[start : start + 2], frame[start + 2 :]
+    protocol = _TRANSPORTS.get(headers.flow.proto)
+    if ether_type == _IPV4 and len(ip) > 20 and ip[9] == protocol and not (ip[6] & 0x1F or ip[7]):
+        return ip[(ip[0] & 0xF) * 4 :]
+    if ether_type == _IPV6 and len(ip) > 40 and ip[6] == protocol:
+        return ip[40:]
+    return b""
+
+
+def _tcp_timestamp(tcp: bytes) -> bytes:
+    """It tells a retransmission from the first attempt where there is no IP id."""
+    options = tcp[20 : (tcp[12] >> 4) * 4] if len(tcp) > 20 else b""
+    while len(options) >= 6 and options[0] != _TCP_END:
+        if options[0] == _TCP_TIMESTAMP:
+            return options[2:6]
+        options = options[1 if options[0] == _TCP_NOP else max(options[1], 2) :]
+    return b""
+
+
+def fingerprint(headers: Headers) -> Fingerprint:
+    flow, start = headers.flow, headers.tcp_seq
+    transport = _transport_header(headers)
+    if start is not None:
+        size = min(max(headers.payload_length, 1), _MAX_SEGMENT)
+        flags = None if headers.payload_length else headers.info  # segmenting moves PSH and FIN
+        common = (headers.tcp_ack, flags, _tcp_timestamp(transport), None if start else flow)
+        blocks = range(start >> _BLOCK_BITS, (start + size - 1 >> _BLOCK_BITS) + 1)
+        keys = tuple((block % (_SEQUENCE_SPACE >> _BLOCK_BITS), *common) for block in blocks)
+        return Fingerprint(keys, flow, headers.ip_id, start, size)
+    # An echo's and ESP's sequence number. Without an IP id too little is left to see through NAT.
+    serial = transport[6:8]
+    rest = (headers.ip_id, headers.info, headers.payload_length, serial)
+    return Fingerprint(((flow.proto if headers.ip_id else flow, *rest),), flow, headers.ip_id)

@@ -1,0 +1,145 @@
+"""Reduces a packet's path to what two healthy runs have in common, for diff.py."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from pktrace.model import Family, Headers, Leg, Packet, Verdict
+
+# The functions that only the configuration decides on. Others come and go with caches and timing: a route
+# lookup, a neighbour's resolution, a socket's backlog.
+MILESTONES = {
+    "a program": "tc:* xdp:*",
+    "a firewall or NAT hook": "nf_hook_slow nf_queue ip_vs_*_xmit ip_vs_*_xmit_v6",
+    "routing's decision": "ip_forward ip6_forward ip_local_deliver ip6_input ip_mr_input ip6_mc_input",
+    "a bridge": "br_handle_frame br_dev_xmit",
+    "a tunnel": "vxlan_xmit vxlan_rcv geneve_xmit ip_tunnel_xmit ip_tunnel_rcv wg_xmit xfrm_output xfrm_input",
+    "the MTU": "ip_do_fragment ip6_fragment",
+    "a qdisc that shapes": "tbf_enqueue htb_enqueue netem_enqueue hfsc_enqueue cake_enqueue",
+}
+_MILESTONE = re.compile(
+    "|".join(fnmatch.translate(g) for globs in MILESTONES.values() for g in globs.split())
+)
+# What container runtimes name anew each time.
+_GENERATED_NAME = re.compile(r"^(veth|cali|lxc|tap|br-|cni-|netns-|)[0-9a-f][0-9a-f-]{6,}$")
+_MAX_ANCESTORS = 32
+_MAX_CACHED = 1024
+
+
+class Step(NamedTuple):
+    netns: str | None
+    dev: str | None
+    function: str
+
+
+class Mark(NamedTuple):
+    """A place that the packet entered (`function` is empty), or a milestone that it passed there."""
+
+    netns: str | None
+    dev: str | None
+    function: str
+
+
+class Course(NamedTuple):
+    """A path, with its marks and the number of the step at which each was reached."""
+
+    steps: tuple[Step, ...]
+    marks: tuple[Mark, ...]
+    positions: tuple[int, ...]
+
+
+class Route(NamedTuple):
+    """The way from a family's first packet to the end of one of its members."""
+
+    course: Course
+    packet_id: int
+    headers: Headers | None
+    verdict: Verdict
+    complete: bool
+
+    @property
+    def fate(self) -> tuple[object, ...]:
+        verdict, rule = self.verdict, self.verdict.rule
+        if verdict.kind != "dropped":
+            return (verdict.kind, steady(verdict.netns), verdict.cause == "never-arrived")
+        return (verdict.kind, steady(verdict.netns), verdict.cause or verdict.reason, rule and rule[:3])
+
+
+@lru_cache(maxsize=4096)
+def steady(name: str | None) -> str | None:
+    """`name` without what changes from boot to boot: an inode number, or a random suffix."""
+    return _GENERATED_NAME.sub(r"\1*", name) if name else None
+
+
+def _course(steps: list[Step]) -> Course:
+    marks: dict[tuple[int, Mark], int] = {}  # a milestone counts once in each stay at a place
+    stay, netns, dev = 0, None, None
+    for position, step in enumerate(steps):
+        # A hop without a device or namespace is still where the packet last was.
+        moved = step.netns is not None and step.netns != netns
+        if moved or (step.dev is not None and step.dev != dev):
+            stay, netns, dev = stay + 1, step.netns or netns, step.dev
+            marks[stay, Mark(steady(netns), steady(dev), "")] = position
+        function = step.function.partition(".")[0]
+        if _MILESTONE.match(function):
+            marks.setdefault((stay, Mark(steady(netns), steady(dev), function)), position)
+    return Course(tuple(steps), tuple(mark for _, mark in marks), tuple(marks.values()))
+
+
+def _is_ending(packet: Packet, parents: set[int | None]) -> bool:
+    """Whether it ends a route, rather than going on as another packet."""
+    if packet.verdict.kind in ("split", "merged") or any(
+        link.kind == "continued-by" for link in packet.links
+    ):
+        return False
+    return packet.id not in parents or packet.verdict.kind in ("delivered", "sent", "dropped")
+
+
+class RouteFinder:
+    def __init__(self) -> None:
+        self._courses: dict[tuple[tuple[int, int], ...], tuple[Course, object]] = {}
+
+    def routes(self, family: Family) -> Iterator[Route]:
+        packets = {packet.id: packet for packet in family.packets}
+        parents = {packet.parent for packet in family.packets}
+        for packet in family.packets:
+            if _is_ending(packet, parents):
+                line = self._ancestry(packet, packets)
+                headers = next((each.headers for each, _ in line if each.headers), None)
+                complete = all(each.complete for each, _ in line)
+                course = self._course([(each.legs, hops) for each, hops in line])
+                yield Route(course, packet.id, headers, packet.verdict, complete)
+
+    @staticmethod
+    def _ancestry(packet: Packet, packets: dict[int, Packet]) -> list[tuple[Packet, int]]:
+        """Oldest first, each with the number of hops that it had made when the next one came of it."""
+        line = [(packet, len(packet.offsets_ns))]
+        while len(line) < _MAX_ANCESTORS:
+            sent = [
+                packets[link.id] for link in packet.links if link.kind == "continues" and link.id in packets
+            ]
+            if sent:
+                packet, hops = sent[0], len(sent[0].offsets_ns)
+            elif packet.parent is not None and packet.parent in packets:
+                parent = packets[packet.parent]
+                packet, hops = parent, bisect_right(parent.offsets_ns, packet.time_ns - parent.time_ns)
+            else:
+                break
+            line.append((packet, hops))
+        return line[::-1]
+
+    def _course(self, parts: list[tuple[tuple[Leg, ...], int]]) -> Course:
+        key = tuple((id(legs), hops) for legs, hops in parts)
+        if key not in self._courses:
+            steps = []
+            for legs, hops in parts:
+                steps += [Step(leg.netns, leg.dev, name) for leg in legs for name in leg.functions][:hops]
+            if len(self._courses) >= _MAX_CACHED:
+                self._courses.clear()
+            self._courses[key] = (_course(steps), parts)  # holding the legs keeps their ids taken
+        return self._courses[key][0]
