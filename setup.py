@@ -1,4 +1,4 @@
-"""The two build steps that pyproject.toml cannot express: compiling bpf/, and shipping the sources of kmod/."""
+"""The build steps that pyproject.toml cannot express: compiling bpf/, and shipping the sources of kmod/."""
 
 from __future__ import annotations
 
