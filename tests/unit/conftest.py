@@ -1,0 +1,3 @@
+from tests.unit.stand_ins import cli, package
+
+__all__ = ["cli", "package"]

@@ -1,0 +1,122 @@
+"""The file format, apart from what the records mean."""
+
+import json
+import os
+import struct
+import zlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pktrace.errors import UsageError
+from pktrace.stream.framing import Decoder, encode
+from pktrace.stream.recording import Outcome, RecordingReader, RecordingWriter, Rotation, Settings
+from pktrace.stream.records import Kind, Record
+
+START = Record.of(Kind.START, {})
+RECORDS = [START, Record.of(Kind.NAMES, {"a": {}}), Record(Kind.EVENTS, b"hops"), Record.of(Kind.END, {})]
+
+
+def write(path, records=RECORDS, rotation=None):
+    writer = RecordingWriter(str(path), Settings(), rotation)
+    for record in records:
+        writer.write(0, record)
+    writer.finish(Outcome("command", 7))
+    return path
+
+
+def read(path):
+    with RecordingReader(str(path)) as reader:
+        return [record for _, record in reader.records()], reader.outcome
+
+
+def frames_by_the_docs(data):
+    """Each frame's kind, payload and end, read as docs/recordings.md says."""
+    assert data[:16] == b"\x89PKTRACE\r\n\x1a\n\x01\0\0\0"
+    at = 16
+    while at < len(data):
+        kind, host, length, checksum, head_checksum = struct.unpack_from("<BBxxIII", data, at)
+        payload = data[at + 16 : at + 16 + length]
+        assert (host, checksum, head_checksum) == (0, zlib.crc32(payload), zlib.crc32(data[at : at + 12]))
+        at += 16 + length
+        yield kind, payload, at
+
+
+def test_the_format_is_as_documented(tmp_path):
+    first, *middle, last = frames_by_the_docs(write(tmp_path / "r").read_bytes())
+    assert (first[0], json.loads(first[1])) == (128, {"hosts": 1, "families": None})
+    assert [frame[:2] for frame in middle] == RECORDS
+    assert (last[0], json.loads(last[1])) == (129, {"stop_reason": "command", "command_exit": 7})
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 255), st.binary(max_size=40))), st.integers(1, 50))
+def test_frames_survive_any_chunking(items, step):
+    sent = [(host, Record(Kind.EVENTS, payload)) for host, payload in items]
+    data = b"".join(encode(record, host) for host, record in sent)
+    decoder, received = Decoder(), []
+    for at in range(0, len(data), step):
+        decoder.feed(data[at : at + step])
+        received += decoder.frames()
+    assert received == sent
+
+
+def test_a_file_cut_anywhere_opens_up_to_its_last_whole_record(tmp_path):
+    data = write(tmp_path / "r").read_bytes()
+    ends = [end for kind, _, end in frames_by_the_docs(data) if kind < 128]
+    for length in range(len(data)):
+        (tmp_path / "r").write_bytes(data[:length])
+        if length < ends[0]:
+            with pytest.raises(UsageError, match="holds no trace"):
+                read(tmp_path / "r")
+        else:
+            assert read(tmp_path / "r") == (RECORDS[: sum(end <= length for end in ends)], None)
+
+
+def test_a_change_to_any_byte_is_refused(tmp_path):
+    data = write(tmp_path / "r").read_bytes()
+    for at in range(len(data)):
+        (tmp_path / "r").write_bytes(data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :])
+        with pytest.raises(UsageError):
+            read(tmp_path / "r")
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [
+        (b"\x89PKTRACE\r\n\x1a\n\x02\0\0\0", "newer pktrace"),
+        (b"\x89PKTRACE\n\x1a\n\x01\0\0\0", "binary mode"),
+        (b"\n\r\r\n", "packet capture"),
+        (b"\x1f\x8b\x08", "zcat"),
+        (b'{"type": "header"}', "not a pktrace recording"),
+    ],
+)
+def test_a_foreign_file_is_recognised(tmp_path, start, message):
+    (tmp_path / "r").write_bytes(start + bytes(32))
+    with pytest.raises(UsageError, match=message):
+        read(tmp_path / "r")
+
+
+def test_rotation_keeps_the_newest_parts_under_the_cap_and_each_reads_alone(tmp_path):
+    events = [Record(Kind.EVENTS, b"%100d" % number) for number in range(300)]
+    write(tmp_path / "r", RECORDS[:2] + events, Rotation(2000, 7000))
+
+    older = sorted(tmp_path.glob("r.*"), key=lambda path: int(path.suffix[1:]))
+    sizes = [path.stat().st_size for path in [*older, tmp_path / "r"]]
+    assert (len(older), max(sizes) <= 2000, sum(sizes) <= 7000) == (2, True, True)
+    kept = []
+    for path in [*older, tmp_path / "r"]:
+        records, outcome = read(path)
+        assert records[:2] == RECORDS[:2]
+        assert outcome.stop_reason == ("rotated" if path in older else "command")
+        kept += records[2:]
+    assert kept == events[-len(kept) :]
+
+
+def test_an_old_file_is_replaced_and_not_written_through(tmp_path):
+    (tmp_path / "r").write_text("old")
+    (tmp_path / "r").chmod(0o666)
+    os.link(tmp_path / "r", tmp_path / "link")
+    assert write(tmp_path / "r").stat().st_mode & 0o777 == 0o600
+    assert (tmp_path / "link").read_text() == "old"

@@ -1,0 +1,174 @@
+"""How a trace starts and ends, and what it exits with."""
+
+import os
+import signal
+import stat
+import subprocess
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+
+from tests.unit.stand_ins import ended, json_lines, wait_until
+
+FAILS = ("--", "sh", "-c", "exit 7")
+
+
+def test_a_command_runs_while_tracing_is_on_and_its_output_stays_out_of_the_json(cli):
+    script = "test -e ready && test -e attached && echo hello"
+    result = cli.run("--json", "--ready-file", "ready", "-w", "r", "--", "sh", "-c", script, plan="dropped")
+
+    header, packet, summary = json_lines(result.stdout)
+    assert (result.returncode, header["type"], packet["verdict"]["kind"]) == (0, "header", "dropped")
+    assert (summary["stop_reason"], summary["command_exit"]) == ("command", 0)
+    assert "hello\n" in result.stderr
+    assert cli.recorded("r")[1]["grace"] == 0.3
+    assert stat.S_IMODE((cli.folder / "r").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize(
+    ("arguments", "plan", "code"),
+    [
+        (("--expect", "delivered", "--", "true"), "delivered", 0),
+        (("--expect", "delivered", "--", "true"), "", 1),
+        (("--expect", "delivered", "--", "true"), "delivered lost", 4),
+        (("--expect", "delivered", "--", "true"), "dropped lost", 1),
+        (("--expect", "delivered", *FAILS), "dropped", 7),
+        (("--expect", "delivered", "--output-file", "/dev/full"), "dropped", 1),
+        (("--expect", "delivered", "--output-file", "/dev/full"), "delivered lost", 5),
+        (("--output-file", "/dev/full", *FAILS), "delivered", 7),
+        (FAILS, "crash", 7),
+        ((), "crash", 5),
+        (FAILS, "cannot", 3),
+        (("--best-effort", *FAILS), "cannot", 7),
+        (("--best-effort", "--expect", "delivered", "--", "true"), "cannot", 0),
+        (("--", "sh", "-c", "kill -9 $$"), "", 137),
+        (("--", "no-such-command"), "", 127),
+        (("--", "/"), "", 126),
+    ],
+)
+def test_exit_codes_follow_their_order(cli, arguments, plan, code):
+    result = cli.run(*arguments, plan=plan)
+    assert result.returncode == code, result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("tcp prot 80",), ("--expect", "deliverd"), ("-w", "no/folder"), ("--ready-file", "no/folder")],
+)
+def test_a_mistake_is_refused_before_anything_is_attached(cli, arguments):
+    result = cli.run(*arguments, "--", "touch", "ran")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert os.listdir(cli.folder) == ["bin"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_is_a_normal_end(cli, number):
+    with cli.tracing("--json", plan="delivered") as process:
+        process.send_signal(number)
+        result = ended(process)
+    summary = json_lines(result.stdout)[-1]
+    assert (result.returncode, summary["stop_reason"], summary["packets"]) == (0, "signal", 1)
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 0), (signal.SIGTERM, 143)])
+def test_a_signal_reaches_the_command(cli, number, code):
+    with cli.tracing("--json", "--", "sh", "-c", "touch running; exec sleep 600") as process:
+        wait_until((cli.folder / "running").exists)
+        process.send_signal(number)
+        result = ended(process)
+    assert (result.returncode, json_lines(result.stdout)[-1]["command_exit"]) == (code, 128 + number)
+
+
+def test_a_signal_during_start_up_does_not_pass_a_test_that_never_ran(cli):
+    (cli.folder / "ready").touch()
+    with cli.started("--ready-file", "ready", "-w", "r", "--", "touch", "ran", plan="hang") as process:
+        wait_until(cli.attached.exists)
+        process.send_signal(signal.SIGINT)
+        assert ended(process).returncode == 130
+    assert sorted(os.listdir(cli.folder)) == ["attached", "bin"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "plan", "reason", "packets"),
+    [
+        (("-c", "3"), "flood", "count", 3),
+        (("--duration", "0.01"), "delivered", "duration", 1),
+        (("--stop-on", "drop"), "delivered dropped", "drop", 2),
+    ],
+)
+def test_a_trace_stops_when_asked_and_its_recording_replays_the_same(cli, arguments, plan, reason, packets):
+    live = cli.run("--json", "-w", "r", *arguments, plan=plan)
+
+    records = json_lines(live.stdout)
+    assert (live.returncode, records[-1]["stop_reason"], records[-1]["packets"]) == (0, reason, packets)
+    assert len(records) == packets + 2
+    assert cli.run("report", "r", "--json").stdout == live.stdout
+
+
+def test_a_command_that_outlives_the_trace_still_decides_the_exit_code(cli):
+    with cli.started("-c", "1", "--", "sh", "-c", "read x; exit 7", plan="flood", stdin=subprocess.PIPE) as p:
+        assert any("Waiting for the command" in line for line in p.stderr)
+        assert ended(p).returncode == 7
+
+
+def test_a_closed_pipe_ends_the_trace_and_keeps_the_recording_whole(cli):
+    with cli.started("-w", "r", plan="flood") as process:
+        assert process.stdout.readline().startswith("#1")
+        process.stdout.close()
+        assert process.wait(60) == 0
+    assert json_lines(cli.run("report", "r", "--json", "-q").stdout)[-1]["stop_reason"] == "pipe"
+
+
+def test_a_full_disk_breaks_the_trace_off_and_leaves_a_readable_recording(cli):
+    limited = ["sh", "-c", 'ulimit -f 64; exec "$@"', "sh", *cli.argv]
+    result = cli.run("-w", "r", "-q", plan="flood", argv=limited)
+    assert result.returncode == 5
+    assert "Cannot write r: File too large" in result.stderr
+
+    report = cli.run("report", "r")
+    assert (report.returncode, report.stdout[:2]) == (0, "#1")
+    assert "was cut off" in report.stderr
+
+
+def test_a_hint_follows_a_trace_that_matched_nothing(cli):
+    assert "--explain-filter" in cli.run("udp", "port", "9", "--", "true").stderr
+    assert "No packet matched" not in cli.run("udp", "--expect", "none", "--", "true").stderr
+
+
+def test_on_failure_is_silent_until_the_command_fails(cli):
+    passed = cli.run("--on-failure", "--", "true", plan="dropped")
+    assert (passed.returncode, passed.stdout, passed.stderr) == (0, "", "")
+
+    failed = cli.run("--on-failure", *FAILS, plan="dropped")
+    assert failed.returncode == 7
+    assert "tcp dport 80 drop" in failed.stdout
+
+
+@pytest.mark.parametrize(
+    ("plan", "more", "element"),
+    [("dropped", (), "failure"), ("cannot", (), "error"), ("cannot", ("--best-effort",), "skipped")],
+)
+def test_ci_gets_its_junit_file_whatever_happens(cli, plan, more, element):
+    cli.run("--expect", "delivered", "--junit", "j.xml", *more, "--", "true", plan=plan)
+    assert ElementTree.parse(cli.folder / "j.xml").findall(f".//testcase/{element}")
+
+
+def test_several_outputs_come_from_one_trace(cli):
+    files = ("--pcapng", "p", "--html", "h", "--output-file", "o")
+    result = cli.run("--stats", *files, "--", "true", plan="delivered dropped")
+
+    assert (result.returncode, result.stdout) == (0, "")
+    assert (cli.folder / "p").read_bytes()[:4] == b"\n\r\r\n"
+    assert "tcp dport 80 drop" in (cli.folder / "h").read_text()
+    assert "firewall-rule" in (cli.folder / "o").read_text()
+
+
+def test_pwrus_line_limit_ends_the_trace(cli):
+    result = cli.run("--output-limit-lines", "5", "--filter-func", "ip_rcv", plan="flood")
+    assert [line.split()[-1] for line in result.stdout.splitlines()[1:]] == ["ip_rcv"] * 5
+
+
+def test_a_plain_trace_imports_nothing_heavy_before_tracing_is_on(cli):
+    cli.run("tcp port 80", "-w", "r", "--", "true")
+    imported = {name.split(".")[0] for name in cli.recorded("r")[0]["modules"]}
+    assert not imported & {"scapy", "tabulate", "subprocess", "shutil", "difflib", "xml", "tempfile"}
