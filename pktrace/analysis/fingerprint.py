@@ -21,6 +21,7 @@ class Fingerprint(NamedTuple):
     keys: tuple[object, ...]  # the same packet elsewhere shares one of these
     flow: Flow
     ip_id: int | None
+    ttl: int
     start: int = 0
     size: int = 1
 
@@ -69,8 +70,10 @@ def fingerprint(headers: Headers) -> Fingerprint:
         common = (headers.tcp_ack, flags, _tcp_timestamp(transport), None if start else flow)
         blocks = range(start >> _BLOCK_BITS, (start + size - 1 >> _BLOCK_BITS) + 1)
         keys = tuple((block % (_SEQUENCE_SPACE >> _BLOCK_BITS), *common) for block in blocks)
-        return Fingerprint(keys, flow, headers.ip_id, start, size)
+        return Fingerprint(keys, flow, headers.ip_id, headers.ttl or 0, start, size)
     # An echo's and ESP's sequence number. Without an IP id too little is left to see through NAT.
     serial = transport[6:8]
     rest = (headers.ip_id, headers.info, headers.payload_length, serial)
-    return Fingerprint(((flow.proto if headers.ip_id else flow, *rest),), flow, headers.ip_id)
+    return Fingerprint(
+        ((flow.proto if headers.ip_id else flow, *rest),), flow, headers.ip_id, headers.ttl or 0
+    )

@@ -12,6 +12,8 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
 
 from pktrace.analysis.fingerprint import Fingerprint, fingerprint
 from pktrace.analysis.totals import sum_of
@@ -54,11 +56,19 @@ class _End:
     time_ns: int
     prints: list[Fingerprint]
     watched: bool  # every host was tracing by then
+    in_transit: bool  # the packet both came and left
     loose: bool = True
     covered: int = 0
     lost: bool = False
     partners: list[_End] = field(default_factory=list)
     story: _Story | None = None  # while its family is held
+
+
+class _Candidate(NamedTuple):
+    rank: tuple[int, ...]  # best is: without NAT, the nearest host, the nearest in time, the oldest
+    end: _End
+    overlap: int
+    sizes: tuple[int, int]
 
 
 def _is_arrival(packet: Packet) -> bool:
@@ -150,7 +160,7 @@ class Joiner:
         while host.ticks and host.ticks[0][0] + WAIT_NS <= host.clock_ns:
             host.settled = host.ticks.popleft()[1]
         while self._loose and self._is_overdue(oldest := next(iter(self._loose.values()))):
-            self._close(oldest, lost=True)
+            self._conclude(oldest, lost=True)
         synced = min(each.sync for each in self._hosts)
         host.sync = max(host.sync, tick.sync)
         if min(each.sync for each in self._hosts) > synced:
@@ -194,18 +204,19 @@ class Joiner:
         for end in ends:
             for partner in end.partners:
                 self._merge(end, partner)
-        for end in fresh:
+        # A third host may lie between two others and report last, so then ends are matched only when due.
+        for end in fresh if len(self._hosts) == 2 else ():
             self._match(end)
         if ends and ends[0].story:
             self._release_if_whole(ends[0].story)
         while len(self._announced) > MAX_HELD:
             self._announced.popitem(last=False)
         while self._loose and max(self._held, len(self._loose)) > MAX_HELD:
-            self._overflowed += 1
             oldest = next(iter(self._loose.values()))
-            # Its departure may yet be reported, and would find nothing.
-            self._hosts[oldest.source].missed |= not oldest.leaving
-            self._close(oldest)
+            if not self._conclude(oldest, lost=False):
+                self._overflowed += 1
+                # Its departure may yet be reported, and would find nothing.
+                self._hosts[oldest.source].missed |= not oldest.leaving
 
     def _open(self, source: int, packet: Packet, leaving: bool) -> _End | None:
         prints = _prints(packet, leaving)
@@ -214,8 +225,9 @@ class Joiner:
         self._serial += 1
         time_ns = packet.time_ns + (packet.offsets_ns[-1] if leaving and packet.offsets_ns else 0)
         watched = all(host.start_ns is not None for host in self._hosts)
+        in_transit = packet.verdict.kind == "sent" and _is_arrival(packet)
         end = self._loose[self._serial] = _End(
-            self._serial, source, packet.id, leaving, time_ns, prints, watched
+            self._serial, source, packet.id, leaving, time_ns, prints, watched, in_transit
         )
         for key in self._keys(end):
             self._index.setdefault((leaving, key), OrderedDict())[end.serial] = end
@@ -226,32 +238,34 @@ class Joiner:
         return {key for each in end.prints for key in each.keys}
 
     def _match(self, end: _End) -> None:
-        while end.loose and (best := min(self._candidates(end), key=lambda each: each[0], default=None)):
-            _, other, overlap, sizes = best
+        while end.loose and (best := min(self._candidates(end), key=lambda each: each.rank, default=None)):
+            other = best.end
             self._skews[end.source, other.source] = other.time_ns - end.time_ns
             self._skews[other.source, end.source] = end.time_ns - other.time_ns
             end.partners.append(other)
             other.partners.append(end)
             self._merge(end, other)
-            for each, size in zip((end, other), sizes):
-                each.covered += overlap
+            for each, size in zip((end, other), best.sizes):
+                each.covered += best.overlap
                 if each.covered >= size:
                     self._close(each)
 
-    def _candidates(self, end: _End) -> Iterator[tuple[tuple[bool, int, int], _End, int, tuple[int, int]]]:
-        """Each with its rank: by whether it takes NAT, by time if the skew is known, and by age."""
+    def _candidates(self, end: _End) -> Iterator[_Candidate]:
         for mine in end.prints:
             for key in mine.keys:
-                bucket = self._index.get((not end.leaving, key), {})
-                for _, other in zip(range(_MAX_CANDIDATES), bucket.values()):
-                    if other.source == end.source or other in end.partners:
-                        continue
-                    skew = self._skews.get((end.source, other.source))
-                    error_ns = 0 if skew is None else abs(end.time_ns + skew - other.time_ns)
-                    for theirs in other.prints:
-                        if key in theirs.keys and (overlap := mine.overlap(theirs)):
-                            rank = (mine.flow != theirs.flow, error_ns, other.serial)
-                            yield rank, other, overlap, (mine.size, theirs.size)
+                bucket = self._index.get((not end.leaving, key))
+                for other in islice(bucket.values() if bucket else (), _MAX_CANDIDATES):
+                    if other.source != end.source and other not in end.partners:
+                        yield from self._ratings(end, mine, other, key)
+
+    def _ratings(self, end: _End, mine: Fingerprint, other: _End, key: object) -> Iterator[_Candidate]:
+        skew = self._skews.get((end.source, other.source))
+        error_ns = 0 if skew is None else abs(end.time_ns + skew - other.time_ns)
+        for theirs in other.prints:
+            routers = mine.ttl - theirs.ttl if end.leaving else theirs.ttl - mine.ttl
+            if routers >= 0 and key in theirs.keys and (overlap := mine.overlap(theirs)):
+                rank = (mine.flow != theirs.flow, routers, not other.in_transit, error_ns, other.serial)
+                yield _Candidate(rank, other, overlap, (mine.size, theirs.size))
 
     def _merge(self, one: _End, other: _End) -> None:
         first, second = (one.story, other.story) if one.leaving else (other.story, one.story)
@@ -263,7 +277,15 @@ class Joiner:
 
     def _close_all(self) -> None:
         for end in list(self._loose.values()):
-            self._close(end, lost=end.time_ns + IN_FLIGHT_NS <= self._hosts[end.source].clock_ns)
+            self._conclude(end, lost=end.time_ns + IN_FLIGHT_NS <= self._hosts[end.source].clock_ns)
+
+    def _conclude(self, end: _End, *, lost: bool) -> bool:
+        """Stops waiting for the end's partners, and returns whether it has found them."""
+        self._match(end)
+        whole = not end.loose
+        if not whole:
+            self._close(end, lost=lost)
+        return whole
 
     def _close(self, end: _End, *, lost: bool = False) -> None:
         end.loose = False

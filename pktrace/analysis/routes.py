@@ -18,7 +18,8 @@ MILESTONES = {
     "a firewall or NAT hook": "nf_hook_slow nf_queue ip_vs_*_xmit ip_vs_*_xmit_v6",
     "routing's decision": "ip_forward ip6_forward ip_local_deliver ip6_input ip_mr_input ip6_mc_input",
     "a bridge": "br_handle_frame br_dev_xmit",
-    "a tunnel": "vxlan_xmit vxlan_rcv geneve_xmit ip_tunnel_xmit ip_tunnel_rcv wg_xmit xfrm_output xfrm_input",
+    "a tunnel": "vxlan_xmit vxlan_rcv geneve_xmit ip_tunnel_xmit ip_tunnel_rcv",
+    "encryption": "wg_xmit xfrm_output xfrm_input",
     "the MTU": "ip_do_fragment ip6_fragment",
     "a qdisc that shapes": "tbf_enqueue htb_enqueue netem_enqueue hfsc_enqueue cake_enqueue",
 }
