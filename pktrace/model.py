@@ -155,6 +155,8 @@ class Packet:
     changes: tuple[Change, ...] = ()
     sender: Process | None = None
     programs: tuple[Program, ...] = ()
+    # Any object, shared by packets whose `hops` differ in nothing but `offset_ns`. JSON then skips `hops`.
+    shape: object = field(default=None, compare=False, repr=False)
 
     @property
     def flow(self) -> Flow | None:

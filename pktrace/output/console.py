@@ -8,29 +8,29 @@ from pktrace.model import Event, Header, Notice, Summary
 from pktrace.output import phrases
 from pktrace.output.safe import printable
 
-_BATCH = 256
+BATCH = 256
 
 
 class Console:
     def __init__(self, stream: TextIO, status_stream: TextIO | None) -> None:
-        self._pending: list[str] = []
+        self.pending: list[str] = []
         self.hosts = 0
         self._stream = stream
         self._status_stream = status_stream
 
     def write(self, text: str) -> None:
-        self._pending.append(text)
-        if len(self._pending) >= _BATCH:
-            self._drain()
+        self.pending.append(text)
+        if len(self.pending) >= BATCH:
+            self.drain()
 
-    def _drain(self) -> None:
-        if self._pending:
-            text = "".join(self._pending)
-            self._pending.clear()
+    def drain(self) -> None:
+        if self.pending:
+            text = "".join(self.pending)
+            self.pending.clear()
             self._stream.write(text)
 
     def flush(self) -> None:
-        self._drain()
+        self.drain()
         self._stream.flush()
 
     def handle(self, event: Event) -> None:

@@ -31,7 +31,7 @@ def finding(result: Result) -> str:
         text = f"{result.failed:,} of {families(result.families)} broke it"
     else:
         text = f"true of {result.passed:,} of {families(result.families)}"
-        if expectation.least is not None and result.outcome != "held":
+        if expectation.least is not None and result.outcome == "failed":
             text += f", wanted {_wanted(expectation)}"
     return f"{text}, but {result.doubt}" if result.outcome == "undecided" else text
 

@@ -109,7 +109,9 @@ class HtmlOutput:
             verdict = packet.verdict
             host = f"{packet.host}: " if len(self._headers) > 1 else ""
             places = [(leg.netns, leg.dev) for leg in join_unplaced(packet.legs)] or [(verdict.netns, None)]
-            stops = tuple((printable(host + (netns or "-")), printable(dev or "-")) for netns, dev in places)
+            stops = tuple(
+                (printable(host + (netns or "-")), printable(dev or "no device")) for netns, dev in places
+            )
             why = (verdict.cause or verdict.reason) if phrases.is_trouble(verdict) else None
             label = printable(f"{verdict.kind}: {why}" if why else verdict.kind)
             key = (stops, label, _tone(packet))

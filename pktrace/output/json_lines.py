@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import json
+import re
 from functools import lru_cache
 from typing import Any, TextIO
 
 from pktrace.model import Event, Family, Header, Headers, Hop, Notice, Packet, Summary, Tick
-from pktrace.output.base import FunctionFilter
+from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.times import iso_time
 
 SCHEMA = 1
 
+_BOOLEANS = ("false", "true")
 _encode = json.JSONEncoder(check_circular=False).encode
+# A quote inside a string is escaped, so only the field itself can match.
+_OFFSET = re.compile(r'(?<=\{"offset_ns": )(-?[0-9]+)(?=, "function": ")')
+_templates: Cache[int, tuple[list[str], object]] = Cache(256)  # by a shape's id; holding it keeps that taken
 
 
 def plain(value: Any) -> Any:
@@ -34,10 +39,9 @@ def _each(values: tuple[object, ...]) -> str:
     return _encode(plain(values)) if values else "[]"
 
 
-@lru_cache(maxsize=8192)
-def _hop_place(function: str, netns: str | None, netns_inode: int | None, dev: str | None, cpu: int) -> str:
-    place = {"function": function, "netns": netns, "netns_inode": netns_inode, "dev": dev, "cpu": cpu}
-    return _encode(place)[1:-1]
+@lru_cache(maxsize=16384)
+def _hop_place(*values: object) -> str:
+    return _encode(dict(zip(("function", "netns", "netns_inode", "dev", "cpu", "len", "mark"), values)))[1:-1]
 
 
 def _hop(hop: Hop) -> str:
@@ -54,33 +58,50 @@ def _hop(hop: Hop) -> str:
         rest += f', "depth": {hop.depth}'
     if hop.detail:
         rest += f', "detail": {_encode(hop.detail)}'
-    place = _hop_place(hop.function, hop.netns, hop.netns_inode, hop.dev, hop.cpu)
-    return f'{{"offset_ns": {hop.offset_ns}, {place}, "len": {hop.len}, "mark": {hop.mark}{rest}}}'
+    place = _hop_place(hop.function, hop.netns, hop.netns_inode, hop.dev, hop.cpu, hop.len, hop.mark)
+    return f'{{"offset_ns": {hop.offset_ns}, {place}{rest}}}'
+
+
+def _hops(packet: Packet, functions: FunctionFilter | None) -> str:
+    if functions is not None:
+        return ", ".join([_hop(hop) for hop in packet.hops if functions(hop.function)])
+    if packet.shape is None:
+        return ", ".join(map(_hop, packet.hops))
+    known = _templates.get(id(packet.shape))
+    if known is None:
+        pieces = _OFFSET.split(", ".join(map(_hop, packet.hops)))
+        known = _templates.keep(id(packet.shape), (pieces, packet.shape))
+    pieces = known[0]
+    pieces[1::2] = map(repr, packet.offsets_ns)
+    return "".join(pieces)
 
 
 def _headers(headers: Headers | None) -> str:
     if headers is None:
         return "null"
-    fields = headers._asdict()
-    fields.update(flow=headers.flow._asdict(), frame=headers.frame.hex(), inner=plain(headers.inner))
-    return _encode(fields)
+    flow, frame, has_link, length, info, vlan, ttl, ip_id, seq, ack, payload_length, tunnel, inner = headers
+    numbers = f'"vlan": {vlan}, "ttl": {ttl}, "ip_id": {ip_id}, "tcp_seq": {seq}, "tcp_ack": {ack}'
+    return (
+        f'{{"flow": {_shared(flow)}, "frame": "{frame.hex()}", "has_link": {_BOOLEANS[bool(has_link)]}, '
+        f'"length": {length}, "info": {_shared(info)}, {numbers.replace("None", "null")}, '
+        f'"payload_length": {payload_length}, "tunnel": {_shared(tunnel)}, "inner": {_shared(inner)}}}'
+    )
 
 
 def _packet(record_type: str, packet: Packet, functions: FunctionFilter | None) -> str:
     # Put together from cached pieces: encoding a dict per hop costs several times as much.
-    hops = packet.hops if functions is None else [hop for hop in packet.hops if functions(hop.function)]
     first = _headers(packet.headers)
     last = first if packet.last_headers is packet.headers else _headers(packet.last_headers)
     return (
         f'{{"type": "{record_type}", "id": {packet.id}, "host": {_shared(packet.host)}, '
         f'"time": "{iso_time(packet.time_ns)}", '
-        f'"matched": {_shared(bool(packet.matched))}, "complete": {_shared(bool(packet.complete))}, '
+        f'"matched": {_BOOLEANS[bool(packet.matched)]}, "complete": {_BOOLEANS[bool(packet.complete)]}, '
         f'"parent": {"null" if packet.parent is None else packet.parent}, '
         f'"relation": {_shared(packet.relation)}, "links": {_each(packet.links)}, '
         f'"flow": {_shared(packet.flow)}, "verdict": {_shared(packet.verdict)}, '
         f'"sender": {_shared(packet.sender)}, "changes": {_each(packet.changes)}, '
         f'"programs": {_each(packet.programs)}, "headers": {first}, "last_headers": {last}, '
-        f'"hops": [{", ".join(map(_hop, hops))}]}}\n'
+        f'"hops": [{_hops(packet, functions)}]}}\n'
     )
 
 

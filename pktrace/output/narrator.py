@@ -9,7 +9,7 @@ from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.hop_lines import header_line, hop_lines
 from pktrace.output.landmarks import Outline, outline
-from pktrace.output.layout import DIM, INDENT, RED, YELLOW, Branch, fill, paint, tree, verdict_color, wrap
+from pktrace.output.layout import DIM, RED, YELLOW, Branch, fill, paint, tree, verdict_color, wrap
 from pktrace.output.safe import printable
 from pktrace.output.times import SECOND_NS, check_timestamp_style, duration, time_of_day
 
@@ -19,7 +19,7 @@ _MAX_WAITING = 65536
 _INCOMPLETE = "INCOMPLETE: events were lost, so hops may be missing"
 
 
-class _First(NamedTuple):
+class First(NamedTuple):
     """The first packet that had some path and verdict."""
 
     sender: Process | None
@@ -34,10 +34,10 @@ class _Repeat(NamedTuple):
     verdict: Verdict
     host: str
     programs: tuple[Program, ...]
-    first: _First
+    first: First
 
 
-_NOBODY = _First(None, "", "")
+_NOBODY = First(None, "", "")
 
 
 def _legs_from(legs: tuple[Leg, ...], first_hop: int) -> tuple[Leg, ...]:
@@ -73,43 +73,20 @@ class Narrator:
         self._repeats: Cache[tuple[int, int], _Repeat] = Cache()
         self._outlines: Cache[tuple[int, str | None], tuple[tuple[Leg, ...], Outline]] = Cache()
         # These two go by what was printed, so that paths that differ only in hidden hops count as the same.
-        self._endings: Cache[object, _First] = Cache()
+        self._endings: Cache[object, First] = Cache()
         self._paths: Cache[object, int] = Cache()
-        self._announced: Cache[int, tuple[int, Verdict, bool]] = Cache(_MAX_WAITING)
+        self.announced: Cache[int, tuple[int, Verdict, bool]] = Cache(_MAX_WAITING)
 
     def tell(self, family: Family) -> str:
         packets = family.packets
-        if len(packets) == 1 and not family.waiting:
-            line = self._repeat(packets[0])
-            if line:
-                return line
         lines: list[str] = []
-        news = self._news(family) if family.waiting or self._announced else None
+        news = self._news(family) if family.waiting or self.announced else None
         for branch in tree(packets if news is None else [each for each in packets if each.id in news]):
             lines += self._packet(branch, news[branch.packet.id] if news else None)
         return "\n".join(lines) + "\n" if lines else ""
 
-    def _repeat(self, packet: Packet) -> str | None:
-        """A short cut for most packets of a busy trace. It gives exactly what `_packet` would, or None."""
-        first = self._first(packet)
-        if (
-            first is None
-            or packet.changes
-            or packet.links
-            or packet.parent is not None
-            or not packet.complete
-            or packet.id in self._announced
-        ):
-            return None
-        sender, note, painted = first
-        if packet.sender and packet.sender != sender:
-            return None
-        line = f"#{packet.id}  {self._stamp(packet)}{phrases.packet_text(packet.headers)}"
-        if len(line) + len(note) + 2 <= self._width:
-            return f"{line}  {painted}\n"
-        return f"{line}\n{INDENT}{painted}\n"
-
-    def _first(self, packet: Packet) -> _First | None:
+    def first_alike(self, packet: Packet) -> First | None:
+        """The packet that was told in full with this one's path and verdict."""
         known = self._repeats.get((id(packet.legs), id(packet.verdict)))
         if known and known.host == packet.host and known.programs == packet.programs:
             return known.first
@@ -120,11 +97,11 @@ class Narrator:
         news: dict[int, int | None] = {}
         for packet in family.packets:
             now = (len(packet.offsets_ns), packet.verdict, packet.complete)
-            before = self._announced.pop(packet.id, None)
+            before = self.announced.pop(packet.id, None)
             if before != now:
                 news[packet.id] = before[0] if before else None
             if family.waiting:
-                self._announced.keep(packet.id, now)
+                self.announced.keep(packet.id, now)
         return news
 
     def _packet(self, branch: Branch, first_hop: int | None) -> list[str]:
@@ -138,7 +115,7 @@ class Narrator:
             rest = outline(_legs_from(packet.legs, first_hop), packet.verdict.function, self._functions)
             body = self._path(branch, rest, room) + self._verdict(packet, room)
         else:
-            first = self._first(packet)
+            first = self.first_alike(packet)
             if first is None:
                 earliest, body = self._unseen(branch, room)
                 repeat = _Repeat(packet.legs, packet.verdict, packet.host, packet.programs, earliest)
@@ -153,7 +130,7 @@ class Narrator:
             lines += [branch.body + line for line in body]
         return lines
 
-    def _unseen(self, branch: Branch, room: int) -> tuple[_First, list[str]]:
+    def _unseen(self, branch: Branch, room: int) -> tuple[First, list[str]]:
         """Who first told this path and verdict, and the lines that tell them if that is this packet."""
         packet, verdict = branch.packet, branch.packet.verdict
         shown = self._outline(packet)
@@ -174,7 +151,7 @@ class Narrator:
             lines += [phrases.program_text(each) for each in packet.programs if each != verdict.program]
         kind = phrases.kind_text(verdict) + (", NEVER ARRIVED" if verdict.cause == "never-arrived" else "")
         note = f"as #{packet.id}, "
-        first = _First(packet.sender, note + kind, note + self._paint(kind, verdict_color(verdict)))
+        first = First(packet.sender, note + kind, note + self._paint(kind, verdict_color(verdict)))
         return self._endings.keep(key, first), lines + self._verdict(packet, room)
 
     def _outline(self, packet: Packet) -> Outline:
@@ -186,7 +163,7 @@ class Narrator:
             )
         return known[1]
 
-    def _head(self, branch: Branch, first: _First | None, *, continued: bool) -> list[str]:
+    def _head(self, branch: Branch, first: First | None, *, continued: bool) -> list[str]:
         packet, parent = branch.packet, branch.parent
         headers = packet.headers
         line = f"{branch.head}#{packet.id}  "

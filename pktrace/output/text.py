@@ -6,8 +6,9 @@ from typing import TextIO
 
 from pktrace.model import Event, Family
 from pktrace.output.base import FunctionFilter
-from pktrace.output.console import Console
+from pktrace.output.console import BATCH, Console
 from pktrace.output.narrator import Narrator
+from pktrace.output.repeater import Repeater
 
 
 def story(family: Family) -> str:
@@ -32,13 +33,20 @@ class TextOutput:
         timestamp: str = "absolute",
     ) -> None:
         self._console = Console(stream, status_stream)
+        self._pending = self._console.pending  # used directly, which saves a call for each packet
         self._narrator = Narrator(
             verbose=verbose, color=color, width=width, functions=functions, timestamp=timestamp
         )
+        self._repeater = Repeater(self._narrator, width) if timestamp == "absolute" and not verbose else None
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Family):
-            self._console.write(self._narrator.tell(event))
+            repeater, pending = self._repeater, self._pending
+            pending.append((repeater is not None and repeater.tell(event)) or self._narrator.tell(event))
+            if len(pending) >= BATCH:
+                self._console.drain()
         else:
             self._console.handle(event)
-            self._narrator.name_hosts = self._console.hosts > 1
+            if self._console.hosts > 1:
+                self._narrator.name_hosts = True
+                self._repeater = None

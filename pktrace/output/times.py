@@ -29,9 +29,7 @@ def iso_time(time_ns: int) -> str:
 
 
 def time_of_day(time_ns: int) -> str:
-    # The added million pads with zeros, at half the cost of a format specification.
-    microseconds = str(time_ns % SECOND_NS // 1000 + 1_000_000)[1:]
-    return f"{_date_and_time(time_ns // SECOND_NS)[11:]}.{microseconds}"
+    return f"{_date_and_time(time_ns // SECOND_NS)[11:]}.{time_ns % SECOND_NS // 1000:06}"
 
 
 def duration(span_ns: float, *, fine: bool = False) -> str:
