@@ -68,13 +68,14 @@ class _Trace:
             try:
                 code = self._conclude(self._trace())
             except Interrupted:
-                self._progress.clear()
+                self._clean_up()
                 say("Stopped before tracing began.")
                 # Neither the command nor the expectations have had their turn, so nothing has passed.
                 unfinished = self._command or self._options.expect
                 return 128 + (self._signals.received or 0) if unfinished else 0
             except Exception as error:
-                self._progress.clear()
+                self._signals.arm()
+                self._clean_up()
                 code = self._fail(error)
         return self._command_failure() or code
 
@@ -128,11 +129,13 @@ class _Trace:
             codes.append(complain(error))
         return worst(codes)
 
-    def _fail(self, error: Exception) -> int:
-        code = complain(error, debug=self._options.debug)
+    def _clean_up(self) -> None:
+        self._progress.clear()
         if not self._began and self._recording:
             self._recording.discard()
-        self._signals.arm()
+
+    def _fail(self, error: Exception) -> int:
+        code = complain(error, debug=self._options.debug)
         go_on = self._options.best_effort and not self._began and isinstance(error, CannotTrace)
         self._views.fail(str(error), skipped=go_on)
         if self._command and go_on:

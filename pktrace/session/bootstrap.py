@@ -40,7 +40,7 @@ def install(bundle: bytes) -> None:
 
     class Finder:
         def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
-            stem = "<shipped>/" + name.replace(".", "/")
+            stem = "/<shipped>/" + name.replace(".", "/")
             for file in (stem + "/__init__.py", stem + ".py"):
                 if file in files:
                     return spec_from_file_location(name, file, loader=Loader(name, file))

@@ -90,7 +90,7 @@ def bundle() -> bytes:
             found = (os.path.join(place, name) for name in names if name.endswith((".py", ".o")))
             paths += (os.path.relpath(path, _PACKAGE) for path in found)
     # Version 2 of marshal's format is the same in every Python 3.
-    packed = zlib.compress(marshal.dumps({f"<shipped>/pktrace/{path}": _read(path) for path in paths}, 2), 3)
+    packed = zlib.compress(marshal.dumps({f"/<shipped>/pktrace/{path}": _read(path) for path in paths}, 2), 3)
     return b"%012d" % len(packed) + packed
 
 

@@ -33,8 +33,9 @@ def request(line):
     return build_request(parse(line.split()))
 
 
-def first_cells(page):
-    return re.findall(r"^\| (`-.*?) \|", (DOCS / page).read_text(), re.MULTILINE)
+def first_cells(page, heading):
+    text = (DOCS / page).read_text().partition(f"\n## {heading}\n")[2]
+    return re.findall(r"^\| (`-.*?) \|", text, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def test_any_command_line_is_parsed_or_refused(argv):
 def test_every_flag_of_pwru_works_or_names_its_replacement_and_is_in_the_docs():
     flags = {f"--{name}" for name in PWRU.split()}
     assert flags - FLAGS == set(REPLACED)
-    assert set(re.findall(r"--[\w-]+", " ".join(first_cells("pwru.md")))) == flags
+    assert set(re.findall(r"--[\w-]+", " ".join(first_cells("pwru.md", "Flags")))) == flags
 
 
 def test_the_docs_list_exactly_the_options_with_their_values():
@@ -148,7 +149,7 @@ def test_the_docs_list_exactly_the_options_with_their_values():
             + "`"
         )
 
-    assert first_cells("options.md") == [spelled(option) for option in OPTIONS]
+    assert first_cells("options.md", "Options") == [spelled(option) for option in OPTIONS]
 
 
 def test_the_short_help_fits_a_screen_and_the_full_one_lacks_nothing():
@@ -156,7 +157,7 @@ def test_the_short_help_fits_a_screen_and_the_full_one_lacks_nothing():
     assert len(lines) < 24
     assert max(map(len, help.full().splitlines() + help.for_report().splitlines())) <= 80
     assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", help.SHORT)) <= FLAGS
-    assert set(re.findall(r"--?[a-z][\w-]*", help.full())) >= FLAGS
+    assert set(re.findall(r"--?\w[\w-]*", help.full())) >= FLAGS
 
 
 def test_explain_filter_needs_no_root(capfd):

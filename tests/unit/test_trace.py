@@ -165,7 +165,8 @@ def test_several_outputs_come_from_one_trace(cli):
 
 def test_pwrus_line_limit_ends_the_trace(cli):
     result = cli.run("--output-limit-lines", "5", "--filter-func", "ip_rcv", plan="flood")
-    assert [line.split()[-1] for line in result.stdout.splitlines()[1:]] == ["ip_rcv"] * 5
+    _heading, *lines = result.stdout.splitlines()
+    assert (result.returncode, ["ip_rcv" in line.split() for line in lines]) == (0, [True] * 5)
 
 
 def test_a_plain_trace_imports_nothing_heavy_before_tracing_is_on(cli):

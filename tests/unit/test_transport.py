@@ -28,7 +28,7 @@ def test_the_collector_is_shipped_in_memory_and_told_to_leave_nothing(cli):
 
     assert [record["type"] for record in json_lines(result.stdout)] == ["header", "packet", "summary"]
     start, end = cli.recorded("r")
-    assert start["file"] == "<shipped>/pktrace/collect/collector.py"
+    assert start["file"] == "/<shipped>/pktrace/collect/collector.py"
     assert bytes.fromhex(start["object"]) == bytes(range(256))
     assert (start["request"]["cache"], start["request"]["filter_text"], end["grace"]) == (False, "udp", 0.3)
 
