@@ -11,7 +11,7 @@ from pktrace.filter.view import MEMBERS
 # The low three bits of an opcode. These and the operations below are the same in classic BPF.
 LD, LDX, ST, STX, ALU, JMP, JMP32, ALU64 = range(8)
 ADD, SUB, MUL, DIV, OR, AND, LSH, RSH, NEG, MOD, XOR, MOV, ARSH, END = range(0, 0xE0, 0x10)
-JA, JEQ, JGT, JGE, JSET, JNE, JSGT, JSGE, CALL, EXIT, JLT, JLE = range(0, 0xC0, 0x10)
+JA, JEQ, JGT, JGE, JSET, JNE, JSGT, JSGE, CALL, EXIT, JLT, JLE, JSLT = range(0, 0xD0, 0x10)
 BY_REGISTER = 0x08
 MEMORY = 0x60
 SIZE_BITS = {4: 0x00, 2: 0x08, 1: 0x10, 8: 0x18}
@@ -88,6 +88,10 @@ class Assembler:
         self.load(dst, base, offset, size)
         if size > 1:
             self.emit(Instruction(ALU | END | BY_REGISTER, dst, constant=8 * size))
+
+    def load_constant(self, dst: Register, value: int) -> None:
+        self.emit(Instruction(WIDE_CONSTANT, dst, constant=value))
+        self.emit(Instruction(0, constant=value >> 32))
 
     def load_view(self, dst: Register, member: str) -> None:
         self.load(dst, VIEW, *MEMBERS[member])

@@ -12,6 +12,7 @@ from pktrace.errors import CannotTrace
 _NAMES = ("libpcap.so.0.8", "libpcap.so.1", "libpcap.so", "libpcap.dylib")
 _DLT_EN10MB = 1
 _SNAPLEN = 262144
+_OPTIMIZE = 1
 _NETMASK_UNKNOWN = 0xFFFFFFFF
 CLASSIC_INSTRUCTION = struct.Struct("=HBBI")
 
@@ -40,7 +41,7 @@ def library() -> ctypes.CDLL:
     )
 
 
-def compile_classic(text: str, *, optimize: bool = True) -> list[list[int]]:
+def compile_classic(text: str) -> list[list[int]]:
     """Classic BPF for Ethernet frames, as [opcode, jump if true, jump if false, constant] lists."""
     pcap = library()
     handle = ctypes.c_void_p(pcap.pcap_open_dead(_DLT_EN10MB, _SNAPLEN))
@@ -49,7 +50,7 @@ def compile_classic(text: str, *, optimize: bool = True) -> list[list[int]]:
     program = Program()
     try:
         netmask = ctypes.c_uint32(_NETMASK_UNKNOWN)
-        if pcap.pcap_compile(handle, ctypes.byref(program), text.encode(), int(optimize), netmask):
+        if pcap.pcap_compile(handle, ctypes.byref(program), text.encode(), _OPTIMIZE, netmask):
             raise PcapSyntaxError(pcap.pcap_geterr(handle).decode(errors="replace"))
         code = ctypes.string_at(program.instructions, program.length * CLASSIC_INSTRUCTION.size)
         pcap.pcap_freecode(ctypes.byref(program))

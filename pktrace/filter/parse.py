@@ -1,12 +1,20 @@
-"""From the user's words to a filter tree."""
+"""From the user's words to a filter tree (see tree.py). It needs neither root nor the traced kernel."""
 
 from __future__ import annotations
 
-from pktrace.filter.pcap_syntax import parse_pcap
-from pktrace.filter.source import clean, read_filter_file
-from pktrace.filter.tree import Tree
+import re
+
+from pktrace.errors import UsageError
+from pktrace.filter.dialect import is_scapy_style
+from pktrace.filter.needs import MAX_NAMESPACES, needs_of
+from pktrace.filter.protocols import HeaderTable
+from pktrace.filter.source import clean, excerpt, mistake, plain_characters, read_filter_file
+from pktrace.filter.tokens import Mistake
+from pktrace.filter.tree import Node, Tree, all_of
 
 __all__ = ["parse", "read_filter_file"]
+
+_MARK = r"(0x[0-9a-f]{1,8}|[0-9]{1,10})"
 
 
 def parse(
@@ -19,5 +27,70 @@ def parse(
     container: str | None = None,
     pod: str | None = None,
 ) -> Tree | None:
-    text = clean(text or "")
-    return {"test": parse_pcap(text), "headers": [], "where_c": None} if text else None
+    """The tree for all of these conditions together, or None if there are none. Raises UsageError."""
+    table, tests = HeaderTable(), []
+    if ifname is not None:
+        tests.append(_device_test(ifname))
+    for kind, name in (("netns", netns), ("container", container), ("pod", pod)):
+        if name == "":
+            raise UsageError(f"the {kind} to filter on is empty. Name one, or leave the option out.")
+        if name is not None:
+            tests.append({"op": "namespace", "kind": kind, "text": name})
+    if text := clean(text or ""):
+        tests.append(_text_test(text, table))
+    if mark is not None:
+        tests.append(_mark_test(str(mark)))
+    if not tests and where_c is None:
+        return None
+    tree = {
+        "test": all_of(tests) if tests else None,
+        "headers": table.headers,
+        "where_c": None if where_c is None else _c_condition(where_c),
+    }
+    if len(needs_of(tree).namespaces) > MAX_NAMESPACES:
+        raise UsageError(f"a filter can name {MAX_NAMESPACES} namespaces, containers and pods. Name fewer.")
+    return tree
+
+
+def _text_test(text: str, table: HeaderTable) -> Node:
+    try:
+        if is_scapy_style(text):
+            from pktrace.filter.expression import parse_expression
+
+            return parse_expression(text, table)
+    except Mistake as error:
+        raise mistake(text, error.position, str(error)) from None
+    from pktrace.filter.pcap_syntax import parse_pcap
+
+    return parse_pcap(text)
+
+
+def _device_test(name: str) -> Node:
+    if not (name.isprintable() and re.fullmatch(rb"[^*\s/]{1,15}\*?|\*", name.encode())):
+        raise UsageError(
+            f"--filter-ifname {excerpt(name)} is not a device's name, which has 1 to 15 characters. "
+            "A * may end it, as in 'veth*'."
+        )
+    return {"op": "text", "name": "dev", "patterns": [name]}
+
+
+def _mark_test(text: str) -> Node:
+    found = re.fullmatch(f"{_MARK}(?:/{_MARK})?", text.strip().lower())
+    parts = found.groups("0xffffffff") if found else ()
+    numbers = [int(part, 16 if part.startswith("0x") else 10) for part in parts]
+    if not numbers or max(numbers) >= 2**32:
+        raise UsageError(
+            f"--filter-mark {excerpt(text)} is not a 32-bit mark. Write it like 7 or 0xa00/0xf00."
+        )
+    value, mask = numbers
+    if value & ~mask:
+        raise UsageError(f"--filter-mark {text} can never match: the mark has bits that the mask takes away.")
+    given_mask = mask if "/" in text else None
+    return {"op": "skb", "path": "skb.mark", "mask": given_mask, "operator": "==", "values": [[value, value]]}
+
+
+def _c_condition(text: str) -> str:
+    text = plain_characters(text).strip().rstrip(";")
+    if not text or not text.replace("\n", "").isprintable():
+        raise UsageError(f"--where-c {excerpt(text)} is not a C condition. Write it like 'skb->len > 1400'.")
+    return text

@@ -6,7 +6,8 @@ import re
 
 from pktrace.errors import UsageError
 from pktrace.filter import classic, ebpf
-from pktrace.filter.libpcap import PcapSyntaxError, compile_classic
+from pktrace.filter.libpcap import PcapSyntaxError
+from pktrace.filter.pcap_lists import compile_in_pieces, count_terms
 from pktrace.filter.source import excerpt
 from pktrace.filter.tree import Node
 from pktrace.filter.view import FRAME_MAX
@@ -43,14 +44,14 @@ _ADVICE = (
 def parse_pcap(text: str) -> Node:
     # libpcap knows its keywords in lower case only, and host names have no case.
     text = " ".join(text.lower().split())
-    terms = 1 + len(re.findall(r"\b(?:and|or)\b|&&|\|\|", text))
+    terms = count_terms(text)
     if terms > MAX_TERMS:
         raise UsageError(
             f"the filter has {terms:,} terms, and the limit in pcap syntax is {MAX_TERMS:,}. "
             'Use networks, or a list such as IP.src in ["10.0.0.1", "10.0.0.7"].'
         )
     try:
-        code = compile_classic(text)
+        code = compile_in_pieces(text)
     except PcapSyntaxError as error:
         reason = str(error).replace("can't parse filter expression: ", "")
         subject = text if reason == "syntax error" else reason

@@ -27,3 +27,28 @@ def complement(ranges: Ranges, highest: int) -> Ranges:
 
 def contains(ranges: Ranges, value: int) -> bool:
     return any(low <= value <= high for low, high in ranges)
+
+
+def satisfying(operator: str, given: Ranges, lowest: int, highest: int) -> Ranges:
+    """The numbers of a field for which `number OPERATOR given` holds. `==` is membership."""
+    first, last = given[0][0], given[-1][1]
+    pairs = {
+        "<": [[lowest, first - 1]],
+        "<=": [[lowest, last]],
+        ">": [[last + 1, highest]],
+        ">=": [[first, highest]],
+    }
+    return complement(given, highest) if operator == "!=" else normalize(pairs.get(operator, given))
+
+
+def text_prefix(pattern: str) -> bytes:
+    """What a C string starts with if it matches `pattern`, where a final `*` stands for anything."""
+    return pattern[:-1].encode() if pattern.endswith("*") else pattern.encode() + b"\0"
+
+
+def starting_with(prefixes: Iterable[bytes], size: int) -> Ranges:
+    """The strings of `size` bytes with one of the prefixes, as big-endian numbers."""
+    return normalize(
+        [int.from_bytes(prefix[:size].ljust(size, filler), "big") for filler in (b"\0", b"\xff")]
+        for prefix in prefixes
+    )

@@ -88,7 +88,7 @@ def excerpt(text: str) -> str:
     return "'" + _visible(text[:_SHOWN]) + ("...'" if len(text) > _SHOWN else "'")
 
 
-def mistake(text: str, position: int, problem: str) -> UsageError:
+def mistake(text: str, position: int, problem: str, what: str = "filter") -> UsageError:
     """An error that shows the filter with a caret under `position`."""
     line_start = text.rfind("\n", 0, position) + 1
     line = text[line_start:].partition("\n")[0]
@@ -98,7 +98,7 @@ def mistake(text: str, position: int, problem: str) -> UsageError:
     line_number = text.count("\n", 0, position) + 1
     where = f", line {line_number}" if "\n" in text else ""
     return UsageError(
-        f"bad filter{where}: {problem}\n"
+        f"bad {what}{where}: {problem}\n"
         f"    {before}{_visible(line[start : start + _SHOWN])}{after}\n"
         f"    {' ' * (len(before) + column - start)}^"
     )

@@ -7,11 +7,12 @@ to find one header in a packet (see protocols.py). A node's "op" is one of:
     not         arg
     pcap        text; code, in classic BPF; vlan, link, changing
     has         header, an index into `headers`; fragments: whether a later fragment counts
-    field       name, header, offset, size, shift, mask, ranges, format; changing
-    view        name, a member of struct view; mask, ranges
+    field       name, header, offset, size, shift, mask, ranges; bits, format, changing
+    view        name (length, outbound, ifindex, pid), mask, ranges
+    text        name (dev, comm), patterns
     namespace   kind (netns, container, pod), text
     cgroup      text
-    skb         path, mask, values, outside: only the traced host knows the field's type
+    skb         path, mask, operator, values: only the traced host knows the field's type
 
 A field holds when `(big-endian bytes >> shift) & mask` lies in one of its ranges. A test can also be
 undecided, as when its bytes were not captured. Then neither it nor its negation holds.
@@ -26,6 +27,21 @@ from pktrace.filter import ranges
 
 Node = dict[str, Any]
 Tree = dict[str, Any]
+
+
+def field(name: str, header: int, offset: int, size: int, values: ranges.Ranges, **more: object) -> Node:
+    """A test of whole bytes, unless `more` says otherwise."""
+    place = {"header": header, "offset": offset, "size": size, "shift": 0, "mask": (1 << 8 * size) - 1}
+    node = {
+        "op": "field",
+        "name": name,
+        **place,
+        "bits": 8 * size,
+        "format": "number",
+        "changing": False,
+        **more,
+    }
+    return {**node, "ranges": values}
 
 
 def all_of(nodes: Iterable[Node]) -> Node:
