@@ -58,7 +58,7 @@ GROUPS = {
     "When to stop": (
         Option("-c --count N", "after N families of packets", values.whole_number(1), report=True),
         Option("--duration SECONDS", "after this long", values.seconds),
-        Option("--stop-on EVENT", "at the first drop", choices=("drop",)),
+        Option("--stop-on EVENT", "at the first matching packet with this fate", choices=("drop",)),
         Option("--output-limit-lines N", "after N lines of --flat", values.whole_number(0), report=True),
     ),
     "Output": (

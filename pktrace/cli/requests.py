@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from pktrace.cli.options import COMMANDS
 from pktrace.collect.request import MAX_SHOWN_FIELDS, Request
 from pktrace.errors import UsageError
 from pktrace.session.source import Host
@@ -70,8 +71,12 @@ def build_request(options: Namespace) -> Request:
         raise UsageError(f"--kernel-btf: there is no file {options.kernel_btf}. Check the path.")
     text = filter_text(options, options.words)
     named = [f"{name.replace('_', '-')} {value}" for name, value in _conditions(options).items()]
+    try:
+        tree = filter_tree(options, text)
+    except UsageError as error:
+        raise UsageError(f"{error}{_command_meant(options.words)}") from None
     return Request(
-        filter=filter_tree(options, text),
+        filter=tree,
         filter_text=", ".join(filter(None, [" ".join(text.split()), *named])),
         backend=options.backend,
         exhaustive=options.exhaustive,
@@ -92,6 +97,16 @@ def build_request(options: Namespace) -> Request:
         kernel_btf=options.kernel_btf,
         cache=not options.no_cache,
     )
+
+
+def _command_meant(words: Sequence[str]) -> str:
+    """A command that is misspelled, or comes after an option, is taken for a filter."""
+    import difflib
+
+    close = (
+        difflib.get_close_matches(words[0][:60], [*COMMANDS, "--help", "--version"], 1, 0.75) if words else []
+    )
+    return f"\nDid you mean: pktrace {close[0]}" if close else ""
 
 
 def _needs_only_drops(options: Namespace) -> bool:

@@ -58,7 +58,7 @@ class _Trace:
         self._recording = _open_recording(options, len(hosts) or 1)
         self._progress = ProgressLine()
         self._session = Session(
-            request, hosts, in_process=True, progress=self._progress.show, recording=self._recording
+            request, hosts, in_process=True, progress=self._show_progress, recording=self._recording
         )
         self._signals = Signals(self._command, self._stop, self._views.abandon_stuck)
         self._began = False
@@ -81,6 +81,10 @@ class _Trace:
 
     def _stop(self, reason: str) -> None:
         self._session.stop(reason, grace=reason in ("command", "drop"))
+
+    def _show_progress(self, text: str) -> None:
+        if not self._began:  # later it would get between the packets
+            self._progress.show(text)
 
     def _trace(self) -> Summary:
         session, handle = self._session, self._views.handle

@@ -16,9 +16,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pktrace.collect.request import Request
-from pktrace.errors import PktraceError, TraceBroke
-from pktrace.stream.framing import Envelope, encode
-from pktrace.stream.records import Kind, Record
+from pktrace.stream.framing import Envelope, encode, error_record
+from pktrace.stream.records import Record
 
 if TYPE_CHECKING:
     from pktrace.collect.collector import Collector
@@ -30,16 +29,8 @@ def main() -> NoReturn:
     server = _Server()
     try:
         server.run()
-    except PktraceError as error:
-        server.send(Record.of(Kind.ERROR, {"text": str(error), "exit_code": error.exit_code}))
     except Exception as error:
-        import traceback
-
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        text = (
-            f"Internal error in the collector: {error!r} at {place.filename}:{place.lineno}. This is a bug."
-        )
-        server.send(Record.of(Kind.ERROR, {"text": text, "exit_code": TraceBroke.exit_code}))
+        server.send(error_record(error))
     os._exit(0)
 
 

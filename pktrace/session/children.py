@@ -15,7 +15,7 @@ from pktrace.session.child import FAR_PATIENCE_SECONDS, Child
 from pktrace.session.events import error_in
 from pktrace.session.launch import Launch
 from pktrace.session.source import Progress
-from pktrace.stream.framing import DamagedFrame, Envelope, Tagged, json_object
+from pktrace.stream.framing import DamagedFrame, Envelope, Tagged, error_record, json_object
 from pktrace.stream.records import Kind, Record
 
 STOP_SECONDS = 30.0  # how long a collector that was told to stop may stay silent
@@ -103,7 +103,7 @@ class Children:
             except PktraceError as error:
                 child.ended = True
                 child.hang_up()
-                yield number, Record.of(Kind.ERROR, {"text": str(error), "exit_code": error.exit_code})
+                yield number, error_record(error)
 
     def _wait(self, children: Sequence[Child]) -> set[int]:
         """The descriptors that can be read. There are none if a stop has gone unanswered for too long."""

@@ -74,6 +74,10 @@ def read_events(path: str) -> Iterator[Event]:
 
 def _all_recorded_events(reader: RecordingReader, stopped: Callable[[], str | None]) -> Iterator[Event]:
     analysis = Analysis(reader.settings.hosts)
+    if reader.settings.part > 1:
+        yield Notice(
+            f"{reader.path} is part {reader.settings.part} of a trace. Earlier packets are not in it."
+        )
     early = None
     for source, record in reader.records():
         if early := stopped():

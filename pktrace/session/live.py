@@ -10,7 +10,7 @@ from pktrace.errors import PktraceError, TraceBroke, UsageError
 from pktrace.model import Event, Tick
 from pktrace.session.events import Analysis, error_in
 from pktrace.session.source import Host, Progress, Source, open_source
-from pktrace.stream.framing import Tagged
+from pktrace.stream.framing import Tagged, error_record
 from pktrace.stream.recording import RecordingWriter
 from pktrace.stream.records import Kind, Record
 
@@ -82,7 +82,7 @@ class Session:
                 self._break_off(TraceBroke(f"The collector sent what pktrace cannot read. {error}"))
                 break
             if record.kind == Kind.TICK and self.hosts > 1:
-                events = self._with_common_sync(host, record, events)
+                self._share_sync(host, events)
             yield from events
         events, summary = analysis.finish()
         summary.stop_reason = "error" if self.error else self._stop_reason or "signal"
@@ -94,8 +94,8 @@ class Session:
             raise UsageError("The session is not running. Read its events inside its with block.")
         try:
             yield from self._source.records()
-        except PktraceError as error:
-            yield 0, Record.of(Kind.ERROR, {"text": str(error), "exit_code": error.exit_code})
+        except Exception as error:  # what has been seen so far is still worth its summary
+            yield 0, error_record(error)
 
     def _record(self, recording: RecordingWriter, host: int, record: Record) -> None:
         try:
@@ -107,14 +107,9 @@ class Session:
         self.error = self.error or error
         self.stop("error")
 
-    def _with_common_sync(self, host: int, record: Record, events: list[Event]) -> list[Event]:
+    def _share_sync(self, host: int, events: list[Event]) -> None:
         """A sync is answered only when every host has answered it."""
-        before = min(self._syncs)
-        tick = record.json()
-        self._syncs[host] = max(self._syncs[host], tick.get("sync") or 0)
-        ticks = [event for event in events if isinstance(event, Tick)]
-        for each in ticks:
-            each.sync = 0
-        if min(self._syncs) > before:
-            events.append(Tick(ticks[-1].time_ns if ticks else 0, min(self._syncs)))
-        return events
+        for tick in (event for event in events if isinstance(event, Tick)):
+            before = min(self._syncs)
+            self._syncs[host] = max(self._syncs[host], tick.sync)
+            tick.sync = min(self._syncs) if min(self._syncs) > before else 0

@@ -10,8 +10,8 @@ from binascii import crc32
 from collections.abc import Iterator
 from enum import IntEnum
 
-from pktrace.errors import TraceBroke
-from pktrace.stream.records import Record
+from pktrace.errors import PktraceError, TraceBroke
+from pktrace.stream.records import Kind, Record
 
 MAX_PAYLOAD = 64 << 20
 MAX_SOURCES = 256
@@ -74,6 +74,18 @@ class Decoder:
             del buffer[:end]
             self.offset += end
             yield source, Record(kind, payload)
+
+
+def error_record(error: Exception) -> Record:
+    """How a collector's failure travels. A bug names its place, as its traceback stays behind."""
+    if isinstance(error, PktraceError):
+        return Record.of(Kind.ERROR, {"text": str(error), "exit_code": error.exit_code})
+    import traceback
+
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    places = " < ".join(f"{frame.filename.rpartition('/')[2]}:{frame.lineno}" for frame in frames)
+    text = f"Internal error in the collector: {error!r} at {places}. This is a bug: please report it."
+    return Record.of(Kind.ERROR, {"text": text, "exit_code": TraceBroke.exit_code})
 
 
 def json_object(record: Record) -> dict[str, object]:

@@ -27,6 +27,7 @@ class Settings(NamedTuple):
 
     hosts: int = 1
     families: int | None = None  # --count
+    part: int = 1  # of a rotated recording
 
 
 class Outcome(NamedTuple):
@@ -77,8 +78,9 @@ class RecordingWriter:
     def __init__(self, path: str, settings: Settings, rotation: Rotation | None = None) -> None:
         self.path = path
         self._rotation = rotation
-        # What a part must start with to be readable alone.
-        self._preamble = bytearray(_SIGNATURE + _envelope(Envelope.SETTINGS, settings._asdict()))
+        # The records that a part must start with to be readable alone.
+        self._preamble = bytearray()
+        self._settings = settings
         self._parts: deque[tuple[str, int]] = deque()
         self._part_number = 0
         if rotation and (path == "-" or (os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode))):
@@ -117,7 +119,8 @@ class RecordingWriter:
     def _begin(self) -> None:
         self._file = open(create_file(self.path, private=True), "wb", buffering=0)  # noqa: SIM115
         self._size = 0
-        self._append(bytes(self._preamble))
+        settings = self._settings._replace(part=self._part_number + 1)
+        self._append(_SIGNATURE + _envelope(Envelope.SETTINGS, settings._asdict()) + self._preamble)
 
     def _append(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -233,7 +236,7 @@ class RecordingReader:
             raise self._empty()
         if first[1].kind != Envelope.SETTINGS:
             raise DamagedFrame("it does not start with its settings")
-        settings = Settings(**_checked(first[1], hosts=int, families=int))
+        settings = Settings(**_checked(first[1], hosts=int, families=int, part=int))
         if settings.families is not None and settings.families < 1:
             raise DamagedFrame(f"it was to stop after {settings.families} packets")
         if not 1 <= settings.hosts <= MAX_SOURCES:

@@ -139,18 +139,17 @@ def test_two_hosts_join_a_packet_that_crossed_and_name_one_that_did_not(module_n
     hosts = []
     for name in ("client", "server"):
         hosts += ["--via", f"ip netns exec {name} unshare --uts sh -c 'hostname {name}; exec $0'"]
-    own_namespace = ("--filter-netns", "/proc/self/ns/net")
-    near_end, far_end = wire_end(module_net.client, "10.0.9.1"), wire_end(module_net.server, "10.0.9.2")
+    arguments = (*hosts, "--filter-netns", "/proc/self/ns/net", "udp port 9", "--", "cat")
     with (
-        near_end as near,
-        far_end as far,
-        json_trace(*hosts, *own_namespace, "udp port 9") as (process, records),
+        wire_end(module_net.client, "10.0.9.1") as near,
+        wire_end(module_net.server, "10.0.9.2") as far,
+        json_trace(*arguments, stdin=subprocess.PIPE) as (process, records),
     ):
         send_one(module_net.client, "10.0.9.2")
         os.write(far, next_ipv4(near))
         send_one(module_net.client, "10.0.9.2")
         next_ipv4(near)
-        process.send_signal(signal.SIGINT)
+        process.stdin.close()  # ends the command, so that the last packet has had time to arrive
         matched = [packet for packet in packets_in(records) if packet["matched"]]
 
     crossed, lost = sorted((p for p in matched if p["host"] == "client"), key=lambda p: p["time"])

@@ -84,6 +84,7 @@ def test_each_condition_works_alone(flag):
     ("line", "message"),
     [
         ("--jsno", "Did you mean --json?"),
+        ("docter", "Did you mean: pktrace doctor"),
         ("-i eth0", "--filter-ifname"),
         ("-c 0", "a whole number from 1"),
         ("-c", "expected one argument"),

@@ -130,6 +130,19 @@ def test_a_full_disk_breaks_the_trace_off_and_leaves_a_readable_recording(cli):
     assert "was cut off" in report.stderr
 
 
+def test_a_bug_in_the_collector_still_leaves_the_packets_and_a_summary(cli):
+    result = cli.run("--json", plan="dropped crash")
+    _, packet, summary = json_lines(result.stdout)
+    assert (packet["id"], summary["complete"], summary["stop_reason"]) == (1, False, "error")
+    assert "KeyError('a bug') at collector.py:" in result.stderr
+
+
+def test_each_part_of_a_rotated_recording_says_that_it_is_one(cli):
+    cli.run("-w", "r", "--rotate-size", "64K", "-c", "100", "-q", plan="flood")
+    assert "goes on in the next" in cli.run("report", "r.1", "-q").stderr
+    assert "Earlier packets are not in it" in cli.run("report", "r", "-q").stderr
+
+
 def test_a_hint_follows_a_trace_that_matched_nothing(cli):
     assert "--explain-filter" in cli.run("udp", "port", "9", "--", "true").stderr
     assert "No packet matched" not in cli.run("udp", "--expect", "none", "--", "true").stderr
