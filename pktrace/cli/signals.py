@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import threading
 import time
 from typing import Any, Callable
 
@@ -13,10 +14,42 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # timeout(1) and sudo deliver one signal twice, which is not a user who insists.
 _ECHO_SECONDS = 1.0
 _WATCH_SECONDS = 1.0
+_NUDGE, _NUDGE_SECONDS = signal.SIGURG, 0.05
 
 
 class Interrupted(BaseException):
     """A signal came before tracing was on."""
+
+
+class _Waker:
+    """Makes sure that handlers get to run.
+
+    Python runs them between bytecodes of the main thread. A signal that comes just before that thread
+    blocks, or that goes to another thread, would wait for the next packet, which may never come.
+    """
+
+    def __init__(self) -> None:
+        self._awake = False
+        reading, self._writing = os.pipe()
+        os.set_blocking(self._writing, False)
+        signal.signal(_NUDGE, self._on_nudge)
+        self._previous = signal.set_wakeup_fd(self._writing, warn_on_full_buffer=False)
+        threading.Thread(target=self._watch, args=(reading, threading.get_ident()), daemon=True).start()
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(self._previous)
+        os.close(self._writing)
+
+    def _on_nudge(self, _number: int, _frame: object) -> None:
+        self._awake = True
+
+    def _watch(self, reading: int, main_thread: int) -> None:
+        while numbers := os.read(reading, 256):
+            self._awake = set(numbers) == {_NUDGE}
+            while not self._awake:
+                signal.pthread_kill(main_thread, _NUDGE)
+                time.sleep(_NUDGE_SECONDS)
+        os.close(reading)
 
 
 class Signals:
@@ -33,6 +66,7 @@ class Signals:
         self._stop = stop
         self._unblock = unblock
         self._armed = False
+        self._waker: _Waker | None = None
         self._received_at = 0.0
         self._previous: dict[int, Any] = {}
 
@@ -47,12 +81,15 @@ class Signals:
 
     def __exit__(self, *_: object) -> None:
         signal.setitimer(signal.ITIMER_REAL, 0)
+        if self._waker:
+            self._waker.close()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
     def arm(self, duration: float | None = None) -> None:
         """From now on a signal ends the trace in good order. Until now it raised Interrupted."""
         self._armed = True
+        self._waker = self._waker or _Waker()
         if duration:
             signal.setitimer(signal.ITIMER_REAL, duration)
 

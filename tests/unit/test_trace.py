@@ -5,6 +5,7 @@ import signal
 import stat
 import subprocess
 import xml.etree.ElementTree as ElementTree
+from pathlib import Path
 
 import pytest
 
@@ -77,6 +78,20 @@ def test_a_signal_reaches_the_command(cli, number, code):
         process.send_signal(number)
         result = ended(process)
     assert (result.returncode, json_lines(result.stdout)[-1]["command_exit"]) == (code, 128 + number)
+
+
+def test_a_signal_that_does_not_wake_the_main_thread_is_still_heard(cli):
+    in_a_thread = """
+import os, signal, threading
+def raise_here():
+    os.read(0, 1)
+    signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+threading.Thread(target=raise_here, daemon=True).start()
+"""
+    argv = [*cli.argv[:-1], in_a_thread + cli.argv[-1]]
+    with cli.tracing(argv=argv, stdin=subprocess.PIPE) as process:
+        wait_until(lambda: ") S " in Path(f"/proc/{process.pid}/stat").read_text())
+        assert ended(process).returncode == 0
 
 
 def test_a_signal_during_start_up_does_not_pass_a_test_that_never_ran(cli):
