@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from functools import lru_cache
 from typing import Any, TextIO
 
@@ -15,8 +14,6 @@ SCHEMA = 1
 
 _BOOLEANS = ("false", "true")
 _encode = json.JSONEncoder(check_circular=False).encode
-# A quote inside a string is escaped, so only the field itself can match.
-_OFFSET = re.compile(r'(?<=\{"offset_ns": )(-?[0-9]+)(?=, "function": ")')
 _templates: Cache[int, tuple[list[str], object]] = Cache(256)  # by a shape's id; holding it keeps that taken
 
 
@@ -62,6 +59,16 @@ def _hop(hop: Hop) -> str:
     return f'{{"offset_ns": {hop.offset_ns}, {place}{rest}}}'
 
 
+def _template(packet: Packet) -> list[str]:
+    """The JSON of the hops, in pieces of which every other one is an offset."""
+    pieces = [""]
+    for hop in packet.hops:
+        before, offset, after = _hop(hop).partition(str(hop.offset_ns))
+        pieces[-1] += f", {before}" if pieces[-1] else before
+        pieces += (offset, after)
+    return pieces
+
+
 def _hops(packet: Packet, functions: FunctionFilter | None) -> str:
     if functions is not None:
         return ", ".join([_hop(hop) for hop in packet.hops if functions(hop.function)])
@@ -69,8 +76,7 @@ def _hops(packet: Packet, functions: FunctionFilter | None) -> str:
         return ", ".join(map(_hop, packet.hops))
     known = _templates.get(id(packet.shape))
     if known is None:
-        pieces = _OFFSET.split(", ".join(map(_hop, packet.hops)))
-        known = _templates.keep(id(packet.shape), (pieces, packet.shape))
+        known = _templates.keep(id(packet.shape), (_template(packet), packet.shape))
     pieces = known[0]
     pieces[1::2] = map(repr, packet.offsets_ns)
     return "".join(pieces)

@@ -3,9 +3,14 @@
 A path is written as text: `"client eth0: ip_output veth_xmit | router left: ip_rcv"`, with `-` for no device.
 """
 
+import os
+import shutil
 import socket
 import struct
+import unicodedata
 from collections import Counter
+
+import pytest
 
 from pktrace.model import (
     Family,
@@ -172,3 +177,16 @@ def play(output, events):
     for event in events:
         output.handle(event)
     return output
+
+
+def controls(text):
+    """The characters in `text`, but for newlines, that a terminal would act on or that cannot be encoded."""
+    return {char for char in text if unicodedata.category(char) in ("Cc", "Cf", "Cs")} - {"\n"}
+
+
+def program(name):
+    """The path of a program that checks an output. Without it the test is skipped, except in CI."""
+    path = shutil.which(name)
+    if path is None:
+        (pytest.fail if os.environ.get("PKTRACE_NO_SKIPS") else pytest.skip)(f"{name} is not installed")
+    return path

@@ -1,0 +1,185 @@
+"""--html, driven in Chromium through its DevTools pipe."""
+
+import io
+import json
+import os
+import re
+import select
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from pktrace.model import Family, Notice
+from pktrace.output.html import HtmlOutput
+from tests.unit import builders as b
+
+FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+    --disable-component-update --disable-sync --remote-debugging-pipe"""
+PATIENCE_SECONDS = 120
+
+
+class Browser:
+    def __init__(self, pipe):
+        self.events = []
+        self._pipe = pipe
+        self._unread = b""
+        self._session = {}
+        target = self.call("Target.createTarget", url="about:blank")
+        self._session = self.call("Target.attachToTarget", flatten=True, **target)
+        for domain in ("Page", "Runtime", "Log", "Network"):
+            self.call(f"{domain}.enable")
+
+    def _receive(self):
+        while b"\0" not in self._unread:
+            assert select.select([self._pipe], [], [], PATIENCE_SECONDS)[0], "Chromium does not answer"
+            data = self._pipe.recv(65536)
+            assert data, "Chromium has gone"
+            self._unread += data
+        message, _, self._unread = self._unread.partition(b"\0")
+        self.events.append(json.loads(message))
+        return self.events[-1]
+
+    def call(self, method, **params):
+        request = {"id": 1, "method": method, "params": params, **self._session}
+        self._pipe.sendall(json.dumps(request).encode() + b"\0")
+        while "id" not in (message := self._receive()):
+            pass
+        return message["result"]
+
+    def seen(self, *methods):
+        return [event["params"] for event in self.events if event.get("method") in methods]
+
+    def open(self, path):
+        self.events.clear()
+        self.call("Page.navigate", url=path.as_uri())
+        while not self.seen("Page.loadEventFired"):
+            self._receive()
+
+    def run(self, script):
+        answer = self.call("Runtime.evaluate", expression=script, returnByValue=True)
+        assert "exceptionDetails" not in answer
+        return answer["result"].get("value")
+
+    def texts(self, selector):
+        return self.run(f"[...document.querySelectorAll({selector!r})].map((node) => node.textContent)")
+
+    def click(self, selector):
+        self.run(f"document.querySelector({selector!r}).dispatchEvent(new Event('click'))")
+
+    def search(self, words):
+        self.run("document.getElementById('search').select()")
+        self.call("Input.insertText", text=words)
+
+    def listed(self):
+        return [int(text) for text in self.texts("#packets td:first-child")]
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    flags = [*FLAGS.split(), "--host-resolver-rules=MAP * ~NOTFOUND"]
+    flags.append(f"--user-data-dir={tmp_path_factory.mktemp('profile')}")
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
+    ours, theirs = socket.socketpair()
+    command = ["sh", "-c", 'exec "$@" 3<&0 4>&0 </dev/null', "sh", b.program("chromium"), *flags]
+    with (
+        ours,
+        subprocess.Popen(command, stdin=theirs, stderr=subprocess.DEVNULL, start_new_session=True) as child,
+    ):
+        theirs.close()
+        try:
+            yield Browser(ours)
+        finally:
+            os.killpg(child.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    def opened(events, **options):
+        path = tmp_path / "trace.html"
+        with path.open("w", encoding="ascii") as stream:
+            b.play(HtmlOutput(stream, **options), events)
+        browser.open(path)
+        return browser
+
+    yield opened
+    assert browser.seen("Runtime.exceptionThrown", "Log.entryAdded", "Page.javascriptDialogOpening") == []
+    assert len(browser.seen("Network.requestWillBeSent")) == 1, "the page is all there is to load"
+
+
+def mixed():
+    cloned = Family([b.packet(1, "client -: tcp_connect", b.SPLIT), b.packet(2, parent=1, relation="clone")])
+    return b.trace(cloned, b.dropped(3), b.dropped(4), b.family(5, flow=b.DNS))
+
+
+def test_the_page_opens_on_the_paths_and_the_first_drop(show):
+    page = show(mixed())
+
+    assert page.texts("#summary")[0].startswith("5 packets, 2 dropped.")
+    assert page.texts("svg .heading title") == ["client", "router", "server"]
+    assert page.texts(".route.bad text") == ["2", "dropped: firewall-rule"]
+    assert "handle 7: tcp dport 80 drop" in page.texts("#story")[0]
+    assert page.texts("#hops .bad .wide") == ["nf_hook_slow"]
+    cross = page.run("const box = document.querySelector('.cross').getBBox(); box.x + box.width / 2")
+    lane = "[...document.querySelectorAll('svg text')].find((node) => node.firstChild.data === 'left')"
+    assert cross == float(page.run(f"{lane}.getAttribute('x')"))
+
+
+def test_the_list_is_narrowed_by_words_by_drops_and_by_a_path(show):
+    page = show(mixed())
+
+    page.search("UDP :53")
+    assert page.listed() == [5]
+    page.search("nft_do_chain")
+    assert page.listed() == [3, 4]
+    page.search(" ")
+    page.click(".route.good")
+    assert page.listed() == [2, 5]
+    page.click(".route.good")
+    page.run("document.getElementById('drops').click()")
+    assert page.listed() == [3, 4]
+
+
+def test_a_packet_opens_with_its_hops_and_leads_to_its_relatives(show):
+    page = show(mixed())
+
+    page.click("#packets [data-id='2']")
+    page.run("document.getElementById('every-hop').click()")
+    assert page.texts("#hops .wide") == [hop.function for hop in b.packet().hops]
+    page.click("#story a")
+    assert page.texts("#title")[0].startswith("#1 ")
+
+
+def test_hostile_names_stay_text(show):
+    page = show([b.header(b.HOSTILE), Notice(b.HOSTILE), *b.trace(b.hostile_family(), remarks=[b.HOSTILE])])
+
+    assert page.texts("img") == []
+    for selector in ("#headers", "#warnings", "#paths", "#packets", "#story", "#hops"):
+        (text,) = page.texts(selector)
+        assert "</script><img src=x" in text
+        assert b.controls(text) == set()
+
+
+def test_a_full_page_says_so_counts_every_path_and_has_room_for_a_late_drop(show):
+    page = show(b.trace(*map(b.family, range(1, 101)), b.dropped(101)), max_bytes=40_000)
+
+    listed = page.listed()
+    assert listed[-1] == 101
+    assert f"lacks {101 - len(listed)} packets, 0 of them dropped" in page.texts("#warnings")[0]
+    assert page.texts(".route.good text") == ["100", "delivered"]
+
+
+def test_an_empty_trace_says_so(show):
+    assert show(b.trace()).texts("#paths-note") == ["No packet matched the filter."]
+
+
+def test_the_size_is_bounded_even_if_every_packet_goes_another_way():
+    families = [b.family(n, f"ns{n} dev{n}: function{n}", b.FIREWALLED) for n in range(3000)]
+    stream = io.StringIO()
+
+    output = b.play(HtmlOutput(stream, max_bytes=100_000), b.trace(*families))
+
+    assert len(stream.getvalue()) < 125_000
+    assert output.left_out == 3000 - len(re.findall('"time":', stream.getvalue())) > 0
