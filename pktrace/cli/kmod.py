@@ -253,8 +253,9 @@ def unload() -> None:
     failure = _system_call(_SYS_DELETE_MODULE, NAME.encode(), os.O_NONBLOCK)
     if failure == errno.EWOULDBLOCK:
         raise CannotTrace(
-            f"The module is in use. Stop the traces (`sudo fuser -v {trampoline.DEVICE}` lists them). If there "
-            "is none, a task still sleeps in a function whose exit was traced: try again after it has woken."
+            f"The module is in use. Stop the traces (`sudo fuser -v {trampoline.DEVICE}` lists them). "
+            "If there is none, a task still sleeps in a function whose exit was traced: "
+            "try again after it has woken."
         )
     if failure:
         why = _NEEDS_PRIVILEGE if failure == errno.EPERM else f"{os.strerror(failure)}. See `dmesg`."
@@ -286,7 +287,8 @@ def _loaded_version() -> str | None:
 def _require_current_loaded() -> None:
     if _loaded_version() != str(trampoline.VERSION):
         raise CannotTrace(
-            f"The loaded module is of version {_loaded_version()}, and this pktrace needs {trampoline.VERSION}. "
+            f"The loaded module is of version {_loaded_version()}, and this pktrace needs "
+            f"{trampoline.VERSION}. "
             "As root, run `pktrace kmod unload && pktrace kmod build && pktrace kmod load`."
         )
 

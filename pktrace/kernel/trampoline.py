@@ -122,7 +122,7 @@ class Trampoline:
     def attach(
         self, entry_prog_fd: int, exit_prog_fd: int | None, targets: Iterable[Target]
     ) -> dict[int, str]:
-        """Returns the reason for each address that was skipped. Of targets with one address, the first counts."""
+        """Returns why each skipped address was skipped. Of targets with one address, the first counts."""
         unique: dict[int, Target] = {}
         for target in targets:
             unique.setdefault(target.address, target)
