@@ -29,7 +29,7 @@ class BuildKernelParts(Command):
             subprocess.run(compile_bpf, check=True)
             return
         package = Path(str(self.build_lib), "pktrace")
-        subprocess.run([*compile_bpf, str(package / "collect/pktrace.bpf.o")], check=True)
+        subprocess.run([*compile_bpf, str(package / "collect")], check=True)
         shutil.rmtree(package / "kmod_source", ignore_errors=True)
         shutil.copytree("kmod", package / "kmod_source", ignore=shutil.ignore_patterns(*KBUILD_PRODUCTS))
 

@@ -1,4 +1,4 @@
-"""Compile bpf/ into the object that pktrace loads: python scripts/build_bpf.py [OUTPUT]"""
+"""Compile bpf/ into the objects that pktrace loads: python scripts/build_bpf.py [FOLDER]"""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCE = "bpf/pktrace.bpf.c"
-OBJECT = ROOT / "pktrace/collect/pktrace.bpf.o"
+FOLDER = ROOT / "pktrace/collect"
+# Whether kernel memory is read by direct loads, which kernels before 6.2 do not allow.
+OBJECTS = {"pktrace.bpf.o": True, "pktrace-probe-read.bpf.o": False}
 FLAGS = ["-target", "bpfel-freestanding", "-mcpu=v3", "-O2", "-g", "-Wall", "-Wextra", "-Werror"]
 
 
-def build(output: Path) -> int:
+def build(output: Path, direct_loads: bool) -> int:
     zig = importlib.util.find_spec("ziglang")
     if zig is None or zig.origin is None:
         sys.exit("build_bpf: the compiler is missing. Install it with: pip install -e '.[dev]'")
@@ -29,8 +31,9 @@ def build(output: Path) -> int:
     # zig's own cache is under HOME, which a package build may not write to.
     with tempfile.TemporaryDirectory() as cache:
         compiled = Path(cache, output.name)
+        flags = [*FLAGS, *anonymous, f"-DDIRECT_LOADS={direct_loads:d}"]
         status = subprocess.call(
-            [sys.executable, "-m", "ziglang", "cc", *FLAGS, *anonymous, "-c", SOURCE, "-o", str(compiled)],
+            [sys.executable, "-m", "ziglang", "cc", *flags, "-c", SOURCE, "-o", str(compiled)],
             cwd=ROOT,
             env={**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
         )
@@ -42,4 +45,5 @@ def build(output: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(build(Path(sys.argv[1]).resolve() if len(sys.argv) > 1 else OBJECT))
+    folder = Path(sys.argv[1]).resolve() if len(sys.argv) > 1 else FOLDER
+    sys.exit(any(build(folder / name, direct_loads) for name, direct_loads in OBJECTS.items()))

@@ -64,6 +64,7 @@ class Btf:
         if start + max(types_at + types_size, strings_at + strings_size) > len(data) or types_size % 4:
             raise BtfError("it is cut short")
         self.base = base
+        self._found: dict[tuple[str | int, ...], Type | None] = {}
         self.first_id: int = base.end_id if base else 1
         self._first_string = len(base._strings) if base else 0
         self._strings: bytes = data[start + strings_at : start + strings_at + strings_size]
@@ -114,11 +115,17 @@ class Btf:
 
     def find(self, name: str, *kinds: int) -> Type | None:
         """The first type with that name and one of those kinds, here or in the base."""
+        key = (name, *kinds)
+        if key not in self._found:
+            own = next(self.own_types_named(name, *kinds), None)
+            self._found[key] = own or (self.base.find(name, *kinds) if self.base else None)
+        return self._found[key]
+
+    def own_types_named(self, name: str, *kinds: int) -> Iterator[Type]:
         for offset in self._string_offsets(name.encode()):
             for type_id in self._ids_starting_with(struct.pack("<I", offset)):
                 if self[type_id].kind in kinds:
-                    return self[type_id]
-        return self.base.find(name, *kinds) if self.base else None
+                    yield self[type_id]
 
     def referrers(self, kind: int, target: int) -> list[int]:
         """This BTF's own nameless types of that kind (a pointer, a const) that refer to `target`."""

@@ -1,0 +1,234 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* The one body behind every back end: what happens when a probed function is entered and when it returns. */
+#pragma once
+
+#define GATE_ROLES (ROLE_BIT(GATE_LOCAL_OUT) | ROLE_BIT(GATE_NETWORK) | ROLE_BIT(GATE_TRANSMIT))
+#define FREE_ROLES (ROLE_BIT(FREE) | ROLE_BIT(FREED))
+#define BIRTH_ROLES (ROLE_BIT(COPY) | ROLE_BIT(FRAGMENT) | ROLE_BIT(SEGMENT))
+#define MERGE_ROLES (ROLE_BIT(COALESCE) | ROLE_BIT(GRO))
+/* The first test is decided at load time, so that a program holds only the code of its own targets. */
+#define IS(roles) (HAS_ROLES(roles) && 1 << role & (roles))
+
+/* A call whose return is awaited: the packet's id, its slot, and the number of hops so far. */
+#define TOKEN(log) ((log)->event.id << 32 | (u64)(log)->slot << 16 | hops_so_far(log))
+
+enum backend { TRACING, KPROBE, MODULE };
+
+struct x86_registers { u64 r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di, orig_ax, ip, cs, flags, sp; };
+/* What kmod/ passes. At a return, `address` is the entry's result and `value` the function's. */
+struct module_call { u64 cookie, address, value, caller, arguments[8]; };
+
+/* Each load is kept apart: the verifier refuses a context pointer with a computed offset. */
+#define LOAD(place) ({ u64 loaded_ = ONCE(place); barrier(); loaded_; })
+
+INLINE u64 argument(void *ctx, const enum backend backend, u64 position)
+{
+	struct x86_registers *registers = ctx;
+	struct module_call *call = ctx;
+	u64 value = 0;
+
+	if (backend == TRACING) {
+		bpf_get_func_arg(ctx, position, &value);
+	} else if (backend == MODULE) {
+		for (u64 index = 0; index < 7; index++) {
+			u64 candidate = LOAD(call->arguments[index]);
+
+			value = index == position ? candidate : value;
+		}
+	} else {
+		u64 first = LOAD(registers->di), second = LOAD(registers->si), third = LOAD(registers->dx);
+
+		if (position < 3)
+			return position == 0 ? first : position == 1 ? second : third;
+		if (position > 5)
+			return PEEK(u64, LOAD(registers->sp) + 8 * (position - 5));
+		first = LOAD(registers->cx), second = LOAD(registers->r8), third = LOAD(registers->r9);
+		return position == 3 ? first : position == 4 ? second : third;
+	}
+	return value;
+}
+
+GLOBAL int hop_if_followed(u64 skb, u64 cookie)
+{
+	return record_hop(log_of(skb), skb, COOKIE_FUNCTION(cookie));
+}
+
+/* A function without an skb is tied to the last packet of this CPU, if the same task still runs. */
+INLINE u64 skb_in_hand(void)
+{
+	struct cpu *cpu = this_cpu();
+
+	return cpu && cpu->in_hand && cpu->task == (bpf_get_current_task() | in_interrupt()) ? cpu->in_hand : 0;
+}
+
+/* After the hop. `first` and `second` are the function's first two arguments. */
+GLOBAL int play_role(struct log *log, u64 skb, u64 cookie, u64 first, u64 second)
+{
+	u32 role = COOKIE_ROLE(cookie);
+
+	if (!log)
+		return 0;
+	if (IS(GATE_ROLES) || IS(ROLE_BIT(HEADERS))) {
+		log->reassembling = false;
+		note_headers(log, skb, role == ROLE_HEADERS ? AT_NETWORK : role);
+	} else if (IS(ROLE_BIT(SOCKET))) {
+		note_socket(log, first);
+	} else if (IS(ROLE_BIT(READ))) {
+		note_reader(log);
+	} else if (IS(MERGE_ROLES)) {
+		record_merge(log, first, role == ROLE_GRO);
+	} else if (IS(ROLE_BIT(REASSEMBLE))) {
+		log->reassembling = true;
+	} else if (IS(ROLE_BIT(ANSWER))) {
+		expect_answer(log);
+	} else if (IS(ROLE_BIT(NFT_CHAIN))) {
+		enter_chain(log, first, second);
+	} else if (IS(ROLE_BIT(NFT_EXPRESSION))) {
+		log->expression = first;
+		log->registers = second;
+	} else if (IS(ROLE_BIT(XDP))) {
+		struct cpu *cpu = this_cpu();
+
+		if (cpu)
+			cpu->in_hand = skb;
+	}
+	return 0;
+}
+
+/* Returns a token if the function's return is wanted. */
+INLINE u64 enter(void *ctx, const enum backend backend, u64 cookie)
+{
+	u32 role = COOKIE_ROLE(cookie);
+	u64 skb, other = 0, token = 0;
+
+	if (IS(ROLE_BIT(RESCAN))) {
+		u64 event = EVENT_RESCAN;
+
+		tell_collector(&event, sizeof(event));
+		return 0;
+	}
+	if (IS(ROLE_BIT(IN_HAND)))
+		skb = skb_in_hand();
+	else
+		skb = backend == MODULE ? ((struct module_call *)ctx)->value : argument(ctx, backend, COOKIE_POSITION(cookie));
+	if (cookie & COOKIE_INDIRECT)
+		skb = PEEK(u64, skb);
+	if (COOKIE_OTHER(cookie))
+		other = argument(ctx, backend, COOKIE_OTHER(cookie) - 1);
+
+	u32 slot = NO_SLOT;
+	if (hint_of(skb))
+		slot = slot_of(skb);
+	else if (!other && !IS(GATE_ROLES) && !SETTING(EXHAUSTIVE))
+		return 0;
+	if (slot == NO_SLOT && skb) {
+		if (IS(GATE_ROLES))
+			slot = pass_gate(skb, role);
+		else if (SETTING(EXHAUSTIVE) && role != ROLE_PASSIVE && !IS(FREE_ROLES | ROLE_BIT(IN_HAND)))
+			slot = pass_gate(skb, ANYWHERE);
+	}
+	if (slot != NO_SLOT) {
+		struct log *log = log_at(slot);
+
+		if (!log)
+			return 0;
+		record_hop(log, skb, COOKIE_FUNCTION(cookie));
+		token = TOKEN(log);
+		if (SETTING(DETAILS))
+			send_details(ctx, log, skb);
+		if (SETTING(EXHAUSTIVE) && !log->fingerprint && !log->event.parent)
+			note_headers(log, skb, IS(GATE_ROLES) ? role : ANYWHERE);
+		if (IS(ROLE_BIT(XTABLES)))
+			note_xtables(log, argument(ctx, backend, 0), argument(ctx, backend, 2));
+		else if (role != ROLE_PLAIN)
+			play_role(log, skb, cookie, argument(ctx, backend, 0), argument(ctx, backend, 1));
+	}
+	if (IS(FREE_ROLES))
+		forget(skb, END_FREED, role == ROLE_FREE);
+	else if (IS(BIRTH_ROLES) && (hint_of(skb) || hint_of(other)))
+		record_birth(skb, other, RELATION_COPY + role - ROLE_COPY);
+	else if (other && hint_of(other))
+		hop_if_followed(other, cookie);
+	return cookie & COOKIE_RETURN ? token : 0;
+}
+
+/* The skb may be gone by now, so only the token is used. */
+GLOBAL int leave(u64 token, u64 value)
+{
+	struct log *log = log_at(token >> 16 & 0xffff);
+
+	if (HAS_ROLES(ROLE_BIT(NFT_EXPRESSION)) && log && (u32)log->event.id == token >> 32)
+		leave_expression(log);
+	if (SETTING(RETURNS)) {
+		struct return_event event = { EVENT_RETURN, 0, token - 1, token >> 32, value, bpf_ktime_get_ns() };
+
+		if (!send(&event, sizeof(event), ROOM_ORDINARY))
+			COUNT(events, 1);
+	}
+	return 0;
+}
+
+INLINE void leave_call(struct call *call, u64 value)
+{
+	u64 *stored = bpf_map_lookup_elem(&calls, call);
+
+	if (stored) {
+		u64 token = *stored;
+
+		bpf_map_delete_elem(&calls, call);
+		leave(token, value);
+	}
+}
+
+INLINE u64 return_value(void *ctx, const enum backend backend)
+{
+	u64 value = 0;
+
+	if (backend == KPROBE)
+		return ((struct x86_registers *)ctx)->ax;
+	bpf_get_func_ret(ctx, &value);
+	return value;
+}
+
+INLINE u64 cookie_of(void *ctx)
+{
+	return SETTING(COOKIE) ?: bpf_get_attach_cookie(ctx);
+}
+
+/* For trampolines and kprobes. A kprobe session probes the return only if this gives 0. */
+INLINE int probe_any(void *ctx, const enum backend backend)
+{
+	u64 *session = NULL;
+
+	if (SETTING(PHASE) == PHASE_SESSION) {
+		session = bpf_session_cookie(ctx);
+		if (bpf_session_is_return(ctx) & 1) {
+			if (session && *session)
+				leave(*session, return_value(ctx, backend));
+			return 0;
+		}
+	}
+	if (backend == KPROBE && SETTING(PHASE) == PHASE_AFTER) {
+		/* The return has popped its address. */
+		struct call call = { ((struct x86_registers *)ctx)->sp - 8, cookie_of(ctx) };
+
+		leave_call(&call, return_value(ctx, backend));
+		return 0;
+	}
+	/* Finding the cookie is a search under kprobe_multi, and costs more than these three loads. */
+	if (backend == KPROBE && SETTING(PRECHECK) &&
+	    !(hint_of(argument(ctx, backend, 0)) | hint_of(argument(ctx, backend, 1)) | hint_of(argument(ctx, backend, 2))))
+		return SETTING(PHASE) == PHASE_SESSION;
+
+	u64 cookie = cookie_of(ctx), token = enter(ctx, backend, cookie);
+	if (SETTING(PHASE) == PHASE_SESSION && session) {
+		*session = token;
+		return backend == KPROBE && !token;
+	}
+	if (backend == KPROBE && SETTING(PHASE) == PHASE_BEFORE && token) {
+		struct call call = { ((struct x86_registers *)ctx)->sp, cookie };
+
+		bpf_map_update_elem(&calls, &call, &token, 0);
+	}
+	return 0;
+}

@@ -1,0 +1,71 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* The kfree_skb tracepoint: the end of a followed packet, and the last gate for any other. */
+#pragma once
+
+/* With what the kernel's reason leaves open: the route's error, the MTU, and whether forwarding is on. */
+GLOBAL int note_drop(struct log *log, u64 skb, u64 location, u32 reason)
+{
+	if (!log)
+		return 0;
+	struct drop_note *note = ADD_NOTE(log, drop_note, NOTE_DROP);
+	u64 route = route_of(skb), dev = GET(sk_buff, skb, dev);
+
+	note->reason = reason;
+	note->location = location;
+	note->route_error = GET(dst_entry, route, error);
+	note->mtu = PEEK(u32, (GET(dst_entry, route, _metrics) & ~3ULL) + 4 * (RTAX_MTU - 1));
+	if (!note->mtu)
+		note->mtu = GET(net_device, route ? GET(dst_entry, route, dev) : dev, mtu);
+	note->forwarding = GET(in_device, GET(net_device, dev, ip_ptr), cnf.data[0]) != 0;
+	if (FIELD_EXISTS(net, ipv6) && GET(ipv6_devconf, GET(net, log->net, ipv6.devconf_all), forwarding))
+		note->forwarding |= 2;
+	announce_symbol(location);
+	return 0;
+}
+
+/* It needs no slot, so a drop is reported even when the table is full. */
+GLOBAL int report_unfollowed_drop(u64 skb, u64 location, u32 reason, u64 function)
+{
+	enum mark mark = mark_of(skb);
+
+	if (mark == MARK_UNSAMPLED || !shared.admitting)
+		return 0;
+	struct scratch *scratch = claim_scratch();
+	if (!scratch)
+		return 0;
+	bool refused = mark && mark != MARK_DYING;
+	if (refused || (skb_matches(scratch, skb, ANYWHERE) && !is_unsampled())) {
+		struct log *log = &scratch->log;
+
+		open_log(log, NO_SLOT, PACKET_MATCHED | (refused ? PACKET_INCOMPLETE : 0));
+		record_hop(log, skb, function);
+		note_headers(log, skb, ANYWHERE);
+		note_drop(log, skb, location, reason);
+		send_last_part(log, END_DROPPED);
+		/* It is shown after all, though its path is lost. */
+		if (mark == MARK_RING_FULL)
+			COUNT(ring_full, -1);
+		else if (mark == MARK_TABLE_FULL)
+			COUNT(table_full, -1);
+		if (refused)
+			COUNT(events, 1);
+	}
+	release_scratch(scratch);
+	return 0;
+}
+
+INLINE void record_drop(u64 skb, u64 location, u32 reason, u64 function)
+{
+	struct log *log = log_of(skb);
+
+	if (log) {
+		if (!hops_so_far(log))
+			record_hop(log, skb, function);
+		note_headers(log, skb, ANYWHERE);
+		note_drop(log, skb, location, reason);
+		send_rule(log);
+	} else {
+		report_unfollowed_drop(skb, location, reason, function);
+	}
+	forget(skb, END_DROPPED, true);
+}

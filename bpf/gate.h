@@ -1,0 +1,252 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* Where the filter runs, and a packet starts to be followed. */
+#pragma once
+
+#define TCP_FLAG_RST 4
+#define NFCT_INFO_MASK 7
+#define IP_CT_IS_REPLY 3
+
+/* The loader replaces this body with the user's filter. */
+GLOBAL int filter(struct view *view)
+{
+	int matches;
+
+	asm volatile("%0 = 1" : "=r"(matches) : "r"(view) : "memory");
+	return matches;
+}
+
+GLOBAL int fill_place(struct scratch *scratch, u64 dev, u64 skb)
+{
+	if (!scratch)
+		return 0;
+	struct view *view = &scratch->view;
+	u64 net = namespace_of_device(dev);
+
+	/* A packet that has no device yet belongs to the one that it is routed to. */
+	if (!net && !dev) {
+		dev = GET(dst_entry, route_of(skb), dev);
+		net = namespace_of_device(dev);
+	}
+	view->ifindex = net ? GET(net_device, dev, ifindex) : 0;
+	copy_name(&view->dev, net ? ADDRESS(net_device, dev, name) : 0);
+	net = net ?: namespace_of_sender(skb);
+	view->netns = GET(net, net, ns.inum);
+
+	u32 inode = view->netns, *sets = bpf_map_lookup_elem(&netns_sets, &inode);
+	view->netns_sets = sets ? *sets : 0;
+	announce_namespace(inode, GET(net, net, net_cookie));
+	return 0;
+}
+
+/* The start of the kernel's nf_conntrack_tuple. */
+struct tuple { u32 source[4]; u16 source_port, family; u32 destination[4]; u16 destination_port; };
+
+/* Rewrites the view to the addresses that the packet's connection had before any NAT. */
+GLOBAL int untranslate(struct scratch *scratch, u64 skb)
+{
+	u64 nfct = GET(sk_buff, skb, _nfct), connection = nfct & ~NFCT_INFO_MASK;
+	struct tuple tuple;
+
+	if (!scratch || !connection || !shared.offsets.conn_tuple)
+		return false;
+	struct layers *layers = &scratch->layers;
+	struct view *view = &scratch->view;
+	bool reply = (nfct & NFCT_INFO_MASK) >= IP_CT_IS_REPLY;
+
+	copy_from(&tuple, sizeof(tuple), connection + shared.offsets.conn_tuple);
+	parse_layers(scratch, 0, ETH_P_TEB);
+	if (layers->type == ETH_P_IP && tuple.family == AF_INET) {
+		RAW(u32, view, layers->network + (reply ? 16 : 12)) = tuple.source[0];
+		RAW(u32, view, layers->network + (reply ? 12 : 16)) = tuple.destination[0];
+	} else if (layers->type == ETH_P_IPV6 && tuple.family == AF_INET6) {
+		bpf_probe_read_kernel(&BYTE(view, layers->network + (reply ? 24 : 8)), 16, tuple.source);
+		bpf_probe_read_kernel(&BYTE(view, layers->network + (reply ? 8 : 24)), 16, tuple.destination);
+	} else {
+		return false;
+	}
+	/* An ICMP error belongs to its cause's connection, and has no ports to rewrite. */
+	if (layers->has_ports) {
+		RAW(u16, view, layers->transport + (reply ? 2 : 0)) = tuple.source_port;
+		RAW(u16, view, layers->transport + (reply ? 0 : 2)) = tuple.destination_port;
+	}
+	return true;
+}
+
+/* Rewrites the view to the packet inside its tunnel. */
+GLOBAL int unwrap(struct scratch *scratch)
+{
+	if (!scratch)
+		return false;
+	struct view *view = &scratch->view;
+
+	parse_layers(scratch, 0, ETH_P_TEB);
+	u32 inner = scratch->layers.inner, type = scratch->layers.inner_type;
+	if (!inner || inner + ETH_HLEN > view->captured)
+		return false;
+	if (type == ETH_P_TEB && !SETTING(NEEDS_VLAN) && is_vlan(RAW(u16, view, inner + 12))) {
+		type = BIG16(view, inner + 16);
+		inner += ETH_HLEN + 4;
+	}
+	view->has_link = type == ETH_P_TEB;
+	if (type != ETH_P_TEB) {
+		inner -= ETH_HLEN;
+		RAW(u64, view, inner) = 0;
+		RAW(u32, view, inner + 8) = 0;
+		RAW(u16, view, inner + 12) = swap16(type);
+	}
+	view->captured -= inner;
+	view->length -= inner;
+	bpf_probe_read_kernel(view->frame, at_most(view->captured, FRAME_MAX), &BYTE(view, inner));
+	return true;
+}
+
+INLINE u32 wanted_by_filter(void)
+{
+	return SETTING(REACH) | (SETTING(NEEDS_LINK) ? WITH_LINK : 0) | (SETTING(NEEDS_VLAN) ? WITH_VLAN : 0);
+}
+
+INLINE bool view_matches(struct scratch *scratch)
+{
+	return filter(&scratch->view) || (SETTING(INNER) && unwrap(scratch) && filter(&scratch->view));
+}
+
+INLINE bool skb_matches(struct scratch *scratch, u64 skb, enum where where)
+{
+	struct view *view = &scratch->view;
+
+	if (!fill_view(scratch, skb, where, wanted_by_filter()))
+		return false;
+	/* Its addresses are chosen later, and `not ether host ...` must not match before that. */
+	if (SETTING(NEEDS_LINK) && !view->has_link && view->outbound && where != AT_TRANSMIT)
+		return false;
+	if (SETTING(NEEDS_PLACE))
+		fill_place(scratch, GET(sk_buff, skb, dev), skb);
+	if (SETTING(NEEDS_SENDER)) {
+		struct owner owner = {};
+
+		if (view->outbound)
+			find_sender(&owner, skb);
+		view->pid = owner.pid;
+		__builtin_memcpy(view->comm, owner.comm, sizeof(owner.comm));
+	}
+	if (view_matches(scratch))
+		return true;
+	return SETTING(CONNTRACK) && untranslate(scratch, skb) && filter(view);
+}
+
+GLOBAL int expect_answer(struct log *log)
+{
+	struct cpu *cpu = this_cpu();
+
+	if (!log || !cpu)
+		return 0;
+	if (!cpu->cause)
+		__sync_fetch_and_add(&shared.answers_due, 1);
+	cpu->cause = log->event.id;
+	cpu->cause_slot = log->slot;
+	return 0;
+}
+
+/* The slot of the packet that this one answers. An answer is sent while its cause is still being handled. */
+GLOBAL int find_cause(struct scratch *scratch, u64 skb, u32 where)
+{
+	struct cpu *cpu = this_cpu();
+
+	if (!scratch || !cpu || !cpu->cause)
+		return NO_SLOT;
+	u32 slot = cpu->cause_slot;
+	if (shared.ids[SLOT(slot)] != cpu->cause) {
+		slot = NO_SLOT;
+	} else {
+		if (where == ANYWHERE || !fill_view(scratch, skb, where, HEADERS_MAX) || !scratch->view.outbound)
+			return NO_SLOT;
+		parse_layers(scratch, 0, ETH_P_TEB);
+
+		u32 protocol = scratch->layers.protocol, at = scratch->layers.transport;
+		bool is_icmp = protocol == IPPROTO_ICMP || protocol == IPPROTO_ICMPV6;
+		bool is_error = is_icmp && scratch->layers.end > at + 24;
+		if (!is_error && !(protocol == IPPROTO_TCP && BYTE(&scratch->view, at + 13) & TCP_FLAG_RST))
+			return NO_SLOT;
+	}
+	cpu->cause = 0;
+	__sync_fetch_and_add(&shared.answers_due, -1);
+	return slot;
+}
+
+INLINE bool is_unsampled(void)
+{
+	if (SETTING(SAMPLE) <= 1 || COUNT(samples, 1) % SETTING(SAMPLE) == 0)
+		return false;
+	COUNT(unsampled, 1);
+	return true;
+}
+
+GLOBAL int note_program(struct log *log, u64 skb, u64 function, u32 result)
+{
+	if (!log)
+		return 0;
+	record_hop(log, skb, function);
+	ADD_NOTE(log, program_note, NOTE_PROGRAM)->result = result;
+	return 0;
+}
+
+GLOBAL int admit(u64 skb, u32 matched, u32 cause_slot)
+{
+	struct log *cause = log_at(cause_slot);
+
+	if (!shared.admitting)
+		return NO_SLOT;
+	if (!cause && is_unsampled()) {
+		set_mark(skb, MARK_UNSAMPLED);
+		return NO_SLOT;
+	}
+	if (!SETTING(DROPS_ONLY) && !ring_has(ROOM_ADMIT)) {
+		COUNT(ring_full, 1);
+		set_mark(skb, MARK_RING_FULL);
+		return NO_SLOT;
+	}
+	u32 slot = follow(skb, matched ? PACKET_MATCHED : 0);
+	struct log *log = log_at(slot);
+	if (!log)
+		return NO_SLOT;
+	if (cause) {
+		note_link(log, NOTE_ANSWERS, cause->event.id);
+		note_link(cause, NOTE_ANSWERED, log->event.id);
+	}
+	struct cpu *cpu = this_cpu();
+	if (cpu && cpu->passed_frame && cpu->passed_frame == GET(sk_buff, skb, head)) {
+		cpu->passed_frame = 0;
+		note_program(log, skb, cpu->passed_program, XDP_PASS);
+	}
+	if (!GET(sk_buff, skb, skb_iif))
+		note_sender(log, skb);
+	return slot;
+}
+
+/* Decides on an skb that is not followed. Returns its new slot, or NO_SLOT. */
+GLOBAL int pass_gate(u64 skb, u32 where)
+{
+	enum mark mark = mark_of(skb);
+
+	if (unlikely(mark)) {
+		if (mark != MARK_DYING || where == ANYWHERE)
+			return NO_SLOT;
+		take_mark(skb);
+	}
+	if (SETTING(EXHAUSTIVE) && where == ANYWHERE && !namespace_of_device(GET(sk_buff, skb, dev)))
+		return NO_SLOT;
+	if (SETTING(IN_HAND)) {
+		struct cpu *cpu = this_cpu();
+
+		if (cpu)
+			cpu->in_hand = 0;
+	}
+	struct scratch *scratch = claim_scratch();
+	if (!scratch)
+		return NO_SLOT;
+	bool matched = skb_matches(scratch, skb, where);
+	u32 cause_slot = unlikely(shared.answers_due) ? find_cause(scratch, skb, where) : NO_SLOT;
+
+	release_scratch(scratch);
+	return matched || cause_slot != NO_SLOT ? admit(skb, matched, cause_slot) : NO_SLOT;
+}

@@ -1,0 +1,225 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* Finds the headers in a frame, so that they can be recorded without the payload. */
+#pragma once
+
+#define EXTENSIONS_MAX 6
+#define PORT_DNS 53
+#define PORT_VXLAN 4789
+#define PORT_VXLAN_LINUX 8472
+#define PORT_GENEVE 6081
+
+GLOBAL int skip_ipv6_extension(struct scratch *scratch)
+{
+	if (!scratch)
+		return false;
+	struct layers *layers = &scratch->layers;
+	struct view *view = &scratch->view;
+	u32 at = layers->transport, size;
+
+	if (at + 8 > view->captured)
+		return false;
+	switch (layers->protocol) {
+	case 0: case 43: case 60:
+		size = 8 + 8 * BYTE(view, at + 1);
+		break;
+	case 44:
+		size = 8;
+		layers->fragmented = BIG16(view, at + 2) & 0xfff8 ? 2 : 1;
+		break;
+	default:
+		return false;
+	}
+	layers->protocol = BYTE(view, at);
+	layers->transport = at + size;
+	return layers->fragmented != 2;
+}
+
+GLOBAL int parse_transport(struct scratch *scratch)
+{
+	if (!scratch)
+		return 0;
+	struct layers *layers = &scratch->layers;
+	struct view *view = &scratch->view;
+	u32 at = layers->transport, size = 0, inner_type = 0, first = BYTE(view, at), port = BIG16(view, at + 2);
+
+	switch (layers->protocol) {
+	case IPPROTO_TCP:
+		size = BYTE(view, at + 12) >> 4 << 2;
+		layers->has_ports = true;
+		break;
+	case IPPROTO_SCTP:
+		size = 12;
+		layers->has_ports = true;
+		break;
+	case IPPROTO_UDP:
+		size = 8;
+		layers->has_ports = true;
+		if (port == PORT_VXLAN || port == PORT_VXLAN_LINUX) {
+			size += 8;
+			inner_type = ETH_P_TEB;
+		} else if (port == PORT_GENEVE) {
+			size += 8 + 4 * (BYTE(view, at + 8) & 63);
+			inner_type = BIG16(view, at + 10);
+		} else if (port == PORT_DNS || BIG16(view, at) == PORT_DNS) {
+			size += 12;
+		}
+		break;
+	case IPPROTO_ICMP:	/* an error quotes the headers of its cause */
+		size = first == 3 || first == 4 || first == 5 || first == 11 || first == 12 ? 8 + 28 : 8;
+		break;
+	case IPPROTO_ICMPV6:	/* and neighbour discovery names a target */
+		size = first < 128 ? 8 + 48 : first == 135 || first == 136 ? 24 : 8;
+		break;
+	case IPPROTO_GRE:
+		size = 4 + 4 * ((first >> 7 & 1) + (first >> 5 & 1) + (first >> 4 & 1));
+		inner_type = port;
+		break;
+	case IPPROTO_IPIP:
+		inner_type = ETH_P_IP;
+		break;
+	case IPPROTO_IPV6:
+		inner_type = ETH_P_IPV6;
+		break;
+	case IPPROTO_ESP:
+		size = 8;
+		break;
+	}
+	layers->end = at + size;
+	if (inner_type) {
+		layers->inner = at + size;
+		layers->inner_type = inner_type;
+	}
+	return 0;
+}
+
+/* Fills scratch->layers for what starts at frame[at] and has that Ethernet type. */
+GLOBAL int parse_layers(struct scratch *scratch, u32 at, u32 type)
+{
+	if (!scratch)
+		return 0;
+	struct layers *layers = &scratch->layers;
+	struct view *view = &scratch->view;
+
+	if (type == ETH_P_TEB) {
+		type = BIG16(view, at + 12);
+		at += ETH_HLEN;
+	}
+	for (int tags = 0; tags < 2 && is_vlan(swap16(type)); tags++) {
+		type = BIG16(view, at + 2);
+		at += 4;
+	}
+	*layers = (struct layers){ .network = at, .transport = at, .end = at, .type = type };
+	if (type == ETH_P_IP) {
+		u32 fragment = BIG16(view, at + 6);
+
+		layers->protocol = BYTE(view, at + 9);
+		layers->transport = at + 4 * (BYTE(view, at) & 15);
+		layers->fragmented = fragment & 0x1fff ? 2 : fragment >> 13 & 1;
+	} else if (type == ETH_P_IPV6) {
+		layers->protocol = BYTE(view, at + 6);
+		layers->transport = at + 40;
+#pragma nounroll
+		for (int extensions = 0; extensions < EXTENSIONS_MAX && skip_ipv6_extension(scratch); extensions++)
+			;
+	} else {
+		layers->end += type == ETH_P_ARP ? 28 : 0;
+		return 0;
+	}
+	layers->end = layers->transport;
+	if (layers->fragmented != 2 && layers->transport + 4 <= view->captured)
+		parse_transport(scratch);
+	return 0;
+}
+
+INLINE u64 mix(u64 hash, u64 value)
+{
+	hash = (hash ^ value) * 0x9e3779b97f4a7c15ULL;
+	return hash ^ hash >> 29;
+}
+
+/* Changes when the flow does, when the packet is cut up or put together, and when a VLAN tag comes or goes. */
+INLINE u64 fingerprint(struct scratch *scratch)
+{
+	struct layers *layers = &scratch->layers;
+	struct view *view = &scratch->view;
+	u8 *network = &BYTE(view, layers->network);
+	u64 hash = mix(layers->network, layers->type | layers->protocol << 16 | layers->fragmented << 24);
+
+	if (layers->type == ETH_P_IP)
+		hash = mix(hash, *(u64 *)(network + 12));
+	else if (layers->type == ETH_P_IPV6)
+		for (int word = 1; word < 5; word++)
+			hash = mix(hash, ((u64 *)network)[word]);
+	if (layers->has_ports)
+		hash = mix(hash, RAW(u32, view, layers->transport));
+	return hash & ~1ULL;
+}
+
+/* Notes the headers in the scratch's view, if they are new. The first link header counts as new. */
+GLOBAL int note_view(struct log *log, struct scratch *scratch)
+{
+	if (!log || !scratch)
+		return 0;
+	struct view *view = &scratch->view;
+
+	parse_layers(scratch, 0, ETH_P_TEB);
+	u64 hash = fingerprint(scratch);
+	if (log->fingerprint == (hash | 1) || (log->fingerprint == hash && !view->has_link))
+		return 0;
+	if (scratch->layers.inner)
+		parse_layers(scratch, scratch->layers.inner, scratch->layers.inner_type);
+
+	u64 captured = at_most(min(scratch->layers.end, view->captured), HEADERS_MAX);
+	u64 size = (offsetof(struct headers_note, frame) + captured + 7) & ~7;
+	if (log->event.headers_size > HEADERS_SIZE - sizeof(struct headers_note))
+		send_part(log);
+	u64 used = at_most(log->event.headers_size, HEADERS_SIZE - sizeof(struct headers_note));
+	struct headers_note *note = (void *)log->body + HEADERS_AT + used;
+
+	*(u64 *)((void *)note + at_most(size - 8, sizeof(*note) - 8)) = 0;	/* the padding held another packet */
+	note->note = (struct note){ NOTE_HEADERS, size / 8, hops_so_far(log) };
+	note->length = view->length;
+	note->captured = captured;
+	note->has_link = view->has_link;
+	note->outbound = view->outbound;
+	bpf_probe_read_kernel(note->frame, captured, view->frame);
+	log->event.headers_size = used + size;
+	log->fingerprint = hash | view->has_link;
+	return true;
+}
+
+GLOBAL int send_detail(struct scratch *scratch, struct log *log, u32 detail, u64 size)
+{
+	if (!scratch || !log)
+		return 0;
+	scratch->detail.kind = EVENT_DETAIL;
+	scratch->detail.detail = detail;
+	scratch->detail.hop = hops_so_far(log) - 1;
+	scratch->detail.id = log->event.id;
+	if (!send(&scratch->detail, offsetof(struct detail_event, data) + at_most(size, DETAIL_MAX), ROOM_ORDINARY)) {
+		log->event.flags |= PACKET_INCOMPLETE;
+		COUNT(events, 1);
+	}
+	return 0;
+}
+
+INLINE void send_frame(struct scratch *scratch, struct log *log)
+{
+	u64 size = at_most(min(scratch->view.captured, SETTING(SNAPLEN)), FRAME_MAX);
+
+	bpf_probe_read_kernel(scratch->detail.data, size, scratch->view.frame);
+	send_detail(scratch, log, DETAIL_FRAME, size);
+}
+
+GLOBAL int note_headers(struct log *log, u64 skb, u32 where)
+{
+	struct scratch *scratch = claim_scratch();
+
+	if (!scratch)
+		return 0;
+	u32 reach = SETTING(SNAPLEN) > HEADERS_MAX ? SETTING(SNAPLEN) : HEADERS_MAX;
+	if (fill_view(scratch, skb, where, reach | WITH_LINK | WITH_VLAN) && note_view(log, scratch) && SETTING(SNAPLEN))
+		send_frame(scratch, log);
+	release_scratch(scratch);
+	return 0;
+}

@@ -1,0 +1,175 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* The kernel fields that pktrace reads, and the differences between kernels. libbpf finds their offsets. */
+#pragma once
+
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+
+typedef struct { void *net; } possible_net_t;
+
+struct sk_buff {
+	void *sk, *dev, *head, *data;
+	unsigned long _skb_refdst, _nfct;
+	char cb[48];
+	u32 len, data_len, mark, end;
+	int skb_iif;
+	u16 protocol, network_header, mac_header, vlan_proto, vlan_tci;
+	u8 pkt_type:3;
+	u8 vlan_present:1;	/* until 0c4b2d370514 ("net: remove skb->vlan_present"), in 6.2 */
+};
+
+struct skb_shared_info { u8 nr_frags; void *frag_list; };
+struct page { unsigned long flags; };
+struct net_device { char name[16]; int ifindex; u32 mtu; u16 type; possible_net_t nd_net; void *ip_ptr; };
+struct ipv4_devconf { int data[1]; };
+struct in_device { struct ipv4_devconf cnf; };
+struct ipv6_devconf { int forwarding; };
+struct ns_common { u32 inum; };
+struct netns_ipv6 { void *devconf_all; };
+struct netns_nftables { u32 base_seq; };	/* in the module's per-namespace data before 6.17 */
+struct net {
+	struct ns_common ns;
+	struct netns_ipv6 ipv6;
+	struct netns_nftables nft;
+	void *loopback_dev, *gen;
+	u64 net_cookie;
+};
+struct dst_entry { void *dev; unsigned long _metrics; short error; };
+struct in6_addr { union { u8 u6_addr8[16]; } in6_u; };
+struct sock_common {
+	u32 skc_rcv_saddr;
+	u16 skc_num, skc_family;
+	u8 skc_state;
+	possible_net_t skc_net;
+	struct in6_addr skc_v6_rcv_saddr;
+};
+struct sock { struct sock_common __sk_common; void *sk_socket; u16 sk_type, sk_protocol; u32 sk_ack_backlog, sk_max_ack_backlog; };
+struct socket { void *file; };
+struct file { void *f_inode; };
+struct inode { unsigned long i_ino; };
+struct task_struct { u32 flags; void *group_leader; char comm[16]; };
+struct nf_hook_state { u8 hook, pf; void *net; };
+struct xdp_buff { void *data, *data_end, *data_hard_start, *rxq; };
+struct xdp_rxq_info { void *dev; };
+
+#pragma clang attribute pop
+
+#define ETH_HLEN 14
+#define ETH_P_802_3_MIN 0x0600
+#define ETH_P_IP 0x0800
+#define ETH_P_ARP 0x0806
+#define ETH_P_TEB 0x6558
+#define ETH_P_8021Q 0x8100
+#define ETH_P_IPV6 0x86dd
+#define ETH_P_8021AD 0x88a8
+#define ARPHRD_ETHER 1
+#define ARPHRD_LOOPBACK 772
+#define ARPHRD_NETLINK 824
+#define ARPHRD_VSOCKMON 826
+#define PACKET_OUTGOING 4
+#define AF_INET 2
+#define AF_INET6 10
+#define IPPROTO_ICMP 1
+#define IPPROTO_IPIP 4
+#define IPPROTO_TCP 6
+#define IPPROTO_UDP 17
+#define IPPROTO_IPV6 41
+#define IPPROTO_GRE 47
+#define IPPROTO_ESP 50
+#define IPPROTO_ICMPV6 58
+#define IPPROTO_SCTP 132
+#define TCP_TIME_WAIT 6
+#define TCP_LISTEN 10
+#define TCP_NEW_SYN_RECV 12
+#define PF_KTHREAD 0x00200000
+#define IN_INTERRUPT_MASK 0xff0100	/* of preempt_count: an NMI, a hard interrupt, or serving a soft one */
+#define HEADER_UNSET 0xffff
+#define RTAX_MTU 2
+#define XDP_PASS 2
+
+#define ADDRESS(type, object, field) ((u64)&((struct type *)(object))->field)
+#define FIELD_TYPE(type, field) typeof(((struct type *)0)->field)
+#define FIELD_INFO(type, field, what) __builtin_preserve_field_info(((struct type *)0)->field, what)
+#define FIELD_EXISTS(type, field) FIELD_INFO(type, field, 2)
+#define TYPE_SIZE(type) __builtin_preserve_type_info(*(struct type *)0, 1)
+
+/*
+ * Every read yields a plain number, and 0 where the address is bad.
+ *
+ * With bpf_rdonly_cast (6.2) an address is cast to a struct that is nothing but bytes, and a read is one
+ * guarded load. OPEN and READ share a cast between the fields of one object.
+ */
+#if DIRECT_LOADS
+#define OPEN(type, address) ((struct type *)bpf_rdonly_cast(address, SETTING(RAW_TYPE)))
+#define READ(object, field) ((u64)(object)->field)
+#define PEEK(type, address) (*(type *)bpf_rdonly_cast(address, SETTING(RAW_TYPE)))
+#else
+#define OPEN(type, address) ((struct type *)(address))
+#define READ(object, field) ((u64)PEEK(typeof((object)->field), &(object)->field))
+#define PEEK(type, address) ({ type peeked_; bpf_probe_read_kernel(&peeked_, sizeof(peeked_), (void *)(address)); peeked_; })
+#endif
+
+#define GET(type, object, field) ((u64)PEEK(FIELD_TYPE(type, field), ADDRESS(type, object, field)))
+#define GET_BITS(type, object, field) \
+	(PEEK(u64, (object) + FIELD_INFO(type, field, 0)) << FIELD_INFO(type, field, 4) >> FIELD_INFO(type, field, 5))
+
+INLINE void copy_from(void *to, u64 size, u64 address)
+{
+	bpf_probe_read_kernel(to, size, (void *)address);
+}
+
+/* Names have leftovers after their end, which must not reach a filter or a recording. */
+INLINE void copy_name(char (*to)[16], u64 address)
+{
+	__builtin_memset(__builtin_assume_aligned(to, 4), 0, 16);
+	bpf_probe_read_kernel_str(to, 16, (void *)address);
+}
+
+INLINE u64 shared_info_of(u64 skb)
+{
+	return GET(sk_buff, skb, head) + GET(sk_buff, skb, end);
+}
+
+/* skb_shared_info.frags has changed its type twice, but not its place at the struct's end or its layout. */
+struct page_fragment { u64 page; u32 length, offset; };
+struct skb_shared_info___tail { void *destructor_arg; } __attribute__((preserve_access_index));
+
+INLINE u64 fragments_of(u64 shared_info)
+{
+	return ADDRESS(skb_shared_info___tail, shared_info, destructor_arg) + sizeof(void *);
+}
+
+INLINE bool has_vlan_tag(u64 skb)
+{
+	if (FIELD_EXISTS(sk_buff, vlan_present))
+		return GET_BITS(sk_buff, skb, vlan_present);
+	return GET(sk_buff, skb, vlan_proto);
+}
+
+INLINE u64 route_of(u64 skb)
+{
+	return GET(sk_buff, skb, _skb_refdst) & ~1ULL;
+}
+
+/* skb->dev shares its place with other things, so it counts as a device only if its namespace agrees. */
+INLINE u64 namespace_of_device(u64 dev)
+{
+	if ((s64)dev >= 0)
+		return 0;
+	u64 net = GET(net_device, dev, nd_net.net);
+	if ((s64)net >= 0)
+		return 0;
+	return GET(net_device, GET(net, net, loopback_dev), nd_net.net) == net ? net : 0;
+}
+
+/* True while the current task is only a bystander. Where that cannot be known, it always is. */
+INLINE bool in_interrupt(void)
+{
+	void *variable;
+	u32 count;
+
+	if (!SETTING(HAS_PREEMPT_COUNT))
+		return true;
+	asm volatile("%0 = %1 ll" : "=r"(variable) : "i"(VARIABLE_preempt_count));
+	bpf_probe_read_kernel(&count, sizeof(count), bpf_this_cpu_ptr(variable) + SETTING(PREEMPT_COUNT_OFFSET));
+	return count & IN_INTERRUPT_MASK;
+}

@@ -1,0 +1,180 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* A packet's log: its beginning, its hops and notes, and its end. */
+#pragma once
+
+#define MAX_PATH_HOPS 0xff00
+#define NO_PLACE (~0ULL)
+
+INLINE u32 hops_so_far(struct log *log)
+{
+	return log->event.first_hop + log->event.hops;
+}
+
+/* Closes the gaps between the three parts of the body, and sends it. */
+GLOBAL int send_log(struct log *log)
+{
+	if (!log)
+		return false;
+	u64 hops = at_most(log->event.hops, MAX_HOPS) * sizeof(struct hop);
+	u64 notes = at_most(log->event.notes_size, NOTES_SIZE);
+	u64 headers = at_most(log->event.headers_size, HEADERS_SIZE);
+
+	ONCE(log->packing) = true;
+	bpf_probe_read_kernel(log->body + hops, notes, log->body + NOTES_AT);
+	bpf_probe_read_kernel(log->body + hops + notes, headers, log->body + HEADERS_AT);
+	return send(&log->event, sizeof(log->event) + hops + notes + headers,
+		    log->event.ending == END_DROPPED || log->event.ending == END_XDP ? ROOM_ALL : ROOM_ORDINARY);
+}
+
+GLOBAL int send_part(struct log *log)
+{
+	if (!log)
+		return 0;
+	if (hops_so_far(log) < MAX_PATH_HOPS && send_log(log)) {
+		log->event.first_hop += log->event.hops;
+	} else {
+		log->event.flags |= PACKET_INCOMPLETE;
+		log->context = NO_PLACE;
+		log->fingerprint = 0;
+		COUNT(events, log->event.hops);
+	}
+	log->event.hops = log->event.notes_size = log->event.headers_size = 0;
+	ONCE(log->packing) = false;
+	return 0;
+}
+
+/* Zeroed, because the reader recognises a story that it has seen before by its bytes. */
+#define ADD_NOTE(log, type, note_kind) ({ \
+	if ((log)->event.notes_size > NOTES_SIZE - sizeof(struct type)) \
+		send_part(log); \
+	u64 used_ = at_most((log)->event.notes_size, NOTES_SIZE - sizeof(struct type)); \
+	struct type *note_ = __builtin_assume_aligned((log)->body + NOTES_AT + used_, 8); \
+	__builtin_memset(note_, 0, sizeof(*note_)); \
+	note_->note = (struct note){ note_kind, sizeof(*note_) / 8, hops_so_far(log) }; \
+	(log)->event.notes_size = used_ + sizeof(*note_); \
+	note_; \
+})
+
+GLOBAL int note_link(struct log *log, u32 kind, u64 id)
+{
+	if (log)
+		ADD_NOTE(log, link_note, kind)->id = id;
+	return 0;
+}
+
+/* Before it has a device, a packet is where its route or its socket is. */
+INLINE u64 namespace_of_sender(u64 skb)
+{
+	return namespace_of_device(GET(dst_entry, route_of(skb), dev)) ?:
+	       GET(sock, GET(sk_buff, skb, sk), __sk_common.skc_net.net);
+}
+
+GLOBAL int note_place(struct log *log, u64 skb, u64 dev, u64 context)
+{
+	if (!log)
+		return 0;
+	struct place_note *note = ADD_NOTE(log, place_note, NOTE_PLACE);
+	u64 net = namespace_of_device(dev);
+
+	if (net)
+		copy_name(&note->dev, ADDRESS(net_device, dev, name));
+	else
+		net = log->net ?: namespace_of_sender(skb);
+	note->netns = GET(net, net, ns.inum);
+	note->netns_cookie = GET(net, net, net_cookie);
+	*(u64 *)&note->mark = context;
+	if (net != log->net)
+		announce_namespace(note->netns, note->netns_cookie);
+	log->net = net;
+	log->dev = dev;
+	log->context = context;
+	return 0;
+}
+
+INLINE void add_hop(struct log *log, u64 skb, u64 dev, u64 length, u64 mark, u64 function)
+{
+	u64 context = mark | bpf_get_smp_processor_id() << 32 | length >> 16 << 48;
+	u64 hop = function | (length & 0xffff) << 16;
+	u64 now = bpf_ktime_get_ns();
+
+	if (unlikely(log->event.hops >= MAX_HOPS || (now - log->event.time) >> 32)) {
+		if (log->event.hops)
+			send_part(log);
+		log->event.time = now;
+	}
+	hop |= (now - log->event.time) << 32;
+	if (unlikely(dev != log->dev || context != log->context))
+		note_place(log, skb, dev, context);
+	u64 index = opaque(log->event.hops) & (MAX_HOPS - 1);
+	((u64 *)log->body)[index] = hop;
+	log->event.hops = index + 1;
+}
+
+GLOBAL int record_hop(struct log *log, u64 skb, u64 function)
+{
+	if (!log)
+		return 0;
+	struct sk_buff *opened = OPEN(sk_buff, skb);
+
+	add_hop(log, skb, READ(opened, dev), READ(opened, len), READ(opened, mark), function);
+	if (SETTING(IN_HAND)) {
+		struct cpu *cpu = this_cpu();
+
+		if (cpu) {
+			cpu->in_hand = skb;
+			cpu->task = bpf_get_current_task() | in_interrupt();
+		}
+	}
+	return 0;
+}
+
+INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
+{
+	u64 id = COUNT(serial, 1) + 1;
+
+	log->dev = log->net = log->fingerprint = log->socket = 0;
+	log->context = NO_PLACE;
+	log->slot = slot;
+	log->packing = log->reassembling = log->has_reader = log->chain_depth = 0;
+	/* A time long past makes the first hop set it. */
+	log->event = (struct packet_event){ .kind = EVENT_PACKET, .flags = flags, .id = id, .root = id, .time = 1ULL << 63 };
+	return id;
+}
+
+/* Returns the slot. A packet that gets none is marked and counted. */
+GLOBAL int follow(u64 skb, u32 flags)
+{
+	u32 slot = take_slot(skb);
+	struct log *log = log_at(slot);
+
+	if (!log) {
+		COUNT(table_full, 1);
+		set_mark(skb, MARK_TABLE_FULL);
+		wake_collector();
+		return NO_SLOT;
+	}
+	publish_slot(skb, slot, open_log(log, slot, flags));
+	wake_collector();
+	return slot;
+}
+
+GLOBAL int send_last_part(struct log *log, u32 ending)
+{
+	if (!log)
+		return 0;
+	log->event.ending = ending;
+	/* The reader forgets earlier parts only when it sees the last. */
+	bool wanted = !SETTING(DROPS_ONLY) || ending == END_DROPPED || ending == END_XDP || log->event.first_hop;
+	if (wanted && !send_log(log))
+		COUNT(ring_full, 1);
+	return 0;
+}
+
+GLOBAL int end_log(struct log *log, u64 skb, u32 ending)
+{
+	if (log && withdraw_slot(skb, log->slot)) {
+		send_last_part(log, ending);
+		free_slot(log->slot);
+	}
+	return 0;
+}

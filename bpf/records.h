@@ -1,0 +1,119 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * What travels through the ring. Recordings hold these bytes, so a layout never changes: add a new kind.
+ * pktrace/stream/layout.py is Python's side, and a test compares the two.
+ */
+#pragma once
+
+enum event {
+	EVENT_PACKET = 1,
+	EVENT_RETURN,
+	EVENT_DETAIL,
+	EVENT_RULE,
+	/* From here on, the collector acts on them. */
+	EVENT_NEW_RULE = 16,
+	EVENT_NAMESPACE,
+	EVENT_SOCKET,
+	EVENT_SYMBOL,
+	EVENT_RESCAN,
+	EVENT_WAKE,
+};
+
+enum ending { END_NOT_YET, END_CONSUMED, END_DROPPED, END_FREED, END_REUSED, END_XDP };
+enum relation { RELATION_NONE, RELATION_COPY, RELATION_FRAGMENT, RELATION_SEGMENT };
+
+enum packet_flag {
+	PACKET_MATCHED = 1,
+	PACKET_INCOMPLETE = 2,
+	PACKET_INHERITED = 4,	/* the log begins with its parent's */
+};
+
+/* Followed by the hops, the notes and the headers. A long path comes in parts, the last with an ending. */
+struct packet_event {
+	u8 kind, ending, relation, flags;
+	u16 hops, notes_size, headers_size;
+	u16 first_hop;		/* hops in earlier parts */
+	u16 children;
+	u16 parent_hop;		/* hops of the parent when this was born */
+	u64 id, root, parent;
+	u64 time;
+};
+
+struct hop {
+	u16 function;
+	u16 length;		/* the low half; the rest is in the place */
+	u32 time;		/* since the part's */
+};
+
+enum note_kind {
+	NOTE_PLACE = 1,
+	NOTE_HEADERS,
+	NOTE_SENDER,
+	NOTE_READER,
+	NOTE_SOCKET,
+	NOTE_DROP,
+	NOTE_MERGE,
+	NOTE_ANSWERS,
+	NOTE_ANSWERED,
+	NOTE_PROGRAM,
+	NOTE_XTABLES,
+};
+
+/* A place holds from hop number `hops` on. Any other note is about the hop before that. */
+struct note { u8 kind, words; u16 hops; };
+
+struct place_note { struct note note; u32 netns; u64 netns_cookie; char dev[16]; u32 mark; u16 cpu, length_high; };
+struct process_note { struct note note; u32 pid; char comm[16]; };
+struct link_note { struct note note; u32 unused; u64 id; };
+struct program_note { struct note note; u32 result; };
+struct xtables_note { struct note note; u8 family, hook; u16 unused; char table[16]; };
+
+#define HEADERS_MAX 184
+struct headers_note { struct note note; u32 length; u16 captured; u8 has_link, outbound; u8 frame[HEADERS_MAX + 4]; };
+
+struct socket_note {
+	struct note note;
+	u32 inode;
+	u16 family, type, protocol, port;
+	u8 address[16];
+	u8 state, accept_queue_full;
+	u16 unused;
+	u32 pid;
+	char comm[16];
+};
+
+struct drop_note {
+	struct note note;
+	u32 reason;
+	u64 location;
+	u32 mtu;
+	short route_error;
+	u8 forwarding;		/* bit 0: IPv4, on the device; bit 1: IPv6 */
+	u8 unused;
+};
+
+/* A call is named by the low half of its packet's id, and its hop's number. */
+struct return_event { u8 kind, unused; u16 hop; u32 id; u64 value, time; };
+
+enum detail {
+	DETAIL_STACK,
+	DETAIL_META,
+	DETAIL_SKB,
+	DETAIL_SHARED_INFO,
+	DETAIL_CB,
+	DETAIL_CONNTRACK,
+	DETAIL_FIELDS,
+	DETAIL_FRAME,
+};
+
+#define DETAIL_MAX 4096
+struct detail_event { u8 kind, detail; u16 hop; u32 id; u8 data[DETAIL_MAX]; };
+struct meta_detail { u32 ifindex, mtu; u16 protocol, pkt_type; };
+struct conntrack_detail { u32 state, status; };
+
+/* Followed by the table's name, then each chain's, each with its NUL. */
+struct rule_event { u8 kind, family, hook, policy; u32 generation; u64 id, netns_cookie, handle; };
+
+struct namespace_event { u8 kind, unused[3]; u32 inode; u64 cookie; };
+struct socket_event { u8 kind, unused[3]; u32 inode; };
+struct symbol_event { u8 kind, unused[7]; u64 address; char name[96]; };

@@ -1,0 +1,104 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* Who sent a packet, which socket got it, and who read it. */
+#pragma once
+
+/* 0 for the kernel's own sockets, and for a connection that nobody has accepted. */
+INLINE u32 inode_of(u64 sk)
+{
+	u32 state = GET(sock, sk, __sk_common.skc_state);
+
+	if (!sk || state == TCP_TIME_WAIT || state == TCP_NEW_SYN_RECV)	/* these have only the common part */
+		return 0;
+	return GET(inode, GET(file, GET(socket, GET(sock, sk, sk_socket), file), f_inode), i_ino);
+}
+
+GLOBAL int current_process(struct owner *owner)
+{
+	u64 task = bpf_get_current_task();
+
+	if (!owner || in_interrupt() || GET(task_struct, task, flags) & PF_KTHREAD)
+		return false;
+	owner->pid = bpf_get_current_pid_tgid() >> 32;
+	copy_name(&owner->comm, ADDRESS(task_struct, GET(task_struct, task, group_leader), comm));
+	return true;
+}
+
+/* TCP sends much from interrupts. Then the sender is whoever last used the socket. */
+GLOBAL int find_sender(struct owner *owner, u64 skb)
+{
+	u32 inode = inode_of(GET(sk_buff, skb, sk));
+
+	if (!owner || !inode)
+		return false;
+	struct owner *known = bpf_map_lookup_elem(&owners, &inode);
+	if (current_process(owner)) {
+		if (!known || known->pid != owner->pid)
+			bpf_map_update_elem(&owners, &inode, owner, 0);
+		return true;
+	}
+	if (!known || !known->pid)
+		return false;
+	*owner = *known;
+	return true;
+}
+
+GLOBAL int note_process(struct log *log, u32 kind, struct owner *owner)
+{
+	if (log && owner)
+		*(struct owner *)&ADD_NOTE(log, process_note, kind)->pid = *owner;
+	return 0;
+}
+
+INLINE void note_sender(struct log *log, u64 skb)
+{
+	struct owner owner = {};
+
+	if (find_sender(&owner, skb))
+		note_process(log, NOTE_SENDER, &owner);
+}
+
+GLOBAL int note_reader(struct log *log)
+{
+	struct owner owner = {};
+
+	if (log && !log->has_reader && current_process(&owner)) {
+		log->has_reader = true;
+		note_process(log, NOTE_READER, &owner);
+	}
+	return 0;
+}
+
+GLOBAL int note_socket(struct log *log, u64 sk)
+{
+	if (!log || !sk || log->socket == sk)
+		return 0;
+	struct socket_note *note = ADD_NOTE(log, socket_note, NOTE_SOCKET);
+	struct sock *opened = OPEN(sock, sk);
+
+	log->socket = sk;
+	note->family = READ(opened, __sk_common.skc_family);
+	note->port = READ(opened, __sk_common.skc_num);
+	note->state = READ(opened, __sk_common.skc_state);
+	if (note->family == AF_INET6 && FIELD_EXISTS(sock, __sk_common.skc_v6_rcv_saddr))
+		copy_from(note->address, 16, ADDRESS(sock, sk, __sk_common.skc_v6_rcv_saddr));
+	else if (note->family == AF_INET)
+		*(u32 *)note->address = READ(opened, __sk_common.skc_rcv_saddr);
+	if (note->state == TCP_TIME_WAIT || note->state == TCP_NEW_SYN_RECV) {
+		note->type = 1;
+		note->protocol = IPPROTO_TCP;
+		return 0;
+	}
+	note->type = READ(opened, sk_type);
+	note->protocol = READ(opened, sk_protocol);
+	note->accept_queue_full = note->state == TCP_LISTEN && READ(opened, sk_ack_backlog) > READ(opened, sk_max_ack_backlog);
+
+	struct socket_event event = { .kind = EVENT_SOCKET, .inode = inode_of(sk) };
+	struct owner *known = bpf_map_lookup_elem(&owners, &event.inode), nobody = {};
+
+	note->inode = event.inode;
+	if (known)
+		*(struct owner *)&note->pid = *known;
+	else if (event.inode && send(&event, sizeof(event), ROOM_ALL))
+		bpf_map_update_elem(&owners, &event.inode, &nobody, 0);
+	return 0;
+}

@@ -1,0 +1,150 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* Everything that the programs remember. The collector maps `shared` and `logs` into its own memory. */
+#pragma once
+
+#define BUCKETS 65536
+#define MAX_SLOTS 65536
+#define MAX_HOPS 256
+#define HOPS_SIZE (MAX_HOPS * sizeof(struct hop))
+#define NOTES_SIZE 576
+#define HEADERS_SIZE 400
+#define MAX_CHAINS 16
+#define MAX_FIELDS 16
+#define FIELD_SIZE 32
+#define SCRATCH_LEVELS 4
+
+enum log_section { NOTES_AT = HOPS_SIZE, HEADERS_AT = HOPS_SIZE + NOTES_SIZE };
+
+/* One followed packet. Its story is gathered here and sent in one piece, since the reader pays per record. */
+struct log {
+	u64 dev, context, net;	/* of the last place */
+	u64 fingerprint;	/* of the last headers */
+	u64 socket;
+	u32 slot;
+	u8 packing;		/* `body` is being rearranged, and must not be read from outside */
+	u8 reassembling;
+	u8 has_reader;
+	u8 chain_depth;
+	/* The nftables evaluation in progress. */
+	u64 chains[MAX_CHAINS];
+	u64 expression, registers, dropping_expression;
+	u8 accepted, hook, unused[6];
+
+	struct packet_event event;
+	u8 body[HOPS_SIZE + NOTES_SIZE + HEADERS_SIZE];
+};
+
+/* A module's types are unknown until it is loaded, so the collector writes their offsets here. */
+struct offsets {
+	u32 chain_blobs, chain_table, chain_name, chain_policy, table_name, table_family;
+	u32 pktinfo_state, nft_net_id, nft_generation;
+	u32 conn_tuple, conn_status, xtable_name;
+};
+
+struct shown_field { u16 pointer_count, pointers[5], offset, size; };
+
+struct counters {
+	u64 ring_full, table_full;	/* packets */
+	u64 unsampled;
+	u64 events;
+	u64 serial, samples, calls;
+};
+
+struct shared {
+	u32 hints[BUCKETS];	/* first: kmod/ reads them too */
+	u64 marks[BUCKETS];
+	u64 skbs[MAX_SLOTS];
+	u64 ids[MAX_SLOTS];
+	struct counters counters;
+	struct offsets offsets;
+	u32 admitting;
+	u32 asleep;		/* the collector waits without a timeout */
+	u32 answers_due;
+	u64 page_array, page_memory;	/* the kernel's vmemmap_base and page_offset_base */
+	struct shown_field fields[MAX_FIELDS];
+} shared;
+
+/* Where a header is in `view.frame`. */
+struct layers { u32 network, transport, end, inner; u16 type, inner_type; u8 protocol, fragmented, has_ports; };
+
+/* Room for what does not fit the stack. A program may be interrupted by another, so each claims its own. */
+struct scratch {
+	u64 busy;
+	struct layers layers;
+	struct view view;
+	union {
+		struct log log;
+		struct detail_event detail;
+		struct { struct rule_event event; char names[DETAIL_MAX]; } rule;
+	};
+};
+
+struct cpu {
+	u64 cause, cause_slot;		/* the packet that the next ICMP error or reset answers */
+	u64 in_hand, last_born, task;
+	u64 passed_frame, passed_program;	/* an XDP_PASS whose skb is yet to be built */
+	u64 frame_matched;
+	struct log frame;
+};
+
+struct owner { u32 pid; char comm[16]; };
+struct seen { u64 kind, first, second, third; };
+struct call { u64 place, cookie; };
+
+MAP(logs, BPF_MAP_TYPE_ARRAY, 1, BPF_F_MMAPABLE, u32, struct log);
+MAP(scratches, BPF_MAP_TYPE_PERCPU_ARRAY, SCRATCH_LEVELS, 0, u32, struct scratch);
+MAP(cpus, BPF_MAP_TYPE_PERCPU_ARRAY, 1, 0, u32, struct cpu);
+MAP(owners, BPF_MAP_TYPE_LRU_HASH, 8192, 0, u32, struct owner);		/* by socket inode */
+MAP(announced, BPF_MAP_TYPE_LRU_HASH, 4096, 0, struct seen, u8);
+MAP(netns_sets, BPF_MAP_TYPE_HASH, 1024, 0, u32, u32);			/* by inode, for the filter */
+MAP(calls, BPF_MAP_TYPE_LRU_HASH, 2048, 0, struct call, u64);		/* between a pair of programs */
+
+struct {
+	int (*type)[BPF_MAP_TYPE_RINGBUF];
+	int (*max_entries)[4096];
+} ring SEC(".maps");
+
+#define COUNT(counter, amount) __sync_fetch_and_add(&shared.counters.counter, amount)
+
+INLINE struct cpu *this_cpu(void)
+{
+	u32 zero = 0;
+
+	return bpf_map_lookup_elem(&cpus, &zero);
+}
+
+INLINE struct log *log_at(u32 slot)
+{
+	return bpf_map_lookup_elem(&logs, &slot);
+}
+
+GLOBAL int claim_nested_scratch(void)
+{
+	for (u32 level = 1; level < SCRATCH_LEVELS; level++) {
+		u32 key = level;
+		struct scratch *scratch = bpf_map_lookup_elem(&scratches, &key);
+
+		if (scratch && !__sync_lock_test_and_set(&scratch->busy, 1))
+			return level;
+	}
+	COUNT(events, 1);
+	return SCRATCH_LEVELS;
+}
+
+INLINE struct scratch *claim_scratch(void)
+{
+	u32 level = 0;
+	struct scratch *scratch = bpf_map_lookup_elem(&scratches, &level);
+
+	if (scratch && unlikely(__sync_lock_test_and_set(&scratch->busy, 1))) {
+		level = claim_nested_scratch();
+		scratch = bpf_map_lookup_elem(&scratches, &level);
+	}
+	return scratch;
+}
+
+INLINE void release_scratch(struct scratch *scratch)
+{
+	barrier();
+	ONCE(scratch->busy) = 0;
+}

@@ -1,0 +1,122 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Which skbs are followed.
+ *
+ * Nearly every probe hit is for a packet of no interest, so the first question costs one load: the skb's
+ * address picks a hint, and 0 means no. A hint holds the number of followed skbs in its bucket and the sum
+ * of their slots, which for one skb is its slot. Only a shared bucket needs a search.
+ *
+ * A packet that matched and was not taken (sampling, overload) gets a mark instead of a slot, so that a
+ * later gate neither counts it again nor shows half of its path as the whole.
+ */
+#pragma once
+
+#define HINT_MARKED 1
+#define HINT_ONE 2
+#define HINT_COUNT 0x1fe
+#define HINT_SLOT_SHIFT 9
+#define PROBES 32
+#define NO_SLOT MAX_SLOTS
+
+enum mark { MARK_NONE, MARK_RING_FULL, MARK_TABLE_FULL, MARK_RELATIVE, MARK_UNSAMPLED, MARK_DYING, MARK_MASK = 7 };
+
+#define BUCKET(skb) ((skb) >> 7 & (BUCKETS - 1))
+#define SLOT(slot) (opaque(slot) & (MAX_SLOTS - 1))
+
+INLINE u32 hint_of(u64 skb)
+{
+	return ONCE(shared.hints[BUCKET(skb)]);
+}
+
+/* Double hashing: the slot for each attempt. */
+INLINE u32 probe(u64 skb, u32 attempt)
+{
+	u64 hash = skb * 0x9e3779b97f4a7c15ULL;
+
+	return ((hash >> 46) + attempt * (hash >> 28 | 1)) & SETTING(SLOT_MASK);
+}
+
+GLOBAL int search_slot(u64 skb)
+{
+#pragma nounroll
+	for (u32 attempt = 0; attempt < PROBES; attempt++) {
+		u64 slot = SLOT(probe(skb, attempt));
+
+		if (shared.skbs[slot] == skb)
+			return slot;
+	}
+	return NO_SLOT;
+}
+
+INLINE u32 slot_of(u64 skb)
+{
+	u32 hint = hint_of(skb);
+
+	if (!(hint & HINT_COUNT) || !skb)
+		return NO_SLOT;
+	if ((hint & HINT_COUNT) != HINT_ONE)
+		return search_slot(skb);
+	u64 slot = SLOT(hint >> HINT_SLOT_SHIFT);
+	return shared.skbs[slot] == skb ? slot : NO_SLOT;
+}
+
+INLINE struct log *log_of(u64 skb)
+{
+	return log_at(slot_of(skb));
+}
+
+GLOBAL int take_slot(u64 skb)
+{
+#pragma nounroll
+	for (u32 attempt = 0; attempt < PROBES; attempt++) {
+		u64 slot = SLOT(probe(skb, attempt));
+
+		if (!__sync_val_compare_and_swap(&shared.skbs[slot], 0, skb))
+			return slot;
+	}
+	return NO_SLOT;
+}
+
+INLINE void publish_slot(u64 skb, u32 slot, u64 id)
+{
+	shared.ids[SLOT(slot)] = id;
+	__sync_fetch_and_add(&shared.hints[BUCKET(skb)], (slot << HINT_SLOT_SHIFT) + HINT_ONE);
+}
+
+/* False if another CPU was first. */
+INLINE bool withdraw_slot(u64 skb, u32 slot)
+{
+	if (!__sync_lock_test_and_set(&shared.ids[SLOT(slot)], 0))
+		return false;
+	__sync_fetch_and_add(&shared.hints[BUCKET(skb)], -((slot << HINT_SLOT_SHIFT) + HINT_ONE));
+	return true;
+}
+
+INLINE void free_slot(u32 slot)
+{
+	barrier();
+	ONCE(shared.skbs[SLOT(slot)]) = 0;
+}
+
+INLINE enum mark mark_of(u64 skb)
+{
+	if (!(hint_of(skb) & HINT_MARKED))
+		return MARK_NONE;
+	u64 mark = shared.marks[BUCKET(skb)] ^ skb;
+	return mark <= MARK_MASK ? mark : MARK_NONE;
+}
+
+INLINE void set_mark(u64 skb, enum mark mark)
+{
+	shared.marks[BUCKET(skb)] = skb | mark;
+	__sync_fetch_and_or(&shared.hints[BUCKET(skb)], HINT_MARKED);
+}
+
+INLINE enum mark take_mark(u64 skb)
+{
+	enum mark mark = mark_of(skb);
+
+	if (mark)
+		__sync_fetch_and_and(&shared.hints[BUCKET(skb)], ~HINT_MARKED);
+	return mark;
+}

@@ -1,0 +1,192 @@
+"""The collector: attaches, then turns what the kernel reports into the record stream."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import select
+import time
+from collections.abc import Iterator
+from typing import Any, Callable
+
+from pktrace.collect.memory import BATCH_BYTES
+from pktrace.collect.names import Names
+from pktrace.collect.request import Request
+from pktrace.collect.tracer import Tracer
+from pktrace.kernel import host
+from pktrace.stream import layout
+from pktrace.stream.records import Kind, Record
+
+GRACE_SECONDS = 0.3  # for packets in flight after a command has ended
+TICK_SECONDS = 0.1  # between visits to the ring while there is traffic
+SWEEP_SECONDS = 0.5  # a packet that is alive at two sweeps in a row is reported as waiting
+SETTLE_SECONDS = 0.02  # at the end, for packets that are being handled right now
+
+
+class Collector:
+    def __init__(self, request: Request, progress: Callable[[str], None] | None = None) -> None:
+        self._request, self._progress = request, progress or (lambda _text: None)
+        self._stack = contextlib.ExitStack()
+        self._deadline: float | None = None
+        self._sync_numbers = itertools.count(1)
+        self._sync_wanted = self._sync_done = 0
+        self._bell: int | None = None
+        self._alive_before: set[int] = set()
+        self._announced: set[int] = set()
+        self._rescan_due = False
+        self._misses = 0
+
+    def __enter__(self) -> Collector:
+        with contextlib.ExitStack() as stack:
+            self._rung, self._bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            stack.callback(self._close_bell)
+            self._tracer = Tracer(self._request, stack)
+            self._names = Names()
+            self._tracer.start(self._progress, lambda: self._deadline is not None)
+            self._counted_at = self._told_at = time.monotonic_ns()
+            self._misses_before = self._tracer.misses()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _close_bell(self) -> None:
+        bell, self._bell = self._bell, None
+        os.close(self._rung)
+        if bell is not None:
+            os.close(bell)
+
+    def _ring_bell(self) -> None:
+        if (bell := self._bell) is not None:
+            with contextlib.suppress(OSError):
+                os.write(bell, b"\0")
+
+    def stop(self, grace: float = 0.0) -> None:
+        """Ends records() after `grace` seconds. Safe from a signal handler or another thread."""
+        deadline = time.monotonic() + grace
+        self._deadline = min(deadline, self._deadline or deadline)
+        self._ring_bell()
+
+    def sync(self) -> int:
+        """Asks for all that has happened so far, followed by a TICK with this number or a later one."""
+        self._sync_wanted = number = next(self._sync_numbers)
+        self._ring_bell()
+        return number
+
+    def records(self) -> Iterator[Record]:
+        yield Record.of(Kind.START, self._description())
+        yield from self._news()
+        tracer, swept_at, serial = self._tracer, time.monotonic(), 0
+        # Edge-triggered: the ring counts as readable from its first record, long before it is worth a visit.
+        with select.epoll() as poller:
+            poller.register(tracer.ring.descriptor, select.EPOLLIN | select.EPOLLET)
+            poller.register(self._rung, select.EPOLLIN)
+            while self._deadline is None or time.monotonic() < self._deadline:
+                sync, busy = self._sync_wanted, not tracer.ring.is_empty()
+                yield from self._drain()
+                syncing = sync != self._sync_done
+                if syncing or time.monotonic() - swept_at >= SWEEP_SECONDS:
+                    yield from self._sweep(everything=syncing)
+                    swept_at = time.monotonic()
+                if self._rescan_due:
+                    self._rescan_due = host.modules_are_loading()
+                    tracer.rescan()
+                    yield from self._news()
+                yield self._tick(Kind.TICK, sync=sync if syncing else 0)
+                self._sync_done = sync
+                earlier, serial = serial, tracer.shared.counter("serial")
+                self._wait(poller, idle=not busy and serial == earlier and not self._rescan_due)
+        yield from self._finish()
+
+    def _wait(self, poller: select.epoll, idle: bool) -> None:
+        shared, ring = self._tracer.shared, self._tracer.ring
+        timeout = 0.0 if ring.waiting() > BATCH_BYTES else TICK_SECONDS
+        if idle and self._announced.issuperset(shared.live()):
+            shared.set("asleep", True)
+            # A packet may have come just before the programs could know.
+            if ring.is_empty() and self._announced.issuperset(shared.live()):
+                timeout = -1.0
+        if self._deadline is not None:
+            left = max(0.0, self._deadline - time.monotonic())
+            timeout = left if timeout < 0 else min(timeout, left)
+        poller.poll(timeout)
+        shared.set("asleep", False)
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._rung, 4096)
+
+    def _description(self) -> dict[str, Any]:
+        request, tracer, system = self._request, self._tracer, os.uname()
+        return {
+            "host": system.nodename,
+            "kernel": system.release,
+            "filter": request.filter_text,
+            "backend": tracer.backend.name,
+            "functions": tracer.function_counts(),
+            "time": self._told_at,
+            "clock_offset": time.time_ns() - time.monotonic_ns(),
+            "returns": request.returns,
+            "drops_only": request.drops_only,
+            "details": request.details,
+            "fields": tracer.fields,
+        }
+
+    def _news(self) -> Iterator[Record]:
+        tracer = self._tracer
+        if tracer.tables:
+            tables, tracer.tables = tracer.tables, {}
+            yield Record.of(Kind.NAMES, tables)
+        while tracer.notices:
+            yield Record.of(Kind.NOTICE, {"text": tracer.notices.pop(0)})
+
+    def _drain(self) -> Iterator[Record]:
+        tracer, now = self._tracer, time.monotonic_ns()
+        end = tracer.ring.end()
+        yield from self._report_misses()
+        for data, events in tracer.ring.batches(end):
+            kinds = {event[0] for event in events}
+            self._rescan_due |= layout.EVENT_RESCAN in kinds
+            if layout.EVENT_NAMESPACE in kinds:
+                tracer.refresh_namespaces()
+            if tables := self._names.resolve(events):
+                yield Record.of(Kind.NAMES, tables)
+            yield Record(Kind.EVENTS, data)
+        self._told_at = now
+
+    def _report_misses(self) -> Iterator[Record]:
+        """Before the packets that they may concern. The kernel does not say which those are."""
+        since, self._counted_at = self._counted_at, time.monotonic_ns()
+        misses = self._tracer.misses() - self._misses_before
+        if misses > self._misses:
+            self._misses = misses
+            yield self._tick(Kind.TICK, gap=[since, time.monotonic_ns()])
+
+    def _sweep(self, everything: bool) -> Iterator[Record]:
+        shared = self._tracer.shared
+        alive = shared.live()
+        waiting = set(alive) if everything else (self._alive_before & alive.keys()) - self._announced
+        self._alive_before = set(alive)
+        self._announced = (self._announced & self._alive_before) | waiting
+        ordered = sorted(waiting)
+        for first in range(0, len(ordered), 64):
+            logs = b"".join(shared.copy_log(number, alive[number]) for number in ordered[first : first + 64])
+            yield Record(Kind.WAITING, logs)
+        if waiting or everything:
+            yield from self._drain()  # their earlier parts, their names, and those that have ended meanwhile
+
+    def _tick(self, kind: Kind, **more: Any) -> Record:
+        shared = self._tracer.shared
+        counters = {name: shared.counter(name) for name in ("ring_full", "table_full", "events", "unsampled")}
+        return Record.of(kind, {"time": self._told_at, "misses": self._misses, **counters, **more})
+
+    def _finish(self) -> Iterator[Record]:
+        tracer = self._tracer
+        tracer.shared.set("admitting", False)
+        if not self._announced.issuperset(tracer.shared.live()):
+            time.sleep(SETTLE_SECONDS)
+        tracer.shared.forget_all()
+        yield from self._drain()
+        yield from self._sweep(everything=True)
+        yield from self._news()
+        yield self._tick(Kind.END, functions=tracer.function_counts(), device_drops=self._names.device_drops())

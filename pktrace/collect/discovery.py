@@ -1,0 +1,132 @@
+"""Finds the functions that take an skb, and records how each one's arguments lead to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from pktrace.collect import roles
+from pktrace.kernel import btf as kinds
+from pktrace.kernel.btf import Btf, BtfError, Type
+from pktrace.kernel.host import BTF_FOLDER
+from pktrace.kernel.symbols import VMLINUX, ReadMemory, Symbol, find_functions
+
+CARRIERS = ("nft_pktinfo",)  # structs that begin with a pointer to the skb
+MAX_POSITION = 15  # what a cookie holds
+MAX_OTHER_POSITION = 5
+TRAMPOLINE_SLOTS = 12
+
+
+class Function(NamedTuple):
+    """Positions count 8-byte argument slots from 0: a struct passed by value may take two."""
+
+    name: str
+    module: str
+    btf_id: int
+    slots: int
+    position: int | None  # of the skb
+    reach: str  # how the argument leads to the skb: "skb", "skb **", a carrier's name, or "" without one
+    other: int | None  # of a second skb
+    returns: str  # void, bool, pointer, s32, u64, ..., or "enum NAME"
+    fits_trampoline: bool
+    symbols: Sequence[Symbol] = ()  # those that can be probed
+    obstacle: str = ""  # why there are none
+
+    @property
+    def indirect(self) -> bool:
+        return self.reach not in ("skb", "")
+
+
+def module_btf(module: str, base: Btf) -> Btf | None:
+    try:
+        return base if module == VMLINUX else Btf.load(f"{BTF_FOLDER}/{module}", base)
+    except (OSError, BtfError):
+        return None
+
+
+class Signatures:
+    """Reads one BTF's functions. `inherited` is what the base's Signatures found."""
+
+    def __init__(self, btf: Btf, module: str, inherited: Signatures | None = None) -> None:
+        self._btf, self._module = btf, module
+        self._structs: dict[int, str] = dict(inherited._structs) if inherited else {}
+        self._reach: dict[int, str] = dict(inherited._reach) if inherited else {}
+        self._shapes: dict[int, tuple[int, int | None, str, int | None, str, bool]] = {}
+        for name in ("sk_buff", *CARRIERS):
+            for found in btf.own_types_named(name, kinds.STRUCT, kinds.FWD):
+                self._structs[found.id] = "skb" if name == "sk_buff" else name
+        self._structs = self._with_qualifiers(self._structs)
+        self._reach = self._with_qualifiers({**self._reach, **self._pointers(self._structs)})
+        skb_pointers = {type_id: "skb **" for type_id, reach in self._reach.items() if reach == "skb"}
+        self._reach = self._with_qualifiers({**self._reach, **self._pointers(skb_pointers)})
+
+    def _pointers(self, targets: dict[int, str]) -> dict[int, str]:
+        return {found: reach for target, reach in targets.items() for found in self._btf.referrers(kinds.PTR, target)}
+
+    def _with_qualifiers(self, types: dict[int, str]) -> dict[int, str]:
+        return {
+            **types,
+            **{found: reach for target, reach in types.items() for found in self._btf.referrers(kinds.CONST, target)},
+        }
+
+    def skb_functions(self) -> Iterator[Function]:
+        return map(self.describe, self._btf.functions_taking(set(self._reach)))
+
+    def describe(self, function: Type) -> Function:
+        prototype = function.size_or_type
+        if prototype not in self._shapes:
+            self._shapes[prototype] = self._shape(self._btf[prototype])
+        return Function(function.name, self._module, function.id, *self._shapes[prototype])
+
+    def _shape(self, prototype: Type) -> tuple[int, int | None, str, int | None, str, bool]:
+        result = self._btf.resolve(prototype.size_or_type)
+        fits = result.kind not in (kinds.STRUCT, kinds.UNION)
+        slots = int(not fits and result.size_or_type > 16)  # a hidden pointer to the result
+        found: list[tuple[int, str]] = []
+        for parameter in prototype.extra[1::2]:
+            if parameter in self._reach:
+                found.append((slots, self._reach[parameter]))
+                slots += 1
+            elif not parameter:  # variable arguments
+                fits = False
+            elif (size := self._btf.size(parameter)) > 16:  # copied to the stack
+                fits = False
+            else:
+                slots += 2 if size > 8 else 1
+        found.sort(key=lambda argument: argument[1] != "skb")
+        position, reach = found[0] if found else (None, "")
+        other = next((at for at, how in found[1:] if how == "skb" and at <= MAX_OTHER_POSITION), None)
+        return slots, position, reach, other, self._result_type(result), fits and slots <= TRAMPOLINE_SLOTS
+
+    @staticmethod
+    def _result_type(result: Type) -> str:
+        if result.kind == kinds.PTR:
+            return "pointer"
+        if result.kind in (kinds.ENUM, kinds.ENUM64) and result.name:
+            return f"enum {result.name}"
+        if result.kind == kinds.INT and result.name == "_Bool":
+            return "bool"
+        if result.kind in (kinds.INT, kinds.ENUM):
+            return f"{'s' if result.kind == kinds.ENUM or result.extra[0] >> 24 & 1 else 'u'}{8 * result.size_or_type}"
+        return "void"
+
+
+def locate(functions: Iterable[Function], read: ReadMemory) -> list[Function]:
+    """Gives each function its symbols, or the reason why it cannot be probed."""
+    # BTF lists static functions of one name separately only where their signatures differ.
+    by_name: dict[tuple[str, str], list[Function]] = {}
+    for function in functions:
+        by_name.setdefault((function.module, function.name), []).append(function)
+    symbols = find_functions({name for _, name in by_name}, read) if by_name else {}
+    located = []
+    for key, (function, *namesakes) in by_name.items():
+        found = tuple(symbol for symbol in symbols.get(key, ()) if symbol.traceable)
+        obstacle = next((why for start, why in roles.DENIED_PREFIXES.items() if function.name.startswith(start)), "")
+        if not obstacle and not found:
+            obstacle = "ftrace cannot probe it: it is inlined, marked notrace, or freed after boot"
+        elif (function.position or 0) > MAX_POSITION:
+            obstacle = f"its skb comes after argument {MAX_POSITION + 1}"
+        fits = function.fits_trampoline and not namesakes and len(symbols.get(key, ())) == 1
+        fits = fits and not obstacle and not found[0].is_clone
+        located.append(function._replace(symbols=() if obstacle else found, obstacle=obstacle, fits_trampoline=fits))
+    return located

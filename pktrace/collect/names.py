@@ -1,0 +1,106 @@
+"""Looks up what the kernel's events refer to, while it still exists, for the stream's tables of names."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from pktrace.collect import namespaces, processes
+from pktrace.kernel.host import read_text
+from pktrace.stream import layout
+
+MAX_WATCHED = 256  # namespaces whose devices' counters are read
+LOOKUP_SHARE = 10  # after a slow search of /proc, wait this many times as long before the next
+Tables = dict[str, dict[Any, Any]]
+
+
+class Names:
+    def __init__(self) -> None:
+        self._inodes: dict[int, int] = {}  # by cookie, which unlike an inode is never reused
+        self._chains: dict[tuple[int, int, int, str, str], dict[int, str]] = {}
+        self._sockets: set[int] = set()
+        self._next_search = 0.0
+        # Remembered, so that a namespace that is deleted just after its packet keeps its name.
+        self._directory = namespaces.Directory()
+        self._counters: dict[int, tuple[str, dict[str, int]]] = {}
+        self._backlog_drops = _backlog_drops()
+        for inode in list(self._directory.named)[:MAX_WATCHED]:
+            self._watch(self._directory, inode)
+        self._watch(self._directory, namespaces.own_inode())
+
+    def _watch(self, directory: namespaces.Directory, inode: int) -> None:
+        if inode not in self._counters and len(self._counters) < MAX_WATCHED:
+            self._counters[inode] = (directory.name(inode) or str(inode), _device_drops(directory, inode))
+
+    def resolve(self, events: Iterable[bytes]) -> Tables:
+        tables: Tables = {}
+        directory = None
+        for event in events:
+            if event[0] == layout.EVENT_SYMBOL:
+                _, address, name = layout.SYMBOL_EVENT.unpack(event)
+                tables.setdefault("symbols", {})[address] = layout.text(name)
+            elif event[0] == layout.EVENT_SOCKET:
+                self._sockets.add(layout.SOCKET_EVENT.unpack(event)[1])
+            elif event[0] == layout.EVENT_NAMESPACE:
+                directory = directory or namespaces.Directory()
+                self._name_namespace(event, directory, tables)
+            elif event[0] == layout.EVENT_NEW_RULE:
+                directory = directory or namespaces.Directory()
+                self._read_rule(event, directory, tables)
+        if self._sockets and (started := time.monotonic()) >= self._next_search:
+            tables["sockets"] = processes.socket_owners(self._sockets)
+            self._sockets.clear()
+            spent = time.monotonic() - started
+            self._next_search = started + LOOKUP_SHARE * spent if spent > 0.25 else 0.0
+        return tables
+
+    def _name_namespace(self, event: bytes, directory: namespaces.Directory, tables: Tables) -> None:
+        _, inode, cookie = layout.NAMESPACE_EVENT.unpack(event)
+        self._inodes[cookie] = inode
+        if len(self._inodes) > 16 * MAX_WATCHED:
+            del self._inodes[next(iter(self._inodes))]
+        earlier = self._directory.named.pop(inode, None)
+        if name := directory.name(inode) or (None if directory.path(inode) else earlier):
+            tables.setdefault("namespaces", {})[cookie] = name
+        self._watch(directory, inode)
+
+    def _read_rule(self, event: bytes, directory: namespaces.Directory, tables: Tables) -> None:
+        from pktrace.collect import rules
+
+        _, family, _, _, generation, _, cookie, handle = layout.RULE.unpack_from(event)
+        table, *chains = map(layout.text, event[layout.RULE.size : -1].split(b"\0"))
+        key, inode = (cookie, generation, family, table, chains[-1]), self._inodes.get(cookie, 0)
+        if key not in self._chains and (path := directory.path(inode)):
+            if len(self._chains) > MAX_WATCHED:
+                self._chains.clear()
+            with contextlib.suppress(OSError), namespaces.entered(path, inode):
+                self._chains[key] = rules.chain_texts(*key[1:])
+        if text := self._chains.get(key, {}).get(handle):
+            tables.setdefault("rules", {})[layout.rule_key(cookie, generation, family, table, handle)] = text
+
+    def device_drops(self) -> dict[str, int]:
+        """How much the counters of frames that may never have become packets rose during the trace."""
+        directory = namespaces.Directory()
+        rises = {"backlog dropped": _backlog_drops() - self._backlog_drops}
+        for inode, (name, before) in self._counters.items():
+            for counter, value in _device_drops(directory, inode).items():
+                rises[f"{name} {counter}"] = value - before.get(counter, 0)
+        return {counter: rise for counter, rise in rises.items() if rise > 0}
+
+
+def _backlog_drops() -> int:
+    return sum(int(line.split()[1], 16) for line in read_text("/proc/net/softnet_stat").splitlines())
+
+
+def _device_drops(directory: namespaces.Directory, inode: int) -> dict[str, int]:
+    counters = {}
+    if path := directory.path(inode):
+        with contextlib.suppress(OSError), namespaces.entered(path, inode):
+            for line in read_text("/proc/thread-self/net/dev").split("\n")[2:-1]:
+                device, _, numbers = line.rpartition(":")
+                values = numbers.split()
+                for name, column in (("rx_errors", 2), ("rx_dropped", 3), ("tx_errors", 10), ("tx_dropped", 11)):
+                    counters[f"{device.strip()} {name}"] = int(values[column])
+    return counters

@@ -1,0 +1,104 @@
+"""Network namespaces: their names, and how to get into them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator, Sequence
+
+from pktrace.collect import containers
+
+NAMED = "/run/netns"
+OWN = "/proc/thread-self/ns/net"
+_CLONE_NEWNET = 0x40000000
+
+
+def _inode(path: str) -> int:
+    try:
+        return os.stat(path).st_ino
+    except (OSError, ValueError):
+        return 0
+
+
+def own_inode() -> int:
+    return _inode(OWN)
+
+
+def named() -> dict[int, str]:
+    """The names that `ip netns` gave, by inode."""
+    try:
+        return {_inode(f"{NAMED}/{name}"): name for name in sorted(os.listdir(NAMED), reverse=True)}
+    except OSError:
+        return {}
+
+
+def first_processes() -> dict[int, int]:
+    """The lowest pid in each namespace. For the host's that is init, so no container lends it a name."""
+    pids = sorted((int(entry) for entry in os.listdir("/proc") if entry.isdigit()), reverse=True)
+    return {_inode(f"/proc/{pid}/ns/net"): pid for pid in pids}
+
+
+@contextlib.contextmanager
+def entered(path: str, inode: int) -> Iterator[None]:
+    """Moves this thread into a namespace. It is opened only for that long, so as not to keep it alive."""
+    setns = ctypes.CDLL(None, use_errno=True).setns
+    with open(OWN, "rb") as home, open(path, "rb") as there:
+        if os.fstat(there.fileno()).st_ino != inode:
+            raise FileNotFoundError(path)
+        if setns(there.fileno(), _CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        try:
+            yield
+        finally:
+            setns(home.fileno(), _CLONE_NEWNET)
+
+
+class Directory:
+    """The namespaces at one moment. Processes are looked through only when a name is not enough."""
+
+    def __init__(self) -> None:
+        self.named = named()
+        self._processes: dict[int, int] | None = None
+
+    def _pids(self) -> dict[int, int]:
+        if self._processes is None:
+            self._processes = first_processes()
+        return self._processes
+
+    def path(self, inode: int) -> str | None:
+        if inode in self.named:
+            return f"{NAMED}/{self.named[inode]}"
+        if inode == _inode(OWN):
+            return OWN
+        return f"/proc/{self._pids()[inode]}/ns/net" if inode in self._pids() else None
+
+    def name(self, inode: int) -> str | None:
+        name = self.named.get(inode)
+        # A container runtime's made-up name says less than the pod's.
+        if (name is None and inode != _inode("/proc/1/ns/net")) or (name or "").startswith(("cni-", "netns-")):
+            pid = self._pids().get(inode)
+            return (containers.identify(pid).name() if pid else None) or name
+        return name
+
+    def find(self, kind: str, text: str) -> set[int]:
+        """The inodes that a filter's `netns`, `container` or `pod` stands for."""
+        if kind == "netns":
+            if found := {inode for inode, name in self.named.items() if name == text}:
+                return found
+            if "/" in text and (inode := _inode(text)):
+                return {inode}
+            if text.isdecimal():
+                return {_inode(f"/proc/{text}/ns/net") or int(text)}
+            if text.startswith("inode:") and text[6:].isdecimal():
+                return {int(text[6:])}
+        pids = (int(entry) for entry in os.listdir("/proc") if entry.isdigit())
+        return {_inode(f"/proc/{pid}/ns/net") for pid in containers.select(pids, kind, text)} - {0}
+
+    def sets(self, wanted: Sequence[tuple[str, str]]) -> dict[int, int]:
+        """For each inode, a bit for each of the wanted names that it has."""
+        bits: dict[int, int] = {}
+        for index, (kind, text) in enumerate(wanted):
+            for inode in self.find(kind, text):
+                bits[inode] = bits.get(inode, 0) | 1 << index
+        return bits

@@ -1,0 +1,296 @@
+"""Puts a request into the kernel: the filter, the settings, and probes on everything that it needs."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from typing import Any, Callable
+
+from pktrace.collect import backends, facts, processes, roles
+from pktrace.collect.catalogue import Catalogue
+from pktrace.collect.discovery import Function, module_btf
+from pktrace.collect.links import Links
+from pktrace.collect.memory import Ring, Shared
+from pktrace.collect.names import Tables
+from pktrace.collect.namespaces import Directory
+from pktrace.collect.probes import Numbering
+from pktrace.collect.programs import Programs
+from pktrace.collect.request import MAX_SHOWN_FIELDS, MAX_SNAPLEN, Request
+from pktrace.collect.templates import Templates, explain_rejection
+from pktrace.errors import CannotTrace, UsageError
+from pktrace.filter.compile import compile_filter
+from pktrace.kernel import bpf, host, libbpf
+from pktrace.kernel.btf import STRUCT
+from pktrace.kernel.symbols import VMLINUX
+from pktrace.stream import layout
+
+MAX_PACKETS = 65536
+MAX_RING_MIB = 1024
+TUNNEL_REACH = 160  # the outer headers, for --inner
+_DETAILS = {
+    "stack": layout.DETAIL_STACK,
+    "caller": layout.DETAIL_STACK,
+    "meta": layout.DETAIL_META,
+    "skb": layout.DETAIL_SKB,
+    "shared-info": layout.DETAIL_SHARED_INFO,
+    "cb": layout.DETAIL_CB,
+    "conntrack": layout.DETAIL_CONNTRACK,
+}
+_TRACEPOINT = bpf.Target(bpf.PROG_RAW_TRACEPOINT)
+
+
+def _check(request: Request) -> None:
+    for option, value, limit in (
+        ("--ring-size", request.ring_mib, MAX_RING_MIB),
+        ("--max-packets", request.max_packets, MAX_PACKETS),
+    ):
+        if not 1 <= value <= limit or value & value - 1:
+            raise UsageError(f"{option} is {value}, and must be a power of two up to {limit:,}.")
+    if not 1 <= request.sample < 1 << 31 or not 0 <= request.snaplen <= MAX_SNAPLEN:
+        raise UsageError(f"--sample must be from 1 to 2,147,483,647, and --snaplen at most {MAX_SNAPLEN}.")
+    if len(request.show) > MAX_SHOWN_FIELDS:
+        raise UsageError(f"--show takes at most {MAX_SHOWN_FIELDS} fields.")
+    if unknown := set(request.details) - set(_DETAILS):
+        raise UsageError(f"There is no detail {unknown.pop()!r}. Choose from {', '.join(_DETAILS)}.")
+
+
+class Tracer:
+    """`tables` and `notices` collect what the stream has yet to say."""
+
+    def __init__(self, request: Request, stack: contextlib.ExitStack) -> None:
+        """Nothing is attached yet. `stack` gets everything that must be closed."""
+        _check(request)
+        host.require_architecture()
+        host.require_privileges()
+        self._btf = host.load_btf(request.kernel_btf)
+        libbpf.require()
+        self._request = request
+        self.tables: Tables = {}
+        self.notices: list[str] = []
+        self.functions: list[Function] = []
+        self._modules: dict[str, str] = {}
+        self._netns_sets: dict[int, int] = {}
+        self._started = False
+
+        self._compile_filter()
+        self.fields = self._resolve_fields()
+        host.require_tracing_programs()
+        sizes = {"logs": request.max_packets, "ring": request.ring_mib << 20}
+        self._templates = templates = Templates(self._btf, sizes, request.kernel_btf)
+        stack.callback(templates.close)
+        self.shared = Shared(templates, request.max_packets)
+        stack.callback(self.shared.close)
+        self.ring = Ring(templates.object.map_fd("ring"), sizes["ring"])
+        stack.callback(self.ring.close)
+        self._configure()
+        self._links = Links()
+        self.backend = backends.choose(request.backend, templates, self._btf, self._links, self.notices.append)
+        stack.callback(self.backend.close)
+
+        detailed = bool(templates.settings["DETAILS"])
+        self._numbering = Numbering(templates.types.enum("role"), request.returns, self.exhaustive, detailed)
+        self._catalogue = Catalogue(self._btf, templates.read_memory, request.cache and not request.kernel_btf)
+        self._programs = Programs(templates, self._links, self._numbering, request.all_programs, self.notices.append)
+
+    def _compile_filter(self) -> None:
+        request = self._request
+        own = None if request.keep_ssh else processes.ssh_connection()
+        if own:
+            self.notices.append(
+                f"Your own ssh connection ({own[0]} port {own[1]}) is left out. --keep-ssh includes it."
+            )
+        self._filter = compile_filter(request.filter, self._btf, exclude=[own] if own else ())
+        self.exhaustive = request.exhaustive or self._filter.exhaustive
+
+    def _resolve_fields(self) -> list[dict[str, Any]]:
+        if not self._request.show:
+            return []
+        from pktrace.kernel.fields import resolve_field
+
+        fields = []
+        for path in self._request.show:
+            if not path.startswith(("skb.", "skb->")):
+                raise UsageError(f"--show takes a field of the skb, such as skb.sk.sk_state, not {path!r}.")
+            field = resolve_field(self._btf, path)
+            if max((field.offset, *field.pointers)) > 0xFFFF:
+                raise UsageError(f"{path} lies more than 64 KiB into its struct, which --show cannot reach.")
+            fields.append({"path": path, **field._asdict()})
+        return fields
+
+    def _configure(self) -> None:
+        request, compiled, templates = self._request, self._filter, self._templates
+        details = {_DETAILS[name] for name in request.details} | ({layout.DETAIL_FIELDS} if self.fields else set())
+        skb, shared_info = (self._btf.find(name, STRUCT) for name in ("sk_buff", "skb_shared_info"))
+        reach = max(compiled.reach, 18) + TUNNEL_REACH * (request.inner or request.conntrack)
+        templates.filter_code = compiled.code
+        templates.settings.update(
+            REACH=min(reach, MAX_SNAPLEN),
+            NEEDS_VLAN=compiled.needs_vlan,
+            NEEDS_LINK=compiled.needs_link,
+            NEEDS_PLACE=compiled.needs_place,
+            NEEDS_SENDER=compiled.needs_sender,
+            EXHAUSTIVE=self.exhaustive,
+            INNER=request.inner,
+            CONNTRACK=request.conntrack,
+            SLOT_MASK=request.max_packets - 1,
+            RING_EIGHTH=request.ring_mib << 17,
+            SAMPLE=request.sample,
+            DROPS_ONLY=request.drops_only,
+            SNAPLEN=request.snaplen,
+            RETURNS=request.returns,
+            DETAILS=sum(1 << detail for detail in details),
+            SHOWN_FIELDS=len(self.fields),
+            IN_HAND=bool(request.non_skb_functions),
+            SKB_TYPE=skb.id if skb else 0,
+            SHARED_INFO_TYPE=shared_info.id if shared_info else 0,
+        )
+        for index, field in enumerate(self.fields):
+            self.shared.set_field(index, field["pointers"], field["offset"], min(field["size"], layout.FIELD_SIZE))
+
+    def start(self, progress: Callable[[str], None], interrupted: Callable[[], bool]) -> None:
+        self.backend.progress, self.backend.interrupted = progress, interrupted
+        try:
+            self._share_memory_layout()
+            self._attach_tracepoints()
+            self._attach_modules()
+        except bpf.Rejected as error:
+            raise explain_rejection(error, bool(self._request.filter)) from None
+        self._started = True
+        self._check_coverage(interrupted())
+        self._programs.attach_new()
+        self.refresh_namespaces()
+        for index, (kind, text) in enumerate(self._filter.namespaces):
+            if not any(bits >> index & 1 for bits in self._netns_sets.values()):
+                self.notices.append(f"There is no {kind} {text!r} now. It will be traced if it appears.")
+        self._publish_functions()
+        self.shared.set("admitting", True)
+
+    def _share_memory_layout(self) -> None:
+        array = self._templates.read_variable("vmemmap_base", 8)
+        self.shared.set("page_memory", self._templates.read_variable("page_offset_base", 8), "Q")
+        self.shared.set("page_array", array, "Q")
+        if not array:
+            self.notices.append(
+                "The kernel hides its memory layout, so headers that a driver leaves in page fragments are "
+                "matched only once the kernel has pulled them. `sysctl kernel.kptr_restrict=1` shows it."
+            )
+
+    def _attach_tracepoints(self) -> None:
+        def attach(name: str, template: str, cookie: int = 0) -> None:
+            program = self._templates.load(template, _TRACEPOINT, COOKIE=cookie)
+            try:
+                self._links.add(bpf.link_tracepoint(program, name))
+            except OSError as error:
+                if name != "module_load":  # a kernel may be without modules
+                    raise CannotTrace(
+                        f"The kernel's tracepoint {name} cannot be used: {error.strerror}. See `pktrace doctor`."
+                    ) from None
+
+        attach("module_load", "on_change")
+        attach("consume_skb", "on_consume")
+        attach("kfree_skb", "on_drop", self._numbering.cookie("PLAIN", "kfree_skb", "void"))
+        for name, role in roles.TRACEPOINT_GATES.items():
+            attach(name, "on_receive", self._numbering.cookie(role, name, "void"))
+
+    def _attach_modules(self) -> None:
+        chosen = self._request.modules
+        wanted = None if chosen is None else {name.replace("-", "_") for name in chosen}
+        live = {VMLINUX: "", **host.live_modules()}
+        new = {
+            name: state
+            for name, state in live.items()
+            if self._modules.get(name) != state and (wanted is None or name in wanted or name == VMLINUX)
+        }
+        self._modules = live
+        for name in facts.MODULES_WITH_FACTS:
+            if name in new and (btf := module_btf(name, self._btf)):
+                facts.share_offsets(btf, self.shared, self._templates)
+                self.tables.setdefault("reasons", {}).update(facts.drop_reasons(btf))
+        if not new:
+            return
+        found = self._catalogue.functions(new)
+        taking = [function for function in found if function.position is not None]
+        probes = [self._numbering.probe(function) for function in taking if function.symbols]
+        signals = (roles.PROGRAMS_CHANGED, roles.DEVICE_CAME_UP if self._filter.namespaces else "")
+        probes += [self._numbering.probe(f, "RESCAN") for f in found if f.name in signals and f.symbols]
+        if not self._started:
+            probes += [self._numbering.probe(function, "IN_HAND") for function in self._without_skb(live)]
+            for name in sorted((wanted or set()) - set(live)):
+                self.notices.append(f"The module {name} is not loaded. It will be traced if it is.")
+        self.functions = [function for function in self.functions if function.module not in new] + taking
+        self._describe_enums(probe.function for probe in probes)
+        self.backend.attach(probes)
+        if self._started and taking:
+            modules = ", ".join(sorted({function.module for function in taking}))
+            self.notices.append(f"Now also tracing {modules}. Earlier packets have no hops there.")
+
+    def _without_skb(self, modules: dict[str, str]) -> list[Function]:
+        functions = self._catalogue.named(self._request.non_skb_functions, modules)
+        for function in functions:
+            if function.obstacle:
+                raise UsageError(f"{function.name} cannot be traced: {function.obstacle}. Choose another.")
+        return [function for function in functions if function.position is None]
+
+    def _describe_enums(self, functions: Any) -> None:
+        wanted = {(f.module, f.returns[5:]) for f in functions if self._request.returns and f.returns[:5] == "enum "}
+        for module, name in wanted:
+            if btf := module_btf(module, self._btf):
+                values = {value & 0xFFFFFFFF: label for label, value in reversed(btf.enum(name).items())}
+                self.tables.setdefault("enums", {})[name] = values
+
+    def _check_coverage(self, interrupted: bool) -> None:
+        skipped = self.backend.skipped
+        attached = {f.name for f in self.functions if f.symbols and (f.module, f.name) not in skipped}
+        if not interrupted and (name := next((name for name in roles.ESSENTIAL if name not in attached), None)):
+            why = skipped.get((VMLINUX, name), "ftrace does not list it")
+            raise CannotTrace(f"pktrace cannot do without {name}, and {why}. Try another --backend.")
+        for name, loss in roles.VALUED.items():
+            if name not in attached and not interrupted:
+                self.notices.append(f"This kernel's {name} cannot be probed, so {loss}.")
+        if skipped:
+            (_, name), why = next(iter(skipped.items()))
+            self.notices.append(
+                f"{len(skipped):,} of the functions could not be attached, such as {name}: {why}. "
+                "`pktrace functions --attach` lists them."
+            )
+        if missing := sorted(self._catalogue.without_btf - {"pktrace"}):
+            self.notices.append(
+                f"{len(missing)} modules have no BTF and are not traced, such as {missing[0]}. "
+                "They need CONFIG_DEBUG_INFO_BTF_MODULES."
+            )
+        self.notices += self.backend.remarks()
+
+    def _publish_functions(self) -> None:
+        if new := self._numbering.take_new():
+            self.tables.setdefault("functions", {}).update(new)
+
+    def rescan(self) -> None:
+        """Follows the host: new modules, new BPF programs, and namespaces that the filter names."""
+        try:
+            self._attach_modules()
+        except (OSError, CannotTrace) as error:
+            self.notices.append(f"A module that was just loaded could not be traced: {error} Start again for it.")
+        self._programs.attach_new()
+        self._publish_functions()
+        self.refresh_namespaces()
+
+    def refresh_namespaces(self) -> None:
+        if not self._filter.namespaces:
+            return
+        sets, table = Directory().sets(self._filter.namespaces), self._templates.object.map_fd("netns_sets")
+        for inode in self._netns_sets.keys() - sets.keys():
+            with contextlib.suppress(OSError, struct.error):
+                bpf.delete_from_map(table, struct.pack("I", inode))
+        for inode, bits in sets.items():
+            with contextlib.suppress(struct.error):  # a number too large to be an inode
+                bpf.update_map(table, struct.pack("I", inode), struct.pack("I", bits))
+        self._netns_sets = sets
+
+    def function_counts(self) -> dict[str, int]:
+        skipped = self.backend.skipped
+        attached = sum(bool(f.symbols) and (f.module, f.name) not in skipped for f in self.functions)
+        return {"found": len(self.functions), "attached": attached}
+
+    def misses(self) -> int:
+        """Probe hits that the kernel skipped because a program was already running on that CPU."""
+        return sum(map(bpf.program_misses, self._templates.programs)) + self.backend.misses()

@@ -1,0 +1,240 @@
+"""The bpf and perf_event_open system calls. Every result is a file descriptor, closed on exec."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import struct
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+PROG_KPROBE, PROG_SCHED_CLS, PROG_SCHED_ACT, PROG_XDP = 2, 3, 4, 6
+PROG_RAW_TRACEPOINT, PROG_TRACING, PROG_SYSCALL = 17, 26, 31
+TRACE_FENTRY, TRACE_FEXIT, PERF_EVENT = 24, 25, 41
+SLEEPABLE = 1 << 4
+
+_SYS_PERF_EVENT_OPEN, _SYS_BPF = 298, 321
+_MAP_UPDATE, _MAP_DELETE, _PROG_LOAD, _TEST_RUN, _PROG_NEXT_ID, _PROG_BY_ID = 2, 3, 5, 10, 11, 13
+_GET_INFO, _TRACEPOINT_OPEN, _BTF_BY_ID, _BTF_NEXT_ID, _LINK_CREATE = 15, 17, 19, 23, 28
+_KPROBE_MULTI_RETURN = 1
+_PERF_CLOEXEC = 8
+_LOG_SIZE = 1 << 22
+_KPROBE_PMU = "/sys/bus/event_source/devices/kprobe/type"
+
+_syscall = ctypes.CDLL(None, use_errno=True).syscall
+_syscall.restype = ctypes.c_long
+_syscall.argtypes = [ctypes.c_long] * 6
+
+
+class Code(NamedTuple):
+    """Instructions, and the BTF that names their functions."""
+
+    instructions: bytes
+    btf_fd: int = 0
+    functions: tuple[tuple[int, int], ...] = ()  # the first instruction and the BTF id of each
+
+
+class Target(NamedTuple):
+    """What a program will be attached to, as far as the kernel must know when loading it."""
+
+    program_type: int
+    attach_type: int = 0
+    btf_id: int = 0
+    owner_fd: int = 0  # the module's BTF, or the program, that `btf_id` is in
+    flags: int = 0
+
+
+class ProgramInfo(NamedTuple):
+    type: int
+    id: int
+    name: str
+    btf_id: int
+    function_id: int  # of its main function, in that BTF
+    misses: int
+
+
+class Rejected(OSError):
+    """The kernel did not take a program. `log` is the verifier's."""
+
+    log = ""
+
+
+def _address(buffer: array[int]) -> int:
+    return buffer.buffer_info()[0]
+
+
+def _buffer(data: bytes) -> array[int]:
+    return array("B", data)
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def _bpf(command: int, attributes: bytes | array[int]) -> int:
+    buffer = attributes if isinstance(attributes, array) else _buffer(attributes)
+    return _checked(_syscall(_SYS_BPF, command, _address(buffer), len(buffer), 0, 0))
+
+
+def load_program(name: str, code: Code, target: Target) -> int:
+    instructions, licence = _buffer(code.instructions), _buffer(b"GPL\0")
+    functions = array("I", [word for pair in code.functions for word in pair])
+
+    def attempt(log: array[int]) -> int:
+        attributes = struct.pack(
+            "<IIQQIIQII16sIIIIQI16xII4x",
+            *(target.program_type, len(instructions) // 8, _address(instructions), _address(licence)),
+            *(bool(log), len(log), _address(log), 0, target.flags, name.encode()[:15], 0, target.attach_type),
+            *(code.btf_fd, 8 * bool(functions), _address(functions), len(code.functions)),
+            *(target.btf_id, target.owner_fd),
+        )
+        while True:
+            try:
+                return _bpf(_PROG_LOAD, attributes)
+            except BlockingIOError:  # a signal interrupted the verifier
+                continue
+
+    try:
+        return attempt(array("B"))
+    except OSError as error:
+        rejected = Rejected(error.errno, error.strerror)
+    if rejected.errno != errno.EPERM:
+        log = _buffer(bytes(_LOG_SIZE))
+        try:
+            return attempt(log)
+        except OSError:
+            rejected.log = log.tobytes().rstrip(b"\0").decode(errors="replace")
+    raise rejected
+
+
+def run_program(program: int, context: bytes) -> bytes:
+    buffer = _buffer(context)
+    _bpf(_TEST_RUN, struct.pack("<I36xI4xQ24x", program, len(buffer), _address(buffer)))
+    return buffer.tobytes()
+
+
+def update_map(map_fd: int, key: bytes, value: bytes) -> None:
+    keys, values = _buffer(key), _buffer(value)
+    _bpf(_MAP_UPDATE, struct.pack("<I4xQQQ", map_fd, _address(keys), _address(values), 0))
+
+
+def delete_from_map(map_fd: int, key: bytes) -> None:
+    keys = _buffer(key)
+    _bpf(_MAP_DELETE, struct.pack("<I4xQ", map_fd, _address(keys)))
+
+
+def link_tracepoint(program: int, name: str) -> int:
+    text = _buffer(name.encode() + b"\0")
+    return _bpf(_TRACEPOINT_OPEN, struct.pack("<QI4x", _address(text), program))
+
+
+def link_trampoline(program: int, attach_type: int) -> int:
+    """Attaches a program to the target that it was loaded for."""
+    return _bpf(_LINK_CREATE, struct.pack("<IIII", program, 0, attach_type, 0))
+
+
+def link_tracing_multi(program: int, attach_type: int, btf_ids: Sequence[int], cookies: Sequence[int]) -> int:
+    ids, words = array("I", btf_ids), array("Q", cookies)
+    return _bpf(
+        _LINK_CREATE,
+        struct.pack("<IIIIQQI4x", program, 0, attach_type, 0, _address(ids), _address(words), len(ids)),
+    )
+
+
+def link_kprobe_multi(
+    program: int, attach_type: int, addresses: Sequence[int], cookies: Sequence[int], at_return: bool = False
+) -> int:
+    places, words = array("Q", addresses), array("Q", cookies)
+    common = struct.pack("<IIII", program, 0, attach_type, 0)
+    flags = _KPROBE_MULTI_RETURN * at_return
+    return _bpf(
+        _LINK_CREATE, common + struct.pack("<IIQQQ", flags, len(places), 0, _address(places), _address(words))
+    )
+
+
+def kprobe_event_type() -> int:
+    with open(_KPROBE_PMU) as file:
+        return int(file.read())
+
+
+def link_kprobe(program: int, event_type: int, address: int, cookie: int, at_return: bool = False) -> int:
+    attributes = _buffer(struct.pack("<IIQ40xQQ40x", event_type, 112, at_return, 0, address))
+    event = _checked(_syscall(_SYS_PERF_EVENT_OPEN, _address(attributes), -1, 0, -1, _PERF_CLOEXEC))
+    try:
+        return _bpf(_LINK_CREATE, struct.pack("<IIIIQ", program, event, PERF_EVENT, 0, cookie))
+    finally:
+        os.close(event)  # the link keeps it
+
+
+def _info(descriptor: int, layout: bytes) -> bytes:
+    buffer = _buffer(layout)
+    _bpf(_GET_INFO, struct.pack("<IIQ", descriptor, len(buffer), _address(buffer)))
+    return buffer.tobytes()
+
+
+def program_info(program: int) -> ProgramInfo:
+    function = array("I", [0, 0])
+    info = _info(program, struct.pack("<132xIQI68x", 8, _address(function), 1))
+    kind, number, name, btf_id, misses = struct.unpack("<II56x16s48xI76xQ", info)
+    return ProgramInfo(kind, number, name.rstrip(b"\0").decode(), btf_id, function[1], misses)
+
+
+def program_misses(program: int) -> int:
+    """How often it did not run because it was already running on that CPU."""
+    return int.from_bytes(_info(program, bytes(216))[208:], "little")
+
+
+def kprobe_multi_misses(link: int) -> int:
+    """How often the probe itself was skipped. Kernels before 6.7 do not say."""
+    return int.from_bytes(_info(link, bytes(40))[32:], "little")
+
+
+def _ids(command: int, after: int) -> Iterator[int]:
+    while True:
+        attributes = _buffer(struct.pack("<III", after, 0, 0))
+        try:
+            _bpf(command, attributes)
+        except FileNotFoundError:
+            return
+        after = struct.unpack_from("<I", attributes, 4)[0]
+        yield after
+
+
+def program_ids(after: int = 0) -> Iterator[int]:
+    return _ids(_PROG_NEXT_ID, after)
+
+
+def open_program(program_id: int) -> int:
+    return _bpf(_PROG_BY_ID, struct.pack("<III", program_id, 0, 0))
+
+
+def open_btf(btf_id: int) -> int:
+    return _bpf(_BTF_BY_ID, struct.pack("<III", btf_id, 0, 0))
+
+
+def btf_data(btf_fd: int) -> bytes:
+    data = _buffer(bytes(struct.unpack_from("<I", _info(btf_fd, bytes(16)), 8)[0]))
+    _info(btf_fd, struct.pack("<QI4x", _address(data), len(data)))
+    return data.tobytes()
+
+
+def module_btf_ids() -> dict[str, int]:
+    found = {}
+    for btf_id in _ids(_BTF_NEXT_ID, 0):
+        name = _buffer(bytes(64))
+        try:
+            descriptor = open_btf(btf_id)
+        except FileNotFoundError:  # gone meanwhile
+            continue
+        try:
+            info = _info(descriptor, struct.pack("<16xQII", _address(name), len(name), 0))
+        finally:
+            os.close(descriptor)
+        if info[28]:
+            found[name.tobytes().rstrip(b"\0").decode()] = btf_id
+    return found

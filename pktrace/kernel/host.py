@@ -1,0 +1,111 @@
+"""Whether this host lets a process trace, and what to do if not."""
+
+from __future__ import annotations
+
+import errno
+import os
+import struct
+
+from pktrace.errors import CannotTrace, UsageError
+from pktrace.kernel import bpf
+from pktrace.kernel.btf import Btf, BtfError
+
+BTF_FOLDER = "/sys/kernel/btf"
+LOCKDOWN = "/sys/kernel/security/lockdown"
+RETURN_ZERO = bpf.Code(struct.pack("<QQ", 0xB7, 0x95))
+
+_CAP_SYS_ADMIN = 1 << 21
+_FIRST_USER_NAMESPACE = 0xEFFFFFFD  # its inode is fixed
+_READ_KERNEL = 113
+# bpf_probe_read_kernel(stack, 8, 0), which lockdown takes away.
+_READING = bpf.Code(struct.pack("<7Q", 0xA1BF, 0xFFFFFFF8_00000107, 0x8_000002B7, 0x3B7, _READ_KERNEL << 32 | 0x85, 0xB7, 0x95))
+_CONTAINER_REMEDY = "Start the container with `--privileged`, or run pktrace on the host."
+
+
+def read_text(path: str) -> str:
+    """Empty if it cannot be read."""
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def require_architecture() -> None:
+    machine = os.uname().machine
+    if machine != "x86_64":
+        raise CannotTrace(f"pktrace traces only on x86-64, and this host is {machine}. Try pwru or retis there.")
+
+
+def _status(field: str) -> str:
+    lines = read_text("/proc/self/status").splitlines()
+    return next((line.split()[1] for line in lines if line.startswith(field + ":")), "")
+
+
+def require_privileges() -> None:
+    if not _status("CapEff"):
+        raise CannotTrace("/proc is not mounted, and pktrace reads it. Run `mount -t proc proc /proc`.")
+    if not int(_status("CapEff"), 16) & _CAP_SYS_ADMIN:
+        if os.geteuid() != 0:
+            raise CannotTrace("Tracing the kernel needs root, and this is an ordinary user. Run it with sudo.")
+        raise CannotTrace(f"This root lacks CAP_SYS_ADMIN, as in an ordinary container. {_CONTAINER_REMEDY}")
+    if os.path.exists("/proc/self/ns/user") and os.stat("/proc/self/ns/user").st_ino != _FIRST_USER_NAMESPACE:
+        raise CannotTrace(
+            "This is root only of a user namespace, as in a rootless container, and tracing needs the "
+            "host's own root. Run pktrace on the host, or in a privileged container that root started."
+        )
+
+
+def load_btf(path: str | None = None) -> Btf:
+    try:
+        return Btf.load(path or f"{BTF_FOLDER}/vmlinux")
+    except (OSError, BtfError) as error:
+        why = error.strerror if isinstance(error, OSError) else str(error)
+        if path:
+            raise UsageError(f"Cannot use {path} as the kernel's BTF: {why}. Give a raw BTF file.") from None
+        raise CannotTrace(
+            f"The kernel's BTF, {BTF_FOLDER}/vmlinux, cannot be read: {why}. pktrace finds functions through "
+            "it. Boot a kernel built with CONFIG_DEBUG_INFO_BTF=y, mount /sys, or give --kernel-btf FILE."
+        ) from None
+
+
+def require_tracing_programs() -> None:
+    """Loads, and drops, the smallest program that needs what pktrace's programs need."""
+    try:
+        os.close(bpf.load_program("pktrace_check", _READING, bpf.Target(bpf.PROG_RAW_TRACEPOINT)))
+    except bpf.Rejected as error:
+        raise CannotTrace(_explain(error)) from None
+
+
+def _explain(error: bpf.Rejected) -> str:
+    if "[confidentiality]" in read_text(LOCKDOWN) or "bpf_probe_read_kernel" in error.log:
+        return (
+            "The kernel is in lockdown (confidentiality), which forbids reading its memory. "
+            "Boot with lockdown=integrity, which allows tracing."
+        )
+    if error.errno == errno.EPERM and _status("Seccomp") == "2":
+        return f"The kernel refuses BPF tracing programs, likely by this process's seccomp filter. {_CONTAINER_REMEDY}"
+    if error.errno in (errno.EPERM, errno.EACCES):
+        why = "a security policy or the sandbox forbids them"
+    else:
+        why = "it was built without them (CONFIG_BPF_EVENTS), or a sandbox forbids them"
+    return (
+        f"The kernel refuses BPF tracing programs ({error.strerror}): {why}. "
+        "Trace on another host with --ssh, or in a virtual machine."
+    )
+
+
+def live_modules() -> dict[str, str]:
+    """Each module that has finished loading, with a text that changes when it is loaded anew."""
+    found = {}
+    for name, size, _, _, state, address, *_ in map(str.split, read_text("/proc/modules").splitlines()):
+        if state == "Live":
+            try:
+                found[name] = f"{size} {address} {os.stat(f'/sys/module/{name}').st_ino}"
+            except OSError:
+                continue
+    return found
+
+
+def modules_are_loading() -> bool:
+    return " Loading " in read_text("/proc/modules")

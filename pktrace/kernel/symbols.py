@@ -1,0 +1,83 @@
+"""Where functions are, and whether ftrace can probe them."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Set
+from typing import Callable, NamedTuple
+
+from pktrace.errors import CannotTrace
+
+KALLSYMS = "/proc/kallsyms"
+FTRACE_LISTS = (
+    "/sys/kernel/tracing/available_filter_functions_addrs",
+    "/sys/kernel/debug/tracing/available_filter_functions_addrs",
+)
+VMLINUX = "vmlinux"
+
+# The compiler's copies of a whole function. A .part or .cold is only a piece of one.
+_CLONE = re.compile(rb"\.(?:isra|constprop|llvm)\.")
+_PIECE = re.compile(rb"\.(?:part|cold)\b")
+_ENDBR = (b"\xf3\x0f\x1e\xfa", b"\x66\x0f\x1f\x00", b"\x0f\x1f\x40\xd6")  # as compiled, and once sealed
+_FTRACE_SITE = (b"\x0f\x1f\x44\x00\x00", b"\xe8", b"\xe9", b"\xcc")  # idle, or in someone's use
+
+ReadMemory = Callable[[int], bytes]
+
+
+class Symbol(NamedTuple):
+    address: int
+    is_clone: bool  # its arguments may not be those that BTF states
+    traceable: bool = True
+
+
+Symbols = dict[tuple[str, str], list[Symbol]]  # by module and name
+
+
+def find_functions(names: Set[str], read: ReadMemory) -> Symbols:
+    """ftrace's list is the shorter and the surer, but it needs tracefs and Linux 6.5."""
+    wanted = {name.encode() for name in names}
+    found: Symbols = {}
+    for path in FTRACE_LISTS:
+        try:
+            for key, site, is_clone in _scan(path, wanted, columns=2):
+                start = site - 4 if read(site - 4).startswith(_ENDBR) else site
+                found.setdefault(key, []).append(Symbol(start, is_clone))
+        except OSError:
+            continue
+        return found
+    for key, address, is_clone in _scan(KALLSYMS, wanted, columns=3):
+        if not address:
+            raise CannotTrace(
+                "The kernel hides its functions' addresses. Mount tracefs (`mount -t tracefs none "
+                "/sys/kernel/tracing`), or run with CAP_SYSLOG and `sysctl kernel.kptr_restrict=1`."
+            )
+        code = read(address)
+        traceable = code.startswith(_FTRACE_SITE, 4 if code.startswith(_ENDBR) else 0)
+        found.setdefault(key, []).append(Symbol(address, is_clone, traceable))
+    return found
+
+
+def _scan(path: str, wanted: Set[bytes], columns: int) -> Iterator[tuple[tuple[str, str], int, bool]]:
+    """The lists have up to 300,000 lines, so Python code runs only for those that matter."""
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 17) + file.readline():
+            words = chunk.replace(b"\t[", b"[").replace(b" [", b"[").split()
+            if len(words) % columns:  # some name has a space in it
+                rows = (line.replace(b"\t[", b"[").replace(b" [", b"[").split() for line in chunk.splitlines())
+                words = [word for row in rows if len(row) == columns for word in row]
+            names = words[columns - 1 :: columns]
+            bare = [name.partition(b"[")[0] for name in names] if b"[" in chunk else names
+            rows_found = set(itertools.compress(itertools.count(), map(wanted.__contains__, bare)))
+            row = position = 0
+            for clone in _CLONE.finditer(chunk):
+                row += chunk.count(b"\n", position, clone.start())
+                position = clone.start()
+                if row < len(bare) and bare[row].partition(b".")[0] in wanted and not _PIECE.search(bare[row]):
+                    rows_found.add(row)
+            for row in sorted(rows_found):
+                if columns == 3 and words[3 * row + 1] not in b"tTwW":
+                    continue
+                name, dot, _ = bare[row].partition(b".")
+                module = names[row][len(bare[row]) + 1 : -1].decode() or VMLINUX
+                yield (module, name.decode()), int(words[columns * row], 16), bool(dot)
