@@ -28,9 +28,17 @@ module = BPF(text=sys.stdin.buffer.read(), cflags=["-w", "-fno-color-diagnostics
 sys.stdout.buffer.write(module.dump_func("condition"))
 """
 
+# bcc puts its own copy of uapi/linux/bpf.h in place of the kernel's. An old copy lacks structs whose size
+# newer headers ask for. No packet leads to one, so any size will do.
+_STAND_INS = "".join(
+    f"#define {name} stand_in_for_{name}\nstruct {name} {{ long opaque; }};\n"
+    for name in ("bpf_wq", "bpf_rb_root", "bpf_rb_node", "bpf_refcount", "bpf_task_work")
+)
+
 # bcc leaves the first parameter alone, so the loads come out plain, those inside the kernel's inline
 # functions too. splice.py turns each into a helper call.
 _SOURCE = """
+{stand_ins}
 #include <linux/skbuff.h>
 #include <linux/netdevice.h>
 #include <linux/if_vlan.h>
@@ -54,7 +62,7 @@ def compile_condition(text: str) -> bytes:
     try:
         done = subprocess.run(
             [SYSTEM_PYTHON, "-I", "-c", _WORKER],
-            input=_SOURCE.format(name=_FILE_NAME, text=text).encode(),
+            input=_SOURCE.format(stand_ins=_STAND_INS, name=_FILE_NAME, text=text).encode(),
             capture_output=True,
             timeout=TIMEOUT_SECONDS,
         )
@@ -114,4 +122,4 @@ def _failure(text: str, output: str) -> UsageError | CannotTrace:
 
 
 def _pointing(text: str, position: int, problem: str) -> UsageError:
-    return mistake(text, position, f"{problem}.", what="--where-c")
+    return mistake(text, position, problem if problem.endswith("?") else f"{problem}.", what="--where-c")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pktrace.filter import ebpf
 from pktrace.filter.ebpf import R0, R2, R3, R5, STACK, VIEW, Assembler, Label, Register
@@ -40,12 +40,11 @@ def translate(asm: Assembler, code: Code, accept: Label, reject: Label, undecide
     return _Translator(asm, accept, reject, undecided).run(code)
 
 
-@dataclass
-class _Known:
+class _Known(NamedTuple):
     """What holds on every path to an instruction."""
 
-    captured: int = 0  # at least
-    highest: dict[int, int] = field(default_factory=dict)  # by register, or by (negative) stack offset
+    captured: int  # at least
+    highest: dict[int, int]  # by register, or by (negative) stack offset
 
     def merged(self, other: _Known) -> _Known:
         highest = {place: max(value, other.highest[place]) for place, value in self.highest.items()}
@@ -77,7 +76,7 @@ class _Translator:
     def __init__(self, asm: Assembler, accept: Label, reject: Label, undecided: Label) -> None:
         self._asm = asm
         self._accept, self._reject, self._undecided = accept, reject, undecided
-        self._known = _Known()
+        self._known = _Known(0, {})
         self._reach = 0
 
     def run(self, code: Code) -> int:
@@ -169,7 +168,7 @@ class _Translator:
             # Loaded anew each time: kept in a register, its bounds would multiply the verifier's states.
             self._asm.load_view(R3, "captured")
             self._asm.jump_if(R3, ebpf.JLT, end, self._undecided)
-            self._known.captured = end
+            self._known = self._known._replace(captured=end)
         self._asm.load_big_endian(register, VIEW, FRAME + offset, size)
         self._reach = max(self._reach, end)
 

@@ -34,7 +34,8 @@ def is_scapy_style(text: str) -> bool:
 def _marks(name: str, second: str, third: str, fourth: str) -> bool:
     """Whether pcap syntax has nothing that starts like this."""
     if name in _OWN_WORDS:
-        return name == "pkt" or second in (".", "(", *_AFTER_A_SUBJECT) or (second, third) == ("not", "in")
+        is_compared = second in _AFTER_A_SUBJECT or (second, third) == ("not", "in")
+        return name == "pkt" or is_compared or (name, second) in (("skb", "."), ("pcap", "("))
     if protocol_of(name) and second in ("(", ".", "/"):
         return True
     # Attempts at it, which get better advice from its parser: Tcp(dport=80), tcp.port == 80, ifindex == 2.

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from pktrace.filter.protocols import PROTOCOLS, protocol_of
 from pktrace.filter.ranges import Ranges, normalize
 
+_ASSUMED = {"ARP": {"hwlen": 6, "plen": 4}}  # conditions.py tests that a packet has these
 _VXLAN_BOTH_EXTENSIONS = 0x84  # they exclude each other, and scapy would lay out one after the other
 
 
@@ -67,7 +68,7 @@ def _fields(cls: Any) -> dict[str, LayerField]:
         if cls.__name__ != "VXLAN" or byte & _VXLAN_BOTH_EXTENSIONS != _VXLAN_BOTH_EXTENSIONS
     ]
     places: dict[str, dict[tuple[int, int], list[int]]] = {field.name: {} for field in cls.fields_desc}
-    definitions, packet = {}, cls()
+    definitions, packet = {}, cls(**_ASSUMED.get(cls.__name__, {}))
     for byte in first_bytes:
         for field, bit_offset, bits in _layout(packet, byte if varies else None):
             places[field.name].setdefault((bit_offset, bits), []).append(byte)
@@ -92,7 +93,7 @@ def _layout(packet: Any, first_byte: int | None) -> Iterator[tuple[Any, int, int
         field = _unwrap(wrapped, packet)
         if field is None:
             continue
-        if field.islist or _is(field, "_StrField", "_PhantomAutoPadField"):
+        if not field.sz or field.islist or _is(field, "_StrField", "_PhantomAutoPadField"):
             return
         bits = round(8 * field.sz)
         if first_byte is not None and bit_offset + bits <= 8:

@@ -26,8 +26,8 @@ def emit_condition(asm: Assembler, bytecode: bytes, undecided: Label) -> None:
         Instruction(opcode, registers & 0xF, registers >> 4, offset, constant)
         for opcode, registers, offset, constant in ebpf.INSTRUCTION.iter_unpack(bytecode)
     ]
-    for instruction in code:
-        _check(instruction)
+    for instruction, following in zip(code, code[1:]):
+        _check(instruction, following)
     order = _forward_order(code)
     live = _live_registers(code, order)
     labels = {index: Label() for index in order}
@@ -53,8 +53,8 @@ def _refusal(why: str) -> UsageError:
     return UsageError(f"cannot run --where-c in the kernel: {why}")
 
 
-def _check(instruction: Instruction) -> None:
-    opcode, dst, src, offset, _, _ = instruction
+def _check(instruction: Instruction, following: Instruction) -> None:
+    opcode, dst, src, offset, constant, _ = instruction
     kind = opcode & 7
     if opcode == ebpf.JMP | ebpf.CALL:
         raise _refusal("it calls a function. Only macros and inline functions can be used.")
@@ -65,8 +65,9 @@ def _check(instruction: Instruction) -> None:
         kind == ebpf.LD and opcode not in (0, ebpf.WIDE_CONSTANT)
     ):
         raise _refusal("it needs a special kind of load. Read the fields themselves.")
-    if opcode == ebpf.WIDE_CONSTANT and src:
-        raise _refusal("it refers to a variable or a string. Use only skb and constants.")
+    # A wide load of a small number is an address that no linker has filled in.
+    if opcode == ebpf.WIDE_CONSTANT and (src or (constant >= 0 and not following.constant)):
+        raise _refusal("it refers to a global variable or a string. Use only skb and constants.")
     if (src == STACK and kind != ebpf.LDX) or (is_access and STACK in (dst, src) and offset < _OWN_STACK):
         raise _refusal("it needs too much stack, or a local variable's address. Make it simpler.")
 
@@ -85,12 +86,15 @@ def _successors(code: list[Instruction], index: int) -> list[int]:
 
 def _forward_order(code: list[Instruction]) -> list[int]:
     """The instructions, so ordered that no jump goes back. The compiler's own order may differ."""
+    undefined = _refusal("its behaviour is undefined, as with a division by zero. Correct it.")
+    if not code:
+        raise undefined
     waiting_for = {0: 0}
     pending = [0]
     while pending:
         for successor in _successors(code, pending.pop()):
             if not 0 <= successor < len(code):
-                raise _refusal("its behaviour is undefined, as with a division by zero. Correct it.")
+                raise undefined
             if successor not in waiting_for:
                 pending.append(successor)
             waiting_for[successor] = waiting_for.get(successor, 0) + 1
