@@ -140,10 +140,12 @@ def wire(net):
     sender, receiver = net.add("sender"), net.add("receiver")
     sender.run(
         f"ip link add wire type veth peer name wire netns {receiver.name} && ip link set wire up && "
-        "ip link add link wire name seven up type vlan id 7 && ip link add link wire name eight up type vlan id 8"
+        "ip link add link wire name seven up type vlan id 7 && "
+        "ip link add link wire name eight up type vlan id 8"
     )
     receiver.run(
-        "ip address add 10.77.0.1/24 dev wire && ip address add fd77::1/64 dev wire nodad && ip link set wire up"
+        "ip address add 10.77.0.1/24 dev wire && ip address add fd77::1/64 dev wire nodad && "
+        "ip link set wire up"
     )
     wait_until(lambda: sender.run("ip -o link").count("state UP") == 3)
     with virtual_device(receiver, "tun", IFF_TUN) as tun:

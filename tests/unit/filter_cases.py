@@ -236,7 +236,8 @@ def _arithmetic(rng, depth):
         protocol, size = rng.choice(["ip", "ip6", "tcp", "udp", "ether"]), rng.choice([1, 1, 2, 4])
         return rng.choice(["len", f"{protocol}[{rng.randrange(24)}:{size}]", f"ip[ip[9] & 15:{size}]"])
     right = _arithmetic(rng, depth - 1) if rng.random() < 0.5 else rng.randrange(1, 32)
-    return f"({rng.choice(['', '', '-'])}{_arithmetic(rng, depth - 1)} {rng.choice([*'+-*/%&|^', '<<', '>>'])} {right})"
+    left = rng.choice(["", "", "-"]) + _arithmetic(rng, depth - 1)
+    return f"({left} {rng.choice([*'+-*/%&|^', '<<', '>>'])} {right})"
 
 
 def random_pcap(rng, depth=2, vlan=True):
