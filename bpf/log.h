@@ -135,7 +135,7 @@ INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
 	log->dev = log->net = log->fingerprint = log->socket = 0;
 	log->context = NO_PLACE;
 	log->slot = slot;
-	log->packing = log->reassembling = log->has_reader = log->chain_depth = 0;
+	log->packing = log->reassembling = log->has_reader = log->chain_depth = log->turned_away = 0;
 	/* A time long past makes the first hop set it. */
 	log->event = (struct packet_event){ .kind = EVENT_PACKET, .flags = flags, .id = id, .root = id, .time = 1ULL << 63 };
 	return id;
@@ -164,7 +164,8 @@ GLOBAL int send_last_part(struct log *log, u32 ending)
 		return 0;
 	log->event.ending = ending;
 	/* The reader forgets earlier parts only when it sees the last. */
-	bool wanted = !SETTING(DROPS_ONLY) || ending == END_DROPPED || ending == END_XDP || log->event.first_hop;
+	bool wanted = !SETTING(DROPS_ONLY) || ending == END_DROPPED || ending == END_XDP || log->turned_away ||
+		      log->event.first_hop;
 	if (wanted && !send_log(log))
 		COUNT(ring_full, 1);
 	return 0;

@@ -91,6 +91,7 @@ GLOBAL int note_socket(struct log *log, u64 sk)
 	note->type = READ(opened, sk_type);
 	note->protocol = READ(opened, sk_protocol);
 	note->accept_queue_full = note->state == TCP_LISTEN && READ(opened, sk_ack_backlog) > READ(opened, sk_max_ack_backlog);
+	log->turned_away = note->accept_queue_full;
 
 	struct socket_event event = { .kind = EVENT_SOCKET, .inode = inode_of(sk) };
 	struct owner *known = bpf_map_lookup_elem(&owners, &event.inode), nobody = {};

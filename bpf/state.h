@@ -28,7 +28,8 @@ struct log {
 	/* The nftables evaluation in progress. */
 	u64 chains[MAX_CHAINS];
 	u64 expression, registers, dropping_expression;
-	u8 accepted, hook, unused[6];
+	u8 accepted, hook;
+	u8 turned_away;		/* by a full listener, which the kernel does not report as a drop */
 
 	struct packet_event event;
 	u8 body[HOPS_SIZE + NOTES_SIZE + HEADERS_SIZE];

@@ -193,6 +193,7 @@ class Header:
     time_ns: int
     returns: bool = False
     drops_only: bool = False
+    functions: frozenset[str] = frozenset()  # the names that hops can have, as of the start
 
 
 @dataclass

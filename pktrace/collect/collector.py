@@ -21,6 +21,7 @@ from pktrace.stream.records import Kind, Record
 GRACE_SECONDS = 0.3  # for packets in flight after a command has ended
 TICK_SECONDS = 0.1  # between visits to the ring while there is traffic
 SWEEP_SECONDS = 0.5  # a packet that is alive at two sweeps in a row is reported as waiting
+HEARTBEAT_SECONDS = 1.0
 SETTLE_SECONDS = 0.02  # at the end, for packets that are being handled right now
 
 
@@ -107,7 +108,7 @@ class Collector:
             shared.set("asleep", True)
             # A packet may have come just before the programs could know.
             if ring.is_empty() and self._announced.issuperset(shared.live()):
-                timeout = -1.0
+                timeout = HEARTBEAT_SECONDS if self._request.heartbeat else -1.0
         if self._deadline is not None:
             left = max(0.0, self._deadline - time.monotonic())
             timeout = left if timeout < 0 else min(timeout, left)
@@ -118,6 +119,7 @@ class Collector:
 
     def _description(self) -> dict[str, Any]:
         request, tracer, system = self._request, self._tracer, os.uname()
+        tables, tracer.tables = tracer.tables, {}
         return {
             "host": system.nodename,
             "kernel": system.release,
@@ -130,6 +132,7 @@ class Collector:
             "drops_only": request.drops_only,
             "details": request.details,
             "fields": tracer.fields,
+            "names": tables,
         }
 
     def _news(self) -> Iterator[Record]:
@@ -189,4 +192,5 @@ class Collector:
         yield from self._drain()
         yield from self._sweep(everything=True)
         yield from self._news()
-        yield self._tick(Kind.END, functions=tracer.function_counts(), device_drops=self._names.device_drops())
+        counts, device_drops = tracer.function_counts(), self._names.device_drops()
+        yield self._tick(Kind.END, functions=counts, device_drops=device_drops, alive=sorted(self._alive_before))

@@ -33,3 +33,4 @@ class Request:
     modules: list[str] | None = None  # None is every module
     kernel_btf: str | None = None
     cache: bool = True
+    heartbeat: bool = False  # a TICK about once a second, also while there is no traffic

@@ -147,6 +147,10 @@ class Tracer:
         for index, field in enumerate(self.fields):
             self.shared.set_field(index, field["pointers"], field["offset"], min(field["size"], layout.FIELD_SIZE))
 
+    def discover(self) -> list[Function]:
+        found = self._catalogue.functions({VMLINUX: "", **host.live_modules()})
+        return [function for function in found if function.position is not None]
+
     def start(self, progress: Callable[[str], None], interrupted: Callable[[], bool]) -> None:
         self.backend.progress, self.backend.interrupted = progress, interrupted
         try:

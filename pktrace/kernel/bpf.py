@@ -108,7 +108,7 @@ def load_program(name: str, code: Code, target: Target) -> int:
         try:
             return attempt(log)
         except OSError:
-            rejected.log = log.tobytes().rstrip(b"\0").decode(errors="replace")
+            rejected.log = log.tobytes().partition(b"\0")[0].decode(errors="replace")
     raise rejected
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import Callable
 
@@ -19,8 +18,7 @@ class Analysis:
     def __init__(self, hosts: int) -> None:
         from pktrace.analysis.analyzer import Analyzer
 
-        ids = itertools.count(1)
-        self._analyzers = [Analyzer(ids) for _ in range(hosts)]
+        self._analyzers = [Analyzer(number, hosts) for number in range(hosts)]
         self._joiner = None
         if hosts > 1:
             from pktrace.analysis.join import Joiner

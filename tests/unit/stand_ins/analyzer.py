@@ -1,5 +1,6 @@
 """Takes the analyzer's place, and reads what the stand-in collector says."""
 
+import itertools
 from collections import Counter
 from dataclasses import replace
 
@@ -10,8 +11,8 @@ from pktrace.stream.records import Kind
 
 
 class Analyzer:
-    def __init__(self, ids):
-        self._ids = ids
+    def __init__(self, host_number, hosts):
+        self._ids = itertools.count(host_number + 1, hosts)
         self._verdicts = Counter()
         self._end = None
 

@@ -1,0 +1,42 @@
+"""The collector's counters as losses, each with its remedy."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from pktrace.model import Lost
+
+_REMARKS = {
+    "ring-full": "{:,} matching packets were not shown, because they came faster than they could be read. "
+    "Narrow the filter, or use --drops, --sample N or a larger --ring-size.",
+    "table-full": "{:,} matching packets were not followed, because too many were in flight at once. "
+    "Raise --max-packets, or narrow the filter.",
+    "events": "{:,} events found no room, and their packets are marked incomplete. "
+    "Narrow the filter, or raise --ring-size.",
+    "recursion": "The kernel skipped {:,} probe hits, of any packets, because an interrupt came while a probe "
+    "ran. Packets of those moments are marked incomplete. `pktrace doctor` shows whether a back end that "
+    "skips fewer is at hand.",
+}
+
+
+class Counters(NamedTuple):
+    ring_full: int = 0
+    table_full: int = 0
+    events: int = 0
+    misses: int = 0
+    unsampled: int = 0
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Counters:
+        return cls(*(max(int(content[name]), 0) for name in cls._fields))
+
+    def lost(self) -> Lost:
+        causes = {name: count for name, count in zip(_REMARKS, self) if count}
+        return Lost(self.events + self.misses, self.ring_full + self.table_full, causes)
+
+    def remarks(self) -> list[str]:
+        return [_REMARKS[cause].format(count) for cause, count in self.lost().causes.items()]
+
+    def news(self, before: Counters) -> list[str]:
+        """The first loss of each kind is said at once, and the totals at the end."""
+        return [text.format(now) for text, now, earlier in zip(_REMARKS.values(), self, before) if now and not earlier]

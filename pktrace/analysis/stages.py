@@ -1,0 +1,48 @@
+"""How far a packet had got, judged by the last function on its path that marks a stage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+_FUNCTIONS = {
+    "network": "ip_rcv ip_rcv_core ipv6_rcv ip6_rcv_core __ip_local_out __ip6_local_out ip_output ip6_output "
+    "ip_forward ip6_forward ip_local_deliver ip6_input ip_protocol_deliver_rcu ip6_protocol_deliver_rcu "
+    "ip_finish_output2 ip6_finish_output2 __dev_queue_xmit br_handle_frame br_handle_frame_finish br_dev_xmit "
+    "xfrm_input xfrm_output netif_receive_skb napi_gro_receive_entry napi_gro_frags_entry __dev_forward_skb "
+    "__dev_forward_skb2 veth_xdp_rcv_skb vxlan_rcv geneve_udp_encap_recv wg_receive xfrm4_udp_encap_rcv",
+    "backlog": "enqueue_to_backlog netif_rx_internal __netif_rx netif_rx gro_cells_receive",
+    "gro": "dev_gro_receive",
+    "neighbour": "neigh_resolve_output __neigh_event_send",
+    "qdisc": "dev_qdisc_enqueue",
+    "transmit": "dev_hard_start_xmit __dev_direct_xmit",
+    "reassembly": "ip_defrag ipv6_frag_rcv nf_ct_frag6_gather inet_frag_queue_insert",
+    "nfqueue": "nf_queue",
+    # Waiting in a socket for its reader.
+    "queued": "__udp_enqueue_schedule_skb __sock_queue_rcv_skb tcp_queue_rcv tcp_data_queue_ofo",
+    "socket": "tcp_v4_do_rcv tcp_v6_do_rcv tcp_add_backlog tcp_check_req tcp_timewait_state_process sctp_rcv",
+    "tap": "packet_rcv tpacket_rcv packet_rcv_spkt",
+    "kernel": "icmp_rcv icmpv6_rcv arp_rcv arp_process igmp_rcv ndisc_rcv wg_packet_handshake_receive",
+}
+STAGES = {function: stage for stage, functions in _FUNCTIONS.items() for function in functions.split()}
+READS = frozenset(("skb_consume_udp", "__skb_datagram_iter", "skb_copy_datagram_iter", "skb_splice_bits"))
+_NOT_QDISCS = ("dev_", "tcp_", "udp_", "__udp_", "sk_", "sock_", "nfqnl_", "__nfqnl_")
+
+
+def last_stage(functions: Sequence[str]) -> tuple[str | None, int]:
+    """The stage, and the hop that marks it."""
+    for at in range(len(functions) - 1, -1, -1):
+        stage = STAGES.get(functions[at]) or ("qdisc" if _qdisc_kind(functions[at]) else None)
+        # A packet socket sees the packets of the whole stack on their way. Only a clone is meant for it.
+        if stage and (stage != "tap" or not any(function in STAGES for function in functions[:at])):
+            return stage, at
+    return None, 0
+
+
+def _qdisc_kind(function: str) -> str | None:
+    return function[:-8] if function.endswith("_enqueue") and not function.startswith(_NOT_QDISCS) else None
+
+
+def qdiscs(functions: Sequence[str]) -> list[str]:
+    """The kinds of qdisc that the packet entered on its last device, from the root down."""
+    start = max((at for at, function in enumerate(functions) if function == "__dev_queue_xmit"), default=0)
+    return list(dict.fromkeys(kind for kind in map(_qdisc_kind, functions[start:]) if kind))

@@ -1,0 +1,101 @@
+"""pktrace doctor: what this host can do, and how to get the rest."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import shutil
+import textwrap
+from collections.abc import Iterator
+from typing import Callable, NamedTuple
+
+from pktrace.collect import backends
+from pktrace.collect.request import Request
+from pktrace.collect.tracer import Tracer
+from pktrace.errors import CannotTrace, PktraceError
+from pktrace.filter.parse import parse
+from pktrace.kernel import host, libbpf
+from pktrace.kernel.btf import FUNC, Btf
+from pktrace.output.safe import printable
+
+
+class Finding(NamedTuple):
+    status: str  # ok; no: an extra is missing; FAILED: tracing is impossible
+    subject: str
+    text: str
+
+
+def _attempt(subject: str, check: Callable[[], object], success: str, failure: str = "FAILED") -> Finding:
+    try:
+        check()
+    except PktraceError as error:
+        return Finding(failure, subject, str(error))
+    return Finding("ok", subject, success)
+
+
+def _requirements() -> list[Finding]:
+    system = os.uname()
+    findings = [
+        _attempt("kernel", host.require_architecture, f"Linux {system.release} on {system.machine}"),
+        _attempt("privileges", host.require_privileges, "root of the host"),
+        _attempt("BTF", host.load_btf, f"{host.BTF_FOLDER}/vmlinux"),
+        _attempt("libbpf", libbpf.require, libbpf.LIBRARY),
+    ]
+    if findings[0].status == findings[1].status == "ok":
+        findings.append(_attempt("BPF", host.require_tracing_programs, "the kernel takes tracing programs"))
+    return findings
+
+
+def _trial() -> Finding:
+    try:
+        with contextlib.ExitStack() as stack:
+            tracer = Tracer(Request(backend="auto"), stack)
+            if tracer.backend.name == "kprobe":  # attaching would take minutes
+                return Finding("ok", "default", "kprobe; `pktrace kmod build` gives a far quicker back end")
+            tracer.start(lambda _text: None, lambda: False)
+            counts = tracer.function_counts()
+    except PktraceError as error:
+        return Finding("FAILED", "trial", str(error))
+    attached = f"{counts['attached']:,} of {counts['found']:,} functions attached through {tracer.backend.name}."
+    return Finding("ok", "trial", " ".join([attached, *tracer.notices]))
+
+
+def _abilities(btf: Btf) -> Iterator[Finding]:
+    for backend in backends.ALL:
+        obstacle = backend.obstacle(btf)
+        yield Finding("no" if obstacle else "ok", backend.name, obstacle or backend.description)
+    if btf.find("bpf_rdonly_cast", FUNC):
+        yield Finding("ok", "direct loads", "packets are read without helper calls")
+    else:
+        yield Finding("no", "direct loads", "they need Linux 6.2; a matching packet costs more without them")
+    yield _trial()
+
+
+def _tools() -> Iterator[Finding]:
+    yield _attempt("libpcap", lambda: parse("tcp"), "for filters in pcap syntax", failure="no")
+    if shutil.which("nft", path=os.environ.get("PATH", "") + ":/usr/sbin:/sbin"):
+        yield Finding("ok", "nft", "for the text of firewall rules")
+    else:
+        yield Finding("no", "nft", "firewall rules are shown by handle only. Install nftables.")
+    if os.path.isdir(f"/lib/modules/{os.uname().release}/build"):
+        yield Finding("ok", "headers", "for `pktrace kmod build`, and with python3-bpfcc for --where-c")
+    else:
+        remedy = f"Install linux-headers-{os.uname().release}."
+        yield Finding("no", "headers", f"only --where-c and `pktrace kmod build` need them. {remedy}")
+
+
+def main(argv: list[str]) -> int:
+    argparse.ArgumentParser("pktrace doctor", description="Says what this host can do, and how to get the rest.").parse_args(argv)
+    findings = _requirements()
+    if all(finding.status == "ok" for finding in findings):
+        findings += _abilities(host.load_btf())
+    findings += _tools()
+    for status, subject, text in findings:
+        start = f"{status:7}{subject:15}"
+        print(textwrap.fill(printable(text), 80, initial_indent=start, subsequent_indent=" " * len(start), break_on_hyphens=False))
+    if any(finding.status == "FAILED" for finding in findings):
+        print("\nThis host cannot trace. `pktrace report` and `pktrace --ssh HOST` work all the same.")
+        return CannotTrace.exit_code
+    print("\nThis host can trace.")
+    return 0

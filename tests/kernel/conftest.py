@@ -1,0 +1,53 @@
+"""Kernel tests run as root in a guest: `./check kernel`."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.kernel.network import Net
+from tests.kernel.support import SERIES
+
+NO_SKIPS = bool(os.environ.get("PKTRACE_NO_SKIPS"))
+# Loaded first, so that only the test of late modules has to wait for one to be attached.
+MODULES = """veth dummy tun bridge vxlan 8021q wireguard esp4 nf_tables nft_compat nft_reject_inet nft_nat nft_masq
+    nft_chain_nat nft_ct iptable_filter ip_vs ip_vs_rr sch_tbf sch_ingress cls_matchall cls_bpf act_gact"""
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test for other kernels is deselected, so that a skip always means that something is missing."""
+    others = [item for item in items if any(SERIES not in mark.args for mark in item.iter_markers("kernels"))]
+    if SERIES and others:
+        config.hook.pytest_deselected(items=others)
+        items[:] = [item for item in items if item not in others]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and NO_SKIPS:
+        report.outcome, report.longrepr = "failed", f"a skip is a failure in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def guest():
+    if not SERIES:
+        pytest.skip("kernel tests change the system, so they run only in a guest: ./check kernel")
+    subprocess.run(["modprobe", "-a", *MODULES.split()], check=True)
+    if SERIES == "6.1":
+        subprocess.run(["insmod", os.environ["PKTRACE_KMOD"]], check=True)
+
+
+@pytest.fixture
+def net():
+    made = Net()
+    yield made
+    made.close()
+
+
+@pytest.fixture(scope="module")
+def module_net():
+    made = Net()
+    yield made
+    made.close()
