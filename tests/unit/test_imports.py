@@ -20,7 +20,7 @@ LAYERS = [
     {"filter"},
     {"collect", "analysis"},
     {"output"},
-    {"session"},
+    {"probe", "session"},
     {"api", "cli"},
     {"__init__", "__main__", "pytest_plugin"},
 ]

@@ -1,0 +1,1 @@
+"""What is behind `pktrace.trace` and `pktrace.read`."""

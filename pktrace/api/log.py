@@ -1,0 +1,65 @@
+"""The families of a trace, kept in memory."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NamedTuple
+
+from pktrace.errors import PktraceError
+from pktrace.model import Event, Family, Header, Summary, Tick
+
+DEFAULT_LIMIT = 100_000
+
+
+class Snapshot(NamedTuple):
+    families: list[Family]  # oldest first; those that are still alive as they were last seen
+    headers: list[Header]
+    doubt: str | None = None  # why packets or hops may be missing
+    error: PktraceError | None = None  # why the trace broke off
+
+
+class Log:
+    """Keeps the latest `limit` families. One that begins in the middle of a trace begins `after` a tick."""
+
+    def __init__(self, limit: int | None, after: Tick | None = None) -> None:
+        self._ended: deque[Family] = deque(maxlen=limit)
+        self._alive: dict[int, Family] = {}  # by the id of the first packet
+        self._headers: list[Header] = []
+        self._after = after or Tick(0)
+        self._doubt: str | None = None
+
+    def handle(self, event: Event) -> None:
+        if isinstance(event, Family):
+            self._keep(event)
+        elif isinstance(event, Header):
+            self._headers.append(event)
+        elif isinstance(event, Tick):
+            if event.missed > self._after.missed:
+                self._doubt = self._doubt or "events were lost"
+        elif isinstance(event, Summary):
+            self._doubt = self._doubt or _doubt_in(event)
+
+    def snapshot(self) -> Snapshot:
+        families = [*self._ended, *self._alive.values()]
+        families.sort(key=lambda family: family.packets[0].time_ns)
+        return Snapshot(families, list(self._headers), self._doubt)
+
+    def _keep(self, family: Family) -> None:
+        if family.packets[0].time_ns < self._after.time_ns:
+            return
+        for packet in family.packets:
+            self._alive.pop(packet.id, None)
+        if family.waiting:
+            self._alive[family.packets[0].id] = family
+            return
+        if len(self._ended) == self._ended.maxlen:
+            self._doubt = f"only the latest {len(self._ended):,} families were kept"
+        self._ended.append(family)
+
+
+def _doubt_in(summary: Summary) -> str | None:
+    if summary.lost.events or summary.lost.packets:
+        return "events were lost"
+    if summary.unsampled:
+        return "--sample left packets out"
+    return None if summary.complete else "the trace is incomplete"

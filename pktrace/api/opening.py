@@ -1,0 +1,78 @@
+"""`pktrace.trace` and `pktrace.read`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+
+from pktrace.api.feed import Feed
+from pktrace.api.log import DEFAULT_LIMIT, Log
+from pktrace.api.view import Trace
+from pktrace.collect.request import MAX_SNAPLEN, Request
+from pktrace.errors import UsageError
+from pktrace.filter.parse import parse
+from pktrace.model import Notice
+from pktrace.output.safe import printable
+from pktrace.session.events import read_events
+from pktrace.stream.recording import RecordingWriter, Settings
+
+
+@contextlib.contextmanager
+def trace(
+    filter: str | None = None,
+    *,
+    netns: str | None = None,
+    drops: bool = False,
+    returns: bool = False,
+    snaplen: int = 0,
+    write: str | os.PathLike[str] | None = None,
+    limit: int = DEFAULT_LIMIT,
+) -> Iterator[Trace]:
+    """Traces this machine for the length of a `with` block. The Trace can still be used after it.
+
+    `filter` is in pcap syntax or scapy-style. The other arguments mean what the options --filter-netns,
+    --drops, --returns, --snaplen and --write do. The latest `limit` families are kept in memory.
+
+    Raises UsageError for a bad argument, CannotTrace if this host cannot, and TraceBroke if it breaks off.
+    """
+    if not (isinstance(snaplen, int) and 0 <= snaplen <= MAX_SNAPLEN):
+        raise UsageError(f"snaplen takes a whole number from 0 to {MAX_SNAPLEN:,}, not {snaplen!r}.")
+    if not (isinstance(limit, int) and limit > 0):
+        raise UsageError(f"limit takes a whole number from 1 up, not {limit!r}.")
+    words = [" ".join((filter or "").split()), f"filter-netns {netns}" if netns else ""]
+    request = Request(
+        filter=parse(filter, netns=netns),
+        filter_text=", ".join(part for part in words if part),
+        drops_only=drops,
+        returns=returns,
+        snaplen=snaplen,
+    )
+    recording = None if write is None else RecordingWriter(os.fspath(write), Settings(1))
+    feed = Feed(request, limit, recording=recording)
+    feed.start()
+    try:
+        yield Trace(feed.snapshot, feed.wait)
+    finally:
+        feed.stop()
+    _warn(feed.take_notices(), stacklevel=4)
+    if feed.error:
+        raise feed.error
+
+
+def read(path: str | os.PathLike[str]) -> Trace:
+    """A whole recording, in memory. It needs no root. Raises UsageError for a file that is not one."""
+    log, notices = Log(None), []
+    for event in read_events(os.fspath(path)):
+        log.handle(event)
+        if isinstance(event, Notice):
+            notices.append(event.text)
+    _warn(notices, stacklevel=3)
+    seen = log.snapshot()
+    return Trace(lambda: seen)
+
+
+def _warn(notices: Iterable[str], stacklevel: int) -> None:
+    for text in notices:
+        warnings.warn(f"pktrace: {printable(text)}", RuntimeWarning, stacklevel=stacklevel)

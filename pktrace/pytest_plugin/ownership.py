@@ -1,0 +1,75 @@
+"""Tells the packets of this process and its descendants from those of other processes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from pktrace.api.view import with_answers
+from pktrace.model import Family, Flow
+
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
+
+
+def sees_host_pids() -> bool:
+    """A trace has the host's pids, which mean nothing in a container."""
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE
+    except OSError:
+        return False
+
+
+class Ownership:
+    """`claim_exited` decides on a process that is gone before its parent can be looked up."""
+
+    def __init__(self, *, claim_exited: bool) -> None:
+        self._claim_exited = claim_exited
+        self._is_ours = {os.getpid(): True, 0: False}
+
+    def adopt(self, pid: int) -> None:
+        self._is_ours[pid] = True
+
+    def notice(self, family: Family) -> None:
+        """Looks its processes up, which is best done while they still run."""
+        for pid in _pids(family):
+            if pid not in self._is_ours:
+                self._is_ours.setdefault(pid, self._descends(pid))
+
+    def pick(self, families: list[Family]) -> list[Family]:
+        """What our processes sent or received, and the rest of those conversations."""
+        flows = {flow for family in families if self._touches(family) for flow in _flows(family)}
+        flows |= {Flow(flow.proto, flow.dst, flow.dport, flow.src, flow.sport) for flow in flows}
+
+        def is_ours(family: Family) -> bool:
+            if self._touches(family):
+                return True
+            # Without ports, two processes can share a flow.
+            anonymous = not any(packet.sender for packet in family.packets)
+            return any(flow in flows and (anonymous or flow.sport is not None) for flow in _flows(family))
+
+        return with_answers(families, is_ours)
+
+    def _touches(self, family: Family) -> bool:
+        return any(self._is_ours.get(pid) for pid in _pids(family))
+
+    def _descends(self, pid: int) -> bool:
+        while pid not in self._is_ours:
+            try:
+                with open(f"/proc/{pid}/stat", "rb") as stat:
+                    pid = int(stat.read().rpartition(b")")[2].split()[1])
+            except (OSError, IndexError):
+                return self._claim_exited
+        return self._is_ours[pid]
+
+
+def _pids(family: Family) -> Iterator[int]:
+    for packet in family.packets:
+        if packet.sender:
+            yield packet.sender.pid
+        if (socket := packet.verdict.socket) and socket.process:
+            yield socket.process.pid
+
+
+def _flows(family: Family) -> Iterator[Flow]:
+    for packet in family.packets:
+        yield from (headers.flow for headers in (packet.headers, packet.last_headers) if headers)

@@ -1,0 +1,191 @@
+"""The hooks of a pytest run that has traced tests: one trace, cut into a part for each test."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import subprocess
+import warnings
+from collections.abc import Generator, Mapping
+from typing import Any, NamedTuple
+
+import pytest
+
+from pktrace.api.feed import Feed
+from pktrace.api.log import DEFAULT_LIMIT, Snapshot
+from pktrace.api.view import Selector, Trace, narrowed, tell_briefly
+from pktrace.collect.request import MAX_SNAPLEN, Request
+from pktrace.errors import CannotTrace, PktraceError, UsageError
+from pktrace.model import Family
+from pktrace.output.safe import printable
+from pktrace.pytest_plugin.ownership import Ownership, sees_host_pids
+from pktrace.pytest_plugin.scope import Scope, shared_filter
+
+_SECTION = "pktrace: this test's packets"
+
+
+class _Plan(NamedTuple):
+    filter: str | None
+    pick: Selector
+    by_process: bool
+
+
+class _Window:
+    """One test's part of the trace."""
+
+    def __init__(self, feed: Feed, plan: _Plan, ownership: Ownership | None) -> None:
+        self.ownership = ownership
+        self._feed: Feed | None = feed
+        self._plan = plan
+        self._patch = pytest.MonkeyPatch()
+        if ownership:
+            self._watch_commands(ownership)
+
+    def snapshot(self) -> Snapshot:
+        if self._feed is None:
+            raise UsageError("packet_trace is used after its test has ended. Keep its packets instead.")
+        seen = self._feed.snapshot()
+        # Ownership first: a reply is known as ours by a request that the filter may leave out.
+        return narrowed(narrowed(seen, self.ownership.pick) if self.ownership else seen, self._plan.pick)
+
+    def close(self) -> None:
+        self._patch.undo()
+        if self._feed:
+            self._feed.pause()
+        self._feed = None
+
+    def _watch_commands(self, ownership: Ownership) -> None:
+        """A short command is gone from /proc by the time that its packets are reported."""
+        start = subprocess.Popen.__init__
+
+        @functools.wraps(start)
+        def start_and_adopt(process: subprocess.Popen[Any], *arguments: Any, **keywords: Any) -> None:
+            start(process, *arguments, **keywords)
+            ownership.adopt(process.pid)
+
+        self._patch.setattr(subprocess.Popen, "__init__", start_and_adopt)
+
+
+class Run:
+    """`traced` has the tests to trace, and for each whether it is unable to run without a trace."""
+
+    def __init__(self, config: pytest.Config, traced: Mapping[pytest.Item, bool]) -> None:
+        self.trace: Trace | None = None  # of the test that is running
+        self._config = config
+        self._traced = traced
+        self._snaplen = _snaplen(config)
+        self._plans: dict[Scope, _Plan] = {}
+        self._feed: Feed | None = None
+        self._failure: PktraceError | None = None
+        self._window: _Window | None = None
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """pytest calls this after it has looked at skip marks, and before it sets up fixtures."""
+        if item not in self._traced:
+            return
+        try:
+            self._begin(self._plan(item))
+            return
+        except PktraceError as error:
+            problem = error
+        if isinstance(problem, UsageError) or self._config.option.pktrace_required:
+            pytest.fail(f"pktrace: {problem}", pytrace=False)
+        if self._traced[item]:
+            if isinstance(problem, CannotTrace):
+                pytest.skip(f"pktrace: {problem}")
+            pytest.fail(f"pktrace: {problem}", pytrace=False)
+        _warn(item, f"the test runs without a trace. {problem}")
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if self._window is None:
+            return
+        if report.failed:
+            try:
+                text = tell_briefly(self._window.snapshot()).rstrip()
+            except UsageError as error:
+                text = f"The packets cannot be shown: {error}"
+            # A section of the failure itself also reaches JUnit XML, and ignores --show-capture.
+            if hasattr(report.longrepr, "addsection"):
+                report.longrepr.addsection(_SECTION, text)
+            else:
+                report.sections.append((_SECTION, text))
+        if report.when == "teardown":
+            self._end(item)
+
+    def pytest_sessionfinish(self) -> None:
+        if self._window:
+            self._window.close()
+        if self._feed:
+            self._feed.stop()
+
+    def _plan(self, item: pytest.Item) -> _Plan:
+        marker = item.get_closest_marker("pktrace")
+        scope = Scope.of_marker(marker.args, dict(marker.kwargs)) if marker else Scope()
+        if scope not in self._plans:
+            if scope.process and not sees_host_pids():
+                raise CannotTrace(
+                    "process=True needs the host's pids, and this is a container with its own. "
+                    "Start it with --pid=host, or give the marker a filter or a namespace instead."
+                )
+            by_default = not scope.filter and not scope.netns and sees_host_pids()
+            whole = scope._replace(filter=scope.filter or self._config.getini("pktrace_filter") or None)
+            by_process = by_default if scope.process is None else scope.process
+            self._plans[scope] = _Plan(whole.filter, whole.selector(), by_process)
+        return self._plans[scope]
+
+    def _begin(self, plan: _Plan) -> None:
+        feed = self._attached()
+        feed.restart()
+        if feed.error:
+            raise feed.error
+        # Under xdist, a command that cannot be placed is more likely another worker's.
+        alone = not hasattr(self._config, "workerinput")
+        self._window = _Window(feed, plan, Ownership(claim_exited=alone) if plan.by_process else None)
+        self.trace = Trace(self._window.snapshot, feed.wait)
+
+    def _end(self, item: pytest.Item) -> None:
+        if self._window and self._feed:
+            self._window.close()
+            for text in self._feed.take_notices():
+                _warn(item, text)
+        self._window = self.trace = None
+
+    def _attached(self) -> Feed:
+        """Tries once, when the first traced test begins."""
+        if self._failure:
+            raise self._failure.with_traceback(None)
+        if self._feed is None:
+            for item in self._traced:
+                with contextlib.suppress(PktraceError):  # that test says so in its turn
+                    self._plan(item)
+            tree = shared_filter(plan.filter for plan in self._plans.values())
+            feed = Feed(Request(filter=tree, snaplen=self._snaplen), DEFAULT_LIMIT, on_family=self._notice)
+            try:
+                feed.start()
+            except PktraceError as error:
+                self._failure = error
+                raise
+            self._feed = feed
+        return self._feed
+
+    def _notice(self, family: Family) -> None:
+        if (window := self._window) and window.ownership:
+            window.ownership.notice(family)
+
+
+def _snaplen(config: pytest.Config) -> int:
+    text = str(config.getini("pktrace_snaplen"))
+    if not (text.isdecimal() and len(text) < 10 and int(text) <= MAX_SNAPLEN):
+        raise pytest.UsageError(f"pktrace_snaplen takes a number from 0 to {MAX_SNAPLEN}, not {text!r}.")
+    return int(text)
+
+
+def _warn(item: pytest.Item, text: str) -> None:
+    """Into the summary of warnings, past `-W error`: a missing trace must not fail a test that passes."""
+    lines = "\n".join(map(printable, text.split("\n")))
+    message = warnings.WarningMessage(RuntimeWarning(f"pktrace: {lines}"), RuntimeWarning, "pktrace", 0)
+    item.ihook.pytest_warning_recorded.call_historic(
+        kwargs={"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
+    )

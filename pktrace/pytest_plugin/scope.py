@@ -1,0 +1,82 @@
+"""Which packets belong to a test, and the one kernel filter that lets through those of all tests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from pktrace.api.view import Selector, by_filter
+from pktrace.errors import UsageError
+from pktrace.filter.locate import MAX_HEADERS
+from pktrace.filter.needs import needs_of
+from pktrace.filter.parse import parse
+from pktrace.filter.protocols import Header, HeaderTable
+from pktrace.filter.tree import Node, Tree
+
+_MAX_FILTERS = 64  # more could outgrow what the kernel takes
+
+
+class Scope(NamedTuple):
+    filter: str | None = None
+    netns: str | None = None
+    process: bool | None = None  # None: by process if nothing else is given
+
+    @classmethod
+    def of_marker(cls, arguments: tuple[object, ...], keywords: dict[str, Any]) -> Scope:
+        given = dict(keywords, **dict(zip(["filter"], arguments)))
+        kinds = {"filter": str, "netns": str, "process": bool}
+        if len(given) != len(arguments) + len(keywords) or not all(
+            name in kinds and (value is None or isinstance(value, kinds[name]))
+            for name, value in given.items()
+        ):
+            raise UsageError(
+                "The marker takes a filter, netns=NAME and process=True or False, "
+                'as in pktrace("tcp port 80", netns="client").'
+            )
+        return cls(**given)
+
+    def selector(self) -> Selector:
+        """For the filter and the namespace. Raises UsageError."""
+        tree = parse(self.filter, netns=self.netns)
+        try:
+            return by_filter(tree)
+        except UsageError:
+            raise UsageError(
+                "A test's packets are picked from the run's one trace, by headers, dev, pid, comm, skb.mark "
+                "and the name or inode of a namespace. For any other filter use pktrace.trace() in the test."
+            ) from None
+
+
+def shared_filter(texts: Iterable[str | None]) -> Tree | None:
+    """Matches at least what any of these filters does. None is every packet."""
+    distinct = list(dict.fromkeys(texts))
+    trees = [tree for text in distinct if (tree := parse(text))]
+    if len(trees) < len(distinct) or not 0 < len(trees) <= _MAX_FILTERS:
+        return None
+    needs = [needs_of(tree) for tree in trees]
+    # These two change how and where the whole filter sees a packet, and a test may make its namespace later.
+    if len({(each.vlan, each.link) for each in needs}) > 1 or any(each.namespaces for each in needs):
+        return None
+    headers = HeaderTable().headers
+    tests = [_renumbered(tree["test"], _merge(tree["headers"], headers)) for tree in trees]
+    test = tests[0] if len(tests) == 1 else {"op": "or", "args": tests}
+    return {"test": test, "headers": headers, "where_c": None} if len(headers) <= MAX_HEADERS else None
+
+
+def _merge(own: list[Header], shared: list[Header]) -> list[int]:
+    """Adds a filter's headers to the shared ones, and returns where each is there."""
+    places: list[int] = []
+    for header in own:
+        moved = {**header, "after": [places[carrier] for carrier in header["after"]]}
+        if moved not in shared:
+            shared.append(moved)
+        places.append(shared.index(moved))
+    return places
+
+
+def _renumbered(node: Node, places: list[int]) -> Node:
+    if "args" in node:
+        return {**node, "args": [_renumbered(arg, places) for arg in node["args"]]}
+    if "arg" in node:
+        return {**node, "arg": _renumbered(node["arg"], places)}
+    return {**node, "header": places[node["header"]]} if "header" in node else node
