@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pktrace.cli.options import COMMANDS, OPTIONS, Option
+from pktrace.cli.options import COMMANDS, NOT_FOR_PROBE, OPTIONS, PROBE_OPTIONS, Option
 from pktrace.errors import UsageError
 
 _USAGE = """\
@@ -13,8 +13,11 @@ Usage: pktrace completion bash|zsh|fish
   fish:  pktrace completion fish | source      in ~/.config/fish/config.fish"""
 
 _EXPECTATIONS = ("delivered", "dropped", "no-drops", "none", "through:", "not-through:", "dev:", "netns:")
-_FOLDERS = {"--filter-ifname": "/sys/class/net", "--filter-netns": "/run/netns"}
-_WORDS_AFTER = {"kmod": "build load unload status", "completion": "bash zsh fish"}
+_FOLDERS = {
+    **dict.fromkeys(("--filter-ifname", "--dev", "--inject"), "/sys/class/net"),
+    **dict.fromkeys(("--filter-netns", "--netns"), "/run/netns"),
+}
+_WORDS_AFTER = {"kmod": "build load unload status source", "completion": "bash zsh fish"}
 
 # With no words to offer, -o default falls back on file names.
 _BASH = """\
@@ -33,6 +36,7 @@ _pktrace() {{
             if [[ $current == -* ]]; then
                 case ${{COMP_WORDS[1]}} in
                     report) offer="{report_flags}" ;;
+                    probe) offer="{probe_flags}" ;;
                     {other_commands}) offer=--help ;;
                     *) offer="{flags}" ;;
                 esac
@@ -68,13 +72,17 @@ def _bash() -> str:
             return f"offer=$(ls {folder} 2>/dev/null | grep -x '[[:alnum:]_.-]*')"
         return f'offer="{_choices(option)}"'
 
-    cases = [f"{'|'.join(option.flags)}) {action(option)}" for option in OPTIONS if option.value_name]
+    every = [*OPTIONS, *PROBE_OPTIONS]
+    cases = [f"{'|'.join(option.flags)}) {action(option)}" for option in every if option.value_name]
     cases += [f'{command}) offer="{words}"' for command, words in _WORDS_AFTER.items()]
     return _BASH.format(
         values="\n".join(f"        {case} ;;" for case in cases),
         flags=" ".join(flag for option in OPTIONS for flag in option.flags),
         report_flags=" ".join(flag for option in OPTIONS if option.report for flag in option.flags),
-        other_commands="|".join(command for command in COMMANDS if command != "report"),
+        probe_flags=" ".join(
+            flag for option in every if option not in NOT_FOR_PROBE for flag in option.flags
+        ),
+        other_commands="|".join(command for command in COMMANDS if command not in ("report", "probe")),
         commands=" ".join(COMMANDS),
     )
 
@@ -91,8 +99,10 @@ def _fish() -> str:
     lines += [
         f"-f -n '__fish_seen_subcommand_from {name}' -a '{words}'" for name, words in _WORDS_AFTER.items()
     ]
-    for option in OPTIONS:
+    for option in (*OPTIONS, *PROBE_OPTIONS):
         words = [f"-l {flag[2:]}" if flag.startswith("--") else f"-s {flag[1]}" for flag in option.flags]
+        if option in PROBE_OPTIONS:
+            words.append("-n '__fish_seen_subcommand_from probe'")
         if option.value_name:
             words.append("-r" if option.value_name in ("FILE", "PATH") else "-x")
         if choices := _choices(option):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import textwrap
+from typing import Callable
 
-from pktrace.cli.options import COMMANDS, GROUPS, Option
+from pktrace.cli.options import COMMANDS, GROUPS, NOT_FOR_PROBE, PROBE_OPTIONS, Option
 
 _WIDTH, _COLUMN = 80, 30
 
@@ -40,6 +41,15 @@ Shows a recording in any form, as the live run would have. It needs no root.
 
 Usage: pktrace report FILE [OPTIONS] [FILTER]      FILE may be - for stdin"""
 
+PROBE = """\
+Sends one packet, written as in scapy, and traces it and its answer. Needs root.
+
+  pktrace probe 'IP(dst="10.0.2.2")/TCP(dport=80)' --netns client
+  pktrace probe 'ARP(pdst="10.0.1.1")' --dev eth0 --expect delivered
+  pktrace probe 'IP(src="10.0.1.2", dst="10.0.2.2")/ICMP()' --inject eth0
+
+Usage: pktrace probe PACKET [OPTIONS]"""
+
 _EXIT_CODES = """\
 Exit codes
   0  traced; every expectation held    3  this host cannot trace
@@ -51,15 +61,20 @@ Exit codes
 def full() -> str:
     introduction = "\n\n".join(SHORT.split("\n\n")[:3])
     commands = "\n".join(["Commands", *(f"  {name:12}{text}" for name, text in COMMANDS.items())])
-    return "\n\n".join([introduction, commands, *_groups(report=False), _EXIT_CODES])
+    return "\n\n".join([introduction, commands, *_groups(lambda _option: True), _EXIT_CODES])
 
 
 def for_report() -> str:
-    return "\n\n".join([REPORT, *_groups(report=True)])
+    return "\n\n".join([REPORT, *_groups(lambda option: option.report)])
 
 
-def _groups(*, report: bool) -> list[str]:
-    shown = {title: [each for each in group if each.report or not report] for title, group in GROUPS.items()}
+def for_probe() -> str:
+    start = "\n".join(["Where it starts", *map(_entry, PROBE_OPTIONS)])
+    return "\n\n".join([PROBE, start, *_groups(lambda option: option not in NOT_FOR_PROBE)])
+
+
+def _groups(applies: Callable[[Option], bool]) -> list[str]:
+    shown = {title: list(filter(applies, group)) for title, group in GROUPS.items()}
     return ["\n".join([title, *map(_entry, group)]) for title, group in shown.items() if group]
 
 

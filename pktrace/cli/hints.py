@@ -8,6 +8,8 @@ from pktrace.model import Header, Summary
 
 
 def nothing_matched(options: Namespace, header: Header, summary: Summary) -> str:
+    if options.probe:
+        return "The probe was sent but not seen. Try --exhaustive, and run pktrace doctor."
     if summary.unsampled:
         return "--sample left out every matching packet. Try a smaller number."
     if options.drops or header.drops_only:

@@ -33,7 +33,7 @@ COMMANDS = {
     "probe": "send a scapy-style packet and trace it",
     "report": "any output from a recording; needs no root",
     "diff": "where two recordings part ways",
-    "kmod": "build, load or unload the global trampoline module",
+    "kmod": "the global trampoline module: build, load, unload, status, source",
     "completion": "print the completion script for bash, zsh or fish",
 }
 
@@ -149,6 +149,26 @@ GROUPS = {
 }
 
 OPTIONS = [option for group in GROUPS.values() for option in group]
+
+PROBE_OPTIONS = (
+    Option("--netns NETNS", "the namespace to start in: name, path, pid or inode"),
+    Option("--dev NAME", "send through this device"),
+    Option("--inject NAME", "send nothing, and have the packet arrive on this device"),
+)
+# A probe is its own filter, runs no command, and starts on this host.
+NOT_FOR_PROBE = {
+    *(
+        option
+        for option in GROUPS["Which packets"]
+        if option.flags[0] not in ("--exhaustive", "--explain-filter")
+    ),
+    *GROUPS["Other hosts"],
+    *(
+        option
+        for option in OPTIONS
+        if {"--count", "--on-failure", "--best-effort", "--version"} & {*option.flags}
+    ),
+}
 
 _ROTATE = "Keep a recording instead: -w FILE --rotate-size 100M --rotate-total 1G."
 _INNER = "Give the inner packet's filter as the filter, and add --inner."

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Callable, NoReturn
 
-from pktrace.cli.options import OPTIONS, REPLACED, Option
+from pktrace.cli.options import NOT_FOR_PROBE, OPTIONS, PROBE_OPTIONS, REPLACED, Option
 from pktrace.errors import UsageError
 
 _BY_FLAG = {flag: option for option in OPTIONS for flag in option.flags}
@@ -19,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message.removeprefix('argument ')}. See pktrace --help-all.")
 
 
-def parse(argv: Sequence[str], *, report: bool = False) -> argparse.Namespace:
+def parse(argv: Sequence[str], *, report: bool = False, probe: bool = False) -> argparse.Namespace:
     """Besides an attribute per option, `words` has the positional arguments, and `command` those after --."""
     argv = list(argv)
     end = argv.index("--") if "--" in argv else len(argv)
@@ -29,16 +29,19 @@ def parse(argv: Sequence[str], *, report: bool = False) -> argparse.Namespace:
         allow_abbrev=False,
         formatter_class=lambda prog: argparse.HelpFormatter(prog, width=80),
     )
-    for option in OPTIONS:
+    for option in [*OPTIONS, *PROBE_OPTIONS] if probe else OPTIONS:
         _add(parser, option)
     options, words = parser.parse_known_args(list(_without_go_booleans(argv[:end])))
     for word in words:
         if word.startswith("-") and word != "-":
             raise _unknown(word.partition("=")[0])
     options.words, options.command, options.from_recording = words, argv[end + 1 :], report
+    options.probe = probe
     options.output_tuple = "--output-tuple=false" not in argv[:end]  # the one switch that is on by default
     if report:
         _refuse_tracing_options(parser, options)
+    elif probe:
+        _refuse_choice_of_packets(parser, options)
     elif end < len(argv) and not options.command:
         raise UsageError("No command follows --. Give one, or leave out the --.")
     _check_together(options)
@@ -102,6 +105,18 @@ def _refuse_tracing_options(parser: argparse.ArgumentParser, options: argparse.N
             raise UsageError(
                 f"{'/'.join(option.flags)} acts while tracing, so report cannot take it. "
                 "Give it when you make the recording."
+            )
+
+
+def _refuse_choice_of_packets(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if options.command:
+        raise UsageError("probe sends its own packet and runs no command. Leave out what follows --.")
+    for option in OPTIONS:
+        name = _attribute(option)
+        if option in NOT_FOR_PROBE and getattr(options, name) != parser.get_default(name):
+            raise UsageError(
+                f"probe traces its own packet on this host, so it cannot take {'/'.join(option.flags)}. "
+                "See pktrace probe --help."
             )
 
 

@@ -96,6 +96,7 @@ def build_request(options: Namespace) -> Request:
         modules=options.kmods or None,
         kernel_btf=options.kernel_btf,
         cache=not options.no_cache,
+        heartbeat=bool(options.interval),
     )
 
 

@@ -7,6 +7,7 @@ import gc
 import os
 import signal
 from argparse import Namespace
+from collections.abc import Iterator
 
 from pktrace.cli import requests
 from pktrace.cli.command import Command
@@ -14,8 +15,9 @@ from pktrace.cli.main import complain
 from pktrace.cli.parser import parse, stdout_is_taken
 from pktrace.cli.signals import Interrupted, Signals
 from pktrace.cli.views import Views, worst
+from pktrace.collect.request import Request
 from pktrace.errors import CannotTrace, TraceBroke, UsageError
-from pktrace.model import Family, Header, Summary
+from pktrace.model import Event, Family, Header, Summary
 from pktrace.session.live import Session
 from pktrace.session.outlet import ProgressLine, say
 from pktrace.stream.recording import Outcome, RecordingWriter, Rotation, Settings, create_file
@@ -39,15 +41,15 @@ def main(argv: list[str]) -> int:
 
         print(explain(requests.filter_tree(options, requests.filter_text(options, options.words))))
         return 0
-    return _Trace(options).run()
+    return Trace(options, requests.build_request(options)).run()
 
 
-class _Trace:
+class Trace:
     """Making one checks everything that can be checked before attaching, and opens the files."""
 
-    def __init__(self, options: Namespace) -> None:
+    def __init__(self, options: Namespace, request: Request) -> None:
         self._options = options
-        request, hosts = requests.build_request(options), requests.hosts(options)
+        hosts = requests.hosts(options)
         self._command = None
         if options.command:
             keep_clean = stdout_is_taken(options) or (options.json and not options.output_file)
@@ -92,7 +94,7 @@ class _Trace:
         watch_drops = self._options.stop_on == "drop"
         with session:
             self._progress.clear()
-            for event in session.events():
+            for event in self._events():
                 if type(event) is Family:
                     if watch_drops and any(packet.verdict.kind == "dropped" for packet in event.packets):
                         self._stop("drop")
@@ -104,6 +106,9 @@ class _Trace:
                     if isinstance(event, Header) and (awaited := awaited - 1) == 0:
                         self._begin()
         raise AssertionError("a session's events end with a summary")
+
+    def _events(self) -> Iterator[Event]:
+        return self._session.events()
 
     def _begin(self) -> None:
         self._began = True

@@ -21,6 +21,7 @@ from pktrace.stream.recording import create_file
 
 if TYPE_CHECKING:
     from pktrace.analysis.expect import Checker
+    from pktrace.output.html import HtmlOutput
     from pktrace.output.latest import LatestDrops
     from pktrace.session.selection import Selection
 
@@ -67,6 +68,7 @@ class Views:
         self._is_full: Callable[[], bool] | None = None
         self._checker: Checker | None = None
         self._latest: LatestDrops | None = None
+        self._page: HtmlOutput | None = None
         self._selection: Selection | None = None
         self._functions: FunctionFilter | None = None
         if pattern := options.filter_func:
@@ -103,6 +105,14 @@ class Views:
         for handle in self._handlers:
             handle(summary)
         self.flush()
+        if self._page and self._page.left_out:
+            from pktrace.output.phrases import counted
+
+            advice = "Keep a recording with -w, and narrow it with pktrace report --filter."
+            say(
+                f"The HTML page is full, and lacks {counted(self._page.left_out, 'packet')}. {advice}",
+                self._status,
+            )
         code = self._judge(summary, error)
         if not summary.packets and not error and not self._options.on_failure:
             self._hint(summary)
@@ -218,9 +228,12 @@ class Views:
             self._streams.append(stream)
             outputs.append(PcapngOutput(stream))
         if self._options.html:
-            from pktrace.output.html import HtmlOutput
+            from pktrace.output import html
 
-            outputs.append(HtmlOutput(self._text(self._open(self._options.html)), functions=self._functions))
+            self._page = html.HtmlOutput(
+                self._text(self._open(self._options.html)), functions=self._functions
+            )
+            outputs.append(self._page)
         return outputs
 
     def _judge(self, summary: Summary, error: str | None) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from pktrace.collect.request import Request
@@ -37,6 +38,8 @@ class Session:
     ) -> None:
         self.hosts = len(hosts) or 1
         self.error: PktraceError | None = None  # why the trace broke off
+        if self.hosts > 1:  # joining waits for every host's clock to move on
+            request = replace(request, heartbeat=True)
         self._open = partial(open_source, request, hosts, in_process=in_process, progress=progress)
         self._recording = recording
         self._source: Source | None = None

@@ -1,0 +1,68 @@
+"""Tells a probe from its answers in a trace, and knows when there is no more to wait for."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pktrace.filter.interpret import matcher
+from pktrace.model import Event, Family, Link, Notice, Summary
+from pktrace.probe.signature import Signature
+
+_NO_SOCKET = "No socket sent the probe, so its answer finds none. That drop is not a fault."
+
+
+class Exchange:
+    """The filter picks the answers too. They leave here unmatched, so that --expect is about the probe."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._is_probe = matcher(signature.probe)
+        self._expects_reply = signature.expects_reply
+        self._probe_id: int | None = None
+        self._early: list[Family] = []  # an answer can end before the probe does
+        self._fates: set[str] = set()
+        self._answered = self._explained = False
+
+    @property
+    def arrived(self) -> bool:
+        """Whether the probe's own fate is known."""
+        return bool(self._fates)
+
+    @property
+    def over(self) -> bool:
+        awaits_reply = self._expects_reply and bool(self._fates - {"dropped", "split"})
+        return self.arrived and (self._answered or not (awaits_reply or "sent" in self._fates))
+
+    def feed(self, event: Event) -> list[Event]:
+        if isinstance(event, Summary):
+            return [*self._release(), event]
+        if not isinstance(event, Family):
+            return [event]
+        if not any(packet.matched and self._is_probe(packet) for packet in event.packets):
+            self._early.append(event)
+            return [] if self._probe_id is None else self._release()
+        if self._probe_id is None:
+            self._probe_id = event.packets[0].id
+        if _is_settled(event):
+            self._fates.update(packet.verdict.kind for packet in event.packets)
+        return [event, *self._release()]
+
+    def _release(self) -> list[Event]:
+        answers = sorted(self._early, key=lambda family: family.packets[0].time_ns)
+        self._early = []
+        return [event for family in answers for event in self._as_answer(family)]
+
+    def _as_answer(self, family: Family) -> list[Event]:
+        first, *rest = (replace(packet, matched=False) for packet in family.packets)
+        if self._probe_id is not None and not any(link.kind == "answers" for link in first.links):
+            first.links += (Link("answers", self._probe_id),)
+        self._answered |= _is_settled(family)
+        events: list[Event] = [Family([first, *rest], family.waiting)]
+        if not self._explained and any(packet.verdict.reason == "NO_SOCKET" for packet in family.packets):
+            self._explained = True
+            events.append(Notice(_NO_SOCKET))
+        return events
+
+
+def _is_settled(family: Family) -> bool:
+    """A packet that lies unread on a socket is still alive, but has arrived."""
+    return not family.waiting or all(packet.verdict.kind != "pending" for packet in family.packets)
