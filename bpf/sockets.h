@@ -32,8 +32,10 @@ GLOBAL int find_sender(struct owner *owner, u64 skb)
 		return false;
 	struct owner *known = bpf_map_lookup_elem(&owners, &inode);
 	if (current_process(owner)) {
+		struct owner on_stack = *owner;	/* 6.1 takes a map's value from nowhere else */
+
 		if (!known || known->pid != owner->pid)
-			bpf_map_update_elem(&owners, &inode, owner, 0);
+			bpf_map_update_elem(&owners, &inode, &on_stack, 0);
 		return true;
 	}
 	if (!known || !known->pid)

@@ -35,7 +35,7 @@ class Circumstances(NamedTuple):
 def judge(story: Story, facts: Circumstances) -> Verdict:
     stage, at = stages.last_stage(story.functions)
     last = story.functions[-1] if story.functions else None
-    base = Verdict("consumed", story.netns, last, story.drop.reason if story.drop else None, dev=story.dev)
+    base = Verdict("consumed", story.netns, last, dev=story.dev)
     if facts.ending in (END_LOST, layout.END_REUSED) and stage:
         explanation = "Its end was not seen, because an event was lost."
         return base._replace(kind="unknown", cause="end-lost", explanation=explanation)

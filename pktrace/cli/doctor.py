@@ -42,8 +42,9 @@ def _requirements() -> list[Finding]:
         _attempt("BTF", host.load_btf, f"{host.BTF_FOLDER}/vmlinux"),
         _attempt("libbpf", libbpf.require, libbpf.LIBRARY),
     ]
-    if findings[0].status == findings[1].status == "ok":
-        findings.append(_attempt("BPF", host.require_tracing_programs, "the kernel takes tracing programs"))
+    if all(finding.status == "ok" for finding in findings[:3]):
+        takes = "the kernel takes tracing programs"
+        findings.append(_attempt("BPF", lambda: host.require_tracing_programs(host.load_btf()), takes))
     return findings
 
 

@@ -26,9 +26,12 @@ class Programs:
     ) -> None:
         self._templates, self._links, self._numbering, self._notify = templates, links, numbering, notify
         self._unlimited = unlimited
-        self._last_id = self._probed = 0
+        self._last_id = 0
+        self._probed: list[str] = []
 
-    def attach_new(self) -> None:
+    def attach_new(self) -> list[str]:
+        """Returns their names."""
+        known = len(self._probed)
         left_out: dict[str, list[str]] = {}
         for program_id in bpf.program_ids(self._last_id):
             self._last_id = program_id
@@ -45,21 +48,23 @@ class Programs:
         for why, names in left_out.items():
             listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
             self._notify(f"Some tc or XDP programs are not shown: {listed}. {why}")
+        return self._probed[known:]
 
     def _attach(self, program: int, info: bpf.ProgramInfo) -> str:
         if not info.btf_id:
             return "They were loaded without BTF: compile them with -g."
-        if self._probed >= DEFAULT_LIMIT and not self._unlimited:
+        if len(self._probed) >= DEFAULT_LIMIT and not self._unlimited:
             return f"Only {DEFAULT_LIMIT} are probed unless you give --filter-trace-tc or --filter-trace-xdp."
         kind = _KINDS[info.type]
-        cookie = self._numbering.cookie("PLAIN", f"{kind}:{_full_name(info)}", "s32", info.id)
+        name = f"{kind}:{_full_name(info)}"
+        cookie = self._numbering.cookie("PLAIN", name, "s32", info.id)
         try:
             for template, attach_type in _PROBES[kind]:
                 target = bpf.Target(bpf.PROG_TRACING, attach_type, info.function_id, program)
                 self._links.add(bpf.link_trampoline(self._templates.load(template, target, COOKIE=cookie), attach_type))
         except OSError as error:
             return f"The kernel refused a probe on them ({error.strerror})."
-        self._probed += 1
+        self._probed.append(name)
         return ""
 
 

@@ -74,7 +74,7 @@ class Tracer:
 
         self._compile_filter()
         self.fields = self._resolve_fields()
-        host.require_tracing_programs()
+        host.require_tracing_programs(self._btf)
         sizes = {"logs": request.max_packets, "ring": request.ring_mib << 20}
         self._templates = templates = Templates(self._btf, sizes, request.kernel_btf)
         stack.callback(templates.close)
@@ -274,7 +274,8 @@ class Tracer:
             self._attach_modules()
         except (OSError, CannotTrace) as error:
             self.notices.append(f"A module that was just loaded could not be traced: {error} Start again for it.")
-        self._programs.attach_new()
+        if programs := self._programs.attach_new():
+            self.notices.append(f"Now also tracing {', '.join(programs)}.")
         self._publish_functions()
         self.refresh_namespaces()
 

@@ -8,7 +8,7 @@ import struct
 
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.kernel import bpf
-from pktrace.kernel.btf import Btf, BtfError
+from pktrace.kernel.btf import FUNC, Btf, BtfError
 
 BTF_FOLDER = "/sys/kernel/btf"
 LOCKDOWN = "/sys/kernel/security/lockdown"
@@ -69,12 +69,17 @@ def load_btf(path: str | None = None) -> Btf:
         ) from None
 
 
-def require_tracing_programs() -> None:
-    """Loads, and drops, the smallest program that needs what pktrace's programs need."""
-    try:
-        os.close(bpf.load_program("pktrace_check", _READING, bpf.Target(bpf.PROG_RAW_TRACEPOINT)))
-    except bpf.Rejected as error:
-        raise CannotTrace(_explain(error)) from None
+def require_tracing_programs(btf: Btf) -> None:
+    """Loads, and drops, the smallest programs that need what pktrace's programs need."""
+    function = btf.find("__kfree_skb", FUNC)
+    fentry = bpf.Target(bpf.PROG_TRACING, bpf.TRACE_FENTRY, function.id if function else 0)
+    for target in (fentry, bpf.Target(bpf.PROG_RAW_TRACEPOINT)):
+        try:
+            os.close(bpf.load_program("pktrace_check", _READING, target))
+        except bpf.Rejected as error:
+            # A kernel without BTF of its own cannot have fentry, but may still have kprobes.
+            if target != fentry or error.errno == errno.EPERM:
+                raise CannotTrace(_explain(error)) from None
 
 
 def _explain(error: bpf.Rejected) -> str:

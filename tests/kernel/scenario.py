@@ -1,0 +1,61 @@
+"""One trace for a whole module of scenarios, with the kernel's own account of drops beside it."""
+
+import itertools
+import re
+from pathlib import Path
+
+from tests.kernel.support import brief
+
+FIRST_PORT, LAST_PORT = 7000, 7999
+PORTS = f"dst portrange {FIRST_PORT}-{LAST_PORT}"
+TRACEFS = Path("/sys/kernel/tracing")
+_ports = itertools.count(FIRST_PORT)
+
+
+class Scene:
+    """One test's share of the trace: what begins after it has, and a port that no other test uses."""
+
+    def __init__(self, trace):
+        self.trace, self.port = trace, next(_ports)
+        self._first_id = max((packet["id"] for packet in trace.packets + trace.updates), default=0)
+        (TRACEFS / "trace").write_text("")
+        (TRACEFS / "events/skb/kfree_skb/enable").write_text("1")
+
+    def close(self):
+        (TRACEFS / "events/skb/kfree_skb/enable").write_text("0")
+
+    def packets(self, records=None):
+        """Those sent to the port, and their relatives."""
+        found = {}
+        for packet in sorted(self.trace.packets if records is None else records, key=lambda packet: packet["id"]):
+            if (packet["flow"] or {}).get("dport") == self.port or packet["parent"] in found:
+                found[packet["id"]] = packet
+        return list(found.values())
+
+    def wait(self, condition):
+        return self.trace.wait_for(lambda _: condition(self.packets()))
+
+    def only(self):
+        [packet] = self.wait(lambda packets: packets)
+        assert packet["complete"] and packet["matched"], brief(packet)
+        return packet
+
+    def with_verdict(self, kind):
+        return self.wait(lambda packets: [packet for packet in packets if packet["verdict"]["kind"] == kind])
+
+    def waiting(self):
+        return self.trace.wait_for(lambda _: self.packets(self.trace.updates))
+
+    def linked(self, packet, kind):
+        [number] = [link["id"] for link in packet["links"] if link["kind"] == kind]
+        return self.trace.wait_for(lambda packets: [other for other in packets if other["id"] == number])[0]
+
+    def dropped(self, cause, netns):
+        """The first drop's packet. Its reason and place must be those of the kernel's own tracepoint."""
+        packet = self.with_verdict("dropped")[0]
+        verdict = packet["verdict"]
+        assert (verdict["cause"], verdict["netns"], packet["complete"]) == (cause, netns, True), brief(packet)
+        if verdict["reason"]:
+            said = re.findall(r"location=(\w+)\S* .*?reason: (\w+)", (TRACEFS / "trace").read_text())
+            assert (verdict["function"], verdict["reason"]) in said, brief(packet)
+        return packet
