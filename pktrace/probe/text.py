@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import ipaddress
+import itertools
 import warnings
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -141,9 +142,13 @@ class _Reader:
         if isinstance(node, ast.Call):
             layer = self._layer(node)
             try:
-                return layer.build()
+                packet = layer.build()
+                is_one = len(list(itertools.islice(packet, 2))) == 1
             except Exception as error:  # scapy's fields raise whatever their conversions do
                 raise Mistake(self._at(node), f"scapy cannot build this: {error}.") from None
+            if not is_one:
+                raise Mistake(self._at(node), "this stands for several packets or none. Give single values.")
+            return packet
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
             piece, times = (
                 side.value if isinstance(side, ast.Constant) else None for side in (node.left, node.right)

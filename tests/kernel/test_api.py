@@ -1,0 +1,95 @@
+"""The Python API and the pytest plugin around a real collector."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import pktrace
+
+pytestmark = pytest.mark.kernels("7.3")
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def fates(trace):
+    return [
+        (each.flow.dport, each.verdict.kind, each.verdict.netns) for each in trace.packets if each.matched
+    ]
+
+
+def test_a_program_sees_its_packets_at_once_afterwards_and_in_the_recording(module_net, tmp_path):
+    wanted = [(7000, "delivered", "server"), (7001, "dropped", "server")]
+    with (
+        module_net.server.socket(socket.AF_INET, socket.SOCK_DGRAM) as listener,
+        module_net.client.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender,
+        pktrace.trace("udp portrange 7000-7001", write=tmp_path / "kept") as trace,
+    ):
+        listener.bind(("", 7000))
+        listener.settimeout(60)
+        sender.sendto(b"x", ("10.0.2.2", 7000))
+        listener.recv(1, socket.MSG_PEEK)
+        assert fates(trace) == wanted[:1]  # though it is unread, and so still alive
+        listener.recv(1)
+        sender.sendto(b"x", ("10.0.2.2", 7002))
+        sender.sendto(b"x", ("10.0.2.2", 7001))
+        drop = trace.wait_for(lambda packet: packet.flow.dport == 7001 and packet.verdict.reason, timeout=60)
+
+    assert (drop.verdict.reason, drop.sender.pid) == ("NO_SOCKET", os.getpid())
+    assert fates(trace) == fates(pktrace.read(tmp_path / "kept")) == wanted
+    assert trace.complete
+    trace.expect("netns:router", "through:ip_forward", "not-through:tcp_v4_rcv")
+    trace.select("udp port 7000").expect("1 delivered")
+    with pytest.raises(AssertionError, match="no traced function"):
+        trace.expect("not-through:ip_froward")
+
+
+SUITE = """
+import subprocess, pytest
+
+def send(port):
+    subprocess.run(["ip", "netns", "exec", "client", "bash", "-c", f"echo > /dev/udp/10.0.2.2/{port}"])
+
+def ports(trace):
+    return [packet.flow.dport for packet in trace.packets if packet.matched]
+
+@pytest.mark.pktrace("udp port 7010")
+def test_by_filter(packet_trace):
+    send(7011)
+    send(7010)
+    assert ports(packet_trace) == [7010]
+
+@pytest.mark.pktrace("udp", process=True)
+def test_by_process(packet_trace):
+    send(7012)
+    assert ports(packet_trace) == [7012]
+
+@pytest.mark.pktrace("udp", netns="server")
+def test_failing():
+    send(7013)
+    assert False
+"""
+
+
+def test_pytest_gives_each_test_its_packets_and_a_failure_its_story(module_net, tmp_path):
+    module_net.warm_up()
+    (tmp_path / "test_suite.py").write_text(SUITE)
+    argv = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-ppktrace.pytest_plugin"]
+    done = subprocess.run(
+        [*argv, "--pktrace-required", "--junitxml=results"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+    assert "1 failed, 2 passed" in done.stdout, done.stdout + done.stderr
+    [failure] = ElementTree.parse(tmp_path / "results").iter("failure")
+    assert "10.0.2.2:7013" in failure.text
+    assert "DROPPED in server" in failure.text
+    assert "10.0.2.2:7012" not in failure.text
