@@ -54,6 +54,7 @@ class Result(NamedTuple):
     failed: int  # the rest cannot be told, as they lost events
     examples: Sequence[Family] = ()  # the first of those that broke it
     doubt: str | None = None  # why the trace is not the whole truth
+    untraced: bool = False  # it names a function, and no traced one has that name
 
 
 def parse_expectation(text: str) -> Expectation:
@@ -120,9 +121,13 @@ def _is_named(expectation: Expectation, legs: tuple[Leg, ...], verdict: Verdict)
     elif expectation.test == "netns":
         names = [verdict.netns, *(leg.netns for leg in legs)]
     else:
-        functions = [function for leg in legs for function in leg.functions]
-        names = [*functions, *(function.partition(".")[0] for function in functions)]  # without .isra.0
+        return _names_function(pattern, (function for leg in legs for function in leg.functions))
     return any(name == pattern or fnmatchcase(name, pattern) for name in names if name)
+
+
+def _names_function(pattern: str, functions: Iterable[str]) -> bool:
+    names = (name for function in functions for name in (function, function.partition(".")[0]))  # .isra.0
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
 @dataclass
@@ -192,6 +197,8 @@ class Checker:
         self._families = 0
         self._incomplete = False
         self._drops_only = False
+        self._functions: frozenset[str] = frozenset()
+        self._seen_facts = 0
         self._summary: Summary | None = None
         self._cache: dict[tuple[int, int], tuple[int, object]] = {}
         self._known: OrderedDict[int, int] = OrderedDict()  # facts by packet id
@@ -202,9 +209,11 @@ class Checker:
         if isinstance(event, Family):
             if not event.waiting:
                 self._take(event)
-        elif isinstance(event, Header) and event.drops_only:
-            self._drops_only = True
-            check_drops_only(score.expectation for score in self._scores)
+        elif isinstance(event, Header):
+            self._functions |= event.functions
+            if event.drops_only:
+                self._drops_only = True
+                check_drops_only(score.expectation for score in self._scores)
         elif isinstance(event, Summary):
             self._summary = event
 
@@ -212,7 +221,19 @@ class Checker:
         while self._deferred:
             self._give_up_oldest()
         doubt = self._doubt()
-        return [score.result(self._families, doubt, may_be_empty=self._drops_only) for score in self._scores]
+        return [
+            Result(score.expectation, "undecided", self._families, 0, 0, untraced=True)
+            if self._is_untraced(score)
+            else score.result(self._families, doubt, may_be_empty=self._drops_only)
+            for score in self._scores
+        ]
+
+    def _is_untraced(self, score: _Score) -> bool:
+        """Judged at the end, because a module that is loaded during the trace brings its functions then."""
+        test, name = score.expectation.test, score.expectation.name
+        if test not in ("through", "not-through") or not name or not self._functions:
+            return False
+        return not (self._seen_facts & score.named_fact or _names_function(name, self._functions))
 
     def _doubt(self) -> str | None:
         summary = self._summary
@@ -255,6 +276,7 @@ class Checker:
             for score in self._scores:
                 if _is_named(score.expectation, legs, verdict):
                     facts |= score.named_fact
+            self._seen_facts |= facts
             if len(self._cache) >= _MAX_CACHED:
                 self._cache.clear()
             self._cache[key] = (facts, (legs, verdict))  # holding them keeps their ids taken

@@ -23,6 +23,8 @@ def _wanted(expectation: Expectation) -> str:
 def finding(result: Result) -> str:
     """`2 of 5 families broke it`"""
     expectation = result.expectation
+    if result.untraced:
+        return "no traced function has that name. pktrace functions lists them"
     if not result.families:
         text = "no packet matched the filter"
     elif expectation.test == "none":

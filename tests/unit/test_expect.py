@@ -218,3 +218,22 @@ def test_junit_tells_a_broken_trace_from_one_that_was_done_without():
         "trace": ["skipped"],
         "expect none": ["skipped"],
     }
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("not-through:nf_hook_slwo", "undecided"),
+        ("through:nf_hook_slwo", "undecided"),
+        ("0 through:nf_hook_slwo", "undecided"),
+        ("not-through:nf_hook_*", "held"),
+        ("not-through:ip_error", "held"),
+        ("through:ip_forward", "held"),
+        ("not-through:ip_forward", "failed"),
+    ],
+)
+def test_a_function_that_was_not_traced_at_the_start_decides_nothing_unless_it_is_seen(text, wanted):
+    header = b.header(functions=frozenset({"nf_hook_slow", "ip_error.isra.0"}))
+    [result] = results([header, b.family(), b.summary()], text)
+    assert result.outcome == wanted
+    assert ("no traced function" in results_text([result])) == (wanted == "undecided")
