@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from pktrace.errors import UsageError
 from pktrace.filter.interpret import matcher
-from pktrace.model import Event, Family, Link, Notice, Summary
+from pktrace.model import Event, Family, Link, Notice, Packet, Summary
 from pktrace.probe.signature import Signature
 
 _NO_SOCKET = "No socket sent the probe, so its answer finds none. That drop is not a fault."
@@ -15,7 +16,7 @@ class Exchange:
     """The filter picks the answers too. They leave here unmatched, so that --expect is about the probe."""
 
     def __init__(self, signature: Signature) -> None:
-        self._is_probe = matcher(signature.probe)
+        self._matches = matcher(signature.probe)
         self._expects_reply = signature.expects_reply
         self._probe_id: int | None = None
         self._early: list[Family] = []  # an answer can end before the probe does
@@ -45,6 +46,12 @@ class Exchange:
         if _is_settled(event):
             self._fates.update(packet.verdict.kind for packet in event.packets)
         return [event, *self._release()]
+
+    def _is_probe(self, packet: Packet) -> bool:
+        try:
+            return self._matches(packet)
+        except UsageError:  # a malformed header is recorded only in part, and that part is the probe's
+            return True
 
     def _release(self) -> list[Event]:
         answers = sorted(self._early, key=lambda family: family.packets[0].time_ns)

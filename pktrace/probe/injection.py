@@ -8,6 +8,7 @@ attached to nothing, so the device stays as it was.
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import struct
 
@@ -46,9 +47,10 @@ def inject(program: int, ifindex: int, frame: bytes) -> None:
     )
     syscall = ctypes.CDLL(None, use_errno=True).syscall
     number, command, size = map(ctypes.c_long, (_SYS_BPF, _TEST_RUN, len(attributes)))
-    if syscall(number, command, attributes, size):
-        why = os.strerror(ctypes.get_errno())
+    if syscall(number, command, ctypes.create_string_buffer(attributes), size):  # the kernel writes to it
+        code = ctypes.get_errno()
+        too_old = " It may be older than Linux 5.18." if code == errno.EINVAL else ""
         raise CannotTrace(
-            f"The kernel did not inject the frame: {why}. That needs Linux 5.18 or newer. "
+            f"The kernel did not inject the frame: {os.strerror(code)}.{too_old} "
             "Send from the other end of the link instead, with --netns."
         )

@@ -18,6 +18,7 @@ from scapy.layers.vxlan import VXLAN
 from pktrace.cli import help
 from pktrace.cli.main import main
 from pktrace.errors import UsageError
+from pktrace.filter.compile import compile_filter
 from pktrace.filter.interpret import matcher
 from pktrace.filter.needs import needs_of
 from pktrace.model import Family, Flow, Headers, Link, Notice, Verdict
@@ -26,6 +27,8 @@ from pktrace.probe.exchange import Exchange
 from pktrace.probe.signature import signature
 from pktrace.probe.text import parse_packet
 from tests.unit import builders as b
+from tests.unit.filter_machine import Machine
+from tests.unit.filter_support import small_btf
 
 MAC, HERE, THERE, HERE6, THERE6 = "02:00:00:00:00:aa", "10.0.1.2", "10.0.2.2", "fd00:1::2", "fd00:2::2"
 ZEROS = {"src": "00:00:00:00:00:00", "dst": "00:00:00:00:00:00"}
@@ -50,6 +53,11 @@ class Origin:
 
 def frame_of(text, inbound=False):
     return craft(parse_packet(text), Origin(inbound))
+
+
+def in_the_kernel(wanted):
+    machine = Machine(compile_filter(wanted.with_answers, small_btf()))
+    return lambda frame: bool(machine.matches(bytes(frame)))
 
 
 def seen(frame, number=1, verdict=b.DELIVERED, **fields):
@@ -171,7 +179,7 @@ def test_any_stack_is_refused_or_found_by_its_own_filter_at_the_gates(pieces):
         return
     wanted = signature(frame)
     assert matcher(wanted.probe)(seen(frame))
-    assert matcher(wanted.with_answers)(seen(frame))
+    assert in_the_kernel(wanted)(frame)
     assert not needs_of(wanted.with_answers).exhaustive
 
 
@@ -212,10 +220,10 @@ def test_any_stack_is_refused_or_found_by_its_own_filter_at_the_gates(pieces):
 )
 def test_the_filter_picks_the_answer_and_not_its_near_twin(text, answer, stranger):
     wanted = signature(frame_of(text))
-    picks, is_probe = matcher(wanted.with_answers), matcher(wanted.probe)
+    picks, is_probe = in_the_kernel(wanted), matcher(wanted.probe)
 
     assert wanted.expects_reply
-    assert [picks(seen(LINK / answer)), picks(seen(LINK / stranger))] == [True, False]
+    assert [picks(LINK / answer), picks(LINK / stranger)] == [True, False]
     assert not is_probe(seen(LINK / answer))
 
 
@@ -238,6 +246,12 @@ def test_an_answer_that_ends_first_comes_after_its_probe_unmatched_and_tied_to_i
     assert (probe.matched, answer.matched, exchange.over) == (True, False, True)
     assert answer.packets[0].links == (Link("answers", 1),)
     assert isinstance(notice, Notice)
+
+
+def test_a_probe_is_known_also_where_its_header_was_recorded_only_in_part():
+    cut = b.packet(headers=Headers(Flow("tcp"), SYN[:34], True, len(SYN)))
+    [family] = Exchange(signature(SYN)).feed(Family([cut]))
+    assert family.matched
 
 
 def test_an_answer_whose_probe_was_lost_is_still_shown():
