@@ -169,14 +169,14 @@ class Analyzer:
             _time(packet.time_ns)
             self._verdicts[packet.verdict.kind] += 1
             has_fragments = has_fragments or packet.verdict.cause == "reassembled"
-            if packet.headers and "fragment" in packet.headers.info:
+            if packet.last_headers is not packet.headers:  # as they do when a fragment becomes the whole
                 self._remember_datagram(packet)
         # The packet that they were merged into ends after them, or is in another family.
         (self._fragments if has_fragments else self._out).append(family)
 
     def _remember_datagram(self, packet: Packet) -> None:
         for leg in packet.legs:
-            if "inet_frag_reasm_prepare" in leg.functions:
+            if "inet_frag_reasm_finish" in leg.functions:
                 self._datagrams.keep(datagram_of(packet.headers, leg.netns), packet.id)
 
     def _release_fragments(self) -> None:

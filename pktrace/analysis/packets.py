@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pktrace.analysis import headers as header_bytes
 from pktrace.analysis.hops import Extras, Hops
 from pktrace.analysis.logs import Log, each_note
+from pktrace.analysis.stages import last_stage
 from pktrace.analysis.story import Story
 from pktrace.analysis.tables import Recent, Tables
 from pktrace.analysis.ties import Retransmissions
@@ -68,7 +69,12 @@ class Builder:
         if len(seen) > 1:
             first, flows, rewrites = _compare(seen, story)
             changes = tuple(sorted((*changes, *rewrites), key=lambda change: change.hop))
-        verdict = self._verdict(log, story, last)
+        birthplace = _path_before(parent, log.parent_hop) if parent else ()
+        verdict = self._verdict(log, story, last, bool(birthplace) and last_stage(birthplace)[0] == "tap")
+        parent_id = self.public_id(log.parent) if log.parent else None
+        # Fragments that were built in advance each get their metadata from the one before.
+        if parent and parent.relation == "fragment" and last_stage(birthplace)[0] is None:
+            parent_id = parent.parent
         number = self.public_id(log.id)
         return Packet(
             number,
@@ -82,8 +88,8 @@ class Builder:
             log.offsets,
             first,
             last,
-            self.public_id(log.parent) if log.parent else None,
-            _relation(log, parent) if log.parent else None,
+            parent_id,
+            _relation(log, birthplace) if log.parent else None,
             self._links(log, story, number, first, verdict),
             changes,
             story.sender,
@@ -106,7 +112,7 @@ class Builder:
             links += [Link("retransmits", earlier)] if earlier else []
         return tuple(links)
 
-    def _verdict(self, log: Log, story: Story, last: Headers | None) -> Verdict:
+    def _verdict(self, log: Log, story: Story, last: Headers | None, born_in_tap: bool) -> Verdict:
         troubled = story.drop or story.programs or (story.arrival and story.arrival.accept_queue_full)
         facts = Circumstances(
             log.ending,
@@ -114,6 +120,7 @@ class Builder:
             not last or bool(last.payload_length) or last.tcp_seq is None,
             self._socket(story) if story.arrival else None,
             self.rules.pop(log.id, None) if story.drop else None,
+            born_in_tap,
         )
         verdict = story.verdicts.get(facts)
         if verdict is None:
@@ -187,11 +194,14 @@ def _change_kind(before: Headers, after: Headers, between: Sequence[str]) -> str
     return "rewrite"
 
 
-def _relation(log: Log, parent: Packet | None) -> str:
+def _path_before(parent: Packet, birth_hop: int) -> list[str]:
+    return [function for leg in parent.legs for function in leg.functions][: max(birth_hop - 1, 0)]
+
+
+def _relation(log: Log, path: Sequence[str]) -> str:
     """One hook sees clones, copies and GSO segments. What the parent was doing tells them apart."""
-    if log.relation in _RELATIONS or parent is None:
-        return _RELATIONS.get(log.relation, "copy")
-    path = [function for leg in parent.legs for function in leg.functions][: max(log.parent_hop - 1, 0)]
+    if log.relation in _RELATIONS:
+        return _RELATIONS[log.relation]
     if path and path[-1] in ("skb_clone", "__skb_clone"):
         return "clone"
     if path and path[-1] != "skb_copy_header" and ("skb_segment" in path or "skb_segment_list" in path):

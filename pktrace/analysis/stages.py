@@ -32,8 +32,7 @@ def last_stage(functions: Sequence[str]) -> tuple[str | None, int]:
     """The stage, and the hop that marks it."""
     for at in range(len(functions) - 1, -1, -1):
         stage = STAGES.get(functions[at]) or ("qdisc" if _qdisc_kind(functions[at]) else None)
-        # A packet socket sees the packets of the whole stack on their way. Only a clone is meant for it.
-        if stage and (stage != "tap" or not any(function in STAGES for function in functions[:at])):
+        if stage:
             return stage, at
     return None, 0
 

@@ -30,10 +30,12 @@ class Circumstances(NamedTuple):
     has_payload: bool
     socket: Socket | None
     rule: Rule | None
+    born_in_tap: bool
 
 
 def judge(story: Story, facts: Circumstances) -> Verdict:
     stage, at = stages.last_stage(story.functions)
+    stage = stage or ("tap" if facts.born_in_tap else None)
     last = story.functions[-1] if story.functions else None
     base = Verdict("consumed", story.netns, last, dev=story.dev)
     if facts.ending in (END_LOST, layout.END_REUSED) and stage:
@@ -79,9 +81,9 @@ def _is_false_alarm(story: Story, stage: str | None, at: int) -> bool:
         return False
     if function in ("skb_release_data", "skb_release_all", "kfree_skb_list_reason"):
         return stage in ("reassembly", "gro")  # it was a part of another packet
-    if stage == "queued":
-        return "purge" in function or "destruct" in function or reason != "NOT_SPECIFIED"
-    return "tcp_timewait_state_process" in tail or (stage == "tap" and not story.arrival)
+    if stage in ("queued", "tap"):
+        return "purge" in function or "destruct" in function or "release" in function or reason not in drops.NO_REASON
+    return "tcp_timewait_state_process" in tail
 
 
 def _by_program(story: Story, facts: Circumstances, base: Verdict) -> Verdict:

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 from pathlib import Path
+from socket import SOCK_DGRAM
 
 from pktrace.collect.namespaces import entered
 
@@ -33,14 +34,14 @@ class Namespace:
         with self.entered():
             Path("/proc/sys", name.replace(".", "/")).write_text(str(value))
 
-    def socket(self, family=socket.AF_INET, kind=socket.SOCK_DGRAM, proto=0):
+    def socket(self, family=socket.AF_INET, kind=SOCK_DGRAM, proto=0):
         with self.entered():
             made = socket.socket(family, kind, proto)
         made.settimeout(30)
         self._sockets.append(made)
         return made
 
-    def bound(self, address, port, kind=socket.SOCK_DGRAM):
+    def bound(self, address, port, kind=SOCK_DGRAM):
         made = self.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind)
         made.bind((address, port))
         return made

@@ -13,11 +13,10 @@ _ports = itertools.count(FIRST_PORT)
 
 
 class Scene:
-    """One test's share of the trace: what begins after it has, and a port that no other test uses."""
+    """One test's share of the trace: a port that no other test uses."""
 
     def __init__(self, trace):
         self.trace, self.port = trace, next(_ports)
-        self._first_id = max((packet["id"] for packet in trace.packets + trace.updates), default=0)
         (TRACEFS / "trace").write_text("")
         (TRACEFS / "events/skb/kfree_skb/enable").write_text("1")
 
@@ -34,6 +33,9 @@ class Scene:
 
     def wait(self, condition):
         return self.trace.wait_for(lambda _: condition(self.packets()))
+
+    def at_least(self, count):
+        return self.wait(lambda packets: len(packets) >= count and packets)
 
     def only(self):
         [packet] = self.wait(lambda packets: packets)

@@ -84,7 +84,7 @@ def test_a_replaced_rule_is_shown_with_the_text_that_the_packet_met(net, scene):
     net.client.send(SERVER, scene.port)
     scene.trace.process.send_signal(signal.SIGCONT)
 
-    packets = scene.wait(lambda packets: len(packets) == 3 and packets)
+    packets = scene.at_least(3)
     assert [rule_of(packet)[3:] for packet in packets] == [
         (handle, "udp dport > 1 drop"),
         (handle, None),
@@ -245,6 +245,7 @@ def test_arp_never_answered(net, scene):
 
 def test_tbf_overflow(net, scene):
     net.router.run("tc qdisc add dev right root tbf rate 8kbit burst 1600 limit 1600")
+    net.server.bound(SERVER, scene.port)
     for _ in range(5):
         net.client.send(SERVER, scene.port, bytes(1000))
 

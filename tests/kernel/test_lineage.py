@@ -106,7 +106,7 @@ def test_bridge_flooding_to_three_ports(net, scene):
     net.client.run("ip neigh add 10.0.1.77 lladdr 02:00:00:00:00:77 dev eth0")
     net.client.send("10.0.1.77", scene.port)
 
-    parent, *clones = packets = scene.wait(lambda packets: packets)
+    parent, *clones = packets = scene.at_least(3)
     assert [(clone["parent"], clone["relation"], clone["matched"]) for clone in clones] == [(parent["id"], "clone", False)] * 2
     assert kinds(packets) == ["sent"] * 3
     assert {packet["verdict"]["dev"] for packet in packets} == {"port1", "port2", "port3"}
@@ -137,7 +137,7 @@ def test_a_large_tcp_write_is_cut_into_segments_and_merged_by_gro(net, scene):
     net.server.run("ethtool -K eth0 gro on")
     transfer(net, scene.port, 65536)
 
-    packets = scene.wait(lambda found: payload(p for p in found if p["matched"]) >= 65536 and found)
+    packets = scene.wait(lambda found: payload(p for p in found if p["verdict"]["kind"] != "split") >= 65536 and found)
     parents = [packet for packet in packets if packet["verdict"]["kind"] == "split"]
     assert parents
     for parent in parents:
@@ -158,7 +158,7 @@ def test_a_large_datagram_is_fragmented_and_put_together(net, scene, address):
     net.warm_up(address)
     exchange(net, scene.port, address, payload=bytes(4096))
 
-    first, *rest = packets = scene.wait(lambda packets: packets)
+    first, *rest = packets = scene.at_least(3)
     assert {(packet["parent"], packet["relation"]) for packet in rest} == {(first["id"], "fragment")}
     assert [kind for kind in kinds(packets) if kind != "split"] == ["delivered", "merged", "merged"], list(map(brief, packets))
     [whole] = scene.with_verdict("delivered")
@@ -186,7 +186,7 @@ def test_a_capture_gets_a_clone_and_the_packet_goes_on(net, scene):
     exchange(net, scene.port)
     capture.close()
 
-    packet, clone = scene.wait(lambda packets: packets)
+    packet, clone = scene.at_least(2)
     assert (packet["verdict"]["socket"]["proto"], clone["relation"]) == ("udp", "clone")
     assert kinds([packet, clone]) == ["delivered", "delivered"], brief(clone)
 
@@ -200,7 +200,7 @@ def test_hops_stay_in_order_when_a_packet_changes_cpu(net, scene):
         sender.sendto(bytes(size), (SERVER, scene.port))
     assert sorted(len(receiver.recv(100)) for _ in range(40)) == list(range(1, 41))
 
-    for packet in scene.wait(lambda packets: len(packets) == 40 and packets):
+    for packet in scene.at_least(40):
         if not packet["complete"]:
             continue
         assert {hop["cpu"] for hop in packet["hops"]} == {0, 1}
