@@ -1,0 +1,143 @@
+"""More than pktrace can take, and the worst ways of ending it. Nothing may go missing uncounted."""
+
+import hashlib
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import threading
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from pktrace.kernel import bpf, trampoline
+from tests.kernel.support import PKTRACE, SERIES, functions, passes_through, tracing, wait_until
+
+SERVER, NOWHERE = "10.0.2.2", "10.0.2.77"
+WHOLE_PATH = ("__ip_local_out", "veth_xmit", "ip_rcv", "ip_route_input_noref")
+PLANTED = 100
+
+
+@pytest.fixture(scope="module")
+def net(module_net):
+    module_net.warm_up()
+    module_net.router.run(f"ip route add blackhole {NOWHERE}")
+    return module_net
+
+
+def flood(net, count, drops=0):
+    with net.server.bound(SERVER, 5) as receiver, net.client.socket() as sender:
+        for number in range(count):
+            sender.sendto(b"hello", (SERVER, 5))
+            receiver.recv(100)
+            if drops and number % (count // drops) == 0:
+                sender.sendto(b"hello", (NOWHERE, 5))
+
+
+def kinds(packets):
+    return Counter(packet["verdict"]["kind"] for packet in packets)
+
+
+def test_a_stopped_reader_loses_whole_packets_counts_them_and_keeps_every_drop(net):
+    with tracing("udp port 5", "--ring-size", 1, "--filter-func", "|".join(WHOLE_PATH) + "|udp_rcv") as trace:
+        trace.process.send_signal(signal.SIGSTOP)
+        flood(net, 1500, drops=PLANTED)
+        trace.process.send_signal(signal.SIGCONT)
+
+    lost = trace.summary["lost"]
+    assert lost["packets"] > 500 and not trace.summary["complete"]
+    assert len(trace.packets) + lost["packets"] == 1500 + PLANTED
+    assert kinds(trace.packets)["dropped"] == PLANTED
+    for packet in trace.packets:
+        assert passes_through(packet, *WHOLE_PATH) or not packet["complete"]
+    assert any("--ring-size" in remark for remark in trace.summary["remarks"])
+
+
+@pytest.mark.kernels("7.3")
+def test_a_blocked_stdout_costs_packets_and_no_memory(net, tmp_path):
+    ready = tmp_path / "ready"
+    command = [*PKTRACE, "udp port 5", "--json", "--ring-size", "1", "--ready-file", ready]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+
+        def memory():
+            return int(Path(f"/proc/{process.pid}/status").read_text().split("RssAnon:")[1].split()[0])
+
+        wait_until(ready.exists)
+        flood(net, 300)
+        wait_until(lambda: "pipe_write" in Path(f"/proc/{process.pid}/wchan").read_text())
+        before = memory()
+        flood(net, 1500)
+        assert memory() == before
+        process.terminate()
+        *_, last = process.stdout
+
+    summary = json.loads(last)
+    assert (process.returncode, summary["stop_reason"]) == (0, "signal")
+    assert summary["lost"]["packets"] and summary["packets"] + summary["lost"]["packets"] == 1800
+
+
+def test_with_drops_only_a_flood_costs_nothing_and_each_drop_has_its_whole_path(net):
+    with tracing("udp port 5", "--drops", "--ring-size", 1) as trace:
+        trace.process.send_signal(signal.SIGSTOP)
+        flood(net, 1500, drops=PLANTED)
+        trace.process.send_signal(signal.SIGCONT)
+
+    assert kinds(trace.packets) == {"dropped": PLANTED}
+    assert all(passes_through(packet, *WHOLE_PATH) for packet in trace.packets)
+    assert trace.summary["lost"]["packets"] == 0
+
+
+def test_more_packets_in_flight_than_the_table_holds_and_a_second_tracer_that_samples(net):
+    with tracing("udp port 5", "--max-packets", 16) as small, tracing("udp port 5", "--sample", 10) as sampling:
+        with net.server.bound(SERVER, 5) as receiver, net.client.socket() as sender:
+            for size in range(1, 101):
+                sender.sendto(bytes(size), (SERVER, 5))
+            assert [len(receiver.recv(200)) for _ in range(100)] == list(range(1, 101))
+
+    assert (len(small.packets), small.summary["lost"]["causes"]["table-full"]) == (16, 84)
+    assert [packet["headers"]["payload_length"] for packet in sampling.packets] == list(range(1, 101, 10))
+    assert sampling.summary["unsampled"] == 90
+    for packet in small.packets + sampling.packets:
+        assert passes_through(packet, *WHOLE_PATH, "skb_consume_udp") and functions(packet).count("udp_rcv") == 1
+        lengths = {hop["len"] for hop in packet["hops"] if hop["function"] == "ip_rcv"}
+        assert lengths == {packet["headers"]["payload_length"] + 28}, "no other packet's hops"
+
+
+def test_the_same_bytes_arrive_and_a_devices_own_drops_are_mentioned(net):
+    data = random.Random(1).randbytes(1 << 20)
+    with tracing("tcp port 5") as trace, net.server.bound(SERVER, 5, socket.SOCK_STREAM) as listener:
+        listener.listen()
+        client = net.client.socket(kind=socket.SOCK_STREAM)
+        client.connect((SERVER, 5))
+        threading.Thread(target=lambda: (client.sendall(data), client.close())).start()
+        with listener.accept()[0] as connection, connection.makefile("rb") as stream:
+            assert hashlib.sha256(stream.read()).digest() == hashlib.sha256(data).digest()
+        with net.client.socket(socket.AF_PACKET, socket.SOCK_RAW) as raw:
+            raw.sendto(b"\xff" * 6 + b"\x02" * 6 + b"\x88\xb5" + bytes(50), ("eth0", 0))
+
+    assert not kinds(trace.packets).keys() & {"unknown", "pending"}
+    assert trace.summary["device_drops"] == {"router left rx_dropped": 1}
+
+
+def kernel_objects():
+    _PROGRAMS, _MAPS, _LINKS = 11, 12, 31
+    return [set(bpf._ids(command, 0)) for command in (_PROGRAMS, _MAPS, _LINKS)]
+
+
+@pytest.mark.parametrize("moment", ["attaching", "tracing"])
+def test_sigkill_leaves_nothing_behind(net, tmp_path, moment):
+    if SERIES == "6.1":
+        trampoline.settle()
+    before, ready, temporary = kernel_objects(), tmp_path / "ready", tmp_path / "temporary"
+    temporary.mkdir()
+    with subprocess.Popen([*PKTRACE, "udp", "--ready-file", ready], env={**os.environ, "TMPDIR": temporary}) as process:
+        wait_until(ready.exists if moment == "tracing" else lambda: len(kernel_objects()[2] - before[2]) > 3)
+        process.kill()
+
+    wait_until(lambda: all(now <= then for now, then in zip(kernel_objects(), before)))
+    wait_until(lambda: "ip_rcv" not in Path("/sys/kernel/tracing/enabled_functions").read_text())
+    assert not list(temporary.iterdir())
+    assert os.listdir("/run/pktrace") == ["functions.json"]

@@ -1,0 +1,211 @@
+"""The main job: each matching packet's path and fate, and no other packet's."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.kernel.support import SERIES, brief, functions, passes_through, pktrace, places, tracing, wait_until
+
+SERVER = "10.0.2.2"
+THERE = [("client", "eth0"), ("router", "left"), ("router", "right"), ("server", "eth0")]
+BACKENDS = {"7.3": ["tracing-multi", "kprobe-multi"], "6.12": ["kprobe-multi", "trampoline"], "6.1": ["trampoline"]}
+
+
+def counter(namespace, name):
+    return int(namespace.run(f"nstat -asz {name}").split()[-2])
+
+
+def http_request(net):
+    """Returns curl's pid."""
+    with net.server.bound(SERVER, 80, socket.SOCK_STREAM) as listener:
+        listener.listen()
+        with net.client.entered():
+            curl = subprocess.Popen(["curl", "-qs", "--noproxy", "*", f"http://{SERVER}/"], stdout=subprocess.PIPE)
+        with listener.accept()[0] as connection:
+            assert connection.recv(1000).startswith(b"GET / ")
+            connection.sendall(b"HTTP/1.0 200 OK\r\nContent-Length: 5\r\n\r\nhello")
+            assert connection.recv(1) == b""
+        assert curl.communicate()[0] == b"hello"
+    wait_until(lambda: not net.server.run("ss -Htn state last-ack"))
+    return curl.pid
+
+
+def other_sockets_are_busy(net):
+    left, right = socket.socketpair()
+    with left, right:
+        left.send(b"unix")
+        right.recv(10)
+        left.send(b"never read")
+    net.router.run("ip neigh flush all; ip address show")
+
+
+def interleave(net, wanted, other, count):
+    receivers = [net.server.bound(SERVER, port) for port in (wanted, other)]
+    sender = net.client.socket()
+    for _ in range(count):
+        for receiver in receivers:
+            sender.sendto(b"hello", receiver.getsockname())
+            receiver.recv(100)
+    for receiver in receivers:
+        receiver.close()
+
+
+def check_http(packets, curl, sent):
+    assert len(packets) == sent, "the kernel's own count of segments"
+    for packet in packets:
+        verdict, to_server = packet["verdict"], packet["flow"]["dport"] == 80
+        assert packet["complete"] and verdict["kind"] in ("delivered", "merged"), brief(packet)
+        assert places(packet) == (THERE if to_server else THERE[::-1])
+        assert passes_through(packet, "__ip_local_out", "veth_xmit", "ip_rcv", "ip_forward", "ip_rcv", "tcp_v4_rcv")
+        assert (verdict["socket"]["proto"], verdict["socket"]["port"]) == ("tcp", packet["flow"]["dport"])
+        sender, receiver = (curl, os.getpid()) if to_server else (os.getpid(), curl)
+        assert packet["sender"] is None or packet["sender"]["pid"] == sender, "never a bystander"
+        if packet["headers"]["payload_length"] or "S" in packet["headers"]["info"]:
+            assert verdict["socket"]["process"]["pid"] == receiver, brief(packet)
+    [request] = [p for p in packets if p["flow"]["dport"] == 80 and p["headers"]["payload_length"]][:1]
+    assert request["sender"] == {"pid": curl, "comm": "curl"}
+
+
+def trace_http_and_udp(net, *options):
+    def segments():
+        return counter(net.client, "TcpInSegs") + counter(net.server, "TcpInSegs")
+
+    before = segments()
+    with tracing("tcp port 80 or udp port 5000", *options) as trace:
+        other_sockets_are_busy(net)
+        curl = http_request(net)
+        interleave(net, 5000, 5001, 50)
+    check_http([packet for packet in trace.matched if packet["flow"]["proto"] == "tcp"], curl, segments() - before)
+    datagrams = [packet for packet in trace.matched if packet["flow"]["proto"] == "udp"]
+    assert Counter((p["flow"]["dport"], p["verdict"]["kind"], functions(p).count("udp_rcv")) for p in datagrams) == {
+        (5000, "delivered", 1): 50
+    }
+    # What is not matched is the clone that the neighbour code makes of a packet that waits for ARP.
+    assert {packet["relation"] for packet in trace.packets if not packet["matched"]} <= {"clone"}
+    assert (trace.summary["packets"], trace.summary["stop_reason"]) == (len(trace.packets), "signal")
+    assert trace.summary["lost"]["packets"] == 0
+    return trace, Counter(tuple(functions(packet)) for packet in datagrams).most_common(1)[0][0]
+
+
+@pytest.fixture
+def trampoline():
+    if SERIES == "6.12":
+        subprocess.run(["insmod", os.environ["PKTRACE_KMOD"]], check=True)
+    yield
+    if SERIES == "6.12":
+        wait_until(lambda: subprocess.run(["rmmod", "pktrace"]).returncode == 0)
+
+
+def test_an_http_request_and_one_of_two_flows_take_the_same_paths_through_every_back_end(module_net, trampoline):
+    paths = {}
+    for backend in BACKENDS[SERIES]:
+        trace, paths[backend] = trace_http_and_udp(module_net, "--backend", backend)
+        assert trace.header["backend"] == backend
+        assert trace.header["functions"]["attached"] > 1500
+    assert len(set(paths.values())) == 1, paths
+
+
+@pytest.mark.kernels("6.1")
+def test_single_kprobes_tell_the_same_stories(module_net):
+    _, expected = trace_http_and_udp(module_net, "--backend", "trampoline")
+    net = module_net
+    net.router.nft("table inet fw { chain forward { type filter hook forward priority 0; udp dport 6 drop; }; }")
+    with tracing("udp port 5000 or udp port 6 or udp port 7", "--backend", "kprobe") as trace:
+        net.client.send(SERVER, 6)
+        net.client.send(SERVER, 7)
+        net.router.nft("flush ruleset")
+        interleave(net, 5000, 5001, 10)
+    dropped, closed, *delivered = sorted(trace.matched, key=lambda packet: packet["id"])
+    assert (dropped["verdict"]["rule"]["chain"], closed["verdict"]["cause"]) == ("forward", "no-socket")
+    assert [tuple(functions(packet)) for packet in delivered] == [expected] * 10
+    wait_until(lambda: "pktrace" not in subprocess.getoutput("grep -l prog_tag /proc/*/fdinfo/* 2>/dev/null"))
+
+
+def test_gates_and_the_filter_at_every_function_pick_the_same_packets(module_net):
+    net, text = module_net, "not port 22 and not icmp6 and not ip6 multicast"
+    with tracing(text) as gates, tracing(text, "--exhaustive") as everywhere:
+        net.client.run("ip neigh flush all")
+        other_sockets_are_busy(net)
+        interleave(net, 5000, 22, 5)
+        http_request(net)
+        net.warm_up("fd00:2::2")
+        net.client.run(f"ping -nc1 {SERVER}")
+
+    def picked(trace):
+        return Counter((*packet["flow"].values(), packet["headers"]["info"]) for packet in trace.matched)
+
+    assert picked(gates) == picked(everywhere)
+    assert {key[0] for key in picked(gates)} == {"arp", "tcp", "udp", "icmp"}, "and never netlink or unix"
+    assert not [key for key in picked(gates) if 22 in key]
+    assert {packet["verdict"]["kind"] for packet in gates.packets} <= {"delivered", "merged", "split", "consumed"}, [
+        brief(packet) for packet in gates.packets if packet["verdict"]["kind"] in ("dropped", "unknown", "pending")
+    ]
+
+
+def test_a_module_and_a_namespace_that_appear_during_the_trace(module_net):
+    net = module_net
+    with tracing("udp port 5002") as trace:
+        guest = net.add("latecomer")
+        net.server.run("ip link add mv link eth0 netns latecomer type macvlan")
+        guest.run("ip address add 10.0.2.3/24 dev mv; ip link set mv up")
+        wait_until(lambda: any("macvlan" in notice for notice in trace.notices))
+        receiver = guest.bound("10.0.2.3", 5002)
+        net.client.send("10.0.2.3", 5002)
+        receiver.recv(100)
+    [packet] = trace.matched
+    assert places(packet)[-1] == ("latecomer", "mv")
+    assert "macvlan_handle_frame" in functions(packet)
+    assert trace.summary["functions"]["attached"] > trace.header["functions"]["attached"]
+
+
+def test_functions_lists_the_recorded_arguments_and_what_cannot_be_attached():
+    result = pktrace("functions", "--json")
+    rows = {row["function"]: row for row in map(json.loads, result.stdout.splitlines())}
+
+    assert [rows[name]["skb"] for name in ("ip_rcv", "tcp_v4_do_rcv", "ip_output")] == [1, 2, 3]
+    assert rows["skb_copy_bits"]["skb"] == 1, "const"
+    assert rows["skb_try_coalesce"]["second_skb"] == 2
+    assert rows["br_handle_frame"]["through"] == "skb **"
+    assert (rows["nft_immediate_eval"]["through"], rows["nft_immediate_eval"]["module"]) == ("nft_pktinfo", "nf_tables")
+    with open("/sys/kernel/tracing/available_filter_functions") as file:
+        traceable = {line.split()[0].partition(".")[0] for line in file if ".part" not in line and ".cold" not in line}
+    for name, row in rows.items():
+        if not row["not_attached"] or "ftrace" in row["not_attached"]:
+            assert (name in traceable) == (not row["not_attached"]), row
+
+
+@pytest.mark.kernels("7.3")
+@pytest.mark.parametrize(
+    ("prefix", "complaint"),
+    [
+        ("setpriv --reuid 65534 --clear-groups env PATH=", "needs root"),
+        ("setpriv --bounding-set -sys_admin,-bpf,-perfmon --inh-caps -all", "--privileged"),
+        ("unshare --map-root-user", "user namespace"),
+        ("unshare -m sh -c 'mount -t tmpfs none /sys/kernel/btf; exec \"$@\"' sh", "CONFIG_DEBUG_INFO_BTF"),
+        (
+            "unshare -m sh -c 'mount --bind /dev/null /usr/lib/x86_64-linux-gnu/libbpf.so.1; exec \"$@\"' sh",
+            "apt install libbpf1",
+        ),
+    ],
+)
+def test_a_host_that_cannot_trace_says_why_and_what_to_do(prefix, complaint):
+    result = subprocess.run(f"{prefix} {sys.executable} -m pktrace", shell=True, capture_output=True, text=True)
+
+    assert (result.returncode, result.stdout) == (3, ""), result.stderr
+    assert complaint in " ".join(result.stderr.split())
+
+
+@pytest.mark.kernels("7.3")
+def test_a_privileged_container_without_tracefs_traces_and_a_closed_pipe_ends_it(module_net):
+    script = f"""umount -l /sys/kernel/tracing /sys/kernel/debug; ip link set lo up; set -o pipefail
+        {sys.executable} -m pktrace --no-cache --json icmp -- sh -c 'ping -qnc3 127.0.0.1 >/dev/null' | head -n2"""
+    unshare = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc"]
+    result = subprocess.run([*unshare, "bash", "-c", script], capture_output=True, text=True, timeout=120)
+
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    assert json.loads(result.stdout.splitlines()[1])["flow"]["dst"] == "127.0.0.1"
