@@ -50,7 +50,11 @@ INLINE u64 argument(void *ctx, const enum backend backend, u64 position)
 
 GLOBAL int hop_if_followed(u64 skb, u64 cookie)
 {
-	return record_hop(log_of(skb), skb, COOKIE_FUNCTION(cookie));
+	struct log *log = log_of(skb);
+
+	if (log)
+		add_skb_hop(log, skb, COOKIE_FUNCTION(cookie));
+	return 0;
 }
 
 /* A function without an skb is tied to the last packet of this CPU, if the same task still runs. */
@@ -70,7 +74,7 @@ GLOBAL int play_role(struct log *log, u64 skb, u64 cookie, u64 first, u64 second
 		return 0;
 	if (IS(GATE_ROLES) || IS(ROLE_BIT(HEADERS))) {
 		log->reassembling = false;
-		note_headers(log, skb, role == ROLE_HEADERS ? AT_NETWORK : role);
+		check_headers(log, skb, role == ROLE_HEADERS ? AT_NETWORK : role);
 	} else if (IS(ROLE_BIT(SOCKET))) {
 		note_socket(log, first);
 	} else if (IS(ROLE_BIT(READ))) {
@@ -95,11 +99,11 @@ GLOBAL int play_role(struct log *log, u64 skb, u64 cookie, u64 first, u64 second
 	return 0;
 }
 
-/* Returns a token if the function's return is wanted. */
-INLINE u64 enter(void *ctx, const enum backend backend, u64 cookie)
+/* `skb` is the recorded argument. Returns a token if the function's return is wanted. */
+INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 {
 	u32 role = COOKIE_ROLE(cookie);
-	u64 skb, other = 0, token = 0;
+	u64 other = 0, token = 0;
 
 	if (IS(ROLE_BIT(RESCAN))) {
 		u64 event = EVENT_RESCAN;
@@ -109,8 +113,6 @@ INLINE u64 enter(void *ctx, const enum backend backend, u64 cookie)
 	}
 	if (IS(ROLE_BIT(IN_HAND)))
 		skb = skb_in_hand();
-	else
-		skb = backend == MODULE ? ((struct module_call *)ctx)->value : argument(ctx, backend, COOKIE_POSITION(cookie));
 	if (cookie & COOKIE_INDIRECT)
 		skb = PEEK(u64, skb);
 	if (COOKIE_OTHER(cookie))
@@ -150,6 +152,49 @@ INLINE u64 enter(void *ctx, const enum backend backend, u64 cookie)
 	else if (other && hint_of(other))
 		hop_if_followed(other, cookie);
 	return cookie & COOKIE_RETURN ? token : 0;
+}
+
+/* Out of line, so that the usual call does not pay for saving their registers. */
+static __attribute__((noinline)) u64 visit_tracing(void *ctx, u64 cookie, u64 skb)
+{
+	return visit(ctx, TRACING, cookie, skb);
+}
+
+static __attribute__((noinline)) u64 visit_kprobe(void *ctx, u64 cookie, u64 skb)
+{
+	return visit(ctx, KPROBE, cookie, skb);
+}
+
+static __attribute__((noinline)) u64 visit_module(void *ctx, u64 cookie, u64 skb)
+{
+	return visit(ctx, MODULE, cookie, skb);
+}
+
+INLINE u64 enter(void *ctx, const enum backend backend, u64 cookie)
+{
+	u64 skb = backend == MODULE ? ((struct module_call *)ctx)->value : argument(ctx, backend, COOKIE_POSITION(cookie));
+
+	if (!hint_of(skb)) {
+		u32 role = COOKIE_ROLE(cookie);
+
+		if (!(cookie & COOKIE_ALWAYS) || (IS(GATE_ROLES) && is_surely_rejected(skb, role)))
+			return 0;
+	}
+	return (backend == TRACING ? visit_tracing : backend == KPROBE ? visit_kprobe : visit_module)(ctx, cookie, skb);
+}
+
+/* For functions that are only a hop, wherever their skb is. */
+INLINE int probe_plain(void *ctx, const enum backend backend)
+{
+	u64 cookie = bpf_get_attach_cookie(ctx), skb = argument(ctx, backend, COOKIE_POSITION(cookie));
+
+	if (cookie & COOKIE_INDIRECT)
+		skb = PEEK(u64, skb);
+	if (hint_of(skb))
+		hop_if_followed(skb, cookie);
+	if (COOKIE_OTHER(cookie))
+		hop_if_followed(argument(ctx, backend, COOKIE_OTHER(cookie) - 1), cookie);
+	return 0;
 }
 
 /* The skb may be gone by now, so only the token is used. */
@@ -195,6 +240,12 @@ INLINE u64 cookie_of(void *ctx)
 	return SETTING(COOKIE) ?: bpf_get_attach_cookie(ctx);
 }
 
+INLINE bool any_argument_is_hinted(struct x86_registers *registers)
+{
+	return hint_of(registers->di) | hint_of(registers->si) | hint_of(registers->dx) | hint_of(registers->cx) |
+	       hint_of(registers->r8);
+}
+
 /* For trampolines and kprobes. A kprobe session probes the return only if this gives 0. */
 INLINE int probe_any(void *ctx, const enum backend backend)
 {
@@ -215,9 +266,8 @@ INLINE int probe_any(void *ctx, const enum backend backend)
 		leave_call(&call, return_value(ctx, backend));
 		return 0;
 	}
-	/* Finding the cookie is a search under kprobe_multi, and costs more than these three loads. */
-	if (backend == KPROBE && SETTING(PRECHECK) &&
-	    !(hint_of(argument(ctx, backend, 0)) | hint_of(argument(ctx, backend, 1)) | hint_of(argument(ctx, backend, 2))))
+	/* Finding the cookie is a search under kprobe_multi, and costs more than these five loads. */
+	if (backend == KPROBE && SETTING(PRECHECK) && !any_argument_is_hinted(ctx))
 		return SETTING(PHASE) == PHASE_SESSION;
 
 	u64 cookie = cookie_of(ctx), token = enter(ctx, backend, cookie);

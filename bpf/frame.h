@@ -31,41 +31,48 @@ INLINE bool is_vlan(u32 type)
 	return type == swap16(ETH_P_8021Q) || type == swap16(ETH_P_8021AD);
 }
 
-/* Copies paged bytes, after the first `skip`, to frame[at]. Returns how many it found. */
+/* The paged bytes that are yet to be skipped, and then to be copied to frame[at]. */
+struct copying { u64 at, skip, size; };
+
+/* Piece `index` is a page fragment, or after the last of those the first skb of the list. */
+GLOBAL int copy_piece(struct scratch *scratch, struct copying *copying, u64 skb, u64 index)
+{
+	u64 info = shared_info_of(skb), count = GET(skb_shared_info, info, nr_frags), address, length;
+
+	if (!scratch || !copying || index > count)
+		return false;
+	if (index < count) {
+		struct page_fragment fragment;
+
+		copy_from(&fragment, sizeof(fragment), fragments_of(info) + index * sizeof(fragment));
+		if (fragment.page & 1 || !shared.page_array)	/* device memory, or pages that cannot be found */
+			return false;
+		address = shared.page_memory + ((fragment.page - shared.page_array) / TYPE_SIZE(page) << 12) + fragment.offset;
+		length = fragment.length;
+	} else {
+		u64 next = GET(skb_shared_info, info, frag_list);
+
+		address = GET(sk_buff, next, data);
+		length = GET(sk_buff, next, len) - GET(sk_buff, next, data_len);
+	}
+	u64 skipped = opaque(min(copying->skip, length));
+	u64 taken = at_most(min(length - skipped, copying->size), FRAME_MAX);
+
+	copy_from(&BYTE(&scratch->view, copying->at), taken, address + skipped);
+	copying->skip -= skipped;
+	copying->at += taken;
+	copying->size -= taken;
+	return copying->size != 0;
+}
+
 GLOBAL int copy_paged(struct scratch *scratch, u64 skb, u64 at, u64 skip, u64 size)
 {
-	if (!scratch || !shared.page_array)
-		return 0;
-	u64 info = shared_info_of(skb), count = GET(skb_shared_info, info, nr_frags);
-	u64 next = GET(skb_shared_info, info, frag_list), copied = 0;
+	struct copying copying = { at, skip, size };
 
 #pragma nounroll
-	for (u32 index = 0; index < FRAGMENTS_READ && copied < size; index++) {
-		u64 address, length;
-
-		if (index < count) {
-			struct page_fragment fragment;
-
-			copy_from(&fragment, sizeof(fragment), fragments_of(info) + index * sizeof(fragment));
-			if (fragment.page & 1)	/* device memory */
-				break;
-			address = shared.page_memory + ((fragment.page - shared.page_array) / TYPE_SIZE(page) << 12) + fragment.offset;
-			length = fragment.length;
-		} else if (next) {
-			address = GET(sk_buff, next, data);
-			length = GET(sk_buff, next, len) - GET(sk_buff, next, data_len);
-			next = 0;
-		} else {
-			break;
-		}
-		u64 skipped = opaque(min(skip, length));
-		u64 taken = at_most(min(length - skipped, size - copied), FRAME_MAX);
-
-		copy_from(&BYTE(&scratch->view, at + copied), taken, address + skipped);
-		skip -= skipped;
-		copied += taken;
-	}
-	return copied;
+	for (u32 index = 0; index < FRAGMENTS_READ && copy_piece(scratch, &copying, skb, index); index++)
+		;
+	return copying.at - at;
 }
 
 /* Copies up to `size` bytes of the packet from `start`, an address in or just past its linear part. */
@@ -131,6 +138,15 @@ GLOBAL int strip_vlan_tag(struct scratch *scratch, u64 skb, u64 start, u64 reach
 	scratch->view.captured = 12 + copy_packet(scratch, skb, 12, start + 2, reach - 12);
 	scratch->view.length -= 4;
 	return 0;
+}
+
+/* As the kernel is about to. */
+INLINE void set_ip_length(struct view *view, u64 at, u32 type, u64 length)
+{
+	if (type == swap16(ETH_P_IP))
+		RAW(u16, view, at + 2) = length > 0xffff ? 0 : swap16(length);
+	else
+		RAW(u16, view, at + 4) = length - 40 > 0xffff ? 0 : swap16(length - 40);
 }
 
 /* `wanted` is the reach, WITH_LINK and WITH_VLAN. False if there is no frame to show. */
@@ -216,13 +232,7 @@ GLOBAL int fill_view(struct scratch *scratch, u64 skb, u32 where, u32 wanted)
 		if (is_vlan(RAW(u16, view, 12)))
 			strip_vlan_tag(scratch, skb, start + 4, reach);
 	}
-	if (where == AT_LOCAL_OUT) {
-		u64 length = end - start > 0xffff ? 0 : end - start;
-
-		if (type == swap16(ETH_P_IP))
-			RAW(u16, view, at + 2) = swap16(length);
-		else
-			RAW(u16, view, at + 4) = swap16(length ? length - 40 : 0);
-	}
+	if (where == AT_LOCAL_OUT)
+		set_ip_length(view, at, type, end - start);
 	return true;
 }

@@ -134,6 +134,50 @@ INLINE bool skb_matches(struct scratch *scratch, u64 skb, enum where where)
 	return SETTING(CONNTRACK) && untranslate(scratch, skb) && filter(view);
 }
 
+/*
+ * The usual gate in few instructions: an IP packet with its headers in one piece, and a filter that reads
+ * nothing but them. Anything else, and any match, is left to pass_gate.
+ */
+GLOBAL int filter_rejects(u64 skb, u32 where)
+{
+	struct sk_buff *opened = OPEN(sk_buff, skb);
+	u64 start = READ(opened, data), end = start + READ(opened, len), linear_end = end - READ(opened, data_len);
+	u32 type = READ(opened, protocol), zero = 0;
+
+	if (where == AT_TRANSMIT) {
+		/* A packet socket may send any bytes under any protocol. */
+		if (READ(opened, head) + READ(opened, network_header) != start + ETH_HLEN || PEEK(u16, start + 12) != type)
+			return false;
+		start += ETH_HLEN;
+	} else if (where != AT_RECEIVE) {
+		start = READ(opened, head) + READ(opened, network_header);
+		if (where == AT_LOCAL_OUT)
+			type = PEEK(u8, start) >> 4 == 6 ? swap16(ETH_P_IPV6) : swap16(ETH_P_IP);
+	}
+	u64 size = min(end - start, SETTING(REACH) - ETH_HLEN);
+	if ((type != swap16(ETH_P_IP) && type != swap16(ETH_P_IPV6)) || start + size > linear_end)
+		return false;
+	struct scratch *scratch = bpf_map_lookup_elem(&scratches, &zero);
+	if (!scratch || __sync_lock_test_and_set(&scratch->busy, 1))
+		return false;
+
+	struct view *view = &scratch->view;
+	view->length = ETH_HLEN + end - start;
+	view->captured = ETH_HLEN + size;
+	*(u16 *)&view->frame[12] = type;
+	copy_from(view->frame + ETH_HLEN, at_most(size, FRAME_MAX), start);
+	if (where == AT_LOCAL_OUT)
+		set_ip_length(view, ETH_HLEN, type, end - start);
+	bool matches = filter(view);
+	release_scratch(scratch);
+	return !matches;
+}
+
+INLINE bool is_surely_rejected(u64 skb, enum where where)
+{
+	return SETTING(SIMPLE_FILTER) && !shared.answers_due && filter_rejects(skb, where);
+}
+
 GLOBAL int expect_answer(struct log *log)
 {
 	struct cpu *cpu = this_cpu();

@@ -164,6 +164,7 @@ GLOBAL int note_view(struct log *log, struct scratch *scratch)
 
 	parse_layers(scratch, 0, ETH_P_TEB);
 	u64 hash = fingerprint(scratch);
+	log->is_tagged = scratch->layers.network != ETH_HLEN;
 	if (log->fingerprint == (hash | 1) || (log->fingerprint == hash && !view->has_link))
 		return 0;
 	if (scratch->layers.inner)
@@ -222,4 +223,29 @@ GLOBAL int note_headers(struct log *log, u64 skb, u32 where)
 		send_frame(scratch, log);
 	release_scratch(scratch);
 	return 0;
+}
+
+/*
+ * Most packets keep their headers all the way, so the addresses and ports are glanced at first.
+ * That is not enough for a packet with a VLAN tag, or one that may just have got its link header.
+ */
+INLINE void check_headers(struct log *log, u64 skb, enum where where)
+{
+	struct sk_buff *opened = OPEN(sk_buff, skb);
+	u64 network = where == AT_RECEIVE ? READ(opened, data) : READ(opened, head) + READ(opened, network_header);
+	struct words *words = OPEN(words, network);
+	u64 first = READ(words, word[0]), second = READ(words, word[1]), third = READ(words, word[2]), glance = 0;
+
+	if ((first & 0xff) == 0x45) {
+		/* Of the header: the fragment's place, the protocol, the addresses. Then the ports. */
+		glance = mix(mix(first >> 48, second & 0xffffffff0000ff00), third);
+	} else if ((first & 0xf0) == 0x60 && ((u8)(first >> 48) == IPPROTO_TCP || (u8)(first >> 48) == IPPROTO_UDP)) {
+		glance = mix(mix(mix(second, third), READ(words, word[3])), READ(words, word[4]));
+		glance = mix(glance, READ(words, word[5]) << 32 | (first >> 48 & 0xff));
+	}
+	if (glance && where != AT_FRAGS && glance == log->glance && (log->fingerprint & 1 || where < AT_TRANSMIT) && !has_vlan_tag(skb) &&
+	    !log->is_tagged)
+		return;
+	log->glance = glance;
+	note_headers(log, skb, where);
 }

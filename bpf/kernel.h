@@ -53,6 +53,8 @@ struct xdp_rxq_info { void *dev; };
 
 #pragma clang attribute pop
 
+struct words { u64 word[8]; };
+
 #define ETH_HLEN 14
 #define ETH_P_802_3_MIN 0x0600
 #define ETH_P_IP 0x0800

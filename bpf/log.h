@@ -35,7 +35,7 @@ GLOBAL int send_part(struct log *log)
 	} else {
 		log->event.flags |= PACKET_INCOMPLETE;
 		log->context = NO_PLACE;
-		log->fingerprint = 0;
+		log->fingerprint = log->glance = 0;
 		COUNT(events, log->event.hops);
 	}
 	log->event.hops = log->event.notes_size = log->event.headers_size = 0;
@@ -110,10 +110,8 @@ INLINE void add_hop(struct log *log, u64 skb, u64 dev, u64 length, u64 mark, u64
 	log->event.hops = index + 1;
 }
 
-GLOBAL int record_hop(struct log *log, u64 skb, u64 function)
+INLINE void add_skb_hop(struct log *log, u64 skb, u64 function)
 {
-	if (!log)
-		return 0;
 	struct sk_buff *opened = OPEN(sk_buff, skb);
 
 	add_hop(log, skb, READ(opened, dev), READ(opened, len), READ(opened, mark), function);
@@ -125,6 +123,12 @@ GLOBAL int record_hop(struct log *log, u64 skb, u64 function)
 			cpu->task = bpf_get_current_task() | in_interrupt();
 		}
 	}
+}
+
+GLOBAL int record_hop(struct log *log, u64 skb, u64 function)
+{
+	if (log)
+		add_skb_hop(log, skb, function);
 	return 0;
 }
 
@@ -132,7 +136,7 @@ INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
 {
 	u64 id = COUNT(serial, 1) + 1;
 
-	log->dev = log->net = log->fingerprint = log->socket = 0;
+	log->dev = log->net = log->fingerprint = log->glance = log->socket = 0;
 	log->context = NO_PLACE;
 	log->slot = slot;
 	log->packing = log->reassembling = log->has_reader = log->chain_depth = log->turned_away = 0;

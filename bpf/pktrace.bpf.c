@@ -47,8 +47,16 @@ TEMPLATE int tracing_fast(void *ctx)
 KPROBE_FAST(0, di)
 KPROBE_FAST(1, si)
 KPROBE_FAST(2, dx)
-KPROBE_FAST(3, cx)
-KPROBE_FAST(4, r8)
+
+TEMPLATE int tracing_plain(void *ctx)
+{
+	return probe_plain(ctx, TRACING);
+}
+
+TEMPLATE int kprobe_plain(void *ctx)
+{
+	return probe_plain(ctx, KPROBE);
+}
 
 TEMPLATE int tracing_any(void *ctx)
 {
@@ -102,7 +110,10 @@ TEMPLATE int module_return(struct module_call *ctx)
 /* The tracepoints where a device hands a packet over. They are a hop only for a packet that starts there. */
 TEMPLATE int on_receive(u64 *ctx)
 {
-	u64 skb = ctx[0], where = COOKIE_ROLE(SETTING(COOKIE));
+	u64 skb = ctx[0], cookie = cookie_of(ctx), where = COOKIE_ROLE(cookie);
+
+	if (!hint_of(skb) && where == AT_RECEIVE && is_surely_rejected(skb, where))
+		return 0;
 	u32 slot = slot_of(skb);
 	bool is_new = slot == NO_SLOT;
 
@@ -111,9 +122,9 @@ TEMPLATE int on_receive(u64 *ctx)
 	struct log *log = log_at(slot);
 	if (log) {
 		if (is_new || !hops_so_far(log) || log->dev != GET(sk_buff, skb, dev))
-			record_hop(log, skb, COOKIE_FUNCTION(SETTING(COOKIE)));
+			record_hop(log, skb, COOKIE_FUNCTION(cookie));
 		log->reassembling = false;
-		note_headers(log, skb, where);
+		check_headers(log, skb, where);
 	}
 	return 0;
 }

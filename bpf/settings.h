@@ -13,11 +13,12 @@ enum setting {
 	SET_POSITION,	/* of the skb, in the fast templates */
 	SET_COOKIE,	/* for a program with one target; 0 takes the attach cookie */
 	SET_ROLES,	/* bit N: some target has role N */
-	SET_PRECHECK,	/* stop unless one of the first three arguments may be followed */
+	SET_PRECHECK,	/* stop unless one of the first five arguments may be followed */
 	SET_PHASE,	/* enum phase */
 
 	/* Of the filter. */
 	SET_REACH,
+	SET_SIMPLE_FILTER,	/* it reads only the frame from its type on, and its length */
 	SET_NEEDS_VLAN,
 	SET_NEEDS_LINK,
 	SET_NEEDS_PLACE,
@@ -100,6 +101,7 @@ enum role {
 #define COOKIE_OTHER(cookie) ((cookie) >> 25 & 7)	/* a second skb's position plus 1, or 0 */
 #define COOKIE_INDIRECT (1 << 28)			/* the argument points to the skb's address */
 #define COOKIE_RETURN (1 << 29)				/* its return is probed */
+#define COOKIE_ALWAYS (1 << 30)				/* a hint of 0 for that argument does not settle it */
 
 #define HAS_ROLES(mask) (SETTING(ROLES) & (mask))
 #define ROLE_BIT(name) (1 << ROLE_##name)

@@ -19,6 +19,7 @@ enum log_section { NOTES_AT = HOPS_SIZE, HEADERS_AT = HOPS_SIZE + NOTES_SIZE };
 struct log {
 	u64 dev, context, net;	/* of the last place */
 	u64 fingerprint;	/* of the last headers */
+	u64 glance;		/* the same, from the few words that are cheap to check */
 	u64 socket;
 	u32 slot;
 	u8 packing;		/* `body` is being rearranged, and must not be read from outside */
@@ -29,6 +30,7 @@ struct log {
 	u64 chains[MAX_CHAINS];
 	u64 expression, registers, dropping_expression;
 	u8 accepted, hook;
+	u8 is_tagged;
 	u8 turned_away;		/* by a full listener, which the kernel does not report as a drop */
 
 	struct packet_event event;

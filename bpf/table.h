@@ -36,16 +36,25 @@ INLINE u32 probe(u64 skb, u32 attempt)
 	return ((hash >> 46) + attempt * (hash >> 28 | 1)) & SETTING(SLOT_MASK);
 }
 
+struct search { u64 skb, slot; };
+
+/* The loops are callbacks, because the verifier would follow each round of a plain one. */
+static long look_at_slot(u64 attempt, struct search *search)
+{
+	u64 slot = SLOT(probe(search->skb, attempt));
+
+	if (shared.skbs[slot] != search->skb)
+		return 0;
+	search->slot = slot;
+	return 1;
+}
+
 GLOBAL int search_slot(u64 skb)
 {
-#pragma nounroll
-	for (u32 attempt = 0; attempt < PROBES; attempt++) {
-		u64 slot = SLOT(probe(skb, attempt));
+	struct search search = { skb, NO_SLOT };
 
-		if (shared.skbs[slot] == skb)
-			return slot;
-	}
-	return NO_SLOT;
+	bpf_loop(PROBES, look_at_slot, &search, 0);
+	return search.slot;
 }
 
 INLINE u32 slot_of(u64 skb)
@@ -65,16 +74,22 @@ INLINE struct log *log_of(u64 skb)
 	return log_at(slot_of(skb));
 }
 
+static long claim_slot(u64 attempt, struct search *search)
+{
+	u64 slot = SLOT(probe(search->skb, attempt));
+
+	if (__sync_val_compare_and_swap(&shared.skbs[slot], 0, search->skb))
+		return 0;
+	search->slot = slot;
+	return 1;
+}
+
 GLOBAL int take_slot(u64 skb)
 {
-#pragma nounroll
-	for (u32 attempt = 0; attempt < PROBES; attempt++) {
-		u64 slot = SLOT(probe(skb, attempt));
+	struct search search = { skb, NO_SLOT };
 
-		if (!__sync_val_compare_and_swap(&shared.skbs[slot], 0, skb))
-			return slot;
-	}
-	return NO_SLOT;
+	bpf_loop(PROBES, claim_slot, &search, 0);
+	return search.slot;
 }
 
 INLINE void publish_slot(u64 skb, u32 slot, u64 id)

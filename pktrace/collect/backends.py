@@ -22,7 +22,8 @@ from pktrace.kernel.symbols import VMLINUX
 Key = TypeVar("Key", bound=Hashable)
 Progress = Callable[[str], None]
 ENTRY, SESSION, BEFORE, AFTER = range(4)  # enum phase
-FAST_POSITIONS = 5
+PRECHECKED_POSITIONS = 5
+FAST_POSITIONS = 3  # each takes a program and a link of its own, and few functions have their skb later
 
 
 def _grouped(probes: Iterable[Probe], key: Callable[[Probe], Key]) -> dict[Key, list[Probe]]:
@@ -33,7 +34,13 @@ def _grouped(probes: Iterable[Probe], key: Callable[[Probe], Key]) -> dict[Key, 
 
 
 def _fast_position(probe: Probe) -> int | None:
-    return probe.position if probe.is_plain and (probe.position or 0) < FAST_POSITIONS else None
+    simple = probe.is_plain and not probe.needs_every_call
+    return probe.position if simple and (probe.position or 0) < FAST_POSITIONS else None
+
+
+def _general_template(entry: str, probes: Sequence[Probe]) -> str:
+    """The small one loads several times faster."""
+    return f"{entry}_plain" if all(probe.is_plain for probe in probes) else f"{entry}_any"
 
 
 class Backend:
@@ -125,17 +132,21 @@ class KprobeMulti(Backend):
         return ""
 
     def attach(self, probes: Sequence[Probe]) -> None:
-        self.attach_as_kprobes(self._without_silent_frees(probes))
+        self._attach_groups(_grouped(self._without_silent_frees(probes), self._kind))
 
-    def attach_as_kprobes(self, probes: Sequence[Probe]) -> None:
+    def attach_few(self, probes: Sequence[Probe]) -> None:
+        """With as few programs and links as can be."""
+        self._attach_groups(_grouped(probes, lambda probe: (None, False, probe.wants_return)))
+
+    def _attach_groups(self, groups: dict[tuple[int | None, bool, bool], list[Probe]]) -> None:
         multi = self._attach_types["BPF_TRACE_KPROBE_MULTI"]
         session = self._attach_types.get("BPF_TRACE_KPROBE_SESSION")
-        for (position, precheck, returns), group in _grouped(probes, self._kind).items():
+        for (position, precheck, returns), group in groups.items():
             settings = {"ROLES": role_mask(group), "PRECHECK": precheck}
             if position is not None:
                 self._link(group, f"kprobe_fast_{position}", multi)
             elif not returns:
-                self._link(group, "kprobe_any", multi, **settings)
+                self._link(group, "kprobe_any" if precheck else _general_template("kprobe", group), multi, **settings)
             elif session:
                 self._link(group, "kprobe_any", session, PHASE=SESSION, **settings)
             else:
@@ -144,7 +155,7 @@ class KprobeMulti(Backend):
 
     def _kind(self, probe: Probe) -> tuple[int | None, bool, bool]:
         arguments = [at for at in (probe.position, probe.other) if at is not None]
-        precheck = bool(arguments) and max(arguments) < 3 and not probe.function.indirect
+        precheck = bool(arguments) and max(arguments) < PRECHECKED_POSITIONS and not probe.function.indirect
         precheck = precheck and not probe.role.startswith("GATE") and not self._templates.settings["EXHAUSTIVE"]
         position = _fast_position(probe)
         return position, precheck and position is None, probe.wants_return
@@ -158,8 +169,10 @@ class KprobeMulti(Backend):
             descriptor = bpf.link_kprobe_multi(program, attach_type, list(cookies), list(cookies.values()), at_return)
             self._multi_links.append(self._links.add(descriptor))
 
-        for probe, error in self._bisect(probes, link):
-            self._skip(probe, f"the kernel refused a kprobe on it ({error.strerror})")
+        # The kernel searches a link's addresses for the cookie, so the gates get a short list of their own.
+        for part in _grouped(probes, lambda probe: probe.role.startswith("GATE")).values():
+            for probe, error in self._bisect(part, link):
+                self._skip(probe, f"the kernel refused a kprobe on it ({error.strerror})")
 
     def misses(self) -> int:
         return sum(map(bpf.kprobe_multi_misses, self._multi_links))
@@ -213,7 +226,7 @@ class TracingMulti(Backend):
                 if owner:
                     os.close(owner)
         if self._side:
-            self._side.attach_as_kprobes(refused)
+            self._side.attach_few(refused)
         else:
             for probe in refused:
                 self._skip(probe, "trampolines refuse it, and the kernel has no kprobe_multi")
@@ -228,7 +241,8 @@ class TracingMulti(Backend):
         attach_type = self._attach_types["BPF_TRACE_FSESSION_MULTI" if returns else "BPF_TRACE_FENTRY_MULTI"]
         target = bpf.Target(bpf.PROG_TRACING, attach_type, owner_fd=owner)
         if position is None:
-            program = self._templates.load("tracing_any", target, ROLES=role_mask(probes), PHASE=SESSION * returns)
+            template = _general_template("tracing", probes)
+            program = self._templates.load(template, target, ROLES=role_mask(probes), PHASE=SESSION * returns)
         else:
             program = self._templates.load("tracing_fast", target, POSITION=position)
 
@@ -264,7 +278,7 @@ class Module(Backend):
         return self._programs[template]
 
     def attach(self, probes: Sequence[Probe]) -> None:
-        for is_plain, group in _grouped(probes, lambda probe: probe.is_plain).items():
+        for is_plain, group in _grouped(probes, lambda probe: probe.is_plain and not probe.needs_every_call).items():
             owners = {symbol.address: probe for probe in group for symbol in probe.function.symbols}
             targets = [
                 trampoline.Target(address, p.function.slots, p.position, p.cookie, p.needs_every_call, p.wants_return)

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
-import stat
 from collections.abc import Mapping, Sequence
 
-from pktrace.collect import roles
+from pktrace.collect import cache, roles
 from pktrace.collect.discovery import Function, Signatures, locate, module_btf
 from pktrace.errors import UsageError
 from pktrace.kernel.btf import FUNC, Btf
-from pktrace.kernel.host import read_text
 from pktrace.kernel.symbols import VMLINUX, ReadMemory, Symbol
-from pktrace.version import VERSION
 
-# Under /run, because addresses change with every boot.
-CACHE_FOLDER = "/run/pktrace"
-CACHE_FILE = "functions.json"
-CACHE_LAYOUT = 1
+_CACHE_FILE = "functions"
 _SIGNALS = (roles.PROGRAMS_CHANGED, roles.DEVICE_CAME_UP)
 
 
 class Catalogue:
     def __init__(self, btf: Btf, read: ReadMemory, use_cache: bool) -> None:
         self._btf, self._read, self._use_cache = btf, read, use_cache
-        self._key = f"{CACHE_LAYOUT} {VERSION} {read_text('/proc/sys/kernel/random/boot_id').strip()}"
-        self._known = _read_cache(self._key) if use_cache else {}
+        self._known = _read_cache() if use_cache else {}
         self._base: Signatures | None = None
         self.without_btf: set[str] = set()
 
@@ -54,7 +45,7 @@ class Catalogue:
         for function in locate(found, self._read):
             self._known[function.module][1].append(function)
         if self._use_cache and not self.without_btf.issuperset(stale):
-            _write_cache(self._key, self._known)
+            cache.write(_CACHE_FILE, json.dumps(self._known, separators=(",", ":")).encode())
         return [function for name in modules if name in self._known for function in self._known[name][1]]
 
     def named(self, names: Sequence[str], modules: Mapping[str, str]) -> list[Function]:
@@ -73,36 +64,11 @@ class Catalogue:
 Known = dict[str, tuple[str, list[Function]]]
 
 
-def _open_folder() -> int:
-    """Only one that nobody else can have written to."""
-    descriptor = os.open(CACHE_FOLDER, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    status = os.fstat(descriptor)
-    if status.st_uid != os.geteuid() or stat.S_IMODE(status.st_mode) & 0o077:
-        os.close(descriptor)
-        raise PermissionError(CACHE_FOLDER)
-    return descriptor
-
-
-def _read_cache(key: str) -> Known:
-    with contextlib.ExitStack() as stack, contextlib.suppress(OSError, ValueError, TypeError, LookupError):
-        stack.callback(os.close, folder := _open_folder())
-        with open(os.open(CACHE_FILE, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), "rb") as file:
-            modules = json.load(file)[key]
+def _read_cache() -> Known:
+    try:
         return {
             name: (state, [Function._make([*row[:-2], [Symbol(*s) for s in row[-2]], row[-1]]) for row in rows])
-            for name, (state, rows) in modules.items()
+            for name, (state, rows) in json.loads(cache.read(_CACHE_FILE)).items()
         }
-    return {}
-
-
-def _write_cache(key: str, known: Known) -> None:
-    """The file gets its name only when it is whole, so not even SIGKILL leaves a part of it."""
-    with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
-        os.makedirs(CACHE_FOLDER, 0o700, exist_ok=True)
-        stack.callback(os.close, folder := _open_folder())
-        with open(os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=folder), "w") as file:
-            file.write(json.dumps({key: known}, separators=(",", ":")))
-            file.flush()
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(CACHE_FILE, dir_fd=folder)
-            os.link(f"/proc/self/fd/{file.fileno()}", CACHE_FILE, dst_dir_fd=folder, follow_symlinks=True)
+    except (ValueError, TypeError, LookupError, AttributeError):
+        return {}

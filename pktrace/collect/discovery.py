@@ -59,6 +59,7 @@ class Signatures:
         self._reach = self._with_qualifiers({**self._reach, **self._pointers(self._structs)})
         skb_pointers = {type_id: "skb **" for type_id, reach in self._reach.items() if reach == "skb"}
         self._reach = self._with_qualifiers({**self._reach, **self._pointers(skb_pointers)})
+        self._prototypes: set[int] = btf.prototypes_taking(set(self._reach)) | (inherited._prototypes if inherited else set())
 
     def _pointers(self, targets: dict[int, str]) -> dict[int, str]:
         return {found: reach for target, reach in targets.items() for found in self._btf.referrers(kinds.PTR, target)}
@@ -70,7 +71,7 @@ class Signatures:
         }
 
     def skb_functions(self) -> Iterator[Function]:
-        return map(self.describe, self._btf.functions_taking(set(self._reach)))
+        return map(self.describe, self._btf.functions_of(self._prototypes))
 
     def describe(self, function: Type) -> Function:
         prototype = function.size_or_type

@@ -10,7 +10,7 @@ from pktrace.collect.discovery import Function
 from pktrace.errors import CannotTrace
 
 MAX_FUNCTIONS = 0xFFFF
-_INDIRECT, _RETURN = 1 << 28, 1 << 29
+_INDIRECT, _RETURN, _ALWAYS = 1 << 28, 1 << 29, 1 << 30
 
 
 class Probe(NamedTuple):
@@ -21,7 +21,7 @@ class Probe(NamedTuple):
     other: int | None
     cookie: int
     wants_return: bool
-    is_plain: bool  # a hop and nothing else, so that a fast template will do
+    is_plain: bool  # a hop and nothing else, so that a small template will do
     needs_every_call: bool  # the hint of its skb argument does not settle whether the program must run
 
 
@@ -61,8 +61,9 @@ class Numbering:
         cookie = self.cookie(role, name, function.returns) | (position or 0) << 16
         cookie |= (0 if other is None else other + 1) << 25 | _INDIRECT * indirect | _RETURN * wants_return
         unusual = indirect or other is not None or position is None
-        is_plain = role in ("PLAIN", "PASSIVE") and not unusual and not self._always_slow
+        is_plain = role in ("PLAIN", "PASSIVE") and not self._always_slow
         needs_every_call = unusual or self._exhaustive or name in roles.GATES
+        cookie |= _ALWAYS * needs_every_call
         number = self._role_numbers["ROLE_" + role]
         return Probe(function, role, number, position, other, cookie, wants_return, is_plain, needs_every_call)
 

@@ -6,7 +6,7 @@ import contextlib
 import struct
 from typing import Any, Callable
 
-from pktrace.collect import backends, facts, processes, roles
+from pktrace.collect import backends, cache, facts, processes, roles
 from pktrace.collect.catalogue import Catalogue
 from pktrace.collect.discovery import Function, module_btf
 from pktrace.collect.links import Links
@@ -62,7 +62,10 @@ class Tracer:
         _check(request)
         host.require_architecture()
         host.require_privileges()
-        self._btf = host.load_btf(request.kernel_btf)
+        self._use_cache = request.cache and not request.kernel_btf
+        index = cache.read_index() if self._use_cache else None
+        self._cached_lookups = len(index.found) if index else 0
+        self._btf = host.load_btf(request.kernel_btf, index)
         libbpf.require()
         self._request = request
         self.tables: Tables = {}
@@ -89,7 +92,7 @@ class Tracer:
 
         detailed = bool(templates.settings["DETAILS"])
         self._numbering = Numbering(templates.types.enum("role"), request.returns, self.exhaustive, detailed)
-        self._catalogue = Catalogue(self._btf, templates.read_memory, request.cache and not request.kernel_btf)
+        self._catalogue = Catalogue(self._btf, templates.read_memory, self._use_cache)
         self._programs = Programs(templates, self._links, self._numbering, request.all_programs, self.notices.append)
 
     def _compile_filter(self) -> None:
@@ -125,6 +128,7 @@ class Tracer:
         templates.filter_code = compiled.code
         templates.settings.update(
             REACH=min(reach, MAX_SNAPLEN),
+            SIMPLE_FILTER=compiled.frame_only and not (self.exhaustive or request.inner or request.conntrack or request.non_skb_functions),
             NEEDS_VLAN=compiled.needs_vlan,
             NEEDS_LINK=compiled.needs_link,
             NEEDS_PLACE=compiled.needs_place,
@@ -167,6 +171,8 @@ class Tracer:
             if not any(bits >> index & 1 for bits in self._netns_sets.values()):
                 self.notices.append(f"There is no {kind} {text!r} now. It will be traced if it appears.")
         self._publish_functions()
+        if self._use_cache and len(self._btf.index.found) > self._cached_lookups:
+            cache.write_index(self._btf)
         self.shared.set("admitting", True)
 
     def _share_memory_layout(self) -> None:
@@ -180,21 +186,26 @@ class Tracer:
             )
 
     def _attach_tracepoints(self) -> None:
-        def attach(name: str, template: str, cookie: int = 0) -> None:
-            program = self._templates.load(template, _TRACEPOINT, COOKIE=cookie)
+        def load(template: str, cookie: int = 0) -> int:
+            return self._templates.load(template, _TRACEPOINT, COOKIE=cookie)
+
+        def attach(name: str, program: int, cookie: int = 0) -> None:
             try:
-                self._links.add(bpf.link_tracepoint(program, name))
+                self._links.add(bpf.link_tracepoint(program, name, cookie))
             except OSError as error:
                 if name != "module_load":  # a kernel may be without modules
                     raise CannotTrace(
                         f"The kernel's tracepoint {name} cannot be used: {error.strerror}. See `pktrace doctor`."
                     ) from None
 
-        attach("module_load", "on_change")
-        attach("consume_skb", "on_consume")
-        attach("kfree_skb", "on_drop", self._numbering.cookie("PLAIN", "kfree_skb", "void"))
+        attach("module_load", load("on_change"))
+        attach("consume_skb", load("on_consume"))
+        attach("kfree_skb", load("on_drop", self._numbering.cookie("PLAIN", "kfree_skb", "void")))
+        # Since 6.10 a tracepoint has a cookie, and one program can serve all.
+        shared = self._btf.member("bpf_raw_tp_link", "cookie") and load("on_receive")
         for name, role in roles.TRACEPOINT_GATES.items():
-            attach(name, "on_receive", self._numbering.cookie(role, name, "void"))
+            cookie = self._numbering.cookie(role, name, "void")
+            attach(name, shared or load("on_receive", cookie), cookie if shared else 0)
 
     def _attach_modules(self) -> None:
         chosen = self._request.modules

@@ -35,6 +35,7 @@ class CompiledFilter(NamedTuple):
     needs_link: bool  # it reads Ethernet addresses
     exhaustive: bool  # it tests something that can change between two gates
     namespaces: list[tuple[str, str]]  # kind and text, in the order of the bits of view.netns_sets
+    frame_only: bool  # it reads nothing but the length, and the untagged frame from its type on
 
 
 def compile_filter(tree: Tree | None, btf: Btf, *, exclude: Sequence[Connection] = ()) -> CompiledFilter:
@@ -70,6 +71,7 @@ def compile_filter(tree: Tree | None, btf: Btf, *, exclude: Sequence[Connection]
         needs_link=needs.link,
         exhaustive=needs.exhaustive,
         namespaces=needs.namespaces,
+        frame_only=not any(needs),
     )
 
 

@@ -19,6 +19,7 @@ class Needs(NamedTuple):
     link: bool
     exhaustive: bool
     namespaces: list[tuple[str, str]]
+    metadata: bool = False  # anything about the packet but its bytes and its length
 
 
 def needs_of(tree: Tree | None) -> Needs:
@@ -39,6 +40,7 @@ def needs_of(tree: Tree | None) -> Needs:
         exhaustive=bool(tree["where_c"])
         or any(test.get("changing") or test["op"] == "skb" for test in tests),
         namespaces=list(dict.fromkeys(namespaces)),
+        metadata=bool(members - {"length"}) or any(test["op"] == "cgroup" for test in tests),
     )
 
 

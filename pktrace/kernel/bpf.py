@@ -128,9 +128,9 @@ def delete_from_map(map_fd: int, key: bytes) -> None:
     _bpf(_MAP_DELETE, struct.pack("<I4xQ", map_fd, _address(keys)))
 
 
-def link_tracepoint(program: int, name: str) -> int:
+def link_tracepoint(program: int, name: str, cookie: int) -> int:
     text = _buffer(name.encode() + b"\0")
-    return _bpf(_TRACEPOINT_OPEN, struct.pack("<QI4x", _address(text), program))
+    return _bpf(_TRACEPOINT_OPEN, struct.pack("<QI4xQ", _address(text), program, cookie))
 
 
 def link_trampoline(program: int, attach_type: int) -> int:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import struct
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from itertools import compress, count
 from typing import NamedTuple
 
 INT, PTR, ARRAY, STRUCT, UNION, ENUM, FWD, TYPEDEF, VOLATILE, CONST = range(1, 11)
@@ -43,6 +44,13 @@ class Member(NamedTuple):
     bit_size: int  # 0 unless it is a bit field
 
 
+class Index(NamedTuple):
+    """What takes long to work out, and can be kept for the same data."""
+
+    offsets: array[int]  # of each type, in words
+    found: dict[str, int]  # the answers of find(); 0 for none
+
+
 class _Lengths(dict[int, int]):
     """A type's length in words, by its info word."""
 
@@ -57,30 +65,35 @@ class _Lengths(dict[int, int]):
 class Btf:
     """The types of vmlinux, or of a module on top of its `base`."""
 
-    def __init__(self, data: bytes, base: Btf | None = None) -> None:
+    def __init__(self, data: bytes, base: Btf | None = None, index: Index | None = None) -> None:
         if len(data) < _HEADER.size or _HEADER.unpack_from(data)[0] != _MAGIC:
             raise BtfError("it is not raw BTF")
         start, types_at, types_size, strings_at, strings_size = _HEADER.unpack_from(data)[3:]
         if start + max(types_at + types_size, strings_at + strings_size) > len(data) or types_size % 4:
             raise BtfError("it is cut short")
         self.base = base
-        self._found: dict[tuple[str | int, ...], Type | None] = {}
+        self._string_places: dict[bytes, list[int]] = {}
         self.first_id: int = base.end_id if base else 1
         self._first_string = len(base._strings) if base else 0
         self._strings: bytes = data[start + strings_at : start + strings_at + strings_size]
         self._raw = data[start + types_at : start + types_at + types_size]
-        self._words = words = memoryview(self._raw).cast("I")
-        self._offsets = offsets = array("I")
-        lengths, position, end, append = _Lengths(), 0, len(words) - 2, offsets.append
+        self._words = memoryview(self._raw).cast("I")
+        self.index = index or Index(self._find_offsets(), {})
+        self._offsets = self.index.offsets
+        self.end_id: int = self.first_id + len(self._offsets)
+
+    def _find_offsets(self) -> array[int]:
+        offsets, infos = array("I"), self._words[1:]
+        lengths, position, end, append = _Lengths(), 0, len(infos) - 1, offsets.append
         while position < end:
             append(position)
-            position += lengths[words[position + 1]]
-        self.end_id: int = self.first_id + len(offsets)
+            position += lengths[infos[position]]
+        return offsets
 
     @classmethod
-    def load(cls, path: str, base: Btf | None = None) -> Btf:
+    def load(cls, path: str, base: Btf | None = None, index: Index | None = None) -> Btf:
         with open(path, "rb") as file:
-            return cls(file.read(), base)
+            return cls(file.read(), base, index)
 
     def string(self, offset: int) -> str:
         if self.base and offset < self._first_string:
@@ -99,27 +112,38 @@ class Btf:
         return Type(type_id, info >> 24 & 0x1F, self.string(name), size_or_type, bool(info >> 31), extra)
 
     def _string_offsets(self, name: bytes) -> list[int]:
+        if name not in self._string_places:
+            self._string_places[name] = self._search_strings(name)
+        return self._string_places[name]
+
+    def _search_strings(self, name: bytes) -> list[int]:
         inherited = self.base._string_offsets(name) if self.base else []
         if not self._first_string or not self._strings.startswith(name + b"\0"):
             position = self._strings.find(b"\0" + name + b"\0")
             return inherited if position < 0 else [*inherited, self._first_string + position + 1]
         return [*inherited, self._first_string]
 
-    def _ids_starting_with(self, prefix: bytes) -> Iterator[int]:
-        position = self._raw.find(prefix)
+    def _places_of(self, pattern: bytes) -> Iterator[int]:
+        """In words. Searching the bytes is far quicker than looking at each type."""
+        position = self._raw.find(pattern)
         while position >= 0:
-            index = bisect_left(self._offsets, position // 4)
-            if index < len(self._offsets) and self._offsets[index] * 4 == position:
+            if position % 4 == 0:
+                yield position // 4
+            position = self._raw.find(pattern, position + 1)
+
+    def _ids_starting_with(self, prefix: bytes) -> Iterator[int]:
+        for position in self._places_of(prefix):
+            index = bisect_left(self._offsets, position)
+            if index < len(self._offsets) and self._offsets[index] == position:
                 yield self.first_id + index
-            position = self._raw.find(prefix, position + 1)
 
     def find(self, name: str, *kinds: int) -> Type | None:
         """The first type with that name and one of those kinds, here or in the base."""
-        key = (name, *kinds)
-        if key not in self._found:
-            own = next(self.own_types_named(name, *kinds), None)
-            self._found[key] = own or (self.base.find(name, *kinds) if self.base else None)
-        return self._found[key]
+        key, found = f"{name} {kinds}", self.index.found
+        if key not in found:
+            first = next(self.own_types_named(name, *kinds), None) or (self.base and self.base.find(name, *kinds))
+            found[key] = first.id if first else 0
+        return self[found[key]] if found[key] else None
 
     def own_types_named(self, name: str, *kinds: int) -> Iterator[Type]:
         for offset in self._string_offsets(name.encode()):
@@ -131,22 +155,22 @@ class Btf:
         """This BTF's own nameless types of that kind (a pointer, a const) that refer to `target`."""
         return list(self._ids_starting_with(struct.pack("<III", 0, kind << 24, target)))
 
-    def functions_taking(self, types: set[int]) -> Iterator[Type]:
-        """This BTF's own functions that have a parameter of one of these types."""
-        takes: dict[int, bool] = {}
-        words, kinds = self._words, self._raw[7::4]
-        for index, position in [entry for entry in enumerate(self._offsets) if kinds[entry[1]] == FUNC]:
-            prototype = words[position + 2]
-            if prototype not in takes:
-                takes[prototype] = not types.isdisjoint(self._parameter_types(prototype))
-            if takes[prototype]:
-                yield self[self.first_id + index]
+    def prototypes_taking(self, types: set[int]) -> set[int]:
+        """This BTF's own prototypes that have a parameter of one of these types."""
+        words, found = self._words, set()
+        places = (at for type_id in types for at in self._places_of(struct.pack("<I", type_id)))
+        for position in places:
+            index = bisect_right(self._offsets, position) - 1
+            start = self._offsets[index]
+            if words[start + 1] >> 24 & 0x1F == FUNC_PROTO and position - start in range(4, 1 << 17, 2):
+                found.add(self.first_id + index)
+        return found
 
-    def _parameter_types(self, prototype: int) -> memoryview:
-        if self.base and prototype < self.first_id:
-            return self.base._parameter_types(prototype)
-        position = self._offsets[prototype - self.first_id]
-        return self._words[position + 4 : position + 4 + 2 * (self._words[position + 1] & 0xFFFF) : 2]
+    def functions_of(self, prototypes: set[int]) -> Iterator[Type]:
+        """This BTF's own functions that have one of these prototypes."""
+        targets = map(self._words[2:].__getitem__, self._offsets)
+        referrers = map(self.__getitem__, compress(count(self.first_id), map(prototypes.__contains__, targets)))
+        return (found for found in referrers if found.kind == FUNC)
 
     def resolve(self, type_id: int) -> Type:
         """The type behind typedefs and qualifiers."""

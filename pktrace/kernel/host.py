@@ -8,7 +8,7 @@ import struct
 
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.kernel import bpf
-from pktrace.kernel.btf import FUNC, Btf, BtfError
+from pktrace.kernel.btf import FUNC, Btf, BtfError, Index
 
 BTF_FOLDER = "/sys/kernel/btf"
 LOCKDOWN = "/sys/kernel/security/lockdown"
@@ -56,9 +56,9 @@ def require_privileges() -> None:
         )
 
 
-def load_btf(path: str | None = None) -> Btf:
+def load_btf(path: str | None = None, index: Index | None = None) -> Btf:
     try:
-        return Btf.load(path or f"{BTF_FOLDER}/vmlinux")
+        return Btf.load(path or f"{BTF_FOLDER}/vmlinux", index=index)
     except (OSError, BtfError) as error:
         why = error.strerror if isinstance(error, OSError) else str(error)
         if path:

@@ -6,11 +6,13 @@ import subprocess
 import pytest
 
 from tests.kernel.network import Net
-from tests.kernel.support import SERIES
+from tests.kernel.scenario import PORTS, Scene
+from tests.kernel.support import SERIES, brief, tracing
 
 NO_SKIPS = bool(os.environ.get("PKTRACE_NO_SKIPS"))
 # Loaded first, so that only the test of late modules has to wait for one to be attached.
-MODULES = """veth dummy tun bridge vxlan 8021q wireguard esp4 nf_tables nft_compat nft_reject_inet nft_nat nft_masq
+COMMON_MODULES = "veth nf_tables"
+SCENARIO_MODULES = """dummy tun bridge vxlan wireguard esp4 nft_compat nft_reject_inet nft_nat nft_masq
     nft_chain_nat nft_ct iptable_filter ip_vs ip_vs_rr sch_tbf sch_ingress cls_matchall cls_bpf act_gact"""
 
 
@@ -20,6 +22,8 @@ def pytest_collection_modifyitems(config, items):
     if SERIES and others:
         config.hook.pytest_deselected(items=others)
         items[:] = [item for item in items if item not in others]
+    # They share one trace, and load modules that would make every later start slower.
+    items.sort(key=lambda item: "scene" in item.fixturenames)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -34,7 +38,7 @@ def pytest_runtest_makereport():
 def guest():
     if not SERIES:
         pytest.skip("kernel tests change the system, so they run only in a guest: ./check kernel")
-    subprocess.run(["modprobe", "-a", *MODULES.split()], check=True)
+    subprocess.run(["modprobe", "-a", *COMMON_MODULES.split()], check=True)
     if SERIES == "6.1":
         subprocess.run(["insmod", os.environ["PKTRACE_KMOD"]], check=True)
 
@@ -49,5 +53,22 @@ def net():
 @pytest.fixture(scope="module")
 def module_net():
     made = Net()
+    yield made
+    made.close()
+
+
+@pytest.fixture(scope="session")
+def trace():
+    subprocess.run(["modprobe", "-a", *SCENARIO_MODULES.split()], check=True)
+    with tracing(PORTS) as running:
+        yield running
+    assert running.summary["lost"]["packets"] == 0
+    assert not [brief(packet) for packet in running.packets if packet["verdict"]["kind"] == "unknown"]
+
+
+@pytest.fixture
+def scene(trace, net):
+    net.warm_up()
+    made = Scene(trace)
     yield made
     made.close()

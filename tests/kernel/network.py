@@ -1,6 +1,6 @@
 """Throw-away namespaces: client, router and server, as lab/topology builds them."""
 
-import contextlib
+import ctypes
 import os
 import socket
 import subprocess
@@ -9,6 +9,7 @@ from socket import SOCK_DGRAM
 
 from pktrace.collect.namespaces import entered
 
+MNT_DETACH = 2
 TOPOLOGY = Path(__file__).resolve().parents[2] / "lab/topology"
 
 
@@ -57,9 +58,8 @@ class Namespace:
     def close(self):
         for made in self._sockets:
             made.close()
-        subprocess.run(["umount", "-l", self.path], check=False)
-        with contextlib.suppress(OSError):
-            os.unlink(self.path)
+        ctypes.CDLL(None).umount2(self.path.encode(), MNT_DETACH)
+        os.unlink(self.path)
 
 
 class Net:

@@ -12,28 +12,11 @@ import subprocess
 import pytest
 
 from tests.kernel import bpf_programs
-from tests.kernel.scenario import PORTS, Scene
 from tests.kernel.support import brief, functions, passes_through, places, tracing, wait_until
 
 SERVER, SERVER6 = "10.0.2.2", "fd00:2::2"
 IP_MTU_DISCOVER, IP_PMTUDISC_DO = 10, 2
 ME = os.getpid()
-
-
-@pytest.fixture(scope="module")
-def trace():
-    with tracing(PORTS) as running:
-        yield running
-    assert running.summary["lost"]["packets"] == 0
-    assert not [brief(packet) for packet in running.packets if packet["verdict"]["kind"] == "unknown"]
-
-
-@pytest.fixture
-def scene(trace, net):
-    net.warm_up(SERVER)
-    made = Scene(trace)
-    yield made
-    made.close()
 
 
 def connect(net, port, address=SERVER):

@@ -5,26 +5,9 @@ import threading
 
 import pytest
 
-from tests.kernel.scenario import PORTS, Scene
 from tests.kernel.support import brief, functions, passes_through, places, tracing
 
 SERVER = "10.0.2.2"
-
-
-@pytest.fixture(scope="module")
-def trace():
-    with tracing(PORTS) as running:
-        yield running
-    assert running.summary["lost"]["packets"] == 0
-    assert not [brief(packet) for packet in running.packets if packet["verdict"]["kind"] == "unknown"]
-
-
-@pytest.fixture
-def scene(trace, net):
-    net.warm_up(SERVER)
-    made = Scene(trace)
-    yield made
-    made.close()
 
 
 def exchange(net, port, address=SERVER, listen=None, payload=b"hello"):
