@@ -1,0 +1,159 @@
+"""The quick header decoder, against scapy."""
+
+import random
+
+import pytest
+from scapy.layers.inet import ICMP, IP, TCP, UDP, IPOption_NOP, fragment, icmpcodes, icmptypes
+from scapy.layers.inet6 import (
+    ICMPv6DestUnreach,
+    ICMPv6EchoRequest,
+    ICMPv6ND_NS,
+    ICMPv6PacketTooBig,
+    IPv6,
+    IPv6ExtHdrDestOpt,
+    IPv6ExtHdrFragment,
+    IPv6ExtHdrHopByHop,
+    IPv6ExtHdrRouting,
+    PadN,
+    fragment6,
+)
+from scapy.layers.l2 import ARP, GRE, Dot1AD, Dot1Q, Ether
+from scapy.layers.vxlan import VXLAN
+
+from pktrace.analysis.headers import decode
+from pktrace.model import Flow
+
+LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
+V4, V6 = IP(src="10.0.1.2", dst="10.0.2.2"), IPv6(src="fd00:1::2", dst="fd00:2::2")
+INNER = IP(src="10.9.0.1", dst="10.9.0.2") / TCP(sport=7, dport=80)
+GENEVE_WITH_AN_OPTION = bytes.fromhex("02006558 00002a00 01020301 00000000")
+TUNNELS = [
+    ("vxlan", V4 / UDP(dport=4789) / VXLAN() / LINK / INNER),
+    ("vxlan", V6 / UDP(dport=8472) / VXLAN() / LINK / Dot1Q(vlan=3) / INNER),
+    ("geneve", V4 / UDP(dport=6081) / (GENEVE_WITH_AN_OPTION + bytes(LINK / INNER))),
+    ("gre", V4 / GRE() / INNER),
+    ("gre", V4 / GRE(chksum_present=1, key_present=1, seqnum_present=1, proto=0x6558) / LINK / INNER),
+    ("ipip", V4 / INNER),
+    ("ipip", V6 / INNER),
+]
+
+
+def decoded(packet):
+    frame = bytes(LINK / packet)
+    return decode(frame, len(frame), True)
+
+
+def random_packet(rng):
+    """The frame, and the size of its payload."""
+    packet = LINK.copy()
+    for tag in rng.choice([(), (), (Dot1Q,), (Dot1AD, Dot1Q)]):
+        packet /= tag(vlan=rng.randrange(4096), prio=rng.randrange(8))
+    if rng.random() < 0.5:
+        src, dst = (".".join(str(rng.randrange(256)) for _ in range(4)) for _ in range(2))
+        options = [IPOption_NOP()] * rng.choice([0, 0, 4, 40])
+        packet /= IP(src=src, dst=dst, ttl=rng.randrange(256), id=rng.getrandbits(16), options=options)
+    else:
+        src, dst = (f"2001:db8::{rng.getrandbits(16):x}:{rng.getrandbits(16):x}" for _ in range(2))
+        packet /= IPv6(src=src, dst=dst, hlim=rng.randrange(256))
+        extensions = [IPv6ExtHdrHopByHop(), IPv6ExtHdrDestOpt(options=[PadN(optdata=bytes(20))])]
+        for extension in [*extensions, IPv6ExtHdrRouting()]:
+            if rng.random() < 0.3:
+                packet /= extension
+    ports = {"sport": rng.randrange(20000, 65536), "dport": rng.randrange(20000, 65536)}
+    if rng.random() < 0.6:
+        numbers = {"seq": rng.getrandbits(32), "ack": rng.getrandbits(32), "flags": rng.randrange(256)}
+        packet /= TCP(**ports, **numbers, options=[("MSS", 1460)] * rng.randrange(4))
+    else:
+        packet /= UDP(**ports)
+    size = rng.choice([0, 1, 5, 1400])
+    return bytes(packet / bytes(size)).ljust(60, b"\0"), size
+
+
+def test_generated_packets_read_as_in_scapy():
+    rng = random.Random(1)
+    for _ in range(250):
+        frame, size = random_packet(rng)
+        theirs, ours = Ether(frame), decode(frame[: len(frame) - size + min(size, 5)], len(frame), True)
+        network, tcp = theirs.getlayer(IP) or theirs[IPv6], theirs.getlayer(TCP)
+        transport, tag = tcp or theirs[UDP], theirs.payload
+        name = transport.name.lower()
+        assert ours.flow == Flow(name, network.src, transport.sport, network.dst, transport.dport)
+        assert (ours.ttl, ours.ip_id) == ((network.ttl, network.id) if IP in theirs else (network.hlim, None))
+        assert (ours.tcp_seq, ours.tcp_ack) == ((tcp.seq, tcp.ack) if tcp else (None, None))
+        assert ours.info == (str(tcp.flags) if tcp else "")
+        assert ours.vlan == (tag.vlan if isinstance(tag, Dot1Q) else None)
+        assert (ours.payload_length, ours.length, ours.tunnel) == (size, len(frame), None)
+
+
+@pytest.mark.parametrize(("name", "packet"), TUNNELS, ids=[name for name, _ in TUNNELS])
+def test_a_tunnel_shows_the_flow_inside(name, packet):
+    headers = decoded(packet)
+    assert (headers.tunnel, headers.inner) == (name, Flow("tcp", "10.9.0.1", 7, "10.9.0.2", 80))
+    assert (headers.flow.src, headers.vlan) == (packet.src, None)
+
+
+@pytest.mark.parametrize("version", [4, 6])
+def test_only_the_first_fragment_has_ports(version):
+    datagram = UDP(sport=5, dport=9) / bytes(3000)
+    if version == 4:
+        pieces = fragment(IP(src=V4.src, dst=V4.dst, id=77) / datagram, 1232)
+    else:
+        pieces = fragment6(V6 / IPv6ExtHdrFragment(id=77) / datagram, 1280)
+    assert [(h.flow.proto, h.flow.dport, h.ip_id, h.info) for h in map(decoded, pieces)] == [
+        ("udp", 9, 77, "first fragment"),
+        ("udp", None, 77, "fragment at 1232"),
+        ("udp", None, 77, "fragment at 2464"),
+    ]
+
+
+def test_icmp_has_scapys_names():
+    for kind in (0, 5, 8, 11, 12, 13, 14):
+        assert decoded(V4 / ICMP(type=kind)).info == icmptypes[kind]
+    for code in (0, 1, 2, 3, 9, 10, 13):
+        assert decoded(V4 / ICMP(type=3, code=code)).info == icmpcodes[3][code]
+
+
+@pytest.mark.parametrize(
+    ("packet", "proto", "info"),
+    [
+        (V4 / ICMP(type=3, code=4, nexthopmtu=1400), "icmp", "fragmentation-needed, mtu 1400"),
+        (V6 / ICMPv6PacketTooBig(mtu=1280), "icmpv6", "packet-too-big, mtu 1280"),
+        (V6 / ICMPv6DestUnreach(code=4), "icmpv6", "port-unreachable"),
+        (V6 / ICMPv6EchoRequest(), "icmpv6", "echo-request"),
+        (V6 / ICMPv6ND_NS(), "icmpv6", "neighbour-solicitation"),
+    ],
+    ids=range(5),
+)
+def test_control_messages_are_named(packet, proto, info):
+    assert (decoded(packet).flow, decoded(packet).info) == (Flow(proto, packet.src, None, packet.dst), info)
+
+
+@pytest.mark.parametrize("operation", ["who-has", "is-at"])
+def test_arp_shows_its_two_addresses(operation):
+    headers = decoded(ARP(op=operation, hwsrc=LINK.src, psrc="10.0.1.2", pdst="10.0.1.1"))
+    assert (headers.flow, headers.info) == (Flow("arp", "10.0.1.2", None, "10.0.1.1"), operation)
+
+
+@pytest.mark.parametrize("network", [IP(src=V4.src, len=0), IPv6(src=V6.src, plen=0)], ids=["ip", "ipv6"])
+def test_an_offloaded_packet_is_longer_than_its_header_can_say(network):
+    frame = bytes(LINK / network / TCP(chksum=0))
+    assert decode(frame, len(frame) + 180_000, True).payload_length == 180_000
+
+
+def test_any_bytes_will_do():
+    rng = random.Random(2)
+    seeds = [random_packet(rng)[0][:184] for _ in range(30)] + [bytes(LINK / p) for _, p in TUNNELS]
+    frames = [seed[:size] for seed in seeds for size in range(len(seed))]
+    frames += [rng.randbytes(rng.randrange(100)) for _ in range(1000)]
+    for _ in range(8000):
+        damaged = bytearray(rng.choice(seeds))
+        for _ in range(4):
+            damaged[rng.randrange(12, len(damaged))] = rng.choice(
+                [0, 1, 4, 41, 44, 47, 58, rng.randrange(256)]
+            )
+        frames.append(bytes(damaged[: rng.randrange(14, 200)]))
+    for frame in frames:
+        length = rng.choice([0, len(frame), 1 << 17])
+        headers = decode(frame, length, False)
+        assert headers.flow.proto
+        assert 0 <= headers.payload_length <= length
