@@ -207,8 +207,11 @@ GLOBAL int leave(u64 token, u64 value)
 	if (SETTING(RETURNS)) {
 		struct return_event event = { EVENT_RETURN, 0, token - 1, token >> 32, value, bpf_ktime_get_ns() };
 
-		if (!send(&event, sizeof(event), ROOM_ORDINARY))
+		if (!send(&event, sizeof(event), ROOM_ORDINARY)) {
 			COUNT(events, 1);
+			if (log && (u32)log->event.id == token >> 32)
+				log->event.flags |= PACKET_INCOMPLETE;
+		}
 	}
 	return 0;
 }

@@ -65,7 +65,7 @@ GLOBAL int copy_piece(struct scratch *scratch, struct copying *copying, u64 skb,
 	return copying->size != 0;
 }
 
-GLOBAL int copy_paged(struct scratch *scratch, u64 skb, u64 at, u64 skip, u64 size)
+INLINE u64 copy_paged(struct scratch *scratch, u64 skb, u64 at, u64 skip, u64 size)
 {
 	struct copying copying = { at, skip, size };
 

@@ -229,7 +229,7 @@ GLOBAL int note_program(struct log *log, u64 skb, u64 function, u32 result)
 {
 	if (!log)
 		return 0;
-	record_hop(log, skb, function);
+	add_skb_hop(log, skb, function);
 	ADD_NOTE(log, program_note, NOTE_PROGRAM)->result = result;
 	return 0;
 }

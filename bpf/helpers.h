@@ -18,7 +18,8 @@ typedef _Bool bool;
 #define INLINE static inline __attribute__((always_inline))
 /*
  * The verifier checks a global function once, whoever calls it, which keeps loading quick. In return it
- * knows nothing of the arguments: a pointer may be NULL, and a number may be anything.
+ * knows nothing of the arguments: a pointer may be NULL, and a number may be anything. Calls nest at
+ * most eight deep, and share 512 bytes of stack.
  */
 #define GLOBAL __attribute__((noinline))
 #define unlikely(condition) __builtin_expect(!!(condition), 0)

@@ -63,13 +63,13 @@ TEMPLATE int tracing_any(void *ctx)
 	return probe_any(ctx, TRACING);
 }
 
-/* For one free function, beside kprobes. */
+/* Apart from the others, since a program that is interrupted misses its calls in that interrupt. */
 TEMPLATE int tracing_free(void *ctx)
 {
-	u64 skb = argument(ctx, TRACING, COOKIE_POSITION(SETTING(COOKIE)));
+	u64 cookie = cookie_of(ctx), skb = argument(ctx, TRACING, COOKIE_POSITION(cookie));
 
 	if (hint_of(skb) || SETTING(EXHAUSTIVE)) {
-		hop_if_followed(skb, SETTING(COOKIE));
+		hop_if_followed(skb, cookie);
 		forget(skb, END_FREED, true);
 	}
 	return 0;
@@ -107,12 +107,14 @@ TEMPLATE int module_return(struct module_call *ctx)
 	return 0;
 }
 
-/* The tracepoints where a device hands a packet over. They are a hop only for a packet that starts there. */
-TEMPLATE int on_receive(u64 *ctx)
+/* The tracepoints where a packet is handed to a device or taken from one. */
+TEMPLATE int at_device(u64 *ctx)
 {
 	u64 skb = ctx[0], cookie = cookie_of(ctx), where = COOKIE_ROLE(cookie);
 
-	if (!hint_of(skb) && where == AT_RECEIVE && is_surely_rejected(skb, where))
+	if (where == AT_FRAGS)
+		forget(skb, END_REUSED, false);	/* the driver fills one skb again and again */
+	else if (!hint_of(skb) && is_surely_rejected(skb, where))
 		return 0;
 	u32 slot = slot_of(skb);
 	bool is_new = slot == NO_SLOT;
@@ -121,7 +123,8 @@ TEMPLATE int on_receive(u64 *ctx)
 		return 0;
 	struct log *log = log_at(slot);
 	if (log) {
-		if (is_new || !hops_so_far(log) || log->dev != GET(sk_buff, skb, dev))
+		/* On the way in, a function has mostly recorded the hop already. */
+		if (is_new || where == AT_TRANSMIT || !hops_so_far(log) || log->dev != GET(sk_buff, skb, dev))
 			record_hop(log, skb, COOKIE_FUNCTION(cookie));
 		log->reassembling = false;
 		check_headers(log, skb, where);

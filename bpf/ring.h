@@ -12,6 +12,17 @@ INLINE bool ring_has(enum room room)
 	return bpf_ringbuf_query(&ring, BPF_RB_AVAIL_DATA) < room * SETTING(RING_EIGHTH);
 }
 
+/* After the news is in place: the collector looks for news after it has said that it sleeps. */
+INLINE void wake_collector(void)
+{
+	if (unlikely(ONCE(shared.asleep))) {
+		u64 event = EVENT_WAKE;
+
+		shared.asleep = false;
+		bpf_ringbuf_output(&ring, &event, sizeof(event), BPF_RB_FORCE_WAKEUP);
+	}
+}
+
 /* The collector comes by itself while there is traffic. It is woken only from sleep, or to make room. */
 INLINE bool send(const void *event, u64 size, enum room room)
 {
@@ -20,25 +31,16 @@ INLINE bool send(const void *event, u64 size, enum room room)
 
 	if (used >= room * eighth)
 		return false;
-	if (shared.asleep) {
-		shared.asleep = false;
-		wake = BPF_RB_FORCE_WAKEUP;
-	}
-	return !bpf_ringbuf_output(&ring, event, size, wake);
+	if (bpf_ringbuf_output(&ring, event, size, wake))
+		return false;
+	wake_collector();
+	return true;
 }
 
 /* At once: a short-lived process or namespace can be named only while it exists. */
 INLINE bool tell_collector(const void *event, u64 size)
 {
 	return !bpf_ringbuf_output(&ring, event, size, BPF_RB_FORCE_WAKEUP);
-}
-
-INLINE void wake_collector(void)
-{
-	u64 event = EVENT_WAKE;
-
-	if (unlikely(shared.asleep))
-		send(&event, sizeof(event), ROOM_ALL);
 }
 
 INLINE bool was_announced(struct seen *seen)

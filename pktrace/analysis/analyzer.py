@@ -55,6 +55,7 @@ class Analyzer:
         self._verdicts: Counter[str] = Counter()
         self._end: dict[str, Any] | None = None
         self._extras_bytes = 0
+        self._extras_sizes: Counter[int] = Counter()
         self._held: tuple[list[list[Log]], list[list[Log]]] = ([], [])  # since this tick, and since the last
         self._fragments: list[Family] = []
         self._datagrams: Recent[object, int] = Recent(1024)
@@ -81,7 +82,7 @@ class Analyzer:
             raise ValueError("it comes before the start of its trace")
         elif kind == Kind.EVENTS:
             self._read_events(record.payload)
-        elif kind == Kind.WAITING:
+        elif kind == Kind.WAITING and not self._header.drops_only:
             for at, size in _events_in(record.payload):
                 self._families.add_waiting(Log(record.payload, at, size))
         elif kind == Kind.NAMES:
@@ -137,6 +138,7 @@ class Analyzer:
     def _extras_of(self, number: int, size: int) -> Extras:
         extras = self._builder.extras
         self._extras_bytes += size
+        self._extras_sizes[number] += size
         if self._extras_bytes > MAX_EXTRAS_BYTES:
             self._extras_bytes = 0
             self._forget_unclaimed_extras()
@@ -144,19 +146,26 @@ class Analyzer:
 
     def _forget_unclaimed_extras(self) -> None:
         """With --drops most belong to packets that never come. The newest may still be in flight."""
-        extras = self._builder.extras
+        extras, sizes = self._builder.extras, self._extras_sizes
         open_logs = [log for kin in self._families.open.values() for log in kin.logs()]
-        claimed = {log.id & 0xFFFFFFFF for logs in (open_logs, *self._held[0], *self._held[1]) for log in logs}
-        for number in list(extras)[:-2048]:
-            if number not in claimed:
+        claimed = {
+            log.id & 0xFFFFFFFF for logs in (open_logs, *self._held[0], *self._held[1]) for log in logs
+        }
+        kept = 0
+        for number in reversed(list(extras)):
+            kept += 0 if number in claimed else sizes[number]
+            if number not in claimed and kept > MAX_EXTRAS_BYTES:
                 del extras[number]
+        self._extras_sizes = Counter({number: sizes[number] for number in extras})
 
     def _read_rule(self, event: bytes) -> None:
         _, family, hook, policy, generation, number, cookie, handle = layout.RULE.unpack_from(event)
         table, *chains = map(layout.text, event[layout.RULE.size : -1].split(b"\0"))
         text = self._tables.rules.get(layout.rule_key(cookie, generation, family, table, handle))
         name = layout.FAMILIES.get(family, str(family))
-        rule = Rule(name, table, chains[-1], handle or None, text, bool(policy), tuple(chains), hook_name(name, hook))
+        rule = Rule(
+            name, table, chains[-1], handle or None, text, bool(policy), tuple(chains), hook_name(name, hook)
+        )
         self._builder.rules.keep(number, rule)
 
     def _report(self, logs: list[Log]) -> None:
@@ -204,10 +213,11 @@ class Analyzer:
         now, sync = _time(tick["time"]), int(tick.get("sync", 0))
         recent, older = self._held
         self._held = ([], [] if sync else recent)
+        ended = self._families.forget(set(map(int, tick["gone"]))) if "gone" in tick else []
         waiting, abandoned = self._families.tick(now)
-        for logs in (*older, *(recent if sync else ()), *abandoned):
+        for logs in (*older, *(recent if sync else ()), *ended, *abandoned):
             self._report(logs)
-        for logs in () if self._header.drops_only else waiting:
+        for logs in waiting:
             packets = self._builder.family(logs, final=False)
             for packet in packets:
                 _time(packet.time_ns)

@@ -20,7 +20,9 @@ CAUSES = {
     "firewall-rule": Cause("by the firewall", ""),
     "firewall-policy": Cause("by the firewall's policy", "", "nft list ruleset"),
     "firewall": Cause(
-        "by the firewall", "A netfilter hook dropped it, and no rule could be named.", "nft list ruleset; iptables-save"
+        "by the firewall",
+        "A netfilter hook dropped it, and no rule could be named.",
+        "nft list ruleset; iptables-save",
     ),
     "firewall-legacy": Cause(
         "by the firewall",
@@ -35,18 +37,33 @@ CAUSES = {
     "conntrack": Cause(
         "by connection tracking", "Its connection could not be entered or translated.", "conntrack -S"
     ),
-    "no-backend": Cause("because the service has no back end", "IPVS found no server for {dst}.", "ipvsadm -Ln"),
-    "nfqueue": Cause("by a netfilter queue", "Its program refused it, or none listens.", "cat /proc/net/netfilter/nfnetlink_queue"),
+    "no-backend": Cause(
+        "because the service has no back end", "IPVS found no server for {dst}.", "ipvsadm -Ln"
+    ),
+    "nfqueue": Cause(
+        "by a netfilter queue",
+        "Its program refused it, or none listens.",
+        "cat /proc/net/netfilter/nfnetlink_queue",
+    ),
     # Routing.
     "no-route": Cause(
-        "for lack of a route", "No route leads to {dst}.", "{ip} route get {dst}", "IP_INNOROUTES IP_OUTNOROUTES"
+        "for lack of a route",
+        "No route leads to {dst}.",
+        "{ip} route get {dst}",
+        "IP_INNOROUTES IP_OUTNOROUTES",
     ),
-    "blackhole-route": Cause("by a blackhole route", "The route to {dst} discards packets.", "{ip} route show type blackhole"),
+    "blackhole-route": Cause(
+        "by a blackhole route", "The route to {dst} discards packets.", "{ip} route show type blackhole"
+    ),
     "unreachable-route": Cause(
-        "by a rejecting route", "The route to {dst} is of type unreachable or prohibit.", "{ip} route show match {dst}"
+        "by a rejecting route",
+        "The route to {dst} is of type unreachable or prohibit.",
+        "{ip} route show match {dst}",
     ),
     "forwarding-off": Cause(
-        "because forwarding is off", "{dst} is not a local address, and {dev} does not forward.", "sysctl {forwarding}"
+        "because forwarding is off",
+        "{dst} is not a local address, and {dev} does not forward.",
+        "sysctl {forwarding}",
     ),
     "rp-filter": Cause(
         "by the reverse path filter",
@@ -61,10 +78,15 @@ CAUSES = {
         "IP_LOCAL_SOURCE IP_INVALID_SOURCE IP_INVALID_DEST IP_LOCALNET IP_INADDRERRORS",
     ),
     "ttl-exceeded": Cause(
-        "because its TTL ran out", "It was sent with a low TTL, or is caught in a loop.", "{ip} route get {dst}"
+        "because its TTL ran out",
+        "It was sent with a low TTL, or is caught in a loop.",
+        "{ip} route get {dst}",
     ),
     "too-big": Cause(
-        "for being too large", "It is longer than the MTU of {mtu}, and may not be fragmented.", "ip link; {ip} route get {dst}", "PKT_TOO_BIG"
+        "for being too large",
+        "It is longer than the MTU of {mtu}, and may not be fragmented.",
+        "ip link; {ip} route get {dst}",
+        "PKT_TOO_BIG",
     ),
     "neighbour-failed": Cause(
         "because the next hop did not answer",
@@ -79,17 +101,36 @@ CAUSES = {
         "NEIGH_QUEUEFULL",
     ),
     "neighbour-table-full": Cause(
-        "because the neighbour table is full", "No entry could be made for the next hop.", "sysctl net.ipv4.neigh.default.gc_thresh3", "NEIGH_CREATEFAIL"
+        "because the neighbour table is full",
+        "No entry could be made for the next hop.",
+        "sysctl net.ipv4.neigh.default.gc_thresh3",
+        "NEIGH_CREATEFAIL",
     ),
     "ipsec-policy": Cause(
-        "by an IPsec policy", "It lacks the protection that a policy demands.", "ip xfrm policy; cat /proc/net/xfrm_stat", "XFRM_POLICY"
+        "by an IPsec policy",
+        "It lacks the protection that a policy demands.",
+        "ip xfrm policy; cat /proc/net/xfrm_stat",
+        "XFRM_POLICY",
     ),
-    "ipsec": Cause("by IPsec", "No state fits it, or its check failed.", "ip -s xfrm state; cat /proc/net/xfrm_stat"),
-    "wireguard": Cause("by WireGuard", "No peer allows its address, or the peer has no endpoint or no key yet.", "wg show"),
-    "ipv6-off": Cause("because IPv6 is off", "IPv6 is disabled on {dev}.", "sysctl net.ipv6.conf.{dev}.disable_ipv6", "IPV6DISABLED"),
-    "not-subscribed": Cause("because nobody listens to its group", "{dev} has not joined {dst}.", "ip maddr show dev {dev}"),
+    "ipsec": Cause(
+        "by IPsec", "No state fits it, or its check failed.", "ip -s xfrm state; cat /proc/net/xfrm_stat"
+    ),
+    "wireguard": Cause(
+        "by WireGuard", "No peer allows its address, or the peer has no endpoint or no key yet.", "wg show"
+    ),
+    "ipv6-off": Cause(
+        "because IPv6 is off",
+        "IPv6 is disabled on {dev}.",
+        "sysctl net.ipv6.conf.{dev}.disable_ipv6",
+        "IPV6DISABLED",
+    ),
+    "not-subscribed": Cause(
+        "because nobody listens to its group", "{dev} has not joined {dst}.", "ip maddr show dev {dev}"
+    ),
     # Sockets.
-    "no-socket": Cause("because no socket listens", "Nothing is bound to {proto} {port} on {dst}.", "ss -lntup", "NO_SOCKET"),
+    "no-socket": Cause(
+        "because no socket listens", "Nothing is bound to {proto} {port} on {dst}.", "ss -lntup", "NO_SOCKET"
+    ),
     "receive-buffer-full": Cause(
         "because the receive buffer is full",
         "The process does not read as fast as packets arrive.",
@@ -103,12 +144,23 @@ CAUSES = {
         "TCP_LISTEN_OVERFLOW",
     ),
     "protocol-memory": Cause(
-        "for lack of socket memory", "The protocol or the cgroup is at its limit.", "cat /proc/net/sockstat; sysctl net.ipv4.tcp_mem net.ipv4.udp_mem", "PROTO_MEM"
+        "for lack of socket memory",
+        "The protocol or the cgroup is at its limit.",
+        "cat /proc/net/sockstat; sysctl net.ipv4.tcp_mem net.ipv4.udp_mem",
+        "PROTO_MEM",
     ),
     "socket-filter": Cause(
-        "by a socket's filter", "A socket filter, a cgroup program or a security module refused it.", "ss -ab; bpftool cgroup tree", "SOCKET_FILTER BPF_CGROUP_EGRESS SECURITY_HOOK"
+        "by a socket's filter",
+        "A socket filter, a cgroup program or a security module refused it.",
+        "ss -ab; bpftool cgroup tree",
+        "SOCKET_FILTER BPF_CGROUP_EGRESS SECURITY_HOOK",
     ),
-    "socket-closed": Cause("because its socket is closed", "The connection had ended.", "ss -tan", "TCP_CLOSE TCP_ABORT_ON_DATA SOCKET_CLOSE"),
+    "socket-closed": Cause(
+        "because its socket is closed",
+        "The connection had ended.",
+        "ss -tan",
+        "TCP_CLOSE TCP_ABORT_ON_DATA SOCKET_CLOSE",
+    ),
     "bad-checksum": Cause(
         "for a bad checksum",
         "It was damaged, or a checksum that was left to offloading was never filled in.",
@@ -150,18 +202,39 @@ CAUSES = {
     "tc-program": Cause("by a tc program on {dev}", "", "bpftool net show dev {dev}"),
     "xdp-program": Cause("by an XDP program on {dev}", "", "bpftool net show dev {dev}", "XDP"),
     "backlog-full": Cause(
-        "because the CPU's backlog is full", "Packets arrive faster than this CPU handles them.", "sysctl net.core.netdev_max_backlog", "CPU_BACKLOG"
+        "because the CPU's backlog is full",
+        "Packets arrive faster than this CPU handles them.",
+        "sysctl net.core.netdev_max_backlog",
+        "CPU_BACKLOG",
     ),
-    "ring-full": Cause("because the ring of {dev} is full", "Its reader is too slow.", "ip -s link show dev {dev}", "FULL_RING"),
-    "device-down": Cause("because {dev} is down", "The device or its peer is down, or has no carrier.", "ip link show dev {dev}", "DEV_READY"),
+    "ring-full": Cause(
+        "because the ring of {dev} is full",
+        "Its reader is too slow.",
+        "ip -s link show dev {dev}",
+        "FULL_RING",
+    ),
+    "device-down": Cause(
+        "because {dev} is down",
+        "The device or its peer is down, or has no carrier.",
+        "ip link show dev {dev}",
+        "DEV_READY",
+    ),
     "peer-refused": Cause(
-        "by the other end of {dev}", "The peer is down, or its MTU is too small.", "ip -s link show dev {dev}, and its peer"
+        "by the other end of {dev}",
+        "The peer is down, or its MTU is too small.",
+        "ip -s link show dev {dev}, and its peer",
     ),
     "other-host": Cause(
-        "because it is for another host", "Its Ethernet address is not that of {dev}, or its VLAN has no device.", "ip -d link; ip neigh on the sender", "OTHERHOST"
+        "because it is for another host",
+        "Its Ethernet address is not that of {dev}, or its VLAN has no device.",
+        "ip -d link; ip neigh on the sender",
+        "OTHERHOST",
     ),
     "no-protocol": Cause(
-        "because nothing handles its protocol", "Its module is not loaded, or it is for user space alone.", "cat /proc/net/ptype", "UNHANDLED_PROTO IP_NOPROTO"
+        "because nothing handles its protocol",
+        "Its module is not loaded, or it is for user space alone.",
+        "cat /proc/net/ptype",
+        "UNHANDLED_PROTO IP_NOPROTO",
     ),
     "no-target": Cause(
         "for lack of a port to send it to",
@@ -169,7 +242,12 @@ CAUSES = {
         "bridge link; bridge fdb",
         "NO_TX_TARGET VXLAN_NO_REMOTE BRIDGE_INGRESS_STP_STATE",
     ),
-    "unknown-vni": Cause("for an unknown VNI", "No VXLAN device has its number.", "ip -d link show type vxlan", "VXLAN_VNI_NOT_FOUND"),
+    "unknown-vni": Cause(
+        "for an unknown VNI",
+        "No VXLAN device has its number.",
+        "ip -d link show type vxlan",
+        "VXLAN_VNI_NOT_FOUND",
+    ),
     "reassembly-failed": Cause(
         "because its datagram was never whole",
         "Another fragment is missing, repeated or overlapping.",
@@ -182,8 +260,12 @@ CAUSES = {
         None,
         "PKT_TOO_SMALL IP_INHDR HDR_TRUNC DEV_HDR INVALID_PROTO IPV6_BAD_EXTHDR VXLAN_INVALID_HDR MAC_INVALID_SOURCE",
     ),
-    "no-memory": Cause("for lack of memory", "An allocation failed.", "dmesg; cat /proc/meminfo", "NOMEM PFMEMALLOC"),
-    "purged": Cause("with the rest of its queue", "The socket or device that held it went away.", None, "QUEUE_PURGE"),
+    "no-memory": Cause(
+        "for lack of memory", "An allocation failed.", "dmesg; cat /proc/meminfo", "NOMEM PFMEMALLOC"
+    ),
+    "purged": Cause(
+        "with the rest of its queue", "The socket or device that held it went away.", None, "QUEUE_PURGE"
+    ),
     "other": Cause("", ""),
     "unspecified": Cause("", "The kernel gives no reason; the place and the last hops are the clue."),
 }

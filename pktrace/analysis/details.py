@@ -17,7 +17,17 @@ _CONNTRACK_STATES = {0: "none", 1: "established", 2: "related", 3: "new", 4: "es
 _CONNTRACK_STATES |= {5: "related-reply", 8: "untracked"}
 _CONNTRACK_STATUS = {1: "seen-reply", 2: "assured", 3: "confirmed", 4: "snat", 5: "dnat", 9: "dying"}
 # The frames of the probe itself, which come before those of the kernel's own calls.
-_MACHINERY = ("bpf_", "kprobe_", "fprobe_", "ftrace_", "pktrace_", "0x", "function_graph", "fgraph_", "opt_pre")
+_MACHINERY = (
+    "bpf_",
+    "kprobe_",
+    "fprobe_",
+    "ftrace_",
+    "pktrace_",
+    "0x",
+    "function_graph",
+    "fgraph_",
+    "opt_pre",
+)
 _MACHINERY += ("prepare_ftrace", "trace_call_bpf", "aggr_pre", "rethook_", "arch_rethook", "pre_handler_")
 
 
@@ -44,7 +54,10 @@ class Field(NamedTuple):
         if self.kind == "string":
             return layout.text(raw[:-1])
         bits = self.bits or 8 * self.size
-        value = int.from_bytes(raw[: self.size], "big" if self.big_endian else "little") >> self.shift & (1 << bits) - 1
+        value = (
+            int.from_bytes(raw[: self.size], "big" if self.big_endian else "little") >> self.shift
+            & (1 << bits) - 1
+        )
         if self.signed and value >> bits - 1:
             value -= 1 << bits
         return f"{value:#x}" if self.kind == "pointer" else self.names.get(value, value)
@@ -73,12 +86,17 @@ class Details:
             return {"conntrack": ",".join([_CONNTRACK_STATES.get(state, str(state)), *flags])}
         if kind == layout.DETAIL_FIELDS:
             size = layout.FIELD_SIZE
-            return {field.path: field.value(data[size * i : size * i + size]) for i, field in enumerate(self._fields)}
+            return {
+                field.path: field.value(data[size * i : size * i + size])
+                for i, field in enumerate(self._fields)
+            }
         return {}
 
     def _stack(self, data: bytes) -> Detail:
         symbols = (self._tables.symbols.get(address) or f"{address:#x}" for address in array("Q", data))
-        frames = list(dropwhile(lambda frame: frame.startswith(_MACHINERY), (s.partition("/")[0] for s in symbols)))
+        frames = list(
+            dropwhile(lambda frame: frame.startswith(_MACHINERY), (s.partition("/")[0] for s in symbols))
+        )
         # Some probes show the probed function itself, stopped in its first instruction.
         if frames and frames[0].endswith(("+0x1", "+0x4", "+0x5", "+0x9")):
             del frames[0]

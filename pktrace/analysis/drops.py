@@ -54,7 +54,9 @@ def _routing_cause(drop: Drop, tail: Sequence[str], is_ipv6: bool) -> str | None
     if "ip_error" in tail or drop.function == "ip_error":
         if not drop.forwards_ipv4:
             return "forwarding-off"
-        return {errno.EINVAL: "blackhole-route", errno.ENETUNREACH: "no-route"}.get(drop.route_error, "unreachable-route")
+        return {errno.EINVAL: "blackhole-route", errno.ENETUNREACH: "no-route"}.get(
+            drop.route_error, "unreachable-route"
+        )
     if is_ipv6 and drop.route_error in (errno.EHOSTUNREACH, errno.EACCES):
         return "unreachable-route"
     if drop.function == "ip6_forward" and not drop.forwards_ipv6:
@@ -68,7 +70,9 @@ def _routing_cause(drop: Drop, tail: Sequence[str], is_ipv6: bool) -> str | None
 def _cause(story: Story, drop: Drop, flow: Flow | None, rule: Rule | None) -> tuple[str, bool]:
     """The cause, and whether it is inferred rather than stated by the kernel."""
     stage, at = stages.last_stage(story.functions)
-    by_reason = BY_REASON.get(drop.reason or "") or ("qdisc" if (drop.reason or "").startswith("QDISC_") else None)
+    by_reason = BY_REASON.get(drop.reason or "") or (
+        "qdisc" if (drop.reason or "").startswith("QDISC_") else None
+    )
     if program := dropping_program(story):
         return f"{program.kind}-program", False
     if drop.reason == "NETFILTER_DROP" or (drop.reason in NO_REASON and drop.function == "nf_hook_slow"):

@@ -67,7 +67,9 @@ class Families:
         kin = self.open.setdefault(log.root, Kin())
         if log.id not in kin.ended:
             earlier = kin.waiting.get(log.id)
-            kin.changed |= earlier is None or earlier.first_hop + len(earlier.offsets) != log.first_hop + len(log.offsets)
+            kin.changed |= earlier is None or earlier.first_hop + len(earlier.offsets) != log.first_hop + len(
+                log.offsets
+            )
             kin.waiting[log.id] = log
             self._restless.add(log.root)
 
@@ -81,8 +83,12 @@ class Families:
         self._restless.discard(root)
         logs = self._whole(kin)
         for log in logs:
-            children = sum(other.parent == log.id for other in logs) if kin.unborn or kin.waiting else log.children
-            if children < log.children or (log.parent and log.parent not in kin.ended and log.parent not in kin.waiting):
+            children = (
+                sum(other.parent == log.id for other in logs) if kin.unborn or kin.waiting else log.children
+            )
+            if children < log.children or (
+                log.parent and log.parent not in kin.ended and log.parent not in kin.waiting
+            ):
                 log.flags |= layout.PACKET_INCOMPLETE
         return logs
 
@@ -113,6 +119,14 @@ class Families:
             if log.id not in alive:
                 log.ending, log.flags = END_LOST, log.flags | layout.PACKET_INCOMPLETE
                 self.found_again += 1
+
+    def forget(self, gone: set[int]) -> list[list[Log]]:
+        """These no longer wait, and their ends never came. Returns the families that have thereby ended."""
+        lost = [log for kin in self.open.values() for log in kin.waiting.values() if log.id in gone]
+        for log in lost:
+            log.ending, log.flags = END_LOST, log.flags | layout.PACKET_INCOMPLETE
+        self.found_again += len(lost)
+        return [family for log in lost if (family := self.add(log))]
 
     def finish(self, alive: set[int] | None) -> list[list[Log]]:
         """`alive` has the packets that the kernel still followed, if the stream said so."""

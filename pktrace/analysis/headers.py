@@ -15,16 +15,50 @@ _PORTS = Struct(">HH")
 _ETHERNET, _IP, _ARP, _IP6, _TAGS = 0x6558, 0x0800, 0x0806, 0x86DD, (0x8100, 0x88A8)
 _EXTENSIONS, _FRAGMENT = (0, 43, 60), 44
 
-_PROTOCOLS = {1: "icmp", 2: "igmp", 4: "ipip", 6: "tcp", 17: "udp", 41: "ipv6", 47: "gre", 50: "esp", 51: "ah"}
+_PROTOCOLS = {
+    1: "icmp",
+    2: "igmp",
+    4: "ipip",
+    6: "tcp",
+    17: "udp",
+    41: "ipv6",
+    47: "gre",
+    50: "esp",
+    51: "ah",
+}
 _PROTOCOLS |= {58: "icmpv6", 89: "ospf", 103: "pim", 112: "vrrp", 132: "sctp", 136: "udplite"}
-_ETHER_TYPES = {0x8809: "lacp", 0x8847: "mpls", 0x8863: "pppoe", 0x8864: "pppoe", 0x888E: "eapol", 0x88CC: "lldp"}
+_ETHER_TYPES = {
+    0x8809: "lacp",
+    0x8847: "mpls",
+    0x8863: "pppoe",
+    0x8864: "pppoe",
+    0x888E: "eapol",
+    0x88CC: "lldp",
+}
 _ICMP = {0: "echo-reply", 3: "dest-unreach", 5: "redirect", 8: "echo-request", 11: "time-exceeded"}
 _ICMP |= {12: "parameter-problem", 13: "timestamp-request", 14: "timestamp-reply"}
-_UNREACHABLE = {0: "network-unreachable", 1: "host-unreachable", 2: "protocol-unreachable", 3: "port-unreachable"}
+_UNREACHABLE = {
+    0: "network-unreachable",
+    1: "host-unreachable",
+    2: "protocol-unreachable",
+    3: "port-unreachable",
+}
 _UNREACHABLE |= {4: "fragmentation-needed", 9: "network-prohibited", 10: "host-prohibited"}
 _UNREACHABLE |= {13: "communication-prohibited"}
-_ICMP6 = {1: "dest-unreach", 2: "packet-too-big", 3: "time-exceeded", 4: "parameter-problem", 128: "echo-request"}
-_ICMP6 |= {129: "echo-reply", 130: "mld-query", 131: "mld-report", 132: "mld-done", 133: "router-solicitation"}
+_ICMP6 = {
+    1: "dest-unreach",
+    2: "packet-too-big",
+    3: "time-exceeded",
+    4: "parameter-problem",
+    128: "echo-request",
+}
+_ICMP6 |= {
+    129: "echo-reply",
+    130: "mld-query",
+    131: "mld-report",
+    132: "mld-done",
+    133: "router-solicitation",
+}
 _ICMP6 |= {134: "router-advertisement", 135: "neighbour-solicitation", 136: "neighbour-advertisement"}
 _ICMP6 |= {137: "redirect", 143: "mld-report"}
 _UNREACHABLE6 = {0: "network-unreachable", 1: "communication-prohibited", 3: "host-unreachable"}
@@ -36,7 +70,10 @@ _TCP_FLAGS = ["".join(flag for bit, flag in enumerate("FSRPAUEC") if byte >> bit
 def _flow(protocol: int, addresses: bytes, sport: int | None = None, dport: int | None = None) -> Flow:
     half = len(addresses) // 2
     family = socket.AF_INET if half == 4 else socket.AF_INET6
-    source, destination = socket.inet_ntop(family, addresses[:half]), socket.inet_ntop(family, addresses[half:])
+    source, destination = (
+        socket.inet_ntop(family, addresses[:half]),
+        socket.inet_ntop(family, addresses[half:]),
+    )
     return Flow(_PROTOCOLS.get(protocol) or f"ip-{protocol}", source, sport, destination, dport)
 
 
@@ -92,12 +129,17 @@ def _decode(frame: bytes, length: int, has_link: bool, at: int, kind: int, outer
         info = f"{info}, first fragment" if info else "first fragment"
     if outermost and not offset and (found := _tunnel(frame, at, protocol, flow.dport)):
         tunnel, inner = found[0], _decode(frame, length, has_link, found[1], found[2], outermost=False).flow
-    return Headers(flow, frame, has_link, length, info, vlan, ttl, ip_id, seq, ack, max(payload, 0), tunnel, inner)
+    return Headers(
+        flow, frame, has_link, length, info, vlan, ttl, ip_id, seq, ack, max(payload, 0), tunnel, inner
+    )
 
 
 def _not_ip(frame: bytes, at: int, kind: int) -> tuple[Flow, str]:
     if kind == _ARP and len(frame) >= at + 28:
-        sender, target = socket.inet_ntoa(frame[at + 14 : at + 18]), socket.inet_ntoa(frame[at + 24 : at + 28])
+        sender, target = (
+            socket.inet_ntoa(frame[at + 14 : at + 18]),
+            socket.inet_ntoa(frame[at + 24 : at + 28]),
+        )
         return Flow("arp", sender, None, target), {1: "who-has", 2: "is-at"}.get(_word(frame, at + 6), "")
     known = {_IP: "ip", _IP6: "ipv6", _ARP: "arp", **_ETHER_TYPES}
     return Flow(known.get(kind) or ("llc" if kind < 0x600 else f"ether-{kind:04x}")), ""

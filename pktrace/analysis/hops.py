@@ -81,6 +81,8 @@ class Hops(Sequence[Hop]):
             hop.depth = len(open_until)
             if number in extras.returns:
                 value, time = extras.returns[number]
-                hop.returned, hop.return_name = returns.decode(traced.name, traced.returns, value, self._tables.enums)
+                hop.returned, hop.return_name = returns.decode(
+                    traced.name, traced.returns, value, self._tables.enums
+                )
                 hop.duration_ns = max(time - self._log.time - hop.offset_ns, 0)
                 open_until.append(hop.offset_ns + hop.duration_ns)

@@ -39,4 +39,8 @@ class Counters(NamedTuple):
 
     def news(self, before: Counters) -> list[str]:
         """The first loss of each kind is said at once, and the totals at the end."""
-        return [text.format(now) for text, now, earlier in zip(_REMARKS.values(), self, before) if now and not earlier]
+        return [
+            text.format(now)
+            for text, now, earlier in zip(_REMARKS.values(), self, before)
+            if now and not earlier
+        ]

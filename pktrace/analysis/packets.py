@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 from pktrace.analysis import headers as header_bytes
 from pktrace.analysis.hops import Extras, Hops
@@ -17,7 +18,15 @@ from pktrace.stream import layout
 
 _RELATIONS = {layout.RELATION_FRAGMENT: "fragment", layout.RELATION_SEGMENT: "segment"}
 _WRAPPING = ("encap", "tunnel_xmit", "xmit_skb", "xfrm_output", "wg_xmit", "vxlan_xmit", "geneve_xmit")
-_UNWRAPPING = ("xfrm_input", "wg_packet_receive", "wg_receive", "tunnel_rcv", "vxlan_rcv", "encap_recv", "gro_cells")
+_UNWRAPPING = (
+    "xfrm_input",
+    "wg_packet_receive",
+    "wg_receive",
+    "tunnel_rcv",
+    "vxlan_rcv",
+    "encap_recv",
+    "gro_cells",
+)
 
 
 class Builder:
@@ -61,7 +70,9 @@ class Builder:
         story = shape[0]
         extras = None
         if self.extras:
-            extras = self.extras.pop(log.id & 0xFFFFFFFF, None) if final else self.extras.get(log.id & 0xFFFFFFFF)
+            extras = (
+                self.extras.pop(log.id & 0xFFFFFFFF, None) if final else self.extras.get(log.id & 0xFFFFFFFF)
+            )
         seen = _headers_of(log, extras)
         inherited = parent.last_headers if parent else None
         first, last = (seen[0][1], seen[-1][1]) if seen else (inherited, inherited)
@@ -81,7 +92,12 @@ class Builder:
             self.host,
             log.time + self.clock_offset if log.time or not parent else parent.time_ns,
             bool(log.flags & layout.PACKET_MATCHED),
-            not (log.flags & layout.PACKET_INCOMPLETE or log.first_hop or verdict.kind == "unknown" or self._in_gap(log)),
+            not (
+                log.flags & layout.PACKET_INCOMPLETE
+                or log.first_hop
+                or verdict.kind == "unknown"
+                or self._in_gap(log)
+            ),
             verdict,
             story.legs,
             Hops(log, story, flows, extras, self._tables),
@@ -101,9 +117,13 @@ class Builder:
         if not self.gaps or log.time > self.gaps[-1][1]:
             return False
         end = log.time + (log.offsets[-1] if log.offsets and log.ending != layout.END_NOT_YET else 1 << 62)
-        return any(log.time <= until and since <= end for since, until in self.gaps)
+        return (
+            next(until for since, until in chain(reversed(self.gaps), [(0, -1)]) if since <= end) >= log.time
+        )
 
-    def _links(self, log: Log, story: Story, number: int, first: Headers | None, verdict: Verdict) -> tuple[Link, ...]:
+    def _links(
+        self, log: Log, story: Story, number: int, first: Headers | None, verdict: Verdict
+    ) -> tuple[Link, ...]:
         links = [Link(kind, self.public_id(other)) for kind, other in story.links]
         if story.merge and story.merge[1] and verdict.kind == "merged" and verdict.cause != "reassembled":
             links.append(Link("merged-into", self.public_id(story.merge[1])))
@@ -147,7 +167,9 @@ class Builder:
     def _with_known_socket(self, verdict: Verdict, last: Headers | None) -> Verdict:
         """A checksum may be checked before the socket is looked up."""
         if verdict.cause == "bad-checksum" and verdict.socket is None and last:
-            return verdict._replace(socket=self._listeners.get((verdict.netns, last.flow.proto, last.flow.dport)))
+            return verdict._replace(
+                socket=self._listeners.get((verdict.netns, last.flow.proto, last.flow.dport))
+            )
         return verdict
 
 

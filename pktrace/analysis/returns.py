@@ -25,7 +25,11 @@ _BY_FUNCTION: tuple[tuple[str, Mapping[int, str], int], ...] = (
         _NETFILTER,
         0xFF,
     ),
-    ("tcf_classify __tcf_classify tc_run tcf_action_exec tcf_*_act *_classify", _TC, -1),
+    (
+        "tcf_classify __tcf_classify tc_run tcf_action_exec tcf_*_act cls_*_classify fl_classify u32_classify mall_classify",
+        _TC,
+        -1,
+    ),
     ("bpf_prog_run_generic_xdp do_xdp_generic", _XDP, -1),
     (
         "__dev_queue_xmit dev_qdisc_enqueue *fifo_enqueue *fifo_*_enqueue tbf_enqueue htb_enqueue fq*_enqueue "
@@ -34,7 +38,11 @@ _BY_FUNCTION: tuple[tuple[str, Mapping[int, str], int], ...] = (
         _TRANSMIT,
         0x0F,
     ),
-    ("*netif_rx netif_rx_internal enqueue_to_backlog *netif_receive_skb* ip_rcv ipv6_rcv arp_rcv", _RECEIVE, -1),
+    (
+        "*netif_rx netif_rx_internal enqueue_to_backlog *netif_receive_skb* ip_rcv ipv6_rcv arp_rcv",
+        _RECEIVE,
+        -1,
+    ),
 )
 _MAX_ERRNO = 4095
 
@@ -61,13 +69,17 @@ def program_result(kind: str, raw: int) -> str:
     return (_XDP if kind == "xdp" else _TC).get(value) or str(value)
 
 
-def decode(function: str, kind: str, raw: int, enums: Mapping[str, Mapping[int, str]]) -> tuple[int | None, str | None]:
+def decode(
+    function: str, kind: str, raw: int, enums: Mapping[str, Mapping[int, str]]
+) -> tuple[int | None, str | None]:
     """The value and its name. `raw` is the whole register, whose unused part is arbitrary."""
     if kind == "bool":
         return (1, "true") if raw & 0xFF else (0, "false")
     if kind == "pointer":
         value = _signed(raw, 64)
-        return (value, _errno_name(value)) if -_MAX_ERRNO <= value < 0 else (raw, f"{raw:#x}" if raw else "NULL")
+        return (
+            (value, _errno_name(value)) if -_MAX_ERRNO <= value < 0 else (raw, f"{raw:#x}" if raw else "NULL")
+        )
     if kind.startswith("enum "):
         return _signed(raw, 32), enums.get(kind[5:], {}).get(raw & 0xFFFFFFFF)
     if kind not in ("s8", "u8", "s16", "u16", "s32", "u32", "s64", "u64"):

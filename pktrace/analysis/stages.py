@@ -14,7 +14,7 @@ _FUNCTIONS = {
     "gro": "dev_gro_receive",
     "neighbour": "neigh_resolve_output __neigh_event_send",
     "qdisc": "dev_qdisc_enqueue",
-    "transmit": "dev_hard_start_xmit __dev_direct_xmit",
+    "transmit": "net_dev_start_xmit dev_hard_start_xmit __dev_direct_xmit",
     "reassembly": "ip_defrag ipv6_frag_rcv nf_ct_frag6_gather inet_frag_queue_insert",
     "nfqueue": "nf_queue",
     # Waiting in a socket for its reader.
@@ -24,24 +24,36 @@ _FUNCTIONS = {
     "kernel": "icmp_rcv icmpv6_rcv arp_rcv arp_process igmp_rcv ndisc_rcv wg_packet_handshake_receive",
 }
 STAGES = {function: stage for stage, functions in _FUNCTIONS.items() for function in functions.split()}
-READS = frozenset(("skb_consume_udp", "__skb_datagram_iter", "skb_copy_datagram_iter", "skb_splice_bits"))
-_NOT_QDISCS = ("dev_", "tcp_", "udp_", "__udp_", "sk_", "sock_", "nfqnl_", "__nfqnl_")
+READS = frozenset(
+    (
+        "skb_consume_udp",
+        "__skb_datagram_iter",
+        "skb_copy_datagram_iter",
+        "skb_splice_bits",
+        "skb_attempt_defer_free",
+    )
+)
+_QDISC_KINDS = (
+    "bfifo cake cbq cbs choke codel drr dsmark dualpi2 etf ets fq fq_codel fq_pie gred hfsc hhf htb"
+)
+_QDISC_KINDS += (
+    " multiq netem noop pfifo pfifo_fast pfifo_tail pie plug prio qfq red sfb sfq skbprio taprio tbf teql"
+)
+_QDISCS = {
+    f"{kind}{ending}": kind for kind in _QDISC_KINDS.split() for ending in ("_enqueue", "_qdisc_enqueue")
+}
 
 
 def last_stage(functions: Sequence[str]) -> tuple[str | None, int]:
     """The stage, and the hop that marks it."""
     for at in range(len(functions) - 1, -1, -1):
-        stage = STAGES.get(functions[at]) or ("qdisc" if _qdisc_kind(functions[at]) else None)
+        stage = STAGES.get(functions[at]) or ("qdisc" if functions[at] in _QDISCS else None)
         if stage:
             return stage, at
     return None, 0
 
 
-def _qdisc_kind(function: str) -> str | None:
-    return function[:-8] if function.endswith("_enqueue") and not function.startswith(_NOT_QDISCS) else None
-
-
 def qdiscs(functions: Sequence[str]) -> list[str]:
     """The kinds of qdisc that the packet entered on its last device, from the root down."""
     start = max((at for at, function in enumerate(functions) if function == "__dev_queue_xmit"), default=0)
-    return list(dict.fromkeys(kind for kind in map(_qdisc_kind, functions[start:]) if kind))
+    return list(dict.fromkeys(kind for kind in map(_QDISCS.get, functions[start:]) if kind))

@@ -77,7 +77,9 @@ class Story:
             inode, cookie, dev, mark, cpu, high = layout.PLACE.unpack_from(notes, at)
             netns = tables.namespaces.get(cookie) or (str(inode) if inode else None)
             if hops < len(self.functions) and (not self.places or hops >= self.places[-1].start):
-                self.places.append(Place(hops, netns, inode or None, layout.text(dev) or None, mark, cpu, high))
+                self.places.append(
+                    Place(hops, netns, inode or None, layout.text(dev) or None, mark, cpu, high)
+                )
         elif kind == layout.NOTE_SENDER:
             self.sender = _process(*layout.PROCESS.unpack_from(notes, at))
         elif kind == layout.NOTE_READER:
@@ -123,7 +125,9 @@ class Story:
     @property
     def dev(self) -> str | None:
         """The last device that it had in its last namespace."""
-        return next((place.dev for place in reversed(self.places) if place.dev and place.netns == self.netns), None)
+        return next(
+            (place.dev for place in reversed(self.places) if place.dev and place.netns == self.netns), None
+        )
 
 
 def _process(pid: int, comm: bytes) -> Process | None:

@@ -31,12 +31,13 @@ class Retransmissions:
         key = (headers.flow, netns)
         sent = self._flows.get(key) or self._flows.keep(key, _Sent(start))
         earlier = None
-        if (start - sent.highest) % _SEQUENCE < _SEQUENCE // 2:
-            sent.highest = (start + size) % _SEQUENCE
-        else:
+        if (start - sent.highest) % _SEQUENCE >= _SEQUENCE // 2:
             carriers = (other for at, length, other in sent.segments if (start - at) % _SEQUENCE < length)
             earlier = min(carriers, default=None)
-        if earlier is None or earlier > number:
+        has_news = 0 < (start + size - sent.highest) % _SEQUENCE < _SEQUENCE // 2
+        if has_news:
+            sent.highest = (start + size) % _SEQUENCE
+        if has_news or earlier is None or earlier > number:
             sent.segments.append((start, size, number))
         return earlier if earlier is not None and earlier < number else None
 

@@ -41,10 +41,14 @@ def judge(story: Story, facts: Circumstances) -> Verdict:
     if facts.ending in (END_LOST, layout.END_REUSED) and stage:
         explanation = "Its end was not seen, because an event was lost."
         return base._replace(kind="unknown", cause="end-lost", explanation=explanation)
-    if facts.ending == layout.END_XDP or (drops.dropping_program(story) and facts.ending != layout.END_NOT_YET):
+    if facts.ending == layout.END_XDP or (
+        drops.dropping_program(story) and facts.ending != layout.END_NOT_YET
+    ):
         return _by_program(story, facts, base)
     if story.drop and not _is_false_alarm(story, stage, at):
-        return drops.explain(story, facts.flow, facts.rule, facts.socket if _socket_counts(story, at) else None)
+        return drops.explain(
+            story, facts.flow, facts.rule, facts.socket if _socket_counts(story, at) else None
+        )
     if story.arrival and story.arrival.accept_queue_full and _was_turned_away(story):
         return drops.verdict_for("accept-queue-full", True, story, facts.flow, None, facts.socket)
     if merged := _merged(story, facts, stage, at, base):
@@ -73,16 +77,27 @@ def _is_false_alarm(story: Story, stage: str | None, at: int) -> bool:
     """The kernel also uses its drop function for some packets that have done their job."""
     assert story.drop
     reason, function, tail = story.drop.reason, story.drop.function or "", story.functions[at:]
-    if function in ("ping_rcv", "icmp_rcv", "icmpv6_rcv") and reason in ("NO_SOCKET", "UNHANDLED_PROTO", "NOT_SPECIFIED"):
+    if function in ("ping_rcv", "icmp_rcv", "icmpv6_rcv") and reason in (
+        "NO_SOCKET",
+        "UNHANDLED_PROTO",
+        "NOT_SPECIFIED",
+    ):
         return _copied_to_raw_socket(story)  # as for most pings
     if reason == "TCP_RESET":
         return "tcp_reset" in tail
     if reason not in (*drops.NO_REASON, "QUEUE_PURGE", "SOCKET_CLOSE"):
         return False
     if function in ("skb_release_data", "skb_release_all", "kfree_skb_list_reason"):
-        return stage in ("reassembly", "gro")  # it was a part of another packet
+        return stage in ("reassembly", "gro") or (
+            stage is None and function != "kfree_skb_list_reason"
+        )  # it was a part of another packet
     if stage in ("queued", "tap"):
-        return "purge" in function or "destruct" in function or "release" in function or reason not in drops.NO_REASON
+        return (
+            "purge" in function
+            or "destruct" in function
+            or "release" in function
+            or reason not in drops.NO_REASON
+        )
     return "tcp_timewait_state_process" in tail
 
 
@@ -93,7 +108,9 @@ def _by_program(story: Story, facts: Circumstances, base: Verdict) -> Verdict:
     if program and program.result == "XDP_TX":
         return base._replace(kind="sent", cause="xdp-transmit", program=program)
     explanation = "It goes on as a frame, and is a new packet where it next gets an skb."
-    return base._replace(cause="redirected", headline="by an XDP redirect", explanation=explanation, program=program)
+    return base._replace(
+        cause="redirected", headline="by an XDP redirect", explanation=explanation, program=program
+    )
 
 
 def _merged(story: Story, facts: Circumstances, stage: str | None, at: int, base: Verdict) -> Verdict | None:
@@ -116,22 +133,38 @@ def _by_stage(story: Story, facts: Circumstances, stage: str | None, at: int, ba
         unread = stage == "queued" and facts.has_payload and stages.READS.isdisjoint(tail)
         explanation = "" if not unread or alive else "The socket was closed before it was read."
         cause = "unread" if unread else "socket"
-        return base._replace(kind="delivered", cause=cause, socket=facts.socket, unread=unread, explanation=explanation)
+        return base._replace(
+            kind="delivered", cause=cause, socket=facts.socket, unread=unread, explanation=explanation
+        )
     if stage == "tap":
-        return base._replace(kind="delivered", cause="packet-socket", headline="to a packet socket, such as tcpdump's")
+        return base._replace(
+            kind="delivered", cause="packet-socket", headline="to a packet socket, such as tcpdump's"
+        )
     if story.drop and _copied_to_raw_socket(story):
         return base._replace(kind="split", cause="raw-socket", headline="into a raw socket's copy")
     if stage == "kernel" and not alive:
-        return base._replace(kind="delivered", cause="kernel", headline=f"to the kernel's {story.functions[at]}")
+        return base._replace(
+            kind="delivered", cause="kernel", headline=f"to the kernel's {story.functions[at]}"
+        )
     if stage == "transmit" and _CUTS.isdisjoint(tail):
         return base._replace(kind="sent", cause="transmitted")  # a driver may keep it long after sending it
     if alive:
         cause, headline, check = _WAITING.get(stage or "", ("in-flight", "", None))
         dev = story.dev or "DEVICE"
-        return base._replace(kind="pending", cause=cause, headline=headline.format(dev=dev), check=check and check.format(dev=dev))
-    if story.programs and (program := story.programs[max(story.programs)]).result in ("XDP_TX", "XDP_REDIRECT"):
+        return base._replace(
+            kind="pending",
+            cause=cause,
+            headline=headline.format(dev=dev),
+            check=check and check.format(dev=dev),
+        )
+    if story.programs and (program := story.programs[max(story.programs)]).result in (
+        "XDP_TX",
+        "XDP_REDIRECT",
+    ):
         return _by_program(story, facts, base) if program.kind == "xdp" else base
     if not _BIRTHS.isdisjoint(tail):
         cut = not _CUTS.isdisjoint(tail)
-        return base._replace(kind="split", cause="cut" if cut else "copied", headline="into pieces" if cut else "into its copy")
+        return base._replace(
+            kind="split", cause="cut" if cut else "copied", headline="into pieces" if cut else "into its copy"
+        )
     return base._replace(cause="freed")

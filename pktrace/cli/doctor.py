@@ -58,7 +58,9 @@ def _trial() -> Finding:
             counts = tracer.function_counts()
     except PktraceError as error:
         return Finding("FAILED", "trial", str(error))
-    attached = f"{counts['attached']:,} of {counts['found']:,} functions attached through {tracer.backend.name}."
+    attached = (
+        f"{counts['attached']:,} of {counts['found']:,} functions attached through {tracer.backend.name}."
+    )
     return Finding("ok", "trial", " ".join([attached, *tracer.notices]))
 
 
@@ -87,14 +89,24 @@ def _tools() -> Iterator[Finding]:
 
 
 def main(argv: list[str]) -> int:
-    argparse.ArgumentParser("pktrace doctor", description="Says what this host can do, and how to get the rest.").parse_args(argv)
+    argparse.ArgumentParser(
+        "pktrace doctor", description="Says what this host can do, and how to get the rest."
+    ).parse_args(argv)
     findings = _requirements()
     if all(finding.status == "ok" for finding in findings):
         findings += _abilities(host.load_btf())
     findings += _tools()
     for status, subject, text in findings:
         start = f"{status:7}{subject:15}"
-        print(textwrap.fill(printable(text), 80, initial_indent=start, subsequent_indent=" " * len(start), break_on_hyphens=False))
+        print(
+            textwrap.fill(
+                printable(text),
+                80,
+                initial_indent=start,
+                subsequent_indent=" " * len(start),
+                break_on_hyphens=False,
+            )
+        )
     if any(finding.status == "FAILED" for finding in findings):
         print("\nThis host cannot trace. `pktrace report` and `pktrace --ssh HOST` work all the same.")
         return CannotTrace.exit_code

@@ -16,10 +16,18 @@ from pktrace.output.safe import printable
 
 
 def _options(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("pktrace functions", description="Lists the kernel's functions that take an skb.")
-    parser.add_argument("glob", nargs="?", default="*", metavar="GLOB", help="such as 'ip_*', or a module's name")
-    parser.add_argument("--attach", action="store_true", help="also attach for a moment, to see what the kernel refuses")
-    parser.add_argument("--backend", choices=("auto", *BACKENDS), default="auto", help="the back end for --attach")
+    parser = argparse.ArgumentParser(
+        "pktrace functions", description="Lists the kernel's functions that take an skb."
+    )
+    parser.add_argument(
+        "glob", nargs="?", default="*", metavar="GLOB", help="such as 'ip_*', or a module's name"
+    )
+    parser.add_argument(
+        "--attach", action="store_true", help="also attach for a moment, to see what the kernel refuses"
+    )
+    parser.add_argument(
+        "--backend", choices=("auto", *BACKENDS), default="auto", help="the back end for --attach"
+    )
     parser.add_argument("--json", action="store_true", help="one object per line")
     return parser.parse_args(argv)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import resource
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Callable, TypeVar
 
@@ -22,6 +21,7 @@ from pktrace.kernel.symbols import VMLINUX
 Key = TypeVar("Key", bound=Hashable)
 Progress = Callable[[str], None]
 ENTRY, SESSION, BEFORE, AFTER = range(4)  # enum phase
+FREES = -1  # in place of a position: the group of the functions that free
 PRECHECKED_POSITIONS = 5
 FAST_POSITIONS = 3  # each takes a program and a link of its own, and few functions have their skb later
 
@@ -74,7 +74,9 @@ class Backend:
     def _skip(self, probe: Probe, why: str) -> None:
         self.skipped[probe.function.module, probe.function.name] = why
 
-    def _bisect(self, probes: Sequence[Probe], link: Callable[[Sequence[Probe]], None]) -> list[tuple[Probe, OSError]]:
+    def _bisect(
+        self, probes: Sequence[Probe], link: Callable[[Sequence[Probe]], None]
+    ) -> list[tuple[Probe, OSError]]:
         """One bad entry fails a whole link, and the kernel does not say which. Returns those that fail alone."""
         try:
             link(probes)
@@ -96,7 +98,9 @@ class Backend:
             target = bpf.Target(bpf.PROG_TRACING, bpf.TRACE_FENTRY, function.btf_id)
             try:
                 if self._templates.settings["DETAILS"]:
-                    program = self._templates.load("tracing_any", target, COOKIE=probe.cookie, ROLES=role_mask([probe]))
+                    program = self._templates.load(
+                        "tracing_any", target, COOKIE=probe.cookie, ROLES=role_mask([probe])
+                    )
                 else:
                     program = self._templates.load("tracing_free", target, COOKIE=probe.cookie)
                 self._links.add(bpf.link_trampoline(program, bpf.TRACE_FENTRY))
@@ -146,7 +150,9 @@ class KprobeMulti(Backend):
             if position is not None:
                 self._link(group, f"kprobe_fast_{position}", multi)
             elif not returns:
-                self._link(group, "kprobe_any" if precheck else _general_template("kprobe", group), multi, **settings)
+                self._link(
+                    group, "kprobe_any" if precheck else _general_template("kprobe", group), multi, **settings
+                )
             elif session:
                 self._link(group, "kprobe_any", session, PHASE=SESSION, **settings)
             else:
@@ -156,7 +162,9 @@ class KprobeMulti(Backend):
     def _kind(self, probe: Probe) -> tuple[int | None, bool, bool]:
         arguments = [at for at in (probe.position, probe.other) if at is not None]
         precheck = bool(arguments) and max(arguments) < PRECHECKED_POSITIONS and not probe.function.indirect
-        precheck = precheck and not probe.role.startswith("GATE") and not self._templates.settings["EXHAUSTIVE"]
+        precheck = (
+            precheck and not probe.role.startswith("GATE") and not self._templates.settings["EXHAUSTIVE"]
+        )
         position = _fast_position(probe)
         return position, precheck and position is None, probe.wants_return
 
@@ -166,7 +174,9 @@ class KprobeMulti(Backend):
         def link(part: Sequence[Probe]) -> None:
             cookies = {symbol.address: probe.cookie for probe in part for symbol in probe.function.symbols}
             at_return = settings.get("PHASE") == AFTER
-            descriptor = bpf.link_kprobe_multi(program, attach_type, list(cookies), list(cookies.values()), at_return)
+            descriptor = bpf.link_kprobe_multi(
+                program, attach_type, list(cookies), list(cookies.values()), at_return
+            )
             self._multi_links.append(self._links.add(descriptor))
 
         # The kernel searches a link's addresses for the cookie, so the gates get a short list of their own.
@@ -194,7 +204,9 @@ class TracingMulti(Backend):
         if attach_type is None:
             return "it needs Linux 7.2"
         try:
-            program = bpf.load_program("pktrace_check", RETURN_ZERO, bpf.Target(bpf.PROG_TRACING, attach_type))
+            program = bpf.load_program(
+                "pktrace_check", RETURN_ZERO, bpf.Target(bpf.PROG_TRACING, attach_type)
+            )
         except OSError as error:
             return f"the kernel refuses its programs ({error.strerror})"
         try:
@@ -231,10 +243,11 @@ class TracingMulti(Backend):
             for probe in refused:
                 self._skip(probe, "trampolines refuse it, and the kernel has no kprobe_multi")
 
-    @staticmethod
-    def _kind(probe: Probe) -> tuple[str, int | None, bool]:
+    def _kind(self, probe: Probe) -> tuple[str, int | None, bool]:
         """A program serves one BTF, and a module has too few functions for one program per position."""
         module = probe.function.module
+        if probe.role == "FREE" and not self._templates.settings["DETAILS"]:
+            return module, FREES, False
         return module, _fast_position(probe) if module == VMLINUX else None, probe.wants_return
 
     def _link(self, probes: Sequence[Probe], position: int | None, returns: bool, owner: int) -> list[Probe]:
@@ -244,7 +257,9 @@ class TracingMulti(Backend):
             template = _general_template("tracing", probes)
             program = self._templates.load(template, target, ROLES=role_mask(probes), PHASE=SESSION * returns)
         else:
-            program = self._templates.load("tracing_fast", target, POSITION=position)
+            program = self._templates.load(
+                "tracing_free" if position == FREES else "tracing_fast", target, POSITION=position
+            )
 
         def link(part: Sequence[Probe]) -> None:
             ids, cookies = [probe.function.btf_id for probe in part], [probe.cookie for probe in part]
@@ -278,10 +293,14 @@ class Module(Backend):
         return self._programs[template]
 
     def attach(self, probes: Sequence[Probe]) -> None:
-        for is_plain, group in _grouped(probes, lambda probe: probe.is_plain and not probe.needs_every_call).items():
+        for is_plain, group in _grouped(
+            probes, lambda probe: probe.is_plain and not probe.needs_every_call
+        ).items():
             owners = {symbol.address: probe for probe in group for symbol in probe.function.symbols}
             targets = [
-                trampoline.Target(address, p.function.slots, p.position, p.cookie, p.needs_every_call, p.wants_return)
+                trampoline.Target(
+                    address, p.function.slots, p.position, p.cookie, p.needs_every_call, p.wants_return
+                )
                 for address, p in owners.items()
             ]
             entry = self._program("module_fast" if is_plain else "module_entry")
@@ -294,7 +313,9 @@ class Module(Backend):
 
     def remarks(self) -> list[str]:
         held = len(self._module.entry_only)
-        return [f"Another tool's trampoline holds {held} functions, so their returns are not seen."] * bool(held)
+        return [f"Another tool's trampoline holds {held} functions, so their returns are not seen."] * bool(
+            held
+        )
 
     def close(self) -> None:
         self._module.close()
@@ -314,8 +335,7 @@ class Kprobe(Backend):
         return ""
 
     def attach(self, probes: Sequence[Probe]) -> None:
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))  # each probe is a descriptor
+        self._links.allow_many()
         event_type, mask = bpf.kprobe_event_type(), role_mask(probes)
         programs: dict[tuple[str, int], int] = {}
         ordered = sorted(self._without_silent_frees(probes), key=self._urgency)
@@ -330,11 +350,15 @@ class Kprobe(Backend):
             for phase in (AFTER, BEFORE) if probe.wants_return else (ENTRY,):
                 if (template, phase) not in programs:
                     target = bpf.Target(bpf.PROG_KPROBE)
-                    programs[template, phase] = self._templates.load(template, target, ROLES=mask, PHASE=phase)
+                    programs[template, phase] = self._templates.load(
+                        template, target, ROLES=mask, PHASE=phase
+                    )
                 try:
                     for symbol in probe.function.symbols:
                         program = programs[template, phase]
-                        self._links.add(bpf.link_kprobe(program, event_type, symbol.address, probe.cookie, phase == AFTER))
+                        self._links.add(
+                            bpf.link_kprobe(program, event_type, symbol.address, probe.cookie, phase == AFTER)
+                        )
                 except OSError as error:
                     self._skip(probe, f"the kernel refused a kprobe on it ({error.strerror})")
 
@@ -354,9 +378,13 @@ def choose(name: str, templates: Templates, btf: Btf, links: Links, notify: Call
     if name != "auto" and name not in BACKENDS:
         raise UsageError(f"There is no back end {name!r}. Choose auto, {', '.join(BACKENDS)}.")
     if read_text(trampoline.FTRACE_ENABLED).strip() == "0":
-        raise CannotTrace("ftrace is switched off, so no probe would run. Run `sysctl kernel.ftrace_enabled=1`.")
+        raise CannotTrace(
+            "ftrace is switched off, so no probe would run. Run `sysctl kernel.ftrace_enabled=1`."
+        )
     if not btf.find("bpf_loop", FUNC):
-        raise CannotTrace(f"Linux {os.uname().release} is too old: pktrace needs 5.18 or later. Try pwru there.")
+        raise CannotTrace(
+            f"Linux {os.uname().release} is too old: pktrace needs 5.18 or later. Try pwru there."
+        )
     obstacles = []
     for backend in (backend for backend in ALL if name in ("auto", backend.name)):
         if obstacle := backend.obstacle(btf):

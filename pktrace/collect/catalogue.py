@@ -38,7 +38,9 @@ class Catalogue:
                 self._known[name] = (modules[name], [])
                 found += signatures.skb_functions()
                 if name == VMLINUX:
-                    found += [signatures.describe(f) for signal in _SIGNALS if (f := self._btf.find(signal, FUNC))]
+                    found += [
+                        signatures.describe(f) for signal in _SIGNALS if (f := self._btf.find(signal, FUNC))
+                    ]
             else:
                 self._known.pop(name, None)
                 self.without_btf.add(name)
@@ -57,7 +59,9 @@ class Catalogue:
                 if btf and signatures and name not in found:
                     found.update((name, signatures.describe(f)) for f in btf.own_types_named(name, FUNC))
         if missing := [name for name in names if name not in found]:
-            raise UsageError(f"This kernel's BTF has no function {missing[0]}. Check the name, or load its module.")
+            raise UsageError(
+                f"This kernel's BTF has no function {missing[0]}. Check the name, or load its module."
+            )
         return locate(found.values(), self._read)
 
 
@@ -67,7 +71,10 @@ Known = dict[str, tuple[str, list[Function]]]
 def _read_cache() -> Known:
     try:
         return {
-            name: (state, [Function._make([*row[:-2], [Symbol(*s) for s in row[-2]], row[-1]]) for row in rows])
+            name: (
+                state,
+                [Function._make([*row[:-2], [Symbol(*s) for s in row[-2]], row[-1]]) for row in rows],
+            )
             for name, (state, rows) in json.loads(cache.read(_CACHE_FILE)).items()
         }
     except (ValueError, TypeError, LookupError, AttributeError):

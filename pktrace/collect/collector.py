@@ -37,6 +37,8 @@ class Collector:
         self._announced: set[int] = set()
         self._rescan_due = False
         self._misses = 0
+        self._had_packets = False
+        self._gone: set[int] = set()
 
     def __enter__(self) -> Collector:
         with contextlib.ExitStack() as stack:
@@ -46,7 +48,7 @@ class Collector:
             self._names = Names()
             self._tracer.start(self._progress, lambda: self._deadline is not None)
             self._counted_at = self._told_at = time.monotonic_ns()
-            self._misses_before = self._tracer.misses()
+            self._skipped, self._serial = self._tracer.misses(), 0
             self._stack = stack.pop_all()
         return self
 
@@ -160,9 +162,13 @@ class Collector:
     def _report_misses(self) -> Iterator[Record]:
         """Before the packets that they may concern. The kernel does not say which those are."""
         since, self._counted_at = self._counted_at, time.monotonic_ns()
-        misses = self._tracer.misses() - self._misses_before
-        if misses > self._misses:
-            self._misses = misses
+        (before, blind_before), self._skipped = self._skipped, self._tracer.misses()
+        serial, self._serial = self._serial, self._tracer.shared.counter("serial")
+        had_packets, self._had_packets = self._had_packets, self._tracer.shared.any_live()
+        # While no packet was followed, a skipped hop was somebody else's.
+        matters = had_packets or serial != self._serial or self._skipped[1] > blind_before
+        if self._skipped[0] > before and matters:
+            self._misses += self._skipped[0] - before
             yield self._tick(Kind.TICK, gap=[since, time.monotonic_ns()])
 
     def _sweep(self, everything: bool) -> Iterator[Record]:
@@ -170,13 +176,16 @@ class Collector:
         alive = shared.live()
         waiting = set(alive) if everything else (self._alive_before & alive.keys()) - self._announced
         self._alive_before = set(alive)
+        gone, self._gone = self._gone, self._announced - self._alive_before
         self._announced = (self._announced & self._alive_before) | waiting
-        ordered = sorted(waiting)
+        ordered = [] if self._request.drops_only else sorted(waiting)
         for first in range(0, len(ordered), 64):
             logs = b"".join(shared.copy_log(number, alive[number]) for number in ordered[first : first + 64])
             yield Record(Kind.WAITING, logs)
         if waiting or everything:
             yield from self._drain()  # their earlier parts, their names, and those that have ended meanwhile
+        if gone and shared.counter("ring_full"):  # so the record of an end may have been lost
+            yield self._tick(Kind.TICK, gone=sorted(gone))
 
     def _tick(self, kind: Kind, **more: Any) -> Record:
         shared = self._tracer.shared
@@ -193,4 +202,6 @@ class Collector:
         yield from self._sweep(everything=True)
         yield from self._news()
         counts, device_drops = tracer.function_counts(), self._names.device_drops()
-        yield self._tick(Kind.END, functions=counts, device_drops=device_drops, alive=sorted(self._alive_before))
+        yield self._tick(
+            Kind.END, functions=counts, device_drops=device_drops, alive=sorted(self._alive_before)
+        )

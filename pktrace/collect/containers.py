@@ -45,13 +45,17 @@ def _container_name(container_id: str) -> str:
     with contextlib.suppress(ValueError, LookupError, TypeError):
         return str({c["id"]: c for c in json.loads(read_text(PODMAN_CONTAINERS))}[container_id]["names"][0])
     ending = f"-{container_id}.log"
-    return next((log[: -len(ending)].split("_")[-1] for log in _listing(CONTAINER_LOGS) if log.endswith(ending)), "")
+    return next(
+        (log[: -len(ending)].split("_")[-1] for log in _listing(CONTAINER_LOGS) if log.endswith(ending)), ""
+    )
 
 
 def from_cgroup(cgroup: str) -> Identity:
     if machine := re.search(r"lxc\.payload\.([^/\n]+)|/machine-([^/\n]+)\.scope", cgroup):
         return Identity(container=(machine[1] or machine[2]).replace("\\x2d", "-"))
-    ids = [] if "conmon" in cgroup else re.findall(r"\b[0-9a-f]{64}\b", cgroup)
+    if "conmon" in cgroup:  # a container's monitor, which stays in the host's namespace
+        return Identity()
+    ids = re.findall(r"\b[0-9a-f]{64}\b", cgroup)
     pod = ""
     if uid := re.search(r"pod([0-9a-f]{8}[-_0-9a-f]{24,28})", cgroup):
         ending = "_" + uid[1].replace("_", "-")

@@ -59,15 +59,25 @@ class Signatures:
         self._reach = self._with_qualifiers({**self._reach, **self._pointers(self._structs)})
         skb_pointers = {type_id: "skb **" for type_id, reach in self._reach.items() if reach == "skb"}
         self._reach = self._with_qualifiers({**self._reach, **self._pointers(skb_pointers)})
-        self._prototypes: set[int] = btf.prototypes_taking(set(self._reach)) | (inherited._prototypes if inherited else set())
+        self._prototypes: set[int] = btf.prototypes_taking(set(self._reach)) | (
+            inherited._prototypes if inherited else set()
+        )
 
     def _pointers(self, targets: dict[int, str]) -> dict[int, str]:
-        return {found: reach for target, reach in targets.items() for found in self._btf.referrers(kinds.PTR, target)}
+        return {
+            found: reach
+            for target, reach in targets.items()
+            for found in self._btf.referrers(kinds.PTR, target)
+        }
 
     def _with_qualifiers(self, types: dict[int, str]) -> dict[int, str]:
         return {
             **types,
-            **{found: reach for target, reach in types.items() for found in self._btf.referrers(kinds.CONST, target)},
+            **{
+                found: reach
+                for target, reach in types.items()
+                for found in self._btf.referrers(kinds.CONST, target)
+            },
         }
 
     def skb_functions(self) -> Iterator[Function]:
@@ -88,9 +98,7 @@ class Signatures:
             if parameter in self._reach:
                 found.append((slots, self._reach[parameter]))
                 slots += 1
-            elif not parameter:  # variable arguments
-                fits = False
-            elif (size := self._btf.size(parameter)) > 16:  # copied to the stack
+            elif not parameter or (size := self._btf.size(parameter)) > 16:  # variable arguments
                 fits = False
             else:
                 slots += 2 if size > 8 else 1
@@ -122,12 +130,16 @@ def locate(functions: Iterable[Function], read: ReadMemory) -> list[Function]:
     located = []
     for key, (function, *namesakes) in by_name.items():
         found = tuple(symbol for symbol in symbols.get(key, ()) if symbol.traceable)
-        obstacle = next((why for start, why in roles.DENIED_PREFIXES.items() if function.name.startswith(start)), "")
+        obstacle = next(
+            (why for start, why in roles.DENIED_PREFIXES.items() if function.name.startswith(start)), ""
+        )
         if not obstacle and not found:
             obstacle = "ftrace cannot probe it: it is inlined, marked notrace, or freed after boot"
         elif (function.position or 0) > MAX_POSITION:
             obstacle = f"its skb comes after argument {MAX_POSITION + 1}"
         fits = function.fits_trampoline and not namesakes and len(symbols.get(key, ())) == 1
         fits = fits and not obstacle and not found[0].is_clone
-        located.append(function._replace(symbols=() if obstacle else found, obstacle=obstacle, fits_trampoline=fits))
+        located.append(
+            function._replace(symbols=() if obstacle else found, obstacle=obstacle, fits_trampoline=fits)
+        )
     return located

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 
 
 class Links:
@@ -13,9 +14,10 @@ class Links:
         self._descriptors.append(descriptor)
         return descriptor
 
-    def remove(self, descriptor: int) -> None:
-        self._descriptors.remove(descriptor)
-        os.close(descriptor)
+    @staticmethod
+    def allow_many() -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
 
     def close(self) -> None:
         while self._descriptors:

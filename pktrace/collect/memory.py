@@ -18,7 +18,10 @@ _COPY_ATTEMPTS = 1000
 def _members(types: Btf, name: str) -> dict[str, int]:
     found = types.find(name, STRUCT)
     assert found, name
-    return {"": found.size_or_type, **{member.name: member.bit_offset // 8 for member in types.members(found)}}
+    return {
+        "": found.size_or_type,
+        **{member.name: member.bit_offset // 8 for member in types.members(found)},
+    }
 
 
 class Ring:
@@ -98,9 +101,15 @@ class Shared:
         """No skb is recognised after this, so the logs stay as they are."""
         self._memory[: self._at["marks"]] = bytes(self._at["marks"])
 
+    def _ids(self) -> bytes:
+        return self._memory[self._at["ids"] : self._at["ids"] + 8 * self._slots]
+
+    def any_live(self) -> bool:
+        return self._ids() != self._no_ids
+
     def live(self) -> dict[int, int]:
         """The slot of each packet that is followed, by its id."""
-        ids = self._memory[self._at["ids"] : self._at["ids"] + 8 * self._slots]
+        ids = self._ids()
         if ids == self._no_ids:
             return {}
         slots = dict(zip(memoryview(ids).cast("Q"), range(self._slots)))

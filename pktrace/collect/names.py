@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pktrace.collect import namespaces, processes
@@ -12,8 +12,25 @@ from pktrace.kernel.host import read_text
 from pktrace.stream import layout
 
 MAX_WATCHED = 256  # namespaces whose devices' counters are read
-LOOKUP_SHARE = 10  # after a slow search of /proc, wait this many times as long before the next
+LOOKUP_SHARE = 0.1  # of the time, for each kind of slow lookup: nobody reads the ring meanwhile
+LOOKUP_BURST_SECONDS = 10.0
 Tables = dict[str, dict[Any, Any]]
+
+
+class Budget:
+    def __init__(self) -> None:
+        self._rested_at = 0.0  # when the lookups so far will have been paid for
+
+    def allows(self) -> bool:
+        return (self._rested_at - time.monotonic()) * LOOKUP_SHARE < LOOKUP_BURST_SECONDS
+
+    @contextlib.contextmanager
+    def spending(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self._rested_at = max(self._rested_at, started) + (time.monotonic() - started) / LOOKUP_SHARE
 
 
 class Names:
@@ -21,7 +38,7 @@ class Names:
         self._inodes: dict[int, int] = {}  # by cookie, which unlike an inode is never reused
         self._chains: dict[tuple[int, int, int, str, str], dict[int, str]] = {}
         self._sockets: set[int] = set()
-        self._next_search = 0.0
+        self._socket_budget, self._rule_budget = Budget(), Budget()
         # Remembered, so that a namespace that is deleted just after its packet keeps its name.
         self._directory = namespaces.Directory()
         self._counters: dict[int, tuple[str, dict[str, int]]] = {}
@@ -49,11 +66,10 @@ class Names:
             elif event[0] == layout.EVENT_NEW_RULE:
                 directory = directory or namespaces.Directory()
                 self._read_rule(event, directory, tables)
-        if self._sockets and (started := time.monotonic()) >= self._next_search:
-            tables["sockets"] = processes.socket_owners(self._sockets)
+        if self._sockets and self._socket_budget.allows():
+            with self._socket_budget.spending():
+                tables["sockets"] = processes.socket_owners(self._sockets)
             self._sockets.clear()
-            spent = time.monotonic() - started
-            self._next_search = started + LOOKUP_SHARE * spent if spent > 0.25 else 0.0
         return tables
 
     def _name_namespace(self, event: bytes, directory: namespaces.Directory, tables: Tables) -> None:
@@ -72,10 +88,10 @@ class Names:
         _, family, _, _, generation, _, cookie, handle = layout.RULE.unpack_from(event)
         table, *chains = map(layout.text, event[layout.RULE.size : -1].split(b"\0"))
         key, inode = (cookie, generation, family, table, chains[-1]), self._inodes.get(cookie, 0)
-        if key not in self._chains and (path := directory.path(inode)):
+        if key not in self._chains and self._rule_budget.allows() and (path := directory.path(inode)):
             if len(self._chains) > MAX_WATCHED:
                 self._chains.clear()
-            with contextlib.suppress(OSError), namespaces.entered(path, inode):
+            with contextlib.suppress(OSError), self._rule_budget.spending(), namespaces.entered(path, inode):
                 self._chains[key] = rules.chain_texts(*key[1:])
         if text := self._chains.get(key, {}).get(handle):
             tables.setdefault("rules", {})[layout.rule_key(cookie, generation, family, table, handle)] = text
@@ -101,6 +117,11 @@ def _device_drops(directory: namespaces.Directory, inode: int) -> dict[str, int]
             for line in read_text("/proc/thread-self/net/dev").split("\n")[2:-1]:
                 device, _, numbers = line.rpartition(":")
                 values = numbers.split()
-                for name, column in (("rx_errors", 2), ("rx_dropped", 3), ("tx_errors", 10), ("tx_dropped", 11)):
+                for name, column in (
+                    ("rx_errors", 2),
+                    ("rx_dropped", 3),
+                    ("tx_errors", 10),
+                    ("tx_dropped", 11),
+                ):
                     counters[f"{device.strip()} {name}"] = int(values[column])
     return counters

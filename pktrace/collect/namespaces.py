@@ -12,6 +12,7 @@ from pktrace.collect import containers
 NAMED = "/run/netns"
 OWN = "/proc/thread-self/ns/net"
 _CLONE_NEWNET = 0x40000000
+_LOWEST_INODE = 0xE0000000  # of a namespace, and far above any pid
 
 
 def _inode(path: str) -> int:
@@ -25,12 +26,23 @@ def own_inode() -> int:
     return _inode(OWN)
 
 
+def host_inode() -> int:
+    return _inode("/proc/1/ns/net")
+
+
 def named() -> dict[int, str]:
     """The names that `ip netns` gave, by inode."""
     try:
-        return {_inode(f"{NAMED}/{name}"): name for name in sorted(os.listdir(NAMED), reverse=True)}
+        names = sorted(os.listdir(NAMED), reverse=True)
     except OSError:
         return {}
+    return {inode: name for name in names if (inode := _inode(f"{NAMED}/{name}"))}
+
+
+def pinned(kind: str, text: str) -> tuple[str, str]:
+    """A pid stands for the namespace that it is in at the start, also after it has exited."""
+    is_pid = kind == "netns" and text.isdecimal() and not _inode(f"{NAMED}/{text}")
+    return kind, str((is_pid and _inode(f"/proc/{text}/ns/net")) or text)
 
 
 def first_processes() -> dict[int, int]:
@@ -76,7 +88,7 @@ class Directory:
     def name(self, inode: int) -> str | None:
         name = self.named.get(inode)
         # A container runtime's made-up name says less than the pod's.
-        if (name is None and inode != _inode("/proc/1/ns/net")) or (name or "").startswith(("cni-", "netns-")):
+        if (name is None and inode != host_inode()) or (name or "").startswith(("cni-", "netns-")):
             pid = self._pids().get(inode)
             return (containers.identify(pid).name() if pid else None) or name
         return name
@@ -84,12 +96,10 @@ class Directory:
     def find(self, kind: str, text: str) -> set[int]:
         """The inodes that a filter's `netns`, `container` or `pod` stands for."""
         if kind == "netns":
-            if found := {inode for inode, name in self.named.items() if name == text}:
-                return found
-            if "/" in text and (inode := _inode(text)):
+            if inode := _inode(text if "/" in text else f"{NAMED}/{text}"):
                 return {inode}
             if text.isdecimal():
-                return {_inode(f"/proc/{text}/ns/net") or int(text)}
+                return {int(text) if int(text) >= _LOWEST_INODE else _inode(f"/proc/{text}/ns/net")} - {0}
             if text.startswith("inode:") and text[6:].isdecimal():
                 return {int(text[6:])}
         pids = (int(entry) for entry in os.listdir("/proc") if entry.isdigit())

@@ -39,7 +39,9 @@ class Numbering:
         """A new number. `facts` are the return type, and for a BPF program its id."""
         self._count += 1
         if self._count > MAX_FUNCTIONS:
-            raise CannotTrace(f"There are more than {MAX_FUNCTIONS:,} functions to trace. Choose modules with --kmods.")
+            raise CannotTrace(
+                f"There are more than {MAX_FUNCTIONS:,} functions to trace. Choose modules with --kmods."
+            )
         self._unsent[self._count] = [name, *facts]
         return self._count | self._role_numbers["ROLE_" + role] << 20
 
@@ -54,6 +56,8 @@ class Numbering:
             _, position, other = roles.BIRTHS[name]
         elif role != "PASSIVE" and name in roles.MERGES:
             position, other = 1, 0
+        elif name in roles.NO_SECOND_SKB:
+            other = None
         wants_return = role == "NFT_EXPRESSION" or (
             self._returns and role not in ("FREE", "FREED", "RESCAN") and name not in roles.NO_RETURN_PROBE
         )
@@ -65,7 +69,9 @@ class Numbering:
         needs_every_call = unusual or self._exhaustive or name in roles.GATES
         cookie |= _ALWAYS * needs_every_call
         number = self._role_numbers["ROLE_" + role]
-        return Probe(function, role, number, position, other, cookie, wants_return, is_plain, needs_every_call)
+        return Probe(
+            function, role, number, position, other, cookie, wants_return, is_plain, needs_every_call
+        )
 
     def _role(self, function: Function) -> str:
         # A clone's arguments are only compared with the skbs that are followed, and never trusted.

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Set
+from collections.abc import Iterator, Set
 
 from pktrace.kernel.host import read_text
+
+MAX_CONNECTIONS = 16
+Connection = tuple[str, int, str, int]  # the client's address and port, then the server's
 
 
 def socket_owners(inodes: Set[int]) -> dict[int, tuple[int, str]]:
@@ -24,7 +27,7 @@ def socket_owners(inodes: Set[int]) -> dict[int, tuple[int, str]]:
     return owners
 
 
-def ssh_connection() -> tuple[str, int, str, int] | None:
+def ssh_connection() -> Connection | None:
     """sudo removes SSH_CONNECTION from the environment, but the shell above it still has it."""
     value, pid = os.environ.get("SSH_CONNECTION", ""), os.getppid()
     while not value and pid > 1:
@@ -43,3 +46,30 @@ def ssh_connection() -> tuple[str, int, str, int] | None:
         return client, int(client_port) & 0xFFFF, server, int(server_port) & 0xFFFF
     except ValueError:
         return None
+
+
+def _established() -> Iterator[Connection]:
+    from ipaddress import ip_address
+
+    def endpoint(text: str) -> tuple[str, int]:
+        words, _, port = text.partition(":")
+        address = ip_address(
+            b"".join(bytes.fromhex(words[at : at + 8])[::-1] for at in range(0, len(words), 8))
+        )
+        return str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)
+
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        for _, local, remote, state, *_ in map(str.split, read_text(table).splitlines()[1:]):
+            if state == "01":
+                yield (*endpoint(remote), *endpoint(local))
+
+
+def current_connections(inherited: Connection) -> list[Connection]:
+    """A shell in tmux or screen remembers a connection that is long gone. Its successors stand in."""
+    if not os.environ.keys() & {"TMUX", "STY"} and not os.environ.get("TERM", "").startswith(
+        ("screen", "tmux")
+    ):
+        return [inherited]
+    to_sshd = [connection for connection in _established() if connection[3] == inherited[3]]
+    same_client = [connection for connection in to_sshd if connection[0] == inherited[0]]
+    return (same_client or to_sshd or [inherited])[:MAX_CONNECTIONS]

@@ -22,10 +22,17 @@ _PROBES = {
 
 class Programs:
     def __init__(
-        self, templates: Templates, links: Links, numbering: Numbering, unlimited: bool, notify: Callable[[str], None]
+        self,
+        templates: Templates,
+        links: Links,
+        numbering: Numbering,
+        unlimited: bool,
+        notify: Callable[[str], None],
     ) -> None:
         self._templates, self._links, self._numbering, self._notify = templates, links, numbering, notify
         self._unlimited = unlimited
+        if unlimited:
+            links.allow_many()
         self._last_id = 0
         self._probed: list[str] = []
 
@@ -61,7 +68,9 @@ class Programs:
         try:
             for template, attach_type in _PROBES[kind]:
                 target = bpf.Target(bpf.PROG_TRACING, attach_type, info.function_id, program)
-                self._links.add(bpf.link_trampoline(self._templates.load(template, target, COOKIE=cookie), attach_type))
+                self._links.add(
+                    bpf.link_trampoline(self._templates.load(template, target, COOKIE=cookie), attach_type)
+                )
         except OSError as error:
             return f"The kernel refused a probe on them ({error.strerror})."
         self._probed.append(name)

@@ -12,11 +12,11 @@ GATES = {
     "ip6_protocol_deliver_rcu": "GATE_NETWORK",
     "__dev_queue_xmit": "GATE_TRANSMIT",
     "__dev_direct_xmit": "GATE_TRANSMIT",  # packet sockets and AF_XDP bypass the queue
-    "dev_hard_start_xmit": "GATE_TRANSMIT",  # after tc, and after segmentation
 }
 
-# The receiving gates are tracepoints, which also cover lists of packets, bridges and tunnels.
+# The gates at a device are tracepoints, which see each packet of a list, and which no probe can hide.
 TRACEPOINT_GATES = {
+    "net_dev_start_xmit": "GATE_TRANSMIT",  # after tc, and after segmentation
     "netif_receive_skb": "GATE_RECEIVE",
     "napi_gro_receive_entry": "GATE_RECEIVE",
     "napi_gro_frags_entry": "GATE_FRAGS",
@@ -40,6 +40,9 @@ BIRTHS = {
     "skb_split": ("SEGMENT", 0, 1),
 }
 
+# Their second skb is an earlier packet of the batch, which only lends its route.
+NO_SECOND_SKB = ("ip_route_use_hint", "ip_rcv_finish_core")
+
 # Merges: argument 1 may be merged into argument 0.
 MERGES = {"skb_try_coalesce": "COALESCE", "skb_gro_receive": "GRO", "skb_gro_receive_list": "GRO"}
 
@@ -58,6 +61,7 @@ _BY_ROLE = {
     "NFT_EXPRESSION": "nft_immediate_eval nft_lookup_eval nft_target_eval_xt nft_target_eval_bridge "
     "nft_match_eval nft_match_large_eval nft_reject_inet_eval nft_reject_ipv4_eval nft_reject_ipv6_eval "
     "nft_reject_bridge_eval nft_reject_netdev_eval nft_nat_eval nft_nat_inet_eval nft_masq_eval "
+    "nft_masq_ipv4_eval nft_masq_ipv6_eval nft_masq_inet_eval "
     "nft_redir_eval nft_queue_eval nft_queue_sreg_eval nft_synproxy_eval nft_connlimit_eval",
     "XTABLES": "ipt_do_table ip6t_do_table",
     "XDP": "veth_xdp_rcv_skb do_xdp_generic bpf_prog_run_generic_xdp",
@@ -82,14 +86,26 @@ ESSENTIAL = ("__kfree_skb", "__dev_queue_xmit")
 # What is lost without a function that some kernels inline.
 VALUED = {
     "__copy_skb_header": "clones, copies and segments are not tied to their parents",
+    "napi_skb_free_stolen_head": "a packet that GRO merges may pass its identity on to another",
+    "kfree_skb_partial": "a packet that is coalesced may pass its identity on to another",
     "__ip_local_out": "outgoing IPv4 packets are first seen at their device",
 }
 
 # A return probe would replace the return address that these report as the drop's place.
 NO_RETURN_PROBE = frozenset(
-    "kfree_skb kfree_skb_reason sk_skb_reason_drop kfree_skb_list_reason consume_skb napi_consume_skb "
-    "__consume_stateless_skb dev_kfree_skb_any_reason dev_kfree_skb_irq_reason __dev_kfree_skb_any "
-    "__dev_kfree_skb_irq".split()
+    [
+        "kfree_skb",
+        "kfree_skb_reason",
+        "sk_skb_reason_drop",
+        "kfree_skb_list_reason",
+        "consume_skb",
+        "napi_consume_skb",
+        "__consume_stateless_skb",
+        "dev_kfree_skb_any_reason",
+        "dev_kfree_skb_irq_reason",
+        "__dev_kfree_skb_any",
+        "__dev_kfree_skb_irq",
+    ]
 )
 
 DENIED_PREFIXES = {
@@ -106,4 +122,18 @@ PROGRAMS_CHANGED = "perf_event_bpf_event"
 DEVICE_CAME_UP = "dev_activate"
 
 # One probe at a time is slow, so the functions with these beginnings go first.
-MOST_USEFUL = ("ip_", "__ip", "ip6", "ipv6_", "tcp_", "udp", "__udp", "icmp", "arp_", "nf_", "dev_", "netif", "__netif")
+MOST_USEFUL = (
+    "ip_",
+    "__ip",
+    "ip6",
+    "ipv6_",
+    "tcp_",
+    "udp",
+    "__udp",
+    "icmp",
+    "arp_",
+    "nf_",
+    "dev_",
+    "netif",
+    "__netif",
+)

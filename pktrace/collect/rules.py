@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from pktrace.stream.layout import FAMILIES
 
-TOOL_SECONDS = 20
+TOOL_SECONDS = 10
 IPTABLES_TABLES = ("filter", "nat", "mangle", "raw", "security")
 _NETLINK_NETFILTER, _NFTABLES, _GET_RULE, _GET_GENERATION = 12, 10 << 8, 7, 16
 _REQUEST, _DUMP, _ERROR, _DONE = 1, 0x300, 2, 3
@@ -30,7 +30,9 @@ def _ask(message: int, flags: int, family: int, attributes: bytes, wanted: int) 
     """One numeric attribute from each of the kernel's answers."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as link:
         link.settimeout(TOOL_SECONDS)
-        link.send(struct.pack("<IHH8xB3x", 20 + len(attributes), _NFTABLES | message, flags, family) + attributes)
+        link.send(
+            struct.pack("<IHH8xB3x", 20 + len(attributes), _NFTABLES | message, flags, family) + attributes
+        )
         while True:
             data = link.recv(1 << 17)
             while data:
@@ -56,7 +58,11 @@ def _output(tool: str, *arguments: str) -> str:
     path = shutil.which(tool, path=os.environ.get("PATH", "") + ":/usr/sbin:/sbin")
     try:
         result = path and subprocess.run(
-            [path, *arguments], stdin=subprocess.DEVNULL, capture_output=True, timeout=TOOL_SECONDS, start_new_session=True
+            [path, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=TOOL_SECONDS,
+            start_new_session=True,
         )
     except subprocess.TimeoutExpired:
         return ""
@@ -92,6 +98,8 @@ def chain_texts(wanted_generation: int, family: int, table: str, chain: str) -> 
     if _HARMLESS.fullmatch(table) and _HARMLESS.fullmatch(chain):
         if name in ("ip", "ip6") and table in IPTABLES_TABLES and chain != chain.lower():
             texts = _from_iptables(family, table, chain)
-        texts = texts or parse_listing(_output("nft", "-as", "list", "chain", name, table, chain), name, table)
+        texts = texts or parse_listing(
+            _output("nft", "-as", "list", "chain", name, table, chain), name, table
+        )
     texts = texts or parse_listing(_output("nft", "-as", "list", "ruleset", name), name, table)
     return texts if generation() == wanted_generation else {}

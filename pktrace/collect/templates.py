@@ -13,7 +13,12 @@ from pktrace.kernel.btf import FUNC, STRUCT, VAR, Btf
 
 _INSTRUCTION = struct.Struct("<BBhi")
 _CALL, _MOVE, _WIDE_LOAD = 0x85, 0xB7, 0x18
-_PSEUDO_CALL, _KFUNC_CALL, _KERNEL_VARIABLE, _FUNCTION_POINTER = 0x10, 0x20, 0x30, 0x40  # as the source register
+_PSEUDO_CALL, _KFUNC_CALL, _KERNEL_VARIABLE, _FUNCTION_POINTER = (
+    0x10,
+    0x20,
+    0x30,
+    0x40,
+)  # as the source register
 _SETTING_MARK, _PLACEHOLDER_MARK = b"\x77\x5e", b"\x78\x5e"  # the high halves of bpf/settings.h's numbers
 _QUERY = struct.Struct("<Q16s64s")
 
@@ -38,7 +43,9 @@ class Templates:
         try:
             image = pkgutil.get_data("pktrace.collect", name) or b""
         except OSError:
-            raise CannotTrace(f"pktrace is installed without its {name}. Install it again with pip.") from None
+            raise CannotTrace(
+                f"pktrace is installed without its {name}. Install it again with pip."
+            ) from None
         try:
             self.object = libbpf.Object(image, sizes, btf_path)
         except OSError as error:
@@ -80,7 +87,9 @@ class Templates:
         for at in _marked(source.instructions, _PLACEHOLDER_MARK):
             operation, registers, _, number = _INSTRUCTION.unpack_from(code, at)
             if operation == _WIDE_LOAD and self._preempt_count:
-                _INSTRUCTION.pack_into(code, at, operation, registers | _KERNEL_VARIABLE, 0, self._preempt_count)
+                _INSTRUCTION.pack_into(
+                    code, at, operation, registers | _KERNEL_VARIABLE, 0, self._preempt_count
+                )
             elif operation == _CALL and number in self._placeholders:
                 code[at : at + 8] = self._placeholders[number]
         functions = self._splice_filter(code, source.functions)
@@ -98,20 +107,21 @@ class Templates:
         start = functions[index][0]
         end = functions[index + 1][0] if index + 1 < len(functions) else len(code) // 8
         growth = len(self.filter_code) // 8 - (end - start)
-        for opening in (bytes([_CALL, _PSEUDO_CALL]), *(bytes([_WIDE_LOAD, _FUNCTION_POINTER | r]) for r in range(10))):
+        for opening in (
+            bytes([_CALL, _PSEUDO_CALL]),
+            *(bytes([_WIDE_LOAD, _FUNCTION_POINTER | r]) for r in range(10)),
+        ):
             at = code.find(opening)
             while at >= 0:
                 if at % 8 == 0:
                     distance = struct.unpack_from("<i", code, at + 4)[0]
                     caller, callee = at // 8, at // 8 + 1 + distance
-                    struct.pack_into("<i", code, at + 4, distance + growth * ((callee >= end) - (caller >= end)))
+                    struct.pack_into(
+                        "<i", code, at + 4, distance + growth * ((callee >= end) - (caller >= end))
+                    )
                 at = code.find(opening, at + 1)
         code[8 * start : 8 * end] = self.filter_code
         return tuple((first + growth * (first >= end), type_id) for first, type_id in functions)
-
-    def unload(self, program: int) -> None:
-        self.programs.remove(program)
-        os.close(program)
 
     def _query(self, address: int, symbol: str) -> bytes:
         if self._reader is None:
@@ -135,7 +145,9 @@ class Templates:
 def explain_rejection(error: bpf.Rejected, has_filter: bool) -> CannotTrace | UsageError:
     reason = " | ".join(line for line in error.log.splitlines()[-4:] if not line.startswith("processed"))
     if has_filter and ("too large" in reason or "too complex" in reason):
-        return UsageError("The filter is too complex for this kernel's verifier. Split it, or shorten its lists.")
+        return UsageError(
+            "The filter is too complex for this kernel's verifier. Split it, or shorten its lists."
+        )
     return CannotTrace(
         f"Linux {os.uname().release} did not accept pktrace's program: {error.strerror}. "
         f"pktrace needs Linux 5.18 or later; on such a kernel, please report this. {reason}".rstrip()

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import struct
+from collections.abc import Iterable
 from typing import Any, Callable
 
-from pktrace.collect import backends, cache, facts, processes, roles
+from pktrace.collect import backends, cache, facts, namespaces, processes, roles
 from pktrace.collect.catalogue import Catalogue
 from pktrace.collect.discovery import Function, module_btf
 from pktrace.collect.links import Links
 from pktrace.collect.memory import Ring, Shared
 from pktrace.collect.names import Tables
-from pktrace.collect.namespaces import Directory
 from pktrace.collect.probes import Numbering
 from pktrace.collect.programs import Programs
 from pktrace.collect.request import MAX_SHOWN_FIELDS, MAX_SNAPLEN, Request
@@ -73,12 +74,15 @@ class Tracer:
         self.functions: list[Function] = []
         self._modules: dict[str, str] = {}
         self._netns_sets: dict[int, int] = {}
+        self._tracepoint_programs: list[int] = []
         self._started = False
 
         self._compile_filter()
         self.fields = self._resolve_fields()
         host.require_tracing_programs(self._btf)
         sizes = {"logs": request.max_packets, "ring": request.ring_mib << 20}
+        # Each CPU keeps up to 128 free entries of these to itself.
+        sizes |= dict.fromkeys(("owners", "announced", "calls"), max(4096, 256 * (os.cpu_count() or 1)))
         self._templates = templates = Templates(self._btf, sizes, request.kernel_btf)
         stack.callback(templates.close)
         self.shared = Shared(templates, request.max_packets)
@@ -87,22 +91,27 @@ class Tracer:
         stack.callback(self.ring.close)
         self._configure()
         self._links = Links()
-        self.backend = backends.choose(request.backend, templates, self._btf, self._links, self.notices.append)
+        self.backend = backends.choose(
+            request.backend, templates, self._btf, self._links, self.notices.append
+        )
         stack.callback(self.backend.close)
 
         detailed = bool(templates.settings["DETAILS"])
         self._numbering = Numbering(templates.types.enum("role"), request.returns, self.exhaustive, detailed)
         self._catalogue = Catalogue(self._btf, templates.read_memory, self._use_cache)
-        self._programs = Programs(templates, self._links, self._numbering, request.all_programs, self.notices.append)
+        self._programs = Programs(
+            templates, self._links, self._numbering, request.all_programs, self.notices.append
+        )
 
     def _compile_filter(self) -> None:
         request = self._request
-        own = None if request.keep_ssh else processes.ssh_connection()
+        inherited = None if request.keep_ssh else processes.ssh_connection()
+        own = processes.current_connections(inherited) if inherited else []
         if own:
-            self.notices.append(
-                f"Your own ssh connection ({own[0]} port {own[1]}) is left out. --keep-ssh includes it."
-            )
-        self._filter = compile_filter(request.filter, self._btf, exclude=[own] if own else ())
+            ends = ", ".join(f"{client} port {port}" for client, port, _, _ in own)
+            self.notices.append(f"Your own ssh connection ({ends}) is left out. --keep-ssh includes it.")
+        self._filter = compile_filter(request.filter, self._btf, exclude=own)
+        self._wanted_namespaces = [namespaces.pinned(*wanted) for wanted in self._filter.namespaces]
         self.exhaustive = request.exhaustive or self._filter.exhaustive
 
     def _resolve_fields(self) -> list[dict[str, Any]]:
@@ -122,13 +131,16 @@ class Tracer:
 
     def _configure(self) -> None:
         request, compiled, templates = self._request, self._filter, self._templates
-        details = {_DETAILS[name] for name in request.details} | ({layout.DETAIL_FIELDS} if self.fields else set())
+        details = {_DETAILS[name] for name in request.details} | (
+            {layout.DETAIL_FIELDS} if self.fields else set()
+        )
         skb, shared_info = (self._btf.find(name, STRUCT) for name in ("sk_buff", "skb_shared_info"))
         reach = max(compiled.reach, 18) + TUNNEL_REACH * (request.inner or request.conntrack)
         templates.filter_code = compiled.code
         templates.settings.update(
             REACH=min(reach, MAX_SNAPLEN),
-            SIMPLE_FILTER=compiled.frame_only and not (self.exhaustive or request.inner or request.conntrack or request.non_skb_functions),
+            SIMPLE_FILTER=compiled.frame_only
+            and not (self.exhaustive or request.inner or request.conntrack or request.non_skb_functions),
             NEEDS_VLAN=compiled.needs_vlan,
             NEEDS_LINK=compiled.needs_link,
             NEEDS_PLACE=compiled.needs_place,
@@ -149,7 +161,9 @@ class Tracer:
             SHARED_INFO_TYPE=shared_info.id if shared_info else 0,
         )
         for index, field in enumerate(self.fields):
-            self.shared.set_field(index, field["pointers"], field["offset"], min(field["size"], layout.FIELD_SIZE))
+            self.shared.set_field(
+                index, field["pointers"], field["offset"], min(field["size"], layout.FIELD_SIZE)
+            )
 
     def discover(self) -> list[Function]:
         found = self._catalogue.functions({VMLINUX: "", **host.live_modules()})
@@ -170,6 +184,10 @@ class Tracer:
         for index, (kind, text) in enumerate(self._filter.namespaces):
             if not any(bits >> index & 1 for bits in self._netns_sets.values()):
                 self.notices.append(f"There is no {kind} {text!r} now. It will be traced if it appears.")
+            elif kind != "netns" and self._netns_sets.get(namespaces.host_inode(), 0) >> index & 1:
+                self.notices.append(
+                    f"The {kind} {text!r} uses the host's network, so the host's packets match too."
+                )
         self._publish_functions()
         if self._use_cache and len(self._btf.index.found) > self._cached_lookups:
             cache.write_index(self._btf)
@@ -187,7 +205,8 @@ class Tracer:
 
     def _attach_tracepoints(self) -> None:
         def load(template: str, cookie: int = 0) -> int:
-            return self._templates.load(template, _TRACEPOINT, COOKIE=cookie)
+            self._tracepoint_programs.append(self._templates.load(template, _TRACEPOINT, COOKIE=cookie))
+            return self._tracepoint_programs[-1]
 
         def attach(name: str, program: int, cookie: int = 0) -> None:
             try:
@@ -202,10 +221,10 @@ class Tracer:
         attach("consume_skb", load("on_consume"))
         attach("kfree_skb", load("on_drop", self._numbering.cookie("PLAIN", "kfree_skb", "void")))
         # Since 6.10 a tracepoint has a cookie, and one program can serve all.
-        shared = self._btf.member("bpf_raw_tp_link", "cookie") and load("on_receive")
+        shared = self._btf.member("bpf_raw_tp_link", "cookie") and load("at_device")
         for name, role in roles.TRACEPOINT_GATES.items():
             cookie = self._numbering.cookie(role, name, "void")
-            attach(name, shared or load("on_receive", cookie), cookie if shared else 0)
+            attach(name, shared or load("at_device", cookie), cookie if shared else 0)
 
     def _attach_modules(self) -> None:
         chosen = self._request.modules
@@ -246,8 +265,10 @@ class Tracer:
                 raise UsageError(f"{function.name} cannot be traced: {function.obstacle}. Choose another.")
         return [function for function in functions if function.position is None]
 
-    def _describe_enums(self, functions: Any) -> None:
-        wanted = {(f.module, f.returns[5:]) for f in functions if self._request.returns and f.returns[:5] == "enum "}
+    def _describe_enums(self, functions: Iterable[Function]) -> None:
+        wanted = {
+            (f.module, f.returns[5:]) for f in functions if self._request.returns and f.returns[:5] == "enum "
+        }
         for module, name in wanted:
             if btf := module_btf(module, self._btf):
                 values = {value & 0xFFFFFFFF: label for label, value in reversed(btf.enum(name).items())}
@@ -255,9 +276,14 @@ class Tracer:
 
     def _check_coverage(self, interrupted: bool) -> None:
         skipped = self.backend.skipped
-        attached = {f.name for f in self.functions if f.symbols and (f.module, f.name) not in skipped}
-        if not interrupted and (name := next((name for name in roles.ESSENTIAL if name not in attached), None)):
-            why = skipped.get((VMLINUX, name), "ftrace does not list it")
+        trusted = (
+            f for f in self.functions if f.symbols and not any(symbol.is_clone for symbol in f.symbols)
+        )
+        attached = {f.name for f in trusted if (f.module, f.name) not in skipped}
+        if not interrupted and (
+            name := next((name for name in roles.ESSENTIAL if name not in attached), None)
+        ):
+            why = skipped.get((VMLINUX, name), "the compiler has inlined or changed it")
             raise CannotTrace(f"pktrace cannot do without {name}, and {why}. Try another --backend.")
         for name, loss in roles.VALUED.items():
             if name not in attached and not interrupted:
@@ -284,7 +310,9 @@ class Tracer:
         try:
             self._attach_modules()
         except (OSError, CannotTrace) as error:
-            self.notices.append(f"A module that was just loaded could not be traced: {error} Start again for it.")
+            self.notices.append(
+                f"A module that was just loaded could not be traced: {error} Start again for it."
+            )
         if programs := self._programs.attach_new():
             self.notices.append(f"Now also tracing {', '.join(programs)}.")
         self._publish_functions()
@@ -293,7 +321,10 @@ class Tracer:
     def refresh_namespaces(self) -> None:
         if not self._filter.namespaces:
             return
-        sets, table = Directory().sets(self._filter.namespaces), self._templates.object.map_fd("netns_sets")
+        sets, table = (
+            namespaces.Directory().sets(self._wanted_namespaces),
+            self._templates.object.map_fd("netns_sets"),
+        )
         for inode in self._netns_sets.keys() - sets.keys():
             with contextlib.suppress(OSError, struct.error):
                 bpf.delete_from_map(table, struct.pack("I", inode))
@@ -307,6 +338,9 @@ class Tracer:
         attached = sum(bool(f.symbols) and (f.module, f.name) not in skipped for f in self.functions)
         return {"found": len(self.functions), "attached": attached}
 
-    def misses(self) -> int:
-        """Probe hits that the kernel skipped because a program was already running on that CPU."""
-        return sum(map(bpf.program_misses, self._templates.programs)) + self.backend.misses()
+    def misses(self) -> tuple[int, int]:
+        """Probe hits that the kernel skipped: all, and those at tracepoints, which can hide a whole packet."""
+        counts = {program: bpf.program_misses(program) for program in self._templates.programs}
+        return sum(counts.values()) + self.backend.misses(), sum(
+            map(counts.__getitem__, self._tracepoint_programs)
+        )

@@ -141,7 +141,9 @@ class Btf:
         """The first type with that name and one of those kinds, here or in the base."""
         key, found = f"{name} {kinds}", self.index.found
         if key not in found:
-            first = next(self.own_types_named(name, *kinds), None) or (self.base and self.base.find(name, *kinds))
+            first = next(self.own_types_named(name, *kinds), None) or (
+                self.base and self.base.find(name, *kinds)
+            )
             found[key] = first.id if first else 0
         return self[found[key]] if found[key] else None
 
@@ -169,7 +171,9 @@ class Btf:
     def functions_of(self, prototypes: set[int]) -> Iterator[Type]:
         """This BTF's own functions that have one of these prototypes."""
         targets = map(self._words[2:].__getitem__, self._offsets)
-        referrers = map(self.__getitem__, compress(count(self.first_id), map(prototypes.__contains__, targets)))
+        referrers = map(
+            self.__getitem__, compress(count(self.first_id), map(prototypes.__contains__, targets))
+        )
         return (found for found in referrers if found.kind == FUNC)
 
     def resolve(self, type_id: int) -> Type:

@@ -18,7 +18,11 @@ _CAP_SYS_ADMIN = 1 << 21
 _FIRST_USER_NAMESPACE = 0xEFFFFFFD  # its inode is fixed
 _READ_KERNEL = 113
 # bpf_probe_read_kernel(stack, 8, 0), which lockdown takes away.
-_READING = bpf.Code(struct.pack("<7Q", 0xA1BF, 0xFFFFFFF8_00000107, 0x8_000002B7, 0x3B7, _READ_KERNEL << 32 | 0x85, 0xB7, 0x95))
+_READING = bpf.Code(
+    struct.pack(
+        "<7Q", 0xA1BF, 0xFFFFFFF8_00000107, 0x8_000002B7, 0x3B7, _READ_KERNEL << 32 | 0x85, 0xB7, 0x95
+    )
+)
 _CONTAINER_REMEDY = "Start the container with `--privileged`, or run pktrace on the host."
 
 
@@ -34,7 +38,9 @@ def read_text(path: str) -> str:
 def require_architecture() -> None:
     machine = os.uname().machine
     if machine != "x86_64":
-        raise CannotTrace(f"pktrace traces only on x86-64, and this host is {machine}. Try pwru or retis there.")
+        raise CannotTrace(
+            f"pktrace traces only on x86-64, and this host is {machine}. Try pwru or retis there."
+        )
 
 
 def _status(field: str) -> str:
@@ -47,7 +53,9 @@ def require_privileges() -> None:
         raise CannotTrace("/proc is not mounted, and pktrace reads it. Run `mount -t proc proc /proc`.")
     if not int(_status("CapEff"), 16) & _CAP_SYS_ADMIN:
         if os.geteuid() != 0:
-            raise CannotTrace("Tracing the kernel needs root, and this is an ordinary user. Run it with sudo.")
+            raise CannotTrace(
+                "Tracing the kernel needs root, and this is an ordinary user. Run it with sudo."
+            )
         raise CannotTrace(f"This root lacks CAP_SYS_ADMIN, as in an ordinary container. {_CONTAINER_REMEDY}")
     if os.path.exists("/proc/self/ns/user") and os.stat("/proc/self/ns/user").st_ino != _FIRST_USER_NAMESPACE:
         raise CannotTrace(

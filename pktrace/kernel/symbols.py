@@ -64,8 +64,10 @@ def _scan(path: str, wanted: Set[bytes], columns: int) -> Iterator[tuple[tuple[s
         while chunk := file.read(1 << 17) + file.readline():
             words = chunk.replace(b"\t[", b"[").replace(b" [", b"[").split()
             if len(words) % columns:  # some name has a space in it
-                rows = (line.replace(b"\t[", b"[").replace(b" [", b"[").split() for line in chunk.splitlines())
-                words = [word for row in rows if len(row) == columns for word in row]
+                rows = (
+                    line.replace(b"\t[", b"[").replace(b" [", b"[").split() for line in chunk.splitlines()
+                )
+                words = [word for row in rows for word in (row if len(row) == columns else [b"-"] * columns)]
             names = words[columns - 1 :: columns]
             bare = [name.partition(b"[")[0] for name in names] if b"[" in chunk else names
             rows_found = set(itertools.compress(itertools.count(), map(wanted.__contains__, bare)))
@@ -73,7 +75,11 @@ def _scan(path: str, wanted: Set[bytes], columns: int) -> Iterator[tuple[tuple[s
             for clone in _CLONE.finditer(chunk):
                 row += chunk.count(b"\n", position, clone.start())
                 position = clone.start()
-                if row < len(bare) and bare[row].partition(b".")[0] in wanted and not _PIECE.search(bare[row]):
+                if (
+                    row < len(bare)
+                    and bare[row].partition(b".")[0] in wanted
+                    and not _PIECE.search(bare[row])
+                ):
                     rows_found.add(row)
             for row in sorted(rows_found):
                 if columns == 3 and words[3 * row + 1] not in b"tTwW":

@@ -35,7 +35,7 @@ NOISE = {
         *_xmit_check dev_qdisc_enqueue is_skb_forwardable""",
     "passes the packet from a device to the stack": """
         dev_forward_skb* netif_rx_internal enqueue_to_backlog netif_receive_skb_* dev_hard_start_xmit
-        dev_gro_receive *_gro_complete gro_receive_skb""",
+        net_dev_start_xmit dev_gro_receive *_gro_complete gro_receive_skb""",
     "is a step inside the landmark before it": """
         *_rcv_core *_rcv_finish *_rcv_finish_core *_forward_finish *_deliver_finish ip6_input_finish
         *_protocol_deliver_rcu ip_finish_output ip6_finish_output ip_route_input_slow ip_route_input_rcu

@@ -24,7 +24,9 @@ class Namespace:
 
     def run(self, script, check=True, input=None):
         with self.entered():
-            result = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, input=input, timeout=120)
+            result = subprocess.run(
+                ["sh", "-ec", script], capture_output=True, text=True, input=input, timeout=120
+            )
         assert result.returncode == 0 or not check, f"{script}: {result.stderr}"
         return result.stdout
 

@@ -26,7 +26,9 @@ class Scene:
     def packets(self, records=None):
         """Those sent to the port, and their relatives."""
         found = {}
-        for packet in sorted(self.trace.packets if records is None else records, key=lambda packet: packet["id"]):
+        for packet in sorted(
+            self.trace.packets if records is None else records, key=lambda packet: packet["id"]
+        ):
             if (packet["flow"] or {}).get("dport") == self.port or packet["parent"] in found:
                 found[packet["id"]] = packet
         return list(found.values())

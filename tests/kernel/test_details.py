@@ -19,7 +19,9 @@ def traced():
     """A datagram that is delivered, and one that the router's firewall drops."""
     net = Net()
     net.warm_up()
-    net.router.nft("table ip fw { chain forward { type filter hook forward priority 0; ct state new udp dport 6 drop; }; }")
+    net.router.nft(
+        "table ip fw { chain forward { type filter hook forward priority 0; ct state new udp dport 6 drop; }; }"
+    )
     receiver = net.server.bound(SERVER, 5)
     options = ["--returns", "--snaplen", 200, "--filter-non-skb-funcs", "fib_table_lookup", *DETAILS.split()]
     with tracing("udp port 5 or udp port 6", *options) as trace:
@@ -40,7 +42,9 @@ def test_return_values_have_the_kernels_names(traced):
     assert hop(delivered, "veth_xmit", "client")["return_name"] == "NETDEV_TX_OK"
     assert hop(delivered, "__dev_queue_xmit", "client")["return_name"] == "NET_XMIT_SUCCESS"
     assert hop(dropped, "nft_do_chain", "router")["return_name"] in ("NF_DROP", "NF_STOLEN")
-    assert hop(dropped, "ip_forward", "router")["return_name"] == "-EPERM", "it returns after the packet is freed"
+    assert hop(dropped, "ip_forward", "router")["return_name"] == "-EPERM", (
+        "it returns after the packet is freed"
+    )
 
 
 def test_return_probes_leave_the_drop_its_place_and_invent_no_packet(traced):
@@ -63,12 +67,24 @@ def test_stacks_and_callers(traced):
 
 
 def test_fields_and_dumps(traced):
-    sending, forwarding = hop(traced[0], "ip_finish_output2", "client"), hop(traced[0], "ip_forward", "router")
+    sending, forwarding = (
+        hop(traced[0], "ip_finish_output2", "client"),
+        hop(traced[0], "ip_forward", "router"),
+    )
     assert (sending["mark"], sending["len"]) == (7, 20 + 8 + 9)
     assert sending["detail"]["skb.sk.sk_state"] == 7, "TCP_CLOSE, as for every unconnected UDP socket"
     detail = forwarding["detail"]
-    assert (detail["skb.sk.sk_state"], detail["skb.dev.name"], detail["skb.pkt_type"]) == ("unavailable", "left", 0)
-    assert (detail["mtu"], detail["protocol"], detail["conntrack"], len(detail["cb"])) == (1500, "0x0800", "new", 96)
+    assert (detail["skb.sk.sk_state"], detail["skb.dev.name"], detail["skb.pkt_type"]) == (
+        "unavailable",
+        "left",
+        0,
+    )
+    assert (detail["mtu"], detail["protocol"], detail["conntrack"], len(detail["cb"])) == (
+        1500,
+        "0x0800",
+        "new",
+        96,
+    )
     assert ".len = (unsigned int)37" in detail["skb"]
     assert ".dataref" in detail["shared_info"]
 

@@ -12,7 +12,7 @@ import subprocess
 import pytest
 
 from tests.kernel import bpf_programs
-from tests.kernel.support import brief, functions, passes_through, places, tracing, wait_until
+from tests.kernel.support import functions, passes_through, places, wait_until
 
 SERVER, SERVER6 = "10.0.2.2", "fd00:2::2"
 IP_MTU_DISCOVER, IP_PMTUDISC_DO = 10, 2
@@ -54,7 +54,9 @@ def test_nft_drop_in_a_chain_reached_by_jumps(net, scene):
 
 
 def test_a_replaced_rule_is_shown_with_the_text_that_the_packet_met(net, scene):
-    net.router.nft("table ip fw { chain forward { type filter hook forward priority 0; udp dport > 1 drop; }; }")
+    net.router.nft(
+        "table ip fw { chain forward { type filter hook forward priority 0; udp dport > 1 drop; }; }"
+    )
     handle = handle_of(net.router, "drop")
     replace = f"replace rule ip fw forward handle {handle} udp dport > {{}} drop"
     net.client.send(SERVER, scene.port)
@@ -83,7 +85,11 @@ def test_nft_reject_and_the_reset_that_it_sends(net, scene):
     packet = scene.dropped("firewall-rule", "server")
     assert rule_of(packet) == ("inet", "fw", "input", handle_of(net.server, text), text)
     reset = scene.linked(packet, "answered-by")
-    assert (reset["headers"]["info"], reset["matched"], reset["verdict"]["kind"]) == ("RA", False, "delivered")
+    assert (reset["headers"]["info"], reset["matched"], reset["verdict"]["kind"]) == (
+        "RA",
+        False,
+        "delivered",
+    )
     assert reset["links"] == [{"kind": "answers", "id": packet["id"]}]
 
 
@@ -134,7 +140,12 @@ def test_iptables_legacy(net, scene):
         ),
         ("fd00:9::9", "true", "no-route", "ip -6 route get"),
         (SERVER6, f"ip route add blackhole {SERVER6}", "blackhole-route", "blackhole"),
-        (SERVER6, "echo 0 > /proc/sys/net/ipv6/conf/all/forwarding", "forwarding-off", "ipv6.conf.all.forwarding"),
+        (
+            SERVER6,
+            "echo 0 > /proc/sys/net/ipv6/conf/all/forwarding",
+            "forwarding-off",
+            "ipv6.conf.all.forwarding",
+        ),
     ],
 )
 def test_a_router_that_does_not_route(net, scene, address, setup, cause, setting):
@@ -148,7 +159,10 @@ def test_a_router_that_does_not_route(net, scene, address, setup, cause, setting
 
 @pytest.mark.parametrize(
     ("address", "option"),
-    [(SERVER, (socket.IPPROTO_IP, socket.IP_TTL, 1)), (SERVER6, (socket.IPPROTO_IPV6, socket.IPV6_UNICAST_HOPS, 1))],
+    [
+        (SERVER, (socket.IPPROTO_IP, socket.IP_TTL, 1)),
+        (SERVER6, (socket.IPPROTO_IPV6, socket.IPV6_UNICAST_HOPS, 1)),
+    ],
 )
 def test_ttl_1(net, scene, address, option):
     net.warm_up(address)
@@ -189,7 +203,11 @@ def test_full_receive_buffer(net, scene):
         net.client.send(SERVER, scene.port, bytes(1000))
 
     owner = scene.dropped("receive-buffer-full", "server")["verdict"]["socket"]
-    assert (owner["port"], owner["inode"], owner["process"]["pid"]) == (scene.port, os.fstat(receiver.fileno()).st_ino, ME)
+    assert (owner["port"], owner["inode"], owner["process"]["pid"]) == (
+        scene.port,
+        os.fstat(receiver.fileno()).st_ino,
+        ME,
+    )
 
 
 def test_full_accept_queue(net, scene):
@@ -221,7 +239,11 @@ def test_arp_never_answered(net, scene):
     net.client.send("10.0.2.99", scene.port)
 
     waiting = scene.waiting()[0]["verdict"]
-    assert (waiting["kind"], waiting["cause"], waiting["netns"]) == ("pending", "awaiting-neighbour", "router")
+    assert (waiting["kind"], waiting["cause"], waiting["netns"]) == (
+        "pending",
+        "awaiting-neighbour",
+        "router",
+    )
     net.router.sysctl("net.ipv4.neigh.right.mcast_solicit", 1)
     assert scene.dropped("neighbour-failed", "router")["verdict"]["dev"] == "right"
 
@@ -322,7 +344,11 @@ def test_veth_with_an_xdp_program_that_passes(net, scene, load_program):
 
     [copy] = scene.with_verdict("delivered")
     original, _ = scene.packets()
-    assert (copy["parent"], copy["relation"], original["verdict"]["kind"]) == (original["id"], "copy", "split")
+    assert (copy["parent"], copy["relation"], original["verdict"]["kind"]) == (
+        original["id"],
+        "copy",
+        "split",
+    )
     assert program_results(copy) == [("xdp", "let_pass", "XDP_PASS")]
 
 
@@ -338,7 +364,11 @@ def service(port, backends):
 
 
 def rewrites(packet):
-    return [(c["before"]["dst"], c["after"]["dst"], c["after"]["dport"]) for c in packet["changes"] if c["kind"] == "rewrite"]
+    return [
+        (c["before"]["dst"], c["after"]["dst"], c["after"]["dport"])
+        for c in packet["changes"]
+        if c["kind"] == "rewrite"
+    ]
 
 
 def test_a_service_address_with_a_back_end(net, scene):
@@ -375,7 +405,9 @@ def test_ipvs_without_a_back_end_and_then_with_one(net, scene):
 def test_connection_tracking_table_full(net, scene):
     net.router.nft("table ip fw { chain forward { type filter hook forward priority 0; ct state new; }; }")
     # The kernel evicts anything but an assured connection to make room.
-    net.router.run("conntrack -I -p udp -s 10.0.1.2 -d 10.0.2.2 --sport 1 --dport 1 -t 600 -u SEEN_REPLY,ASSURED")
+    net.router.run(
+        "conntrack -I -p udp -s 10.0.1.2 -d 10.0.2.2 --sport 1 --dport 1 -t 600 -u SEEN_REPLY,ASSURED"
+    )
     limit = subprocess.check_output(["sysctl", "-n", "net.netfilter.nf_conntrack_max"], text=True).strip()
     subprocess.check_output(["sysctl", "net.netfilter.nf_conntrack_max=1"])
     try:
@@ -387,9 +419,13 @@ def test_connection_tracking_table_full(net, scene):
 
 
 def test_an_invalid_state_drop(net, scene):
-    net.router.nft("table ip fw { chain forward { type filter hook forward priority 0; ct state invalid drop; }; }")
+    net.router.nft(
+        "table ip fw { chain forward { type filter hook forward priority 0; ct state invalid drop; }; }"
+    )
     raw = net.client.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP)
-    raw.sendto(struct.pack(">HHIIBBHHH", 1, scene.port, 1, 1, 0x50, 0x03, 100, 0, 0), (SERVER, 0))  # SYN and FIN
+    raw.sendto(
+        struct.pack(">HHIIBBHHH", 1, scene.port, 1, 1, 0x50, 0x03, 100, 0, 0), (SERVER, 0)
+    )  # SYN and FIN
 
     assert rule_of(scene.dropped("firewall-rule", "router"))[4] == "ct state invalid drop"
 
@@ -400,14 +436,20 @@ def test_a_socket_that_nobody_reads(net, scene):
 
     [waiting] = scene.waiting()
     verdict = waiting["verdict"]
-    assert (verdict["kind"], verdict["unread"], verdict["socket"]["process"]["pid"]) == ("delivered", True, ME)
+    assert (verdict["kind"], verdict["unread"], verdict["socket"]["process"]["pid"]) == (
+        "delivered",
+        True,
+        ME,
+    )
     assert passes_through(waiting, "__ip_local_out", "ip_forward", "udp_rcv", "__udp_enqueue_schedule_skb")
     receiver.close()
     assert (scene.only()["verdict"]["kind"], scene.only()["verdict"]["unread"]) == ("delivered", True)
 
 
 def test_a_local_firewall_refuses_the_sender(net, scene):
-    net.client.nft("table inet fw { chain out { type filter hook output priority 0; meta l4proto udp drop; }; }")
+    net.client.nft(
+        "table inet fw { chain out { type filter hook output priority 0; meta l4proto udp drop; }; }"
+    )
     with pytest.raises(OSError, match=os.strerror(errno.EPERM)):
         net.client.send(SERVER, scene.port)
 

@@ -5,9 +5,10 @@ import threading
 
 import pytest
 
-from tests.kernel.support import brief, functions, passes_through, places, tracing
+from tests.kernel.support import brief, functions, passes_through, places
 
 SERVER = "10.0.2.2"
+UDP_SEGMENT = 103
 
 
 def exchange(net, port, address=SERVER, listen=None, payload=b"hello"):
@@ -21,7 +22,9 @@ def kinds(packets):
 
 
 def changes(packet):
-    return [(change["kind"], change["after"]["proto"], change["after"]["dst"]) for change in packet["changes"]]
+    return [
+        (change["kind"], change["after"]["proto"], change["after"]["dst"]) for change in packet["changes"]
+    ]
 
 
 def test_dnat_and_masquerade(net, scene):
@@ -90,7 +93,9 @@ def test_bridge_flooding_to_three_ports(net, scene):
     net.client.send("10.0.1.77", scene.port)
 
     parent, *clones = packets = scene.at_least(3)
-    assert [(clone["parent"], clone["relation"], clone["matched"]) for clone in clones] == [(parent["id"], "clone", False)] * 2
+    assert [(clone["parent"], clone["relation"], clone["matched"]) for clone in clones] == [
+        (parent["id"], "clone", False)
+    ] * 2
     assert kinds(packets) == ["sent"] * 3
     assert {packet["verdict"]["dev"] for packet in packets} == {"port1", "port2", "port3"}
 
@@ -120,7 +125,9 @@ def test_a_large_tcp_write_is_cut_into_segments_and_merged_by_gro(net, scene):
     net.server.run("ethtool -K eth0 gro on")
     transfer(net, scene.port, 65536)
 
-    packets = scene.wait(lambda found: payload(p for p in found if p["verdict"]["kind"] != "split") >= 65536 and found)
+    packets = scene.wait(
+        lambda found: payload(p for p in found if p["verdict"]["kind"] != "split") >= 65536 and found
+    )
     parents = [packet for packet in packets if packet["verdict"]["kind"] == "split"]
     assert parents
     for parent in parents:
@@ -133,7 +140,23 @@ def test_a_large_tcp_write_is_cut_into_segments_and_merged_by_gro(net, scene):
     assert by_gro
     for packet in by_gro:
         assert scene.linked(packet, "merged-into")["headers"]["tcp_seq"] != packet["headers"]["tcp_seq"]
-    assert not [packet for packet in packets if any(link["kind"] == "retransmits" for link in packet["links"])]
+    assert not [
+        packet for packet in packets if any(link["kind"] == "retransmits" for link in packet["links"])
+    ]
+
+
+def test_each_segment_that_leaves_through_a_device_is_sent(net, scene):
+    net.client.run(
+        "ip link add out up type dummy; ip route add 10.0.8.0/24 dev out; ethtool -K out tx-udp-segmentation off"
+    )
+    net.client.send("10.0.8.1", scene.port, bytes(2500), (socket.IPPROTO_UDP, UDP_SEGMENT, 1000))
+
+    parent, *segments = scene.at_least(4)
+    assert parent["verdict"]["kind"] == "split"
+    assert [
+        (s["relation"], s["verdict"]["kind"], s["verdict"]["dev"], s["headers"]["payload_length"])
+        for s in segments
+    ] == [("segment", "sent", "out", size) for size in (1000, 1000, 500)]
 
 
 @pytest.mark.parametrize("address", [SERVER, "fd00:2::2"])
@@ -143,9 +166,13 @@ def test_a_large_datagram_is_fragmented_and_put_together(net, scene, address):
 
     first, *rest = packets = scene.at_least(3)
     assert {(packet["parent"], packet["relation"]) for packet in rest} == {(first["id"], "fragment")}
-    assert [kind for kind in kinds(packets) if kind != "split"] == ["delivered", "merged", "merged"], list(map(brief, packets))
+    assert [kind for kind in kinds(packets) if kind != "split"] == ["delivered", "merged", "merged"], list(
+        map(brief, packets)
+    )
     [whole] = scene.with_verdict("delivered")
-    assert [packet["links"] for packet in scene.with_verdict("merged")] == [[{"kind": "merged-into", "id": whole["id"]}]] * 2
+    assert [packet["links"] for packet in scene.with_verdict("merged")] == [
+        [{"kind": "merged-into", "id": whole["id"]}]
+    ] * 2
     assert max(hop["len"] for hop in whole["hops"]) > 4096
 
 
@@ -157,7 +184,11 @@ def test_a_retransmission_is_tied_to_the_first_attempt(net, scene):
     net.router.run("ip route add blackhole 10.0.2.2")
     client.send(b"hello")
 
-    first, second, *_ = scene.wait(lambda _: len(dropped := [p for p in scene.packets() if p["verdict"]["kind"] == "dropped"]) > 1 and dropped)
+    first, second, *_ = scene.wait(
+        lambda _: (
+            len(dropped := [p for p in scene.packets() if p["verdict"]["kind"] == "dropped"]) > 1 and dropped
+        )
+    )
     assert "retransmits" not in [link["kind"] for link in first["links"]]
     assert {"kind": "retransmits", "id": first["id"]} in second["links"]
     assert second["sender"] == first["sender"], "the timer's interrupt has no process of its own"
@@ -175,8 +206,12 @@ def test_a_capture_gets_a_clone_and_the_packet_goes_on(net, scene):
 
 
 def test_hops_stay_in_order_when_a_packet_changes_cpu(net, scene):
-    net.server.run("unshare -m sh -c 'mount -t sysfs sys /sys; echo 2 > /sys/class/net/eth0/queues/rx-0/rps_cpus'")
-    net.router.run("unshare -m sh -c 'mount -t sysfs sys /sys; echo 1 > /sys/class/net/left/queues/rx-0/rps_cpus'")
+    net.server.run(
+        "unshare -m sh -c 'mount -t sysfs sys /sys; echo 2 > /sys/class/net/eth0/queues/rx-0/rps_cpus'"
+    )
+    net.router.run(
+        "unshare -m sh -c 'mount -t sysfs sys /sys; echo 1 > /sys/class/net/left/queues/rx-0/rps_cpus'"
+    )
     receiver = net.server.bound(SERVER, scene.port)
     sender = net.client.socket()
     for size in range(1, 41):
@@ -187,7 +222,9 @@ def test_hops_stay_in_order_when_a_packet_changes_cpu(net, scene):
         if not packet["complete"]:
             continue
         assert {hop["cpu"] for hop in packet["hops"]} == {0, 1}
-        assert passes_through(packet, "__ip_local_out", "ip_rcv", "ip_forward", "ip_rcv", "udp_rcv", "skb_consume_udp")
+        assert passes_through(
+            packet, "__ip_local_out", "ip_rcv", "ip_forward", "ip_rcv", "udp_rcv", "skb_consume_udp"
+        )
         assert functions(packet).count("ip_rcv") == 2
         offsets = [hop["offset_ns"] for hop in packet["hops"]]
         assert offsets == sorted(offsets)

@@ -91,7 +91,10 @@ def test_with_drops_only_a_flood_costs_nothing_and_each_drop_has_its_whole_path(
 
 
 def test_more_packets_in_flight_than_the_table_holds_and_a_second_tracer_that_samples(net):
-    with tracing("udp port 5", "--max-packets", 16) as small, tracing("udp port 5", "--sample", 10) as sampling:
+    with (
+        tracing("udp port 5", "--max-packets", 16) as small,
+        tracing("udp port 5", "--sample", 10) as sampling,
+    ):
         with net.server.bound(SERVER, 5) as receiver, net.client.socket() as sender:
             for size in range(1, 101):
                 sender.sendto(bytes(size), (SERVER, 5))
@@ -101,7 +104,9 @@ def test_more_packets_in_flight_than_the_table_holds_and_a_second_tracer_that_sa
     assert [packet["headers"]["payload_length"] for packet in sampling.packets] == list(range(1, 101, 10))
     assert sampling.summary["unsampled"] == 90
     for packet in small.packets + sampling.packets:
-        assert passes_through(packet, *WHOLE_PATH, "skb_consume_udp") and functions(packet).count("udp_rcv") == 1
+        assert (
+            passes_through(packet, *WHOLE_PATH, "skb_consume_udp") and functions(packet).count("udp_rcv") == 1
+        )
         lengths = {hop["len"] for hop in packet["hops"] if hop["function"] == "ip_rcv"}
         assert lengths == {packet["headers"]["payload_length"] + 28}, "no other packet's hops"
 
@@ -133,7 +138,9 @@ def test_sigkill_leaves_nothing_behind(net, tmp_path, moment):
         trampoline.settle()
     before, ready, temporary = kernel_objects(), tmp_path / "ready", tmp_path / "temporary"
     temporary.mkdir()
-    with subprocess.Popen([*PKTRACE, "udp", "--ready-file", ready], env={**os.environ, "TMPDIR": temporary}) as process:
+    with subprocess.Popen(
+        [*PKTRACE, "udp", "--ready-file", ready], env={**os.environ, "TMPDIR": temporary}
+    ) as process:
         wait_until(ready.exists if moment == "tracing" else lambda: len(kernel_objects()[2] - before[2]) > 3)
         process.kill()
 

@@ -9,11 +9,24 @@ from collections import Counter
 
 import pytest
 
-from tests.kernel.support import SERIES, brief, functions, passes_through, pktrace, places, tracing, wait_until
+from tests.kernel.support import (
+    SERIES,
+    brief,
+    functions,
+    passes_through,
+    pktrace,
+    places,
+    tracing,
+    wait_until,
+)
 
 SERVER = "10.0.2.2"
 THERE = [("client", "eth0"), ("router", "left"), ("router", "right"), ("server", "eth0")]
-BACKENDS = {"7.3": ["tracing-multi", "kprobe-multi"], "6.12": ["kprobe-multi", "trampoline"], "6.1": ["trampoline"]}
+BACKENDS = {
+    "7.3": ["tracing-multi", "kprobe-multi"],
+    "6.12": ["kprobe-multi", "trampoline"],
+    "6.1": ["trampoline"],
+}
 
 
 def counter(namespace, name):
@@ -25,7 +38,9 @@ def http_request(net):
     with net.server.bound(SERVER, 80, socket.SOCK_STREAM) as listener:
         listener.listen()
         with net.client.entered():
-            curl = subprocess.Popen(["curl", "-qs", "--noproxy", "*", f"http://{SERVER}/"], stdout=subprocess.PIPE)
+            curl = subprocess.Popen(
+                ["curl", "-qs", "--noproxy", "*", f"http://{SERVER}/"], stdout=subprocess.PIPE
+            )
         with listener.accept()[0] as connection:
             assert connection.recv(1000).startswith(b"GET / ")
             connection.sendall(b"HTTP/1.0 200 OK\r\nContent-Length: 5\r\n\r\nhello")
@@ -61,7 +76,9 @@ def check_http(packets, curl, sent):
         verdict, to_server = packet["verdict"], packet["flow"]["dport"] == 80
         assert packet["complete"] and verdict["kind"] in ("delivered", "merged"), brief(packet)
         assert places(packet) == (THERE if to_server else THERE[::-1])
-        assert passes_through(packet, "__ip_local_out", "veth_xmit", "ip_rcv", "ip_forward", "ip_rcv", "tcp_v4_rcv")
+        assert passes_through(
+            packet, "__ip_local_out", "veth_xmit", "ip_rcv", "ip_forward", "ip_rcv", "tcp_v4_rcv"
+        )
         assert (verdict["socket"]["proto"], verdict["socket"]["port"]) == ("tcp", packet["flow"]["dport"])
         sender, receiver = (curl, os.getpid()) if to_server else (os.getpid(), curl)
         assert packet["sender"] is None or packet["sender"]["pid"] == sender, "never a bystander"
@@ -80,11 +97,13 @@ def trace_http_and_udp(net, *options):
         other_sockets_are_busy(net)
         curl = http_request(net)
         interleave(net, 5000, 5001, 50)
-    check_http([packet for packet in trace.matched if packet["flow"]["proto"] == "tcp"], curl, segments() - before)
+    check_http(
+        [packet for packet in trace.matched if packet["flow"]["proto"] == "tcp"], curl, segments() - before
+    )
     datagrams = [packet for packet in trace.matched if packet["flow"]["proto"] == "udp"]
-    assert Counter((p["flow"]["dport"], p["verdict"]["kind"], functions(p).count("udp_rcv")) for p in datagrams) == {
-        (5000, "delivered", 1): 50
-    }
+    assert Counter(
+        (p["flow"]["dport"], p["verdict"]["kind"], functions(p).count("udp_rcv")) for p in datagrams
+    ) == {(5000, "delivered", 1): 50}
     # What is not matched is the clone that the neighbour code makes of a packet that waits for ARP.
     assert {packet["relation"] for packet in trace.packets if not packet["matched"]} <= {"clone"}
     assert (trace.summary["packets"], trace.summary["stop_reason"]) == (len(trace.packets), "signal")
@@ -101,7 +120,9 @@ def trampoline():
         wait_until(lambda: subprocess.run(["rmmod", "pktrace"]).returncode == 0)
 
 
-def test_an_http_request_and_one_of_two_flows_take_the_same_paths_through_every_back_end(module_net, trampoline):
+def test_an_http_request_and_one_of_two_flows_take_the_same_paths_through_every_back_end(
+    module_net, trampoline
+):
     paths = {}
     for backend in BACKENDS[SERIES]:
         trace, paths[backend] = trace_http_and_udp(module_net, "--backend", backend)
@@ -114,7 +135,9 @@ def test_an_http_request_and_one_of_two_flows_take_the_same_paths_through_every_
 def test_single_kprobes_tell_the_same_stories(module_net):
     _, expected = trace_http_and_udp(module_net, "--backend", "trampoline")
     net = module_net
-    net.router.nft("table inet fw { chain forward { type filter hook forward priority 0; udp dport 6 drop; }; }")
+    net.router.nft(
+        "table inet fw { chain forward { type filter hook forward priority 0; udp dport 6 drop; }; }"
+    )
     with tracing("udp port 5000 or udp port 6 or udp port 7", "--backend", "kprobe") as trace:
         net.client.send(SERVER, 6)
         net.client.send(SERVER, 7)
@@ -142,8 +165,15 @@ def test_gates_and_the_filter_at_every_function_pick_the_same_packets(module_net
     assert picked(gates) == picked(everywhere)
     assert {key[0] for key in picked(gates)} == {"arp", "tcp", "udp", "icmp"}, "and never netlink or unix"
     assert not [key for key in picked(gates) if 22 in key]
-    assert {packet["verdict"]["kind"] for packet in gates.packets} <= {"delivered", "merged", "split", "consumed"}, [
-        brief(packet) for packet in gates.packets if packet["verdict"]["kind"] in ("dropped", "unknown", "pending")
+    assert {packet["verdict"]["kind"] for packet in gates.packets} <= {
+        "delivered",
+        "merged",
+        "split",
+        "consumed",
+    }, [
+        brief(packet)
+        for packet in gates.packets
+        if packet["verdict"]["kind"] in ("dropped", "unknown", "pending")
     ]
 
 
@@ -171,9 +201,14 @@ def test_functions_lists_the_recorded_arguments_and_what_cannot_be_attached():
     assert rows["skb_copy_bits"]["skb"] == 1, "const"
     assert rows["skb_try_coalesce"]["second_skb"] == 2
     assert rows["br_handle_frame"]["through"] == "skb **"
-    assert (rows["nft_immediate_eval"]["through"], rows["nft_immediate_eval"]["module"]) == ("nft_pktinfo", "nf_tables")
+    assert (rows["nft_immediate_eval"]["through"], rows["nft_immediate_eval"]["module"]) == (
+        "nft_pktinfo",
+        "nf_tables",
+    )
     with open("/sys/kernel/tracing/available_filter_functions") as file:
-        traceable = {line.split()[0].partition(".")[0] for line in file if ".part" not in line and ".cold" not in line}
+        traceable = {
+            line.split()[0].partition(".")[0] for line in file if ".part" not in line and ".cold" not in line
+        }
     for name, row in rows.items():
         if not row["not_attached"] or "ftrace" in row["not_attached"]:
             assert (name in traceable) == (not row["not_attached"]), row
@@ -194,7 +229,9 @@ def test_functions_lists_the_recorded_arguments_and_what_cannot_be_attached():
     ],
 )
 def test_a_host_that_cannot_trace_says_why_and_what_to_do(prefix, complaint):
-    result = subprocess.run(f"{prefix} {sys.executable} -m pktrace", shell=True, capture_output=True, text=True)
+    result = subprocess.run(
+        f"{prefix} {sys.executable} -m pktrace", shell=True, capture_output=True, text=True
+    )
 
     assert (result.returncode, result.stdout) == (3, ""), result.stderr
     assert complaint in " ".join(result.stderr.split())
