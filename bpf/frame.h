@@ -130,6 +130,33 @@ GLOBAL long guess_network_header(u64 skb)
 	return mac != HEADER_UNSET && starts_like(type, data) ? data - head : 0;
 }
 
+/* Away from a device. A veth clears the incoming device, and a forwarded packet keeps its own. */
+GLOBAL int is_outbound(u64 skb)
+{
+	struct sk_buff *opened = OPEN(sk_buff, skb);
+	u64 dev = READ(opened, dev), route = route_of(skb);
+	u32 incoming = READ(opened, skb_iif);
+	bool has_link_pushed = READ(opened, data) < READ(opened, head) + READ(opened, network_header);
+
+	if (!incoming)
+		return has_link_pushed || route || READ(opened, mac_header) == HEADER_UNSET;
+	return dev && GET(net_device, dev, ifindex) != incoming && (has_link_pushed || GET(dst_entry, route, dev) == dev);
+}
+
+/* While a packet is being built, its buffer holds an earlier one's bytes. A finished IP header has the length. */
+GLOBAL int is_finished(u64 skb)
+{
+	struct sk_buff *opened = OPEN(sk_buff, skb);
+	u64 network = READ(opened, head) + READ(opened, network_header);
+	u64 length = READ(opened, data) + READ(opened, len) - network;
+
+	if (READ(opened, skb_iif))
+		return true;
+	if (READ(opened, protocol) == swap16(ETH_P_IP))
+		return swap16(PEEK(u16, network + 2)) == length;
+	return READ(opened, protocol) == swap16(ETH_P_IPV6) && swap16(PEEK(u16, network + 4)) + 40U == length;
+}
+
 /* In a frame whose type is a VLAN tag's, moves what follows the tag into its place. */
 GLOBAL int strip_vlan_tag(struct scratch *scratch, u64 skb, u64 start, u64 reach)
 {
@@ -187,7 +214,7 @@ GLOBAL int fill_view(struct scratch *scratch, u64 skb, u32 where, u32 wanted)
 		start = head + READ(opened, network_header);
 		type = PEEK(u8, start) >> 4 == 6 ? swap16(ETH_P_IPV6) : swap16(ETH_P_IP);
 	} else {
-		outbound = where != AT_RECEIVE && !READ(opened, skb_iif);
+		outbound = where != AT_RECEIVE && is_outbound(skb);
 		if (where != AT_RECEIVE) {
 			u32 network = where == ANYWHERE ? guess_network_header(skb) : READ(opened, network_header);
 

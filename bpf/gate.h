@@ -277,7 +277,7 @@ GLOBAL int pass_gate(u64 skb, u32 where)
 			return NO_SLOT;
 		take_mark(skb);
 	}
-	if (SETTING(EXHAUSTIVE) && where == ANYWHERE && !namespace_of_device(GET(sk_buff, skb, dev)))
+	if (SETTING(EXHAUSTIVE) && where == ANYWHERE && !(namespace_of_device(GET(sk_buff, skb, dev)) && is_finished(skb)))
 		return NO_SLOT;
 	if (SETTING(IN_HAND)) {
 		struct cpu *cpu = this_cpu();

@@ -103,7 +103,10 @@ class Analyzer:
         fields = [Field.from_json(field) for field in start["fields"]]
         self._details = Details(list(map(str, start["details"])), fields, self._tables)
         self._header = Header(
-            *(str(start[name]) for name in ("host", "kernel", "filter", "backend")),  # type: ignore[arg-type]
+            host=str(start["host"]),
+            kernel=str(start["kernel"]),
+            filter=str(start["filter"]),
+            backend=str(start["backend"]),
             functions_found=int(start["functions"]["found"]),
             functions_attached=int(start["functions"]["attached"]),
             time_ns=_time(_time(start["time"]) + offset),
@@ -191,7 +194,7 @@ class Analyzer:
     def _release_fragments(self) -> None:
         for family in self._fragments:
             for packet in family.packets:
-                whole = self._datagrams.get(datagram_of(packet.headers, packet.verdict.netns))
+                whole = self._datagrams.get(datagram_of(packet.last_headers, packet.verdict.netns))
                 if packet.verdict.cause == "reassembled" and whole and whole != packet.id:
                     packet.links += (Link("merged-into", whole),)
         self._out += self._fragments

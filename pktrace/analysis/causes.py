@@ -178,20 +178,23 @@ CAUSES = {
         "Its flags, sequence numbers or timestamp do not fit the connection, as happens behind NAT.",
         "ss -tin; nstat -az | grep TcpExt",
         "TCP_FLAGS TCP_INVALID_SEQUENCE TCP_INVALID_END_SEQUENCE TCP_INVALID_ACK_SEQUENCE TCP_INVALID_SYN "
-        "TCP_OVERWINDOW TCP_ACK_UNSENT_DATA TCP_RFC7323_PAWS TCP_RFC7323_TW_PAWS TCP_RFC7323_TSECR TCP_MINTTL",
+        "TCP_OVERWINDOW TCP_ACK_UNSENT_DATA TCP_RFC7323_PAWS TCP_RFC7323_TW_PAWS TCP_RFC7323_TSECR "
+        "TCP_MINTTL",
     ),
     "tcp-authentication": Cause(
         "for a wrong TCP signature",
         "Its MD5 or AO signature is missing, unexpected or wrong.",
         "ss -tin",
-        "TCP_MD5NOTFOUND TCP_MD5UNEXPECTED TCP_MD5FAILURE TCP_AONOTFOUND TCP_AOUNEXPECTED TCP_AOKEYNOTFOUND TCP_AOFAILURE",
+        "TCP_MD5NOTFOUND TCP_MD5UNEXPECTED TCP_MD5FAILURE TCP_AONOTFOUND TCP_AOUNEXPECTED "
+        "TCP_AOKEYNOTFOUND TCP_AOFAILURE",
     ),
     # Devices and queues.
     "qdisc": Cause(
         "by the qdisc {qdisc} on {dev}",
         "The queue is full, or it drops on purpose.",
         "tc -s qdisc show dev {dev}",
-        "QDISC_DROP QDISC_OVERLIMIT QDISC_CONGESTED QDISC_BURST_DROP CAKE_FLOOD FQ_BAND_LIMIT FQ_HORIZON_LIMIT FQ_FLOW_LIMIT",
+        "QDISC_DROP QDISC_OVERLIMIT QDISC_CONGESTED QDISC_BURST_DROP CAKE_FLOOD FQ_BAND_LIMIT "
+        "FQ_HORIZON_LIMIT FQ_FLOW_LIMIT",
     ),
     "tc-action": Cause(
         "by a tc filter on {dev}",
@@ -258,7 +261,8 @@ CAUSES = {
         "as malformed",
         "A header is cut short or invalid.",
         None,
-        "PKT_TOO_SMALL IP_INHDR HDR_TRUNC DEV_HDR INVALID_PROTO IPV6_BAD_EXTHDR VXLAN_INVALID_HDR MAC_INVALID_SOURCE",
+        "PKT_TOO_SMALL IP_INHDR HDR_TRUNC DEV_HDR INVALID_PROTO IPV6_BAD_EXTHDR VXLAN_INVALID_HDR "
+        "MAC_INVALID_SOURCE",
     ),
     "no-memory": Cause(
         "for lack of memory", "An allocation failed.", "dmesg; cat /proc/meminfo", "NOMEM PFMEMALLOC"

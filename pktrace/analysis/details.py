@@ -27,8 +27,13 @@ _MACHINERY = (
     "function_graph",
     "fgraph_",
     "opt_pre",
+    "prepare_ftrace",
+    "trace_call_bpf",
+    "aggr_pre",
+    "rethook_",
+    "arch_rethook",
+    "pre_handler_",
 )
-_MACHINERY += ("prepare_ftrace", "trace_call_bpf", "aggr_pre", "rethook_", "arch_rethook", "pre_handler_")
 
 
 class Field(NamedTuple):

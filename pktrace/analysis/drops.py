@@ -15,8 +15,13 @@ NO_REASON = (None, "NOT_SPECIFIED")
 _HOOKS = dict(enumerate(("prerouting", "input", "forward", "output", "postrouting", "ingress")))
 _OTHER_HOOKS = {"netdev": {0: "ingress", 1: "egress"}, "arp": {0: "input", 1: "output"}}
 _DROPPING_RESULTS = ("TC_ACT_SHOT", "XDP_DROP", "XDP_ABORTED")
-_TRACKED = ("nf_conntrack_tcp_packet", "nf_conntrack_udp_packet", "nf_conntrack_icmp_packet")
-_TRACKED += ("nf_conntrack_icmpv6_packet", "nf_conntrack_sctp_packet")
+_TRACKED = (
+    "nf_conntrack_tcp_packet",
+    "nf_conntrack_udp_packet",
+    "nf_conntrack_icmp_packet",
+    "nf_conntrack_icmpv6_packet",
+    "nf_conntrack_sctp_packet",
+)
 # What runs in a netfilter hook. The last of these before the drop has made it.
 _HOOK_USERS = {
     "nft_do_chain": "nft",

@@ -13,7 +13,8 @@ _REMARKS = {
     "Raise --max-packets, or narrow the filter.",
     "events": "{:,} events found no room, and their packets are marked incomplete. "
     "Narrow the filter, or raise --ring-size.",
-    "recursion": "The kernel skipped {:,} probe hits, of any packets, because an interrupt came while a probe "
+    "recursion": "The kernel skipped {:,} probe hits, of any packets, because an interrupt came while a "
+    "probe "
     "ran. Packets of those moments are marked incomplete. `pktrace doctor` shows whether a back end that "
     "skips fewer is at hand.",
 }

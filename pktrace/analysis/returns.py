@@ -20,19 +20,22 @@ _BY_FUNCTION: tuple[tuple[str, Mapping[int, str], int], ...] = (
     (
         "nft_do_chain* ipt_do_table ip6t_do_table arpt_do_table ebt_do_table nf_conntrack_in nf_confirm "
         "*_conntrack_in *_conntrack_local *_conntrack_defrag ipv6_defrag nf_nat_ipv[46]_* nf_nat_inet_fn "
-        "nf_nat_packet nf_nat_manip_pkt ip_vs_*_hook *table_*_hook nf_route_table_hook* __nf_conntrack_confirm "
+        "nf_nat_packet nf_nat_manip_pkt ip_vs_*_hook *table_*_hook nf_route_table_hook* "
+        "__nf_conntrack_confirm "
         "br_nf_pre_routing br_nf_forward* br_nf_post_routing selinux_ip_* apparmor_ip_postroute",
         _NETFILTER,
         0xFF,
     ),
     (
-        "tcf_classify __tcf_classify tc_run tcf_action_exec tcf_*_act cls_*_classify fl_classify u32_classify mall_classify",
+        "tcf_classify __tcf_classify tc_run tcf_action_exec tcf_*_act cls_*_classify fl_classify "
+        "u32_classify mall_classify",
         _TC,
         -1,
     ),
     ("bpf_prog_run_generic_xdp do_xdp_generic", _XDP, -1),
     (
-        "__dev_queue_xmit dev_qdisc_enqueue *fifo_enqueue *fifo_*_enqueue tbf_enqueue htb_enqueue fq*_enqueue "
+        "__dev_queue_xmit dev_qdisc_enqueue *fifo_enqueue *fifo_*_enqueue tbf_enqueue htb_enqueue "
+        "fq*_enqueue "
         "netem_enqueue prio_enqueue sfq_enqueue cake_enqueue ip_output ip6_output ip_local_out ip6_local_out "
         "*ip_finish_output* *ip6_finish_output* neigh_*_output",
         _TRANSMIT,

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 _FUNCTIONS = {
     "network": "ip_rcv ip_rcv_core ipv6_rcv ip6_rcv_core __ip_local_out __ip6_local_out ip_output ip6_output "
     "ip_forward ip6_forward ip_local_deliver ip6_input ip_protocol_deliver_rcu ip6_protocol_deliver_rcu "
-    "ip_finish_output2 ip6_finish_output2 __dev_queue_xmit br_handle_frame br_handle_frame_finish br_dev_xmit "
+    "ip_finish_output2 ip6_finish_output2 __dev_queue_xmit br_handle_frame br_handle_frame_finish "
+    "br_dev_xmit "
     "xfrm_input xfrm_output netif_receive_skb napi_gro_receive_entry napi_gro_frags_entry __dev_forward_skb "
     "__dev_forward_skb2 veth_xdp_rcv_skb vxlan_rcv geneve_udp_encap_recv wg_receive xfrm4_udp_encap_rcv",
     "backlog": "enqueue_to_backlog netif_rx_internal __netif_rx netif_rx gro_cells_receive",

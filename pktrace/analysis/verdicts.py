@@ -14,6 +14,13 @@ END_LOST = -1  # beside the kernel's endings: the record of the end was lost
 _CUTS = frozenset(("skb_segment", "skb_segment_list", "ip_do_fragment", "ip6_fragment"))
 _BIRTHS = frozenset(("__copy_skb_header", "ip_copy_metadata", "ip6_copy_metadata", "skb_split"))
 _RAW_SOCKETS = frozenset(("raw_local_deliver", "raw6_local_deliver"))
+_CLOSING = (
+    "purge",
+    "destruct",
+    "release",
+    "kill_queues",
+    "disconnect",
+)  # in the names of what empties a socket
 _WAITING = {
     "neighbour": ("awaiting-neighbour", "waiting for the next hop's link address", "ip neigh show dev {dev}"),
     "qdisc": ("queued", "waiting in the qdisc of {dev}", "tc -s qdisc show dev {dev}"),
@@ -92,12 +99,7 @@ def _is_false_alarm(story: Story, stage: str | None, at: int) -> bool:
             stage is None and function != "kfree_skb_list_reason"
         )  # it was a part of another packet
     if stage in ("queued", "tap"):
-        return (
-            "purge" in function
-            or "destruct" in function
-            or "release" in function
-            or reason not in drops.NO_REASON
-        )
+        return any(word in function for word in _CLOSING) or reason not in drops.NO_REASON
     return "tcp_timewait_state_process" in tail
 
 

@@ -48,13 +48,15 @@ MERGES = {"skb_try_coalesce": "COALESCE", "skb_gro_receive": "GRO", "skb_gro_rec
 
 _BY_ROLE = {
     # So that a rewrite is shown near the hook that made it.
-    "HEADERS": "ip_forward ip6_forward ip_local_deliver ip6_input ip_finish_output ip6_finish_output",
+    "HEADERS": "ip_forward ip6_forward ip_local_deliver ip6_input ip_finish_output ip6_finish_output "
+    "udpv6_rcv tcp_v6_rcv icmpv6_rcv",  # IPv6 reassembles after its last gate
     "FREE": " ".join(SILENT_FREES) + " skb_attempt_defer_free",
     "REASSEMBLE": "inet_frag_reasm_prepare",
     "ANSWER": "__icmp_send icmp6_send tcp_v4_send_reset tcp_v6_send_reset nf_send_reset nf_send_reset6 "
     "nf_reject_skb_v4_tcp_reset nf_reject_skb_v6_tcp_reset nf_reject_skb_v4_unreach nf_reject_skb_v6_unreach",
     "SOCKET": "sk_filter_trim_cap tcp_v4_do_rcv tcp_v6_do_rcv tcp_check_req tcp_timewait_state_process "
-    "udp_queue_rcv_one_skb udpv6_queue_rcv_one_skb raw_rcv rawv6_rcv __ping_queue_rcv_skb __sock_queue_rcv_skb",
+    "udp_queue_rcv_one_skb udpv6_queue_rcv_one_skb raw_rcv rawv6_rcv __ping_queue_rcv_skb "
+    "__sock_queue_rcv_skb",
     "READ": "skb_consume_udp __skb_datagram_iter skb_splice_bits",
     "NFT_CHAIN": "nft_do_chain",
     # The expressions that can give a verdict.

@@ -214,7 +214,8 @@ class Tracer:
             except OSError as error:
                 if name != "module_load":  # a kernel may be without modules
                     raise CannotTrace(
-                        f"The kernel's tracepoint {name} cannot be used: {error.strerror}. See `pktrace doctor`."
+                        f"The kernel's tracepoint {name} cannot be used: {error.strerror}. See `pktrace "
+                        "doctor`."
                     ) from None
 
         attach("module_load", load("on_change"))

@@ -11,8 +11,8 @@ from tests.kernel.support import SERIES, brief, tracing
 
 NO_SKIPS = bool(os.environ.get("PKTRACE_NO_SKIPS"))
 # Loaded first, so that only the test of late modules has to wait for one to be attached.
-COMMON_MODULES = "veth nf_tables"
-SCENARIO_MODULES = """dummy tun bridge vxlan wireguard esp4 nft_compat nft_reject_inet nft_nat nft_masq
+COMMON_MODULES = "veth tun nf_tables"
+SCENARIO_MODULES = """dummy bridge vxlan wireguard esp4 nft_compat nft_reject_inet nft_nat nft_masq
     nft_chain_nat nft_ct iptable_filter ip_vs ip_vs_rr sch_tbf sch_ingress cls_matchall cls_bpf act_gact"""
 
 

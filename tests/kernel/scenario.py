@@ -4,7 +4,7 @@ import itertools
 import re
 from pathlib import Path
 
-from tests.kernel.support import brief
+from tests.kernel.support import SERIES, brief
 
 FIRST_PORT, LAST_PORT = 7000, 7999
 PORTS = f"dst portrange {FIRST_PORT}-{LAST_PORT}"
@@ -60,6 +60,8 @@ class Scene:
         verdict = packet["verdict"]
         assert (verdict["cause"], verdict["netns"], packet["complete"]) == (cause, netns, True), brief(packet)
         if verdict["reason"]:
-            said = re.findall(r"location=(\w+)\S* .*?reason: (\w+)", (TRACEFS / "trace").read_text())
-            assert (verdict["function"], verdict["reason"]) in said, brief(packet)
+            said = re.findall(r"location=\(?(\w+)\S* .*?reason: (\w+)", (TRACEFS / "trace").read_text())
+            # Before 6.3 the tracepoint prints the place as a hashed pointer.
+            places = [place for place, reason in said if reason == verdict["reason"]]
+            assert any(place == verdict["function"] or SERIES == "6.1" for place in places), brief(packet)
         return packet

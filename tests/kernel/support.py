@@ -46,7 +46,8 @@ def passes_through(packet, *names):
 def brief(packet):
     verdict = {name: value for name, value in packet["verdict"].items() if value}
     return (
-        f"#{packet['id']} {packet['relation'] or ''} {packet['parent'] or ''} {packet['flow']} {packet['links']} "
+        f"#{packet['id']} {packet['relation'] or ''} {packet['parent'] or ''} {packet['flow']} "
+        f"{packet['links']} "
         f"complete={packet['complete']} {verdict}\n    {' '.join(functions(packet)[-25:])}"
     )
 

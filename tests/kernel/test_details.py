@@ -20,7 +20,8 @@ def traced():
     net = Net()
     net.warm_up()
     net.router.nft(
-        "table ip fw { chain forward { type filter hook forward priority 0; ct state new udp dport 6 drop; }; }"
+        "table ip fw "
+        "{ chain forward { type filter hook forward priority 0; ct state new udp dport 6 drop; }; }"
     )
     receiver = net.server.bound(SERVER, 5)
     options = ["--returns", "--snaplen", 200, "--filter-non-skb-funcs", "fib_table_lookup", *DETAILS.split()]

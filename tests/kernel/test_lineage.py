@@ -147,7 +147,8 @@ def test_a_large_tcp_write_is_cut_into_segments_and_merged_by_gro(net, scene):
 
 def test_each_segment_that_leaves_through_a_device_is_sent(net, scene):
     net.client.run(
-        "ip link add out up type dummy; ip route add 10.0.8.0/24 dev out; ethtool -K out tx-udp-segmentation off"
+        "ip link add out up type dummy; ip route add 10.0.8.0/24 dev out; ethtool -K out "
+        "tx-udp-segmentation off"
     )
     net.client.send("10.0.8.1", scene.port, bytes(2500), (socket.IPPROTO_UDP, UDP_SEGMENT, 1000))
 

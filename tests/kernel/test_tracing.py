@@ -194,6 +194,7 @@ def test_a_module_and_a_namespace_that_appear_during_the_trace(module_net):
 
 
 def test_functions_lists_the_recorded_arguments_and_what_cannot_be_attached():
+    subprocess.run(["modprobe", "bridge"], check=True)
     result = pktrace("functions", "--json")
     rows = {row["function"]: row for row in map(json.loads, result.stdout.splitlines())}
 
