@@ -1,4 +1,4 @@
-"""The few header fields that every packet needs. scapy takes 100 times as long; a test keeps the two agreed."""
+"""The few header fields that every packet needs. scapy is too slow for this; a test keeps the two agreed."""
 
 from __future__ import annotations
 

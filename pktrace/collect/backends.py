@@ -77,7 +77,7 @@ class Backend:
     def _bisect(
         self, probes: Sequence[Probe], link: Callable[[Sequence[Probe]], None]
     ) -> list[tuple[Probe, OSError]]:
-        """One bad entry fails a whole link, and the kernel does not say which. Returns those that fail alone."""
+        """One bad entry fails a whole link, unnamed. Returns those that fail alone."""
         try:
             link(probes)
         except OSError as error:

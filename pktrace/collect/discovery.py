@@ -116,7 +116,8 @@ class Signatures:
         if result.kind == kinds.INT and result.name == "_Bool":
             return "bool"
         if result.kind in (kinds.INT, kinds.ENUM):
-            return f"{'s' if result.kind == kinds.ENUM or result.extra[0] >> 24 & 1 else 'u'}{8 * result.size_or_type}"
+            signed = result.kind == kinds.ENUM or result.extra[0] >> 24 & 1
+            return f"{'s' if signed else 'u'}{8 * result.size_or_type}"
         return "void"
 
 

@@ -340,7 +340,7 @@ class Tracer:
         return {"found": len(self.functions), "attached": attached}
 
     def misses(self) -> tuple[int, int]:
-        """Probe hits that the kernel skipped: all, and those at tracepoints, which can hide a whole packet."""
+        """Skipped probe hits: all, and those at tracepoints, which can hide a whole packet."""
         counts = {program: bpf.program_misses(program) for program in self._templates.programs}
         return sum(counts.values()) + self.backend.misses(), sum(
             map(counts.__getitem__, self._tracepoint_programs)

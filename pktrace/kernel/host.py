@@ -97,7 +97,7 @@ def _explain(error: bpf.Rejected) -> str:
             "Boot with lockdown=integrity, which allows tracing."
         )
     if error.errno == errno.EPERM and _status("Seccomp") == "2":
-        return f"The kernel refuses BPF tracing programs, likely by this process's seccomp filter. {_CONTAINER_REMEDY}"
+        return f"The kernel refuses BPF tracing programs, likely by seccomp. {_CONTAINER_REMEDY}"
     if error.errno in (errno.EPERM, errno.EACCES):
         why = "a security policy or the sandbox forbids them"
     else:

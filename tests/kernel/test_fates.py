@@ -352,12 +352,14 @@ def test_veth_with_an_xdp_program_that_passes(net, scene, load_program):
     assert program_results(copy) == [("xdp", "let_pass", "XDP_PASS")]
 
 
-def service(port, backends):
+def service(port, has_backend):
+    served = f"elements = {{ 10.0.9.1 . {port} : goto backend }};"
+    unserved = "elements = { 10.0.9.1 : goto no-endpoints };"
     return f"""table ip kube {{
         chain backend {{ meta l4proto udp dnat to {SERVER}:9; }}
         chain no-endpoints {{ reject; }}
-        map services {{ type ipv4_addr . inet_service : verdict; {backends and f"elements = {{ 10.0.9.1 . {port} : goto backend }};"} }}
-        map empty {{ type ipv4_addr : verdict; {"" if backends else "elements = { 10.0.9.1 : goto no-endpoints };"} }}
+        map services {{ type ipv4_addr . inet_service : verdict; {served if has_backend else ""} }}
+        map empty {{ type ipv4_addr : verdict; {"" if has_backend else unserved} }}
         chain filter {{ type filter hook prerouting priority -110; ip daddr vmap @empty; }}
         chain nat {{ type nat hook prerouting priority -100; ip daddr . udp dport vmap @services; }}
     }}"""
@@ -372,7 +374,7 @@ def rewrites(packet):
 
 
 def test_a_service_address_with_a_back_end(net, scene):
-    net.router.nft(service(scene.port, "yes"))
+    net.router.nft(service(scene.port, has_backend=True))
     backend = net.server.bound(SERVER, 9)
     net.client.send("10.0.9.1", scene.port)
     backend.recv(100)
@@ -383,7 +385,7 @@ def test_a_service_address_with_a_back_end(net, scene):
 
 
 def test_a_service_address_without_a_back_end(net, scene):
-    net.router.nft(service(scene.port, ""))
+    net.router.nft(service(scene.port, has_backend=False))
     net.client.send("10.0.9.1", scene.port)
 
     rule = scene.dropped("firewall-rule", "router")["verdict"]["rule"]

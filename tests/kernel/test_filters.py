@@ -11,6 +11,7 @@ import socket
 import struct
 import subprocess
 from contextlib import ExitStack, contextmanager
+from itertools import filterfalse, islice
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,7 @@ def assert_kernel_agrees(net, rng, cases):
     frames, expected = [], set()
     for case, (_, holds) in enumerate(cases):
         numbered = [frame[:6] + bytes([6, 0, 0, 0, case, n]) + frame[12:] for n, frame in enumerate(corpus)]
-        yes, no = ([frame for frame in numbered if holds(frame) == answer][:3] for answer in (True, False))
+        yes, no = (list(islice(choose(holds, numbered), 3)) for choose in (filter, filterfalse))
         frames += yes + no
         expected |= {frame[6:12] for frame in yes}
     text = " or ".join(

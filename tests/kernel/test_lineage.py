@@ -58,9 +58,10 @@ def test_vxlan(net, scene):
 
 
 def test_ipsec_esp(net, scene):
+    key = f"aead 'rfc4106(gcm(aes))' 0x{'ab' * 20} 128"
     for side, direction in ((net.client, "out"), (net.server, "in")):
         ends = f"src 10.0.1.2 dst {SERVER}"
-        side.run(f"""ip xfrm state add {ends} proto esp spi 1 mode tunnel aead 'rfc4106(gcm(aes))' 0x{"ab" * 20} 128
+        side.run(f"""ip xfrm state add {ends} proto esp spi 1 mode tunnel {key}
             ip xfrm policy add {ends} dir {direction} tmpl {ends} proto esp mode tunnel""")
     exchange(net, scene.port)
 

@@ -95,10 +95,11 @@ def test_more_packets_in_flight_than_the_table_holds_and_a_second_tracer_that_sa
         tracing("udp port 5", "--max-packets", 16) as small,
         tracing("udp port 5", "--sample", 10) as sampling,
     ):
-        with net.server.bound(SERVER, 5) as receiver, net.client.socket() as sender:
-            for size in range(1, 101):
-                sender.sendto(bytes(size), (SERVER, 5))
-            assert [len(receiver.recv(200)) for _ in range(100)] == list(range(1, 101))
+        receiver, sender = net.server.bound(SERVER, 5), net.client.socket()
+        for size in range(1, 101):
+            sender.sendto(bytes(size), (SERVER, 5))
+        assert [len(receiver.recv(200)) for _ in range(100)] == list(range(1, 101))
+        receiver.close()
 
     assert (len(small.packets), small.summary["lost"]["causes"]["table-full"]) == (16, 84)
     assert [packet["headers"]["payload_length"] for packet in sampling.packets] == list(range(1, 101, 10))

@@ -241,7 +241,7 @@ def test_a_host_that_cannot_trace_says_why_and_what_to_do(prefix, complaint):
 @pytest.mark.kernels("7.3")
 def test_a_privileged_container_without_tracefs_traces_and_a_closed_pipe_ends_it(module_net):
     script = f"""umount -l /sys/kernel/tracing /sys/kernel/debug; ip link set lo up; set -o pipefail
-        {sys.executable} -m pktrace --no-cache --json icmp -- sh -c 'ping -qnc3 127.0.0.1 >/dev/null' | head -n2"""
+        {sys.executable} -m pktrace --no-cache --json icmp -- ping -qnc3 127.0.0.1 | head -n2"""
     unshare = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc"]
     result = subprocess.run([*unshare, "bash", "-c", script], capture_output=True, text=True, timeout=120)
 
