@@ -91,7 +91,7 @@ class Shared:
         struct.pack_into("I", self._memory, self._at["offsets"] + self._offsets[name], value)
 
     def set_field(self, index: int, pointers: tuple[int, ...], offset: int, size: int) -> None:
-        words = (len(pointers), *(*pointers, 0, 0, 0, 0, 0)[:5], offset, size)
+        words = (len(pointers), *(*pointers, 0, 0, 0, 0, 0)[:5], offset, min(size, layout.FIELD_SIZE))
         struct.pack_into("8H", self._memory, self._at["fields"] + 16 * index, *words)
 
     def counter(self, name: str) -> int:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import struct
 from collections.abc import Iterable
-from typing import Any, Callable
+from typing import Callable
 
-from pktrace.collect import backends, cache, facts, namespaces, processes, roles
+from pktrace.collect import backends, cache, facts, namespaces, processes, roles, settings
 from pktrace.collect.catalogue import Catalogue
 from pktrace.collect.discovery import Function, module_btf
 from pktrace.collect.links import Links
@@ -16,43 +15,14 @@ from pktrace.collect.memory import Ring, Shared
 from pktrace.collect.names import Tables
 from pktrace.collect.probes import Numbering
 from pktrace.collect.programs import Programs
-from pktrace.collect.request import MAX_SHOWN_FIELDS, MAX_SNAPLEN, Request
+from pktrace.collect.request import Request
 from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.compile import compile_filter
 from pktrace.kernel import bpf, host, libbpf
-from pktrace.kernel.btf import STRUCT
 from pktrace.kernel.symbols import VMLINUX
-from pktrace.stream import layout
 
-MAX_PACKETS = 65536
-MAX_RING_MIB = 1024
-TUNNEL_REACH = 160  # the outer headers, for --inner
-_DETAILS = {
-    "stack": layout.DETAIL_STACK,
-    "caller": layout.DETAIL_STACK,
-    "meta": layout.DETAIL_META,
-    "skb": layout.DETAIL_SKB,
-    "shared-info": layout.DETAIL_SHARED_INFO,
-    "cb": layout.DETAIL_CB,
-    "conntrack": layout.DETAIL_CONNTRACK,
-}
 _TRACEPOINT = bpf.Target(bpf.PROG_RAW_TRACEPOINT)
-
-
-def _check(request: Request) -> None:
-    for option, value, limit in (
-        ("--ring-size", request.ring_mib, MAX_RING_MIB),
-        ("--max-packets", request.max_packets, MAX_PACKETS),
-    ):
-        if not 1 <= value <= limit or value & value - 1:
-            raise UsageError(f"{option} is {value}, and must be a power of two up to {limit:,}.")
-    if not 1 <= request.sample < 1 << 31 or not 0 <= request.snaplen <= MAX_SNAPLEN:
-        raise UsageError(f"--sample must be from 1 to 2,147,483,647, and --snaplen at most {MAX_SNAPLEN}.")
-    if len(request.show) > MAX_SHOWN_FIELDS:
-        raise UsageError(f"--show takes at most {MAX_SHOWN_FIELDS} fields.")
-    if unknown := set(request.details) - set(_DETAILS):
-        raise UsageError(f"There is no detail {unknown.pop()!r}. Choose from {', '.join(_DETAILS)}.")
 
 
 class Tracer:
@@ -60,7 +30,7 @@ class Tracer:
 
     def __init__(self, request: Request, stack: contextlib.ExitStack) -> None:
         """Nothing is attached yet. `stack` gets everything that must be closed."""
-        _check(request)
+        settings.check(request)
         host.require_architecture()
         host.require_privileges()
         self._use_cache = request.cache and not request.kernel_btf
@@ -78,26 +48,27 @@ class Tracer:
         self._started = False
 
         self._compile_filter()
-        self.fields = self._resolve_fields()
+        self.fields = settings.shown_fields(request, self._btf)
         host.require_tracing_programs(self._btf)
-        sizes = {"logs": request.max_packets, "ring": request.ring_mib << 20}
-        # Each CPU keeps up to 128 free entries of these to itself.
-        sizes |= dict.fromkeys(("owners", "announced", "calls"), max(4096, 256 * (os.cpu_count() or 1)))
+        sizes = settings.map_sizes(request)
         self._templates = templates = Templates(self._btf, sizes, request.kernel_btf)
         stack.callback(templates.close)
         self.shared = Shared(templates, request.max_packets)
         stack.callback(self.shared.close)
         self.ring = Ring(templates.object.map_fd("ring"), sizes["ring"])
         stack.callback(self.ring.close)
-        self._configure()
+        templates.filter_code = self._filter.code
+        templates.settings.update(settings.constants(request, self._filter, self._btf))
+        for number, field in enumerate(self.fields):
+            self.shared.set_field(number, field["pointers"], field["offset"], field["size"])
         self._links = Links()
         self.backend = backends.choose(
             request.backend, templates, self._btf, self._links, self.notices.append
         )
         stack.callback(self.backend.close)
 
-        detailed = bool(templates.settings["DETAILS"])
-        self._numbering = Numbering(templates.types.enum("role"), request.returns, self.exhaustive, detailed)
+        exhaustive, detailed = bool(templates.settings["EXHAUSTIVE"]), bool(templates.settings["DETAILS"])
+        self._numbering = Numbering(templates.types.enum("role"), request.returns, exhaustive, detailed)
         self._catalogue = Catalogue(self._btf, templates.read_memory, self._use_cache)
         self._programs = Programs(
             templates, self._links, self._numbering, request.all_programs, self.notices.append
@@ -112,58 +83,6 @@ class Tracer:
             self.notices.append(f"Your own ssh connection ({ends}) is left out. --keep-ssh includes it.")
         self._filter = compile_filter(request.filter, self._btf, exclude=own)
         self._wanted_namespaces = [namespaces.pinned(*wanted) for wanted in self._filter.namespaces]
-        self.exhaustive = request.exhaustive or self._filter.exhaustive
-
-    def _resolve_fields(self) -> list[dict[str, Any]]:
-        if not self._request.show:
-            return []
-        from pktrace.kernel.fields import resolve_field
-
-        fields = []
-        for path in self._request.show:
-            if not path.startswith(("skb.", "skb->")):
-                raise UsageError(f"--show takes a field of the skb, such as skb.sk.sk_state, not {path!r}.")
-            field = resolve_field(self._btf, path)
-            if max((field.offset, *field.pointers)) > 0xFFFF:
-                raise UsageError(f"{path} lies more than 64 KiB into its struct, which --show cannot reach.")
-            fields.append({"path": path, **field._asdict()})
-        return fields
-
-    def _configure(self) -> None:
-        request, compiled, templates = self._request, self._filter, self._templates
-        details = {_DETAILS[name] for name in request.details} | (
-            {layout.DETAIL_FIELDS} if self.fields else set()
-        )
-        skb, shared_info = (self._btf.find(name, STRUCT) for name in ("sk_buff", "skb_shared_info"))
-        reach = max(compiled.reach, 18) + TUNNEL_REACH * (request.inner or request.conntrack)
-        templates.filter_code = compiled.code
-        templates.settings.update(
-            REACH=min(reach, MAX_SNAPLEN),
-            SIMPLE_FILTER=compiled.frame_only
-            and not (self.exhaustive or request.inner or request.conntrack or request.non_skb_functions),
-            NEEDS_VLAN=compiled.needs_vlan,
-            NEEDS_LINK=compiled.needs_link,
-            NEEDS_PLACE=compiled.needs_place,
-            NEEDS_SENDER=compiled.needs_sender,
-            EXHAUSTIVE=self.exhaustive,
-            INNER=request.inner,
-            CONNTRACK=request.conntrack,
-            SLOT_MASK=request.max_packets - 1,
-            RING_EIGHTH=request.ring_mib << 17,
-            SAMPLE=request.sample,
-            DROPS_ONLY=request.drops_only,
-            SNAPLEN=request.snaplen,
-            RETURNS=request.returns,
-            DETAILS=sum(1 << detail for detail in details),
-            SHOWN_FIELDS=len(self.fields),
-            IN_HAND=bool(request.non_skb_functions),
-            SKB_TYPE=skb.id if skb else 0,
-            SHARED_INFO_TYPE=shared_info.id if shared_info else 0,
-        )
-        for index, field in enumerate(self.fields):
-            self.shared.set_field(
-                index, field["pointers"], field["offset"], min(field["size"], layout.FIELD_SIZE)
-            )
 
     def discover(self) -> list[Function]:
         found = self._catalogue.functions({VMLINUX: "", **host.live_modules()})

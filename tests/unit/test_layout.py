@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import pktrace
-from pktrace.collect import backends, roles
+from pktrace.collect import roles
+from pktrace.collect.backends import base as backends
 from pktrace.collect.discovery import MAX_OTHER_POSITION, MAX_POSITION, Function
 from pktrace.collect.probes import MAX_FUNCTIONS, Numbering, role_mask
 from pktrace.errors import CannotTrace

@@ -1,0 +1,49 @@
+"""The ways of attaching one body to many functions, and the choice between them."""
+
+from __future__ import annotations
+
+import os
+from typing import Callable
+
+from pktrace.collect.backends.base import (
+    Backend,
+)
+from pktrace.collect.backends.kprobe import Kprobe
+from pktrace.collect.backends.kprobe_multi import KprobeMulti
+from pktrace.collect.backends.module import Module
+from pktrace.collect.backends.tracing_multi import TracingMulti
+from pktrace.collect.links import Links
+from pktrace.collect.request import BACKENDS
+from pktrace.collect.templates import Templates
+from pktrace.errors import CannotTrace, UsageError
+from pktrace.kernel import trampoline
+from pktrace.kernel.btf import FUNC, Btf
+from pktrace.kernel.host import read_text
+
+# In the order of preference. The module is only ever there because somebody loaded it for this.
+ALL: tuple[type[Backend], ...] = (Module, TracingMulti, KprobeMulti, Kprobe)
+
+
+def choose(name: str, templates: Templates, btf: Btf, links: Links, notify: Callable[[str], None]) -> Backend:
+    if name != "auto" and name not in BACKENDS:
+        raise UsageError(f"There is no back end {name!r}. Choose auto, {', '.join(BACKENDS)}.")
+    if read_text(trampoline.FTRACE_ENABLED).strip() == "0":
+        raise CannotTrace(
+            "ftrace is switched off, so no probe would run. Run `sysctl kernel.ftrace_enabled=1`."
+        )
+    if not btf.find("bpf_loop", FUNC):
+        raise CannotTrace(
+            f"Linux {os.uname().release} is too old: pktrace needs 5.18 or later. Try pwru there."
+        )
+    obstacles = []
+    for backend in (backend for backend in ALL if name in ("auto", backend.name)):
+        if obstacle := backend.obstacle(btf):
+            obstacles.append(f"{backend.name}: {obstacle}")
+            continue
+        try:
+            return backend(templates, btf, links)
+        except CannotTrace as error:
+            if name != "auto":
+                raise
+            notify(f"{error} Another back end is used.")
+    raise CannotTrace(f"No back end can be used here ({'; '.join(obstacles)}). See `pktrace doctor`.")

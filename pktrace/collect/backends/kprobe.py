@@ -1,0 +1,65 @@
+"""The back end of last resort."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pktrace.collect import roles
+from pktrace.collect.backends.base import (
+    AFTER,
+    BEFORE,
+    ENTRY,
+    Backend,
+    fast_position,
+)
+from pktrace.collect.probes import Probe, role_mask
+from pktrace.kernel import bpf
+from pktrace.kernel.btf import Btf
+
+
+class Kprobe(Backend):
+    name = "kprobe"
+    description = "one kprobe for each function: slow to start and to remove"
+
+    @classmethod
+    def obstacle(cls, btf: Btf) -> str:
+        try:
+            bpf.kprobe_event_type()
+        except OSError:
+            return "the kernel was built without CONFIG_KPROBE_EVENTS"
+        return ""
+
+    def attach(self, probes: Sequence[Probe]) -> None:
+        self._links.allow_many()
+        event_type, mask = bpf.kprobe_event_type(), role_mask(probes)
+        programs: dict[tuple[str, int], int] = {}
+        ordered = sorted(self._without_silent_frees(probes), key=self._urgency)
+        for done, probe in enumerate(ordered):
+            if self.interrupted():
+                self._skip(probe, "attaching was interrupted")
+                continue
+            if done % 25 == 0:
+                self.progress(f"attaching kprobes: {done:,} of {len(ordered):,}")
+            position = fast_position(probe)
+            template = "kprobe_any" if position is None else f"kprobe_fast_{position}"
+            for phase in (AFTER, BEFORE) if probe.wants_return else (ENTRY,):
+                if (template, phase) not in programs:
+                    target = bpf.Target(bpf.PROG_KPROBE)
+                    programs[template, phase] = self._templates.load(
+                        template, target, ROLES=mask, PHASE=phase
+                    )
+                try:
+                    for symbol in probe.function.symbols:
+                        program = programs[template, phase]
+                        self._links.add(
+                            bpf.link_kprobe(program, event_type, symbol.address, probe.cookie, phase == AFTER)
+                        )
+                except OSError as error:
+                    self._skip(probe, f"the kernel refused a kprobe on it ({error.strerror})")
+
+    @staticmethod
+    def _urgency(probe: Probe) -> tuple[bool, bool]:
+        return probe.role == "PLAIN", not probe.function.name.startswith(roles.MOST_USEFUL)
+
+    def close(self) -> None:
+        self._links.close_in_background()

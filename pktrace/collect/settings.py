@@ -1,0 +1,90 @@
+"""From a request to the load-time constants of bpf/settings.h and the sizes of the maps."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from pktrace.collect.request import MAX_SHOWN_FIELDS, MAX_SNAPLEN, Request
+from pktrace.errors import UsageError
+from pktrace.filter.compile import CompiledFilter
+from pktrace.kernel.btf import STRUCT, Btf
+from pktrace.stream import layout
+
+MAX_PACKETS = 65536
+MAX_RING_MIB = 1024
+TUNNEL_REACH = 160  # the outer headers, for --inner
+_DETAILS = {
+    "stack": layout.DETAIL_STACK,
+    "caller": layout.DETAIL_STACK,
+    "meta": layout.DETAIL_META,
+    "skb": layout.DETAIL_SKB,
+    "shared-info": layout.DETAIL_SHARED_INFO,
+    "cb": layout.DETAIL_CB,
+    "conntrack": layout.DETAIL_CONNTRACK,
+}
+
+
+def check(request: Request) -> None:
+    for option, value, limit in (
+        ("--ring-size", request.ring_mib, MAX_RING_MIB),
+        ("--max-packets", request.max_packets, MAX_PACKETS),
+    ):
+        if not 1 <= value <= limit or value & value - 1:
+            raise UsageError(f"{option} is {value}, and must be a power of two up to {limit:,}.")
+    if not 1 <= request.sample < 1 << 31 or not 0 <= request.snaplen <= MAX_SNAPLEN:
+        raise UsageError(f"--sample must be from 1 to 2,147,483,647, and --snaplen at most {MAX_SNAPLEN}.")
+    if len(request.show) > MAX_SHOWN_FIELDS:
+        raise UsageError(f"--show takes at most {MAX_SHOWN_FIELDS} fields.")
+    if unknown := set(request.details) - set(_DETAILS):
+        raise UsageError(f"There is no detail {unknown.pop()!r}. Choose from {', '.join(_DETAILS)}.")
+
+
+def shown_fields(request: Request, btf: Btf) -> list[dict[str, Any]]:
+    if not request.show:
+        return []
+    from pktrace.kernel.fields import resolve_field
+
+    fields = []
+    for path in request.show:
+        if not path.startswith(("skb.", "skb->")):
+            raise UsageError(f"--show takes a field of the skb, such as skb.sk.sk_state, not {path!r}.")
+        field = resolve_field(btf, path)
+        if max((field.offset, *field.pointers)) > 0xFFFF:
+            raise UsageError(f"{path} lies more than 64 KiB into its struct, which --show cannot reach.")
+        fields.append({"path": path, **field._asdict()})
+    return fields
+
+
+def map_sizes(request: Request) -> dict[str, int]:
+    # Each CPU keeps up to 128 free entries of an LRU map to itself.
+    remembered = dict.fromkeys(("owners", "announced", "calls"), max(4096, 256 * (os.cpu_count() or 1)))
+    return {"logs": request.max_packets, "ring": request.ring_mib << 20, **remembered}
+
+
+def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str, int]:
+    details = {_DETAILS[name] for name in request.details} | {layout.DETAIL_FIELDS for _ in request.show}
+    skb, shared_info = (btf.find(name, STRUCT) for name in ("sk_buff", "skb_shared_info"))
+    exhaustive, second_look = request.exhaustive or compiled.exhaustive, request.inner or request.conntrack
+    return {
+        "REACH": min(max(compiled.reach, 18) + TUNNEL_REACH * second_look, MAX_SNAPLEN),
+        "SIMPLE_FILTER": compiled.frame_only and not (exhaustive or second_look or request.non_skb_functions),
+        "NEEDS_VLAN": compiled.needs_vlan,
+        "NEEDS_LINK": compiled.needs_link,
+        "NEEDS_PLACE": compiled.needs_place,
+        "NEEDS_SENDER": compiled.needs_sender,
+        "EXHAUSTIVE": exhaustive,
+        "INNER": request.inner,
+        "CONNTRACK": request.conntrack,
+        "SLOT_MASK": request.max_packets - 1,
+        "RING_EIGHTH": request.ring_mib << 17,
+        "SAMPLE": request.sample,
+        "DROPS_ONLY": request.drops_only,
+        "SNAPLEN": request.snaplen,
+        "RETURNS": request.returns,
+        "DETAILS": sum(1 << detail for detail in details),
+        "SHOWN_FIELDS": len(request.show),
+        "IN_HAND": bool(request.non_skb_functions),
+        "SKB_TYPE": skb.id if skb else 0,
+        "SHARED_INFO_TYPE": shared_info.id if shared_info else 0,
+    }
