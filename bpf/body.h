@@ -6,13 +6,17 @@
 #define FREE_ROLES (ROLE_BIT(FREE) | ROLE_BIT(FREED))
 #define BIRTH_ROLES (ROLE_BIT(COPY) | ROLE_BIT(FRAGMENT) | ROLE_BIT(SEGMENT))
 #define MERGE_ROLES (ROLE_BIT(COALESCE) | ROLE_BIT(GRO))
-/* The first test is decided at load time, so that a program holds only the code of its own targets. */
-#define IS(roles) (HAS_ROLES(roles) && 1 << role & (roles))
+/* All that a module's functions do. Even code that is switched off makes a program slow to load. */
+#define LIGHT_ROLES (ROLE_BIT(NFT_CHAIN) | ROLE_BIT(NFT_EXPRESSION) | ROLE_BIT(XTABLES) | ROLE_BIT(ANSWER) | ROLE_BIT(XDP))
+#define IS_LIGHT (backend == TRACING_LIGHT)
+/* Only the last test is left for run time, so that a program holds only the code of its own targets. */
+#define IS(roles) ((!IS_LIGHT || (roles) & LIGHT_ROLES) && HAS_ROLES(roles) && 1 << role & (roles))
+#define IS_EXHAUSTIVE (!IS_LIGHT && SETTING(EXHAUSTIVE))
 
 /* A call whose return is awaited: the packet's id, its slot, and the number of hops so far. */
 #define TOKEN(log) ((log)->event.id << 32 | (u64)(log)->slot << 16 | hops_so_far(log))
 
-enum backend { TRACING, KPROBE, MODULE };
+enum backend { TRACING, TRACING_LIGHT, KPROBE, MODULE };
 
 struct x86_registers { u64 r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di, orig_ax, ip, cs, flags, sp; };
 /* What kmod/ passes. At a return, `address` is the entry's result and `value` the function's. */
@@ -27,7 +31,7 @@ INLINE u64 argument(void *ctx, const enum backend backend, u64 position)
 	struct module_call *call = ctx;
 	u64 value = 0;
 
-	if (backend == TRACING) {
+	if (backend == TRACING || IS_LIGHT) {
 		bpf_get_func_arg(ctx, position, &value);
 	} else if (backend == MODULE) {
 		for (u64 index = 0; index < 7; index++) {
@@ -66,12 +70,8 @@ INLINE u64 skb_in_hand(void)
 }
 
 /* After the hop. `first` and `second` are the function's first two arguments. */
-GLOBAL int play_role(struct log *log, u64 skb, u64 cookie, u64 first, u64 second)
+INLINE void play_role(const enum backend backend, struct log *log, u64 skb, u32 role, u64 first, u64 second)
 {
-	u32 role = COOKIE_ROLE(cookie);
-
-	if (!log)
-		return 0;
 	if (IS(GATE_ROLES) || IS(ROLE_BIT(HEADERS))) {
 		log->reassembling = false;
 		check_headers(log, skb, role == ROLE_HEADERS ? AT_NETWORK : role);
@@ -96,7 +96,6 @@ GLOBAL int play_role(struct log *log, u64 skb, u64 cookie, u64 first, u64 second
 		if (cpu)
 			cpu->in_hand = skb;
 	}
-	return 0;
 }
 
 /* `skb` is the recorded argument. Returns a token if the function's return is wanted. */
@@ -121,12 +120,12 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 	u32 slot = NO_SLOT;
 	if (hint_of(skb))
 		slot = slot_of(skb);
-	else if (!other && !IS(GATE_ROLES) && !SETTING(EXHAUSTIVE))
+	else if (!other && !IS(GATE_ROLES) && !IS_EXHAUSTIVE)
 		return 0;
 	if (slot == NO_SLOT && skb) {
 		if (IS(GATE_ROLES))
 			slot = pass_gate(skb, role);
-		else if (SETTING(EXHAUSTIVE) && role != ROLE_PASSIVE && !IS(FREE_ROLES | ROLE_BIT(IN_HAND)))
+		else if (IS_EXHAUSTIVE && role != ROLE_PASSIVE && !IS(FREE_ROLES | ROLE_BIT(IN_HAND)))
 			slot = pass_gate(skb, ANYWHERE);
 	}
 	if (slot != NO_SLOT) {
@@ -136,14 +135,14 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 			return 0;
 		record_hop(log, skb, COOKIE_FUNCTION(cookie));
 		token = TOKEN(log);
-		if (SETTING(DETAILS))
+		if (!IS_LIGHT && SETTING(DETAILS))
 			send_details(ctx, log, skb);
-		if (SETTING(EXHAUSTIVE) && !log->fingerprint && !log->event.parent)
+		if (IS_EXHAUSTIVE && !log->fingerprint && !log->event.parent)
 			note_headers(log, skb, IS(GATE_ROLES) ? role : ANYWHERE);
 		if (IS(ROLE_BIT(XTABLES)))
 			note_xtables(log, argument(ctx, backend, 0), argument(ctx, backend, 2));
 		else if (role != ROLE_PLAIN)
-			play_role(log, skb, cookie, argument(ctx, backend, 0), argument(ctx, backend, 1));
+			play_role(backend, log, skb, role, argument(ctx, backend, 0), argument(ctx, backend, 1));
 	}
 	if (IS(FREE_ROLES))
 		forget(skb, END_FREED, role == ROLE_FREE);
@@ -180,6 +179,8 @@ INLINE u64 enter(void *ctx, const enum backend backend, u64 cookie)
 		if (!(cookie & COOKIE_ALWAYS) || (IS(GATE_ROLES) && is_surely_rejected(skb, role)))
 			return 0;
 	}
+	if (IS_LIGHT)
+		return visit(ctx, backend, cookie, skb);
 	return (backend == TRACING ? visit_tracing : backend == KPROBE ? visit_kprobe : visit_module)(ctx, cookie, skb);
 }
 

@@ -229,8 +229,10 @@ GLOBAL int note_headers(struct log *log, u64 skb, u32 where)
  * Most packets keep their headers all the way, so the addresses and ports are glanced at first.
  * That is not enough for a packet with a VLAN tag, or one that may just have got its link header.
  */
-INLINE void check_headers(struct log *log, u64 skb, enum where where)
+GLOBAL int headers_may_differ(struct log *log, u64 skb, u32 where)
 {
+	if (!log)
+		return false;
 	struct sk_buff *opened = OPEN(sk_buff, skb);
 	u64 network = where == AT_RECEIVE ? READ(opened, data) : READ(opened, head) + READ(opened, network_header);
 	struct words *words = OPEN(words, network);
@@ -245,7 +247,13 @@ INLINE void check_headers(struct log *log, u64 skb, enum where where)
 	}
 	if (glance && where != AT_FRAGS && glance == log->glance && (log->fingerprint & 1 || where < AT_TRANSMIT) && !has_vlan_tag(skb) &&
 	    !log->is_tagged)
-		return;
+		return false;
 	log->glance = glance;
-	note_headers(log, skb, where);
+	return true;
+}
+
+INLINE void check_headers(struct log *log, u64 skb, enum where where)
+{
+	if (headers_may_differ(log, skb, where))
+		note_headers(log, skb, where);
 }

@@ -58,6 +58,11 @@ TEMPLATE int kprobe_plain(void *ctx)
 	return probe_plain(ctx, KPROBE);
 }
 
+TEMPLATE int tracing_light(void *ctx)
+{
+	return probe_any(ctx, TRACING_LIGHT);
+}
+
 TEMPLATE int tracing_any(void *ctx)
 {
 	return probe_any(ctx, TRACING);

@@ -1,5 +1,6 @@
 """Kernel tests run as root in a guest: `./check kernel`."""
 
+import ctypes
 import os
 import subprocess
 
@@ -41,6 +42,21 @@ def guest():
     subprocess.run(["modprobe", "-a", *COMMON_MODULES.split()], check=True)
     if SERIES == "6.1":
         subprocess.run(["insmod", os.environ["PKTRACE_KMOD"]], check=True)
+
+
+def loaded_modules():
+    with open("/proc/modules") as file:
+        return [line.split()[0] for line in file]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def modules_are_unloaded(guest):
+    """Each one that stays makes every later start slower. One that is in use does stay."""
+    before = loaded_modules()
+    yield
+    for name in loaded_modules():
+        if name not in before and name != "pktrace":
+            ctypes.CDLL(None).delete_module(name.encode(), os.O_NONBLOCK)
 
 
 @pytest.fixture

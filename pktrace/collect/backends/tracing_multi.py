@@ -22,6 +22,15 @@ from pktrace.kernel.btf import Btf
 from pktrace.kernel.host import RETURN_ZERO
 from pktrace.kernel.symbols import VMLINUX
 
+LIGHT_ROLES = (
+    "PLAIN",
+    "PASSIVE",
+    "NFT_CHAIN",
+    "NFT_EXPRESSION",
+    "XTABLES",
+    "ANSWER",
+    "XDP",
+)  # as in bpf/body.h
 FREES = -1  # in place of a position: the group of the functions that free
 
 
@@ -92,6 +101,8 @@ class TracingMulti(Backend):
         target = bpf.Target(bpf.PROG_TRACING, attach_type, owner_fd=owner)
         if position is None:
             template = general_template("tracing", probes)
+            if template == "tracing_any" and self._is_light(probes):
+                template = "tracing_light"
             program = self._templates.load(template, target, ROLES=role_mask(probes), PHASE=SESSION * returns)
         else:
             program = self._templates.load(
@@ -103,6 +114,12 @@ class TracingMulti(Backend):
             self._links.add(bpf.link_tracing_multi(program, attach_type, ids, cookies))
 
         return [probe for probe, _ in self._bisect(probes, link)]
+
+    def _is_light(self, probes: Sequence[Probe]) -> bool:
+        settings = self._templates.settings
+        return not (settings["EXHAUSTIVE"] or settings["DETAILS"]) and all(
+            p.role in LIGHT_ROLES for p in probes
+        )
 
     def misses(self) -> int:
         return self._side.misses() if self._side else 0
