@@ -234,7 +234,7 @@ GLOBAL int note_program(struct log *log, u64 skb, u64 function, u32 result)
 	return 0;
 }
 
-GLOBAL int admit(u64 skb, u32 matched, u32 cause_slot)
+GLOBAL int admit(u64 skb, u32 where, u32 matched, u32 cause_slot)
 {
 	struct log *cause = log_at(cause_slot);
 
@@ -262,7 +262,7 @@ GLOBAL int admit(u64 skb, u32 matched, u32 cause_slot)
 		cpu->passed_frame = 0;
 		note_program(log, skb, cpu->passed_program, XDP_PASS);
 	}
-	if (!GET(sk_buff, skb, skb_iif))
+	if (where != AT_RECEIVE && where != AT_FRAGS && !GET(sk_buff, skb, skb_iif))
 		note_sender(log, skb);
 	return slot;
 }
@@ -292,5 +292,5 @@ GLOBAL int pass_gate(u64 skb, u32 where)
 	u32 cause_slot = unlikely(shared.answers_due) ? find_cause(scratch, skb, where) : NO_SLOT;
 
 	release_scratch(scratch);
-	return matched || cause_slot != NO_SLOT ? admit(skb, matched, cause_slot) : NO_SLOT;
+	return matched || cause_slot != NO_SLOT ? admit(skb, where, matched, cause_slot) : NO_SLOT;
 }

@@ -77,7 +77,7 @@ class Numbering:
         # A clone's arguments are only compared with the skbs that are followed, and never trusted.
         if any(symbol.is_clone for symbol in function.symbols):
             return "PASSIVE"
-        if self._exhaustive and function.name in roles.LAST_FREES:
+        if function.name in roles.LAST_FREES:
             return "FREED"
         return roles.ROLES.get(function.name, "PLAIN")
 

@@ -79,7 +79,7 @@ ROLES = {
     **{name: role for role, names in _BY_ROLE.items() for name in names.split()},
 }
 
-# They end the mark that keeps the free path from matching, which only an exhaustive trace sets.
+# A second chance if the probe on a free was skipped. They also end an exhaustive trace's mark on a dying skb.
 LAST_FREES = ("kfree_skbmem", "napi_skb_cache_put")
 
 # Without these, a trace would tell untruths, so it does not start.

@@ -10,6 +10,7 @@ from tests.kernel.network import Net
 from tests.kernel.scenario import PORTS, Scene
 from tests.kernel.support import SERIES, brief, tracing
 
+QUICK = bool(os.environ.get("PKTRACE_QUICK"))
 NO_SKIPS = bool(os.environ.get("PKTRACE_NO_SKIPS"))
 # Loaded first, so that only the test of late modules has to wait for one to be attached.
 COMMON_MODULES = "veth tun nf_tables"
@@ -17,14 +18,19 @@ SCENARIO_MODULES = """dummy bridge vxlan wireguard esp4 nft_compat nft_reject_in
     nft_chain_nat nft_ct iptable_filter ip_vs ip_vs_rr sch_tbf sch_ingress cls_matchall cls_bpf act_gact"""
 
 
+def runs_here(item):
+    limits = [*item.iter_markers("kernels"), *(item.iter_markers("quick_on") if QUICK else ())]
+    return all(SERIES in mark.args for mark in limits)
+
+
 def pytest_collection_modifyitems(config, items):
     """A test for other kernels is deselected, so that a skip always means that something is missing."""
-    others = [item for item in items if any(SERIES not in mark.args for mark in item.iter_markers("kernels"))]
-    if SERIES and others:
-        config.hook.pytest_deselected(items=others)
-        items[:] = [item for item in items if item not in others]
-    # They share one trace, and load modules that would make every later start slower.
-    items.sort(key=lambda item: "scene" in item.fixturenames)
+    if SERIES:
+        config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
+        items[:] = filter(runs_here, items)
+    # Scenes share one trace, and load modules that would make every later start slower. Single kprobes take
+    # the kernel minutes to remove.
+    items.sort(key=lambda item: (item.path.name == "test_kprobe.py", "scene" in item.fixturenames))
 
 
 @pytest.hookimpl(wrapper=True)

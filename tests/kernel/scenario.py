@@ -41,7 +41,7 @@ class Scene:
 
     def only(self):
         [packet] = self.wait(lambda packets: packets)
-        assert packet["complete"] and packet["matched"], brief(packet)
+        assert self.trace.is_whole(packet) and packet["matched"], brief(packet)
         return packet
 
     def with_verdict(self, kind):
@@ -58,7 +58,9 @@ class Scene:
         """The first drop's packet. Its reason and place must be those of the kernel's own tracepoint."""
         packet = self.with_verdict("dropped")[0]
         verdict = packet["verdict"]
-        assert (verdict["cause"], verdict["netns"], packet["complete"]) == (cause, netns, True), brief(packet)
+        assert (verdict["cause"], verdict["netns"], self.trace.is_whole(packet)) == (cause, netns, True), (
+            brief(packet)
+        )
         if verdict["reason"]:
             said = re.findall(r"location=\(?(\w+)\S* .*?reason: (\w+)", (TRACEFS / "trace").read_text())
             # Before 6.3 the tracepoint prints the place as a hashed pointer.

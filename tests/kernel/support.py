@@ -100,6 +100,10 @@ class Trace:
     def notices(self):
         return [record["text"] for record in self.records if record["type"] == "notice"]
 
+    def is_whole(self, packet):
+        """An interrupt during a probe can come in any test, and then marks every packet of that moment."""
+        return packet["complete"] or any("skipped" in notice for notice in self.notices)
+
     @property
     def matched(self):
         return [packet for packet in self.packets if packet["matched"]]

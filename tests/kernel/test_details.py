@@ -99,6 +99,7 @@ def test_snaplen_keeps_the_payload(traced):
     assert bytes.fromhex(traced[0]["headers"]["frame"]).endswith(b"a payload")
 
 
+@pytest.mark.quick_on("6.12")
 def test_inner_follows_from_before_decapsulation_and_conntrack_finds_the_reply(net):
     from scapy.layers.inet import IP, UDP
     from scapy.layers.l2 import Ether

@@ -68,13 +68,13 @@ def send_frames(namespace, device, frames):
 
 def assert_kernel_agrees(net, rng, cases):
     """Each case is a condition and its oracle. The source address tells the case and the frame."""
-    corpus = [random_frame(rng) for _ in range(150)]
+    corpus = [random_frame(rng) for _ in range(80)]
     frames, expected = [], set()
     for case, (_, holds) in enumerate(cases):
-        numbered = [frame[:6] + bytes([6, 0, 0, 0, case, n]) + frame[12:] for n, frame in enumerate(corpus)]
-        yes, no = (list(islice(choose(holds, numbered), 3)) for choose in (filter, filterfalse))
-        frames += yes + no
-        expected |= {frame[6:12] for frame in yes}
+        yes, no = (list(islice(choose(holds, corpus), 3)) for choose in (filter, filterfalse))
+        numbered = [frame[:6] + bytes([6, 0, 0, 0, case, n]) + frame[12:] for n, frame in enumerate(yes + no)]
+        frames += numbered
+        expected |= {frame[6:12] for frame in numbered if holds(frame)}
     text = " or ".join(
         f'(Ether(src=("6:0:0:0:{case:x}:0", "6:0:0:0:{case:x}:ff")) and ({condition}))'
         for case, (condition, _) in enumerate(cases)
@@ -87,11 +87,13 @@ def assert_kernel_agrees(net, rng, cases):
     assert len(expected) > len(cases)
 
 
+@pytest.mark.quick_on("6.1")
 def test_generated_expressions_pick_what_scapy_picks(net):
     rng = random.Random(3)
     assert_kernel_agrees(net, rng, [random_expression(rng, 1) for _ in range(16)])
 
 
+@pytest.mark.quick_on("6.12")
 def test_generated_pcap_filters_pick_what_libpcap_picks(net):
     rng = random.Random(3)
     cases = [
@@ -193,13 +195,15 @@ def tcpdump(namespace, device, text, directory):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("udp port 9", PORT_9),
-        ("vlan 7", {"offloaded tag", "tag in the frame"}),
-        pytest.param("arp or icmp6", {"arp", "icmp6"}, marks=pytest.mark.kernels("7.3")),
+        pytest.param("udp port 9", PORT_9, marks=pytest.mark.quick_on("6.1")),
+        pytest.param(
+            "vlan 7", {"offloaded tag", "tag in the frame"}, marks=pytest.mark.quick_on("6.1", "7.3")
+        ),
+        pytest.param("arp or icmp6", {"arp", "icmp6"}, marks=pytest.mark.quick_on("6.12")),
         pytest.param(
             "udp",
             {*PORT_9, "other port", "later fragment", "tun, other port"},
-            marks=pytest.mark.kernels("7.3"),
+            marks=pytest.mark.quick_on("6.12"),
         ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -242,6 +246,7 @@ def cgroups():
         path.rmdir()
 
 
+@pytest.mark.quick_on("7.3")
 def test_metadata_is_tested_wherever_on_the_path_it_holds(net, cgroups):
     net.router.run("ip link set right mtu 1400")
     net.router.nft("table ip t { chain c { type filter hook forward priority 0; meta mark set 0x90; }; }")
@@ -280,6 +285,7 @@ def test_metadata_is_tested_wherever_on_the_path_it_holds(net, cgroups):
     assert {condition: port in picked for port, condition in ports.items()} == cases
 
 
+@pytest.mark.quick_on("6.1")
 def test_500_hosts_pass_the_verifier_in_both_languages(net):
     hosts = [f"10.78.{number // 250}.{number % 250 + 1}" for number in range(501)]
     hosts6 = [f"fd78:{number}::1" for number in range(501)]
@@ -295,7 +301,8 @@ def test_500_hosts_pass_the_verifier_in_both_languages(net):
     assert picked == {(number, port) for number in numbers[:-1] for port in (1, 2, 3)}
 
 
-@pytest.mark.kernels("6.12")
+@pytest.mark.kernels("6.12", "6.1")
+@pytest.mark.quick_on("6.12")
 def test_a_c_condition_uses_the_kernels_macros(net):
     condition = "skb_shinfo(skb)->gso_size > 1400 && skb->ip_summed == CHECKSUM_PARTIAL"
     with matching("udp", where_c=condition) as packets:

@@ -1,11 +1,12 @@
 """Staying with a packet while it is rewritten, wrapped, copied, cut up and put together."""
 
+import random
 import socket
 import threading
 
 import pytest
 
-from tests.kernel.support import brief, functions, passes_through, places
+from tests.kernel.support import brief, functions, passes_through, places, wait_until
 
 SERVER = "10.0.2.2"
 UDP_SEGMENT = 103
@@ -107,10 +108,11 @@ def transfer(net, port, size):
     client = net.client.socket(kind=socket.SOCK_STREAM)
     client.connect((SERVER, port))
     accepted, _ = listener.accept()
-    sender = threading.Thread(target=client.sendall, args=(bytes(size),))
+    data = random.Random(1).randbytes(size)
+    sender = threading.Thread(target=client.sendall, args=(data,))
     sender.start()
-    with accepted:
-        assert len(accepted.recv(size, socket.MSG_WAITALL)) == size
+    with accepted, accepted.makefile("rb") as stream:
+        assert stream.read(size) == data, "tracing changes nothing"
         sender.join()
         client.close()
         assert accepted.recv(1) == b""
@@ -233,3 +235,17 @@ def test_hops_stay_in_order_when_a_packet_changes_cpu(net, scene):
         size = packet["headers"]["payload_length"]
         assert {hop["len"] for hop in packet["hops"] if hop["function"] == "ip_rcv"} == {size + 28}
     assert sum(packet["complete"] for packet in scene.packets()) == 40 or scene.trace.notices
+
+
+def test_a_module_and_a_namespace_that_appear_during_the_trace(net, scene):
+    guest = net.add("latecomer")
+    net.server.run("ip link add mv link eth0 netns latecomer type macvlan")
+    guest.run("ip address add 10.0.2.3/24 dev mv; ip link set mv up")
+    wait_until(lambda: any("macvlan" in notice for notice in scene.trace.notices))
+    receiver = guest.bound("10.0.2.3", scene.port)
+    net.client.send("10.0.2.3", scene.port)
+    receiver.recv(100)
+
+    [packet] = scene.with_verdict("delivered")
+    assert places(packet)[-1] == ("latecomer", "mv")
+    assert "macvlan_handle_frame" in functions(packet)

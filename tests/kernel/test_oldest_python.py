@@ -10,7 +10,7 @@ import pytest
 
 from tests.kernel.support import tracing
 
-pytestmark = pytest.mark.kernels("7.3", "6.1")
+pytestmark = [pytest.mark.kernels("7.3", "6.1"), pytest.mark.quick_on("6.1")]
 
 SERVER = "10.0.2.2"
 OPEN_PORT, BLOCKED_PORT = 5000, 5001

@@ -1,13 +1,9 @@
 """More than pktrace can take, and the worst ways of ending it. Nothing may go missing uncounted."""
 
-import hashlib
 import json
 import os
-import random
 import signal
-import socket
 import subprocess
-import threading
 from collections import Counter
 from pathlib import Path
 
@@ -41,6 +37,7 @@ def kinds(packets):
     return Counter(packet["verdict"]["kind"] for packet in packets)
 
 
+@pytest.mark.quick_on("6.12")
 def test_a_stopped_reader_loses_whole_packets_counts_them_and_keeps_every_drop(net):
     with tracing("udp port 5", "--ring-size", 1, "--filter-func", "|".join(WHOLE_PATH) + "|udp_rcv") as trace:
         trace.process.send_signal(signal.SIGSTOP)
@@ -79,6 +76,7 @@ def test_a_blocked_stdout_costs_packets_and_no_memory(net, tmp_path):
     assert summary["lost"]["packets"] and summary["packets"] + summary["lost"]["packets"] == 1800
 
 
+@pytest.mark.quick_on("7.3")
 def test_with_drops_only_a_flood_costs_nothing_and_each_drop_has_its_whole_path(net):
     with tracing("udp port 5", "--drops", "--ring-size", 1) as trace:
         trace.process.send_signal(signal.SIGSTOP)
@@ -90,6 +88,7 @@ def test_with_drops_only_a_flood_costs_nothing_and_each_drop_has_its_whole_path(
     assert trace.summary["lost"]["packets"] == 0
 
 
+@pytest.mark.quick_on("6.1")
 def test_more_packets_in_flight_than_the_table_holds_and_a_second_tracer_that_samples(net):
     with (
         tracing("udp port 5", "--max-packets", 16) as small,
@@ -112,27 +111,12 @@ def test_more_packets_in_flight_than_the_table_holds_and_a_second_tracer_that_sa
         assert lengths == {packet["headers"]["payload_length"] + 28}, "no other packet's hops"
 
 
-def test_the_same_bytes_arrive_and_a_devices_own_drops_are_mentioned(net):
-    data = random.Random(1).randbytes(1 << 20)
-    with tracing("tcp port 5") as trace, net.server.bound(SERVER, 5, socket.SOCK_STREAM) as listener:
-        listener.listen()
-        client = net.client.socket(kind=socket.SOCK_STREAM)
-        client.connect((SERVER, 5))
-        threading.Thread(target=lambda: (client.sendall(data), client.close())).start()
-        with listener.accept()[0] as connection, connection.makefile("rb") as stream:
-            assert hashlib.sha256(stream.read()).digest() == hashlib.sha256(data).digest()
-        with net.client.socket(socket.AF_PACKET, socket.SOCK_RAW) as raw:
-            raw.sendto(b"\xff" * 6 + b"\x02" * 6 + b"\x88\xb5" + bytes(50), ("eth0", 0))
-
-    assert not kinds(trace.packets).keys() & {"unknown", "pending"}
-    assert trace.summary["device_drops"] == {"router left rx_dropped": 1}
-
-
 def kernel_objects():
     _PROGRAMS, _MAPS, _LINKS = 11, 12, 31
     return [set(bpf._ids(command, 0)) for command in (_PROGRAMS, _MAPS, _LINKS)]
 
 
+@pytest.mark.quick_on("7.3")
 @pytest.mark.parametrize("moment", ["attaching", "tracing"])
 def test_sigkill_leaves_nothing_behind(net, tmp_path, moment):
     if SERIES == "6.1":

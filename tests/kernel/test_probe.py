@@ -38,6 +38,7 @@ def test_a_syn_is_delivered_and_answered_and_leaves_no_connection(module_net):
     with module_net.server.socket(socket.AF_INET, socket.SOCK_STREAM) as listener:
         listener.bind(("", 80))
         listener.listen()
+        module_net.warm_up()
         text = 'IP(dst="10.0.2.2")/TCP(dport=80, flags="S")'
         syn, others = probe(text, "--netns", "client", "--expect", "1 delivered", "--expect", "no-drops")
         assert module_net.server.run("ss -Htn state syn-recv") == ""
@@ -63,6 +64,7 @@ def test_an_injected_packet_meets_the_firewall_of_the_device_that_it_arrives_on(
 
 
 def test_an_ipv6_echo_request_gets_its_reply(module_net):
+    module_net.warm_up("fd00:2::2")
     request, others = probe('IPv6(dst="fd00:2::2")/ICMPv6EchoRequest()', "--netns", "client")
 
     assert fate(request) == ("delivered", "server")

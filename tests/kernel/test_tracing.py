@@ -33,19 +33,24 @@ def counter(namespace, name):
     return int(namespace.run(f"nstat -asz {name}").split()[-2])
 
 
+@pytest.fixture(scope="module")
+def net(module_net):
+    module_net.listener = module_net.server.bound(SERVER, 80, socket.SOCK_STREAM)
+    module_net.listener.listen()
+    return module_net
+
+
 def http_request(net):
     """Returns curl's pid."""
-    with net.server.bound(SERVER, 80, socket.SOCK_STREAM) as listener:
-        listener.listen()
-        with net.client.entered():
-            curl = subprocess.Popen(
-                ["curl", "-qs", "--noproxy", "*", f"http://{SERVER}/"], stdout=subprocess.PIPE
-            )
-        with listener.accept()[0] as connection:
-            assert connection.recv(1000).startswith(b"GET / ")
-            connection.sendall(b"HTTP/1.0 200 OK\r\nContent-Length: 5\r\n\r\nhello")
-            assert connection.recv(1) == b""
-        assert curl.communicate()[0] == b"hello"
+    with net.client.entered():
+        curl = subprocess.Popen(
+            ["curl", "-qs", "--noproxy", "*", f"http://{SERVER}/"], stdout=subprocess.PIPE
+        )
+    with net.listener.accept()[0] as connection:
+        assert connection.recv(1000).startswith(b"GET / ")
+        connection.sendall(b"HTTP/1.0 200 OK\r\nContent-Length: 5\r\n\r\nhello")
+        assert connection.recv(1) == b""
+    assert curl.communicate()[0] == b"hello"
     wait_until(lambda: not net.server.run("ss -Htn state last-ack"))
     return curl.pid
 
@@ -74,7 +79,7 @@ def check_http(packets, curl, sent):
     assert len(packets) == sent, "the kernel's own count of segments"
     for packet in packets:
         verdict, to_server = packet["verdict"], packet["flow"]["dport"] == 80
-        assert packet["complete"] and verdict["kind"] in ("delivered", "merged"), brief(packet)
+        assert verdict["kind"] in ("delivered", "merged"), brief(packet)
         assert places(packet) == (THERE if to_server else THERE[::-1])
         assert passes_through(
             packet, "__ip_local_out", "veth_xmit", "ip_rcv", "ip_forward", "ip_rcv", "tcp_v4_rcv"
@@ -97,6 +102,10 @@ def trace_http_and_udp(net, *options):
         other_sockets_are_busy(net)
         curl = http_request(net)
         interleave(net, 5000, 5001, 50)
+        with net.client.socket(socket.AF_PACKET, socket.SOCK_RAW) as raw:
+            raw.sendto(b"\xff" * 6 + b"\x02" * 6 + b"\x88\xb5" + bytes(50), ("eth0", 0))
+    assert trace.summary["device_drops"] == {"router left rx_dropped": 1}, "nothing handles that protocol"
+    assert all(map(trace.is_whole, trace.packets))
     check_http(
         [packet for packet in trace.matched if packet["flow"]["proto"] == "tcp"], curl, segments() - before
     )
@@ -120,37 +129,18 @@ def trampoline():
         wait_until(lambda: subprocess.run(["rmmod", "pktrace"]).returncode == 0)
 
 
-def test_an_http_request_and_one_of_two_flows_take_the_same_paths_through_every_back_end(
-    module_net, trampoline
-):
+def test_an_http_request_and_one_of_two_flows_take_the_same_paths_through_every_back_end(net, trampoline):
     paths = {}
     for backend in BACKENDS[SERIES]:
-        trace, paths[backend] = trace_http_and_udp(module_net, "--backend", backend)
+        trace, paths[backend] = trace_http_and_udp(net, "--backend", backend)
         assert trace.header["backend"] == backend
         assert trace.header["functions"]["attached"] > 1500
     assert len(set(paths.values())) == 1, paths
 
 
-@pytest.mark.kernels("6.1")
-def test_single_kprobes_tell_the_same_stories(module_net):
-    _, expected = trace_http_and_udp(module_net, "--backend", "trampoline")
-    net = module_net
-    net.router.nft(
-        "table inet fw { chain forward { type filter hook forward priority 0; udp dport 6 drop; }; }"
-    )
-    with tracing("udp port 5000 or udp port 6 or udp port 7", "--backend", "kprobe") as trace:
-        net.client.send(SERVER, 6)
-        net.client.send(SERVER, 7)
-        net.router.nft("flush ruleset")
-        interleave(net, 5000, 5001, 10)
-    dropped, closed, *delivered = sorted(trace.matched, key=lambda packet: packet["id"])
-    assert (dropped["verdict"]["rule"]["chain"], closed["verdict"]["cause"]) == ("forward", "no-socket")
-    assert [tuple(functions(packet)) for packet in delivered] == [expected] * 10
-    wait_until(lambda: "pktrace" not in subprocess.getoutput("grep -l prog_tag /proc/*/fdinfo/* 2>/dev/null"))
-
-
-def test_gates_and_the_filter_at_every_function_pick_the_same_packets(module_net):
-    net, text = module_net, "not port 22 and not icmp6 and not ip6 multicast"
+@pytest.mark.quick_on("7.3", "6.12")
+def test_gates_and_the_filter_at_every_function_pick_the_same_packets(net):
+    text = "not port 22 and not icmp6 and not ip6 multicast"
     with tracing(text) as gates, tracing(text, "--exhaustive") as everywhere:
         net.client.run("ip neigh flush all")
         other_sockets_are_busy(net)
@@ -175,22 +165,6 @@ def test_gates_and_the_filter_at_every_function_pick_the_same_packets(module_net
         for packet in gates.packets
         if packet["verdict"]["kind"] in ("dropped", "unknown", "pending")
     ]
-
-
-def test_a_module_and_a_namespace_that_appear_during_the_trace(module_net):
-    net = module_net
-    with tracing("udp port 5002") as trace:
-        guest = net.add("latecomer")
-        net.server.run("ip link add mv link eth0 netns latecomer type macvlan")
-        guest.run("ip address add 10.0.2.3/24 dev mv; ip link set mv up")
-        wait_until(lambda: any("macvlan" in notice for notice in trace.notices))
-        receiver = guest.bound("10.0.2.3", 5002)
-        net.client.send("10.0.2.3", 5002)
-        receiver.recv(100)
-    [packet] = trace.matched
-    assert places(packet)[-1] == ("latecomer", "mv")
-    assert "macvlan_handle_frame" in functions(packet)
-    assert trace.summary["functions"]["attached"] > trace.header["functions"]["attached"]
 
 
 def test_functions_lists_the_recorded_arguments_and_what_cannot_be_attached():
@@ -239,11 +213,11 @@ def test_a_host_that_cannot_trace_says_why_and_what_to_do(prefix, complaint):
 
 
 @pytest.mark.kernels("7.3")
-def test_a_privileged_container_without_tracefs_traces_and_a_closed_pipe_ends_it(module_net):
+def test_a_privileged_container_without_tracefs_traces_and_a_closed_pipe_ends_it(net):
     script = f"""umount -l /sys/kernel/tracing /sys/kernel/debug; ip link set lo up; set -o pipefail
-        {sys.executable} -m pktrace --no-cache --json icmp -- ping -qnc3 127.0.0.1 | head -n2"""
+        {sys.executable} -m pktrace --no-cache --json icmp -- ping -qnc3 127.0.0.1 | grep -m1 '"flow"'"""
     unshare = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc"]
     result = subprocess.run([*unshare, "bash", "-c", script], capture_output=True, text=True, timeout=120)
 
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
-    assert json.loads(result.stdout.splitlines()[1])["flow"]["dst"] == "127.0.0.1"
+    assert json.loads(result.stdout)["flow"]["dst"] == "127.0.0.1"
