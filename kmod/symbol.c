@@ -66,11 +66,9 @@ enum site_use pktrace_site_use(unsigned long body)
 		return SITE_CALLS_FTRACE;
 	if (instruction.opcode != CALL_INSN_OPCODE)
 		return SITE_INVALID;
-	/* The trampolines that ftrace makes for its callbacks have no name here. Those of BPF have one. */
+	/* Only BPF's have a reliable name. One of ftrace's own may bear that of init code that was freed there. */
 	sprint_symbol_no_offset(callee, body + instruction.disp);
-	if (str_has_prefix(callee, "ftrace_") || str_has_prefix(callee, "0x"))
-		return SITE_CALLS_FTRACE;
-	return SITE_CALLS_OTHER;
+	return str_has_prefix(callee, "bpf_trampoline") ? SITE_CALLS_OTHER : SITE_CALLS_FTRACE;
 }
 
 /* PKTRACE_ATTACHED here means only "no objection": whether this is an ftrace site is for ftrace to say. */

@@ -39,7 +39,7 @@ def test_single_kprobes_tell_the_same_stories_as_the_trampoline_and_exit_at_once
         dropped, closed, *delivered = (packet for packet in packets if packet["flow"]["proto"] == "udp")
         assert dropped["verdict"]["rule"]["text"] == "udp dport 6 drop"
         assert (closed["verdict"]["cause"], len(delivered)) == ("no-socket", 10)
-        return functions(dropped), functions(delivered[-1])
+        return [*functions(dropped), *functions(delivered[-1])]
 
     assert stories("trampoline") == stories("kprobe")
     left = probes()
