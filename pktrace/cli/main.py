@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -18,6 +19,8 @@ def main(argv: list[str] | None = None) -> int:
     _fill_closed_descriptors()
     name, arguments = (argv[0], argv[1:]) if argv and argv[0] in COMMANDS else ("trace", argv)
     try:
+        if name == "trace":
+            gc.disable()  # until tracing is on: starting makes many objects and no garbage
         code: int = import_module(f"pktrace.cli.{name}").main(arguments)
         if sys.stdout:
             sys.stdout.flush()
@@ -28,6 +31,8 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     except Exception as error:
         return complain(error, debug="--debug" in argv)
+    finally:
+        gc.enable()
     return code
 
 

@@ -121,6 +121,7 @@ class Trace:
         # Packets make no cycles, so the cycle collector need not run every few of them.
         gc.freeze()
         gc.set_threshold(20_000)
+        gc.enable()
 
     def _conclude(self, summary: Summary) -> int:
         error = self._session.error

@@ -36,6 +36,7 @@ class Collector:
         self._alive_before: set[int] = set()
         self._announced: set[int] = set()
         self._rescan_due = False
+        self._clock_shift = host.monotonic_shift()
         self._misses = 0
         self._had_packets = False
         self._gone: set[int] = set()
@@ -47,13 +48,16 @@ class Collector:
             self._tracer = Tracer(self._request, stack)
             self._names = Names()
             self._tracer.start(self._progress, lambda: self._deadline is not None)
-            self._counted_at = self._told_at = time.monotonic_ns()
+            self._counted_at = self._told_at = self._kernel_time()
             self._skipped, self._serial = self._tracer.misses(), 0
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def _kernel_time(self) -> int:
+        return time.monotonic_ns() - self._clock_shift
 
     def _close_bell(self) -> None:
         bell, self._bell = self._bell, None
@@ -129,7 +133,7 @@ class Collector:
             "backend": tracer.backend.name,
             "functions": tracer.function_counts(),
             "time": self._told_at,
-            "clock_offset": time.time_ns() - time.monotonic_ns(),
+            "clock_offset": time.time_ns() - self._kernel_time(),
             "returns": request.returns,
             "drops_only": request.drops_only,
             "details": request.details,
@@ -146,7 +150,7 @@ class Collector:
             yield Record.of(Kind.NOTICE, {"text": tracer.notices.pop(0)})
 
     def _drain(self) -> Iterator[Record]:
-        tracer, now = self._tracer, time.monotonic_ns()
+        tracer, now = self._tracer, self._kernel_time()
         end = tracer.ring.end()
         yield from self._report_misses()
         for data, events in tracer.ring.batches(end):
@@ -161,7 +165,7 @@ class Collector:
 
     def _report_misses(self) -> Iterator[Record]:
         """Before the packets that they may concern. The kernel does not say which those are."""
-        since, self._counted_at = self._counted_at, time.monotonic_ns()
+        since, self._counted_at = self._counted_at, self._kernel_time()
         (before, blind_before), self._skipped = self._skipped, self._tracer.misses()
         serial, self._serial = self._serial, self._tracer.shared.counter("serial")
         had_packets, self._had_packets = self._had_packets, self._tracer.shared.any_live()
@@ -169,7 +173,7 @@ class Collector:
         matters = had_packets or serial != self._serial or self._skipped[1] > blind_before
         if self._skipped[0] > before and matters:
             self._misses += self._skipped[0] - before
-            yield self._tick(Kind.TICK, gap=[since, time.monotonic_ns()])
+            yield self._tick(Kind.TICK, gap=[since, self._kernel_time()])
 
     def _sweep(self, everything: bool) -> Iterator[Record]:
         shared = self._tracer.shared

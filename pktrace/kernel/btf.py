@@ -72,6 +72,7 @@ class Btf:
         if start + max(types_at + types_size, strings_at + strings_size) > len(data) or types_size % 4:
             raise BtfError("it is cut short")
         self.base = base
+        self._referrers: dict[tuple[int, int], list[int]] = {}
         self._string_places: dict[bytes, list[int]] = {}
         self.first_id: int = base.end_id if base else 1
         self._first_string = len(base._strings) if base else 0
@@ -155,7 +156,11 @@ class Btf:
 
     def referrers(self, kind: int, target: int) -> list[int]:
         """This BTF's own nameless types of that kind (a pointer, a const) that refer to `target`."""
-        return list(self._ids_starting_with(struct.pack("<III", 0, kind << 24, target)))
+        if (kind, target) not in self._referrers:
+            self._referrers[kind, target] = list(
+                self._ids_starting_with(struct.pack("<III", 0, kind << 24, target))
+            )
+        return self._referrers[kind, target]
 
     def prototypes_taking(self, types: set[int]) -> set[int]:
         """This BTF's own prototypes that have a parameter of one of these types."""

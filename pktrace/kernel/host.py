@@ -108,6 +108,12 @@ def _explain(error: bpf.Rejected) -> str:
     )
 
 
+def monotonic_shift() -> int:
+    """How far this time namespace's clock is ahead of the one that BPF reads, in nanoseconds."""
+    rows = map(str.split, read_text("/proc/self/timens_offsets").splitlines())
+    return next((int(row[1]) * 10**9 + int(row[2]) for row in rows if row[0] == "monotonic"), 0)
+
+
 def live_modules() -> dict[str, str]:
     """Each module that has finished loading, with a text that changes when it is loaded anew."""
     found = {}

@@ -10,6 +10,8 @@ from tests.kernel.network import Net
 from tests.kernel.scenario import PORTS, Scene
 from tests.kernel.support import SERIES, brief, tracing
 
+# The kernel takes minutes to remove single kprobes, and never leaves lockdown.
+LAST = ("test_kprobe.py", "test_lockdown.py")
 QUICK = bool(os.environ.get("PKTRACE_QUICK"))
 NO_SKIPS = bool(os.environ.get("PKTRACE_NO_SKIPS"))
 # Loaded first, so that only the test of late modules has to wait for one to be attached.
@@ -28,9 +30,8 @@ def pytest_collection_modifyitems(config, items):
     if SERIES:
         config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
         items[:] = filter(runs_here, items)
-    # Scenes share one trace, and load modules that would make every later start slower. Single kprobes take
-    # the kernel minutes to remove.
-    items.sort(key=lambda item: (item.path.name == "test_kprobe.py", "scene" in item.fixturenames))
+    # Scenes share one trace, and load modules that would make every later start slower.
+    items.sort(key=lambda item: (item.path.name in LAST, "scene" in item.fixturenames))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,7 +5,9 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from collections import Counter
+from datetime import datetime
 
 import pytest
 
@@ -216,8 +218,19 @@ def test_a_host_that_cannot_trace_says_why_and_what_to_do(prefix, complaint):
 def test_a_privileged_container_without_tracefs_traces_and_a_closed_pipe_ends_it(net):
     script = f"""umount -l /sys/kernel/tracing /sys/kernel/debug; ip link set lo up; set -o pipefail
         {sys.executable} -m pktrace --no-cache --json icmp -- ping -qnc3 127.0.0.1 | grep -m1 '"flow"'"""
-    unshare = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc"]
+    unshare = [
+        "unshare",
+        "--mount",
+        "--net",
+        "--pid",
+        "--fork",
+        "--mount-proc",
+        "--time",
+        "--monotonic=86400",
+    ]
     result = subprocess.run([*unshare, "bash", "-c", script], capture_output=True, text=True, timeout=120)
 
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
-    assert json.loads(result.stdout)["flow"]["dst"] == "127.0.0.1"
+    packet = json.loads(result.stdout)
+    assert packet["flow"]["dst"] == "127.0.0.1"
+    assert abs(datetime.fromisoformat(packet["time"][:19] + "+00:00").timestamp() - time.time()) < 600
