@@ -18,6 +18,7 @@ from bench.traffic import open_traffic
 MEMORY_LIMIT = 256 << 20
 ALLOWED_GROWTH = 1.05
 STEADY_PACKETS, VISITOR_PACKETS = 1000, 50  # in each round
+HOLD_MODULES = ("tracing-multi", "kprobe-multi")  # the kernel refuses to unload what these trace
 MODULES = ("vxlan", "bridge", "dummy", "sch_netem")  # each has functions that take an skb
 
 
@@ -29,7 +30,8 @@ def memory_at(samples: Sequence[tuple[int, int]], packets: float) -> float:
 def measure(program: Path, backend: str, seconds: float) -> Result:
     sent = 0
     samples: list[tuple[int, int]] = []
-    module_steps = itertools.cycle([[*flags, module] for flags in ([], ["-r"]) for module in MODULES])
+    actions: list[list[str]] = [[]] if backend in HOLD_MODULES else [[], ["-r"]]
+    module_steps = itertools.cycle([[*flags, module] for flags in actions for module in MODULES])
     with (
         open_traffic(program) as steady,
         tracers.available(backend),
@@ -84,9 +86,10 @@ def render(result: Result) -> str:
             outcome(figure["shown"] + figure["lost"] == figure["sent"]),
         ],
     ]
+    modules = "stayed" if result.version in HOLD_MODULES else "went"
     note = (
         f"Linux {result.kernel}, {result.version}, {result.date}: {figure['seconds']:.0f} s in a cgroup of"
         f" {MEMORY_LIMIT >> 20} MiB. Each of {figure['rounds']:.0f} rounds made and removed two namespaces"
-        " and a veth, and loaded or unloaded a module."
+        f" and a veth. Modules came and {modules}."
     )
     return table(("Measure", "pktrace", "Target", ""), rows) + "\n\n" + note

@@ -17,6 +17,9 @@ from pktrace.stream.records import Kind, Record
 
 MAGIC = b"\x89PKTRACE\r\n\x1a\n"  # as in PNG, a transfer in text mode spoils it
 FORMAT_VERSION = 1
+# These names never stop coming on a busy host, so a new part repeats only their latest records.
+_PASSING_TABLES = ("rules", "sockets")
+_RECENT_NAMES = 256
 _SIGNATURE = MAGIC + FORMAT_VERSION.to_bytes(4, "little")
 _CAPTURE_MAGICS = {"d4c3b2a1", "a1b2c3d4", "4d3cb2a1", "a1b23c4d", "0a0d0d0a"}
 _READ_SIZE = 1 << 16
@@ -79,7 +82,11 @@ class RecordingWriter:
         self.path = path
         self._rotation = rotation
         # The records that a part must start with to be readable alone.
-        self._preamble = bytearray()
+        self._lasting = bytearray()
+        self._recent: dict[str, deque[bytes]] = {
+            table: deque(maxlen=_RECENT_NAMES) for table in _PASSING_TABLES
+        }
+        self._preamble_size = 0
         self._settings = settings
         self._parts: deque[tuple[str, int]] = deque()
         self._part_number = 0
@@ -95,11 +102,19 @@ class RecordingWriter:
         if self._rotation:
             limit = self._rotation.file_bytes
             # The second test keeps a preamble that nearly fills a part from giving one part per record.
-            if self._size + len(frame) > limit - len(_ROTATED) and self._size > 2 * len(self._preamble):
+            if self._size + len(frame) > limit - len(_ROTATED) and self._size > 2 * self._preamble_size:
                 self._rotate(self._rotation)
             if record.kind in (Kind.START, Kind.NAMES):
-                self._preamble += frame
+                self._remember(record, frame)
         self._append(frame)
+
+    def _remember(self, record: Record, frame: bytes) -> None:
+        tables = list(json_object(record)) if record.kind == Kind.NAMES else []
+        if tables and set(tables) <= self._recent.keys():
+            self._recent[min(tables)].append(frame)
+        else:
+            self._lasting += frame
+            self._preamble_size += len(frame)
 
     def finish(self, outcome: Outcome) -> None:
         if not self._file.closed:
@@ -120,7 +135,9 @@ class RecordingWriter:
         self._file = open(create_file(self.path, private=True), "wb", buffering=0)  # noqa: SIM115
         self._size = 0
         settings = self._settings._replace(part=self._part_number + 1)
-        self._append(_SIGNATURE + _envelope(Envelope.SETTINGS, settings._asdict()) + self._preamble)
+        preamble = self._lasting + b"".join(frame for frames in self._recent.values() for frame in frames)
+        self._preamble_size = len(preamble)
+        self._append(_SIGNATURE + _envelope(Envelope.SETTINGS, settings._asdict()) + preamble)
 
     def _append(self, data: bytes) -> None:
         rest = memoryview(data)

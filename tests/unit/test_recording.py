@@ -114,6 +114,16 @@ def test_rotation_keeps_the_newest_parts_under_the_cap_and_each_reads_alone(tmp_
     assert kept == events[-len(kept) :]
 
 
+def test_a_long_rotation_does_not_repeat_the_owner_of_every_socket_ever_seen(tmp_path):
+    owners = [Record.of(Kind.NAMES, {"sockets": {inode: [1, "sshd"]}}) for inode in range(5000)]
+    write(tmp_path / "r", RECORDS[:2] + owners, Rotation(40_000, 200_000))
+
+    records, _ = read(tmp_path / "r")
+    assert records[:2] == RECORDS[:2]
+    assert records[2:] == owners[2 - len(records) :]
+    assert 256 <= len(records) < 1000
+
+
 def test_an_old_file_is_replaced_and_not_written_through(tmp_path):
     (tmp_path / "r").write_text("old")
     (tmp_path / "r").chmod(0o666)
