@@ -5,6 +5,7 @@ Starting a tracer takes long under emulation, so each start serves as many measu
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -20,9 +21,12 @@ from bench.results import Result, Store
 from bench.scaling import packets_in
 from bench.tracers import PWRU, Run
 from bench.traffic import FOLLOWED_PACKETS, SCAPY_FILTER, Traffic, open_traffic
+from pktrace.collect.request import Request
+from pktrace.collect.tracer import Tracer
+from pktrace.kernel.host import RETURN_ZERO
 
 MEASURES = (
-    *("unmatched", "followed", "tcp", "matched", "drops", "write", "scapy"),
+    *("unmatched", "followed", "tcp", "matched", "drops", "write", "scapy", "floor"),
     *("start", "idle", "burst", "memory", "functions"),
 )
 NO_TRACER = "none"
@@ -64,7 +68,7 @@ class Bench:
 
     def runs(self) -> list[Callable[[], Figures]]:
         """Each is one start of the tracer, and is there if a wanted measure needs it."""
-        main = set(MEASURES) - {"drops", "write", "scapy"}
+        main = set(MEASURES) - {"drops", "write", "scapy", "floor"}
         if self._tracer == PWRU:
             plan = [(self._main, main - {"functions"}), (self._pwru_with_modules, {"functions"})]
         elif self._tracer == "kprobe":  # a start takes minutes
@@ -77,6 +81,7 @@ class Bench:
                 (self._drops_only, {"drops"}),
                 (self._recording, {"write"}),
                 (self._scapy_filter, {"scapy"}),
+                (self._empty_programs, {"floor"}),
             ]
         return [run for run, needed_by in plan if needed_by & self._measures]
 
@@ -161,6 +166,15 @@ class Bench:
             yield "scapy", self._overhead("unmatched")
             run.stop()
             run.expect(0)
+
+    def _empty_programs(self) -> Figures:
+        """The same probes with programs that return at once: what the kernel charges for calling them."""
+        with contextlib.ExitStack() as stack:
+            tracer = Tracer(Request(backend=self._tracer), stack)
+            templates = tracer.templates.object.templates
+            templates.update(dict.fromkeys(templates.keys() - {"read_kernel"}, RETURN_ZERO))
+            tracer.start(lambda _text: None, lambda: False)
+            yield "floor", self._overhead("unmatched")
 
     def _pwru_with_modules(self) -> Figures:
         """With modules pwru attaches one kprobe at a time, which takes minutes, so it is not waited for."""

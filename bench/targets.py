@@ -71,7 +71,8 @@ _ATTACH = {"trampoline": Limit(1 / 50)}
 TARGETS = (
     Target("Packet that does not match", "unmatched", _REJECT),
     Target("Packet that does not match", "unmatched", {"trampoline": Limit(1, "<")}, peer="kprobe-multi"),
-    Target("The same while 100 others are followed", "followed", _BUSY_REJECT),
+    Target("The same with empty programs: the floor", "floor", {}, peer_figure="unmatched"),
+    Target("No match, while 100 others are followed", "followed", _BUSY_REJECT),
     Target("64 KB TCP write that does not match", "tcp", _BUSY_REJECT),
     Target("Scapy-style filter, no match", "scapy", _all(Limit(1.1)), peer=ITSELF, peer_figure="unmatched"),
     Target("Packet that matches, kernel", "matched", _MATCH),

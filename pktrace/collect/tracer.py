@@ -51,7 +51,7 @@ class Tracer:
         self.fields = settings.shown_fields(request, self._btf)
         host.require_tracing_programs(self._btf)
         sizes = settings.map_sizes(request)
-        self._templates = templates = Templates(self._btf, sizes, request.kernel_btf)
+        self.templates = templates = Templates(self._btf, sizes, request.kernel_btf)
         stack.callback(templates.close)
         self.shared = Shared(templates, request.max_packets)
         stack.callback(self.shared.close)
@@ -113,8 +113,8 @@ class Tracer:
         self.shared.set("admitting", True)
 
     def _share_memory_layout(self) -> None:
-        array = self._templates.read_variable("vmemmap_base", 8)
-        self.shared.set("page_memory", self._templates.read_variable("page_offset_base", 8), "Q")
+        array = self.templates.read_variable("vmemmap_base", 8)
+        self.shared.set("page_memory", self.templates.read_variable("page_offset_base", 8), "Q")
         self.shared.set("page_array", array, "Q")
         if not array:
             self.notices.append(
@@ -124,7 +124,7 @@ class Tracer:
 
     def _attach_tracepoints(self) -> None:
         def load(template: str, cookie: int = 0) -> int:
-            self._tracepoint_programs.append(self._templates.load(template, _TRACEPOINT, COOKIE=cookie))
+            self._tracepoint_programs.append(self.templates.load(template, _TRACEPOINT, COOKIE=cookie))
             return self._tracepoint_programs[-1]
 
         def attach(name: str, program: int, cookie: int = 0) -> None:
@@ -158,7 +158,7 @@ class Tracer:
         self._modules = live
         for name in facts.MODULES_WITH_FACTS:
             if name in new and (btf := module_btf(name, self._btf)):
-                facts.share_offsets(btf, self.shared, self._templates)
+                facts.share_offsets(btf, self.shared, self.templates)
                 self.tables.setdefault("reasons", {}).update(facts.drop_reasons(btf))
         if not new:
             return
@@ -243,7 +243,7 @@ class Tracer:
             return
         sets, table = (
             namespaces.Directory().sets(self._wanted_namespaces),
-            self._templates.object.map_fd("netns_sets"),
+            self.templates.object.map_fd("netns_sets"),
         )
         for inode in self._netns_sets.keys() - sets.keys():
             with contextlib.suppress(OSError, struct.error):
@@ -260,7 +260,7 @@ class Tracer:
 
     def misses(self) -> tuple[int, int]:
         """Skipped probe hits: all, and those at tracepoints, which can hide a whole packet."""
-        counts = {program: bpf.program_misses(program) for program in self._templates.programs}
+        counts = {program: bpf.program_misses(program) for program in self.templates.programs}
         return sum(counts.values()) + self.backend.misses(), sum(
             map(counts.__getitem__, self._tracepoint_programs)
         )
