@@ -11,7 +11,7 @@ import pytest
 
 import pktrace
 
-pytestmark = pytest.mark.kernels("7.3")
+pytestmark = pytest.mark.quick_on("6.1")
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -13,7 +13,7 @@ import pytest
 
 from tests.kernel.support import PKTRACE, pktrace
 
-pytestmark = pytest.mark.kernels("7.3")
+pytestmark = pytest.mark.quick_on("6.1")
 
 TO_A_CLOSED_PORT = ("ip", "netns", "exec", "client", "bash", "-c", "echo > /dev/udp/10.0.2.2/9")
 

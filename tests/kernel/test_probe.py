@@ -12,7 +12,7 @@ from pktrace.probe.sender import Sender
 from pktrace.probe.text import parse_packet
 from tests.kernel.support import pktrace
 
-pytestmark = pytest.mark.kernels("7.3")
+pytestmark = pytest.mark.quick_on("6.1")
 
 
 def probe(*arguments, code=0):

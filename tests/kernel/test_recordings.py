@@ -8,7 +8,7 @@ import pytest
 
 from tests.kernel.support import PKTRACE, pktrace
 
-pytestmark = pytest.mark.kernels("7.3")
+pytestmark = pytest.mark.quick_on("6.1")
 
 SECRET = b"a payload that must stay out of the file"
 BLOCK = "table inet fw { chain forward { type filter hook forward priority 0; udp dport 9 drop; }; }"

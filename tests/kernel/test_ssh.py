@@ -16,7 +16,7 @@ import pytest
 
 from tests.kernel.support import PKTRACE, pktrace, wait_until
 
-pytestmark = pytest.mark.kernels("7.3")
+pytestmark = pytest.mark.quick_on("6.1")
 
 SSHD_CONFIG = """
 ListenAddress 10.0.2.2
