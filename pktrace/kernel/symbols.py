@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Set
@@ -20,7 +21,8 @@ VMLINUX = "vmlinux"
 _CLONE = re.compile(rb"\.(?:isra|constprop|llvm)\.")
 _PIECE = re.compile(rb"\.(?:part|cold)\b")
 _ENDBR = (b"\xf3\x0f\x1e\xfa", b"\x66\x0f\x1f\x00", b"\x0f\x1f\x40\xd6")  # as compiled, and once sealed
-_FTRACE_SITE = (b"\x0f\x1f\x44\x00\x00", b"\xe8", b"\xe9", b"\xcc")  # idle, or in someone's use
+_IDLE_SITE = b"\x0f\x1f\x44\x00\x00"
+_BUSY_SITE = (b"\xe8", b"\xe9", b"\xcc")  # in someone's use, or a function that just begins with a call
 
 ReadMemory = Callable[[int], bytes]
 
@@ -46,6 +48,7 @@ def find_functions(names: Set[str], read: ReadMemory) -> Symbols:
         except OSError:
             continue
         return found
+    listed = None
     for key, address, is_clone in _scan(KALLSYMS, wanted, columns=3):
         if not address:
             raise CannotTrace(
@@ -53,9 +56,21 @@ def find_functions(names: Set[str], read: ReadMemory) -> Symbols:
                 "/sys/kernel/tracing`), or run with CAP_SYSLOG and `sysctl kernel.kptr_restrict=1`."
             )
         code = read(address)
-        traceable = code.startswith(_FTRACE_SITE, 4 if code.startswith(_ENDBR) else 0)
+        code = code[4:] if code.startswith(_ENDBR) else code
+        traceable = code.startswith(_IDLE_SITE)
+        if code.startswith(_BUSY_SITE):
+            listed = _ftrace_names() if listed is None else listed
+            traceable = not listed or any(f"\n{key[1]}{end}".encode() in listed for end in "\n .")
         found.setdefault(key, []).append(Symbol(address, is_clone, traceable))
     return found
+
+
+def _ftrace_names() -> bytes:
+    """Empty without tracefs."""
+    for path in FTRACE_LISTS:
+        with contextlib.suppress(OSError), open(path.removesuffix("_addrs"), "rb") as file:
+            return b"\n" + file.read()
+    return b""
 
 
 def _scan(path: str, wanted: Set[bytes], columns: int) -> Iterator[tuple[tuple[str, str], int, bool]]:

@@ -17,6 +17,8 @@ def probes():
 
 def test_single_kprobes_tell_the_same_stories_as_the_trampoline_and_exit_at_once(net):
     net.warm_up()
+    for side in (net.client, net.router, net.server):  # or they would go stale between the two traces
+        side.run("ip -4 n | while read a _ d _ m _; do ip n change $a dev $d lladdr $m nud permanent; done")
     net.listener = net.server.bound(SERVER, 80, socket.SOCK_STREAM)
     net.listener.listen()
     net.router.nft("table inet fw { chain in { type filter hook forward priority 0; udp dport 6 drop; }; }")
