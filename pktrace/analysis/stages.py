@@ -20,7 +20,8 @@ _FUNCTIONS = {
     "nfqueue": "nf_queue",
     # Waiting in a socket for its reader.
     "queued": "__udp_enqueue_schedule_skb __sock_queue_rcv_skb tcp_queue_rcv tcp_data_queue_ofo",
-    "socket": "tcp_v4_do_rcv tcp_v6_do_rcv tcp_add_backlog tcp_check_req tcp_timewait_state_process sctp_rcv",
+    "socket": "tcp_v4_do_rcv tcp_v6_do_rcv tcp_add_backlog tcp_check_req tcp_timewait_state_process sctp_rcv "
+    "sock_queue_err_skb",
     "tap": "packet_rcv tpacket_rcv packet_rcv_spkt",
     "kernel": "icmp_rcv icmpv6_rcv arp_rcv arp_process igmp_rcv ndisc_rcv wg_packet_handshake_receive",
 }

@@ -169,4 +169,6 @@ def _by_stage(story: Story, facts: Circumstances, stage: str | None, at: int, ba
         return base._replace(
             kind="split", cause="cut" if cut else "copied", headline="into pieces" if cut else "into its copy"
         )
+    if stage is None and ("arp_solicit" in tail or "ndisc_solicit" in tail):
+        return base._replace(cause="solicited", headline="after asking for the next hop's link address")
     return base._replace(cause="freed")

@@ -56,7 +56,8 @@ _BY_ROLE = {
     "nf_reject_skb_v4_tcp_reset nf_reject_skb_v6_tcp_reset nf_reject_skb_v4_unreach nf_reject_skb_v6_unreach",
     "SOCKET": "sk_filter_trim_cap tcp_v4_do_rcv tcp_v6_do_rcv tcp_check_req tcp_timewait_state_process "
     "udp_queue_rcv_one_skb udpv6_queue_rcv_one_skb raw_rcv rawv6_rcv __ping_queue_rcv_skb "
-    "__sock_queue_rcv_skb",
+    "__sock_queue_rcv_skb "
+    "sock_queue_err_skb",
     "READ": "skb_consume_udp __skb_datagram_iter skb_splice_bits",
     "NFT_CHAIN": "nft_do_chain",
     # The expressions that can give a verdict.

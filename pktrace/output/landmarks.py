@@ -46,8 +46,11 @@ NOISE = {
         *_lhash2_lookup *_lookup_reuseport *_lookup_run_sk_lookup *_steal_sock *_sk_rx_dst_set""",
     "is a step inside nf_hook_slow": """
         nft_* nf_conntrack_* nf_ct_* nf_confirm nf_nat_* *_conntrack_in *_conntrack_local
-        *_conntrack_defrag ipv6_defrag *_manip_pkt *_pkt_to_tuple get_l4proto resolve_normal_ct
+        *_conntrack_defrag ipv6_defrag *_manip_pkt *_pkt_to_tuple *get_l4proto resolve_normal_ct
         init_conntrack nf_route_table_* ip_sabotage_in *_mt *_mt_v? *table_*_hook""",
+    "prepares an ICMP error, or passes one on": """
+        ip_options_echo icmp_route_lookup icmpv6_route_lookup fib_select_path ip_route_output_key_hash*
+        raw_icmp_error raw6_icmp_error icmp_socket_deliver ping_lookup ping_err icmp_err""",
     "is TCP's bookkeeping": """
         tcp_rate_* tcp_event_* tcp_ack tcp_ack_* tcp_update_* tcp_rack_* tcp_ecn_* tcp_data_ecn_* tcp_urg
         tcp_validate_incoming tcp_grow_window tcp_measure_rcv_mss tcp_init_* tcp_set_skb_* tcp_skb_*
