@@ -13,6 +13,8 @@ END_LOST = -1  # beside the kernel's endings: the record of the end was lost
 
 _CUTS = frozenset(("skb_segment", "skb_segment_list", "ip_do_fragment", "ip6_fragment"))
 _BIRTHS = frozenset(("__copy_skb_header", "ip_copy_metadata", "ip6_copy_metadata", "skb_split"))
+_ICMP_RECEIVERS = ("ping_rcv", "icmp_rcv", "icmpv6_rcv")
+_ICMPV6_HANDLERS = frozenset(("icmpv6_echo_reply", "icmpv6_notify", "ndisc_rcv"))
 _RAW_SOCKETS = frozenset(("raw_local_deliver", "raw6_local_deliver"))
 _CLOSING = (
     "purge",
@@ -84,20 +86,17 @@ def _is_false_alarm(story: Story, stage: str | None, at: int) -> bool:
     """The kernel also uses its drop function for some packets that have done their job."""
     assert story.drop
     reason, function, tail = story.drop.reason, story.drop.function or "", story.functions[at:]
-    if function in ("ping_rcv", "icmp_rcv", "icmpv6_rcv") and reason in (
-        "NO_SOCKET",
-        "UNHANDLED_PROTO",
-        "NOT_SPECIFIED",
-    ):
+    if function == "icmpv6_rcv" and reason in drops.NO_REASON and not _ICMPV6_HANDLERS.isdisjoint(tail):
+        return True  # older kernels free all of these as drops
+    if function in _ICMP_RECEIVERS and reason in ("NO_SOCKET", "UNHANDLED_PROTO", "NOT_SPECIFIED"):
         return _copied_to_raw_socket(story)  # as for most pings
     if reason == "TCP_RESET":
         return "tcp_reset" in tail
     if reason not in (*drops.NO_REASON, "QUEUE_PURGE", "SOCKET_CLOSE"):
         return False
     if function in ("skb_release_data", "skb_release_all", "kfree_skb_list_reason"):
-        return stage in ("reassembly", "gro") or (
-            stage is None and function != "kfree_skb_list_reason"
-        )  # it was a part of another packet
+        # It was a part of another packet.
+        return stage in ("reassembly", "gro") or (stage is None and function != "kfree_skb_list_reason")
     if stage in ("queued", "tap"):
         return any(word in function for word in _CLOSING) or reason not in drops.NO_REASON
     return "tcp_timewait_state_process" in tail

@@ -78,6 +78,19 @@ def test_a_piece_that_gro_chained_is_no_drop_when_its_head_is_freed():
     assert verdict_of("dev_gro_receive", ("NOT_SPECIFIED", "skb_release_data")).kind != "dropped"
 
 
+@pytest.mark.parametrize(
+    ("handler", "kind"),
+    [
+        ("icmpv6_echo_reply", "delivered"),
+        ("icmpv6_notify", "delivered"),
+        ("ndisc_rcv", "delivered"),
+        ("", "dropped"),
+    ],
+)
+def test_an_icmpv6_message_that_was_handled_is_no_drop_though_6_1_frees_it_as_one(handler, kind):
+    assert verdict_of(f"ipv6_rcv icmpv6_rcv {handler}", ("NOT_SPECIFIED", "icmpv6_rcv")).kind == kind
+
+
 def test_nor_is_it_when_an_overload_kept_it_from_being_followed():
     verdict = verdict_of("kfree_skb", ("NOT_SPECIFIED", "skb_release_data"), flags=layout.PACKET_INCOMPLETE)
     assert verdict.kind != "dropped"
