@@ -16,13 +16,8 @@ _BIRTHS = frozenset(("__copy_skb_header", "ip_copy_metadata", "ip6_copy_metadata
 _ICMP_RECEIVERS = ("ping_rcv", "icmp_rcv", "icmpv6_rcv")
 _ICMPV6_HANDLERS = frozenset(("icmpv6_echo_reply", "icmpv6_notify", "ndisc_rcv"))
 _RAW_SOCKETS = frozenset(("raw_local_deliver", "raw6_local_deliver"))
-_CLOSING = (
-    "purge",
-    "destruct",
-    "release",
-    "kill_queues",
-    "disconnect",
-)  # in the names of what empties a socket
+# In the names of what empties a socket.
+_CLOSING = ("purge", "destruct", "release", "kill_queues", "disconnect")
 _WAITING = {
     "neighbour": ("awaiting-neighbour", "waiting for the next hop's link address", "ip neigh show dev {dev}"),
     "qdisc": ("queued", "waiting in the qdisc of {dev}", "tc -s qdisc show dev {dev}"),

@@ -13,12 +13,8 @@ from pktrace.kernel.btf import FUNC, STRUCT, VAR, Btf
 
 _INSTRUCTION = struct.Struct("<BBhi")
 _CALL, _MOVE, _WIDE_LOAD = 0x85, 0xB7, 0x18
-_PSEUDO_CALL, _KFUNC_CALL, _KERNEL_VARIABLE, _FUNCTION_POINTER = (
-    0x10,
-    0x20,
-    0x30,
-    0x40,
-)  # as the source register
+# As the source register.
+_PSEUDO_CALL, _KFUNC_CALL, _KERNEL_VARIABLE, _FUNCTION_POINTER = (0x10, 0x20, 0x30, 0x40)
 _SETTING_MARK, _PLACEHOLDER_MARK = b"\x77\x5e", b"\x78\x5e"  # the high halves of bpf/settings.h's numbers
 _QUERY = struct.Struct("<Q16s64s")
 

@@ -22,15 +22,8 @@ from pktrace.kernel.btf import Btf
 from pktrace.kernel.host import RETURN_ZERO
 from pktrace.kernel.symbols import VMLINUX
 
-LIGHT_ROLES = (
-    "PLAIN",
-    "PASSIVE",
-    "NFT_CHAIN",
-    "NFT_EXPRESSION",
-    "XTABLES",
-    "ANSWER",
-    "XDP",
-)  # as in bpf/body.h
+# As in bpf/body.h.
+LIGHT_ROLES = ("PLAIN", "PASSIVE", "NFT_CHAIN", "NFT_EXPRESSION", "XTABLES", "ANSWER", "XDP")
 FREES = -1  # in place of a position: the group of the functions that free
 
 
