@@ -9,6 +9,7 @@ import contextlib
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from statistics import median
@@ -34,6 +35,7 @@ NO_TRACER = "none"
 ROUND_SIZES = {"unmatched": 300, "followed": 300, "tcp": 20, "matched": 100}
 ROUNDS = 5
 BURST_PACKETS = 5000
+SETTLE_SECONDS = 1.0  # fprobe grows its table in a worker, which real-time traffic would starve
 # The guest skips idle time, but has to emulate all of pwru's polling.
 IDLE_SECONDS, PWRU_IDLE_SECONDS = 10.0, 0.2
 
@@ -174,6 +176,7 @@ class Bench:
             templates = tracer.templates.object.templates
             templates.update(dict.fromkeys(templates.keys() - {"read_kernel"}, RETURN_ZERO))
             tracer.start(lambda _text: None, lambda: False)
+            time.sleep(SETTLE_SECONDS)
             yield "floor", self._overhead("unmatched")
 
     def _pwru_with_modules(self) -> Figures:
