@@ -245,8 +245,8 @@ GLOBAL int headers_may_differ(struct log *log, u64 skb, u32 where)
 		glance = mix(mix(mix(second, third), READ(words, word[3])), READ(words, word[4]));
 		glance = mix(glance, READ(words, word[5]) << 32 | (first >> 48 & 0xff));
 	}
-	if (glance && where != AT_FRAGS && glance == log->glance && (log->fingerprint & 1 || where < AT_TRANSMIT) && !has_vlan_tag(skb) &&
-	    !log->is_tagged)
+	if (glance && where != AT_FRAGS && glance == log->glance &&
+	    (log->fingerprint & 1 || where < AT_TRANSMIT) && !has_vlan_tag(skb) && !log->is_tagged)
 		return false;
 	log->glance = glance;
 	return true;

@@ -42,7 +42,12 @@ struct sock_common {
 	possible_net_t skc_net;
 	struct in6_addr skc_v6_rcv_saddr;
 };
-struct sock { struct sock_common __sk_common; void *sk_socket; u16 sk_type, sk_protocol; u32 sk_ack_backlog, sk_max_ack_backlog; };
+struct sock {
+	struct sock_common __sk_common;
+	void *sk_socket;
+	u16 sk_type, sk_protocol;
+	u32 sk_ack_backlog, sk_max_ack_backlog;
+};
 struct socket { void *file; };
 struct file { void *f_inode; };
 struct inode { unsigned long i_ino; };
