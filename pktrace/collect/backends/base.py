@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Callable, TypeVar
 
@@ -12,6 +13,7 @@ from pktrace.collect.probes import Probe, role_mask
 from pktrace.collect.templates import Templates
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
+from pktrace.kernel.host import RETURN_ZERO
 
 Key = TypeVar("Key", bound=Hashable)
 Progress = Callable[[str], None]
@@ -34,6 +36,24 @@ def fast_position(probe: Probe) -> int | None:
 def general_template(entry: str, probes: Sequence[Probe]) -> str:
     """The small one loads several times faster."""
     return f"{entry}_plain" if all(probe.is_plain for probe in probes) else f"{entry}_any"
+
+
+def multi_link_obstacle(
+    target: bpf.Target, link: Callable[[int, int, list[int], list[int]], int], programs: str, option: str
+) -> str:
+    """Tries an empty link, which is merely invalid where such links exist at all."""
+    try:
+        program = bpf.load_program("pktrace_check", RETURN_ZERO, target)
+    except OSError as error:
+        return f"the kernel refuses {programs} ({error.strerror})"
+    try:
+        link(program, target.attach_type, [], [])
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            return f"the kernel was built without {option}"
+    finally:
+        os.close(program)
+    return ""
 
 
 class Backend:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import os
 from collections.abc import Sequence
 
 from pktrace.collect.backends.base import (
@@ -14,13 +12,13 @@ from pktrace.collect.backends.base import (
     fast_position,
     general_template,
     grouped,
+    multi_link_obstacle,
 )
 from pktrace.collect.links import Links
 from pktrace.collect.probes import Probe, role_mask
 from pktrace.collect.templates import Templates
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
-from pktrace.kernel.host import RETURN_ZERO
 
 PRECHECKED_POSITIONS = 5
 
@@ -38,18 +36,8 @@ class KprobeMulti(Backend):
         attach_type = btf.enum("bpf_attach_type").get("BPF_TRACE_KPROBE_MULTI")
         if attach_type is None:
             return "it needs Linux 5.18"
-        try:
-            program = bpf.load_program("pktrace_check", RETURN_ZERO, bpf.Target(bpf.PROG_KPROBE, attach_type))
-        except OSError as error:
-            return f"the kernel refuses kprobe programs ({error.strerror})"
-        try:
-            bpf.link_kprobe_multi(program, attach_type, [], [])
-        except OSError as error:  # an empty link is invalid where links exist at all
-            if error.errno != errno.EINVAL:
-                return "the kernel was built without CONFIG_FPROBE"
-        finally:
-            os.close(program)
-        return ""
+        target = bpf.Target(bpf.PROG_KPROBE, attach_type)
+        return multi_link_obstacle(target, bpf.link_kprobe_multi, "kprobe programs", "CONFIG_FPROBE")
 
     def attach(self, probes: Sequence[Probe]) -> None:
         self._attach_groups(grouped(self._without_silent_frees(probes), self._kind))

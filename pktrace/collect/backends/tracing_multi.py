@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 from collections.abc import Sequence
 
@@ -12,6 +11,7 @@ from pktrace.collect.backends.base import (
     fast_position,
     general_template,
     grouped,
+    multi_link_obstacle,
 )
 from pktrace.collect.backends.kprobe_multi import KprobeMulti
 from pktrace.collect.links import Links
@@ -19,7 +19,6 @@ from pktrace.collect.probes import Probe, role_mask
 from pktrace.collect.templates import Templates
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
-from pktrace.kernel.host import RETURN_ZERO
 from pktrace.kernel.symbols import VMLINUX
 
 # As in bpf/body.h.
@@ -42,20 +41,10 @@ class TracingMulti(Backend):
         attach_type = btf.enum("bpf_attach_type").get("BPF_TRACE_FENTRY_MULTI")
         if attach_type is None:
             return "it needs Linux 7.2"
-        try:
-            program = bpf.load_program(
-                "pktrace_check", RETURN_ZERO, bpf.Target(bpf.PROG_TRACING, attach_type)
-            )
-        except OSError as error:
-            return f"the kernel refuses its programs ({error.strerror})"
-        try:
-            bpf.link_tracing_multi(program, attach_type, [], [])
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                return "the kernel was built without direct calls for many functions"
-        finally:
-            os.close(program)
-        return ""
+        target = bpf.Target(bpf.PROG_TRACING, attach_type)
+        return multi_link_obstacle(
+            target, bpf.link_tracing_multi, "its programs", "direct calls for many functions"
+        )
 
     def attach(self, probes: Sequence[Probe]) -> None:
         refused = [probe for probe in probes if not probe.function.fits_trampoline]
