@@ -17,7 +17,17 @@ OLDEST_PYTHON = (3, 9)
 MARK = "@pktrace@"
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_SHIPPED = ("__init__.py", "errors.py", "model.py", "version.py", "collect", "filter", "kernel", "stream")
+_SHIPPED = (
+    "__init__.py",
+    "errors.py",
+    "model.py",
+    "typed.py",
+    "version.py",
+    "collect",
+    "filter",
+    "kernel",
+    "stream",
+)
 # Isolated from the user's environment, without site-packages, and writing no bytecode.
 _PYTHON_FLAGS = ("-I", "-S", "-B")
 

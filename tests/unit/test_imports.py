@@ -14,7 +14,7 @@ OLDEST_PYTHON = (3, 9)
 
 # A part may import itself and the parts of earlier layers.
 LAYERS = [
-    {"errors", "version"},
+    {"errors", "typed", "version"},
     {"model"},
     {"kernel", "stream"},
     {"filter"},
