@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from pktrace import abi
 from pktrace.kernel import btf, trampoline
 from pktrace.kernel.trampoline import Target, Trampoline
 
@@ -146,7 +147,7 @@ def through_module(addresses: list[int], *, always: bool, with_exit: bool = Fals
     with ExitStack() as stack:
         program = load_program(stack, returning(1))
         tracer = stack.enter_context(Trampoline())
-        tracer.set_hints(shared_words(stack, trampoline.HINTS)[0])
+        tracer.set_hints(shared_words(stack, abi.MODULE_HINTS)[0])
         started = time.perf_counter()
         skipped = tracer.attach(program, program, targets)
         attaching = time.perf_counter() - started

@@ -2,36 +2,34 @@
 /* The one body behind every back end: what happens when a probed function is entered and when it returns. */
 #pragma once
 
+#include "details.h"
+#include "evidence.h"
+#include "firewall.h"
+#include "gate.h"
+#include "lineage.h"
+#include "sockets.h"
+#include "x86.h"
+
 #define GATE_ROLES (ROLE_BIT(GATE_LOCAL_OUT) | ROLE_BIT(GATE_NETWORK) | ROLE_BIT(GATE_TRANSMIT))
 #define FREE_ROLES (ROLE_BIT(FREE) | ROLE_BIT(FREED))
 #define BIRTH_ROLES (ROLE_BIT(COPY) | ROLE_BIT(FRAGMENT) | ROLE_BIT(SEGMENT))
 #define MERGE_ROLES (ROLE_BIT(COALESCE) | ROLE_BIT(GRO))
-/* All that a module's functions do. Even code that is switched off makes a program slow to load. */
-#define LIGHT_ROLES (ROLE_BIT(NFT_CHAIN) | ROLE_BIT(NFT_EXPRESSION) | ROLE_BIT(XTABLES) | ROLE_BIT(ANSWER) | ROLE_BIT(XDP))
-#define IS_LIGHT (backend == TRACING_LIGHT)
-/* Only the last test is left for run time, so that a program holds only the code of its own targets. */
-#define IS(roles) ((!IS_LIGHT || (roles) & LIGHT_ROLES) && HAS_ROLES(roles) && 1 << role & (roles))
-#define IS_EXHAUSTIVE (!IS_LIGHT && SETTING(EXHAUSTIVE))
+#define IS_SMALL (backend == TRACING_SMALL)
+/* Whether `role` is one of these. Only the last test is left for run time: a program holds only its targets' code. */
+#define IS(roles) ((!IS_SMALL || (roles) & SMALL_ROLES) && HAS_ROLES(roles) && 1 << role & (roles))
+#define IS_EXHAUSTIVE (!IS_SMALL && SETTING(EXHAUSTIVE))
 
 /* A call whose return is awaited: the packet's id, its slot, and the number of hops so far. */
 #define TOKEN(log) ((log)->event.id << 32 | (u64)(log)->slot << 16 | hops_so_far(log))
 
-enum backend { TRACING, TRACING_LIGHT, KPROBE, MODULE };
-
-struct x86_registers { u64 r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di, orig_ax, ip, cs, flags, sp; };
-/* What kmod/ passes. At a return, `address` is the entry's result and `value` the function's. */
-struct module_call { u64 cookie, address, value, caller, arguments[8]; };
-
-/* Each load is kept apart: the verifier refuses a context pointer with a computed offset. */
-#define LOAD(place) ({ u64 loaded_ = ONCE(place); barrier(); loaded_; })
+enum backend { TRACING, TRACING_SMALL, KPROBE, MODULE };
 
 INLINE u64 argument(void *ctx, const enum backend backend, u64 position)
 {
-	struct x86_registers *registers = ctx;
-	struct module_call *call = ctx;
+	struct pktrace_context *call = ctx;
 	u64 value = 0;
 
-	if (backend == TRACING || IS_LIGHT) {
+	if (backend == TRACING || IS_SMALL) {
 		bpf_get_func_arg(ctx, position, &value);
 	} else if (backend == MODULE) {
 		for (u64 index = 0; index < 7; index++) {
@@ -40,14 +38,7 @@ INLINE u64 argument(void *ctx, const enum backend backend, u64 position)
 			value = index == position ? candidate : value;
 		}
 	} else {
-		u64 first = LOAD(registers->di), second = LOAD(registers->si), third = LOAD(registers->dx);
-
-		if (position < 3)
-			return position == 0 ? first : position == 1 ? second : third;
-		if (position > 5)
-			return PEEK(u64, LOAD(registers->sp) + 8 * (position - 5));
-		first = LOAD(registers->cx), second = LOAD(registers->r8), third = LOAD(registers->r9);
-		return position == 3 ? first : position == 4 ? second : third;
+		value = register_argument(ctx, position);
 	}
 	return value;
 }
@@ -57,20 +48,20 @@ GLOBAL int hop_if_followed(u64 skb, u64 cookie)
 	struct log *log = log_of(skb);
 
 	if (log)
-		add_skb_hop(log, skb, COOKIE_FUNCTION(cookie));
+		add_skb_hop(log, skb, FUNCTION_OF(cookie));
 	return 0;
 }
 
 /* A function without an skb is tied to the last packet of this CPU, if the same task still runs. */
-INLINE u64 skb_in_hand(void)
+INLINE u64 current_skb(void)
 {
 	struct cpu *cpu = this_cpu();
 
-	return cpu && cpu->in_hand && cpu->task == (bpf_get_current_task() | in_interrupt()) ? cpu->in_hand : 0;
+	return cpu && cpu->current_skb && cpu->task == (bpf_get_current_task() | in_interrupt()) ? cpu->current_skb : 0;
 }
 
 /* After the hop. `first` and `second` are the function's first two arguments. */
-INLINE void play_role(const enum backend backend, struct log *log, u64 skb, u32 role, u64 first, u64 second)
+INLINE void act_on_role(const enum backend backend, struct log *log, u64 skb, u32 role, u64 first, u64 second)
 {
 	if (IS(GATE_ROLES) || IS(ROLE_BIT(HEADERS))) {
 		log->reassembling = false;
@@ -94,14 +85,24 @@ INLINE void play_role(const enum backend backend, struct log *log, u64 skb, u32 
 		struct cpu *cpu = this_cpu();
 
 		if (cpu)
-			cpu->in_hand = skb;
+			cpu->current_skb = skb;
 	}
+}
+
+INLINE void read_evidence(void *ctx, const enum backend backend, struct log *log, u64 skb, u32 number)
+{
+	struct roots roots;
+
+	for (u64 position = 0; position < MAX_EVIDENCE_ARGUMENTS; position++)
+		roots.value[position] = argument(ctx, backend, position);
+	roots.value[MAX_EVIDENCE_ARGUMENTS] = skb;
+	record_evidence(log, &roots, number);
 }
 
 /* `skb` is the recorded argument. Returns a token if the function's return is wanted. */
 INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 {
-	u32 role = COOKIE_ROLE(cookie);
+	u32 role = ROLE_OF(cookie);
 	u64 other = 0, token = 0;
 
 	if (IS(ROLE_BIT(RESCAN))) {
@@ -110,12 +111,12 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 		tell_collector(&event, sizeof(event));
 		return 0;
 	}
-	if (IS(ROLE_BIT(IN_HAND)))
-		skb = skb_in_hand();
-	if (cookie & COOKIE_INDIRECT)
+	if (IS(ROLE_BIT(NO_SKB)))
+		skb = current_skb();
+	if (HAS_FLAG(cookie, INDIRECT))
 		skb = PEEK(u64, skb);
-	if (COOKIE_OTHER(cookie))
-		other = argument(ctx, backend, COOKIE_OTHER(cookie) - 1);
+	if (OTHER_OF(cookie))
+		other = argument(ctx, backend, OTHER_OF(cookie) - 1);
 
 	u32 slot = NO_SLOT;
 	if (hint_of(skb))
@@ -125,7 +126,7 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 	if (slot == NO_SLOT && skb) {
 		if (IS(GATE_ROLES))
 			slot = pass_gate(skb, role);
-		else if (IS_EXHAUSTIVE && role != ROLE_PASSIVE && !IS(FREE_ROLES | ROLE_BIT(IN_HAND)))
+		else if (IS_EXHAUSTIVE && role != ROLE_PASSIVE && !IS(FREE_ROLES | ROLE_BIT(NO_SKB)))
 			slot = pass_gate(skb, ANYWHERE);
 	}
 	if (slot != NO_SLOT) {
@@ -133,16 +134,16 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 
 		if (!log)
 			return 0;
-		record_hop(log, skb, COOKIE_FUNCTION(cookie));
+		record_hop(log, skb, FUNCTION_OF(cookie));
 		token = TOKEN(log);
-		if (!IS_LIGHT && SETTING(DETAILS))
+		if (HAS_ROLES(ROLE_BIT(EVIDENCE)) && cookie >> COOKIE_EVIDENCE)
+			read_evidence(ctx, backend, log, skb, cookie >> COOKIE_EVIDENCE);
+		if (!IS_SMALL && SETTING(DETAILS))
 			send_details(ctx, log, skb);
 		if (IS_EXHAUSTIVE && !log->fingerprint && !log->event.parent)
 			note_headers(log, skb, IS(GATE_ROLES) ? role : ANYWHERE);
-		if (IS(ROLE_BIT(XTABLES)))
-			note_xtables(log, argument(ctx, backend, 0), argument(ctx, backend, 2));
-		else if (role != ROLE_PLAIN)
-			play_role(backend, log, skb, role, argument(ctx, backend, 0), argument(ctx, backend, 1));
+		if (role != ROLE_PLAIN)
+			act_on_role(backend, log, skb, role, argument(ctx, backend, 0), argument(ctx, backend, 1));
 	}
 	if (IS(FREE_ROLES))
 		forget(skb, END_FREED, role == ROLE_FREE);
@@ -150,7 +151,7 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 		record_birth(skb, other, RELATION_COPY + role - ROLE_COPY);
 	else if (other && hint_of(other))
 		hop_if_followed(other, cookie);
-	return cookie & COOKIE_RETURN ? token : 0;
+	return HAS_FLAG(cookie, RETURN) ? token : 0;
 }
 
 /* Out of line, so that the usual call does not pay for saving their registers. */
@@ -171,15 +172,15 @@ static __attribute__((noinline)) u64 visit_module(void *ctx, u64 cookie, u64 skb
 
 INLINE u64 enter(void *ctx, const enum backend backend, u64 cookie)
 {
-	u64 skb = backend == MODULE ? ((struct module_call *)ctx)->value : argument(ctx, backend, COOKIE_POSITION(cookie));
+	u64 skb = backend == MODULE ? ((struct pktrace_context *)ctx)->skb : argument(ctx, backend, POSITION_OF(cookie));
 
 	if (!hint_of(skb)) {
-		u32 role = COOKIE_ROLE(cookie);
+		u32 role = ROLE_OF(cookie);
 
-		if (!(cookie & COOKIE_ALWAYS) || (IS(GATE_ROLES) && is_surely_rejected(skb, role)))
+		if (!HAS_FLAG(cookie, ALWAYS) || (IS(GATE_ROLES) && is_surely_rejected(skb, role)))
 			return 0;
 	}
-	if (IS_LIGHT)
+	if (IS_SMALL)
 		return visit(ctx, backend, cookie, skb);
 	return (backend == TRACING ? visit_tracing : backend == KPROBE ? visit_kprobe : visit_module)(ctx, cookie, skb);
 }
@@ -187,37 +188,41 @@ INLINE u64 enter(void *ctx, const enum backend backend, u64 cookie)
 /* For functions that are only a hop, wherever their skb is. */
 INLINE int probe_plain(void *ctx, const enum backend backend)
 {
-	u64 cookie = bpf_get_attach_cookie(ctx), skb = argument(ctx, backend, COOKIE_POSITION(cookie));
+	u64 cookie = bpf_get_attach_cookie(ctx), skb = argument(ctx, backend, POSITION_OF(cookie));
 
-	if (cookie & COOKIE_INDIRECT)
+	if (HAS_FLAG(cookie, INDIRECT))
 		skb = PEEK(u64, skb);
 	if (hint_of(skb))
 		hop_if_followed(skb, cookie);
-	if (COOKIE_OTHER(cookie))
-		hop_if_followed(argument(ctx, backend, COOKIE_OTHER(cookie) - 1), cookie);
+	if (OTHER_OF(cookie))
+		hop_if_followed(argument(ctx, backend, OTHER_OF(cookie) - 1), cookie);
 	return 0;
 }
 
 /* The skb may be gone by now, so only the token is used. */
-GLOBAL int leave(u64 token, u64 value)
+GLOBAL int leave(u64 token, u64 cookie, u64 value)
 {
 	struct log *log = log_at(token >> 16 & 0xffff);
 
-	if (HAS_ROLES(ROLE_BIT(NFT_EXPRESSION)) && log && (u32)log->event.id == token >> 32)
+	if (log && (u32)shared.ids[SLOT(token >> 16)] != token >> 32)
+		log = NULL;
+	if (HAS_ROLES(ROLE_BIT(NFT_EXPRESSION)) && ROLE_OF(cookie) == ROLE_NFT_EXPRESSION)
 		leave_expression(log);
+	if (HAS_ROLES(ROLE_BIT(EVIDENCE)) && HAS_FLAG(cookie, RESULT))
+		note_result(log, (u16)(token - 1), value);
 	if (SETTING(RETURNS)) {
 		struct return_event event = { EVENT_RETURN, 0, token - 1, token >> 32, value, bpf_ktime_get_ns() };
 
 		if (!send(&event, sizeof(event), ROOM_ORDINARY)) {
 			COUNT(events, 1);
-			if (log && (u32)log->event.id == token >> 32)
+			if (log)
 				log->event.flags |= PACKET_INCOMPLETE;
 		}
 	}
 	return 0;
 }
 
-INLINE void leave_call(struct call *call, u64 value)
+INLINE void leave_call(struct call *call, u64 cookie, u64 value)
 {
 	u64 *stored = bpf_map_lookup_elem(&calls, call);
 
@@ -225,7 +230,7 @@ INLINE void leave_call(struct call *call, u64 value)
 		u64 token = *stored;
 
 		bpf_map_delete_elem(&calls, call);
-		leave(token, value);
+		leave(token, cookie, value);
 	}
 }
 
@@ -234,7 +239,7 @@ INLINE u64 return_value(void *ctx, const enum backend backend)
 	u64 value = 0;
 
 	if (backend == KPROBE)
-		return ((struct x86_registers *)ctx)->ax;
+		return ((struct registers *)ctx)->RETURN_VALUE;
 	bpf_get_func_ret(ctx, &value);
 	return value;
 }
@@ -244,10 +249,10 @@ INLINE u64 cookie_of(void *ctx)
 	return SETTING(COOKIE) ?: bpf_get_attach_cookie(ctx);
 }
 
-INLINE bool any_argument_is_hinted(struct x86_registers *registers)
+INLINE bool any_argument_is_hinted(struct registers *registers)
 {
-	return hint_of(registers->di) | hint_of(registers->si) | hint_of(registers->dx) | hint_of(registers->cx) |
-	       hint_of(registers->r8);
+	return hint_of(registers->ARGUMENT_0) | hint_of(registers->ARGUMENT_1) | hint_of(registers->ARGUMENT_2) |
+	       hint_of(registers->ARGUMENT_3) | hint_of(registers->ARGUMENT_4);
 }
 
 /* For trampolines and kprobes. A kprobe session probes the return only if this gives 0. */
@@ -259,15 +264,14 @@ INLINE int probe_any(void *ctx, const enum backend backend)
 		session = bpf_session_cookie(ctx);
 		if (bpf_session_is_return(ctx) & 1) {
 			if (session && *session)
-				leave(*session, return_value(ctx, backend));
+				leave(*session, cookie_of(ctx), return_value(ctx, backend));
 			return 0;
 		}
 	}
 	if (backend == KPROBE && SETTING(PHASE) == PHASE_AFTER) {
-		/* The return has popped its address. */
-		struct call call = { ((struct x86_registers *)ctx)->sp - 8, cookie_of(ctx) };
+		struct call call = { call_frame(ctx, true), cookie_of(ctx) };
 
-		leave_call(&call, return_value(ctx, backend));
+		leave_call(&call, call.cookie, return_value(ctx, backend));
 		return 0;
 	}
 	/* Finding the cookie is a search under kprobe_multi, and costs more than these five loads. */
@@ -280,7 +284,7 @@ INLINE int probe_any(void *ctx, const enum backend backend)
 		return backend == KPROBE && !token;
 	}
 	if (backend == KPROBE && SETTING(PHASE) == PHASE_BEFORE && token) {
-		struct call call = { ((struct x86_registers *)ctx)->sp, cookie };
+		struct call call = { call_frame(ctx, false), cookie };
 
 		bpf_map_update_elem(&calls, &call, &token, 0);
 	}

@@ -2,7 +2,12 @@
 /* What --show and the --output-* options record at every hop. */
 #pragma once
 
+#include "evidence.h"
+#include "gate.h"
+#include "headers.h"
+
 #define STACK_DEPTH 48
+#define DROP_STACK_DEPTH 16
 #define WANTS(detail) (SETTING(DETAILS) & 1 << DETAIL_##detail)
 
 GLOBAL int dump_struct(struct scratch *scratch, u64 address, u32 type)
@@ -16,18 +21,16 @@ GLOBAL int dump_struct(struct scratch *scratch, u64 address, u32 type)
 }
 
 /* Its last byte says whether every pointer on the way was good. */
-GLOBAL int read_field(struct scratch *scratch, u64 address, u64 index)
+GLOBAL int read_field(struct scratch *scratch, u64 skb, u64 index)
 {
-	if (!scratch || index >= MAX_FIELDS)
+	if (!scratch || index >= MAX_SHOWN_FIELDS)
 		return 0;
-	struct shown_field *field = &shared.fields[index];
-	u8 *value = scratch->detail.data + index * FIELD_SIZE;
+	u8 *value = scratch->detail.data + index * SHOWN_FIELD_SIZE;
+	void *field = (void *)follow_path(skb, index);
 
-	for (int step = 0; step < 5 && step < field->pointer_count; step++)
-		address = PEEK(u64, address + field->pointers[step]);
-	for (int word = 0; word < FIELD_SIZE / 8; word++)
+	for (int word = 0; word < SHOWN_FIELD_SIZE / 8; word++)
 		((u64 *)value)[word] = 0;
-	value[FIELD_SIZE - 1] = !bpf_probe_read_kernel(value, at_most(field->size, FIELD_SIZE - 1), (void *)address + field->offset);
+	value[SHOWN_FIELD_SIZE - 1] = !bpf_probe_read_kernel(value, at_most(path_at(index)->size, SHOWN_FIELD_SIZE - 1), field);
 	return 0;
 }
 
@@ -67,19 +70,19 @@ GLOBAL int send_skb_details(struct scratch *scratch, struct log *log, u64 skb)
 #pragma nounroll
 		for (u64 index = 0; index < SETTING(SHOWN_FIELDS); index++)
 			read_field(scratch, skb, index);
-		send_detail(scratch, log, DETAIL_FIELDS, SETTING(SHOWN_FIELDS) * FIELD_SIZE);
+		send_detail(scratch, log, DETAIL_FIELDS, SETTING(SHOWN_FIELDS) * SHOWN_FIELD_SIZE);
 	}
 	return 0;
 }
 
-GLOBAL int send_stack(struct scratch *scratch, struct log *log, s64 size)
+GLOBAL int send_stack(struct scratch *scratch, struct log *log, u32 detail, s64 size)
 {
 	if (!scratch || size <= 0)
 		return 0;
 #pragma nounroll
 	for (s64 at = 0; at < 8 * STACK_DEPTH && at < size; at += 8)
 		announce_symbol(*(u64 *)(scratch->detail.data + (opaque(at) & 511)));
-	return send_detail(scratch, log, DETAIL_STACK, size);
+	return send_detail(scratch, log, detail, size);
 }
 
 INLINE void send_details(void *ctx, struct log *log, u64 skb)
@@ -89,7 +92,18 @@ INLINE void send_details(void *ctx, struct log *log, u64 skb)
 	if (!scratch)
 		return;
 	if (WANTS(STACK))
-		send_stack(scratch, log, bpf_get_stack(ctx, scratch->detail.data, 8 * STACK_DEPTH, 0));
+		send_stack(scratch, log, DETAIL_STACK, bpf_get_stack(ctx, scratch->detail.data, 8 * STACK_DEPTH, 0));
 	send_skb_details(scratch, log, skb);
+	release_scratch(scratch);
+}
+
+/* After a tail call, the drop's place is the return probe of the caller. The stack has the real one. */
+INLINE void send_drop_stack(void *ctx, struct log *log)
+{
+	struct scratch *scratch = claim_scratch();
+
+	if (!scratch)
+		return;
+	send_stack(scratch, log, DETAIL_DROP_STACK, bpf_get_stack(ctx, scratch->detail.data, 8 * DROP_STACK_DEPTH, 0));
 	release_scratch(scratch);
 }

@@ -2,6 +2,12 @@
 /* The kfree_skb tracepoint: the end of a followed packet, and the last gate for any other. */
 #pragma once
 
+#include "details.h"
+#include "evidence.h"
+#include "firewall.h"
+#include "gate.h"
+#include "lineage.h"
+
 /* With what the kernel's reason leaves open: the route's error, the MTU, and whether forwarding is on. */
 GLOBAL int note_drop(struct log *log, u64 skb, u64 location, u32 reason)
 {
@@ -20,20 +26,23 @@ GLOBAL int note_drop(struct log *log, u64 skb, u64 location, u32 reason)
 	if (FIELD_EXISTS(net, ipv6) && GET(ipv6_devconf, GET(net, log->net, ipv6.devconf_all), forwarding))
 		note->forwarding |= 2;
 	announce_symbol(location);
+
+	struct roots roots = { .value[MAX_EVIDENCE_ARGUMENTS] = skb };
+	record_evidence(log, &roots, shared.drop_evidence);
 	return 0;
 }
 
 /* It needs no slot, so a drop is reported even when the table is full. */
 GLOBAL int report_unfollowed_drop(u64 skb, u64 location, u32 reason, u64 function)
 {
-	enum mark mark = mark_of(skb);
+	enum refusal refusal = refusal_of(skb);
 
-	if (mark == MARK_UNSAMPLED || !shared.admitting)
+	if (refusal == REFUSED_UNSAMPLED || !shared.admitting)
 		return 0;
 	struct scratch *scratch = claim_scratch();
 	if (!scratch)
 		return 0;
-	bool refused = mark && mark != MARK_DYING;
+	bool refused = refusal && refusal != REFUSED_DYING;
 	if (refused || (skb_matches(scratch, skb, ANYWHERE) && !is_unsampled())) {
 		struct log *log = &scratch->log;
 
@@ -43,9 +52,9 @@ GLOBAL int report_unfollowed_drop(u64 skb, u64 location, u32 reason, u64 functio
 		note_drop(log, skb, location, reason);
 		send_last_part(log, END_DROPPED);
 		/* It is shown after all, though its path is lost. */
-		if (mark == MARK_RING_FULL)
+		if (refusal == REFUSED_RING_FULL)
 			COUNT(ring_full, -1);
-		else if (mark == MARK_TABLE_FULL)
+		else if (refusal == REFUSED_TABLE_FULL)
 			COUNT(table_full, -1);
 		if (refused)
 			COUNT(events, 1);
@@ -54,7 +63,7 @@ GLOBAL int report_unfollowed_drop(u64 skb, u64 location, u32 reason, u64 functio
 	return 0;
 }
 
-INLINE void record_drop(u64 skb, u64 location, u32 reason, u64 function)
+INLINE void record_drop(void *ctx, u64 skb, u64 location, u32 reason, u64 function)
 {
 	struct log *log = log_of(skb);
 
@@ -64,6 +73,8 @@ INLINE void record_drop(u64 skb, u64 location, u32 reason, u64 function)
 		note_headers(log, skb, ANYWHERE);
 		note_drop(log, skb, location, reason);
 		send_rule(log);
+		if (SETTING(RETURNS))
+			send_drop_stack(ctx, log);
 	} else {
 		report_unfollowed_drop(skb, location, reason, function);
 	}

@@ -8,6 +8,9 @@
  */
 #pragma once
 
+#include "kernel.h"
+#include "log.h"
+
 #define NF_DROP 0
 #define NF_VERDICT_MASK 0xff
 #define NFT_JUMP -3
@@ -153,17 +156,5 @@ GLOBAL int send_rule(struct log *log)
 		COUNT(events, 1);
 	}
 	release_scratch(scratch);
-	return 0;
-}
-
-GLOBAL int note_xtables(struct log *log, u64 table, u64 state)
-{
-	if (!log)
-		return 0;
-	struct xtables_note *note = ADD_NOTE(log, xtables_note, NOTE_XTABLES);
-
-	note->family = GET(nf_hook_state, state, pf);
-	note->hook = GET(nf_hook_state, state, hook);
-	copy_name(&note->table, table + shared.offsets.xtable_name);
 	return 0;
 }

@@ -2,6 +2,10 @@
 /* Shows an skb as an Ethernet frame, wherever it is and however its bytes are laid out. */
 #pragma once
 
+#include "kernel.h"
+#include "state.h"
+#include "x86.h"
+
 /* How far the packet's offsets can be trusted. The gates' values are their roles. */
 enum where {
 	AT_LOCAL_OUT = ROLE_GATE_LOCAL_OUT,
@@ -45,9 +49,10 @@ GLOBAL int copy_piece(struct scratch *scratch, struct copying *copying, u64 skb,
 		struct page_fragment fragment;
 
 		copy_from(&fragment, sizeof(fragment), fragments_of(info) + index * sizeof(fragment));
-		if (fragment.page & 1 || !shared.page_array)	/* device memory, or pages that cannot be found */
+		address = page_address(fragment.page);
+		if (fragment.page & 1 || !address)	/* the low bit stands for a device's memory */
 			return false;
-		address = shared.page_memory + ((fragment.page - shared.page_array) / TYPE_SIZE(page) << 12) + fragment.offset;
+		address += fragment.offset;
 		length = fragment.length;
 	} else {
 		u64 next = GET(skb_shared_info, info, frag_list);
@@ -167,7 +172,7 @@ GLOBAL int strip_vlan_tag(struct scratch *scratch, u64 skb, u64 start, u64 reach
 	return 0;
 }
 
-/* As the kernel is about to. */
+/* Fills in the IP length, which the kernel has not set yet at the first gate. */
 INLINE void set_ip_length(struct view *view, u64 at, u32 type, u64 length)
 {
 	if (type == swap16(ETH_P_IP))

@@ -2,6 +2,11 @@
 /* Where the filter runs, and a packet starts to be followed. */
 #pragma once
 
+#include "frame.h"
+#include "headers.h"
+#include "log.h"
+#include "sockets.h"
+
 #define TCP_FLAG_RST 4
 #define NFCT_INFO_MASK 7
 #define IP_CT_IS_REPLY 3
@@ -184,7 +189,7 @@ GLOBAL int expect_answer(struct log *log)
 
 	if (!log || !cpu)
 		return 0;
-	if (!cpu->cause)
+	if (!__sync_lock_test_and_set(&log->answer_due, true))
 		__sync_fetch_and_add(&shared.answers_due, 1);
 	cpu->cause = log->event.id;
 	cpu->cause_slot = log->slot;
@@ -199,21 +204,20 @@ GLOBAL int find_cause(struct scratch *scratch, u64 skb, u32 where)
 	if (!scratch || !cpu || !cpu->cause)
 		return NO_SLOT;
 	u32 slot = cpu->cause_slot;
-	if (shared.ids[SLOT(slot)] != cpu->cause) {
-		slot = NO_SLOT;
-	} else {
-		if (where == ANYWHERE || !fill_view(scratch, skb, where, HEADERS_MAX) || !scratch->view.outbound)
-			return NO_SLOT;
-		parse_layers(scratch, 0, ETH_P_TEB);
+	struct log *cause = log_at(slot);
 
-		u32 protocol = scratch->layers.protocol, at = scratch->layers.transport;
-		bool is_icmp = protocol == IPPROTO_ICMP || protocol == IPPROTO_ICMPV6;
-		bool is_error = is_icmp && scratch->layers.end > at + 24;
-		if (!is_error && !(protocol == IPPROTO_TCP && BYTE(&scratch->view, at + 13) & TCP_FLAG_RST))
-			return NO_SLOT;
-	}
+	if (!cause || shared.ids[SLOT(slot)] != cpu->cause || where == ANYWHERE)
+		return NO_SLOT;
+	if (!fill_view(scratch, skb, where, HEADERS_MAX) || !scratch->view.outbound)
+		return NO_SLOT;
+	parse_layers(scratch, 0, ETH_P_TEB);
+
+	u32 protocol = scratch->layers.protocol, at = scratch->layers.transport;
+	bool is_error = (protocol == IPPROTO_ICMP || protocol == IPPROTO_ICMPV6) && scratch->layers.end > at + 24;
+	if (!is_error && !(protocol == IPPROTO_TCP && BYTE(&scratch->view, at + 13) & TCP_FLAG_RST))
+		return NO_SLOT;
 	cpu->cause = 0;
-	__sync_fetch_and_add(&shared.answers_due, -1);
+	stop_awaiting_answer(cause);
 	return slot;
 }
 
@@ -241,12 +245,12 @@ GLOBAL int admit(u64 skb, u32 where, u32 matched, u32 cause_slot)
 	if (!shared.admitting)
 		return NO_SLOT;
 	if (!cause && is_unsampled()) {
-		set_mark(skb, MARK_UNSAMPLED);
+		refuse(skb, REFUSED_UNSAMPLED);
 		return NO_SLOT;
 	}
 	if (!SETTING(DROPS_ONLY) && !ring_has(ROOM_ADMIT)) {
 		COUNT(ring_full, 1);
-		set_mark(skb, MARK_RING_FULL);
+		refuse(skb, REFUSED_RING_FULL);
 		return NO_SLOT;
 	}
 	u32 slot = follow(skb, matched ? PACKET_MATCHED : 0);
@@ -270,20 +274,20 @@ GLOBAL int admit(u64 skb, u32 where, u32 matched, u32 cause_slot)
 /* Decides on an skb that is not followed. Returns its new slot, or NO_SLOT. */
 GLOBAL int pass_gate(u64 skb, u32 where)
 {
-	enum mark mark = mark_of(skb);
+	enum refusal refusal = refusal_of(skb);
 
-	if (unlikely(mark)) {
-		if (mark != MARK_DYING || where == ANYWHERE)
+	if (unlikely(refusal)) {
+		if (refusal != REFUSED_DYING || where == ANYWHERE)
 			return NO_SLOT;
-		take_mark(skb);
+		clear_refusal(skb);
 	}
 	if (SETTING(EXHAUSTIVE) && where == ANYWHERE && !(namespace_of_device(GET(sk_buff, skb, dev)) && is_finished(skb)))
 		return NO_SLOT;
-	if (SETTING(IN_HAND)) {
+	if (SETTING(KEEP_CURRENT_SKB)) {
 		struct cpu *cpu = this_cpu();
 
 		if (cpu)
-			cpu->in_hand = 0;
+			cpu->current_skb = 0;
 	}
 	struct scratch *scratch = claim_scratch();
 	if (!scratch)

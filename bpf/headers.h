@@ -2,6 +2,9 @@
 /* Finds the headers in a frame, so that they can be recorded without the payload. */
 #pragma once
 
+#include "frame.h"
+#include "log.h"
+
 #define EXTENSIONS_MAX 6
 #define PORT_DNS 53
 #define PORT_VXLAN 4789
@@ -226,7 +229,7 @@ GLOBAL int note_headers(struct log *log, u64 skb, u32 where)
 }
 
 /*
- * Most packets keep their headers all the way, so the addresses and ports are glanced at first.
+ * Most packets keep their headers all the way, so only the addresses and ports are compared at first.
  * That is not enough for a packet with a VLAN tag, or one that may just have got its link header.
  */
 GLOBAL int headers_may_differ(struct log *log, u64 skb, u32 where)
@@ -236,19 +239,19 @@ GLOBAL int headers_may_differ(struct log *log, u64 skb, u32 where)
 	struct sk_buff *opened = OPEN(sk_buff, skb);
 	u64 network = where == AT_RECEIVE ? READ(opened, data) : READ(opened, head) + READ(opened, network_header);
 	struct words *words = OPEN(words, network);
-	u64 first = READ(words, word[0]), second = READ(words, word[1]), third = READ(words, word[2]), glance = 0;
+	u64 first = READ(words, word[0]), second = READ(words, word[1]), third = READ(words, word[2]), quick_hash = 0;
 
 	if ((first & 0xff) == 0x45) {
 		/* Of the header: the fragment's place, the protocol, the addresses. Then the ports. */
-		glance = mix(mix(first >> 48, second & 0xffffffff0000ff00), third);
+		quick_hash = mix(mix(first >> 48, second & 0xffffffff0000ff00), third);
 	} else if ((first & 0xf0) == 0x60 && ((u8)(first >> 48) == IPPROTO_TCP || (u8)(first >> 48) == IPPROTO_UDP)) {
-		glance = mix(mix(mix(second, third), READ(words, word[3])), READ(words, word[4]));
-		glance = mix(glance, READ(words, word[5]) << 32 | (first >> 48 & 0xff));
+		quick_hash = mix(mix(mix(second, third), READ(words, word[3])), READ(words, word[4]));
+		quick_hash = mix(quick_hash, READ(words, word[5]) << 32 | (first >> 48 & 0xff));
 	}
-	if (glance && where != AT_FRAGS && glance == log->glance &&
+	if (quick_hash && where != AT_FRAGS && quick_hash == log->quick_hash &&
 	    (log->fingerprint & 1 || where < AT_TRANSMIT) && !has_vlan_tag(skb) && !log->is_tagged)
 		return false;
-	log->glance = glance;
+	log->quick_hash = quick_hash;
 	return true;
 }
 

@@ -28,6 +28,8 @@ typedef _Bool bool;
 #define swap16(value) __builtin_bswap16(value)
 #define barrier() asm volatile("" ::: "memory")
 #define ONCE(place) (*(volatile typeof(place) *)&(place))
+/* A load from the context that is not merged with its neighbours: the verifier refuses a computed offset there. */
+#define LOAD(place) ({ u64 loaded_ = ONCE(place); barrier(); loaded_; })
 
 /* Keeps the compiler from dropping or moving a bounds check that only the verifier needs. */
 #define opaque(value) ({ u64 opaque_ = (value); asm volatile("" : "+r"(opaque_)); opaque_; })

@@ -2,6 +2,9 @@
 /* The kernel fields that pktrace reads, and the differences between kernels. libbpf finds their offsets. */
 #pragma once
 
+#include "helpers.h"
+#include "settings.h"
+
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 
 typedef struct { void *net; } possible_net_t;
@@ -88,7 +91,6 @@ struct words { u64 word[8]; };
 #define TCP_LISTEN 10
 #define TCP_NEW_SYN_RECV 12
 #define PF_KTHREAD 0x00200000
-#define IN_INTERRUPT_MASK 0xff0100	/* of preempt_count: an NMI, a hard interrupt, or serving a soft one */
 #define HEADER_UNSET 0xffff
 #define RTAX_MTU 2
 #define XDP_PASS 2
@@ -103,7 +105,11 @@ struct words { u64 word[8]; };
  * Every read yields a plain number, and 0 where the address is bad.
  *
  * With bpf_rdonly_cast (6.2) an address is cast to a struct that is nothing but bytes, and a read is one
- * guarded load. OPEN and READ share a cast between the fields of one object.
+ * guarded load.
+ *
+ *	PEEK(type, address)		the value at an address
+ *	GET(struct, address, field)	a field of the struct at an address
+ *	OPEN(struct, address)		one cast for several READ(opened, field)
  */
 #if DIRECT_LOADS
 #define OPEN(type, address) ((struct type *)bpf_rdonly_cast(address, SETTING(RAW_TYPE)))
@@ -166,17 +172,4 @@ INLINE u64 namespace_of_device(u64 dev)
 	if ((s64)net >= 0)
 		return 0;
 	return GET(net_device, GET(net, net, loopback_dev), nd_net.net) == net ? net : 0;
-}
-
-/* True while the current task is only a bystander. Where that cannot be known, it always is. */
-INLINE bool in_interrupt(void)
-{
-	void *variable;
-	u32 count;
-
-	if (!SETTING(HAS_PREEMPT_COUNT))
-		return true;
-	asm volatile("%0 = %1 ll" : "=r"(variable) : "i"(VARIABLE_preempt_count));
-	bpf_probe_read_kernel(&count, sizeof(count), bpf_this_cpu_ptr(variable) + SETTING(PREEMPT_COUNT_OFFSET));
-	return count & IN_INTERRUPT_MASK;
 }

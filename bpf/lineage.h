@@ -2,18 +2,21 @@
 /* How an identity is passed on, and how it ends. */
 #pragma once
 
+#include "log.h"
+#include "table.h"
+
 GLOBAL int forget(u64 skb, u32 ending, u32 still_dying)
 {
 	end_log(log_of(skb), skb, ending);
-	take_mark(skb);
+	clear_refusal(skb);
 	/* The rest of the free path would match the filter again. */
-	if (SETTING(EXHAUSTIVE) && still_dying && !(hint_of(skb) & HINT_MARKED && (shared.marks[BUCKET(skb)] & MARK_MASK) != MARK_DYING))
-		set_mark(skb, MARK_DYING);
+	if (SETTING(EXHAUSTIVE) && still_dying && !(hint_of(skb) & HINT_REFUSED && (shared.refusals[BUCKET(skb)] & REFUSAL_MASK) != REFUSED_DYING))
+		refuse(skb, REFUSED_DYING);
 	return 0;
 }
 
-/* With drops only, the parent is likely never sent, so the child takes its story along. */
-INLINE void inherit_story(struct log *child, struct log *parent)
+/* With drops only, the parent is likely never sent, so the child takes its log along. */
+INLINE void inherit_log(struct log *child, struct log *parent)
 {
 	u64 hops = at_most(parent->event.hops, MAX_HOPS);
 
@@ -41,10 +44,10 @@ GLOBAL int record_birth(u64 skb, u64 born, u32 relation)
 		return 0;
 	forget(born, END_REUSED, false);
 	if (!parent) {
-		enum mark mark = mark_of(skb);
+		enum refusal refusal = refusal_of(skb);
 
-		if (mark && mark != MARK_DYING)
-			set_mark(born, mark == MARK_UNSAMPLED ? mark : MARK_RELATIVE);
+		if (refusal && refusal != REFUSED_DYING)
+			refuse(born, refusal == REFUSED_UNSAMPLED ? refusal : REFUSED_RELATIVE);
 		return 0;
 	}
 	struct log *child = log_at(follow(born, 0));
@@ -54,7 +57,7 @@ GLOBAL int record_birth(u64 skb, u64 born, u32 relation)
 	}
 	child->net = parent->net;
 	if (SETTING(DROPS_ONLY)) {
-		inherit_story(child, parent);
+		inherit_log(child, parent);
 	} else {
 		child->event.root = parent->event.root;
 		child->event.parent = parent->event.id;
@@ -73,7 +76,7 @@ GLOBAL int record_merge(struct log *log, u64 into, u32 adopt)
 {
 	struct log *target = log_of(into);
 
-	if (!target && adopt && !mark_of(into))
+	if (!target && adopt && !refusal_of(into))
 		target = log_at(follow(into, 0));
 	return note_link(log, NOTE_MERGE, target ? target->event.id : 0);
 }

@@ -2,6 +2,11 @@
 /* A packet's log: its beginning, its hops and notes, and its end. */
 #pragma once
 
+#include "kernel.h"
+#include "ring.h"
+#include "table.h"
+#include "x86.h"
+
 #define MAX_PATH_HOPS 0xff00
 #define NO_PLACE (~0ULL)
 
@@ -35,7 +40,7 @@ GLOBAL int send_part(struct log *log)
 	} else {
 		log->event.flags |= PACKET_INCOMPLETE;
 		log->context = NO_PLACE;
-		log->fingerprint = log->glance = 0;
+		log->fingerprint = log->quick_hash = 0;
 		COUNT(events, log->event.hops);
 	}
 	log->event.hops = log->event.notes_size = log->event.headers_size = 0;
@@ -43,7 +48,7 @@ GLOBAL int send_part(struct log *log)
 	return 0;
 }
 
-/* Zeroed, because the reader recognises a story that it has seen before by its bytes. */
+/* Zeroed, because the reader recognises a log that it has seen before by its bytes. */
 #define ADD_NOTE(log, type, note_kind) ({ \
 	if ((log)->event.notes_size > NOTES_SIZE - sizeof(struct type)) \
 		send_part(log); \
@@ -115,11 +120,11 @@ INLINE void add_skb_hop(struct log *log, u64 skb, u64 function)
 	struct sk_buff *opened = OPEN(sk_buff, skb);
 
 	add_hop(log, skb, READ(opened, dev), READ(opened, len), READ(opened, mark), function);
-	if (SETTING(IN_HAND)) {
+	if (SETTING(KEEP_CURRENT_SKB)) {
 		struct cpu *cpu = this_cpu();
 
 		if (cpu) {
-			cpu->in_hand = skb;
+			cpu->current_skb = skb;
 			cpu->task = bpf_get_current_task() | in_interrupt();
 		}
 	}
@@ -136,16 +141,16 @@ INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
 {
 	u64 id = COUNT(serial, 1) + 1;
 
-	log->dev = log->net = log->fingerprint = log->glance = log->socket = 0;
+	log->dev = log->net = log->fingerprint = log->quick_hash = log->socket = 0;
 	log->context = NO_PLACE;
 	log->slot = slot;
-	log->packing = log->reassembling = log->has_reader = log->chain_depth = log->turned_away = 0;
+	log->packing = log->reassembling = log->has_reader = log->chain_depth = log->listener_is_full = 0;
 	/* A time long past makes the first hop set it. */
 	log->event = (struct packet_event){ .kind = EVENT_PACKET, .flags = flags, .id = id, .root = id, .time = 1ULL << 63 };
 	return id;
 }
 
-/* Returns the slot. A packet that gets none is marked and counted. */
+/* Returns the slot. A packet that gets none is refused and counted. */
 GLOBAL int follow(u64 skb, u32 flags)
 {
 	u32 slot = take_slot(skb);
@@ -153,7 +158,7 @@ GLOBAL int follow(u64 skb, u32 flags)
 
 	if (!log) {
 		COUNT(table_full, 1);
-		set_mark(skb, MARK_TABLE_FULL);
+		refuse(skb, REFUSED_TABLE_FULL);
 		wake_collector();
 		return NO_SLOT;
 	}
@@ -168,16 +173,24 @@ GLOBAL int send_last_part(struct log *log, u32 ending)
 		return 0;
 	log->event.ending = ending;
 	/* The reader forgets earlier parts only when it sees the last. */
-	bool wanted = !SETTING(DROPS_ONLY) || ending == END_DROPPED || ending == END_XDP || log->turned_away ||
+	bool wanted = !SETTING(DROPS_ONLY) || ending == END_DROPPED || ending == END_XDP || log->listener_is_full ||
 		      log->event.first_hop;
 	if (wanted && !send_log(log))
 		COUNT(ring_full, 1);
 	return 0;
 }
 
+/* A rate limit may keep the answer from being sent, so the wait also ends with the packet. */
+INLINE void stop_awaiting_answer(struct log *log)
+{
+	if (unlikely(log->answer_due) && __sync_lock_test_and_set(&log->answer_due, false))
+		__sync_fetch_and_add(&shared.answers_due, -1);
+}
+
 GLOBAL int end_log(struct log *log, u64 skb, u32 ending)
 {
 	if (log && withdraw_slot(skb, log->slot)) {
+		stop_awaiting_answer(log);
 		send_last_part(log, ending);
 		free_slot(log->slot);
 	}

@@ -1,24 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* The entries: a thin one for each way of being called. All are templates, as settings.h explains. */
-#include "helpers.h"
-#include "settings.h"
-#include "kernel.h"
-#include "records.h"
-#include "view.h"
-#include "state.h"
-#include "table.h"
-#include "ring.h"
-#include "log.h"
-#include "frame.h"
-#include "headers.h"
-#include "sockets.h"
-#include "gate.h"
-#include "lineage.h"
-#include "firewall.h"
-#include "drop.h"
-#include "details.h"
-#include "programs.h"
 #include "body.h"
+#include "described.h"
+#include "drop.h"
+#include "programs.h"
+#include "x86.h"
 
 #define TEMPLATE SEC("template")
 
@@ -34,19 +20,19 @@ TEMPLATE int tracing_fast(void *ctx)
 	return 0;
 }
 
-#define KPROBE_FAST(position, name) \
-	TEMPLATE int kprobe_fast_##position(struct x86_registers *ctx) \
+#define KPROBE_FAST(position) \
+	TEMPLATE int kprobe_fast_##position(struct registers *ctx) \
 	{ \
-		if (unlikely(hint_of(ctx->name))) { \
+		if (unlikely(hint_of(ctx->ARGUMENT_##position))) { \
 			u64 cookie = bpf_get_attach_cookie(ctx); \
-			hop_if_followed(ctx->name, cookie); \
+			hop_if_followed(ctx->ARGUMENT_##position, cookie); \
 		} \
 		return 0; \
 	}
 
-KPROBE_FAST(0, di)
-KPROBE_FAST(1, si)
-KPROBE_FAST(2, dx)
+KPROBE_FAST(0)
+KPROBE_FAST(1)
+KPROBE_FAST(2)
 
 TEMPLATE int tracing_plain(void *ctx)
 {
@@ -58,9 +44,9 @@ TEMPLATE int kprobe_plain(void *ctx)
 	return probe_plain(ctx, KPROBE);
 }
 
-TEMPLATE int tracing_light(void *ctx)
+TEMPLATE int tracing_small(void *ctx)
 {
-	return probe_any(ctx, TRACING_LIGHT);
+	return probe_any(ctx, TRACING_SMALL);
 }
 
 TEMPLATE int tracing_any(void *ctx)
@@ -71,7 +57,7 @@ TEMPLATE int tracing_any(void *ctx)
 /* Apart from the others, since a program that is interrupted misses its calls in that interrupt. */
 TEMPLATE int tracing_free(void *ctx)
 {
-	u64 cookie = cookie_of(ctx), skb = argument(ctx, TRACING, COOKIE_POSITION(cookie));
+	u64 cookie = cookie_of(ctx), skb = argument(ctx, TRACING, POSITION_OF(cookie));
 
 	if (hint_of(skb) || SETTING(EXHAUSTIVE)) {
 		hop_if_followed(skb, cookie);
@@ -86,14 +72,14 @@ TEMPLATE int kprobe_any(void *ctx)
 }
 
 /* The module has made the first test itself. */
-TEMPLATE int module_fast(struct module_call *ctx)
+TEMPLATE int module_fast(struct pktrace_context *ctx)
 {
-	hop_if_followed(ctx->value, ctx->cookie);
+	hop_if_followed(ctx->skb, ctx->cookie);
 	return 0;
 }
 
 /* The module keeps only 32 bits for the return, too few for a token. */
-TEMPLATE int module_entry(struct module_call *ctx)
+TEMPLATE int module_entry(struct pktrace_context *ctx)
 {
 	u64 token = enter(ctx, MODULE, ctx->cookie);
 
@@ -104,18 +90,18 @@ TEMPLATE int module_entry(struct module_call *ctx)
 	return call.place;
 }
 
-TEMPLATE int module_return(struct module_call *ctx)
+TEMPLATE int module_return(struct pktrace_context *ctx)
 {
-	struct call call = { (u32)ctx->address, 0 };
+	struct call call = { (u32)ctx->token, 0 };
 
-	leave_call(&call, ctx->value);
+	leave_call(&call, ctx->cookie, ctx->result);
 	return 0;
 }
 
 /* The tracepoints where a packet is handed to a device or taken from one. */
 TEMPLATE int at_device(u64 *ctx)
 {
-	u64 skb = ctx[0], cookie = cookie_of(ctx), where = COOKIE_ROLE(cookie);
+	u64 skb = ctx[0], cookie = cookie_of(ctx), where = ROLE_OF(cookie);
 
 	if (where == AT_FRAGS)
 		forget(skb, END_REUSED, false);	/* the driver fills one skb again and again */
@@ -130,7 +116,7 @@ TEMPLATE int at_device(u64 *ctx)
 	if (log) {
 		/* On the way in, a function has mostly recorded the hop already. */
 		if (is_new || where == AT_TRANSMIT || !hops_so_far(log) || log->dev != GET(sk_buff, skb, dev))
-			record_hop(log, skb, COOKIE_FUNCTION(cookie));
+			record_hop(log, skb, FUNCTION_OF(cookie));
 		log->reassembling = false;
 		check_headers(log, skb, where);
 	}
@@ -139,7 +125,7 @@ TEMPLATE int at_device(u64 *ctx)
 
 TEMPLATE int on_drop(u64 *ctx)
 {
-	record_drop(ctx[0], ctx[1], ctx[2], COOKIE_FUNCTION(SETTING(COOKIE)));
+	record_drop(ctx, ctx[0], ctx[1], ctx[2], FUNCTION_OF(SETTING(COOKIE)));
 	return 0;
 }
 
@@ -163,7 +149,7 @@ TEMPLATE int after_tc_program(void *ctx)
 	u64 skb = argument(ctx, TRACING, 0);
 
 	if (hint_of(skb))
-		note_program(log_of(skb), skb, COOKIE_FUNCTION(SETTING(COOKIE)), return_value(ctx, TRACING));
+		note_program(log_of(skb), skb, FUNCTION_OF(SETTING(COOKIE)), return_value(ctx, TRACING));
 	return 0;
 }
 
@@ -175,11 +161,9 @@ TEMPLATE int before_xdp_program(void *ctx)
 
 TEMPLATE int after_xdp_program(void *ctx)
 {
-	after_xdp(argument(ctx, TRACING, 0), COOKIE_FUNCTION(SETTING(COOKIE)), return_value(ctx, TRACING));
+	after_xdp(argument(ctx, TRACING, 0), FUNCTION_OF(SETTING(COOKIE)), return_value(ctx, TRACING));
 	return 0;
 }
-
-struct query { u64 address, words[2]; char name[64]; };
 
 /* Run by the collector: reads the memory at an address, or at a symbol. */
 TEMPLATE int read_kernel(struct query *ctx)
@@ -188,37 +172,7 @@ TEMPLATE int read_kernel(struct query *ctx)
 
 	if (query.name[0])
 		bpf_kallsyms_lookup_name(query.name, sizeof(query.name), 0, &query.address);
-	copy_from(query.words, sizeof(query.words), query.address);
+	copy_from(query.memory, sizeof(query.memory), query.address);
 	*ctx = query;
 	return 0;
 }
-
-/* Brings into the object's BTF what only Python and the tests read there. */
-const struct {
-	enum setting setting;
-	enum placeholder placeholder;
-	enum phase phase;
-	enum log_section log_section;
-	enum role role;
-	enum event event;
-	enum ending ending;
-	enum relation relation;
-	enum packet_flag packet_flag;
-	enum note_kind note_kind;
-	enum detail detail;
-	struct hop hop;
-	struct place_note place;
-	struct process_note process;
-	struct link_note link;
-	struct program_note program;
-	struct xtables_note xtables;
-	struct headers_note headers;
-	struct socket_note socket;
-	struct drop_note drop;
-	struct return_event returned;
-	struct meta_detail meta;
-	struct conntrack_detail conntrack;
-	struct namespace_event netns;
-	struct socket_event socket_event;
-	struct symbol_event symbol;
-} *const described = NULL;

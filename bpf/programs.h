@@ -2,6 +2,11 @@
 /* tc and XDP programs as hops. An XDP frame may have no skb, and then is a packet of its own. */
 #pragma once
 
+#include "frame.h"
+#include "gate.h"
+#include "headers.h"
+#include "log.h"
+
 INLINE struct log *log_behind_frame(u64 skb, u64 frame)
 {
 	return skb && GET(sk_buff, skb, head) == frame ? log_of(skb) : NULL;
@@ -17,7 +22,7 @@ GLOBAL int before_xdp(u64 xdp)
 	if (!cpu)
 		return 0;
 	cpu->frame_matched = cpu->passed_frame = 0;
-	if (!shared.admitting || log_behind_frame(cpu->in_hand, frame) || log_behind_frame(cpu->last_born, frame))
+	if (!shared.admitting || log_behind_frame(cpu->current_skb, frame) || log_behind_frame(cpu->last_born, frame))
 		return 0;
 	struct scratch *scratch = claim_scratch();
 	if (!scratch)
@@ -59,7 +64,7 @@ GLOBAL int after_xdp(u64 xdp, u64 function, u32 result)
 
 	if (!cpu)
 		return 0;
-	u64 skb = log_behind_frame(cpu->in_hand, frame) ? cpu->in_hand : cpu->last_born;
+	u64 skb = log_behind_frame(cpu->current_skb, frame) ? cpu->current_skb : cpu->last_born;
 	struct log *log = log_behind_frame(skb, frame);
 	if (log)
 		return note_program(log, skb, function, result);

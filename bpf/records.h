@@ -1,9 +1,11 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * What travels through the ring. Recordings hold these bytes, so a layout never changes: add a new kind.
- * pktrace/stream/layout.py is Python's side, and a test compares the two.
+ * The build generates pktrace/abi.py from them: see described.h.
  */
 #pragma once
+
+#include "helpers.h"
 
 enum event {
 	EVENT_PACKET = 1,
@@ -56,7 +58,9 @@ enum note_kind {
 	NOTE_ANSWERS,
 	NOTE_ANSWERED,
 	NOTE_PROGRAM,
-	NOTE_XTABLES,
+	NOTE_XTABLES,		/* only in format 1 */
+	NOTE_EVIDENCE,
+	NOTE_RESULT,
 };
 
 /* A place holds from hop number `hops` on. Any other note is about the hop before that. */
@@ -92,6 +96,11 @@ struct drop_note {
 	u8 unused;
 };
 
+/* Followed by the fields' values. Bit N of `readable`: field N has one. */
+struct evidence_note { struct note note; u16 number, readable; };
+/* What the function at `hop` returned. */
+struct result_note { struct note note; u32 hop; u64 value; };
+
 /* A call is named by the low half of its packet's id, and its hop's number. */
 struct return_event { u8 kind, unused; u16 hop; u32 id; u64 value, time; };
 
@@ -104,6 +113,7 @@ enum detail {
 	DETAIL_CONNTRACK,
 	DETAIL_FIELDS,
 	DETAIL_FRAME,
+	DETAIL_DROP_STACK,
 };
 
 #define DETAIL_MAX 4096

@@ -5,6 +5,10 @@
  */
 #pragma once
 
+#include "records.h"
+#include "settings.h"
+#include "state.h"
+
 enum room { ROOM_ADMIT = 4, ROOM_ORDINARY = 7, ROOM_ALL = 8 };	/* in eighths */
 
 INLINE bool ring_has(enum room room)

@@ -5,8 +5,11 @@
  */
 #pragma once
 
-#define SETTING_MARK 0x5e770000
-#define SETTING(name) ({ u64 setting_; asm volatile("%0 = %1" : "=r"(setting_) : "i"(SETTING_MARK + SET_##name)); setting_; })
+#include "helpers.h"
+
+enum marker { SETTING_MARKER = 0x5e770000, PLACEHOLDER_MARKER = 0x5e780000 };
+
+#define SETTING(name) ({ u64 setting_; asm volatile("%0 = %1" : "=r"(setting_) : "i"(SETTING_MARKER + SET_##name)); setting_; })
 
 enum setting {
 	/* Of one program. */
@@ -36,7 +39,7 @@ enum setting {
 	SET_RETURNS,
 	SET_DETAILS,	/* bit N: enum detail N */
 	SET_SHOWN_FIELDS,
-	SET_IN_HAND,	/* remember the last packet of each CPU, for functions without an skb */
+	SET_KEEP_CURRENT_SKB,	/* remember the last packet of each CPU, for functions without an skb */
 
 	/* Of the kernel. */
 	SET_RAW_TYPE,	/* the BTF id that direct loads cast to */
@@ -55,7 +58,7 @@ enum phase {
 
 /* Calls that the loader turns into kfuncs, and the variable that it turns into the kernel's. */
 enum placeholder {
-	KFUNC_bpf_rdonly_cast = 0x5e780000,
+	KFUNC_bpf_rdonly_cast = PLACEHOLDER_MARKER,
 	KFUNC_bpf_session_is_return,
 	KFUNC_bpf_session_cookie,
 	VARIABLE_preempt_count,
@@ -65,7 +68,7 @@ HELPER(KFUNC_bpf_rdonly_cast, void *, bpf_rdonly_cast, u64 address, u64 type);
 HELPER(KFUNC_bpf_session_is_return, u64, bpf_session_is_return, void *ctx);
 HELPER(KFUNC_bpf_session_cookie, u64 *, bpf_session_cookie, void *ctx);
 
-/* What a function does for tracking, beyond being a hop. pktrace/collect/roles.py hands these out. */
+/* What a function does for tracking, beyond being a hop. pktrace/subsystems/ hands these out. */
 enum role {
 	ROLE_PLAIN,
 	ROLE_PASSIVE,		/* no identity starts here, even when exhaustive */
@@ -88,20 +91,37 @@ enum role {
 	ROLE_READ,
 	ROLE_NFT_CHAIN,
 	ROLE_NFT_EXPRESSION,
-	ROLE_XTABLES,
 	ROLE_XDP,		/* about to run an XDP program on it */
-	ROLE_IN_HAND,		/* takes no skb */
+	ROLE_NO_SKB,		/* takes no skb */
 	ROLE_RESCAN,		/* takes no skb, and tells the collector that the host has changed */
+	ROLE_EVIDENCE,		/* only in SET_ROLES: some target has evidence, beside its role */
 };
 
-/* The recorded metadata of a function, as its attach cookie. */
-#define COOKIE_FUNCTION(cookie) ((cookie) & 0xffff)
-#define COOKIE_POSITION(cookie) ((cookie) >> 16 & 15)
-#define COOKIE_ROLE(cookie) ((cookie) >> 20 & 31)
-#define COOKIE_OTHER(cookie) ((cookie) >> 25 & 7)	/* a second skb's position plus 1, or 0 */
-#define COOKIE_INDIRECT (1 << 28)			/* the argument points to the skb's address */
-#define COOKIE_RETURN (1 << 29)				/* its return is probed */
-#define COOKIE_ALWAYS (1 << 30)				/* a hint of 0 for that argument does not settle it */
+/* A function's metadata is its attach cookie. These are the first bit of each part. */
+enum cookie {
+	COOKIE_FUNCTION = 0,
+	COOKIE_POSITION = 16,
+	COOKIE_ROLE = 20,
+	COOKIE_OTHER = 25,	/* a second skb's position plus 1, or 0 */
+	COOKIE_INDIRECT = 28,	/* the argument points to the skb's address */
+	COOKIE_RETURN,		/* its return is probed */
+	COOKIE_ALWAYS,		/* a hint of 0 for that argument does not settle it */
+	COOKIE_RESULT,		/* what it returns is evidence */
+	COOKIE_EVIDENCE,	/* the number of its first evidence, or 0 */
+};
+
+#define COOKIE_PART(cookie, part, next) ((cookie) >> COOKIE_##part & ((1 << (COOKIE_##next - COOKIE_##part)) - 1))
+#define FUNCTION_OF(cookie) COOKIE_PART(cookie, FUNCTION, POSITION)
+#define POSITION_OF(cookie) COOKIE_PART(cookie, POSITION, ROLE)
+#define ROLE_OF(cookie) COOKIE_PART(cookie, ROLE, OTHER)
+#define OTHER_OF(cookie) COOKIE_PART(cookie, OTHER, INDIRECT)
+#define HAS_FLAG(cookie, flag) ((cookie) & 1ULL << COOKIE_##flag)
 
 #define HAS_ROLES(mask) (SETTING(ROLES) & (mask))
 #define ROLE_BIT(name) (1 << ROLE_##name)
+
+/* All that a module's functions do. They get a smaller program, as even code that is switched off loads slowly. */
+enum role_set {
+	SMALL_ROLES = ROLE_BIT(PLAIN) | ROLE_BIT(PASSIVE) | ROLE_BIT(NFT_CHAIN) | ROLE_BIT(NFT_EXPRESSION) |
+		      ROLE_BIT(ANSWER) | ROLE_BIT(XDP) | ROLE_BIT(EVIDENCE),
+};

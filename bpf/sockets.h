@@ -2,6 +2,10 @@
 /* Who sent a packet, which socket got it, and who read it. */
 #pragma once
 
+#include "kernel.h"
+#include "log.h"
+#include "x86.h"
+
 /* 0 for the kernel's own sockets, and for a connection that nobody has accepted. */
 INLINE u32 inode_of(u64 sk)
 {
@@ -93,7 +97,7 @@ GLOBAL int note_socket(struct log *log, u64 sk)
 	note->type = READ(opened, sk_type);
 	note->protocol = READ(opened, sk_protocol);
 	note->accept_queue_full = note->state == TCP_LISTEN && READ(opened, sk_ack_backlog) > READ(opened, sk_max_ack_backlog);
-	log->turned_away = note->accept_queue_full;
+	log->listener_is_full = note->accept_queue_full;
 
 	struct socket_event event = { .kind = EVENT_SOCKET, .inode = inode_of(sk) };
 	struct owner *known = bpf_map_lookup_elem(&owners, &event.inode), nobody = {};

@@ -2,26 +2,42 @@
 /* Everything that the programs remember. The collector maps `shared` and `logs` into its own memory. */
 #pragma once
 
-#define BUCKETS 65536
-#define MAX_SLOTS 65536
+#include "../kmod/uapi.h"
+#include "helpers.h"
+#include "records.h"
+#include "view.h"
+
+#define BUCKETS PKTRACE_HINTS
 #define MAX_HOPS 256
 #define HOPS_SIZE (MAX_HOPS * sizeof(struct hop))
-#define NOTES_SIZE 576
+#define NOTES_SIZE 768
 #define HEADERS_SIZE 400
 #define MAX_CHAINS 16
-#define MAX_FIELDS 16
-#define FIELD_SIZE 32
 #define SCRATCH_LEVELS 4
+
+enum limit {
+	MAX_SLOTS = 65536,
+	MAX_SHOWN_FIELDS = 16,
+	SHOWN_FIELD_SIZE = 32,
+	MAX_PATHS = 1024,	/* those of --show come first */
+	MAX_PATH_POINTERS = 5,
+	MAX_EVIDENCE = 256,
+	MAX_EVIDENCE_FIELDS = 16,
+	MAX_EVIDENCE_SIZE = 160,
+	MAX_EVIDENCE_AT_ONCE = 24,	/* at one function */
+	MAX_EVIDENCE_ARGUMENTS = 7,
+};
 
 enum log_section { NOTES_AT = HOPS_SIZE, HEADERS_AT = HOPS_SIZE + NOTES_SIZE };
 
-/* One followed packet. Its story is gathered here and sent in one piece, since the reader pays per record. */
+/* One followed packet. Its hops and notes are gathered here and sent in one piece, since the reader pays per record. */
 struct log {
 	u64 dev, context, net;	/* of the last place */
 	u64 fingerprint;	/* of the last headers */
-	u64 glance;		/* the same, from the few words that are cheap to check */
+	u64 quick_hash;		/* the same, from the few words that are cheap to check */
 	u64 socket;
 	u32 slot;
+	u32 answer_due;		/* it counts in shared.answers_due */
 	u8 packing;		/* `body` is being rearranged, and must not be read from outside */
 	u8 reassembling;
 	u8 has_reader;
@@ -31,7 +47,7 @@ struct log {
 	u64 expression, registers, dropping_expression;
 	u8 accepted, hook;
 	u8 is_tagged;
-	u8 turned_away;		/* by a full listener, which the kernel does not report as a drop */
+	u8 listener_is_full;	/* the kernel does not report that as a drop */
 
 	struct packet_event event;
 	u8 body[HOPS_SIZE + NOTES_SIZE + HEADERS_SIZE];
@@ -41,10 +57,16 @@ struct log {
 struct offsets {
 	u32 chain_blobs, chain_table, chain_name, chain_policy, table_name, table_family;
 	u32 pktinfo_state, nft_net_id, nft_generation;
-	u32 conn_tuple, conn_status, xtable_name;
+	u32 conn_tuple, conn_status;
 };
 
-struct shown_field { u16 pointer_count, pointers[5], offset, size; };
+enum path_flag { PATH_STRING = 1, PATH_OF_ARGUMENT = 2, POINTER_HAS_FLAGS = 0x8000 };
+
+/* From an argument, or from the skb, through the pointers at these offsets to `size` bytes at `offset`. */
+struct path { u8 root, flags, size, pointer_count; u16 pointers[MAX_PATH_POINTERS], offset; };
+
+/* Fields that are read together. `next` is more evidence at the same function, or 0. */
+struct evidence { u16 first_path, next; u8 path_count, size; u16 unused; };
 
 struct counters {
 	u64 ring_full, table_full;	/* packets */
@@ -55,16 +77,18 @@ struct counters {
 
 struct shared {
 	u32 hints[BUCKETS];	/* first: kmod/ reads them too */
-	u64 marks[BUCKETS];
+	u64 refusals[BUCKETS];
 	u64 skbs[MAX_SLOTS];
 	u64 ids[MAX_SLOTS];
 	struct counters counters;
 	struct offsets offsets;
 	u32 admitting;
 	u32 asleep;		/* the collector waits without a timeout */
-	u32 answers_due;
+	u32 answers_due;	/* packets for which an ICMP error or a reset may be about to be sent */
+	u32 drop_evidence;	/* the first that is read at every drop */
 	u64 page_array, page_memory;	/* the kernel's vmemmap_base and page_offset_base */
-	struct shown_field fields[MAX_FIELDS];
+	struct path paths[MAX_PATHS];
+	struct evidence evidence[MAX_EVIDENCE];
 } shared;
 
 /* Where a header is in `view.frame`. */
@@ -84,7 +108,7 @@ struct scratch {
 
 struct cpu {
 	u64 cause, cause_slot;		/* the packet that the next ICMP error or reset answers */
-	u64 in_hand, last_born, task;
+	u64 current_skb, last_born, task;
 	u64 passed_frame, passed_program;	/* an XDP_PASS whose skb is yet to be built */
 	u64 frame_matched;
 	struct log frame;
@@ -92,6 +116,7 @@ struct cpu {
 
 struct owner { u32 pid; char comm[16]; };
 struct seen { u64 kind, first, second, third; };
+struct query { u64 address; u8 memory[16]; char name[64]; };
 struct call { u64 place, cookie; };
 
 MAP(logs, BPF_MAP_TYPE_ARRAY, 1, BPF_F_MMAPABLE, u32, struct log);

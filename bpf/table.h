@@ -6,21 +6,24 @@
  * address picks a hint, and 0 means no. A hint holds the number of followed skbs in its bucket and the sum
  * of their slots, which for one skb is its slot. Only a shared bucket needs a search.
  *
- * A packet that matched and was not taken (sampling, overload) gets a mark instead of a slot, so that a
+ * A packet that matched and was not taken (sampling, overload) is noted as refused, so that a
  * later gate neither counts it again nor shows half of its path as the whole.
  */
 #pragma once
 
-#define HINT_MARKED 1
+#include "settings.h"
+#include "state.h"
+
+#define HINT_REFUSED 1
 #define HINT_ONE 2
 #define HINT_COUNT 0x1fe
 #define HINT_SLOT_SHIFT 9
-#define PROBES 32
+#define SLOT_ATTEMPTS 32
 #define NO_SLOT MAX_SLOTS
 
-enum mark { MARK_NONE, MARK_RING_FULL, MARK_TABLE_FULL, MARK_RELATIVE, MARK_UNSAMPLED, MARK_DYING, MARK_MASK = 7 };
+enum refusal { NOT_REFUSED, REFUSED_RING_FULL, REFUSED_TABLE_FULL, REFUSED_RELATIVE, REFUSED_UNSAMPLED, REFUSED_DYING, REFUSAL_MASK = 7 };
 
-#define BUCKET(skb) ((skb) >> 7 & (BUCKETS - 1))
+#define BUCKET(skb) ((skb) >> PKTRACE_HINT_SHIFT & (BUCKETS - 1))
 #define SLOT(slot) (opaque(slot) & (MAX_SLOTS - 1))
 
 INLINE u32 hint_of(u64 skb)
@@ -28,8 +31,8 @@ INLINE u32 hint_of(u64 skb)
 	return ONCE(shared.hints[BUCKET(skb)]);
 }
 
-/* Double hashing: the slot for each attempt. */
-INLINE u32 probe(u64 skb, u32 attempt)
+/* Double hashing. */
+INLINE u32 slot_for_attempt(u64 skb, u32 attempt)
 {
 	u64 hash = skb * 0x9e3779b97f4a7c15ULL;
 
@@ -41,7 +44,7 @@ struct search { u64 skb, slot; };
 /* The loops are callbacks, because the verifier would follow each round of a plain one. */
 static long look_at_slot(u64 attempt, struct search *search)
 {
-	u64 slot = SLOT(probe(search->skb, attempt));
+	u64 slot = SLOT(slot_for_attempt(search->skb, attempt));
 
 	if (shared.skbs[slot] != search->skb)
 		return 0;
@@ -49,12 +52,15 @@ static long look_at_slot(u64 attempt, struct search *search)
 	return 1;
 }
 
+#define TRY_SLOTS(skb, callback) ({ \
+	struct search search_ = { skb, NO_SLOT }; \
+	bpf_loop(SLOT_ATTEMPTS, callback, &search_, 0); \
+	search_.slot; \
+})
+
 GLOBAL int search_slot(u64 skb)
 {
-	struct search search = { skb, NO_SLOT };
-
-	bpf_loop(PROBES, look_at_slot, &search, 0);
-	return search.slot;
+	return TRY_SLOTS(skb, look_at_slot);
 }
 
 INLINE u32 slot_of(u64 skb)
@@ -76,7 +82,7 @@ INLINE struct log *log_of(u64 skb)
 
 static long claim_slot(u64 attempt, struct search *search)
 {
-	u64 slot = SLOT(probe(search->skb, attempt));
+	u64 slot = SLOT(slot_for_attempt(search->skb, attempt));
 
 	if (__sync_val_compare_and_swap(&shared.skbs[slot], 0, search->skb))
 		return 0;
@@ -86,10 +92,7 @@ static long claim_slot(u64 attempt, struct search *search)
 
 GLOBAL int take_slot(u64 skb)
 {
-	struct search search = { skb, NO_SLOT };
-
-	bpf_loop(PROBES, claim_slot, &search, 0);
-	return search.slot;
+	return TRY_SLOTS(skb, claim_slot);
 }
 
 INLINE void publish_slot(u64 skb, u32 slot, u64 id)
@@ -113,25 +116,22 @@ INLINE void free_slot(u32 slot)
 	ONCE(shared.skbs[SLOT(slot)]) = 0;
 }
 
-INLINE enum mark mark_of(u64 skb)
+INLINE enum refusal refusal_of(u64 skb)
 {
-	if (!(hint_of(skb) & HINT_MARKED))
-		return MARK_NONE;
-	u64 mark = shared.marks[BUCKET(skb)] ^ skb;
-	return mark <= MARK_MASK ? mark : MARK_NONE;
+	if (!(hint_of(skb) & HINT_REFUSED))
+		return NOT_REFUSED;
+	u64 refusal = shared.refusals[BUCKET(skb)] ^ skb;
+	return refusal <= REFUSAL_MASK ? refusal : NOT_REFUSED;
 }
 
-INLINE void set_mark(u64 skb, enum mark mark)
+INLINE void refuse(u64 skb, enum refusal refusal)
 {
-	shared.marks[BUCKET(skb)] = skb | mark;
-	__sync_fetch_and_or(&shared.hints[BUCKET(skb)], HINT_MARKED);
+	shared.refusals[BUCKET(skb)] = skb | refusal;
+	__sync_fetch_and_or(&shared.hints[BUCKET(skb)], HINT_REFUSED);
 }
 
-INLINE enum mark take_mark(u64 skb)
+INLINE void clear_refusal(u64 skb)
 {
-	enum mark mark = mark_of(skb);
-
-	if (mark)
-		__sync_fetch_and_and(&shared.hints[BUCKET(skb)], ~HINT_MARKED);
-	return mark;
+	if (refusal_of(skb))
+		__sync_fetch_and_and(&shared.hints[BUCKET(skb)], ~HINT_REFUSED);
 }

@@ -1,8 +1,10 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* What a filter sees. pktrace/filter/view.py is Python's side of this, and a test compares the two. */
+/* What a filter sees of a packet. */
 #pragma once
 
-#define FRAME_MAX 2048
+#include "helpers.h"
+
+enum view_limit { FRAME_MAX = 2048, FRAME_SLACK = 64 };
 
 struct view {
 	u64 skb;	/* 0 for an XDP frame */
@@ -29,5 +31,5 @@ struct view {
 	 * not, are in the frame for a filter that needs them, and absent for any other. The slack lets a
 	 * load at any offset below FRAME_MAX pass the verifier.
 	 */
-	u8 frame[FRAME_MAX + 64];
+	u8 frame[FRAME_MAX + FRAME_SLACK];
 };

@@ -74,6 +74,14 @@ class Program(NamedTuple):
     result: str  # TC_ACT_SHOT, XDP_PASS, ...
 
 
+class Fact(NamedTuple):
+    """A value that was read in the kernel, at that function, and that a verdict rests on."""
+
+    function: str
+    name: str
+    value: int | str
+
+
 class Verdict(NamedTuple):
     kind: str  # delivered, sent, dropped, split, merged, consumed, pending, unknown
     netns: str | None = None
@@ -90,6 +98,9 @@ class Verdict(NamedTuple):
     unread: bool = False  # queued on the socket, and not read
     program: Program | None = None
     mtu: int | None = None
+    subcause: str | None = None  # a finer distinction within `cause`
+    evidence: tuple[Fact, ...] = ()
+    untraced: tuple[str, ...] = ()  # functions that might have told more
 
 
 class Link(NamedTuple):

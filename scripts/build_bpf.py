@@ -1,4 +1,7 @@
-"""Compile bpf/ into the objects that pktrace loads: python scripts/build_bpf.py [FOLDER]"""
+"""Compile bpf/ into the objects that pktrace loads, and bring pktrace/abi.py up to date.
+
+Usage: python scripts/build_bpf.py [FOLDER]
+"""
 
 from __future__ import annotations
 
@@ -27,11 +30,13 @@ def build(output: Path, direct_loads: bool) -> int:
         f"-ffile-prefix-map={ROOT}=.",
         f"-ffile-prefix-map={Path(zig.origin).resolve().parent}=zig",
     ]
+    linux = Path(zig.origin).resolve().parent / "lib/libc/include"  # for kmod/uapi.h
+    includes = [f"-isystem{linux / name}" for name in ("x86-linux-any", "any-linux-any")]
     output.parent.mkdir(parents=True, exist_ok=True)
     # zig's own cache is under HOME, which a package build may not write to.
     with tempfile.TemporaryDirectory() as cache:
         compiled = Path(cache, output.name)
-        flags = [*FLAGS, *anonymous, f"-DDIRECT_LOADS={direct_loads:d}"]
+        flags = [*FLAGS, *includes, *anonymous, f"-DDIRECT_LOADS={direct_loads:d}"]
         status = subprocess.call(
             [sys.executable, "-m", "ziglang", "cc", *flags, "-c", SOURCE, "-o", str(compiled)],
             cwd=ROOT,
@@ -46,4 +51,11 @@ def build(output: Path, direct_loads: bool) -> int:
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve() if len(sys.argv) > 1 else FOLDER
-    sys.exit(any(build(folder / name, direct_loads) for name, direct_loads in OBJECTS.items()))
+    if any(build(folder / name, direct_loads) for name, direct_loads in OBJECTS.items()):
+        sys.exit(1)
+    sys.path.insert(0, str(ROOT))
+    from scripts.generate_abi import object_btf, source
+
+    abi, text = folder.parent / "abi.py", source(object_btf(folder / "pktrace.bpf.o"))
+    if not abi.exists() or abi.read_text() != text:
+        abi.write_text(text)

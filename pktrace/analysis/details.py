@@ -1,14 +1,19 @@
-"""Decodes what --show and the --output-* options recorded."""
+"""Decodes what evidence, --show and the --output-* options recorded."""
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Sequence
+import socket
+from collections.abc import Iterator, Sequence
 from itertools import dropwhile
-from typing import Any, NamedTuple
+from typing import Any
 
+from pktrace import abi
 from pktrace.analysis.tables import Tables
-from pktrace.stream import layout
+from pktrace.forms import text
+from pktrace.kernel.x86 import AT_ENTRY
+from pktrace.stream.records import Value
+from pktrace.subsystems.skb import REPORTING_FREES
+from pktrace.subsystems.tracing import MACHINERY
 
 Detail = dict[str, Any]
 
@@ -16,94 +21,78 @@ _PACKET_TYPES = dict(enumerate(("host", "broadcast", "multicast", "otherhost", "
 _CONNTRACK_STATES = {0: "none", 1: "established", 2: "related", 3: "new", 4: "established-reply"}
 _CONNTRACK_STATES |= {5: "related-reply", 8: "untracked"}
 _CONNTRACK_STATUS = {1: "seen-reply", 2: "assured", 3: "confirmed", 4: "snat", 5: "dnat", 9: "dying"}
-# The frames of the probe itself, which come before those of the kernel's own calls.
-_MACHINERY = (
-    "bpf_",
-    "kprobe_",
-    "fprobe_",
-    "ftrace_",
-    "pktrace_",
-    "0x",
-    "function_graph",
-    "fgraph_",
-    "opt_pre",
-    "prepare_ftrace",
-    "trace_call_bpf",
-    "aggr_pre",
-    "rethook_",
-    "arch_rethook",
-    "pre_handler_",
-)
 
 
-class Field(NamedTuple):
-    path: str
-    size: int
-    shift: int
-    bits: int
-    signed: bool
-    kind: str
-    big_endian: bool
-    names: dict[int, str]
+def decode_value(field: Value, raw: bytes) -> int | str:
+    raw = raw[: field.size]
+    if field.kind == "string":
+        return text(raw)
+    if field.kind == "mac":
+        return raw.hex(":")
+    if (field.kind, len(raw)) in (("ipv4", 4), ("ipv6", 16)):
+        return socket.inet_ntop(socket.AF_INET if field.kind == "ipv4" else socket.AF_INET6, raw)
+    bits = (field.bits or 8 * len(raw)) & 0xFF or 8
+    number = (
+        int.from_bytes(raw, "big" if field.big_endian else "little") >> (field.shift & 0xFF) & (1 << bits) - 1
+    )
+    if field.signed and number >> bits - 1:
+        number -= 1 << bits
+    if field.kind in ("pointer", "hex"):
+        return f"{number:#x}"
+    return next((name for name, value in reversed(field.names.items()) if value == number), number)
 
-    @classmethod
-    def from_json(cls, field: dict[str, Any]) -> Field:
-        size, shift, bits = (int(field[name]) & 0xFF for name in ("size", "shift", "bits"))
-        names = {int(value): str(name) for name, value in field["names"].items()}
-        signed, big_endian = bool(field["signed"]), bool(field["big_endian"])
-        return cls(str(field["path"]), size, shift, bits, signed, str(field["kind"]), big_endian, names)
 
-    def value(self, raw: bytes) -> int | str:
-        if not raw[-1]:
-            return "unavailable"  # a pointer on the way was NULL
-        if self.kind == "string":
-            return layout.text(raw[:-1])
-        bits = self.bits or 8 * self.size
-        value = (
-            int.from_bytes(raw[: self.size], "big" if self.big_endian else "little") >> self.shift
-            & (1 << bits) - 1
-        )
-        if self.signed and value >> bits - 1:
-            value -= 1 << bits
-        return f"{value:#x}" if self.kind == "pointer" else self.names.get(value, value)
+def _frames(data: bytes, tables: Tables) -> Iterator[str]:
+    for at in range(0, len(data), 8):
+        address = int.from_bytes(data[at : at + 8], "little")
+        yield (tables.symbols.get(address) or f"{address:#x}").partition("/")[0]
+
+
+def drops_place(stack: bytes, tables: Tables) -> str | None:
+    """The function that a drop returns to, once all return probes have run."""
+    frames = dropwhile(lambda frame: frame.partition("+")[0] not in REPORTING_FREES, _frames(stack, tables))
+    names = (frame.partition("+")[0].partition(".")[0] for frame in frames if not frame.endswith(AT_ENTRY))
+    return next((name for name in names if name not in MACHINERY and name not in REPORTING_FREES), None)
 
 
 class Details:
-    def __init__(self, wanted: Sequence[str], fields: Sequence[Field], tables: Tables) -> None:
-        self._wanted, self._fields, self._tables = wanted, fields, tables
+    def __init__(self, wanted: Sequence[str], fields: Sequence[Value], tables: Tables) -> None:
+        self._wanted, self._fields, self.tables = wanted, fields, tables
 
     def decode(self, kind: int, data: bytes) -> Detail:
-        if kind == layout.DETAIL_STACK:
+        if kind == abi.DETAIL_STACK:
             return self._stack(data)
-        if kind == layout.DETAIL_META:
-            ifindex, mtu, protocol, packet_type = layout.META.unpack(data)
-            name = _PACKET_TYPES.get(packet_type, packet_type)
-            return {"ifindex": ifindex, "mtu": mtu, "protocol": f"{protocol:#06x}", "pkt_type": name}
-        if kind == layout.DETAIL_SKB:
-            return {"skb": layout.text(data)}
-        if kind == layout.DETAIL_SHARED_INFO:
-            return {"shared_info": layout.text(data)}
-        if kind == layout.DETAIL_CB:
+        if kind == abi.DETAIL_META:
+            meta = abi.META_DETAIL.read(data)
+            name = _PACKET_TYPES.get(meta.pkt_type, meta.pkt_type)
+            return {
+                "ifindex": meta.ifindex,
+                "mtu": meta.mtu,
+                "protocol": f"{meta.protocol:#06x}",
+                "pkt_type": name,
+            }
+        if kind == abi.DETAIL_SKB:
+            return {"skb": text(data)}
+        if kind == abi.DETAIL_SHARED_INFO:
+            return {"shared_info": text(data)}
+        if kind == abi.DETAIL_CB:
             return {"cb": data.hex()}
-        if kind == layout.DETAIL_CONNTRACK:
-            state, status = layout.CONNTRACK.unpack(data)
+        if kind == abi.DETAIL_CONNTRACK:
+            state, status = abi.CONNTRACK_DETAIL.read(data)
             flags = [name for bit, name in _CONNTRACK_STATUS.items() if status >> bit & 1]
             return {"conntrack": ",".join([_CONNTRACK_STATES.get(state, str(state)), *flags])}
-        if kind == layout.DETAIL_FIELDS:
-            size = layout.FIELD_SIZE
+        if kind == abi.DETAIL_FIELDS:
+            # The last byte of each says whether every pointer on the way was good.
+            raws = (data[at : at + abi.SHOWN_FIELD_SIZE] for at in range(0, len(data), abi.SHOWN_FIELD_SIZE))
             return {
-                field.path: field.value(data[size * i : size * i + size])
-                for i, field in enumerate(self._fields)
+                field.path: decode_value(field, raw[:-1]) if raw[-1] else "unavailable"
+                for field, raw in zip(self._fields, raws)
             }
         return {}
 
     def _stack(self, data: bytes) -> Detail:
-        symbols = (self._tables.symbols.get(address) or f"{address:#x}" for address in array("Q", data))
-        frames = list(
-            dropwhile(lambda frame: frame.startswith(_MACHINERY), (s.partition("/")[0] for s in symbols))
-        )
-        # Some probes show the probed function itself, stopped in its first instruction.
-        if frames and frames[0].endswith(("+0x1", "+0x4", "+0x5", "+0x9")):
+        frames = list(dropwhile(MACHINERY.__contains__, _frames(data, self.tables)))
+        if frames and frames[0].endswith(AT_ENTRY):  # the probed function itself
             del frames[0]
         detail: Detail = {}
         if "caller" in self._wanted:

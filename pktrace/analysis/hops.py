@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 from pktrace.analysis import returns
-from pktrace.analysis.logs import Log
+from pktrace.analysis.details import Details
+from pktrace.analysis.logs import Extras, Log
 from pktrace.analysis.story import Story
-from pktrace.analysis.tables import Tables
 from pktrace.model import Flow, Hop
 
 
-class Extras(NamedTuple):
-    """What arrives apart from a packet's log, by the number of the hop."""
-
-    returns: dict[int, tuple[int, int]]  # the value and the time
-    details: dict[int, dict[str, Any]]
-    frames: dict[int, bytes]  # what --snaplen kept
-
-
 class Hops(Sequence[Hop]):
-    __slots__ = ("_built", "_extras", "_flows", "_log", "_story", "_tables")
+    __slots__ = ("_built", "_details", "_flows", "_log", "_story")
 
-    def __init__(
-        self, log: Log, story: Story, flows: dict[int, Flow] | None, extras: Extras | None, tables: Tables
-    ) -> None:
-        self._log, self._story, self._flows, self._extras, self._tables = log, story, flows, extras, tables
+    def __init__(self, log: Log, story: Story, flows: dict[int, Flow] | None, details: Details) -> None:
+        self._log, self._story, self._flows, self._details = log, story, flows, details
         self._built: list[Hop] | None = None
 
     def __len__(self) -> int:
@@ -68,21 +58,21 @@ class Hops(Sequence[Hop]):
                 hops[at].flow = flow
         for at, program in story.programs.items():
             hops[at].program = program
-        if self._extras:
-            self._add_extras(hops, self._extras)
+        if self._log.extras:
+            self._add_extras(hops, self._log.extras)
         return hops
 
     def _add_extras(self, hops: list[Hop], extras: Extras) -> None:
         open_until: list[int] = []
         for number, (hop, traced) in enumerate(zip(hops, self._story.traced), self._log.first_hop):
-            hop.detail = extras.details.get(number, hop.detail)
+            for kind, data in extras.details.get(number, {}).items():
+                hop.detail.update(self._details.decode(kind, data))
             while open_until and open_until[-1] < hop.offset_ns:
                 open_until.pop()
             hop.depth = len(open_until)
-            if number in extras.returns:
-                value, time = extras.returns[number]
+            if returned := extras.returns.get(number):
                 hop.returned, hop.return_name = returns.decode(
-                    traced.name, traced.returns, value, self._tables.enums
+                    traced.name, traced.returns, returned.value, self._details.tables.enums
                 )
-                hop.duration_ns = max(time - self._log.time - hop.offset_ns, 0)
+                hop.duration_ns = max(returned.time - self._log.time - hop.offset_ns, 0)
                 open_until.append(hop.offset_ns + hop.duration_ns)

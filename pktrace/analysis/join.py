@@ -18,6 +18,7 @@ from typing import NamedTuple
 from pktrace.analysis.fingerprint import Fingerprint, fingerprint
 from pktrace.analysis.totals import sum_of
 from pktrace.model import Event, Family, Header, Link, Notice, Packet, Summary, Tick, Verdict
+from pktrace.subsystems.skb import ORIGINS
 
 WAIT_NS = 3_000_000_000
 IN_FLIGHT_NS = 200_000_000  # a packet that left this shortly before the end may just not have got there yet
@@ -25,7 +26,6 @@ MAX_HELD = 8192  # packets, and loose ends
 _MAX_STORY = 256  # larger families are linked, and not merged
 _MAX_CANDIDATES = 64
 
-_ORIGINATES = re.compile("local_out|output|xmit|send|transmit|push|connect")
 _TO_MANY = re.compile(r"(22[4-9]|23[0-9]|255)\.|ff..:")
 
 
@@ -74,7 +74,7 @@ class _Candidate(NamedTuple):
 def _is_arrival(packet: Packet) -> bool:
     if packet.parent is not None or packet.sender or not packet.legs:
         return False
-    return not _ORIGINATES.search("".join(packet.legs[0].functions[:1]))
+    return not ORIGINS.any_of(packet.legs[0].functions[:1])
 
 
 def _prints(packet: Packet, leaving: bool) -> list[Fingerprint]:
@@ -134,6 +134,10 @@ class Joiner:
             host.missed |= not event.complete or bool(event.unsampled)
         ready, self._ready = self._ready, []
         return ready
+
+    @property
+    def has_all_summaries(self) -> bool:
+        return all(host.summary for host in self._hosts)
 
     def finish(self) -> list[Event]:
         for host in self._hosts:
@@ -315,3 +319,18 @@ class Joiner:
             end.story, end.partners = None, []  # a chain of partners would keep all of a long trace alive
         self._held -= len(story.packets)
         self._ready.append(Family(story.packets))
+
+
+class Inlet:
+    """The last stage of one host's pipeline. The last host's summary becomes that of all."""
+
+    def __init__(self, joiner: Joiner, source: int) -> None:
+        self._joiner, self._source = joiner, source
+
+    def feed(self, event: Event) -> list[Event]:
+        events = self._joiner.feed(self._source, event)
+        return (
+            events + self._joiner.finish()
+            if isinstance(event, Summary) and self._joiner.has_all_summaries
+            else events
+        )

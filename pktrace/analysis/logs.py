@@ -4,31 +4,52 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from pktrace.stream import layout
+from pktrace import abi
+from pktrace.typed import Malformed
 
+END_LOST = -1  # beside the kernel's endings: the record of the end was lost
 _NEVER = 1 << 63  # the time of a log without hops
+_LATEST_NS = 1 << 62
+
+
+def checked_time(time_ns: int) -> int:
+    if not 0 <= time_ns < _LATEST_NS:
+        raise Malformed("a time is out of range")
+    return time_ns
+
+
+class Extras(NamedTuple):
+    """What arrives apart from a packet's log, by the number of the hop."""
+
+    returns: dict[int, abi.ReturnEvent]
+    details: dict[int, dict[int, bytes]]  # then by the kind of detail
 
 
 class Log:
     __slots__ = (
-        *("children", "ending", "first_hop", "flags", "headers", "id", "notes", "offsets"),
-        *("parent", "parent_hop", "relation", "root", "steps", "time"),
+        *("children", "ending", "extras", "first_hop", "flags", "headers", "id", "notes", "offsets"),
+        *("parent", "parent_hop", "relation", "root", "rule", "steps", "time"),
     )
 
     def __init__(self, data: bytes, at: int, size: int) -> None:
-        fields = layout.PACKET.unpack_from(data, at)
-        _, self.ending, self.relation, self.flags, hops, notes, headers = fields[:7]
-        self.first_hop, self.children, self.parent_hop, self.id, self.root, self.parent, time = fields[7:]
-        self.time: int = time if time < _NEVER else 0
-        notes_at = at + layout.PACKET.size + 8 * hops
-        if notes_at + notes + headers != at + size:
-            raise ValueError("a packet's parts do not add up to its size")
-        words = array("I", data[at + layout.PACKET.size : notes_at])
+        head = abi.PACKET_EVENT.read(data, at)
+        self.id, self.root, self.parent, self.parent_hop = head.id, head.root, head.parent, head.parent_hop
+        self.ending, self.relation, self.flags = head.ending, head.relation, head.flags
+        self.first_hop, self.children = head.first_hop, head.children
+        self.time = head.time if head.time < _NEVER else 0
+        hops_at = at + abi.PACKET_EVENT.size
+        notes_at = hops_at + abi.HOP.size * head.hops
+        headers_at = notes_at + head.notes_size
+        if headers_at + head.headers_size != at + size:
+            raise Malformed("a packet's parts do not add up to its size")
+        words = array("I", data[hops_at:notes_at])
         self.steps: bytes = words[::2].tobytes()  # each hop's function and length
         self.offsets: Sequence[int] = words[1::2]
-        self.notes: bytes = data[notes_at : notes_at + notes]
-        self.headers: bytes = data[notes_at + notes : at + size]
+        self.notes, self.headers = data[notes_at:headers_at], data[headers_at : at + size]
+        self.extras: Extras | None = None
+        self.rule: bytes | None = None  # the event that names the rule that dropped it
 
     def prepend(self, earlier: Sequence[Log]) -> None:
         """Puts the earlier parts before this one. Where some are missing, it keeps what joins up."""
@@ -52,11 +73,11 @@ class Log:
 
 
 def each_note(notes: bytes, first_hop: int) -> Iterator[tuple[int, int, int]]:
-    """The kind, the number of hops before it, and the offset of its content."""
+    """The kind, the number of hops before it, and its offset."""
     at = 0
     while at < len(notes):
-        kind, words, hops = layout.NOTE.unpack_from(notes, at)
-        if not words:
-            raise ValueError("a note has no size")
-        yield kind, max(hops - first_hop, 0), at + layout.NOTE.size
-        at += 8 * words
+        note = abi.NOTE.read(notes, at)
+        if not note.words:
+            raise Malformed("a note has no size")
+        yield note.kind, max(note.hops - first_hop, 0), at
+        at += 8 * note.words

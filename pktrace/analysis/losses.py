@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pktrace.model import Lost
+from pktrace.stream.records import Status
 
 _REMARKS = {
     "ring-full": "{:,} matching packets were not shown, because they came faster than they could be read. "
@@ -14,9 +15,8 @@ _REMARKS = {
     "events": "{:,} events found no room, and their packets are marked incomplete. "
     "Narrow the filter, or raise --ring-size.",
     "recursion": "The kernel skipped {:,} probe hits, of any packets, because an interrupt came while a "
-    "probe "
-    "ran. Packets of those moments are marked incomplete. `pktrace doctor` shows whether a back end that "
-    "skips fewer is at hand.",
+    "probe ran. Packets of those moments are marked incomplete. `pktrace doctor` shows whether a back end "
+    "that skips fewer is at hand.",
 }
 
 
@@ -28,8 +28,8 @@ class Counters(NamedTuple):
     unsampled: int = 0
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> Counters:
-        return cls(*(max(int(content[name]), 0) for name in cls._fields))
+    def of(cls, status: Status) -> Counters:
+        return cls(*(max(getattr(status, name), 0) for name in cls._fields))
 
     def lost(self) -> Lost:
         causes = {name: count for name, count in zip(_REMARKS, self) if count}

@@ -3,59 +3,18 @@
 from __future__ import annotations
 
 import errno
-import fnmatch
-import re
 from collections.abc import Mapping
 from functools import lru_cache
 
-_NETFILTER = dict(enumerate(("NF_DROP", "NF_ACCEPT", "NF_STOLEN", "NF_QUEUE", "NF_REPEAT", "NF_STOP")))
-_TC_NAMES = "UNSPEC OK RECLASSIFY SHOT PIPE STOLEN QUEUED REPEAT REDIRECT TRAP CONSUMED"
-_TC = {value: f"TC_ACT_{name}" for value, name in enumerate(_TC_NAMES.split(), -1)}
-_XDP = dict(enumerate(("XDP_ABORTED", "XDP_DROP", "XDP_PASS", "XDP_TX", "XDP_REDIRECT")))
-_TRANSMIT = dict(enumerate(("NET_XMIT_SUCCESS", "NET_XMIT_DROP", "NET_XMIT_CN")))
-_RECEIVE = dict(enumerate(("NET_RX_SUCCESS", "NET_RX_DROP")))
+from pktrace.subsystems.declarations import RETURN_CODES
+from pktrace.subsystems.programs import RESULTS
 
-# These are declared as plain integers. The mask leaves out the flags and the errno that ride above the code.
-_BY_FUNCTION: tuple[tuple[str, Mapping[int, str], int], ...] = (
-    (
-        "nft_do_chain* ipt_do_table ip6t_do_table arpt_do_table ebt_do_table nf_conntrack_in nf_confirm "
-        "*_conntrack_in *_conntrack_local *_conntrack_defrag ipv6_defrag nf_nat_ipv[46]_* nf_nat_inet_fn "
-        "nf_nat_packet nf_nat_manip_pkt ip_vs_*_hook *table_*_hook nf_route_table_hook* "
-        "__nf_conntrack_confirm "
-        "br_nf_pre_routing br_nf_forward* br_nf_post_routing selinux_ip_* apparmor_ip_postroute",
-        _NETFILTER,
-        0xFF,
-    ),
-    (
-        "tcf_classify __tcf_classify tc_run tcf_action_exec tcf_*_act cls_*_classify fl_classify "
-        "u32_classify mall_classify",
-        _TC,
-        -1,
-    ),
-    ("bpf_prog_run_generic_xdp do_xdp_generic", _XDP, -1),
-    (
-        "__dev_queue_xmit dev_qdisc_enqueue *fifo_enqueue *fifo_*_enqueue tbf_enqueue htb_enqueue "
-        "fq*_enqueue "
-        "netem_enqueue prio_enqueue sfq_enqueue cake_enqueue ip_output ip6_output ip_local_out ip6_local_out "
-        "*ip_finish_output* *ip6_finish_output* neigh_*_output",
-        _TRANSMIT,
-        0x0F,
-    ),
-    (
-        "*netif_rx netif_rx_internal enqueue_to_backlog *netif_receive_skb* ip_rcv ipv6_rcv arp_rcv",
-        _RECEIVE,
-        -1,
-    ),
-)
 _MAX_ERRNO = 4095
 
 
 @lru_cache(maxsize=4096)
 def _codes_of(function: str) -> tuple[Mapping[int, str], int] | None:
-    for globs, names, mask in _BY_FUNCTION:
-        if re.match("|".join(map(fnmatch.translate, globs.split())), function):
-            return names, mask
-    return None
+    return next(((names, mask) for functions, names, mask in RETURN_CODES if function in functions), None)
 
 
 def _signed(value: int, bits: int) -> int:
@@ -69,7 +28,7 @@ def _errno_name(value: int) -> str | None:
 
 def program_result(kind: str, raw: int) -> str:
     value = _signed(raw, 32)
-    return (_XDP if kind == "xdp" else _TC).get(value) or str(value)
+    return RESULTS.get(kind, {}).get(value) or str(value)
 
 
 def decode(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -10,22 +9,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from pktrace.model import Family, Headers, Leg, Packet, Verdict
+from pktrace.subsystems.declarations import MILESTONES
 
-# The functions that only the configuration decides on. Others come and go with caches and timing: a route
-# lookup, a neighbour's resolution, a socket's backlog.
-MILESTONES = {
-    "a program": "tc:* xdp:*",
-    "a firewall or NAT hook": "nf_hook_slow nf_queue ip_vs_*_xmit ip_vs_*_xmit_v6",
-    "routing's decision": "ip_forward ip6_forward ip_local_deliver ip6_input ip_mr_input ip6_mc_input",
-    "a bridge": "br_handle_frame br_dev_xmit",
-    "a tunnel": "vxlan_xmit vxlan_rcv geneve_xmit ip_tunnel_xmit ip_tunnel_rcv",
-    "encryption": "wg_xmit xfrm_output xfrm_input",
-    "the MTU": "ip_do_fragment ip6_fragment",
-    "a qdisc that shapes": "tbf_enqueue htb_enqueue netem_enqueue hfsc_enqueue cake_enqueue",
-}
-_MILESTONE = re.compile(
-    "|".join(fnmatch.translate(g) for globs in MILESTONES.values() for g in globs.split())
-)
 # What container runtimes name anew each time.
 _GENERATED_NAME = re.compile(r"^(veth|cali|lxc|tap|br-|cni-|netns-|)[0-9a-f][0-9a-f-]{6,}$")
 _MAX_ANCESTORS = 32
@@ -87,7 +72,7 @@ def _course(steps: list[Step]) -> Course:
             stay, netns, dev = stay + 1, step.netns or netns, step.dev
             marks[stay, Mark(steady(netns), steady(dev), "")] = position
         function = step.function.partition(".")[0]
-        if _MILESTONE.match(function):
+        if function in MILESTONES:
             marks.setdefault((stay, Mark(steady(netns), steady(dev), function)), position)
     return Course(tuple(steps), tuple(mark for _, mark in marks), tuple(marks.values()))
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import socket
 from typing import NamedTuple
 
+from pktrace import abi
+from pktrace.analysis import returns
+from pktrace.analysis.details import decode_value
 from pktrace.analysis.logs import Log, each_note
-from pktrace.analysis.returns import program_result
 from pktrace.analysis.tables import Recent, Tables
+from pktrace.forms import text
 from pktrace.model import Change, Leg, Process, Program, Socket, Verdict
-from pktrace.stream import layout
+from pktrace.subsystems.case import Arrival, Drop, Sighting
 
 _TCP_STATES = "established syn-sent syn-recv fin-wait1 fin-wait2 time-wait close close-wait last-ack listen"
 _STATE_NAMES = dict(enumerate([*_TCP_STATES.split(), "closing", "syn-recv"], 1))
@@ -27,23 +30,6 @@ class Place(NamedTuple):
     length_high: int
 
 
-class Drop(NamedTuple):
-    reason: str | None
-    function: str | None
-    mtu: int
-    route_error: int  # an errno, or 0
-    forwards_ipv4: bool
-    forwards_ipv6: bool
-
-
-class Arrival(NamedTuple):
-    """The packet reached a socket."""
-
-    hop: int
-    socket: Socket
-    accept_queue_full: bool
-
-
 NOWHERE = Place(0, None, None, None, 0, 0, 0)
 
 
@@ -59,7 +45,8 @@ class Story:
         self.merge: tuple[int, int] | None = None  # the hop of the last attempt, and the other packet or 0
         self.links: list[tuple[str, int]] = []
         self.programs: dict[int, Program] = {}  # by hop
-        self.xtables: tuple[int, int, str] | None = None  # family, hook and table
+        self.sightings: list[Sighting] = []
+        self._first_hop = log.first_hop
         self.verdicts: dict[object, Verdict] = {}  # by what else they depend on
         for kind, hops, at in each_note(log.notes, log.first_hop):
             self._read_note(kind, min(hops, len(self.functions)), log.notes, at, tables)
@@ -73,37 +60,63 @@ class Story:
         self.legs = self._legs(paths)
 
     def _read_note(self, kind: int, hops: int, notes: bytes, at: int, tables: Tables) -> None:
-        if kind == layout.NOTE_PLACE:
-            inode, cookie, dev, mark, cpu, high = layout.PLACE.unpack_from(notes, at)
-            netns = tables.namespaces.get(cookie) or (str(inode) if inode else None)
+        if kind == abi.NOTE_PLACE:
             if hops < len(self.functions) and (not self.places or hops >= self.places[-1].start):
-                self.places.append(
-                    Place(hops, netns, inode or None, layout.text(dev) or None, mark, cpu, high)
-                )
-        elif kind == layout.NOTE_SENDER:
-            self.sender = _process(*layout.PROCESS.unpack_from(notes, at))
-        elif kind == layout.NOTE_READER:
-            self.reader = _process(*layout.PROCESS.unpack_from(notes, at))
-        elif kind == layout.NOTE_SOCKET:
-            self.arrival = _arrival(hops - 1, *layout.SOCKET.unpack_from(notes, at))
-        elif kind == layout.NOTE_DROP:
-            reason, location, mtu, error, forwarding = layout.DROP.unpack_from(notes, at)
-            name = tables.reasons.get(reason) or (f"REASON_{reason:#x}" if tables.reasons else None)
-            function = tables.function_at(location)
-            self.drop = Drop(name, function, mtu, abs(error), bool(forwarding & 1), bool(forwarding & 2))
-        elif kind == layout.NOTE_MERGE:
-            self.merge = hops - 1, layout.LINK.unpack_from(notes, at)[0]
-        elif kind in (layout.NOTE_ANSWERS, layout.NOTE_ANSWERED):
-            word = "answers" if kind == layout.NOTE_ANSWERS else "answered-by"
-            self.links.append((word, layout.LINK.unpack_from(notes, at)[0]))
-        elif kind == layout.NOTE_PROGRAM and hops:
-            traced = self.traced[hops - 1]
-            hook, _, name = traced.name.partition(":")
-            result = program_result(hook, layout.PROGRAM.unpack_from(notes, at)[0])
-            self.programs[hops - 1] = Program(hook, name, traced.program_id, result)
-        elif kind == layout.NOTE_XTABLES:
-            family, hook_number, table = layout.XTABLES.unpack_from(notes, at)
-            self.xtables = family, hook_number, layout.text(table)
+                self.places.append(_place(hops, abi.PLACE_NOTE.read(notes, at), tables))
+        elif kind == abi.NOTE_SENDER:
+            self.sender = _process(abi.PROCESS_NOTE.read(notes, at))
+        elif kind == abi.NOTE_READER:
+            self.reader = _process(abi.PROCESS_NOTE.read(notes, at))
+        elif kind == abi.NOTE_SOCKET:
+            self.arrival = _arrival(hops - 1, abi.SOCKET_NOTE.read(notes, at))
+        elif kind == abi.NOTE_DROP:
+            self.drop = _drop(abi.DROP_NOTE.read(notes, at), tables)
+        elif kind in (abi.NOTE_ANSWERS, abi.NOTE_ANSWERED):
+            word = "answers" if kind == abi.NOTE_ANSWERS else "answered-by"
+            self.links.append((word, abi.LINK_NOTE.read(notes, at).id))
+        elif kind == abi.NOTE_EVIDENCE:
+            self._read_evidence(hops - 1, notes, at, tables)
+        elif kind == abi.NOTE_RESULT:
+            self._read_result(abi.RESULT_NOTE.read(notes, at), tables)
+        elif hops:
+            self._read_note_on_hop(kind, hops - 1, notes, at)
+
+    def _read_note_on_hop(self, kind: int, hop: int, notes: bytes, at: int) -> None:
+        if kind == abi.NOTE_MERGE:
+            self.merge = hop, abi.LINK_NOTE.read(notes, at).id
+        elif kind == abi.NOTE_PROGRAM:
+            hook, _, name = self.functions[hop].partition(":")
+            result = returns.program_result(hook, abi.PROGRAM_NOTE.read(notes, at).result)
+            self.programs[hop] = Program(hook, name, self.traced[hop].program_id, result)
+        elif kind == abi.NOTE_XTABLES:  # format 1's form of what is evidence now
+            note = abi.XTABLES_NOTE.read(notes, at)
+            self._seen_at(hop, self.functions[hop]).update(note._asdict(), table=text(note.table))
+
+    def _seen_at(self, hop: int, function: str) -> dict[str, int | str]:
+        for sighting in reversed(self.sightings):
+            if (sighting.hop, sighting.function) == (hop, function):
+                return sighting.values
+        self.sightings.append(Sighting(hop, function, {}))
+        return self.sightings[-1].values
+
+    def _read_evidence(self, hop: int, notes: bytes, at: int, tables: Tables) -> None:
+        note = abi.EVIDENCE_NOTE.read(notes, at)
+        if (layout := tables.evidence.get(note.number)) is None:
+            return
+        values, at = self._seen_at(hop, layout.function), at + abi.EVIDENCE_NOTE.size
+        for index, field in enumerate(layout.values):
+            if note.readable >> index & 1:
+                values[field.path] = decode_value(field, notes[at : at + field.size])
+            at += field.size
+
+    def _read_result(self, note: abi.ResultNote, tables: Tables) -> None:
+        hop = note.hop - self._first_hop
+        if 0 <= hop < len(self.traced):
+            function, kind, _ = self.traced[hop]
+            number, _ = returns.decode(function, kind, note.value, {})
+            if number is not None and (name := tables.with_evidence.get(function)):
+                # A pointer's value says nothing, and is the kernel's secret.
+                self._seen_at(hop, function)[name] = min(number, 1) if kind == "pointer" else number
 
     def _legs(self, paths: Recent[object, tuple[Leg, ...]]) -> tuple[Leg, ...]:
         starts: list[Place] = []
@@ -130,37 +143,50 @@ class Story:
         )
 
 
-def _process(pid: int, comm: bytes) -> Process | None:
-    return Process(pid, layout.text(comm)) if pid else None
-
-
-def _arrival(
-    hop: int,
-    inode: int,
-    family: int,
-    kind: int,
-    protocol: int,
-    port: int,
-    address: bytes,
-    state: int,
-    accept_queue_full: int,
-    pid: int,
-    comm: bytes,
-) -> Arrival:
-    name = "raw" if kind == _SOCK_RAW else _SOCKET_PROTOCOLS.get(protocol, f"protocol-{protocol}")
-    text = None
-    if family == _AF_INET:
-        text = socket.inet_ntoa(address[:4])
-    elif family == _AF_INET6:
-        text = socket.inet_ntop(socket.AF_INET6, address)
-    else:
-        name = "packet" if family == _AF_PACKET else f"family-{family}"
-    found = Socket(
-        name,
-        text,
-        port if text and name != "raw" else None,
-        inode or None,
-        _STATE_NAMES.get(state) if name == "tcp" else None,
-        _process(pid, comm),
+def _place(start: int, note: abi.PlaceNote, tables: Tables) -> Place:
+    return Place(
+        start=start,
+        netns=tables.namespaces.get(note.netns_cookie) or (str(note.netns) if note.netns else None),
+        netns_inode=note.netns or None,
+        dev=text(note.dev) or None,
+        mark=note.mark,
+        cpu=note.cpu,
+        length_high=note.length_high,
     )
-    return Arrival(hop, found, bool(accept_queue_full))
+
+
+def _process(note: abi.ProcessNote | abi.SocketNote) -> Process | None:
+    return Process(note.pid, text(note.comm)) if note.pid else None
+
+
+def _drop(note: abi.DropNote, tables: Tables) -> Drop:
+    return Drop(
+        reason=tables.reasons.get(note.reason) or (f"REASON_{note.reason:#x}" if tables.reasons else None),
+        function=tables.function_at(note.location),
+        mtu=note.mtu,
+        route_error=abs(note.route_error),
+        forwards_ipv4=bool(note.forwarding & 1),
+        forwards_ipv6=bool(note.forwarding & 2),
+    )
+
+
+def _arrival(hop: int, note: abi.SocketNote) -> Arrival:
+    proto = (
+        "raw" if note.type == _SOCK_RAW else _SOCKET_PROTOCOLS.get(note.protocol, f"protocol-{note.protocol}")
+    )
+    address = None
+    if note.family == _AF_INET:
+        address = socket.inet_ntoa(note.address[:4])
+    elif note.family == _AF_INET6:
+        address = socket.inet_ntop(socket.AF_INET6, note.address)
+    else:
+        proto = "packet" if note.family == _AF_PACKET else f"family-{note.family}"
+    found = Socket(
+        proto=proto,
+        address=address,
+        port=note.port if address and proto != "raw" else None,
+        inode=note.inode or None,
+        state=_STATE_NAMES.get(note.state) if proto == "tcp" else None,
+        process=_process(note),
+    )
+    return Arrival(hop, found, bool(note.accept_queue_full))

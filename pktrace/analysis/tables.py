@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 from pktrace.model import Process
+from pktrace.stream.records import EvidenceLayout, Names, Traced
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -25,37 +26,37 @@ class Recent(dict[K, V]):
         return value
 
 
-class Traced(NamedTuple):
-    name: str
-    returns: str = "void"
-    program_id: int = 0
-
-
 class Tables:
     def __init__(self) -> None:
         self.functions: dict[int, Traced] = {}
+        self.names: set[str] = set()  # of those functions
         self.reasons: dict[int, str] = {}
         self.enums: dict[str, dict[int, str]] = {}
         self.symbols: dict[int, str] = {}
         self.namespaces: Recent[int, str] = Recent(1 << 16)  # by cookie
         self.owners: Recent[int, Process] = Recent(1 << 14)  # by socket inode
         self.rules: Recent[str, str] = Recent(1 << 14)
+        self.has_evidence = False
+        self.evidence: dict[int, EvidenceLayout] = {}
+        self.with_evidence: dict[str, str | None] = {}  # each function's name for its result
+        self.untraced: dict[str, str] = {}
 
-    def add(self, tables: dict[str, dict[str, Any]]) -> None:
-        for key, (name, returns, *program) in tables.get("functions", {}).items():
-            self.functions[int(key)] = Traced(str(name), str(returns), *map(int, program[:1]))
-        for key, name in tables.get("reasons", {}).items():
-            self.reasons[int(key)] = str(name)
-        for key, values in tables.get("enums", {}).items():
-            self.enums[key] = {int(value): str(name) for value, name in values.items()}
-        for key, name in tables.get("symbols", {}).items():
-            self.symbols[int(key)] = str(name)
-        for key, name in tables.get("namespaces", {}).items():
-            self.namespaces.keep(int(key), str(name))
-        for key, (pid, comm) in tables.get("sockets", {}).items():
-            self.owners.keep(int(key), Process(int(pid), str(comm)))
-        for key, text in tables.get("rules", {}).items():
-            self.rules.keep(key, str(text))
+    def add(self, names: Names) -> None:
+        self.functions.update(names.functions or {})
+        self.names.update(traced.name for traced in (names.functions or {}).values())
+        self.reasons.update(names.reasons or {})
+        self.enums.update(names.enums or {})
+        self.symbols.update(names.symbols or {})
+        self.evidence.update(names.evidence or {})
+        for function, _, result in (names.evidence or {}).values():
+            self.with_evidence[function] = result or self.with_evidence.get(function)
+        self.untraced.update(names.untraced or {})
+        for cookie, name in (names.namespaces or {}).items():
+            self.namespaces.keep(cookie, name)
+        for inode, owner in (names.sockets or {}).items():
+            self.owners.keep(inode, Process(*owner))
+        for key, text in (names.rules or {}).items():
+            self.rules.keep(key, text)
 
     def function(self, number: int) -> Traced:
         return self.functions.get(number) or Traced(f"function-{number}")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 
 from pktrace.analysis.tables import Recent
-from pktrace.model import Flow, Headers
+from pktrace.model import Event, Family, Flow, Headers, Link, Summary, Tick
+from pktrace.subsystems.fragments import MADE_WHOLE
 
 _SEQUENCE = 1 << 32
 _REMEMBERED = 256  # segments of each flow
@@ -42,6 +44,37 @@ class Retransmissions:
         return earlier if earlier is not None and earlier < number else None
 
 
-def datagram_of(headers: Headers | None, netns: str | None) -> object:
+class Datagrams:
+    """The stage that ties fragments to the packet that they became, which ends later or in another family."""
+
+    def __init__(self) -> None:
+        self._held: list[Family] = []
+        self._wholes: Recent[object, int] = Recent(1024)
+
+    def feed(self, event: Event) -> Sequence[Event]:
+        if not isinstance(event, Family):
+            return [*self._release(), event] if isinstance(event, (Tick, Summary)) else [event]
+        has_fragments = False
+        for packet in event.packets:
+            has_fragments = has_fragments or packet.verdict.cause == "reassembled"
+            if packet.last_headers is not packet.headers or event.waiting:  # the whole has new headers
+                for leg in packet.legs:
+                    if MADE_WHOLE in leg.functions:
+                        self._wholes.keep(_datagram_of(packet.headers, leg.netns), packet.id)
+        if has_fragments and not event.waiting:
+            self._held.append(event)
+            return ()
+        return (event,)
+
+    def _release(self) -> list[Family]:
+        held, self._held = self._held, []
+        for packet in (packet for family in held for packet in family.packets):
+            whole = self._wholes.get(_datagram_of(packet.last_headers, packet.verdict.netns))
+            if packet.verdict.cause == "reassembled" and whole and whole != packet.id:
+                packet.links += (Link("merged-into", whole),)
+        return held
+
+
+def _datagram_of(headers: Headers | None, netns: str | None) -> object:
     """What the fragments of one datagram have in common where they are put together."""
     return headers and (netns, headers.flow.src, headers.flow.dst, headers.ip_id)

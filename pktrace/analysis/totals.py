@@ -1,11 +1,26 @@
-"""Adds up the summaries of several hosts."""
+"""Counts packets for the summary, and adds up the summaries of several hosts."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from pktrace.model import Lost, Summary
+from pktrace.model import Event, Family, Lost, Summary
+
+
+class Totals:
+    """The stage that makes the summary count the packets that have passed."""
+
+    def __init__(self) -> None:
+        self._verdicts: Counter[str] = Counter()
+
+    def feed(self, event: Event) -> Sequence[Event]:
+        if isinstance(event, Family):
+            for packet in () if event.waiting else event.packets:
+                self._verdicts[packet.verdict.kind] += 1
+        elif isinstance(event, Summary):
+            event.packets, event.verdicts = sum(self._verdicts.values()), dict(self._verdicts)
+        return (event,)
 
 
 def _total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pktrace.analysis import drops, stages
+from pktrace import abi
+from pktrace.analysis import drops
+from pktrace.analysis.logs import END_LOST
 from pktrace.analysis.story import Story
-from pktrace.model import Flow, Rule, Socket, Verdict
-from pktrace.stream import layout
+from pktrace.analysis.tables import Tables
+from pktrace.model import Headers, Rule, Socket, Verdict
+from pktrace.subsystems import neighbour, sockets, tcp
+from pktrace.subsystems.case import Case, last_stage
+from pktrace.subsystems.declarations import CUTS, EXCUSES, READS, ROLES
 
-END_LOST = -1  # beside the kernel's endings: the record of the end was lost
-
-_CUTS = frozenset(("skb_segment", "skb_segment_list", "ip_do_fragment", "ip6_fragment"))
-_BIRTHS = frozenset(("__copy_skb_header", "ip_copy_metadata", "ip6_copy_metadata", "skb_split"))
-_ICMP_RECEIVERS = ("ping_rcv", "icmp_rcv", "icmpv6_rcv")
-_ICMPV6_HANDLERS = frozenset(("icmpv6_echo_reply", "icmpv6_notify", "ndisc_rcv"))
-_RAW_SOCKETS = frozenset(("raw_local_deliver", "raw6_local_deliver"))
-# In the names of what empties a socket.
-_CLOSING = ("purge", "destruct", "release", "kill_queues", "disconnect")
+# The causes of the verdicts other than drops, by kind. `never-arrived` is the joiner's.
+OUTCOMES = {
+    "delivered": ("socket", "unread", "packet-socket", "kernel"),
+    "sent": ("transmitted", "xdp-transmit", "never-arrived"),
+    "split": ("cut", "copied", "raw-socket"),
+    "merged": ("gro", "coalesced", "reassembled"),
+    "consumed": ("freed", "redirected", "solicited"),
+    "pending": ("awaiting-neighbour", "queued", "awaiting-fragments", "awaiting-verdict", "in-flight"),
+    "unknown": ("end-lost", "not-traced"),
+}
+_KINDS = {cause: kind for kind, causes in OUTCOMES.items() for cause in causes}
 _WAITING = {
     "neighbour": ("awaiting-neighbour", "waiting for the next hop's link address", "ip neigh show dev {dev}"),
     "qdisc": ("queued", "waiting in the qdisc of {dev}", "tc -s qdisc show dev {dev}"),
@@ -27,142 +34,115 @@ _WAITING = {
 
 
 class Circumstances(NamedTuple):
-    """All that a verdict depends on, beside the story."""
+    """All that a verdict depends on, beside the story and a dropped packet's headers."""
 
     ending: int
-    flow: Flow | None  # as last seen; left out unless the packet was dropped, so that verdicts are shared
+    complete: bool
     has_payload: bool
     socket: Socket | None
     rule: Rule | None
     born_in_tap: bool
+    place: str | None  # of the drop, where a return probe has hidden it
 
 
-def judge(story: Story, facts: Circumstances) -> Verdict:
-    stage, at = stages.last_stage(story.functions)
-    stage = stage or ("tap" if facts.born_in_tap else None)
-    last = story.functions[-1] if story.functions else None
-    base = Verdict("consumed", story.netns, last, dev=story.dev)
-    if facts.ending in (END_LOST, layout.END_REUSED) and stage:
-        explanation = "Its end was not seen, because an event was lost."
-        return base._replace(kind="unknown", cause="end-lost", explanation=explanation)
-    if facts.ending == layout.END_XDP or (
-        drops.dropping_program(story) and facts.ending != layout.END_NOT_YET
-    ):
-        return _by_program(story, facts, base)
-    if story.drop and not _is_false_alarm(story, stage, at):
-        return drops.explain(
-            story, facts.flow, facts.rule, facts.socket if _socket_counts(story, at) else None
-        )
-    if story.arrival and story.arrival.accept_queue_full and _was_turned_away(story):
-        return drops.verdict_for("accept-queue-full", True, story, facts.flow, None, facts.socket)
-    if merged := _merged(story, facts, stage, at, base):
-        return merged
-    return _by_stage(story, facts, stage, at, base)
+def judge(story: Story, facts: Circumstances, headers: Headers | None, tables: Tables) -> Verdict:
+    stage, at = last_stage(story.functions)
+    case = Case(
+        functions=story.functions,
+        stage=stage or ("tap" if facts.born_in_tap else None),
+        stage_hop=at,
+        alive=facts.ending == abi.END_NOT_YET,
+        complete=facts.complete or not tables.has_evidence,
+        netns=story.netns,
+        dev=story.dev,
+        headers=headers,
+        drop=story.drop._replace(function=facts.place) if story.drop and facts.place else story.drop,
+        arrival=story.arrival,
+        program=story.programs[max(story.programs)] if story.programs else None,
+        rule=facts.rule,
+        sightings=story.sightings,
+        consulted=[],
+    )
+    if facts.ending in (END_LOST, abi.END_REUSED) and case.stage:
+        return _outcome(case, "end-lost", explanation="Its end was not seen, because an event was lost.")
+    asked = case._replace(drop=None) if case.drop and any(excuse(case) for excuse in EXCUSES) else case
+    diagnosis, doubt = drops.diagnose(asked, tables)
+    if diagnosis:
+        return drops.verdict_for(asked, diagnosis, doubt, facts.socket if _is_at_its_socket(case) else None)
+    verdict = _merged(case, story.merge, facts) or _by_stage(case, facts)
+    doubt = doubt._replace(lost_events=not case.complete)
+    if verdict.cause == "freed" and any(doubt):
+        explanation = f"It was freed, and may have been dropped. {doubt.text()}"
+        return _outcome(case, "not-traced", explanation=explanation, untraced=tuple(doubt.untraced))
+    return verdict
 
 
-def _socket_counts(story: Story, stage_hop: int) -> bool:
+def _outcome(case: Case, cause: str, **more: Any) -> Verdict:
+    function = case.functions[-1] if case.functions else None
+    return Verdict(kind=_KINDS[cause], netns=case.netns, function=function, cause=cause, dev=case.dev, **more)
+
+
+def _is_at_its_socket(case: Case) -> bool:
     """A tunnel's socket is not the packet's own once the packet has gone on."""
-    stage = stages.STAGES.get(story.functions[stage_hop]) if story.functions else None
-    return bool(story.arrival and (story.arrival.hop >= stage_hop or stage in ("queued", "socket")))
+    return bool(case.arrival and (case.arrival.hop >= case.stage_hop or case.stage in ("queued", "socket")))
 
 
-def _was_turned_away(story: Story) -> bool:
-    """A listener frees a SYN in the same way whether it answers or not."""
-    tail = story.functions[story.arrival.hop :] if story.arrival else ()
-    return "tcp_conn_request" in tail and not any(name.endswith("_route_req") for name in tail)
-
-
-def _copied_to_raw_socket(story: Story) -> bool:
-    hop = max((at for at, name in enumerate(story.functions) if name in _RAW_SOCKETS), default=None)
-    return hop is not None and "skb_clone" in story.functions[hop : hop + 4]
-
-
-def _is_false_alarm(story: Story, stage: str | None, at: int) -> bool:
-    """The kernel also uses its drop function for some packets that have done their job."""
-    assert story.drop
-    reason, function, tail = story.drop.reason, story.drop.function or "", story.functions[at:]
-    if function == "icmpv6_rcv" and reason in drops.NO_REASON and not _ICMPV6_HANDLERS.isdisjoint(tail):
-        return True  # older kernels free all of these as drops
-    if function in _ICMP_RECEIVERS and reason in ("NO_SOCKET", "UNHANDLED_PROTO", "NOT_SPECIFIED"):
-        return _copied_to_raw_socket(story)  # as for most pings
-    if reason == "TCP_RESET":
-        return "tcp_reset" in tail
-    if reason not in (*drops.NO_REASON, "QUEUE_PURGE", "SOCKET_CLOSE"):
-        return False
-    if function in ("skb_release_data", "skb_release_all", "kfree_skb_list_reason"):
-        # It was a part of another packet.
-        return stage in ("reassembly", "gro") or (stage is None and function != "kfree_skb_list_reason")
-    if stage in ("queued", "tap"):
-        return any(word in function for word in _CLOSING) or reason not in drops.NO_REASON
-    return "tcp_timewait_state_process" in tail
-
-
-def _by_program(story: Story, facts: Circumstances, base: Verdict) -> Verdict:
-    if program := drops.dropping_program(story):
-        return drops.verdict_for(f"{program.kind}-program", False, story, facts.flow, None, None)
-    program = story.programs[max(story.programs)] if story.programs else None
-    if program and program.result == "XDP_TX":
-        return base._replace(kind="sent", cause="xdp-transmit", program=program)
+def _by_xdp(case: Case) -> Verdict:
+    if case.program and case.program.result == "XDP_TX":
+        return _outcome(case, "xdp-transmit", program=case.program)
     explanation = "It goes on as a frame, and is a new packet where it next gets an skb."
-    return base._replace(
-        cause="redirected", headline="by an XDP redirect", explanation=explanation, program=program
+    return _outcome(
+        case, "redirected", headline="by an XDP redirect", explanation=explanation, program=case.program
     )
 
 
-def _merged(story: Story, facts: Circumstances, stage: str | None, at: int, base: Verdict) -> Verdict | None:
-    merged = base._replace(kind="merged", inferred=True)
-    if stage == "reassembly" and facts.ending != layout.END_NOT_YET:
-        return merged._replace(cause="reassembled", headline="into its datagram")
-    if story.merge is None:
+def _merged(case: Case, merge: tuple[int, int] | None, facts: Circumstances) -> Verdict | None:
+    if case.stage == "reassembly" and not case.alive:
+        return _outcome(case, "reassembled", inferred=True, headline="into its datagram")
+    if merge is None:
         return None
-    if story.functions[story.merge[0]] != "skb_try_coalesce":
-        return merged._replace(cause="gro", headline="by GRO") if story.merge[0] >= at else None
-    if story.functions[-1] == "kfree_skb_partial":
-        headline = "with the data before it in its socket"
-        return merged._replace(cause="coalesced", inferred=False, headline=headline, socket=facts.socket)
+    if _role(case.functions[merge[0]]) != "COALESCE":
+        return _outcome(case, "gro", inferred=True, headline="by GRO") if merge[0] >= case.stage_hop else None
+    if case.functions[-1] == tcp.COALESCED:
+        return _outcome(
+            case, "coalesced", headline="with the data before it in its socket", socket=facts.socket
+        )
     return None
 
 
-def _by_stage(story: Story, facts: Circumstances, stage: str | None, at: int, base: Verdict) -> Verdict:
-    alive, tail = facts.ending == layout.END_NOT_YET, story.functions[at:]
+def _role(function: str) -> str | None:
+    return ROLES[function].name if function in ROLES else None
+
+
+def _by_stage(case: Case, facts: Circumstances) -> Verdict:
+    stage, tail = case.stage, case.tail
+    if facts.ending == abi.END_XDP:
+        return _by_xdp(case)
     if stage in ("queued", "socket"):
-        unread = stage == "queued" and facts.has_payload and stages.READS.isdisjoint(tail)
-        explanation = "" if not unread or alive else "The socket was closed before it was read."
-        cause = "unread" if unread else "socket"
-        return base._replace(
-            kind="delivered", cause=cause, socket=facts.socket, unread=unread, explanation=explanation
-        )
+        if stage == "socket" or not facts.has_payload or READS.any_of(tail):
+            return _outcome(case, "socket", socket=facts.socket)
+        explanation = "" if case.alive else "The socket was closed before it was read."
+        return _outcome(case, "unread", socket=facts.socket, unread=True, explanation=explanation)
     if stage == "tap":
-        return base._replace(
-            kind="delivered", cause="packet-socket", headline="to a packet socket, such as tcpdump's"
-        )
-    if story.drop and _copied_to_raw_socket(story):
-        return base._replace(kind="split", cause="raw-socket", headline="into a raw socket's copy")
-    if stage == "kernel" and not alive:
-        return base._replace(
-            kind="delivered", cause="kernel", headline=f"to the kernel's {story.functions[at]}"
-        )
-    if stage == "transmit" and _CUTS.isdisjoint(tail):
-        return base._replace(kind="sent", cause="transmitted")  # a driver may keep it long after sending it
-    if alive:
+        return _outcome(case, "packet-socket", headline="to a packet socket, such as tcpdump's")
+    if case.drop and sockets.copied_to_raw_socket(case):
+        return _outcome(case, "raw-socket", headline="into a raw socket's copy")
+    if stage == "kernel" and not case.alive:
+        return _outcome(case, "kernel", headline=f"to the kernel's {tail[0]}")
+    if stage == "transmit" and not CUTS.any_of(tail):
+        return _outcome(case, "transmitted")  # a driver may keep it long after sending it
+    if case.alive:
         cause, headline, check = _WAITING.get(stage or "", ("in-flight", "", None))
-        dev = story.dev or "DEVICE"
-        return base._replace(
-            kind="pending",
-            cause=cause,
-            headline=headline.format(dev=dev),
-            check=check and check.format(dev=dev),
+        words = case.words()
+        return _outcome(
+            case, cause, headline=headline.format_map(words), check=check and check.format_map(words)
         )
-    if story.programs and (program := story.programs[max(story.programs)]).result in (
-        "XDP_TX",
-        "XDP_REDIRECT",
-    ):
-        return _by_program(story, facts, base) if program.kind == "xdp" else base
-    if not _BIRTHS.isdisjoint(tail):
-        cut = not _CUTS.isdisjoint(tail)
-        return base._replace(
-            kind="split", cause="cut" if cut else "copied", headline="into pieces" if cut else "into its copy"
-        )
-    if stage is None and ("arp_solicit" in tail or "ndisc_solicit" in tail):
-        return base._replace(cause="solicited", headline="after asking for the next hop's link address")
-    return base._replace(cause="freed")
+    if case.program and case.program.result in ("XDP_TX", "XDP_REDIRECT"):
+        return _by_xdp(case)
+    if any(_role(name) in ("COPY", "FRAGMENT", "SEGMENT") for name in tail):
+        if CUTS.any_of(tail):
+            return _outcome(case, "cut", headline="into pieces")
+        return _outcome(case, "copied", headline="into its copy")
+    if stage is None and neighbour.SOLICITS.any_of(tail):
+        return _outcome(case, "solicited", headline="after asking for the next hop's link address")
+    return _outcome(case, "freed")

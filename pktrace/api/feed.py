@@ -11,7 +11,8 @@ from pktrace.collect.request import Request
 from pktrace.errors import PktraceError, TraceBroke
 from pktrace.model import Event, Family, Header, Notice, Summary, Tick
 from pktrace.session.live import Session
-from pktrace.stream.recording import Outcome, RecordingWriter
+from pktrace.stream.recording import RecordingWriter
+from pktrace.stream.records import Outcome
 
 SYNC_SECONDS = 120.0
 

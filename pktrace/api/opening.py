@@ -16,7 +16,8 @@ from pktrace.filter.parse import parse
 from pktrace.model import Notice
 from pktrace.output.safe import printable
 from pktrace.session.events import read_events
-from pktrace.stream.recording import RecordingWriter, Settings
+from pktrace.stream.recording import RecordingWriter
+from pktrace.stream.records import Settings
 
 
 @contextlib.contextmanager

@@ -58,9 +58,7 @@ def _trial() -> Finding:
             counts = tracer.function_counts()
     except PktraceError as error:
         return Finding("FAILED", "trial", str(error))
-    attached = (
-        f"{counts['attached']:,} of {counts['found']:,} functions attached through {tracer.backend.name}."
-    )
+    attached = f"{counts.attached:,} of {counts.found:,} functions attached through {tracer.backend.name}."
     return Finding("ok", "trial", " ".join([attached, *tracer.notices]))
 
 

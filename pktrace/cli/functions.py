@@ -8,11 +8,11 @@ import fnmatch
 import json
 import sys
 
-from pktrace.collect import roles
 from pktrace.collect.discovery import Function
 from pktrace.collect.request import BACKENDS, Request
 from pktrace.collect.tracer import Tracer
 from pktrace.output.safe import printable
+from pktrace.subsystems.declarations import ROLES
 
 
 def _options(argv: list[str]) -> argparse.Namespace:
@@ -42,7 +42,7 @@ def _describe(function: Function, refusal: str) -> dict[str, object]:
         "through": None if function.reach == "skb" else function.reach,
         "second_skb": None if function.other is None else function.other + 1,
         "returns": function.returns,
-        "role": roles.ROLES.get(function.name, "").lower().replace("_", "-") or None,
+        "role": role.name.lower().replace("_", "-") if (role := ROLES.get(function.name)) else None,
         "not_attached": function.obstacle or refusal or None,
     }
 

@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from pktrace import abi
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.kernel import trampoline
 
@@ -275,7 +276,7 @@ def show_status() -> int:
     _require_current_loaded()
     if os.access(trampoline.DEVICE, os.R_OK):
         status = trampoline.status()
-        print(f"tracers: {status.tracers} of {trampoline.MAX_TRACERS}")
+        print(f"tracers: {status.tracers} of {abi.MODULE_MAX_TRACERS}")
         print(f"functions: {status.functions}")
     return 0
 

@@ -20,7 +20,8 @@ from pktrace.errors import CannotTrace, TraceBroke, UsageError
 from pktrace.model import Event, Family, Header, Summary
 from pktrace.session.live import Session
 from pktrace.session.outlet import ProgressLine, say
-from pktrace.stream.recording import Outcome, RecordingWriter, Rotation, Settings, create_file
+from pktrace.stream.recording import RecordingWriter, Rotation, create_file
+from pktrace.stream.records import Outcome, Settings
 from pktrace.version import VERSION
 
 _DEFAULT_PARTS = 10

@@ -10,13 +10,13 @@ import time
 from collections.abc import Iterator
 from typing import Any, Callable
 
+from pktrace import abi
 from pktrace.collect.memory import BATCH_BYTES
-from pktrace.collect.names import Names
+from pktrace.collect.names import Lookups
 from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
 from pktrace.kernel import host
-from pktrace.stream import layout
-from pktrace.stream.records import Kind, Record
+from pktrace.stream.records import Kind, Message, Names, Record, Start, Status
 
 GRACE_SECONDS = 0.3  # for packets in flight after a command has ended
 TICK_SECONDS = 0.1  # between visits to the ring while there is traffic
@@ -46,7 +46,7 @@ class Collector:
             self._rung, self._bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             stack.callback(self._close_bell)
             self._tracer = Tracer(self._request, stack)
-            self._names = Names()
+            self._lookups = Lookups()
             self._tracer.start(self._progress, lambda: self._deadline is not None)
             self._counted_at = self._told_at = self._kernel_time()
             self._skipped, self._serial = self._tracer.misses(), 0
@@ -123,31 +123,30 @@ class Collector:
         with contextlib.suppress(BlockingIOError):
             os.read(self._rung, 4096)
 
-    def _description(self) -> dict[str, Any]:
+    def _description(self) -> Start:
         request, tracer, system = self._request, self._tracer, os.uname()
-        tables, tracer.tables = tracer.tables, {}
-        return {
-            "host": system.nodename,
-            "kernel": system.release,
-            "filter": request.filter_text,
-            "backend": tracer.backend.name,
-            "functions": tracer.function_counts(),
-            "time": self._told_at,
-            "clock_offset": time.time_ns() - self._kernel_time(),
-            "returns": request.returns,
-            "drops_only": request.drops_only,
-            "details": request.details,
-            "fields": tracer.fields,
-            "names": tables,
-        }
+        return Start(
+            host=system.nodename,
+            kernel=system.release,
+            filter=request.filter_text,
+            backend=tracer.backend.name,
+            functions=tracer.function_counts(),
+            time=self._told_at,
+            clock_offset=time.time_ns() - self._kernel_time(),
+            returns=request.returns,
+            drops_only=request.drops_only,
+            details=request.details,
+            fields=tracer.fields,
+            names=tracer.take_names(),
+            has_evidence=True,
+        )
 
     def _news(self) -> Iterator[Record]:
         tracer = self._tracer
-        if tracer.tables:
-            tables, tracer.tables = tracer.tables, {}
-            yield Record.of(Kind.NAMES, tables)
+        if any(names := tracer.take_names()):
+            yield Record.of(Kind.NAMES, names)
         while tracer.notices:
-            yield Record.of(Kind.NOTICE, {"text": tracer.notices.pop(0)})
+            yield Record.of(Kind.NOTICE, Message(tracer.notices.pop(0)))
 
     def _drain(self) -> Iterator[Record]:
         tracer, now = self._tracer, self._kernel_time()
@@ -155,11 +154,11 @@ class Collector:
         yield from self._report_misses()
         for data, events in tracer.ring.batches(end):
             kinds = {event[0] for event in events}
-            self._rescan_due |= layout.EVENT_RESCAN in kinds
-            if layout.EVENT_NAMESPACE in kinds:
+            self._rescan_due |= abi.EVENT_RESCAN in kinds
+            if abi.EVENT_NAMESPACE in kinds:
                 tracer.refresh_namespaces()
-            if tables := self._names.resolve(events):
-                yield Record.of(Kind.NAMES, tables)
+            if tables := self._lookups.resolve(events):
+                yield Record.of(Kind.NAMES, Names(**tables))
             yield Record(Kind.EVENTS, data)
         self._told_at = now
 
@@ -193,8 +192,10 @@ class Collector:
 
     def _tick(self, kind: Kind, **more: Any) -> Record:
         shared = self._tracer.shared
-        counters = {name: shared.counter(name) for name in ("ring_full", "table_full", "events", "unsampled")}
-        return Record.of(kind, {"time": self._told_at, "misses": self._misses, **counters, **more})
+        counters: dict[str, Any] = {
+            name: shared.counter(name) for name in ("ring_full", "table_full", "events", "unsampled")
+        }
+        return Record.of(kind, Status(time=self._told_at, misses=self._misses, **counters, **more))
 
     def _finish(self) -> Iterator[Record]:
         tracer = self._tracer
@@ -205,7 +206,7 @@ class Collector:
         yield from self._drain()
         yield from self._sweep(everything=True)
         yield from self._news()
-        counts, device_drops = tracer.function_counts(), self._names.device_drops()
+        counts, device_drops = tracer.function_counts(), self._lookups.device_drops()
         yield self._tick(
             Kind.END, functions=counts, device_drops=device_drops, alive=sorted(self._alive_before)
         )

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from pktrace.collect import roles
+from pktrace import abi
 from pktrace.kernel import btf as kinds
 from pktrace.kernel.btf import Btf, BtfError, Type
 from pktrace.kernel.host import BTF_FOLDER
 from pktrace.kernel.symbols import VMLINUX, ReadMemory, Symbol, find_functions
+from pktrace.subsystems.tracing import NEVER_ATTACHED
 
 CARRIERS = ("nft_pktinfo",)  # structs that begin with a pointer to the skb
-MAX_POSITION = 15  # what a cookie holds
+MAX_POSITION = (1 << abi.COOKIE_ROLE - abi.COOKIE_POSITION) - 1
 MAX_OTHER_POSITION = 5
 TRAMPOLINE_SLOTS = 12
 
@@ -36,6 +37,10 @@ class Function(NamedTuple):
     def indirect(self) -> bool:
         return self.reach not in ("skb", "")
 
+    @property
+    def is_clone(self) -> bool:
+        return any(symbol.is_clone for symbol in self.symbols)
+
 
 def module_btf(module: str, base: Btf) -> Btf | None:
     try:
@@ -48,7 +53,7 @@ class Signatures:
     """Reads one BTF's functions. `inherited` is what the base's Signatures found."""
 
     def __init__(self, btf: Btf, module: str, inherited: Signatures | None = None) -> None:
-        self._btf, self._module = btf, module
+        self.btf, self._module = btf, module
         self._structs: dict[int, str] = dict(inherited._structs) if inherited else {}
         self._reach: dict[int, str] = dict(inherited._reach) if inherited else {}
         self._shapes: dict[int, tuple[int, int | None, str, int | None, str, bool]] = {}
@@ -67,7 +72,7 @@ class Signatures:
         return {
             found: reach
             for target, reach in targets.items()
-            for found in self._btf.referrers(kinds.PTR, target)
+            for found in self.btf.referrers(kinds.PTR, target)
         }
 
     def _with_qualifiers(self, types: dict[int, str]) -> dict[int, str]:
@@ -76,21 +81,21 @@ class Signatures:
             **{
                 found: reach
                 for target, reach in types.items()
-                for found in self._btf.referrers(kinds.CONST, target)
+                for found in self.btf.referrers(kinds.CONST, target)
             },
         }
 
     def skb_functions(self) -> Iterator[Function]:
-        return map(self.describe, self._btf.functions_of(self._prototypes))
+        return map(self.describe, self.btf.functions_of(self._prototypes))
 
     def describe(self, function: Type) -> Function:
         prototype = function.size_or_type
         if prototype not in self._shapes:
-            self._shapes[prototype] = self._shape(self._btf[prototype])
+            self._shapes[prototype] = self._shape(self.btf[prototype])
         return Function(function.name, self._module, function.id, *self._shapes[prototype])
 
     def _shape(self, prototype: Type) -> tuple[int, int | None, str, int | None, str, bool]:
-        result = self._btf.resolve(prototype.size_or_type)
+        result = self.btf.resolve(prototype.size_or_type)
         fits = result.kind not in (kinds.STRUCT, kinds.UNION)
         slots = int(not fits and result.size_or_type > 16)  # a hidden pointer to the result
         found: list[tuple[int, str]] = []
@@ -98,7 +103,7 @@ class Signatures:
             if parameter in self._reach:
                 found.append((slots, self._reach[parameter]))
                 slots += 1
-            elif not parameter or (size := self._btf.size(parameter)) > 16:  # variable arguments
+            elif not parameter or (size := self.btf.size(parameter)) > 16:  # variable arguments
                 fits = False
             else:
                 slots += 2 if size > 8 else 1
@@ -131,9 +136,7 @@ def locate(functions: Iterable[Function], read: ReadMemory) -> list[Function]:
     located = []
     for key, (function, *namesakes) in by_name.items():
         found = tuple(symbol for symbol in symbols.get(key, ()) if symbol.traceable)
-        obstacle = next(
-            (why for start, why in roles.DENIED_PREFIXES.items() if function.name.startswith(start)), ""
-        )
+        obstacle = next((why for start, why in NEVER_ATTACHED.items() if function.name.startswith(start)), "")
         if not obstacle and not found:
             obstacle = "ftrace cannot probe it: it is inlined, marked notrace, or freed after boot"
         elif (function.position or 0) > MAX_POSITION:

@@ -10,7 +10,7 @@ from pktrace.kernel.btf import Btf
 _REASON_ENUMS = ("skb_drop_reason", "qdisc_drop_reason", "ovs_drop_reason", "mac80211_drop_reason")
 _REASON_PREFIXES = ("SKB_DROP_REASON_", "SKB_")
 # vmlinux, for kernels that have them built in.
-MODULES_WITH_FACTS = ("vmlinux", "nf_tables", "nf_conntrack", "x_tables", "openvswitch", "mac80211")
+MODULES_WITH_FACTS = ("vmlinux", "nf_tables", "nf_conntrack", "openvswitch", "mac80211")
 
 _OFFSETS = {
     "chain_blobs": ("nft_chain", "blob_gen_0"),
@@ -20,7 +20,6 @@ _OFFSETS = {
     "pktinfo_state": ("nft_pktinfo", "state"),
     "nft_generation": ("nftables_pernet", "base_seq"),
     "conn_status": ("nf_conn", "status"),
-    "xtable_name": ("xt_table", "name"),
     "chain_name": ("nft_chain", "name"),
 }
 

@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import mmap
 import struct
+from array import array
 from collections.abc import Iterator
 
+from pktrace import abi
 from pktrace.collect.templates import Templates
-from pktrace.kernel.btf import STRUCT, Btf
-from pktrace.stream import layout
+from pktrace.kernel.fields import Field
+from pktrace.stream.records import RING_HEADER
 
 BATCH_BYTES = 1 << 18
 _BUSY = 1 << 31
 _COPY_ATTEMPTS = 1000
-
-
-def _members(types: Btf, name: str) -> dict[str, int]:
-    found = types.find(name, STRUCT)
-    assert found, name
-    return {
-        "": found.size_or_type,
-        **{member.name: member.bit_offset // 8 for member in types.members(found)},
-    }
+_IDS = abi.SHARED["ids"].offset
 
 
 class Ring:
@@ -59,7 +53,7 @@ class Ring:
         size, notable, mask = 0, [], self._size - 1
         with memoryview(self._memory)[mmap.PAGESIZE :] as data, data.cast("I") as words:
             while size < limit and (length := words[(start + size & mask) >> 2]) < _BUSY:
-                if data[start + size + 8 & mask] >= layout.EVENT_NEW_RULE:
+                if data[start + size + 8 & mask] >= abi.EVENT_NEW_RULE:
                     notable.append((size + 8, length))
                 size += length + 15 & ~7
         return size, notable
@@ -72,37 +66,49 @@ class Ring:
 
 
 class Shared:
-    """struct shared and the logs of bpf/state.h, at the offsets that the object's BTF gives."""
+    """struct shared and the logs of bpf/state.h."""
 
     def __init__(self, templates: Templates, slots: int) -> None:
-        types = templates.types
-        self._at, self._log = _members(types, "shared"), _members(types, "log")
-        self._counters, self._offsets = _members(types, "counters"), _members(types, "offsets")
-        self._sections = types.enum("log_section")
         self._slots = slots
-        self._memory = mmap.mmap(templates.object.map_fd(".bss"), self._at[""])
-        self._logs = mmap.mmap(templates.object.map_fd("logs"), slots * self._log[""], prot=mmap.PROT_READ)
+        self._memory = mmap.mmap(templates.object.map_fd(".bss"), abi.SHARED_SIZE)
+        self._logs = mmap.mmap(templates.object.map_fd("logs"), slots * abi.LOG_SIZE, prot=mmap.PROT_READ)
         self._no_ids = bytes(8 * slots)
 
-    def set(self, name: str, value: int, form: str = "I") -> None:
-        struct.pack_into(form, self._memory, self._at[name], value)
+    def _write(self, name: str, at: int, data: bytes) -> None:
+        start, size = abi.SHARED[name]
+        assert at + len(data) <= size, f"shared.{name} is too small"
+        self._memory[start + at : start + at + len(data)] = data
+
+    def set(self, name: str, value: int) -> None:
+        self._write(name, 0, value.to_bytes(abi.SHARED[name].size, "little"))
 
     def set_offset(self, name: str, value: int) -> None:
-        struct.pack_into("I", self._memory, self._at["offsets"] + self._offsets[name], value)
+        self._write("offsets", abi.OFFSETS[name].offset, struct.pack("I", value))
 
-    def set_field(self, index: int, pointers: tuple[int, ...], offset: int, size: int) -> None:
-        words = (len(pointers), *(*pointers, 0, 0, 0, 0, 0)[:5], offset, min(size, layout.FIELD_SIZE))
-        struct.pack_into("8H", self._memory, self._at["fields"] + 16 * index, *words)
+    def set_path(self, index: int, field: Field, *, root: int = 0, is_root: bool = False) -> None:
+        path = abi.Path(
+            root=root,
+            flags=abi.PATH_OF_ARGUMENT * is_root | abi.PATH_STRING * (field.kind == "string"),
+            size=min(field.size, abi.MAX_EVIDENCE_SIZE),
+            pointer_count=len(field.pointers),
+            pointers=array("H", field.pointers).tobytes(),
+            offset=field.offset,
+        )
+        self._write("paths", index * abi.PATH.size, abi.PATH.pack(path))
+
+    def set_evidence(self, number: int, evidence: abi.Evidence) -> None:
+        self._write("evidence", number * abi.EVIDENCE.size, abi.EVIDENCE.pack(evidence))
 
     def counter(self, name: str) -> int:
-        return int(struct.unpack_from("q", self._memory, self._at["counters"] + self._counters[name])[0])
+        at = abi.SHARED["counters"].offset + abi.COUNTERS[name].offset
+        return int(struct.unpack_from("q", self._memory, at)[0])
 
     def forget_all(self) -> None:
         """No skb is recognised after this, so the logs stay as they are."""
-        self._memory[: self._at["marks"]] = bytes(self._at["marks"])
+        self._write("hints", 0, bytes(abi.SHARED["hints"].size))
 
     def _ids(self) -> bytes:
-        return self._memory[self._at["ids"] : self._at["ids"] + 8 * self._slots]
+        return self._memory[_IDS : _IDS + 8 * self._slots]
 
     def any_live(self) -> bool:
         return self._ids() != self._no_ids
@@ -118,19 +124,23 @@ class Shared:
 
     def copy_log(self, packet_id: int, slot: int) -> bytes:
         """A live log as the record that it would be sent as; empty if the packet has ended meanwhile."""
-        size, event, body = self._log[""], self._log["event"], self._log["body"]
+        start, (event, body, packing) = (
+            slot * abi.LOG_SIZE,
+            (abi.LOG[n].offset for n in ("event", "body", "packing")),
+        )
         for _ in range(_COPY_ATTEMPTS):
-            log = self._logs[slot * size : (slot + 1) * size]
-            after = self._logs[slot * size : slot * size + body]
-            if struct.unpack_from("Q", self._memory, self._at["ids"] + 8 * slot)[0] != packet_id:
+            log, after = self._logs[start : start + abi.LOG_SIZE], self._logs[start : start + body]
+            if struct.unpack_from("Q", self._memory, _IDS + 8 * slot)[0] != packet_id:
                 break
-            if after[self._log["packing"]] or log[self._log["packing"]] or log[event:body] != after[event:]:
+            if after[packing] or log[packing] or log[event:body] != after[event:]:
                 continue
-            hops, notes, headers = layout.PACKET.unpack_from(log, event)[4:7]
-            notes_at, headers_at = body + self._sections["NOTES_AT"], body + self._sections["HEADERS_AT"]
-            story = log[event : body + 8 * hops] + log[notes_at : notes_at + notes]
-            story += log[headers_at : headers_at + headers]
-            return layout.RING_HEADER.pack(len(story), 0) + story
+            head = abi.PACKET_EVENT.read(log, event)
+            data = log[event : body + abi.HOP.size * head.hops]
+            data += (
+                log[body + abi.NOTES_AT :][: head.notes_size]
+                + log[body + abi.HEADERS_AT :][: head.headers_size]
+            )
+            return RING_HEADER.pack(len(data), 0) + data
         return b""
 
     def close(self) -> None:

@@ -7,9 +7,11 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pktrace import abi
 from pktrace.collect import namespaces, processes
+from pktrace.forms import text
 from pktrace.kernel.host import read_text
-from pktrace.stream import layout
+from pktrace.stream.records import read_rule, rule_key
 
 MAX_WATCHED = 256  # namespaces whose devices' counters are read
 LOOKUP_SHARE = 0.1  # of the time, for each kind of slow lookup: nobody reads the ring meanwhile
@@ -33,7 +35,7 @@ class Budget:
             self._rested_at = max(self._rested_at, started) + (time.monotonic() - started) / LOOKUP_SHARE
 
 
-class Names:
+class Lookups:
     def __init__(self) -> None:
         self._inodes: dict[int, int] = {}  # by cookie, which unlike an inode is never reused
         self._chains: dict[tuple[int, int, int, str, str], dict[int, str]] = {}
@@ -55,15 +57,15 @@ class Names:
         tables: Tables = {}
         directory = None
         for event in events:
-            if event[0] == layout.EVENT_SYMBOL:
-                _, address, name = layout.SYMBOL_EVENT.unpack(event)
-                tables.setdefault("symbols", {})[address] = layout.text(name)
-            elif event[0] == layout.EVENT_SOCKET:
-                self._sockets.add(layout.SOCKET_EVENT.unpack(event)[1])
-            elif event[0] == layout.EVENT_NAMESPACE:
+            if event[0] == abi.EVENT_SYMBOL:
+                symbol = abi.SYMBOL_EVENT.read(event)
+                tables.setdefault("symbols", {})[symbol.address] = text(symbol.name)
+            elif event[0] == abi.EVENT_SOCKET:
+                self._sockets.add(abi.SOCKET_EVENT.read(event).inode)
+            elif event[0] == abi.EVENT_NAMESPACE:
                 directory = directory or namespaces.Directory()
                 self._name_namespace(event, directory, tables)
-            elif event[0] == layout.EVENT_NEW_RULE:
+            elif event[0] == abi.EVENT_NEW_RULE:
                 directory = directory or namespaces.Directory()
                 self._read_rule(event, directory, tables)
         if self._sockets and self._socket_budget.allows():
@@ -73,7 +75,8 @@ class Names:
         return tables
 
     def _name_namespace(self, event: bytes, directory: namespaces.Directory, tables: Tables) -> None:
-        _, inode, cookie = layout.NAMESPACE_EVENT.unpack(event)
+        announced = abi.NAMESPACE_EVENT.read(event)
+        inode, cookie = announced.inode, announced.cookie
         self._inodes[cookie] = inode
         if len(self._inodes) > 16 * MAX_WATCHED:
             del self._inodes[next(iter(self._inodes))]
@@ -85,16 +88,16 @@ class Names:
     def _read_rule(self, event: bytes, directory: namespaces.Directory, tables: Tables) -> None:
         from pktrace.collect import rules
 
-        _, family, _, _, generation, _, cookie, handle = layout.RULE.unpack_from(event)
-        table, *chains = map(layout.text, event[layout.RULE.size : -1].split(b"\0"))
-        key, inode = (cookie, generation, family, table, chains[-1]), self._inodes.get(cookie, 0)
+        rule, table, chains = read_rule(event)
+        key = (rule.netns_cookie, rule.generation, rule.family, table, chains[-1])
+        inode = self._inodes.get(rule.netns_cookie, 0)
         if key not in self._chains and self._rule_budget.allows() and (path := directory.path(inode)):
             if len(self._chains) > MAX_WATCHED:
                 self._chains.clear()
             with contextlib.suppress(OSError), self._rule_budget.spending(), namespaces.entered(path, inode):
                 self._chains[key] = rules.chain_texts(*key[1:])
-        if text := self._chains.get(key, {}).get(handle):
-            tables.setdefault("rules", {})[layout.rule_key(cookie, generation, family, table, handle)] = text
+        if found := self._chains.get(key, {}).get(rule.handle):
+            tables.setdefault("rules", {})[rule_key(rule, table)] = found
 
     def device_drops(self) -> dict[str, int]:
         """How much the counters of frames that may never have become packets rose during the trace."""

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from pktrace.collect import roles
+from pktrace import abi
 from pktrace.collect.discovery import Function
 from pktrace.errors import CannotTrace
+from pktrace.stream.records import Traced
+from pktrace.subsystems.declarations import ROLES, Role
+from pktrace.subsystems.routing import NO_SECOND_SKB
+from pktrace.subsystems.skb import REPORTING_FREES
 
-MAX_FUNCTIONS = 0xFFFF
-_INDIRECT, _RETURN, _ALWAYS = 1 << 28, 1 << 29, 1 << 30
+MAX_FUNCTIONS = (1 << abi.COOKIE_POSITION) - 1
+_PLAIN, _PASSIVE = Role("PLAIN"), Role("PASSIVE")
+_ROLE_NUMBERS: dict[str, int] = {
+    name[5:]: number for name, number in vars(abi).items() if name.startswith("ROLE_")
+}
 
 
 class Probe(NamedTuple):
     function: Function
     role: str
-    role_number: int
     position: int | None
     other: int | None
     cookie: int
@@ -28,59 +34,51 @@ class Probe(NamedTuple):
 class Numbering:
     """Every name that can be a hop: functions, tracepoints and BPF programs."""
 
-    def __init__(self, role_numbers: dict[str, int], returns: bool, exhaustive: bool, detailed: bool) -> None:
-        self._role_numbers = role_numbers
+    def __init__(self, returns: bool, exhaustive: bool, detailed: bool) -> None:
         self._returns, self._exhaustive = returns, exhaustive
         self._always_slow = returns or exhaustive or detailed
         self._count = 0
-        self._unsent: dict[int, list[str | int]] = {}
+        self.unsent: dict[int, Traced] = {}
 
-    def cookie(self, role: str, name: str, *facts: str | int) -> int:
-        """A new number. `facts` are the return type, and for a BPF program its id."""
+    def cookie(self, role: str, traced: Traced) -> int:
         self._count += 1
         if self._count > MAX_FUNCTIONS:
             raise CannotTrace(
                 f"There are more than {MAX_FUNCTIONS:,} functions to trace. Choose modules with --kmods."
             )
-        self._unsent[self._count] = [name, *facts]
-        return self._count | self._role_numbers["ROLE_" + role] << 20
+        self.unsent[self._count] = traced
+        return self._count | _ROLE_NUMBERS[role] << abi.COOKIE_ROLE
 
-    def take_new(self) -> dict[int, list[str | int]]:
-        new, self._unsent = self._unsent, {}
-        return new
-
-    def probe(self, function: Function, role: str = "") -> Probe:
+    def probe(self, function: Function, role: str = "", *, evidence: int = 0, result: bool = False) -> Probe:
+        """`evidence` is the number of its first, and `result` whether its result is among it."""
         name, position, other = function.name, function.position, function.other
-        role = role or self._role(function)
-        if role != "PASSIVE" and name in roles.BIRTHS:
-            _, position, other = roles.BIRTHS[name]
-        elif role != "PASSIVE" and name in roles.MERGES:
-            position, other = 1, 0
-        elif name in roles.NO_SECOND_SKB:
-            other = None
-        wants_return = role == "NFT_EXPRESSION" or (
-            self._returns and role not in ("FREE", "FREED", "RESCAN") and name not in roles.NO_RETURN_PROBE
+        if not role:
+            # A clone's arguments are only compared with the skbs that are followed, and never trusted.
+            role, positions = _PASSIVE if function.is_clone else ROLES.get(name, _PLAIN)
+            position, other = positions or (position, None if name in NO_SECOND_SKB.exact else other)
+        wants_return = role == "NFT_EXPRESSION" or result
+        wants_return |= (
+            self._returns and role not in ("FREE", "FREED", "RESCAN") and name not in REPORTING_FREES
         )
-        indirect = function.indirect
-        cookie = self.cookie(role, name, function.returns) | (position or 0) << 16
-        cookie |= (0 if other is None else other + 1) << 25 | _INDIRECT * indirect | _RETURN * wants_return
-        unusual = indirect or other is not None or position is None
-        is_plain = role in ("PLAIN", "PASSIVE") and not self._always_slow
-        needs_every_call = unusual or self._exhaustive or name in roles.GATES
-        cookie |= _ALWAYS * needs_every_call
-        number = self._role_numbers["ROLE_" + role]
-        return Probe(
-            function, role, number, position, other, cookie, wants_return, is_plain, needs_every_call
+        unusual = function.indirect or other is not None or position is None
+        needs_every_call = unusual or self._exhaustive or role.startswith("GATE")
+        cookie = (
+            self.cookie(role, Traced(name, function.returns))
+            | (position or 0) << abi.COOKIE_POSITION
+            | (0 if other is None else other + 1) << abi.COOKIE_OTHER
+            | function.indirect << abi.COOKIE_INDIRECT
+            | wants_return << abi.COOKIE_RETURN
+            | needs_every_call << abi.COOKIE_ALWAYS
+            | result << abi.COOKIE_RESULT
+            | evidence << abi.COOKIE_EVIDENCE
         )
-
-    def _role(self, function: Function) -> str:
-        # A clone's arguments are only compared with the skbs that are followed, and never trusted.
-        if any(symbol.is_clone for symbol in function.symbols):
-            return "PASSIVE"
-        if function.name in roles.LAST_FREES:
-            return "FREED"
-        return roles.ROLES.get(function.name, "PLAIN")
+        is_plain = role in ("PLAIN", "PASSIVE") and not self._always_slow and not evidence
+        return Probe(function, role, position, other, cookie, wants_return, is_plain, needs_every_call)
 
 
-def role_mask(probes: Iterable[Probe]) -> int:
-    return sum({1 << probe.role_number for probe in probes})
+def role_mask(probes: Sequence[Probe]) -> int:
+    has_evidence = any(probe.cookie >> abi.COOKIE_EVIDENCE for probe in probes)
+    return (
+        sum(1 << _ROLE_NUMBERS[role] for role in {probe.role for probe in probes})
+        | has_evidence << abi.ROLE_EVIDENCE
+    )

@@ -11,6 +11,7 @@ from pktrace.collect.probes import Numbering
 from pktrace.collect.templates import Templates
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf, BtfError
+from pktrace.stream.records import Traced
 
 DEFAULT_LIMIT = 32  # each takes its own trampoline, and the kernel makes those slowly
 _KINDS = {bpf.PROG_SCHED_CLS: "tc", bpf.PROG_SCHED_ACT: "tc", bpf.PROG_XDP: "xdp"}
@@ -64,7 +65,7 @@ class Programs:
             return f"Only {DEFAULT_LIMIT} are probed unless you give --filter-trace-tc or --filter-trace-xdp."
         kind = _KINDS[info.type]
         name = f"{kind}:{_full_name(info)}"
-        cookie = self._numbering.cookie("PLAIN", name, "s32", info.id)
+        cookie = self._numbering.cookie("PLAIN", Traced(name, "s32", info.id))
         try:
             for template, attach_type in _PROBES[kind]:
                 target = bpf.Target(bpf.PROG_TRACING, attach_type, info.function_id, program)

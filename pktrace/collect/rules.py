@@ -10,7 +10,7 @@ import struct
 import subprocess
 from collections.abc import Iterator
 
-from pktrace.stream.layout import FAMILIES
+from pktrace.subsystems.netfilter import FAMILIES
 
 TOOL_SECONDS = 10
 IPTABLES_TABLES = ("filter", "nat", "mangle", "raw", "security")

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
+from pktrace import abi
 from pktrace.collect.request import MAX_SHOWN_FIELDS, MAX_SNAPLEN, Request
 from pktrace.errors import UsageError
 from pktrace.filter.compile import CompiledFilter
 from pktrace.kernel.btf import STRUCT, Btf
-from pktrace.stream import layout
+from pktrace.kernel.fields import Field, resolve_field
 
 MAX_PACKETS = 65536
 MAX_RING_MIB = 1024
 TUNNEL_REACH = 160  # the outer headers, for --inner
 _DETAILS = {
-    "stack": layout.DETAIL_STACK,
-    "caller": layout.DETAIL_STACK,
-    "meta": layout.DETAIL_META,
-    "skb": layout.DETAIL_SKB,
-    "shared-info": layout.DETAIL_SHARED_INFO,
-    "cb": layout.DETAIL_CB,
-    "conntrack": layout.DETAIL_CONNTRACK,
+    "stack": abi.DETAIL_STACK,
+    "caller": abi.DETAIL_STACK,
+    "meta": abi.DETAIL_META,
+    "skb": abi.DETAIL_SKB,
+    "shared-info": abi.DETAIL_SHARED_INFO,
+    "cb": abi.DETAIL_CB,
+    "conntrack": abi.DETAIL_CONNTRACK,
 }
 
 
@@ -40,19 +40,14 @@ def check(request: Request) -> None:
         raise UsageError(f"There is no detail {unknown.pop()!r}. Choose from {', '.join(_DETAILS)}.")
 
 
-def shown_fields(request: Request, btf: Btf) -> list[dict[str, Any]]:
-    if not request.show:
-        return []
-    from pktrace.kernel.fields import resolve_field
-
-    fields = []
+def shown_fields(request: Request, btf: Btf) -> dict[str, Field]:
+    fields = {}
     for path in request.show:
         if not path.startswith(("skb.", "skb->")):
             raise UsageError(f"--show takes a field of the skb, such as skb.sk.sk_state, not {path!r}.")
-        field = resolve_field(btf, path)
-        if max((field.offset, *field.pointers)) > 0xFFFF:
-            raise UsageError(f"{path} lies more than 64 KiB into its struct, which --show cannot reach.")
-        fields.append({"path": path, **field._asdict()})
+        fields[path] = field = resolve_field(btf, path)
+        if field.offset > 0xFFFF or max(field.pointers, default=0) >= abi.POINTER_HAS_FLAGS:
+            raise UsageError(f"{path} lies too far into its struct for --show to reach.")
     return fields
 
 
@@ -63,7 +58,7 @@ def map_sizes(request: Request) -> dict[str, int]:
 
 
 def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str, int]:
-    details = {_DETAILS[name] for name in request.details} | {layout.DETAIL_FIELDS for _ in request.show}
+    details = {_DETAILS[name] for name in request.details} | {abi.DETAIL_FIELDS for _ in request.show}
     skb, shared_info = (btf.find(name, STRUCT) for name in ("sk_buff", "skb_shared_info"))
     exhaustive, second_look = request.exhaustive or compiled.exhaustive, request.inner or request.conntrack
     return {
@@ -84,7 +79,7 @@ def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str,
         "RETURNS": request.returns,
         "DETAILS": sum(1 << detail for detail in details),
         "SHOWN_FIELDS": len(request.show),
-        "IN_HAND": bool(request.non_skb_functions),
+        "KEEP_CURRENT_SKB": bool(request.non_skb_functions),
         "SKB_TYPE": skb.id if skb else 0,
         "SHARED_INFO_TYPE": shared_info.id if shared_info else 0,
     }

@@ -7,20 +7,20 @@ import pkgutil
 import struct
 from collections.abc import Iterator, Mapping
 
+from pktrace import abi
 from pktrace.errors import CannotTrace, UsageError
-from pktrace.kernel import bpf, libbpf
+from pktrace.kernel import bpf, libbpf, x86
 from pktrace.kernel.btf import FUNC, STRUCT, VAR, Btf
 
 _INSTRUCTION = struct.Struct("<BBhi")
 _CALL, _MOVE, _WIDE_LOAD = 0x85, 0xB7, 0x18
 # As the source register.
 _PSEUDO_CALL, _KFUNC_CALL, _KERNEL_VARIABLE, _FUNCTION_POINTER = (0x10, 0x20, 0x30, 0x40)
-_SETTING_MARK, _PLACEHOLDER_MARK = b"\x77\x5e", b"\x78\x5e"  # the high halves of bpf/settings.h's numbers
-_QUERY = struct.Struct("<Q16s64s")
 
 
-def _marked(code: bytes | bytearray, mark: bytes) -> Iterator[int]:
-    """The offsets of the instructions whose constant has this high half."""
+def _marked(code: bytes | bytearray, marker: int) -> Iterator[int]:
+    """The offsets of the instructions whose constant has the marker's high half."""
+    mark = marker.to_bytes(4, "little")[2:]
     position = code.find(mark)
     while position >= 0:
         if position % 8 == 6:
@@ -33,7 +33,7 @@ class Templates:
 
     def __init__(self, btf: Btf, sizes: Mapping[str, int], btf_path: str | None = None) -> None:
         self._btf = btf
-        raw_bytes = btf.find("entry_stack", STRUCT)  # a struct of nothing but 4,096 bytes
+        raw_bytes = btf.find(x86.RAW_BYTES, STRUCT)
         direct = raw_bytes and btf.find("bpf_rdonly_cast", FUNC)
         name = "pktrace.bpf.o" if direct else "pktrace-probe-read.bpf.o"
         try:
@@ -64,9 +64,8 @@ class Templates:
             kind, _, target = name.partition("_")
             if kind == "KFUNC" and (function := self._btf.find(target, FUNC)):
                 found[number] = _INSTRUCTION.pack(_CALL, _KFUNC_CALL, 0, function.id)
-        # Between 6.2 and 6.14 the count was a member of pcpu_hot.
-        variable = self._btf.find("__preempt_count", VAR) or self._btf.find("pcpu_hot", VAR)
-        member = self._btf.member("pcpu_hot", "preempt_count")
+        variable = self._btf.find(x86.PREEMPT_COUNT, VAR) or self._btf.find(x86.HOT_VARIABLES, VAR)
+        member = self._btf.member(x86.HOT_VARIABLES, "preempt_count")
         self._preempt_count = variable.id if variable else 0
         self.settings["HAS_PREEMPT_COUNT"] = bool(variable)
         self.settings["PREEMPT_COUNT_OFFSET"] = member.bit_offset // 8 if member else 0
@@ -77,10 +76,10 @@ class Templates:
         values = {**self.settings, **settings}
         source = self.object.templates[template]
         code = bytearray(source.instructions)
-        for at in _marked(source.instructions, _SETTING_MARK):
+        for at in _marked(source.instructions, abi.SETTING_MARKER):
             if code[at] == _MOVE:
                 struct.pack_into("<i", code, at + 4, values.get(self._setting_names[code[at + 4]], 0))
-        for at in _marked(source.instructions, _PLACEHOLDER_MARK):
+        for at in _marked(source.instructions, abi.PLACEHOLDER_MARKER):
             operation, registers, _, number = _INSTRUCTION.unpack_from(code, at)
             if operation == _WIDE_LOAD and self._preempt_count:
                 _INSTRUCTION.pack_into(
@@ -122,7 +121,8 @@ class Templates:
     def _query(self, address: int, symbol: str) -> bytes:
         if self._reader is None:
             self._reader = self.load("read_kernel", bpf.Target(bpf.PROG_SYSCALL, flags=bpf.SLEEPABLE))
-        return bpf.run_program(self._reader, _QUERY.pack(address, b"", symbol.encode()))[8:24]
+        query = abi.QUERY.pack(abi.Query(address=address, memory=b"", name=symbol.encode()))
+        return abi.QUERY.read(bpf.run_program(self._reader, query)).memory
 
     def read_memory(self, address: int) -> bytes:
         """16 bytes of the kernel's; zeros if the address is bad."""

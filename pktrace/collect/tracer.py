@@ -7,9 +7,10 @@ import struct
 from collections.abc import Iterable
 from typing import Callable
 
-from pktrace.collect import backends, cache, facts, namespaces, processes, roles, settings
+from pktrace.collect import backends, cache, facts, namespaces, processes, settings
 from pktrace.collect.catalogue import Catalogue
 from pktrace.collect.discovery import Function, module_btf
+from pktrace.collect.evidence import EvidenceTable, described
 from pktrace.collect.links import Links
 from pktrace.collect.memory import Ring, Shared
 from pktrace.collect.names import Tables
@@ -19,14 +20,17 @@ from pktrace.collect.request import Request
 from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.compile import compile_filter
-from pktrace.kernel import bpf, host, libbpf
+from pktrace.kernel import bpf, host, libbpf, x86
 from pktrace.kernel.symbols import VMLINUX
+from pktrace.stream.records import Counts, Names, Traced
+from pktrace.subsystems import device, programs, skb
+from pktrace.subsystems.declarations import DROP, VALUED, needed_functions
 
 _TRACEPOINT = bpf.Target(bpf.PROG_RAW_TRACEPOINT)
 
 
 class Tracer:
-    """`tables` and `notices` collect what the stream has yet to say."""
+    """`take_names` and `notices` have what the stream has yet to say."""
 
     def __init__(self, request: Request, stack: contextlib.ExitStack) -> None:
         """Nothing is attached yet. `stack` gets everything that must be closed."""
@@ -39,7 +43,7 @@ class Tracer:
         self._btf = host.load_btf(request.kernel_btf, index)
         libbpf.require()
         self._request = request
-        self.tables: Tables = {}
+        self._tables: Tables = {}
         self.notices: list[str] = []
         self.functions: list[Function] = []
         self._modules: dict[str, str] = {}
@@ -48,7 +52,8 @@ class Tracer:
         self._started = False
 
         self._compile_filter()
-        self.fields = settings.shown_fields(request, self._btf)
+        shown = settings.shown_fields(request, self._btf)
+        self.fields = [described(path, field) for path, field in shown.items()]
         host.require_tracing_programs(self._btf)
         sizes = settings.map_sizes(request)
         self.templates = templates = Templates(self._btf, sizes, request.kernel_btf)
@@ -59,8 +64,9 @@ class Tracer:
         stack.callback(self.ring.close)
         templates.filter_code = self._filter.code
         templates.settings.update(settings.constants(request, self._filter, self._btf))
-        for number, field in enumerate(self.fields):
-            self.shared.set_field(number, field["pointers"], field["offset"], field["size"])
+        for number, field in enumerate(shown.values()):
+            self.shared.set_path(number, field)
+        self._evidence = EvidenceTable(self.shared)
         self._links = Links()
         self.backend = backends.choose(
             request.backend, templates, self._btf, self._links, self.notices.append
@@ -68,7 +74,7 @@ class Tracer:
         stack.callback(self.backend.close)
 
         exhaustive, detailed = bool(templates.settings["EXHAUSTIVE"]), bool(templates.settings["DETAILS"])
-        self._numbering = Numbering(templates.types.enum("role"), request.returns, exhaustive, detailed)
+        self._numbering = Numbering(request.returns, exhaustive, detailed)
         self._catalogue = Catalogue(self._btf, templates.read_memory, self._use_cache)
         self._programs = Programs(
             templates, self._links, self._numbering, request.all_programs, self.notices.append
@@ -85,8 +91,10 @@ class Tracer:
         self._wanted_namespaces = [namespaces.pinned(*wanted) for wanted in self._filter.namespaces]
 
     def discover(self) -> list[Function]:
-        found = self._catalogue.functions({VMLINUX: "", **host.live_modules()})
-        return [function for function in found if function.position is not None]
+        entries = self._catalogue.entries({VMLINUX: "", **host.live_modules()})
+        return [
+            function for entry in entries for function in entry.functions if function.position is not None
+        ]
 
     def start(self, progress: Callable[[str], None], interrupted: Callable[[], bool]) -> None:
         self.backend.progress, self.backend.interrupted = progress, interrupted
@@ -107,15 +115,14 @@ class Tracer:
                 self.notices.append(
                     f"The {kind} {text!r} uses the host's network, so the host's packets match too."
                 )
-        self._publish_functions()
         if self._use_cache and len(self._btf.index.found) > self._cached_lookups:
             cache.write_index(self._btf)
         self.shared.set("admitting", True)
 
     def _share_memory_layout(self) -> None:
-        array = self.templates.read_variable("vmemmap_base", 8)
-        self.shared.set("page_memory", self.templates.read_variable("page_offset_base", 8), "Q")
-        self.shared.set("page_array", array, "Q")
+        array = self.templates.read_variable(x86.PAGE_ARRAY, 8)
+        self.shared.set("page_memory", self.templates.read_variable(x86.PAGE_MEMORY, 8))
+        self.shared.set("page_array", array)
         if not array:
             self.notices.append(
                 "The kernel hides its memory layout, so headers that a driver leaves in page fragments are "
@@ -139,44 +146,59 @@ class Tracer:
 
         attach("module_load", load("on_change"))
         attach("consume_skb", load("on_consume"))
-        attach("kfree_skb", load("on_drop", self._numbering.cookie("PLAIN", "kfree_skb", "void")))
+        attach(DROP, load("on_drop", self._numbering.cookie("PLAIN", Traced(DROP))))
         # Since 6.10 a tracepoint has a cookie, and one program can serve all.
         shared = self._btf.member("bpf_raw_tp_link", "cookie") and load("at_device")
-        for name, role in roles.TRACEPOINT_GATES.items():
-            cookie = self._numbering.cookie(role, name, "void")
+        for name, role in device.TRACEPOINT_GATES.items():
+            cookie = self._numbering.cookie(role, Traced(name))
             attach(name, shared or load("at_device", cookie), cookie if shared else 0)
 
     def _attach_modules(self) -> None:
-        chosen = self._request.modules
-        wanted = None if chosen is None else {name.replace("-", "_") for name in chosen}
-        live = {VMLINUX: "", **host.live_modules()}
-        new = {
-            name: state
-            for name, state in live.items()
-            if self._modules.get(name) != state and (wanted is None or name in wanted or name == VMLINUX)
-        }
+        live, chosen = {VMLINUX: "", **host.live_modules()}, self._request.modules
+        wanted = set(live) if chosen is None else {VMLINUX, *(name.replace("-", "_") for name in chosen)}
+        changed = {name: state for name, state in live.items() if self._modules.get(name) != state}
         self._modules = live
+        # Also of modules that are not traced: the filter and the drops need them.
         for name in facts.MODULES_WITH_FACTS:
-            if name in new and (btf := module_btf(name, self._btf)):
+            if name in changed and (btf := module_btf(name, self._btf)):
                 facts.share_offsets(btf, self.shared, self.templates)
-                self.tables.setdefault("reasons", {}).update(facts.drop_reasons(btf))
-        if not new:
-            return
-        found = self._catalogue.functions(new)
+                self._tables.setdefault("reasons", {}).update(facts.drop_reasons(btf))
+        for name in changed.keys() - wanted:
+            if btf := module_btf(name, self._btf):
+                self._note_untraced(btf.own_names(), f"--kmods leaves out {name}")
+        if new := {name: state for name, state in changed.items() if name in wanted}:
+            self._attach_functions(new)
+        for name in sorted(wanted - set(live)) if not self._started else ():
+            self.notices.append(f"The module {name} is not loaded. It will be traced if it is.")
+
+    def _attach_functions(self, modules: dict[str, str]) -> None:
+        entries, probe, evidence = self._catalogue.entries(modules), self._numbering.probe, self._evidence
+        evidence.add([located for entry in entries for located in entry.evidence])
+        found = [function for entry in entries for function in entry.functions]
         taking = [function for function in found if function.position is not None]
-        probes = [self._numbering.probe(function) for function in taking if function.symbols]
-        signals = (roles.PROGRAMS_CHANGED, roles.DEVICE_CAME_UP if self._filter.namespaces else "")
-        probes += [self._numbering.probe(f, "RESCAN") for f in found if f.name in signals and f.symbols]
+        probes = [
+            probe(f, evidence=evidence.first(f.name), result=f.name in evidence.results)
+            for f in taking
+            if f.symbols
+        ]
+        signals = (programs.LOADED_OR_UNLOADED, device.CAME_UP if self._filter.namespaces else "")
+        probes += [probe(f, "RESCAN") for f in found if f.name in signals and f.symbols]
         if not self._started:
-            probes += [self._numbering.probe(function, "IN_HAND") for function in self._without_skb(live)]
-            for name in sorted((wanted or set()) - set(live)):
-                self.notices.append(f"The module {name} is not loaded. It will be traced if it is.")
-        self.functions = [function for function in self.functions if function.module not in new] + taking
-        self._describe_enums(probe.function for probe in probes)
+            probes += [probe(function, "NO_SKB") for function in self._without_skb(self._modules)]
+        self.functions = [function for function in self.functions if function.module not in modules] + taking
+        self._describe_enums(each.function for each in probes)
         self.backend.attach(probes)
+        for (module, name), why in self.backend.skipped.items():
+            self._note_untraced({name} if module in modules else set(), why)
+        blind = {each.function.name for each in probes if each.role == "NFT_EXPRESSION"} | evidence.results
+        self._note_untraced(blind & self.backend.without_returns, "another tool's trampoline holds it")
         if self._started and taking:
-            modules = ", ".join(sorted({function.module for function in taking}))
-            self.notices.append(f"Now also tracing {modules}. Earlier packets have no hops there.")
+            names = ", ".join(sorted({function.module for function in taking}))
+            self.notices.append(f"Now also tracing {names}. Earlier packets have no hops there.")
+
+    def _note_untraced(self, functions: set[str], why: str) -> None:
+        if functions and (needed := functions & needed_functions()):
+            self._tables.setdefault("untraced", {}).update(dict.fromkeys(sorted(needed), why))
 
     def _without_skb(self, modules: dict[str, str]) -> list[Function]:
         functions = self._catalogue.named(self._request.non_skb_functions, modules)
@@ -192,20 +214,19 @@ class Tracer:
         for module, name in wanted:
             if btf := module_btf(module, self._btf):
                 values = {value & 0xFFFFFFFF: label for label, value in reversed(btf.enum(name).items())}
-                self.tables.setdefault("enums", {})[name] = values
+                self._tables.setdefault("enums", {})[name] = values
 
     def _check_coverage(self, interrupted: bool) -> None:
         skipped = self.backend.skipped
-        trusted = (
-            f for f in self.functions if f.symbols and not any(symbol.is_clone for symbol in f.symbols)
-        )
-        attached = {f.name for f in trusted if (f.module, f.name) not in skipped}
-        if not interrupted and (
-            name := next((name for name in roles.ESSENTIAL if name not in attached), None)
-        ):
+        attached = {
+            f.name
+            for f in self.functions
+            if f.symbols and not f.is_clone and (f.module, f.name) not in skipped
+        }
+        if not interrupted and (name := next((name for name in skb.ESSENTIAL if name not in attached), None)):
             why = skipped.get((VMLINUX, name), "the compiler has inlined or changed it")
             raise CannotTrace(f"pktrace cannot do without {name}, and {why}. Try another --backend.")
-        for name, loss in roles.VALUED.items():
+        for name, loss in VALUED.items():
             if name not in attached and not interrupted:
                 self.notices.append(f"This kernel's {name} cannot be probed, so {loss}.")
         if skipped:
@@ -219,11 +240,16 @@ class Tracer:
                 f"{len(missing)} modules have no BTF and are not traced, such as {missing[0]}. "
                 "They need CONFIG_DEBUG_INFO_BTF_MODULES."
             )
-        self.notices += self.backend.remarks()
+        if held := len(self.backend.without_returns):
+            self.notices.append(
+                f"Another tool's trampoline holds {held} functions, so their returns are not seen."
+            )
 
-    def _publish_functions(self) -> None:
-        if new := self._numbering.take_new():
-            self.tables.setdefault("functions", {}).update(new)
+    def take_names(self) -> Names:
+        tables, self._tables = self._tables, {}
+        functions, self._numbering.unsent = self._numbering.unsent, {}
+        evidence, self._evidence.unsent = self._evidence.unsent, {}
+        return Names(functions=functions or None, evidence=evidence or None, **tables)
 
     def rescan(self) -> None:
         """Follows the host: new modules, new BPF programs, and namespaces that the filter names."""
@@ -235,7 +261,6 @@ class Tracer:
             )
         if programs := self._programs.attach_new():
             self.notices.append(f"Now also tracing {', '.join(programs)}.")
-        self._publish_functions()
         self.refresh_namespaces()
 
     def refresh_namespaces(self) -> None:
@@ -253,10 +278,10 @@ class Tracer:
                 bpf.update_map(table, struct.pack("I", inode), struct.pack("I", bits))
         self._netns_sets = sets
 
-    def function_counts(self) -> dict[str, int]:
+    def function_counts(self) -> Counts:
         skipped = self.backend.skipped
         attached = sum(bool(f.symbols) and (f.module, f.name) not in skipped for f in self.functions)
-        return {"found": len(self.functions), "attached": attached}
+        return Counts(len(self.functions), attached)
 
     def misses(self) -> tuple[int, int]:
         """Skipped probe hits: all, and those at tracepoints, which can hide a whole packet."""

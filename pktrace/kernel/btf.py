@@ -74,6 +74,7 @@ class Btf:
         self.base = base
         self._referrers: dict[tuple[int, int], list[int]] = {}
         self._string_places: dict[bytes, list[int]] = {}
+        self._members: dict[int, dict[str, Member]] = {}
         self.first_id: int = base.end_id if base else 1
         self._first_string = len(base._strings) if base else 0
         self._strings: bytes = data[start + strings_at : start + strings_at + strings_size]
@@ -204,6 +205,16 @@ class Btf:
             elif self.resolve(type_id).kind in (STRUCT, UNION):
                 for inner in self.members(self.resolve(type_id)):
                     yield inner._replace(bit_offset=offset + inner.bit_offset)
+
+    def members_by_name(self, composite: Type) -> dict[str, Member]:
+        if self.base and composite.id < self.first_id:
+            return self.base.members_by_name(composite)
+        if composite.id not in self._members:
+            self._members[composite.id] = {member.name: member for member in self.members(composite)}
+        return self._members[composite.id]
+
+    def own_names(self) -> set[str]:
+        return set(self._strings.decode(errors="replace").split("\0"))
 
     def member(self, struct_name: str, name: str) -> Member | None:
         composite = self.find(struct_name, STRUCT, UNION)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from pktrace.abi import MAX_PATH_POINTERS, POINTER_HAS_FLAGS
 from pktrace.errors import UsageError
-from pktrace.kernel.btf import ARRAY, ENUM, ENUM64, INT, PTR, STRUCT, UNION, Btf, Member, Type
+from pktrace.kernel.btf import ARRAY, ENUM, ENUM64, FWD, INT, PTR, STRUCT, UNION, Btf, Member, Type
 
-MAX_POINTERS = 5
-_STEP = re.compile(r"([A-Za-z_]\w*)((?:\[\d{1,6}\])*)", re.ASCII)
+_STEP = re.compile(r"([A-Za-z_]\w*)((?:\[\d{1,6}\])*)(?:\((\w+)\))?", re.ASCII)
 _INT_SIGNED = 1 << 24
 
 
@@ -27,37 +27,67 @@ class Field(NamedTuple):
     names: dict[str, int]  # the values of an enum
 
 
-def resolve_field(btf: Btf, path: str, root: str = "sk_buff") -> Field:
-    """Resolve `path`, whose first word stands for a pointer to struct `root`."""
-    start = btf.find(root, STRUCT)
-    if start is None:
-        raise UsageError(f"cannot read {path}: this kernel's BTF has no struct {root}.")
-    seen, *steps = path.replace("->", ".").split(".")
-    pointers: list[int] = []
-    type_id, bit_offset, bits = start.id, 0, 0
-    for step in steps:
+def resolve_field(btf: Btf, path: str) -> Field:
+    """For a user's path, whose first word stands for the skb."""
+    if "(" in path:
+        raise UsageError(f"{path!r} is not a field path. Write it like skb.dev.mtu or skb.cb[0].")
+    return resolve_from(btf, path, _struct(btf, "sk_buff").id)
+
+
+def resolve_from(btf: Btf, path: str, type_id: int, *, is_argument: bool = False, size: int = 0) -> Field:
+    """`type_id` is the struct that the first word points to, or the type of the argument that it names.
+
+    A word may have a cast, `cb(tcp_skb_cb)`. With `size`, the field is that many bytes, whatever its type.
+    """
+    seen, pointers, bit_offset, bits = "", list[int](), 0, 0
+
+    def follow(has_flags: bool = False) -> None:
+        nonlocal bit_offset, is_argument
+        if not is_argument:  # which is an address already
+            pointers.append(bit_offset // 8 | POINTER_HAS_FLAGS * has_flags)
+        bit_offset, is_argument = 0, False
+
+    for step in path.replace("->", ".").split("."):
         parsed = _STEP.fullmatch(step)
         if not parsed:
             raise UsageError(f"{path!r} is not a field path. Write it like skb.dev.mtu or skb.cb[0].")
-        current = btf.resolve(type_id)
-        if current.kind == PTR:
-            pointers.append(bit_offset // 8)
-            current, bit_offset = btf.resolve(current.size_or_type), 0
-        member = _member(btf, current, seen, parsed[1])
-        type_id, bit_offset, bits = member.type, bit_offset + member.bit_offset, member.bit_size
-        for index in map(int, re.findall(r"\d+", parsed[2])):
-            type_id, element_offset = _element(btf, type_id, index, f"{seen}.{parsed[1]}")
+        name, indexes, cast = parsed.groups()
+        if seen:
+            current = btf.resolve(type_id)
+            if current.kind == PTR:
+                follow()
+                current = btf.resolve(current.size_or_type)
+                current = _struct(btf, current.name) if current.kind == FWD else current
+            member = _member(btf, current, seen, name)
+            type_id, bit_offset, bits = member.type, bit_offset + member.bit_offset, member.bit_size
+        seen += f".{name}" if seen else name
+        for index in map(int, re.findall(r"\d+", indexes)):
+            type_id, element_offset = _element(btf, type_id, index, seen)
             bit_offset += 8 * element_offset
-        seen += "." + step
-    if len(pointers) > MAX_POINTERS:
-        raise UsageError(f"{path} follows {len(pointers)} pointers; the limit is {MAX_POINTERS}.")
+        seen += indexes
+        if cast:
+            if (kind := btf.resolve(type_id).kind) in (PTR, INT):
+                follow(has_flags=kind == INT)
+            type_id = _struct(btf, cast).id
+    if size and btf.resolve(type_id).kind == PTR:
+        follow()
+    if len(pointers) > MAX_PATH_POINTERS:
+        raise UsageError(f"{path} follows {len(pointers)} pointers; the limit is {MAX_PATH_POINTERS}.")
+    if size:
+        return Field(tuple(pointers), bit_offset // 8, size, 0, 0, False, "string", False, {})
     return _leaf(btf, path, type_id, tuple(pointers), bit_offset, bits)
+
+
+def _struct(btf: Btf, name: str) -> Type:
+    if (found := btf.find(name, STRUCT)) is None:
+        raise UsageError(f"This kernel's BTF has no struct {name}.")
+    return found
 
 
 def _member(btf: Btf, composite: Type, seen: str, name: str) -> Member:
     if composite.kind not in (STRUCT, UNION):
         raise UsageError(f"{seen} is not a struct, so it has no field {name}.")
-    members = {member.name: member for member in btf.members(composite)}
+    members = btf.members_by_name(composite)
     if name in members:
         return members[name]
     # The kernel's sk_state, sk_family, ... are macros for fields of the common part.
@@ -66,6 +96,8 @@ def _member(btf: Btf, composite: Type, seen: str, name: str) -> Member:
         for member in btf.members(btf.resolve(common.type)):
             if member.name == "skc_" + name[3:]:
                 return member._replace(bit_offset=common.bit_offset + member.bit_offset)
+    if (composite.name, name) == ("net_device", "priv"):  # before 6.11, a driver's data has no member
+        return members["name"]._replace(bit_offset=8 * (composite.size_or_type + 31 & ~31))
     from difflib import get_close_matches
 
     close = get_close_matches(name, members, 1)

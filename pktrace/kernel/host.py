@@ -7,7 +7,7 @@ import os
 import struct
 
 from pktrace.errors import CannotTrace, UsageError
-from pktrace.kernel import bpf
+from pktrace.kernel import bpf, x86
 from pktrace.kernel.btf import FUNC, Btf, BtfError, Index
 
 BTF_FOLDER = "/sys/kernel/btf"
@@ -37,7 +37,7 @@ def read_text(path: str) -> str:
 
 def require_architecture() -> None:
     machine = os.uname().machine
-    if machine != "x86_64":
+    if machine != x86.MACHINE:
         raise CannotTrace(
             f"pktrace traces only on x86-64, and this host is {machine}. Try pwru or retis there."
         )

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Set
 from typing import Callable, NamedTuple
 
 from pktrace.errors import CannotTrace
+from pktrace.kernel import x86
 
 KALLSYMS = "/proc/kallsyms"
 FTRACE_LISTS = (
@@ -20,9 +21,6 @@ VMLINUX = "vmlinux"
 # The compiler's copies of a whole function. A .part or .cold is only a piece of one.
 _CLONE = re.compile(rb"\.(?:isra|constprop|llvm)\.")
 _PIECE = re.compile(rb"\.(?:part|cold)\b")
-_ENDBR = (b"\xf3\x0f\x1e\xfa", b"\x66\x0f\x1f\x00", b"\x0f\x1f\x40\xd6")  # as compiled, and once sealed
-_IDLE_SITE = b"\x0f\x1f\x44\x00\x00"
-_BUSY_SITE = (b"\xe8", b"\xe9", b"\xcc")  # in someone's use, or a function that just begins with a call
 
 ReadMemory = Callable[[int], bytes]
 
@@ -43,7 +41,8 @@ def find_functions(names: Set[str], read: ReadMemory) -> Symbols:
     for path in FTRACE_LISTS:
         try:
             for key, site, is_clone in _scan(path, wanted, columns=2):
-                start = site - 4 if read(site - 4).startswith(_ENDBR) else site
+                padded = site - x86.LANDING_PAD_SIZE
+                start = padded if read(padded).startswith(x86.LANDING_PADS) else site
                 found.setdefault(key, []).append(Symbol(start, is_clone))
         except OSError:
             continue
@@ -56,9 +55,9 @@ def find_functions(names: Set[str], read: ReadMemory) -> Symbols:
                 "/sys/kernel/tracing`), or run with CAP_SYSLOG and `sysctl kernel.kptr_restrict=1`."
             )
         code = read(address)
-        code = code[4:] if code.startswith(_ENDBR) else code
-        traceable = code.startswith(_IDLE_SITE)
-        if code.startswith(_BUSY_SITE):
+        code = code[x86.LANDING_PAD_SIZE :] if code.startswith(x86.LANDING_PADS) else code
+        traceable = code.startswith(x86.IDLE_SITE)
+        if code.startswith(x86.BUSY_SITE):
             listed = _ftrace_names() if listed is None else listed
             traceable = not listed or any(f"\n{key[1]}{end}".encode() in listed for end in "\n .")
         found.setdefault(key, []).append(Symbol(address, is_clone, traceable))

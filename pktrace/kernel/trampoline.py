@@ -1,4 +1,4 @@
-"""Talks to the global trampoline module through its device. kmod/uapi.h is the other side."""
+"""Talks to the global trampoline module through its device."""
 
 from __future__ import annotations
 
@@ -10,41 +10,21 @@ from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from pktrace import abi
 from pktrace.errors import CannotTrace
 
 DEVICE = "/dev/pktrace"
 FTRACE_ENABLED = "/proc/sys/kernel/ftrace_enabled"
-VERSION = 1
-MAX_TRACERS = 4
-MAX_TARGETS = 262144  # in one call of attach()
-HINTS = 65536  # 32-bit words, indexed by (skb >> HINT_SHIFT) % HINTS
-HINT_SHIFT = 7
+VERSION = abi.MODULE_VERSION
 
-NO_SKB = 0xFF
-ALWAYS, EXIT = 1, 2
-TARGET = struct.Struct("=QQBBBBI")
-OUTCOME_OFFSET = 19
-REQUEST = struct.Struct("=QIiiI")
-STATUS = struct.Struct("=IIQ")
-
-IOC_VERSION = 0x0000E700
-IOC_STATUS = 0x8010E701
-IOC_SETTLE = 0x0000E702
-IOC_SET_HINTS = 0x4004E703
-IOC_ATTACH = 0x4018E704
-
-ATTACHED, ENTRY_ONLY = 0, 1
-NOT_A_FUNCTION, NOT_TRACEABLE, DENIED, NEVER_RETURNS, BAD_POSITION, TOO_MANY_ARGUMENTS, DUPLICATE = range(
-    2, 9
-)
 REASONS = {
-    NOT_A_FUNCTION: "no function begins at that address",
-    NOT_TRACEABLE: "ftrace cannot trace it",
-    DENIED: "the trampoline itself depends on it",
-    NEVER_RETURNS: "it never returns",
-    BAD_POSITION: "the recorded skb position is beyond its arguments",
-    TOO_MANY_ARGUMENTS: "it has too many arguments for its exit to be traced",
-    DUPLICATE: "it is attached already",
+    abi.PKTRACE_NOT_A_FUNCTION: "no function begins at that address",
+    abi.PKTRACE_NOT_TRACEABLE: "ftrace cannot trace it",
+    abi.PKTRACE_DENIED: "the trampoline itself depends on it",
+    abi.PKTRACE_NEVER_RETURNS: "it never returns",
+    abi.PKTRACE_BAD_POSITION: "the recorded skb position is beyond its arguments",
+    abi.PKTRACE_TOO_MANY_ARGUMENTS: "it has too many arguments for its exit to be traced",
+    abi.PKTRACE_DUPLICATE: "it is attached already",
 }
 
 _OPEN_FAILURES = {
@@ -69,17 +49,11 @@ class Target(NamedTuple):
     exit: bool = False  # ignored if there is no exit program
 
 
-class Status(NamedTuple):
-    tracers: int
-    functions: int  # patched, for all tracers together
-    misses: int
-
-
 def available() -> bool:
     return os.path.exists(DEVICE)
 
 
-def status() -> Status:
+def status() -> abi.ModuleStatus:
     """The state of the module, without taking a tracer's place."""
     descriptor = _open(os.O_RDONLY)
     try:
@@ -92,7 +66,7 @@ def settle() -> None:
     """Waits until the functions of closed tracers are unpatched, and their programs and maps released."""
     descriptor = _open(os.O_RDONLY)
     try:
-        fcntl.ioctl(descriptor, IOC_SETTLE)
+        fcntl.ioctl(descriptor, abi.MODULE_IOC_SETTLE)
     finally:
         os.close(descriptor)
 
@@ -117,7 +91,7 @@ class Trampoline:
 
     def set_hints(self, map_fd: int) -> None:
         """Once, before any attach(): an array map whose first value begins with the hints."""
-        self._request("take the table of hints", IOC_SET_HINTS, struct.pack("=i", map_fd))
+        self._request("take the table of hints", abi.MODULE_IOC_SET_HINTS, struct.pack("=i", map_fd))
 
     def attach(
         self, entry_prog_fd: int, exit_prog_fd: int | None, targets: Iterable[Target]
@@ -130,14 +104,19 @@ class Trampoline:
             return {}
         packed = array("B", b"".join(map(pack_target, unique.values())))
         exit_fd = -1 if exit_prog_fd is None else exit_prog_fd
-        request = REQUEST.pack(packed.buffer_info()[0], len(unique), entry_prog_fd, exit_fd, 0)
-        self._request(f"attach {len(unique):,} functions", IOC_ATTACH, request)
+        request = abi.ModuleAttach(
+            targets=packed.buffer_info()[0], count=len(unique), entry_fd=entry_prog_fd, exit_fd=exit_fd
+        )
+        self._request(
+            f"attach {len(unique):,} functions", abi.MODULE_IOC_ATTACH, abi.MODULE_ATTACH.pack(request)
+        )
 
         skipped = {}
-        for address, outcome in zip(unique, packed[OUTCOME_OFFSET :: TARGET.size]):
-            if outcome == ENTRY_ONLY:
+        outcomes = packed[abi.TARGET_PLACES["outcome"].offset :: abi.MODULE_TARGET.size]
+        for address, outcome in zip(unique, outcomes):
+            if outcome == abi.PKTRACE_ENTRY_ONLY:
                 self.entry_only.add(address)
-            elif outcome != ATTACHED:
+            elif outcome != abi.PKTRACE_ATTACHED:
                 skipped[address] = REASONS[outcome]
         return skipped
 
@@ -162,13 +141,15 @@ class Trampoline:
 
 
 def pack_target(target: Target) -> bytes:
-    count, position = min(target.argument_count, NO_SKB - 1), target.skb_position
+    count, position = min(target.argument_count, abi.MODULE_NO_SKB - 1), target.skb_position
     if position is None:
-        position = NO_SKB
+        position = abi.MODULE_NO_SKB
     elif not 0 <= position < count:
-        position = count  # so that it is refused, and cannot be taken for NO_SKB
-    flags = ALWAYS * target.always | EXIT * target.exit
-    return TARGET.pack(target.address, target.cookie, count, position, flags, 0, 0)
+        position = count  # so that it is refused, and cannot be taken for abi.MODULE_NO_SKB
+    flags = abi.PKTRACE_ALWAYS * target.always | abi.PKTRACE_EXIT * target.exit
+    return abi.MODULE_TARGET.pack(
+        abi.ModuleTarget(target.address, target.cookie, count, position, flags, outcome=0)
+    )
 
 
 def _open(mode: int) -> int:
@@ -177,13 +158,13 @@ def _open(mode: int) -> int:
     except OSError as error:
         if error.errno == errno.EBUSY:
             raise TrampolineBusy(
-                f"The trampoline module already serves {MAX_TRACERS} tracers, its limit. "
+                f"The trampoline module already serves {abi.MODULE_MAX_TRACERS} tracers, its limit. "
                 "Stop one, or choose another back end with --backend."
             ) from None
         why = _OPEN_FAILURES.get(error.errno or 0, f"{DEVICE}: {error.strerror}. See `pktrace kmod status`.")
         raise CannotTrace(f"The trampoline module cannot be used: {why}") from None
     try:
-        version = fcntl.ioctl(descriptor, IOC_VERSION)
+        version = fcntl.ioctl(descriptor, abi.MODULE_IOC_VERSION)
     except OSError:
         version = None
     if version != VERSION:
@@ -195,8 +176,10 @@ def _open(mode: int) -> int:
     return descriptor
 
 
-def _read_status(descriptor: int) -> Status:
-    return Status(*STATUS.unpack(fcntl.ioctl(descriptor, IOC_STATUS, bytes(STATUS.size))))
+def _read_status(descriptor: int) -> abi.ModuleStatus:
+    return abi.MODULE_STATUS.read(
+        fcntl.ioctl(descriptor, abi.MODULE_IOC_STATUS, bytes(abi.MODULE_STATUS.size))
+    )
 
 
 def _require_ftrace() -> None:

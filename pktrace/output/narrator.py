@@ -265,6 +265,8 @@ class Narrator:
             lines.append(f"  {phrases.program_text(verdict.program)}")
         if verdict.explanation and (self._verbose or color in (RED, YELLOW) or verdict.inferred):
             lines += wrap(printable(verdict.explanation), room, "  ", "  ")
+        for line in phrases.evidence_lines(verdict):
+            lines += wrap(line, room, "  ", "    ")
         if verdict.check:
             lines.append(f"  check: {printable(verdict.check)}")
         return lines

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import groupby
 
 from pktrace.model import (
     Change,
@@ -122,7 +123,7 @@ def rule_parts(rule: Rule) -> tuple[str, str]:
     if rule.handle is not None:
         parts.append(f"handle {rule.handle}")
     if rule.policy:
-        says = "no rule matched, so the chain's policy applied"
+        says = "no rule was seen to match, and the chain's policy is drop"
     else:
         says = rule.text or "the rule's text could not be read"
     return printable(", ".join(parts)), printable(says)
@@ -160,6 +161,14 @@ def is_trouble(verdict: Verdict) -> bool:
     return verdict.kind in ("dropped", "pending", "unknown") or verdict.cause == "never-arrived"
 
 
+def evidence_lines(verdict: Verdict) -> list[str]:
+    """`seen at br_forward: port left, hairpin 0`"""
+    return [
+        printable(f"seen at {function}: " + ", ".join(f"{fact.name} {fact.value}" for fact in facts))
+        for function, facts in groupby(verdict.evidence, lambda fact: fact.function)
+    ]
+
+
 def verdict_details(verdict: Verdict) -> list[str]:
     """The lines under a verdict, unwrapped."""
     lines = []
@@ -169,6 +178,7 @@ def verdict_details(verdict: Verdict) -> list[str]:
         lines.append(program_text(verdict.program))
     if verdict.explanation:
         lines.append(printable(verdict.explanation))
+    lines += evidence_lines(verdict)
     if verdict.check:
         lines.append(f"check: {printable(verdict.check)}")
     return lines

@@ -35,6 +35,9 @@ def install(bundle: bytes) -> None:
                 raise FileNotFoundError(path)
             return bytes(files[path])
 
+        def listdir(self, folder: str) -> "list[str]":
+            return [os.path.basename(path) for path in files if os.path.dirname(path) == folder]
+
         def path_stats(self, path: str) -> "dict[str, float]":
             raise OSError(path)  # so that no bytecode is looked for
 

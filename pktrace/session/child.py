@@ -15,8 +15,9 @@ from collections.abc import Iterator
 from pktrace.collect.request import Request
 from pktrace.errors import CannotTrace, PktraceError, TraceBroke
 from pktrace.session.launch import MARK, OLDEST_PYTHON, Launch, bundle, has_terminal
-from pktrace.stream.framing import DamagedFrame, Decoder
+from pktrace.stream.framing import Decoder
 from pktrace.stream.records import Record
+from pktrace.typed import Malformed
 
 FAR_PATIENCE_SECONDS = 120.0  # how long a far collector goes on without a word from here
 CONNECT_SECONDS = 120.0  # without a terminal; at one, a person may be typing a password
@@ -66,7 +67,7 @@ class Child:
         try:
             for _, record in self._decoder.frames():
                 yield record
-        except DamagedFrame as damage:
+        except Malformed as damage:
             raise TraceBroke(
                 f"The stream from {self.launch.label} is damaged: {damage}. "
                 "The transport must pass bytes unchanged, with no terminal in between."

@@ -15,8 +15,9 @@ from pktrace.session.child import FAR_PATIENCE_SECONDS, Child
 from pktrace.session.events import error_in
 from pktrace.session.launch import Launch
 from pktrace.session.source import Progress
-from pktrace.stream.framing import DamagedFrame, Envelope, Tagged, error_record, json_object
-from pktrace.stream.records import Kind, Record
+from pktrace.stream.framing import Envelope, Tagged, error_record
+from pktrace.stream.records import Kind, Message, Record
+from pktrace.typed import Malformed, loads
 
 STOP_SECONDS = 30.0  # how long a collector that was told to stop may stay silent
 _HEARTBEAT_SECONDS = FAR_PATIENCE_SECONDS / 8
@@ -126,8 +127,8 @@ class Children:
                 error = error_in(record)
                 raise type(error)(f"{prefix}{error}")
             if record.kind == Envelope.PROGRESS:
-                with contextlib.suppress(DamagedFrame):
-                    self._progress(f"{prefix}{json_object(record).get('text')}")
+                with contextlib.suppress(Malformed):
+                    self._progress(f"{prefix}{loads(Message, record.payload).text}")
             elif record.kind < Envelope.SETTINGS:
                 yield record
             if record.kind == Kind.END:

@@ -5,53 +5,45 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Callable
 
+from pktrace import typed
 from pktrace.errors import CannotTrace, PktraceError, TraceBroke, UsageError
 from pktrace.model import Event, Notice, Summary
-from pktrace.stream.framing import DamagedFrame, json_object
-from pktrace.stream.recording import Outcome, RecordingReader
-from pktrace.stream.records import Kind, Record
+from pktrace.stream.recording import RecordingReader
+from pktrace.stream.records import Kind, Message, Outcome, Record
+from pktrace.typed import Malformed
 
 
 class Analysis:
-    """An analyzer for each host, joined if there are several."""
+    """A pipeline for each host, joined if there are several."""
 
     def __init__(self, hosts: int) -> None:
-        from pktrace.analysis.analyzer import Analyzer
+        from pktrace.analysis.pipeline import Pipeline
 
-        self._analyzers = [Analyzer(number, hosts) for number in range(hosts)]
-        self._joiner = None
+        self._pipelines = [Pipeline()]
         if hosts > 1:
-            from pktrace.analysis.join import Joiner
+            from pktrace.analysis.join import Inlet, Joiner
 
-            self._joiner = Joiner(hosts)
+            joiner = Joiner(hosts)
+            self._pipelines = [Pipeline(number, hosts, [Inlet(joiner, number)]) for number in range(hosts)]
 
     def feed(self, source: int, record: Record) -> list[Event]:
-        return self._joined(source, self._analyzers[source].feed(record))
+        return self._pipelines[source].feed(record)
 
     def finish(self) -> tuple[list[Event], Summary]:
-        events = []
-        for source, analyzer in enumerate(self._analyzers):
-            events += self._joined(source, analyzer.finish())
-        if self._joiner:
-            events += self._joiner.finish()
-        summary = events.pop()
+        *events, summary = (event for pipeline in self._pipelines for event in pipeline.finish())
         assert isinstance(summary, Summary)
         return events, summary
-
-    def _joined(self, source: int, events: list[Event]) -> list[Event]:
-        joiner = self._joiner
-        return [joined for event in events for joined in joiner.feed(source, event)] if joiner else events
 
 
 def error_in(record: Record) -> PktraceError:
     """What an ERROR record reports."""
     try:
-        content = json_object(record)
-    except DamagedFrame:
-        content = {}
-    code = content.get("exit_code")
-    kind = next((kind for kind in (UsageError, CannotTrace) if kind.exit_code == code), TraceBroke)
-    return kind(str(content.get("text", "The collector failed and gave no reason."))[:4000])
+        text, code = typed.loads(Message, record.payload)
+    except Malformed:
+        text, code = Message("The collector failed and gave no reason.")
+    return next((kind for kind in (UsageError, CannotTrace) if kind.exit_code == code), TraceBroke)(
+        text[:4000]
+    )
 
 
 def recorded_events(
@@ -83,11 +75,11 @@ def _all_recorded_events(reader: RecordingReader, stopped: Callable[[], str | No
         if record.kind == Kind.ERROR:
             yield Notice(f"The recorded trace broke off. {error_in(record)}")
             continue
-        try:
-            yield from analysis.feed(source, record)
-        except UsageError as error:
-            raise UsageError(f"{reader.path} is damaged before byte {reader.position:,}. {error}") from None
-    events, summary = analysis.finish()
+        with reader.refusing():
+            events = analysis.feed(source, record)
+        yield from events
+    with reader.refusing():
+        events, summary = analysis.finish()
     yield from events
     if early:
         summary.stop_reason = early

@@ -14,6 +14,7 @@ from pktrace.session.source import Host, Progress, Source, open_source
 from pktrace.stream.framing import Tagged, error_record
 from pktrace.stream.recording import RecordingWriter
 from pktrace.stream.records import Kind, Record
+from pktrace.typed import Malformed
 
 
 class Session:
@@ -81,8 +82,8 @@ class Session:
                 continue
             try:
                 events = analysis.feed(host, record)
-            except UsageError as error:
-                self._break_off(TraceBroke(f"The collector sent what pktrace cannot read. {error}"))
+            except Malformed as error:
+                self._break_off(TraceBroke(f"The collector sent what pktrace cannot read: {error}."))
                 break
             if record.kind == Kind.TICK and self.hosts > 1:
                 self._share_sync(host, events)

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 from pktrace.errors import PktraceError, TraceBroke
-from pktrace.stream.records import Kind, Record
+from pktrace.stream.records import Kind, Message, Record
+from pktrace.typed import Malformed
 
 MAX_PAYLOAD = 64 << 20
 MAX_SOURCES = 256
@@ -29,10 +30,6 @@ class Envelope(IntEnum):
     SETTINGS = 128  # first in a file: the number of hosts, and --count
     OUTCOME = 129  # last in a file: why the trace stopped, and the command's exit code
     PROGRESS = 130  # on a pipe only: how attaching is getting on
-
-
-class DamagedFrame(ValueError):
-    """These bytes are not what `encode` wrote."""
 
 
 def encode(record: Record, source: int = 0) -> bytes:
@@ -61,16 +58,16 @@ class Decoder:
         buffer = self._buffer
         while len(buffer) >= _HEAD_SIZE:
             if crc32(buffer[: _FIELDS.size]) != int.from_bytes(buffer[_FIELDS.size : _HEAD_SIZE], "little"):
-                raise DamagedFrame("a record's head fails its checksum")
+                raise Malformed("a record's head fails its checksum")
             kind, source, length, checksum = _FIELDS.unpack_from(buffer)
             if length > MAX_PAYLOAD:
-                raise DamagedFrame(f"a record claims {length:,} bytes, and the limit is {MAX_PAYLOAD:,}")
+                raise Malformed(f"a record claims {length:,} bytes, and the limit is {MAX_PAYLOAD:,}")
             end = _HEAD_SIZE + length
             if len(buffer) < end:
                 return
             payload = bytes(buffer[_HEAD_SIZE:end])
             if crc32(payload) != checksum:
-                raise DamagedFrame("a record fails its checksum")
+                raise Malformed("a record fails its checksum")
             del buffer[:end]
             self.offset += end
             yield source, Record(kind, payload)
@@ -79,21 +76,10 @@ class Decoder:
 def error_record(error: Exception) -> Record:
     """How a collector's failure travels. A bug names its place, as its traceback stays behind."""
     if isinstance(error, PktraceError):
-        return Record.of(Kind.ERROR, {"text": str(error), "exit_code": error.exit_code})
+        return Record.of(Kind.ERROR, Message(str(error), error.exit_code))
     import traceback
 
     frames = reversed(traceback.extract_tb(error.__traceback__))
     places = " < ".join(f"{frame.filename.rpartition('/')[2]}:{frame.lineno}" for frame in frames)
     text = f"Internal error in the collector: {error!r} at {places}. This is a bug: please report it."
-    return Record.of(Kind.ERROR, {"text": text, "exit_code": TraceBroke.exit_code})
-
-
-def json_object(record: Record) -> dict[str, object]:
-    """The JSON object in a record that may come from anywhere."""
-    try:
-        content = record.json()
-    except (ValueError, RecursionError):
-        content = None
-    if not isinstance(content, dict):
-        raise DamagedFrame("a record that must hold a JSON object holds something else")
-    return content
+    return Record.of(Kind.ERROR, Message(text, TraceBroke.exit_code))

@@ -11,31 +11,20 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+from pktrace import typed
 from pktrace.errors import TraceBroke, UsageError
-from pktrace.stream.framing import MAX_SOURCES, DamagedFrame, Decoder, Envelope, Tagged, encode, json_object
-from pktrace.stream.records import Kind, Record
+from pktrace.stream.framing import MAX_SOURCES, Decoder, Envelope, Tagged, encode
+from pktrace.stream.records import Kind, Outcome, Record, Settings
+from pktrace.typed import Malformed
 
 MAGIC = b"\x89PKTRACE\r\n\x1a\n"  # as in PNG, a transfer in text mode spoils it
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # These names never stop coming on a busy host, so a new part repeats only their latest records.
 _PASSING_TABLES = ("rules", "sockets")
 _RECENT_NAMES = 256
 _SIGNATURE = MAGIC + FORMAT_VERSION.to_bytes(4, "little")
 _CAPTURE_MAGICS = {"d4c3b2a1", "a1b2c3d4", "4d3cb2a1", "a1b23c4d", "0a0d0d0a"}
 _READ_SIZE = 1 << 16
-
-
-class Settings(NamedTuple):
-    """What a replay needs in order to print what the live run printed."""
-
-    hosts: int = 1
-    families: int | None = None  # --count
-    part: int = 1  # of a rotated recording
-
-
-class Outcome(NamedTuple):
-    stop_reason: str
-    command_exit: int | None = None
 
 
 class Rotation(NamedTuple):
@@ -109,7 +98,7 @@ class RecordingWriter:
         self._append(frame)
 
     def _remember(self, record: Record, frame: bytes) -> None:
-        tables = list(json_object(record)) if record.kind == Kind.NAMES else []
+        tables = list(json.loads(record.payload)) if record.kind == Kind.NAMES else []
         if tables and set(tables) <= self._recent.keys():
             self._recent[min(tables)].append(frame)
         else:
@@ -184,10 +173,10 @@ class RecordingReader:
         self.outcome: Outcome | None = None  # after the last record, None means that the file was cut off
         self.size = 0  # 0 for a pipe
         self._decoder = Decoder()
-        with self._refusing():
+        with self.refusing():
             self._file: BinaryIO = open(os.dup(0) if path == "-" else path, "rb", buffering=0)  # noqa: SIM115
         try:
-            with self._refusing():
+            with self.refusing():
                 self.size = os.fstat(self._file.fileno()).st_size
                 self._check_signature()
                 self._frames = self._read_frames()
@@ -202,15 +191,14 @@ class RecordingReader:
 
     def records(self) -> Iterator[Tagged]:
         started = set()
-        with self._refusing():
+        with self.refusing():
             for source, record in self._frames:
                 if self.outcome:
-                    raise DamagedFrame("it goes on after its last record")
+                    raise Malformed("it goes on after its last record")
                 if source >= self.settings.hosts:
-                    raise DamagedFrame("a record is from a host that it does not list")
+                    raise Malformed("a record is from a host that it does not list")
                 if record.kind == Envelope.OUTCOME:
-                    fields = _checked(record, stop_reason=str, command_exit=int)
-                    self.outcome = Outcome(**{"stop_reason": "unknown", **fields})
+                    self.outcome = typed.loads(Outcome, record.payload)
                 elif record.kind < Envelope.SETTINGS:
                     if record.kind == Kind.START:
                         started.add(source)
@@ -236,9 +224,9 @@ class RecordingReader:
         if not start.startswith(MAGIC):
             raise UsageError(f"{self.path} is not a pktrace recording. {_advice_for(start)}")
         version = int.from_bytes(start[len(MAGIC) :], "little")
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise UsageError(
-                f"{self.path} is a recording of format {version}, and this pktrace reads format "
+                f"{self.path} is a recording of format {version}, and this pktrace reads up to format "
                 f"{FORMAT_VERSION}. Read it with a newer pktrace."
             )
 
@@ -252,22 +240,22 @@ class RecordingReader:
         if first is None:
             raise self._empty()
         if first[1].kind != Envelope.SETTINGS:
-            raise DamagedFrame("it does not start with its settings")
-        settings = Settings(**_checked(first[1], hosts=int, families=int, part=int))
+            raise Malformed("it does not start with its settings")
+        settings = typed.loads(Settings, first[1].payload)
         if settings.families is not None and settings.families < 1:
-            raise DamagedFrame(f"it was to stop after {settings.families} packets")
+            raise Malformed(f"it was to stop after {settings.families} packets")
         if not 1 <= settings.hosts <= MAX_SOURCES:
-            raise DamagedFrame(f"it lists {settings.hosts} hosts")
+            raise Malformed(f"it lists {settings.hosts} hosts")
         return settings
 
     def _empty(self) -> UsageError:
         return UsageError(f"{self.path} holds no trace: it ends before tracing began. Record it again.")
 
     @contextlib.contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def refusing(self) -> Iterator[None]:
         try:
             yield
-        except DamagedFrame as damage:
+        except Malformed as damage:
             raise UsageError(
                 f"{self.path} is damaged near byte {self.position:,}: {damage}. Copy it again, or read the "
                 f"part before the damage: head -c {self.position} FILE | pktrace report -"
@@ -279,17 +267,6 @@ class RecordingReader:
             ) from None
         except OSError as error:
             raise UsageError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
-
-
-def _checked(record: Record, **types: type) -> dict[str, Any]:
-    """The fields of a JSON record that this version knows and that are not null."""
-    fields = {
-        name: value for name, value in json_object(record).items() if name in types and value is not None
-    }
-    for name, value in fields.items():
-        if type(value) is not types[name]:
-            raise DamagedFrame(f"its {name} is not of type {types[name].__name__}")
-    return fields
 
 
 def _advice_for(start: bytes) -> str:

@@ -3,22 +3,30 @@
 A record is a kind and a payload. The stream describes itself, so its reader needs no kernel.
 """
 
-from __future__ import annotations
-
 import json
+from collections.abc import Iterator
 from enum import IntEnum
-from typing import Any, NamedTuple
+from struct import Struct
+from typing import Any, NamedTuple, Optional
+
+from pktrace import abi
+from pktrace.forms import text
+from pktrace.typed import Malformed
+
+RING_HEADER = Struct(
+    "<II"
+)  # the kernel's, before each event: its length. The next starts at a multiple of 8.
 
 
 class Kind(IntEnum):
-    START = 1  # JSON, first: the host, its kernel, the clock and the options. Tracing is on.
-    NAMES = 2  # JSON {table: {key: value}}: adds to the tables that later records refer to
-    EVENTS = 3  # bytes from the kernel's ring, laid out as in layout.py
+    START = 1  # a Start, first. Tracing is on.
+    NAMES = 2  # Names
+    EVENTS = 3  # bytes from the kernel's ring, laid out as in bpf/records.h
     WAITING = 4  # the same layout: copies of the logs of packets that are still alive
-    TICK = 5  # JSON: the time, and the counters of losses so far
-    NOTICE = 6  # JSON {"text": ...}
-    END = 7  # JSON, last: the final counters
-    ERROR = 8  # JSON {"text": ..., "exit_code": ...}: the collector failed
+    TICK = 5  # a Status
+    NOTICE = 6  # a Message
+    END = 7  # a Status, last
+    ERROR = 8  # a Message: the collector failed
 
 
 class Record(NamedTuple):
@@ -26,8 +34,134 @@ class Record(NamedTuple):
     payload: bytes
 
     @classmethod
-    def of(cls, kind: Kind, content: dict[str, Any]) -> Record:
-        return cls(kind, json.dumps(content, separators=(",", ":")).encode())
+    def of(cls, kind: int, value: Any) -> "Record":
+        """Named tuples within tables are written as lists, which is short and quick."""
 
-    def json(self) -> Any:
-        return json.loads(self.payload)
+        def named(value: Any) -> Any:
+            if not hasattr(value, "_fields"):
+                return value
+            return {name: named(item) for name, item in value._asdict().items() if item is not None}
+
+        return cls(kind, json.dumps(named(value), separators=(",", ":")).encode())
+
+
+class Traced(NamedTuple):
+    """What a hop can be: a function, a tracepoint, or a BPF program with its id."""
+
+    name: str
+    returns: str = "void"
+    program_id: int = 0
+
+
+class Value(NamedTuple):
+    """How to read a field that --show or some evidence has recorded."""
+
+    path: str  # for evidence, its name
+    size: int
+    shift: int
+    bits: int  # 0 unless it is a bit field
+    signed: bool
+    kind: str  # int, pointer, string, ipv4, ipv6, mac or hex
+    big_endian: bool
+    names: dict[str, int]  # the values of an enum
+
+
+class EvidenceLayout(NamedTuple):
+    function: str
+    values: list[Value]
+    result: Optional[str] = None  # the name for what the function returns
+
+
+class Names(NamedTuple):
+    """Additions to the tables that later records refer to."""
+
+    functions: Optional[dict[int, Traced]] = None
+    reasons: Optional[dict[int, str]] = None
+    enums: Optional[dict[str, dict[int, str]]] = None
+    symbols: Optional[dict[int, str]] = None
+    namespaces: Optional[dict[int, str]] = None  # by cookie
+    sockets: Optional[dict[int, tuple[int, str]]] = None  # the owner's pid and name, by inode
+    rules: Optional[dict[str, str]] = None  # by rule_key
+    evidence: Optional[dict[int, EvidenceLayout]] = None
+    untraced: Optional[dict[str, str]] = None  # functions that verdicts need and that are not attached: why
+
+
+class Counts(NamedTuple):
+    found: int
+    attached: int
+
+
+class Start(NamedTuple):
+    host: str
+    kernel: str
+    filter: str
+    backend: str
+    functions: Counts
+    time: int
+    clock_offset: int
+    returns: bool
+    drops_only: bool
+    details: list[str]
+    fields: list[Value]
+    names: Names
+    has_evidence: bool = False  # not in format 1
+
+
+class Status(NamedTuple):
+    """The time, and the counters of losses so far."""
+
+    time: int
+    misses: int
+    ring_full: int
+    table_full: int
+    events: int
+    unsampled: int
+    sync: int = 0
+    gap: Optional[tuple[int, int]] = None  # the kernel skipped probes between these times
+    gone: Optional[list[int]] = None  # waiting packets whose end was lost
+    # Only at the end:
+    functions: Optional[Counts] = None
+    device_drops: Optional[dict[str, int]] = None
+    alive: Optional[list[int]] = None
+
+
+class Message(NamedTuple):
+    text: str
+    exit_code: Optional[int] = None
+
+
+class Settings(NamedTuple):
+    """What a replay needs in order to print what the live run printed."""
+
+    hosts: int = 1
+    families: Optional[int] = None  # --count
+    part: int = 1  # of a rotated recording
+
+
+class Outcome(NamedTuple):
+    stop_reason: str = "unknown"
+    command_exit: Optional[int] = None
+
+
+def read_rule(event: bytes) -> tuple[abi.RuleEvent, str, list[str]]:
+    """With the name of its table, and those of the chains that led to it."""
+    table, *chains = map(text, event[abi.RULE_EVENT.size : -1].split(b"\0"))
+    if not chains:
+        raise Malformed("a rule has no chain")
+    return abi.RULE_EVENT.read(event), table, chains
+
+
+def rule_key(rule: abi.RuleEvent, table: str) -> str:
+    """Within one generation of a ruleset, a handle has one meaning."""
+    return f"{rule.netns_cookie} {rule.generation} {rule.family} {rule.handle} {table}"
+
+
+def events_in(data: bytes) -> Iterator[tuple[int, int]]:
+    """The offset and the size of each event in the payload of EVENTS or WAITING."""
+    at, end, unpack = 0, len(data), RING_HEADER.unpack_from
+    while at < end:
+        size = unpack(data, at)[0] if at + 8 <= end else 0
+        if not size or at + 8 + size > end:
+            raise Malformed("an event is longer than its record")
+        yield at + 8, size
+        at += size + 15 & ~7

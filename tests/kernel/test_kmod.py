@@ -26,6 +26,7 @@ from bench.trampoline import (
     system_call,
     text_symbols,
 )
+from pktrace import abi
 from pktrace.kernel import trampoline
 from pktrace.kernel.trampoline import REASONS, Target, Trampoline, TrampolineBusy
 from tests.kernel.support import wait_until
@@ -34,7 +35,7 @@ pytestmark = pytest.mark.kernels("6.1", "6.12")
 
 # mmap() hands six words of our choosing to this function, which then fails on the fifth, a descriptor.
 MMAP = "ksys_mmap_pgoff"
-WORDS = tuple(0x5A << 32 | (0x1000 + position) << trampoline.HINT_SHIFT for position in range(6))
+WORDS = tuple(0x5A << 32 | (0x1000 + position) << abi.MODULE_HINT_SHIFT for position in range(6))
 MMAP_RESULT = -errno.EBADF % 2**64
 
 MOVE, ADD_IMMEDIATE, SET, SHIFT_RIGHT = 0xBF, 0x07, 0xB7, 0x77
@@ -127,7 +128,7 @@ def call_mmap():
 
 
 def hint_of(word):
-    return (word >> trampoline.HINT_SHIFT) % trampoline.HINTS
+    return (word >> abi.MODULE_HINT_SHIFT) % abi.MODULE_HINTS
 
 
 def loopback_socket():
@@ -189,7 +190,7 @@ def test_the_exit_is_seen_only_if_target_and_entry_program_both_ask(stack, trace
 
 def test_the_hint_of_the_recorded_argument_alone_decides_whether_a_call_reaches_bpf(stack):
     entry = Recorder(stack)
-    hints_fd, hints = shared_words(stack, trampoline.HINTS)
+    hints_fd, hints = shared_words(stack, abi.MODULE_HINTS)
     for position in range(6):
         with Trampoline() as tracer:
             tracer.set_hints(hints_fd)
@@ -205,7 +206,7 @@ def test_the_hint_of_the_recorded_argument_alone_decides_whether_a_call_reaches_
 
 def test_a_gate_reaches_bpf_without_a_hint(stack, tracer):
     entry = Recorder(stack)
-    tracer.set_hints(shared_words(stack, trampoline.HINTS)[0])
+    tracer.set_hints(shared_words(stack, abi.MODULE_HINTS)[0])
     tracer.attach(entry.fd, None, [target(MMAP, 6, 0, always=True)])
     call_mmap()
     call_mmap()
@@ -242,19 +243,19 @@ def test_a_tail_call_from_an_awaited_function_names_a_caller_in_the_kernel(stack
 def test_targets_that_cannot_be_attached_are_skipped_with_their_reason(stack, tracer):
     entry = Recorder(stack)
     expected = {
-        Target(0, 0, None, 0): trampoline.NOT_A_FUNCTION,
-        Target(2**64 - 1, 0, None, 0): trampoline.NOT_A_FUNCTION,
-        Target(symbols()["ip_rcv"] + 1, 0, None, 0): trampoline.NOT_A_FUNCTION,
-        target("rcu_is_watching"): trampoline.NOT_TRACEABLE,
-        target("__rcu_read_lock"): trampoline.DENIED,
-        target("pktrace_enter"): trampoline.DENIED,
-        target("do_exit", exit=True): trampoline.NEVER_RETURNS,
-        target("udp_rcv", 1, 1): trampoline.BAD_POSITION,
-        target("ip_output", 17, exit=True): trampoline.TOO_MANY_ARGUMENTS,
+        Target(0, 0, None, 0): abi.PKTRACE_NOT_A_FUNCTION,
+        Target(2**64 - 1, 0, None, 0): abi.PKTRACE_NOT_A_FUNCTION,
+        Target(symbols()["ip_rcv"] + 1, 0, None, 0): abi.PKTRACE_NOT_A_FUNCTION,
+        target("rcu_is_watching"): abi.PKTRACE_NOT_TRACEABLE,
+        target("__rcu_read_lock"): abi.PKTRACE_DENIED,
+        target("pktrace_enter"): abi.PKTRACE_DENIED,
+        target("do_exit", exit=True): abi.PKTRACE_NEVER_RETURNS,
+        target("udp_rcv", 1, 1): abi.PKTRACE_BAD_POSITION,
+        target("ip_output", 17, exit=True): abi.PKTRACE_TOO_MANY_ARGUMENTS,
     }
     skipped = tracer.attach(entry.fd, entry.fd, [*expected, target(MMAP)])
     assert skipped == {bad.address: REASONS[outcome] for bad, outcome in expected.items()}
-    assert tracer.attach(entry.fd, None, [target(MMAP)]) == {symbols()[MMAP]: REASONS[trampoline.DUPLICATE]}
+    assert tracer.attach(entry.fd, None, [target(MMAP)]) == {symbols()[MMAP]: REASONS[abi.PKTRACE_DUPLICATE]}
     call_mmap()
     assert len(entry.take_entries()) == 1
 
@@ -277,11 +278,11 @@ def test_two_tracers_each_see_entry_and_exit_and_one_outlives_the_other(stack):
 
 
 def test_one_tracer_too_many_is_told_so(stack):
-    for _ in range(trampoline.MAX_TRACERS):
+    for _ in range(abi.MODULE_MAX_TRACERS):
         stack.enter_context(Trampoline())
     with pytest.raises(TrampolineBusy):
         Trampoline()
-    assert trampoline.status().tracers == trampoline.MAX_TRACERS
+    assert trampoline.status().tracers == abi.MODULE_MAX_TRACERS
 
 
 def test_a_function_that_has_a_kprobe_is_traced_in_full(stack, tracer):

@@ -22,6 +22,7 @@ from pathlib import Path
 import pytest
 
 from bench.trampoline import KPROBE, bpf, create_map, load_program, module_loaded, returning, shared_words
+from pktrace import abi
 from pktrace.cli import kmod
 from pktrace.errors import CannotTrace
 from pktrace.kernel import trampoline
@@ -130,7 +131,7 @@ def test_attaching_and_detaching_under_traffic_leaks_nothing(traffic):
         with ExitStack() as stack:
             entry, leave = Counter(stack), Counter(stack)
             tracer = stack.enter_context(Trampoline())
-            tracer.set_hints(shared_words(stack, trampoline.HINTS)[0])
+            tracer.set_hints(shared_words(stack, abi.MODULE_HINTS)[0])
             assert len(tracer.attach(entry.fd, leave.fd, targets)) < len(targets) / 2
             wait_until(lambda: leave.runs > 100)
             assert tracer.misses() == 0
@@ -182,7 +183,7 @@ def test_thousands_of_functions_attach_in_one_step(stack, traffic):
     addresses = addresses if LONG_FORM else addresses[:11000]
     counter, entry, leave = Counter(stack), Recorder(stack, token=1), Recorder(stack)
     tracer = stack.enter_context(Trampoline())
-    tracer.set_hints(shared_words(stack, trampoline.HINTS)[0])
+    tracer.set_hints(shared_words(stack, abi.MODULE_HINTS)[0])
     trampoline.settle()
 
     skipped = tracer.attach(counter.fd, None, [Target(address, 1, 0, 0, LONG_FORM) for address in addresses])
@@ -251,7 +252,7 @@ def refusal(descriptor, command, argument=0):
 def test_malformed_requests_are_refused_and_attach_nothing(stack):
     device = stack.enter_context(Trampoline()).fileno()
     program, kprobe = load_program(stack, returning(0)), load_program(stack, returning(0), KPROBE)
-    hints, _ = shared_words(stack, trampoline.HINTS)
+    hints, _ = shared_words(stack, abi.MODULE_HINTS)
     page = stack.enter_context(mmap.mmap(-1, mmap.PAGESIZE))
     targets = ctypes.addressof(ctypes.c_char.from_buffer(page))
 
@@ -264,14 +265,14 @@ def test_malformed_requests_are_refused_and_attach_nothing(stack):
 
     assert refusal(device, 0xE7FF) == "ENOTTY"
     assert refusal(device, IOC_ATTACH + (8 << 16), bytes(32)) == "ENOTTY"  # another size
-    assert [refusal(device, c) for c in (IOC_ATTACH, IOC_SET_HINTS, trampoline.IOC_STATUS)] == ["EFAULT"] * 3
+    assert [refusal(device, c) for c in (IOC_ATTACH, IOC_SET_HINTS, abi.MODULE_IOC_STATUS)] == ["EFAULT"] * 3
     assert [attach(at=0), attach(at=symbols()[MMAP]), attach(at=2**64 - 8)] == ["EFAULT"] * 3
-    assert [attach(count=trampoline.MAX_TARGETS + 1), attach(count=2**32 - 1)] == ["E2BIG"] * 2
+    assert [attach(count=abi.MODULE_MAX_TARGETS + 1), attach(count=2**32 - 1)] == ["E2BIG"] * 2
     assert [attach(count=0), attach(reserved=1), attach(flags=4), attach(padding=1)] == ["EINVAL"] * 4
     assert [attach(entry=-1), attach(leave=-2), attach(leave=10**6), set_hints(-1)] == ["EBADF"] * 4
     assert [attach(entry=kprobe), attach(leave=kprobe), attach(entry=hints)] == ["EINVAL"] * 3
     small, hashed = (
-        shared_words(stack, trampoline.HINTS - 2)[0],
+        shared_words(stack, abi.MODULE_HINTS - 2)[0],
         create_map(stack, MAP_HASH, 4, 1 << 18, 1, 1),
     )
     assert [set_hints(small), set_hints(hashed), set_hints(program), set_hints(device)] == ["EINVAL"] * 4
@@ -291,7 +292,7 @@ def test_an_ordinary_user_can_use_neither_the_device_nor_an_open_file(stack):
         os.setuid(65534)
         with pytest.raises(CannotTrace, match="root"):
             Trampoline()
-        return 0 if refusal(device, trampoline.IOC_VERSION) == "EPERM" else 1
+        return 0 if refusal(device, abi.MODULE_IOC_VERSION) == "EPERM" else 1
 
     assert os.waitpid(fork(try_as_nobody), 0)[1] == 0
 

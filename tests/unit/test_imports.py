@@ -15,8 +15,9 @@ OLDEST_PYTHON = (3, 9)
 # A part may import itself and the parts of earlier layers.
 LAYERS = [
     {"errors", "typed", "version"},
-    {"model"},
-    {"kernel", "stream"},
+    {"forms", "model"},
+    {"abi"},
+    {"kernel", "stream", "subsystems"},
     {"filter"},
     {"collect", "analysis"},
     {"output"},
@@ -25,7 +26,7 @@ LAYERS = [
     {"__init__", "__main__", "pytest_plugin"},
 ]
 LAYER_OF = {part: number for number, layer in enumerate(LAYERS) for part in layer}
-COLLECTOR_PARTS = {"kernel", "stream", "collect"}
+COLLECTOR_PARTS = {"kernel", "stream", "subsystems", "collect"}
 # Modules of the standard library that the oldest Python lacks.
 TOO_NEW = {"annotationlib", "compression", "tomllib"}
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pktrace import abi
 from pktrace.cli.kmod import source_folder
 from pktrace.errors import CannotTrace
 from pktrace.kernel import trampoline
@@ -40,18 +41,18 @@ class FakeModule:
 
     def ioctl(self, descriptor, command, argument=0):
         os.fstat(descriptor)
-        if command == trampoline.IOC_VERSION:
+        if command == abi.MODULE_IOC_VERSION:
             return self.version
         if self.failure:
             raise OSError(self.failure, os.strerror(self.failure))
-        if command == trampoline.IOC_STATUS:
+        if command == abi.MODULE_IOC_STATUS:
             return bytes(CStatus(tracers=2, functions=1700, misses=2**40))
         request = CAttach.from_buffer_copy(argument)
         targets = (CTarget * request.count).from_address(request.targets)
         seen = [(t.address, t.cookie, t.argument_count, t.skb_position, t.flags) for t in targets]
         self.requests.append((request.entry_fd, request.exit_fd, seen))
         for target in targets:
-            target.outcome = self.outcomes.get(target.address, trampoline.ATTACHED)
+            target.outcome = self.outcomes.get(target.address, abi.PKTRACE_ATTACHED)
         return argument
 
 
@@ -82,7 +83,7 @@ def test_python_agrees_with_the_header():
 
 def test_dkms_and_the_stub_agree_with_python():
     assert f'PACKAGE_VERSION="{trampoline.VERSION}"' in (source_folder() / "dkms.conf").read_text()
-    assert f"MAX_TRACERS\t\t{trampoline.MAX_TRACERS}\n" in (source_folder() / "stub.h").read_text()
+    assert f"MAX_TRACERS\t\t{abi.MODULE_MAX_TRACERS}\n" in (source_folder() / "stub.h").read_text()
 
 
 def test_targets_reach_the_module_field_by_field(module):
@@ -101,14 +102,14 @@ def test_targets_reach_the_module_field_by_field(module):
 @pytest.mark.parametrize(("count", "position"), [(3, 3), (3, -1), (3, 255), (300, 255), (3, 1000)])
 def test_a_position_out_of_range_stays_one_that_the_module_refuses(count, position):
     packed = CTarget.from_buffer_copy(trampoline.pack_target(Target(16, count, position, 0)))
-    assert packed.argument_count <= packed.skb_position < trampoline.NO_SKB
+    assert packed.argument_count <= packed.skb_position < abi.MODULE_NO_SKB
 
 
 def test_skipped_and_half_covered_functions_are_reported_apart(module):
-    module.outcomes = {address: address for address in range(trampoline.DUPLICATE + 1)}
+    module.outcomes = {address: address for address in range(abi.PKTRACE_DUPLICATE + 1)}
     with Trampoline() as tracer:
         assert tracer.attach(5, 6, [Target(address, 1, 0, 0) for address in module.outcomes]) == REASONS
-        assert tracer.entry_only == {trampoline.ENTRY_ONLY}
+        assert tracer.entry_only == {abi.PKTRACE_ENTRY_ONLY}
 
 
 def test_the_counters_are_read(module):

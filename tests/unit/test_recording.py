@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from pktrace.errors import UsageError
 from pktrace.stream.framing import Decoder, encode
-from pktrace.stream.recording import Outcome, RecordingReader, RecordingWriter, Rotation, Settings
-from pktrace.stream.records import Kind, Record
+from pktrace.stream.recording import RecordingReader, RecordingWriter, Rotation
+from pktrace.stream.records import Kind, Outcome, Record, Settings
 
 START = Record.of(Kind.START, {})
 RECORDS = [START, Record.of(Kind.NAMES, {"a": {}}), Record(Kind.EVENTS, b"hops"), Record.of(Kind.END, {})]

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from pktrace.cli.main import main
-from pktrace.stream.recording import Outcome, RecordingReader, RecordingWriter, Settings
-from pktrace.stream.records import Kind, Record
+from pktrace.stream.recording import RecordingReader, RecordingWriter
+from pktrace.stream.records import Kind, Outcome, Record, Settings
 
 SAMPLE = Path(__file__).parent / "samples/v1.pktrace"
 ODD_VALUES = [None, True, -1, 2**70, 1.5, "", "\x1b[2J", [], [None], {}, {"1": None}]

@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 from typing import Callable
 
-from pktrace.collect.backends.base import (
-    Backend,
-)
+from pktrace.collect.backends.base import Backend
 from pktrace.collect.backends.kprobe import Kprobe
 from pktrace.collect.backends.kprobe_multi import KprobeMulti
 from pktrace.collect.backends.module import Module

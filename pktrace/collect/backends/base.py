@@ -7,17 +7,16 @@ import os
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Callable, TypeVar
 
-from pktrace.collect import roles
 from pktrace.collect.links import Links
 from pktrace.collect.probes import Probe, role_mask
 from pktrace.collect.templates import Templates
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
 from pktrace.kernel.host import RETURN_ZERO
+from pktrace.subsystems.skb import SILENT_FREES
 
 Key = TypeVar("Key", bound=Hashable)
 Progress = Callable[[str], None]
-ENTRY, SESSION, BEFORE, AFTER = range(4)  # enum phase
 FAST_POSITIONS = 3  # each takes a program and a link of its own, and few functions have their skb later
 
 
@@ -66,6 +65,7 @@ class Backend:
         self.progress: Progress = lambda _text: None
         self.interrupted: Callable[[], bool] = lambda: False
         self.skipped: dict[tuple[str, str], str] = {}  # by module and name
+        self.without_returns: set[str] = set()  # attached, but another tool's trampoline holds them
 
     @classmethod
     def obstacle(cls, btf: Btf) -> str:
@@ -77,9 +77,6 @@ class Backend:
 
     def misses(self) -> int:
         return 0
-
-    def remarks(self) -> list[str]:
-        return []
 
     def close(self) -> None:
         self._links.close()
@@ -105,7 +102,7 @@ class Backend:
         rest = []
         for probe in probes:
             function = probe.function
-            if function.name not in roles.SILENT_FREES or not function.fits_trampoline:
+            if function.name not in SILENT_FREES.exact or not function.fits_trampoline:
                 rest.append(probe)
                 continue
             target = bpf.Target(bpf.PROG_TRACING, bpf.TRACE_FENTRY, function.btf_id)

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pktrace.collect import roles
-from pktrace.collect.backends.base import (
-    AFTER,
-    BEFORE,
-    ENTRY,
-    Backend,
-    fast_position,
-)
+from pktrace import abi
+from pktrace.collect.backends.base import Backend, fast_position
 from pktrace.collect.probes import Probe, role_mask
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
+from pktrace.subsystems.declarations import URGENT
 
 
 class Kprobe(Backend):
@@ -42,7 +37,7 @@ class Kprobe(Backend):
                 self.progress(f"attaching kprobes: {done:,} of {len(ordered):,}")
             position = fast_position(probe)
             template = "kprobe_any" if position is None else f"kprobe_fast_{position}"
-            for phase in (AFTER, BEFORE) if probe.wants_return else (ENTRY,):
+            for phase in (abi.PHASE_AFTER, abi.PHASE_BEFORE) if probe.wants_return else (abi.PHASE_ENTRY,):
                 if (template, phase) not in programs:
                     target = bpf.Target(bpf.PROG_KPROBE)
                     programs[template, phase] = self._templates.load(
@@ -52,14 +47,16 @@ class Kprobe(Backend):
                     for symbol in probe.function.symbols:
                         program = programs[template, phase]
                         self._links.add(
-                            bpf.link_kprobe(program, event_type, symbol.address, probe.cookie, phase == AFTER)
+                            bpf.link_kprobe(
+                                program, event_type, symbol.address, probe.cookie, phase == abi.PHASE_AFTER
+                            )
                         )
                 except OSError as error:
                     self._skip(probe, f"the kernel refused a kprobe on it ({error.strerror})")
 
     @staticmethod
     def _urgency(probe: Probe) -> tuple[bool, bool]:
-        return probe.role == "PLAIN", not probe.function.name.startswith(roles.MOST_USEFUL)
+        return probe.is_plain, probe.function.name not in URGENT
 
     def close(self) -> None:
         self._links.close_in_background()

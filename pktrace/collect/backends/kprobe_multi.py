@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pktrace import abi
 from pktrace.collect.backends.base import (
-    AFTER,
-    BEFORE,
-    SESSION,
     Backend,
     fast_position,
     general_template,
@@ -58,10 +56,10 @@ class KprobeMulti(Backend):
                     group, "kprobe_any" if precheck else general_template("kprobe", group), multi, **settings
                 )
             elif session:
-                self._link(group, "kprobe_any", session, PHASE=SESSION, **settings)
+                self._link(group, "kprobe_any", session, PHASE=abi.PHASE_SESSION, **settings)
             else:
-                self._link(group, "kprobe_any", multi, PHASE=AFTER, **settings)
-                self._link(group, "kprobe_any", multi, PHASE=BEFORE, **settings)
+                self._link(group, "kprobe_any", multi, PHASE=abi.PHASE_AFTER, **settings)
+                self._link(group, "kprobe_any", multi, PHASE=abi.PHASE_BEFORE, **settings)
 
     def _kind(self, probe: Probe) -> tuple[int | None, bool, bool]:
         arguments = [at for at in (probe.position, probe.other) if at is not None]
@@ -77,7 +75,7 @@ class KprobeMulti(Backend):
 
         def link(part: Sequence[Probe]) -> None:
             cookies = {symbol.address: probe.cookie for probe in part for symbol in probe.function.symbols}
-            at_return = settings.get("PHASE") == AFTER
+            at_return = settings.get("PHASE") == abi.PHASE_AFTER
             descriptor = bpf.link_kprobe_multi(
                 program, attach_type, list(cookies), list(cookies.values()), at_return
             )

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pktrace.collect.backends.base import (
-    Backend,
-    grouped,
-)
+from pktrace.collect.backends.base import Backend, grouped
 from pktrace.collect.links import Links
 from pktrace.collect.probes import Probe
 from pktrace.collect.templates import Templates
@@ -51,15 +48,12 @@ class Module(Backend):
             leave = self._program("module_return") if any(target.exit for target in targets) else None
             for address, why in self._module.attach(entry, leave, targets).items():
                 self._skip(owners[address], why)
+            self.without_returns.update(
+                owners[at].function.name for at in self._module.entry_only & owners.keys()
+            )
 
     def misses(self) -> int:
         return self._module.misses()
-
-    def remarks(self) -> list[str]:
-        held = len(self._module.entry_only)
-        return [f"Another tool's trampoline holds {held} functions, so their returns are not seen."] * bool(
-            held
-        )
 
     def close(self) -> None:
         self._module.close()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from pktrace import abi
 from pktrace.collect.backends.base import (
-    SESSION,
     Backend,
     fast_position,
     general_template,
@@ -21,8 +21,6 @@ from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
 from pktrace.kernel.symbols import VMLINUX
 
-# As in bpf/body.h.
-LIGHT_ROLES = ("PLAIN", "PASSIVE", "NFT_CHAIN", "NFT_EXPRESSION", "XTABLES", "ANSWER", "XDP")
 FREES = -1  # in place of a position: the group of the functions that free
 
 
@@ -83,9 +81,11 @@ class TracingMulti(Backend):
         target = bpf.Target(bpf.PROG_TRACING, attach_type, owner_fd=owner)
         if position is None:
             template = general_template("tracing", probes)
-            if template == "tracing_any" and self._is_light(probes):
-                template = "tracing_light"
-            program = self._templates.load(template, target, ROLES=role_mask(probes), PHASE=SESSION * returns)
+            if template == "tracing_any" and self._fits_small_program(probes):
+                template = "tracing_small"
+            program = self._templates.load(
+                template, target, ROLES=role_mask(probes), PHASE=abi.PHASE_SESSION * returns
+            )
         else:
             program = self._templates.load(
                 "tracing_free" if position == FREES else "tracing_fast", target, POSITION=position
@@ -97,10 +97,10 @@ class TracingMulti(Backend):
 
         return [probe for probe, _ in self._bisect(probes, link)]
 
-    def _is_light(self, probes: Sequence[Probe]) -> bool:
+    def _fits_small_program(self, probes: Sequence[Probe]) -> bool:
         settings = self._templates.settings
-        return not (settings["EXHAUSTIVE"] or settings["DETAILS"]) and all(
-            p.role in LIGHT_ROLES for p in probes
+        return (
+            not (settings["EXHAUSTIVE"] or settings["DETAILS"]) and not role_mask(probes) & ~abi.SMALL_ROLES
         )
 
     def misses(self) -> int:

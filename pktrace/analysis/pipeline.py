@@ -1,0 +1,38 @@
+"""The analysis: a list of stages from one host's records to the model's events. It needs no kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from pktrace.analysis.gather import END_OF_STREAM, Gatherer
+from pktrace.analysis.packets import Builder
+from pktrace.analysis.ties import Datagrams
+from pktrace.analysis.totals import Totals
+from pktrace.model import Event
+from pktrace.stream.records import Record
+
+
+class Stage(Protocol):
+    """Takes what the stage before it gives. It may hold events back, in bounded memory, until the Summary."""
+
+    def feed(self, event: Any) -> Sequence[Any]: ...
+
+
+class Pipeline:
+    """`later` are more stages, which take the model's events."""
+
+    def __init__(self, host_number: int = 0, hosts: int = 1, later: Sequence[Stage] = ()) -> None:
+        self._stages: list[Stage] = [Gatherer(), Builder(host_number, hosts), Datagrams(), Totals(), *later]
+
+    def feed(self, record: Record) -> list[Event]:
+        """Raises Malformed for a record that no collector can have written."""
+        events: list[Any] = [record]
+        for stage in self._stages:
+            feed = stage.feed
+            events = [result for event in events for result in feed(event)]
+        return events
+
+    def finish(self) -> list[Event]:
+        """The families that remain, then the summary."""
+        return self.feed(END_OF_STREAM)

@@ -1,0 +1,221 @@
+"""How a subsystem says what its functions mean, what to record at them, and what its causes are."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, NamedTuple, Optional, Union
+
+from pktrace.model import Rule
+
+if TYPE_CHECKING:
+    from pktrace.subsystems.case import Case
+
+
+class NameSet:
+    """Names with spaces between them. `*` stands for any text."""
+
+    def __init__(self, names: str = "") -> None:
+        self.exact: set[str] = set()
+        self._globs: list[str] = []
+        self._pattern: re.Pattern[str] | None = None
+        self.add(names)
+
+    def add(self, names: str) -> None:
+        for name in names.split():
+            if "*" in name:
+                self._globs.append(name)
+            else:
+                self.exact.add(name)
+        self._pattern = None
+
+    def __contains__(self, name: str | None) -> bool:
+        if name in self.exact or not self._globs or name is None:
+            return name in self.exact
+        self._pattern = self._pattern or re.compile("|".join(self._globs).replace("*", ".*"))
+        return self._pattern.fullmatch(name) is not None
+
+    def any_of(self, names: Iterable[str]) -> bool:
+        return any(name in self for name in names)
+
+
+# What functions mean. Each subsystem adds its own.
+
+HELPERS = NameSet()  # say nothing of a packet's way, so text hides them; leading underscores are ignored
+MILESTONES = NameSet()  # only the configuration decides on them, so `diff` compares them
+READS = NameSet()  # a process reads the packet
+CUTS = NameSet()  # cut a packet into segments or fragments
+WRAPS = NameSet()  # put a packet into another
+UNWRAPS = NameSet()
+URGENT = NameSet()  # attached first, where each function takes long
+ROLES: dict[str, Role] = {}
+STAGES: dict[str, str] = {}
+RETURN_CODES: list[tuple[NameSet, Mapping[int, str], int]] = []
+VALUED: dict[str, str] = {}  # what is lost on a kernel that has inlined it
+
+
+class Role(NamedTuple):
+    name: str  # of bpf/settings.h, without ROLE_
+    positions: tuple[int, int | None] | None = None  # of the skb and of a second one, if not as declared
+
+
+def role(name: str, functions: str, positions: tuple[int, int | None] | None = None) -> None:
+    """What the BPF program does at these functions, beside recording a hop."""
+    ROLES.update(dict.fromkeys(functions.split(), Role(name, positions)))
+
+
+def stage(name: str, functions: str) -> None:
+    """The last function with a stage says how far a packet has got. analysis/verdicts.py knows the stages."""
+    STAGES.update(dict.fromkeys(functions.split(), name))
+
+
+def return_codes(functions: str, names: Mapping[int, str], mask: int = -1) -> None:
+    """For results that are declared as plain integers. `mask` leaves out what rides above the code."""
+    RETURN_CODES.append((NameSet(functions), names, mask))
+
+
+# What to record.
+
+DROP = "kfree_skb"  # the tracepoint: evidence there is read at every drop
+RETURNED = "return"
+EVIDENCE: dict[str, dict[str, Reading]] = {}  # by function and name
+
+
+class Reading(NamedTuple):
+    path: str
+    module: str  # whose types the path needs, for evidence at DROP
+
+
+class Evidence:
+    """Fields to read when a followed packet enters one of the functions `at`. A field is a name and a path:
+
+    br.dev.name                     from an argument, by its name in the kernel's source, or from `skb`
+    skb._skb_refdst(rtable).rt_gw4  with a cast, of a pointer, a number or an array such as skb.cb
+    skb.vlan_all | skb.vlan_present the first that this kernel has
+    skb.vlan_tci & 0xfff            some adjacent bits, shifted down
+    neigh.primary_key as ipv4       shown as ipv4, ipv6, mac or hex
+    skb.sk.sk_mark?                 may be missing
+    return                          the result, if the packet outlives the call and stays on its CPU
+    """
+
+    def __init__(self, at: str, *, module: str = "", **fields: str) -> None:
+        self.functions = NameSet(at)
+        self.names = list(fields)
+        self.required = [name for name, path in fields.items() if not path.endswith("?")]
+        for function in self.functions.exact:
+            for name, path in fields.items():
+                reading = Reading(path.removesuffix("?"), module)
+                if EVIDENCE.setdefault(function, {}).setdefault(name, reading) != reading:
+                    raise ValueError(f"{name} has two meanings at {function}")
+
+
+# Why packets are dropped.
+
+CAUSES: list[Cause] = []
+RULES: list[DropRule] = []
+EXCUSES: list[Callable[[Case], bool]] = []
+NO_REASON = "NOT_SPECIFIED"  # also stands in on a kernel that has no reasons
+
+
+class Diagnosis(NamedTuple):
+    cause: Cause
+    words: Mapping[str, object]
+    inferred: bool
+    rule: Rule | None = None
+    mtu: int | None = None
+
+
+class Cause:
+    """`headline` completes "DROPPED in router ...". The texts may use the words of Case.words.
+
+    A drop that no rule explains has this cause if the kernel gives one of `reasons` for it, or gives none
+    and drops it in one of the functions `places`. A `vague` one says only that pktrace cannot tell.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        headline: str,
+        explanation: str = "",
+        check: str | None = None,
+        *,
+        reasons: str = "",
+        places: str = "",
+        subcause: str | None = None,
+        vague: bool = False,
+    ) -> None:
+        self.name, self.subcause, self.vague = name, subcause, vague
+        self.headline, self.explanation, self.check = headline, explanation, check
+        self.reasons, self.places = NameSet(reasons), NameSet(places)
+        CAUSES.append(self)
+
+    def variant(
+        self,
+        subcause: str,
+        explanation: str,
+        check: str | None = None,
+        *,
+        headline: str = "",
+        reasons: str = "",
+        places: str = "",
+    ) -> Cause:
+        """A finer distinction, for which scripts still get the same `cause`."""
+        return Cause(
+            self.name,
+            headline or self.headline,
+            explanation,
+            check or self.check,
+            subcause=subcause,
+            reasons=reasons,
+            places=places,
+        )
+
+    def __call__(
+        self, *, inferred: bool = True, rule: Rule | None = None, mtu: int | None = None, **words: object
+    ) -> Diagnosis:
+        """`inferred` is false only where the kernel has said so itself."""
+        return Diagnosis(self, words, inferred, rule, mtu)
+
+
+Need = Union[NameSet, Evidence]
+Test = Callable[["Case"], Optional[Diagnosis]]
+
+
+class DropRule(NamedTuple):
+    test: Test
+    near: NameSet | None
+    reasons: NameSet | None
+    needs: Sequence[Need]
+    silent: bool
+    rank: int
+
+
+def explains(
+    *, near: str = "", reasons: str = "", needs: Sequence[Need] = (), silent: bool = False, rank: int = 0
+) -> Callable[[Test], Test]:
+    """Marks a function that names the cause of a drop, or returns None.
+
+    It is asked about a packet that was dropped in, or shortly after, one of the functions `near`, and for one
+    of the kernel's `reasons`; with `silent`, also about one that was freed as if all were well. It is not
+    asked unless all that it `needs` was traced, and then the verdict says so. A lower `rank` is asked first.
+    """
+
+    def register(test: Test) -> Test:
+        where, why = NameSet(near) if near else None, NameSet(reasons) if reasons else None
+        RULES.append(DropRule(test, where, why, needs, silent, rank))
+        RULES.sort(key=lambda rule: rule.rank)
+        return test
+
+    return register
+
+
+def excuses(test: Callable[[Case], bool]) -> Callable[[Case], bool]:
+    """Marks a function that is true of a packet that the kernel frees as a drop after it has done its job."""
+    EXCUSES.append(test)
+    return test
+
+
+def needed_functions() -> set[str]:
+    """Those without which some verdict would be weaker."""
+    needs = (need if isinstance(need, NameSet) else need.functions for rule in RULES for need in rule.needs)
+    return set(STAGES).union(ROLES, *(need.exact for need in needs))

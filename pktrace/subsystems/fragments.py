@@ -1,0 +1,21 @@
+"""Cutting IP packets into fragments, and putting them together."""
+
+from pktrace.subsystems.declarations import CUTS, HELPERS, MILESTONES, Cause, role, stage
+
+MADE_WHOLE = "inet_frag_reasm_finish"
+
+role("FRAGMENT", "ip_copy_metadata ip6_copy_metadata", (1, 0))
+role("REASSEMBLE", "inet_frag_reasm_prepare")
+stage("reassembly", "ip_defrag ipv6_frag_rcv nf_ct_frag6_gather inet_frag_queue_insert")
+CUTS.add("ip_do_fragment ip6_fragment")
+MILESTONES.add("ip_do_fragment ip6_fragment")
+HELPERS.add("ip_frag_init ip_fraglist_* ip6_fraglist_*")
+
+Cause(
+    "reassembly-failed",
+    "because its datagram was never whole",
+    "Another fragment is missing, repeated or overlapping.",
+    "nstat -az | grep Reasm; sysctl net.ipv4.ipfrag_time",
+    reasons="FRAG_REASM_TIMEOUT FRAG_TOO_FAR DUP_FRAG",
+    places="inet_frag_rbtree_purge",
+)

@@ -1,0 +1,87 @@
+"""Sockets in general, and those for UDP, raw IP and captures."""
+
+from __future__ import annotations
+
+from pktrace.subsystems.case import Case
+from pktrace.subsystems.declarations import (
+    HELPERS,
+    NO_REASON,
+    READS,
+    URGENT,
+    Cause,
+    NameSet,
+    excuses,
+    role,
+    stage,
+)
+from pktrace.subsystems.skb import CLEANUP_REASONS, FREES_OF_PARTS
+
+_RAW_SOCKETS = NameSet("raw_local_deliver raw6_local_deliver")
+_CLOSING = NameSet("*purge* *destruct* *release* *kill_queues* *disconnect*")
+
+role("SOCKET", "sk_filter_trim_cap udp_queue_rcv_one_skb udpv6_queue_rcv_one_skb raw_rcv rawv6_rcv")
+role("SOCKET", "__ping_queue_rcv_skb __sock_queue_rcv_skb sock_queue_err_skb")
+role("READ", "skb_consume_udp __skb_datagram_iter skb_splice_bits")
+stage("queued", "__udp_enqueue_schedule_skb __sock_queue_rcv_skb")
+stage("socket", "sctp_rcv sock_queue_err_skb")
+stage("tap", "packet_rcv tpacket_rcv packet_rcv_spkt")
+READS.add("skb_consume_udp __skb_datagram_iter skb_copy_datagram_iter skb_splice_bits skb_attempt_defer_free")
+URGENT.add("udp* __udp*")
+HELPERS.add("""security_* selinux_* apparmor_* aa_* smack_* netlbl_* cgroup_bpf_* sk_filter* *_filter_trim_cap
+    *_pktinfo_prepare *_cmsg_* *_recv_*_ctl *_recv_cmsgs *_recv_timestamp *_unicast_rcv_skb
+    *_queue_rcv_one_skb *_early_demux raw_local_deliver raw6_local_deliver raw_v4_input *_lib_lookup*
+    *_lookup_listener *_lhash2_lookup *_lookup_reuseport *_lookup_run_sk_lookup *_steal_sock
+    *_sk_rx_dst_set""")
+
+Cause(
+    "no-socket",
+    "because no socket listens",
+    "Nothing is bound to {proto} {port} on {dst}.",
+    "ss -lntup",
+    reasons="NO_SOCKET",
+    places="__udp4_lib_rcv __udp6_lib_rcv",
+)
+Cause(
+    "receive-buffer-full",
+    "because the receive buffer is full",
+    "The process does not read as fast as packets arrive.",
+    "ss -ntuam; sysctl net.core.rmem_default net.core.rmem_max",
+    reasons="SOCKET_RCVBUFF SOCKET_BACKLOG TCP_ZEROWINDOW TCP_OFO_DROP TCP_OFO_QUEUE_PRUNE",
+)
+Cause(
+    "protocol-memory",
+    "for lack of socket memory",
+    "The protocol or the cgroup is at its limit.",
+    "cat /proc/net/sockstat; sysctl net.ipv4.tcp_mem net.ipv4.udp_mem",
+    reasons="PROTO_MEM",
+)
+Cause(
+    "socket-filter",
+    "by a socket's filter",
+    "A socket filter, a cgroup program or a security module refused it.",
+    "ss -ab; bpftool cgroup tree",
+    reasons="SOCKET_FILTER BPF_CGROUP_EGRESS SECURITY_HOOK",
+)
+Cause(
+    "socket-closed",
+    "because its socket is closed",
+    "The connection had ended.",
+    "ss -tan",
+    reasons="TCP_CLOSE TCP_ABORT_ON_DATA SOCKET_CLOSE",
+)
+
+
+def copied_to_raw_socket(case: Case) -> bool:
+    hop = case.latest(_RAW_SOCKETS)
+    return hop is not None and "skb_clone" in case.functions[hop : hop + 4]
+
+
+@excuses
+def lay_in_a_socket_that_was_closed(case: Case) -> bool:
+    if (
+        case.stage not in ("queued", "tap")
+        or case.reason not in CLEANUP_REASONS
+        or case.place in FREES_OF_PARTS
+    ):
+        return False
+    return case.place in _CLOSING or case.reason != NO_REASON
