@@ -2,6 +2,7 @@
 
 # fmt: off
 # ruff: noqa
+# mypy: disable-error-code="assignment"
 from typing import NamedTuple
 
 from pktrace.forms import Form, Member

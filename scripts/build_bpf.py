@@ -20,25 +20,33 @@ OBJECTS = {"pktrace.bpf.o": True, "pktrace-probe-read.bpf.o": False}
 FLAGS = ["-target", "bpfel-freestanding", "-mcpu=v3", "-O2", "-g", "-Wall", "-Wextra", "-Werror"]
 
 
-def build(output: Path, direct_loads: bool) -> int:
+def compiler(direct_loads: bool) -> list[str]:
     zig = importlib.util.find_spec("ziglang")
     if zig is None or zig.origin is None:
         sys.exit("build_bpf: the compiler is missing. Install it with: pip install -e '.[dev]'")
+    home = Path(zig.origin).resolve().parent
+    includes = [f"-isystem{home}/lib/libc/include/{name}-linux-any" for name in ("x86", "any")]  # for uapi.h
     # The object names its sources, and must not name the machine that built it.
-    anonymous = [
-        "-fdebug-compilation-dir=.",
-        f"-ffile-prefix-map={ROOT}=.",
-        f"-ffile-prefix-map={Path(zig.origin).resolve().parent}=zig",
+    anonymous = ["-fdebug-compilation-dir=.", f"-ffile-prefix-map={ROOT}=.", f"-ffile-prefix-map={home}=zig"]
+    return [
+        sys.executable,
+        "-m",
+        "ziglang",
+        "cc",
+        *FLAGS,
+        *includes,
+        *anonymous,
+        f"-DDIRECT_LOADS={direct_loads:d}",
     ]
-    linux = Path(zig.origin).resolve().parent / "lib/libc/include"  # for kmod/uapi.h
-    includes = [f"-isystem{linux / name}" for name in ("x86-linux-any", "any-linux-any")]
+
+
+def build(output: Path, direct_loads: bool) -> int:
     output.parent.mkdir(parents=True, exist_ok=True)
     # zig's own cache is under HOME, which a package build may not write to.
     with tempfile.TemporaryDirectory() as cache:
         compiled = Path(cache, output.name)
-        flags = [*FLAGS, *includes, *anonymous, f"-DDIRECT_LOADS={direct_loads:d}"]
         status = subprocess.call(
-            [sys.executable, "-m", "ziglang", "cc", *flags, "-c", SOURCE, "-o", str(compiled)],
+            [*compiler(direct_loads), "-c", SOURCE, "-o", str(compiled)],
             cwd=ROOT,
             env={**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -59,14 +60,16 @@ def wrap(text: str, room: int, indent: str = "", hanging: str = "") -> list[str]
         return [indent + text]
     import textwrap
 
-    return textwrap.wrap(
-        text,
+    # A command in backticks stays on one line, so that it can be pasted. The text has no NUL of its own.
+    lines = textwrap.wrap(
+        re.sub("`[^`]*`", lambda command: command[0].replace(" ", "\0"), text),
         room,
         initial_indent=indent,
         subsequent_indent=hanging,
         break_long_words=False,
         break_on_hyphens=False,
     )
+    return [line.replace("\0", " ") for line in lines]
 
 
 def indented(text: str, indent: str = INDENT) -> str:

@@ -36,14 +36,14 @@ FORWARD = Evidence(
 VLAN = Cause(
     "bridge-vlan",
     "by the bridge {bridge}",
-    "VLAN {vid} is not allowed on port {port} of {bridge}. To allow it: bridge vlan add dev {port} vid {vid}",
+    "VLAN {vid} is not allowed on port {port} of {bridge}. To allow it: `bridge vlan add dev {port} vid {vid}`.",
     "bridge vlan show dev {port}",
 )
 UNTAGGED = VLAN.variant("no-pvid", "Port {port} of {bridge} has no PVID, so it takes no untagged frames.")
 HAIRPIN = NO_TARGET.variant(
     "hairpin-off",
     "Port {port} is both its way in and its way out, and hairpin mode is off. "
-    "To turn it on: bridge link set dev {port} hairpin on",
+    "To turn it on: `bridge link set dev {port} hairpin on`.",
     "bridge -d link show dev {port}",
     headline="by the bridge {bridge}",
 )

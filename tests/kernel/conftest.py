@@ -17,7 +17,8 @@ NO_SKIPS = bool(os.environ.get("PKTRACE_NO_SKIPS"))
 # Loaded first, so that only the test of late modules has to wait for one to be attached.
 COMMON_MODULES = "veth tun nf_tables"
 SCENARIO_MODULES = """dummy bridge vxlan wireguard esp4 nft_compat nft_reject_inet nft_nat nft_masq
-    nft_chain_nat nft_ct iptable_filter ip_vs ip_vs_rr sch_tbf sch_ingress cls_matchall cls_bpf act_gact"""
+    nft_chain_nat br_netfilter nft_ct iptable_filter ip_vs ip_vs_rr sch_tbf sch_ingress cls_matchall cls_bpf
+    act_gact"""
 
 
 def runs_here(item):
@@ -25,13 +26,16 @@ def runs_here(item):
     return all(SERIES in mark.args for mark in limits)
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """A test for other kernels is deselected, so that a skip always means that something is missing."""
     if SERIES:
         config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
         items[:] = filter(runs_here, items)
     # Scenes share one trace, and load modules that would make every later start slower.
-    items.sort(key=lambda item: (item.path.name in LAST, "scene" in item.fixturenames))
+    items.sort(
+        key=lambda item: (item.path.name in LAST, "scene" in item.fixturenames, "combined" in item.name)
+    )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -80,10 +84,21 @@ def module_net():
     made.close()
 
 
-@pytest.fixture(scope="session")
-def trace():
+# No option changes a verdict, so the scenarios also run with all that touch the programs at once.
+COMBINED = """--returns --conntrack --inner --snaplen 200 --output-meta --output-conntrack --show skb.mark
+    --filter-trace-tc --max-packets 1024"""
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        pytest.param("", id="plain"),
+        pytest.param(COMBINED, id="combined", marks=pytest.mark.quick_on("7.3", "6.1")),
+    ],
+)
+def trace(request):
     subprocess.run(["modprobe", "-a", *SCENARIO_MODULES.split()], check=True)
-    with tracing(PORTS) as running:
+    with tracing(PORTS, *request.param.split()) as running:
         yield running
     assert running.summary["lost"]["packets"] == 0
     assert not [brief(packet) for packet in running.packets if packet["verdict"]["kind"] == "unknown"]

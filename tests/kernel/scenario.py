@@ -4,6 +4,7 @@ import itertools
 import re
 from pathlib import Path
 
+from pktrace.subsystems.tracing import RETURN_HOOKS
 from tests.kernel.support import SERIES, brief
 
 FIRST_PORT, LAST_PORT = 7000, 7999
@@ -65,5 +66,7 @@ class Scene:
             said = re.findall(r"location=\(?(\w+)\S* .*?reason: (\w+)", (TRACEFS / "trace").read_text())
             # Before 6.3 the tracepoint prints the place as a hashed pointer.
             places = [place for place, reason in said if reason == verdict["reason"]]
-            assert any(place == verdict["function"] or SERIES == "6.1" for place in places), brief(packet)
+            assert verdict["function"] not in RETURN_HOOKS, brief(packet)
+            hidden = SERIES == "6.1" or any(place in RETURN_HOOKS for place in places)
+            assert places and (hidden or verdict["function"] in places), brief(packet)
         return packet

@@ -101,6 +101,7 @@ def test_a_chains_policy(net, scene):
     net.client.send(SERVER, scene.port)
 
     packet = scene.dropped("firewall-policy", "router")
+    assert packet["verdict"]["inferred"]
     assert rule_of(packet) == ("inet", "fw", "forward", None, None)
     assert packet["verdict"]["rule"]["policy"]
 

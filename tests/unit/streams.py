@@ -1,26 +1,38 @@
 """Records as a collector would send them, built without a kernel."""
 
-from pktrace.analysis.analyzer import Analyzer
+from pktrace import abi
 from pktrace.analysis.logs import Log
+from pktrace.analysis.pipeline import Pipeline
 from pktrace.model import Family
-from pktrace.stream import layout
-from pktrace.stream.records import Kind, Record
+from pktrace.stream.records import (
+    RING_HEADER,
+    Counts,
+    EvidenceLayout,
+    Kind,
+    Names,
+    Record,
+    Start,
+    Status,
+    Traced,
+    Value,
+)
+from pktrace.subsystems.declarations import EVIDENCE, needed_functions
 
 COUNTERS = {"ring_full": 0, "table_full": 0, "events": 0, "misses": 0, "unsampled": 0}
-FUNCTION_COUNTS = {"found": 1, "attached": 1}
+FUNCTION_COUNTS = Counts(1, 1)
 
 
-def event(number, hops=(1,), *, ending=layout.END_CONSUMED, notes=b"", time=1000, **more):
+def packed(form, **fields):
+    """The struct, with zeros for the fields that are not given."""
+    return form.pack(form.read(bytes(form.size))._replace(**fields))
+
+
+def event(number, hops=(1,), *, ending=abi.END_CONSUMED, notes=b"", headers=b"", time=1000, **more):
     """A packet's log. `hops` are the numbers of functions, 10 ns apart."""
-    names = ("relation", "flags", "first_hop", "children", "parent")
-    relation, flags, first_hop, children, parent = (more.pop(name, 0) for name in names)
-    root = more.pop("root", number)
-    assert not more
-    sizes = (len(hops), len(notes), 0, first_hop, children, 0)
-    head = layout.PACKET.pack(
-        layout.EVENT_PACKET, ending, relation, flags, *sizes, number, root, parent, time
-    )
-    return head + b"".join(layout.HOP.pack(hop, 60, 10 * at) for at, hop in enumerate(hops)) + notes
+    sizes = {"hops": len(hops), "notes_size": len(notes), "headers_size": len(headers)}
+    more = {"root": number, **sizes, **more}
+    head = packed(abi.PACKET_EVENT, kind=abi.EVENT_PACKET, ending=ending, id=number, time=time, **more)
+    return head + b"".join(abi.HOP.pack((hop, 60, 10 * at)) for at, hop in enumerate(hops)) + notes + headers
 
 
 def log(*arguments, **fields):
@@ -28,50 +40,105 @@ def log(*arguments, **fields):
     return Log(data, 0, len(data))
 
 
-def note(kind, hops, content):
-    return layout.NOTE.pack(kind, (layout.NOTE.size + len(content)) // 8, hops) + content
+def note(kind, hops, form, rest=b"", **fields):
+    content = packed(form, **fields) + rest
+    content += bytes(-len(content) % 8)
+    return abi.NOTE.pack((kind, len(content) // 8, hops)) + content[abi.NOTE.size :]
 
 
 def batch(*events, kind=Kind.EVENTS):
-    return Record(kind, b"".join(layout.RING_HEADER.pack(len(e), 0) + e + bytes(-len(e) % 8) for e in events))
+    return Record(kind, b"".join(RING_HEADER.pack(len(e), 0) + e + bytes(-len(e) % 8) for e in events))
 
 
 def start(names=None, **options):
     texts = dict.fromkeys(("host", "kernel", "filter", "backend"), "x")
     plain = {"returns": False, "drops_only": False, "details": [], "fields": [], "time": 0, "clock_offset": 0}
-    return Record.of(
-        Kind.START, {**texts, **plain, "functions": FUNCTION_COUNTS, "names": names or {}, **options}
-    )
+    fields = {
+        **texts,
+        **plain,
+        "functions": FUNCTION_COUNTS,
+        "names": Names(**names or {}),
+        "has_evidence": True,
+    }
+    return Record.of(Kind.START, Start(**{**fields, **options}))
 
 
 def tick(time, **more):
-    return Record.of(Kind.TICK, {"time": time, **COUNTERS, **more})
+    return Record.of(Kind.TICK, Status(time=time, **{**COUNTERS, **more}))
 
 
 def end(time=1 << 40, alive=(), **counters):
-    more = {"functions": FUNCTION_COUNTS, "device_drops": {}, "alive": list(alive)}
-    return Record.of(Kind.END, {"time": time, **COUNTERS, **more, **counters})
+    return Record.of(
+        Kind.END, Status(time, **{**COUNTERS, **counters}, functions=FUNCTION_COUNTS, alive=alive)
+    )
 
 
 def analyse(*records):
     """The packets of the families that ended, and the summary."""
-    analyzer = Analyzer()
-    events = [each for record in records for each in analyzer.feed(record)] + analyzer.finish()
+    pipeline = Pipeline()
+    events = [each for record in records for each in pipeline.feed(record)] + pipeline.finish()
     ended = [each for each in events if isinstance(each, Family) and not each.waiting]
     return [packet for family in ended for packet in family.packets], events[-1]
 
 
-def verdict_of(path, drop=None, *, ending=layout.END_CONSUMED, flags=0, route_error=0, forwarding=3):
-    """`path` names functions, and `drop` is the kernel's reason and the function that gave it."""
-    functions = path.split()
-    names = {"functions": {number: [name, "void"] for number, name in enumerate(functions)}}
-    notes = note(layout.NOTE_PLACE, 0, layout.PLACE.pack(7, 1, b"eth0", 0, 0, 0))
+def _layout_and_bytes(function, values):
+    fields = [
+        Value(
+            name,
+            *((32, 0, 0, False, "string") if isinstance(value, str) else (8, 0, 0, True, "int")),
+            False,
+            {},
+        )
+        for name, value in values.items()
+    ]
+    data = (
+        v.encode().ljust(32, b"\0") if isinstance(v, str) else v.to_bytes(8, "little", signed=True)
+        for v in values.values()
+    )
+    return EvidenceLayout(function, fields), b"".join(data)
+
+
+def verdict_of(
+    path,
+    drop=None,
+    *,
+    ending=abi.END_CONSUMED,
+    flags=0,
+    route_error=0,
+    forwarding=3,
+    dev="eth0",
+    frame=b"",
+    seen=None,
+    untraced=None,
+    before=(),
+    **options,
+):
+    """`path` names functions, and `drop` is the kernel's reason and the function that gave it.
+
+    `seen` has the evidence by function, `untraced` why functions were not attached, and `before` more events.
+    """
+    functions, seen = path.split(), seen or {}
+    attached = [*functions, *sorted(needed_functions() - set(functions))]
+    names = {"functions": dict(enumerate(map(Traced, attached))), "untraced": untraced, "evidence": {}}
+    notes = note(abi.NOTE_PLACE, 0, abi.PLACE_NOTE, netns=7, netns_cookie=1, dev=dev.encode())
+    for number, function in enumerate(EVIDENCE, 1):
+        names["evidence"][number], data = _layout_and_bytes(function, seen.get(function, {}))
+        if function in seen:
+            hops = len(functions) - (functions[::-1].index(function) if function in functions else 0)
+            notes += note(abi.NOTE_EVIDENCE, hops, abi.EVIDENCE_NOTE, data, number=number, readable=0xFFFF)
     if drop:
         names |= {"reasons": {2: drop[0]}, "symbols": {4096: f"{drop[1]}+0x1f/0x90"}}
-        notes += note(
-            layout.NOTE_DROP, len(functions), layout.DROP.pack(2, 4096, 1400, route_error, forwarding)
-        )
-        ending = layout.END_DROPPED
-    sent = event(1, range(len(functions)), ending=ending, notes=notes, flags=flags)
-    (packet,), _ = analyse(start(names), batch(sent), end())
+        facts = {
+            "reason": 2,
+            "location": 4096,
+            "mtu": 1400,
+            "route_error": route_error,
+            "forwarding": forwarding,
+        }
+        notes += note(abi.NOTE_DROP, len(functions), abi.DROP_NOTE, **facts)
+        ending = abi.END_DROPPED
+    sizes = {"length": len(frame), "captured": len(frame), "has_link": 1}
+    headers = note(abi.NOTE_HEADERS, 1, abi.HEADERS_NOTE, frame, **sizes) if frame else b""
+    sent = event(1, range(len(functions)), ending=ending, notes=notes, headers=headers, flags=flags)
+    (packet,), _ = analyse(start(names, **options), batch(*before, sent), end())
     return packet.verdict

@@ -9,7 +9,7 @@ import pytest
 from pktrace.analysis import details
 from pktrace.errors import UsageError
 from pktrace.kernel.btf import FUNC, PTR, STRUCT, Btf, BtfError
-from pktrace.kernel.fields import resolve_field
+from pktrace.kernel.fields import resolve_field, resolve_from
 from pktrace.stream.layout import FIELD_SIZE
 from tests.unit.small_kernel import SOURCE, compiler_confirms, small_kernel
 
@@ -66,7 +66,7 @@ def test_a_modules_types_continue_those_of_its_base(btf):
     module = Btf(header + struct.pack("<9I", *words) + strings, btf)
     assert module.member("private", "held") == ("held", btf.end_id, 64, 0)
     assert module.referrers(PTR, skb.id) == [btf.end_id]
-    assert resolve_field(module, "it.held.dev.mtu", "private").pointers == (8, 8)
+    assert resolve_from(module, "it.held.dev.mtu", module.find("private", STRUCT).id).pointers == (8, 8)
     assert btf.find("private", STRUCT) is None
 
 

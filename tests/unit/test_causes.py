@@ -1,56 +1,134 @@
-"""The table of causes, and verdicts on paths that need a physical card or an overload."""
+"""The causes, what they need, and verdicts on paths that need a physical card or an overload."""
 
 import errno
+import re
 from collections import Counter
+from pathlib import Path
+from string import Formatter
 
 import pytest
+from scapy.layers.inet import IP, TCP
+from scapy.layers.inet6 import ICMPv6EchoRequest, IPv6
+from scapy.layers.l2 import Ether
 
-from pktrace.analysis import drops
-from pktrace.analysis.causes import BY_FUNCTION, BY_REASON, CAUSES
-from pktrace.analysis.story import Story
-from pktrace.analysis.tables import Recent, Tables
-from pktrace.model import Flow
-from pktrace.stream import layout
-from tests.unit.builders import WEB
-from tests.unit.streams import log, note, verdict_of
+from pktrace import abi
+from pktrace.analysis.verdicts import OUTCOMES
+from pktrace.subsystems.declarations import CAUSES
+from tests.unit.streams import packed, verdict_of
 
-FLOWS = [None, WEB, Flow("icmpv6", "fd00::1", None, "fd00::2")]
-
-
-def story(dev):
-    notes = note(layout.NOTE_PLACE, 0, layout.PLACE.pack(7, 1, dev, 0, 0, 0))
-    notes += note(layout.NOTE_DROP, 1, layout.DROP.pack(2, 0, 1400, 0, 0))
-    return Story(log(1, notes=notes), Tables(), Recent(8))
+LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
+FRAMES = [
+    b"",
+    bytes(LINK / IP(src="10.0.1.2", dst="10.0.2.2") / TCP()),
+    bytes(LINK / IPv6(src="fd00::1", dst="fd00::2") / ICMPv6EchoRequest()),
+]
+BY_REASON = {reason: cause for cause in CAUSES for reason in sorted(cause.reasons.exact)}
+BY_PLACE = {place: cause for cause in CAUSES for place in sorted(cause.places.exact)}
+KMODS = "--kmods leaves out it"
 
 
-@pytest.mark.parametrize("name", CAUSES)
-def test_a_causes_texts_are_filled_in_whatever_is_known(name):
-    for flow in FLOWS:
-        for dev in (b"eth0", b""):
-            verdict = drops.verdict_for(name, False, story(dev), flow, None, None)
-            text = f"{verdict.headline} {verdict.explanation} {verdict.check or ''}"
-            assert (verdict.kind, verdict.cause) == ("dropped", name)
-            assert not any(leftover in text for leftover in ("{", "}", "None"))
-            assert verdict.explanation[-1:] in ("", ".")
+@pytest.mark.parametrize("frame", FRAMES)
+@pytest.mark.parametrize("dev", ["eth0", ""])
+def test_a_causes_texts_are_filled_in_whatever_is_known(frame, dev):
+    drops = [
+        *((reason, "somewhere") for reason in BY_REASON),
+        *(("NOT_SPECIFIED", place) for place in BY_PLACE),
+    ]
+    for drop in drops:
+        verdict = verdict_of("ip_rcv", drop, frame=frame, dev=dev)
+        text = f"{verdict.headline} {verdict.explanation} {verdict.check or ''}"
+        assert verdict.kind == "dropped"
+        assert not any(leftover in text for leftover in ("{", "}", "None")), text
+
+
+def test_every_explanation_is_a_sentence_whose_words_have_names():
+    for cause in CAUSES:
+        assert cause.explanation[-1:] in ("", ".", "}"), cause.explanation
+        for text in (cause.headline, cause.explanation, cause.check or ""):
+            assert all(name is None or name.isidentifier() for _, name, _, _ in Formatter().parse(text)), text
 
 
 def test_a_devices_name_is_not_taken_for_a_format():
-    verdict = drops.verdict_for("device-down", False, story(b"{dst}{"), WEB, None, None)
-    assert verdict.headline == "because {dst}{ is down"
+    assert verdict_of("ip_rcv", ("DEV_READY", "somewhere"), dev="{dst}{").headline == "because {dst}{ is down"
 
 
-def test_no_reason_has_two_causes():
-    counts = Counter(reason for cause in CAUSES.values() for reason in cause.reasons.split())
-    assert set(counts.values()) == {1}
+def test_no_reason_or_place_has_two_causes_and_no_two_causes_one_name():
+    counts = Counter(name for cause in CAUSES for name in (*cause.reasons.exact, *cause.places.exact))
+    counts.update((cause.name, cause.subcause) for cause in CAUSES)
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_the_manual_lists_exactly_the_causes_of_the_code():
+    drops, _, others = (
+        (Path(__file__).parents[2] / "docs/causes.md").read_text().partition("## Other verdicts")
+    )
+
+    def rows(text):
+        cells = (
+            line.split("|")[1:-1]
+            for line in text.splitlines()
+            if line.startswith("| `") and "| `cause` |" not in line
+        )
+        return {row[0].strip(" `"): set(re.findall("`([a-z0-9-]+)`", row[-1])) for row in cells}
+
+    subcauses = {
+        cause.name: {each.subcause for each in CAUSES if each.name == cause.name} - {None} for cause in CAUSES
+    }
+    assert rows(drops) == subcauses
+    assert rows(others) == {kind: set(causes) for kind, causes in OUTCOMES.items()}
 
 
 def test_a_reason_states_its_cause_and_a_function_only_suggests_it():
     for reason, cause in BY_REASON.items():
         verdict = verdict_of("ip_rcv", (reason, "somewhere"))
-        assert (verdict.cause, verdict.reason, verdict.inferred) == (cause, reason, False)
-    for function, cause in BY_FUNCTION.items():
+        assert (verdict.cause, verdict.reason, verdict.inferred) == (cause.name, reason, False)
+    for function, cause in BY_PLACE.items():
         verdict = verdict_of("ip_rcv", ("NOT_SPECIFIED", function))
-        assert (verdict.cause, verdict.function, verdict.inferred) == (cause, function, True)
+        assert (verdict.cause, verdict.function, verdict.inferred) == (cause.name, function, True)
+
+
+def by_policy(**more):
+    rule = packed(abi.RULE_EVENT, kind=abi.EVENT_RULE, family=1, hook=2, policy=1, id=1) + b"fw\0forward\0"
+    return verdict_of(
+        "ip_forward nf_hook_slow nft_do_chain", ("NETFILTER_DROP", "nft_do_chain"), before=[rule], **more
+    )
+
+
+def test_a_policy_is_only_ever_inferred():
+    verdict = by_policy()
+    assert (verdict.cause, verdict.inferred, verdict.rule.policy) == ("firewall-policy", True, True)
+
+
+def test_a_policy_is_not_blamed_where_a_rule_may_have_gone_unseen():
+    verdict = by_policy(untraced={"nft_reject_inet_eval": KMODS})
+    assert (verdict.cause, verdict.rule, verdict.untraced) == ("firewall", None, ("nft_reject_inet_eval",))
+    assert f"without nft_reject_inet_eval: {KMODS}." in verdict.explanation
+
+    verdict = by_policy(flags=abi.PACKET_INCOMPLETE)
+    assert (verdict.cause, verdict.rule) == ("firewall", None)
+    assert "Events of this packet were lost" in verdict.explanation
+
+
+def test_a_recording_of_format_1_keeps_its_verdicts():
+    assert by_policy(flags=abi.PACKET_INCOMPLETE, has_evidence=False).cause == "firewall-policy"
+    assert verdict_of("ip_rcv", flags=abi.PACKET_INCOMPLETE, has_evidence=False).kind == "consumed"
+
+
+def test_a_packet_is_called_consumed_only_if_all_that_could_say_otherwise_was_traced():
+    assert verdict_of("ip_rcv").kind == "consumed"
+    for more in ({"untraced": {"br_handle_frame": KMODS}}, {"flags": abi.PACKET_INCOMPLETE}):
+        verdict = verdict_of("ip_rcv", **more)
+        assert (verdict.kind, verdict.cause) == ("unknown", "not-traced")
+
+
+def test_what_another_subsystem_lacks_does_not_weaken_a_clear_verdict():
+    verdict = verdict_of("ip_rcv", ("IP_RPFILTER", "ip_rcv_finish"), untraced={"br_forward": KMODS})
+    assert (verdict.cause, verdict.untraced) == ("rp-filter", ())
+
+
+def test_a_return_probe_is_never_a_drops_place():
+    verdict = verdict_of("ip_rcv dst_discard kfree_skb_reason", ("NOT_SPECIFIED", "bpf_trampoline_6442"))
+    assert (verdict.function, verdict.cause) == ("dst_discard", "blackhole-route")
 
 
 def test_a_reason_of_a_future_kernel_is_passed_on():
@@ -92,7 +170,7 @@ def test_an_icmpv6_message_that_was_handled_is_no_drop_though_6_1_frees_it_as_on
 
 
 def test_nor_is_it_when_an_overload_kept_it_from_being_followed():
-    verdict = verdict_of("kfree_skb", ("NOT_SPECIFIED", "skb_release_data"), flags=layout.PACKET_INCOMPLETE)
+    verdict = verdict_of("kfree_skb", ("NOT_SPECIFIED", "skb_release_data"), flags=abi.PACKET_INCOMPLETE)
     assert verdict.kind != "dropped"
 
 
@@ -103,5 +181,5 @@ def test_not_every_queue_is_a_qdisc(function):
 
 def test_a_packet_is_sent_once_a_driver_has_it():
     path = "__dev_queue_xmit fq_codel_enqueue"
-    assert verdict_of(path, ending=layout.END_REUSED).kind == "unknown"
+    assert verdict_of(path, ending=abi.END_REUSED).kind == "unknown"
     assert verdict_of(f"{path} dev_hard_start_xmit ixgbe_xmit_frame napi_consume_skb").kind == "sent"

@@ -3,13 +3,13 @@
 import random
 from itertools import permutations
 
-from pktrace.analysis.analyzer import Analyzer
+from pktrace import abi
 from pktrace.analysis.families import MAX_MEMBERS, PATIENCE_NS, Families
-from pktrace.stream import layout
+from pktrace.analysis.pipeline import Pipeline
 from pktrace.stream.records import Kind
 from tests.unit.streams import analyse, batch, end, event, log, start, tick
 
-ALIVE = layout.END_NOT_YET
+ALIVE = abi.END_NOT_YET
 
 
 def tree(parents):
@@ -28,7 +28,7 @@ def numbers(logs):
 
 
 def incomplete(logs):
-    return [each.id for each in logs if each.flags & layout.PACKET_INCOMPLETE]
+    return [each.id for each in logs if each.flags & abi.PACKET_INCOMPLETE]
 
 
 def abandoned_in_time(families):
@@ -99,7 +99,7 @@ def test_parts_join_into_one_path():
         families, functions, times, time = Families(), [], [], 1000
         for left in reversed(range(rng.randint(1, 5))):
             hops = [rng.randrange(1, 2000) for _ in range(rng.randint(1, 20))]
-            ending = ALIVE if left else layout.END_FREED
+            ending = ALIVE if left else abi.END_FREED
             result = families.add(log(1, hops, first_hop=len(functions), time=time, ending=ending))
             functions += hops
             times += range(time, time + 10 * len(hops), 10)
@@ -138,10 +138,10 @@ def test_with_drops_only_a_healthy_packet_that_once_waited_hides_no_loss():
 
 
 def test_with_drops_only_the_details_of_healthy_packets_are_forgotten():
-    analyzer, dump = Analyzer(), b"x" * 4000
-    analyzer.feed(start(drops_only=True, details=["skb"]))
+    pipeline, dump = Pipeline(), b"x" * 4000
+    pipeline.feed(start(drops_only=True, details=["skb"]))
     for number in range(1, 200):
-        heads = (layout.DETAIL.pack(layout.EVENT_DETAIL, layout.DETAIL_SKB, hop, number) for hop in range(66))
-        analyzer.feed(batch(*(head + dump for head in heads)))
-    kept = sum(len(extras.details) for extras in analyzer._builder.extras.values()) * len(dump)
+        heads = (abi.DETAIL.pack(abi.EVENT_DETAIL, abi.DETAIL_SKB, hop, number) for hop in range(66))
+        pipeline.feed(batch(*(head + dump for head in heads)))
+    kept = sum(len(extras.details) for extras in pipeline._builder.extras.values()) * len(dump)
     assert kept < 32 << 20

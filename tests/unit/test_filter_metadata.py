@@ -1,14 +1,11 @@
 """Tests of the skb's fields, the place and the sender."""
 
 import struct
-from pathlib import Path
 
 import pytest
 
-import pktrace
 from pktrace.errors import CannotTrace
-from pktrace.filter import kernel_fields, view
-from pktrace.kernel.btf import STRUCT, Btf
+from pktrace.filter import kernel_fields
 from tests.unit.filter_support import machine, refusal
 
 SKB, DEVICE, SOCK, CGROUP, NODES = (0xFFFF_8880_0000_0000 + 0x1000 * number for number in range(5))
@@ -177,15 +174,3 @@ def elf_section(path, wanted):
     return next(
         data[start : start + size] for name, start, size in sections if names.startswith(wanted, name)
     )
-
-
-def test_python_sees_the_view_as_the_compiled_program_does():
-    btf = Btf(elf_section(Path(pktrace.__file__).parent / "collect" / "pktrace.bpf.o", b".BTF\0"))
-    compiled = btf.find("view", STRUCT)
-    members = {
-        member.name: (member.bit_offset // 8, btf.size(member.type))
-        for member in btf.members(compiled)
-        if member.name not in ("padding", "reserved")
-    }
-    assert members == view.MEMBERS
-    assert compiled.size_or_type == view.SIZE

@@ -17,10 +17,6 @@ from pktrace.errors import CannotTrace
 from pktrace.kernel import trampoline
 from pktrace.kernel.trampoline import REASONS, Target, Trampoline, TrampolineBusy
 
-SHARED_NAMES = """VERSION MAX_TARGETS NO_SKB HINTS HINT_SHIFT ALWAYS EXIT ATTACHED ENTRY_ONLY NOT_A_FUNCTION
-    NOT_TRACEABLE DENIED NEVER_RETURNS BAD_POSITION TOO_MANY_ARGUMENTS DUPLICATE
-    IOC_VERSION IOC_STATUS IOC_SETTLE IOC_SET_HINTS IOC_ATTACH"""
-
 
 def structure(*fields):
     return type("Structure", (ctypes.Structure,), {"_fields_": fields})
@@ -67,8 +63,8 @@ def module(monkeypatch, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
-def test_python_agrees_with_the_header():
-    facts = [f"PKTRACE_{name} == {getattr(trampoline, name)}" for name in SHARED_NAMES.split()]
+def test_the_stand_in_agrees_with_the_header():
+    facts = []
     for name, layout in (("target", CTarget), ("attach", CAttach), ("status", CStatus)):
         facts.append(f"sizeof(struct pktrace_{name}) == {ctypes.sizeof(layout)}")
         facts += [

@@ -1,122 +1,90 @@
 """Python's side of the records, roles and cookies, against the compiled objects."""
 
-import re
-import struct
+import json
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import pktrace
-from pktrace.collect import roles
-from pktrace.collect.backends import base as backends
+from pktrace import abi
 from pktrace.collect.discovery import MAX_OTHER_POSITION, MAX_POSITION, Function
 from pktrace.collect.probes import MAX_FUNCTIONS, Numbering, role_mask
 from pktrace.errors import CannotTrace
-from pktrace.kernel.btf import ARRAY, INT, STRUCT, Btf
+from pktrace.forms import Form
 from pktrace.kernel.symbols import Symbol
-from pktrace.stream import layout
+from pktrace.stream.records import Traced
+from pktrace.subsystems.declarations import ROLES
+from pktrace.subsystems.device import TRACEPOINT_GATES
+from scripts.build_bpf import OBJECTS, compiler
+from scripts.generate_abi import object_btf, source
 from tests.unit.small_kernel import compiler_confirms
-from tests.unit.test_filter_metadata import elf_section
 
 PACKAGE = Path(pktrace.__file__).parent
-ENUMS = {
-    "event": "EVENT_",
-    "ending": "END_",
-    "relation": "RELATION_",
-    "packet_flag": "PACKET_",
-    "note_kind": "NOTE_",
-    "detail": "DETAIL_",
-}
-# The struct behind each format, and its fields in the order that Python unpacks them.
-FORMATS = {
-    "PACKET": "packet_event: kind ending relation flags hops notes_size headers_size first_hop children "
-    "parent_hop id root parent time",
-    "HOP": "hop: function length time",
-    "NOTE": "note: kind words hops",
-    "PLACE": "place_note: netns netns_cookie dev mark cpu length_high",
-    "PROCESS": "process_note: pid comm",
-    "LINK": "link_note: id",
-    "PROGRAM": "program_note: result",
-    "XTABLES": "xtables_note: family hook table",
-    "HEADERS": "headers_note: length captured has_link outbound",
-    "SOCKET": "socket_note: inode family type protocol port address state accept_queue_full pid comm",
-    "DROP": "drop_note: reason location mtu route_error forwarding",
-    "RETURN": "return_event: kind hop id value time",
-    "DETAIL": "detail_event: kind detail hop id",
-    "META": "meta_detail: ifindex mtu protocol pkt_type",
-    "CONNTRACK": "conntrack_detail: state status",
-    "RULE": "rule_event: kind family hook policy generation id netns_cookie handle",
-    "NAMESPACE_EVENT": "namespace_event: kind inode cookie",
-    "SOCKET_EVENT": "socket_event: kind inode",
-    "SYMBOL_EVENT": "symbol_event: kind address name",
-}
 
 
-@pytest.fixture(scope="module", params=["pktrace.bpf.o", "pktrace-probe-read.bpf.o"])
-def types(request):
-    return Btf(elf_section(PACKAGE / "collect" / request.param, b".BTF\0"))
+@pytest.mark.parametrize("name", OBJECTS)
+def test_the_generated_module_is_that_of_the_object(name):
+    assert (PACKAGE / "abi.py").read_text() == source(object_btf(PACKAGE / "collect" / name))
 
 
-def python_fields(form, start):
-    """The offset, size and kind of each value."""
-    for item in re.findall(r"\d*\D", form.format[1:]):
-        size = struct.calcsize("<" + item)
-        if item[-1] != "x":
-            yield start, size, "bytes" if item[-1] == "s" else "signed" if item.islower() else "unsigned"
-        start += size
+def test_the_records_of_released_formats_have_not_changed():
+    frozen = json.loads((Path(__file__).parent / "samples/layout.json").read_text())
+    for name, then in frozen.items():
+        now = getattr(abi, name)
+        if isinstance(now, Form):
+            numbered = now.read(bytes(range(now.size)))._asdict()
+            now = {
+                field: value.hex() if isinstance(value, bytes) else value for field, value in numbered.items()
+            }
+        assert now == then, name
 
 
-def compiled_field(types, member):
-    found = types.resolve(member.type)
-    signed = found.kind == INT and found.extra[0] >> 24 & 1
-    kind = "bytes" if found.kind == ARRAY else "signed" if signed else "unsigned"
-    return member.bit_offset // 8, types.size(member.type), kind
+def test_notes_are_whole_words():
+    assert {
+        form.size % 8 for name, form in vars(abi).items() if name.endswith("_NOTE") and name != "HEADERS_NOTE"
+    } == {0}
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_a_format_reads_each_field_of_its_struct(types, name):
-    struct_name, _, fields = FORMATS[name].partition(": ")
-    compiled, form = types.find(struct_name, STRUCT), getattr(layout, name)
-    members = {member.name: compiled_field(types, member) for member in types.members(compiled)}
-    start = members.pop("note", (0, 0))[1]
-    tail = members.pop("frame", None) or members.pop("data", None)
-    members.pop("unused", None)
-    assert list(members) == fields.split()
-    assert list(python_fields(form, start)) == list(members.values())
-    assert start + form.size == (tail[0] if tail else compiled.size_or_type)
+def test_each_header_includes_what_it_uses(tmp_path):
+    headers = sorted((PACKAGE.parent / "bpf").glob("*.h"))
+    for header in headers:
+        (tmp_path / f"{header.stem}.c").write_text(f'#include "{header}"\n')
+    caches = {"ZIG_GLOBAL_CACHE_DIR": str(tmp_path), "ZIG_LOCAL_CACHE_DIR": str(tmp_path)}
+    for header in headers:
+        result = subprocess.run(
+            [*compiler(direct_loads=True), "-c", f"{header.stem}.c"],
+            cwd=tmp_path,
+            env=caches,
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stderr
 
 
-def test_no_format_is_left_uncompared():
-    formats = {name for name, value in vars(layout).items() if isinstance(value, struct.Struct)}
-    assert formats == {*FORMATS, "RING_HEADER"}  # which is the kernel's
+def test_every_role_is_handed_out_and_fits_a_setting():
+    given = {
+        *(role.name for role in ROLES.values()),
+        *TRACEPOINT_GATES.values(),
+        "PLAIN",
+        "NO_SKB",
+        "RESCAN",
+        "EVIDENCE",
+    }
+    assert {f"ROLE_{role}" for role in given} == {name for name in vars(abi) if name.startswith("ROLE_")}
+    assert abi.ROLE_EVIDENCE < 31
 
 
-def test_notes_are_whole_words(types):
-    names = [text.partition(":")[0] for text in FORMATS.values()]
-    assert {types.find(name, STRUCT).size_or_type % 8 for name in names if name.endswith("_note")} == {0}
-
-
-@pytest.mark.parametrize(("enum", "prefix"), ENUMS.items())
-def test_constants_are_those_of_their_enum(types, enum, prefix):
-    assert {name: value for name, value in vars(layout).items() if name.startswith(prefix)} == types.enum(
-        enum
+def test_birth_roles_are_in_the_order_of_their_relations():
+    assert (
+        len(
+            {
+                getattr(abi, f"ROLE_{r}") - getattr(abi, f"RELATION_{r}")
+                for r in ("COPY", "FRAGMENT", "SEGMENT")
+            }
+        )
+        == 1
     )
-
-
-def test_phases_are_those_of_their_enum(types):
-    names = ("ENTRY", "SESSION", "BEFORE", "AFTER")
-    assert {f"PHASE_{name}": getattr(backends, name) for name in names} == types.enum("phase")
-
-
-def test_every_role_is_handed_out_and_fits_a_setting(types):
-    given = {*roles.ROLES.values(), *roles.TRACEPOINT_GATES.values(), "PLAIN", "FREED", "IN_HAND", "RESCAN"}
-    assert {f"ROLE_{role}" for role in given} == set(types.enum("role"))
-    assert max(types.enum("role").values()) < 31
-
-
-def test_birth_roles_are_in_the_order_of_their_relations(types):
-    numbers, relations = types.enum("role"), types.enum("relation")
-    assert len({numbers[f"ROLE_{r}"] - relations[f"RELATION_{r}"] for r, _, _ in roles.BIRTHS.values()}) == 1
 
 
 def function(name="f", position=0, other=None, reach="skb", clone=False):
@@ -124,32 +92,32 @@ def function(name="f", position=0, other=None, reach="skb", clone=False):
 
 
 def macros_confirm(claims):
-    return compiler_confirms('#include "helpers.h"\n#include "settings.h"', claims, f"-I{PACKAGE.parent}/bpf")
+    return compiler_confirms('#include "settings.h"', claims, f"-I{PACKAGE.parent}/bpf")
 
 
-def numbering(types, *, returns=False, exhaustive=False):
-    return Numbering(types.enum("role"), returns, exhaustive, False)
+def numbering(*, returns=False, exhaustive=False):
+    return Numbering(returns, exhaustive, False)
 
 
-def test_the_programs_macros_read_back_what_a_cookie_was_given(types):
-    plain, returning, role = numbering(types), numbering(types, returns=True), types.enum("role")
+def test_the_programs_macros_read_back_what_a_cookie_was_given():
+    plain, returning = numbering(), numbering(returns=True)
     for _ in range(MAX_FUNCTIONS - 2):
-        returning.cookie("PLAIN", "f")
+        returning.cookie("PLAIN", Traced("f"))
     widest = function(position=MAX_POSITION, other=MAX_OTHER_POSITION, reach="skb **")
     cases = [
-        (plain.probe(function()), (1, 0, role["ROLE_PLAIN"], 0, 0, 0)),
-        (plain.probe(function("__copy_skb_header", 0, 1)), (2, 1, role["ROLE_COPY"], 1, 0, 0)),
-        (plain.probe(function("skb_gro_receive", 0, 1)), (3, 1, role["ROLE_GRO"], 1, 0, 0)),
+        (plain.probe(function()), (1, 0, abi.ROLE_PLAIN, 0, 0, 0)),
+        (plain.probe(function("__copy_skb_header", 0, 1)), (2, 1, abi.ROLE_COPY, 1, 0, 0)),
+        (plain.probe(function("skb_gro_receive", 0, 1)), (3, 1, abi.ROLE_GRO, 1, 0, 0)),
         (
             plain.probe(function("nft_lookup_eval", 2, None, "x")),
-            (4, 2, role["ROLE_NFT_EXPRESSION"], 0, 1, 1),
+            (4, 2, abi.ROLE_NFT_EXPRESSION, 0, 1, 1),
         ),
-        (plain.probe(function(position=None, reach=""), "RESCAN"), (5, 0, role["ROLE_RESCAN"], 0, 0, 0)),
-        (returning.probe(function("__kfree_skb")), (MAX_FUNCTIONS - 1, 0, role["ROLE_FREE"], 0, 0, 0)),
+        (plain.probe(function(position=None, reach=""), "RESCAN"), (5, 0, abi.ROLE_RESCAN, 0, 0, 0)),
+        (returning.probe(function("__kfree_skb")), (MAX_FUNCTIONS - 1, 0, abi.ROLE_FREE, 0, 0, 0)),
         (returning.probe(widest), (MAX_FUNCTIONS, MAX_POSITION, 0, MAX_OTHER_POSITION + 1, 1, 1)),
     ]
-    readers = [f"COOKIE_{name}({{}})" for name in ("FUNCTION", "POSITION", "ROLE", "OTHER")]
-    readers += [f"!!({{}} & COOKIE_{name})" for name in ("INDIRECT", "RETURN")]
+    readers = [f"{name}_OF({{}}ULL)" for name in ("FUNCTION", "POSITION", "ROLE", "OTHER")]
+    readers += [f"!!HAS_FLAG({{}}ULL, {name})" for name in ("INDIRECT", "RETURN")]
     claims = [
         f"{reader.format(probe.cookie)} == {value}"
         for probe, values in cases
@@ -160,27 +128,28 @@ def test_the_programs_macros_read_back_what_a_cookie_was_given(types):
         returning.probe(function())
 
 
-def test_only_a_mere_hop_gets_a_small_program(types):
-    plain = numbering(types)
+def test_only_a_mere_hop_gets_a_small_program():
+    plain = numbering()
     assert plain.probe(function()).is_plain
     assert not any(plain.probe(function(name)).is_plain for name in ("__kfree_skb", "nf_hook_slow"))
-    assert not numbering(types, returns=True).probe(function()).is_plain
-    assert not numbering(types, exhaustive=True).probe(function()).is_plain
+    assert not plain.probe(function(), evidence=1).is_plain
+    assert not numbering(returns=True).probe(function()).is_plain
+    assert not numbering(exhaustive=True).probe(function()).is_plain
 
 
-def test_a_program_runs_without_a_hint_only_where_the_hint_cannot_tell(types):
-    plain = numbering(types)
+def test_a_program_runs_without_a_hint_only_where_the_hint_cannot_tell():
+    plain = numbering()
     always = [function("nf_hook_slow"), function(other=1), function(reach="skb **")]
     probes = [plain.probe(each) for each in (function(), function("__kfree_skb"), *always)]
     assert [probe.needs_every_call for probe in probes] == [False, False, True, True, True]
-    claims = [f"!!({probe.cookie} & COOKIE_ALWAYS) == {probe.needs_every_call:d}" for probe in probes]
+    claims = [f"!!HAS_FLAG({probe.cookie}, ALWAYS) == {probe.needs_every_call:d}" for probe in probes]
     assert macros_confirm(claims)
 
 
-def test_a_compilers_clone_is_not_trusted_with_a_role(types):
-    assert numbering(types).probe(function("tcp_v4_do_rcv", 1, clone=True)).role == "PASSIVE"
+def test_a_compilers_clone_is_not_trusted_with_a_role():
+    assert numbering().probe(function("tcp_v4_do_rcv", 1, clone=True)).role == "PASSIVE"
 
 
-def test_the_mask_has_one_bit_for_each_role(types):
-    probes = [numbering(types).probe(function(name)) for name in ("a", "b", "__kfree_skb")]
-    assert role_mask(probes) == 1 << types.enum("role")["ROLE_PLAIN"] | 1 << types.enum("role")["ROLE_FREE"]
+def test_the_mask_has_one_bit_for_each_role():
+    probes = [numbering().probe(function(name)) for name in ("a", "b", "__kfree_skb")]
+    assert role_mask(probes) == 1 << abi.ROLE_PLAIN | 1 << abi.ROLE_FREE
