@@ -36,7 +36,8 @@ FORWARD = Evidence(
 VLAN = Cause(
     "bridge-vlan",
     "by the bridge {bridge}",
-    "VLAN {vid} is not allowed on port {port} of {bridge}. To allow it: `bridge vlan add dev {port} vid {vid}`.",
+    "VLAN {vid} is not allowed on port {port} of {bridge}. "
+    "To allow it: `bridge vlan add dev {port} vid {vid}`.",
     "bridge vlan show dev {port}",
 )
 UNTAGGED = VLAN.variant("no-pvid", "Port {port} of {bridge} has no PVID, so it takes no untagged frames.")

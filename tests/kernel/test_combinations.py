@@ -22,7 +22,8 @@ def test_kmods_still_matches_connections_and_says_what_a_verdict_lacks(net):
     net.router.nft(f"""table ip fw {{
         chain pre {{ type nat hook prerouting priority -100; ip daddr 10.0.9.1 dnat to {SERVER}; }}
         chain post {{ type nat hook postrouting priority 100; }}
-        chain forward {{ type filter hook forward priority 0; policy drop; udp dport 7 reject; udp dport 6 accept; udp sport 6 accept; }}
+        chain forward {{ type filter hook forward priority 0; policy drop
+            udp dport 7 reject; udp dport 6 accept; udp sport 6 accept; }}
     }}""")
     backend = net.server.bound(SERVER, 6)
     with tracing("src host 10.0.9.1 or udp port 7", "--kmods", "veth,nf_tables", "--conntrack") as trace:

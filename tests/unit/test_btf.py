@@ -10,7 +10,7 @@ from pktrace.analysis import details
 from pktrace.errors import UsageError
 from pktrace.kernel.btf import FUNC, PTR, STRUCT, Btf, BtfError
 from pktrace.kernel.fields import resolve_field, resolve_from
-from pktrace.stream.layout import FIELD_SIZE
+from pktrace.collect.evidence import described
 from tests.unit.small_kernel import SOURCE, compiler_confirms, small_kernel
 
 # Each path in C: the pointers that it follows, then the field.
@@ -90,8 +90,7 @@ def test_paths_lead_where_the_compiler_goes(btf):
 
 def shown(btf, path, memory):
     field = resolve_field(btf, path)
-    raw = memory[field.offset : field.offset + field.size].ljust(FIELD_SIZE - 1, b"\0") + b"\1"
-    return details.Field.from_json({"path": path, **field._asdict()}).value(raw)
+    return details.decode_value(described(path, field), memory[field.offset :])
 
 
 def test_bit_fields_read_as_in_c(btf):
