@@ -95,11 +95,20 @@ def _layout(packet: Any, first_byte: int | None) -> Iterator[tuple[Any, int, int
             continue
         if not field.sz or field.islist or _is(field, "_StrField", "_PhantomAutoPadField"):
             return
-        bits = round(8 * field.sz)
+        bits = _width(field, packet)
         if first_byte is not None and bit_offset + bits <= 8:
             packet.setfieldval(field.name, first_byte >> 8 - bit_offset - bits & (1 << bits) - 1)
         yield field, bit_offset, bits
         bit_offset += bits
+
+
+def _width(field: Any, packet: Any) -> int:
+    """The bits that scapy consumes for a field. Its `sz` can be wrong: 4 for three bytes, before 2.8."""
+    if _is(field, "_BitField"):
+        return int(field.size)
+    data = bytes(field.sz)
+    rest, _ = field.getfield(packet, data)
+    return 8 * (len(data) - len(rest))
 
 
 def _unwrap(field: Any, packet: Any) -> Any:

@@ -2,6 +2,8 @@
 
 import random
 import socket
+from importlib import import_module
+from ipaddress import ip_address
 
 import pytest
 from scapy.contrib.geneve import GENEVE, GeneveOptions
@@ -23,7 +25,7 @@ from pktrace.filter import view
 from pktrace.filter.explain import explain
 from pktrace.filter.interpret import matcher
 from pktrace.filter.parse import parse
-from pktrace.filter.protocols import PROTOCOLS
+from pktrace.filter.protocols import PROTOCOLS, protocol_of
 from pktrace.filter.scapy_fields import icmpv6_messages, load_layer
 from pktrace.filter.tokens import tokenize
 from tests.unit.filter_cases import MACS, V4, V6, libpcap_oracle, random_expression
@@ -180,6 +182,44 @@ def test_every_field_of_every_layer_compiles_or_is_refused_by_name():
                 assert all(at + bits <= 8 * view.FRAME_SLACK for at, bits, _ in field.placements)
             else:
                 assert f"{name}.{field_name} cannot be tested" in refusal(f"{name}.{field_name} == 1")
+
+
+@pytest.mark.parametrize("name", [*PROTOCOLS, *icmpv6_messages()])
+def test_every_field_lies_in_the_bits_that_scapy_reads_it_from(name):
+    module = import_module(PROTOCOLS[protocol_of(name)].module)
+    scapy_class, rng = getattr(module, "ICMPv6Unknown" if name == "ICMPv6" else name), random.Random(3)
+    assumed = bytes.fromhex("000108000604") if name == "ARP" else b""
+    for field_name, field in load_layer(name).fields.items():
+        for offset, bits, first_bytes in field.placements:
+            if offset < 8 * len(assumed):
+                continue
+            start = assumed or bytes([first_bytes[0][0] if first_bytes else 8])
+            data = start + rng.randbytes(64 - len(start))
+            packet, rest = scapy_class(), data
+            for each in packet.fields_desc:
+                rest, packet.fields[each.name] = each.getfield(packet, rest)
+                if each.name == field_name:
+                    break
+            value = packet.fields[field_name]
+            if field.format in ("ip", "ipv6", "mac"):
+                value = int(value.replace(":", ""), 16) if field.format == "mac" else ip_address(value)
+            assert int(value) == int.from_bytes(data, "big") >> 512 - offset - bits & (1 << bits) - 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "port", "start"),
+    [
+        ("VXLAN", 4789, "08000000"),
+        ("VXLAN", 4789, "88000007"),  # with a group policy
+        ("VXLAN", 4789, "0c000003"),  # with a next protocol
+        ("GENEVE", 6081, "00006558"),
+    ],
+)
+def test_a_vni_is_bytes_4_to_6_as_in_the_rfcs(layer, port, start):
+    packet = IP4 / UDP(dport=port) / Raw(bytes.fromhex(start + "00002a00") + bytes(INNER))
+    assert picks(f"{layer}(vni=42)", packet)
+    assert not picks(f"{layer}(vni=0x2a00)", packet)
+    assert "0 to 16777215" in refusal(f"{layer}(vni=0x1000000)")
 
 
 @pytest.mark.parametrize(("layer", "address"), [(IP, "10.{}.{}.1"), (IPv6, "fd00:{}::{}:1")])

@@ -105,6 +105,12 @@ def test_the_bytes_are_those_that_scapy_builds(text, wanted):
     assert frame_of(text) == bytes(wanted)
 
 
+@pytest.mark.parametrize("layer", ["VXLAN", "GENEVE"])
+def test_a_vni_is_sent_in_bytes_4_to_6_of_an_eight_byte_header(layer):
+    header = frame_of(f"{V4}/UDP()/{layer}(vni=0x123456)/Ether()")[42:-14]
+    assert header[4:] == bytes.fromhex("12345600")
+
+
 def test_an_injected_packet_is_addressed_to_the_device_and_may_be_malformed():
     frame = Ether(frame_of(f'IP(src="{HERE}", dst="{THERE}", chksum=1)', inbound=True))
     assert (frame.dst, frame[IP].chksum) == (MAC, 1)
@@ -127,6 +133,8 @@ def test_an_injected_packet_is_addressed_to_the_device_and_may_be_malformed():
         (f"{V4}/TCP(dport=[1, 2])", "one packet"),
         (f"{V4}/UDP()/DNS(qd=DNSQR(qtype=[1, 2]))", "several packets"),
         (f"{V4}/TCP(dport=65536)", "0 to 65535"),
+        (f"{V4}/UDP()/VXLAN(vni=0x1000000)", "0 to 16777215"),
+        (f"{V4}/UDP()/GENEVE(vni=0x1000000)", "0 to 16777215"),
         (f"{V4}/TCP(flags='Q')", "no flag"),
         (f"{V4}/TCP(options=5)", "scapy cannot build"),
         (f"{V4}/5", "text or bytes"),
