@@ -1,14 +1,15 @@
 """Typed values to JSON and back. What comes from a file or another host is checked here, once.
 
-A value is a NamedTuple or a dataclass whose annotations are real types, so its module must not import
-`annotations` from `__future__`. A Union of such classes is told apart by the class's name.
+A value is a NamedTuple or a dataclass. Its annotations are evaluated, also on Python 3.9, so they say
+`Optional` and `Union` rather than `|`; one that is recursive stands in quotes as a whole. A Union of such
+classes is told apart by the class's name.
 """
 
 from __future__ import annotations
 
 import json
 from functools import cache
-from typing import Any, Callable, TypeVar, Union, get_args, get_origin
+from typing import Any, Callable, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 Reader = Callable[[Any], Any]
@@ -61,6 +62,12 @@ def _expect(content: Any, kind: type) -> Any:
     return content
 
 
+def _expect_one_of(content: Any, choices: tuple[Any, ...]) -> Any:
+    if content not in choices or type(content) is not type(choices[0]):
+        raise Malformed(f"a value is none of {', '.join(map(str, choices))}")
+    return content
+
+
 def _number(key: str) -> int:
     if not (key.isascii() and key.removeprefix("-").isdigit() and len(key) < 30):
         raise Malformed("a key is not a number")
@@ -72,6 +79,8 @@ def _reader(kind: Any) -> Reader:
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Any:
         return lambda content: content
+    if origin is Literal:
+        return lambda content: _expect_one_of(content, arguments)
     if origin is Union:
         return _union_reader(arguments)
     if origin is dict:
@@ -114,16 +123,20 @@ def _read_row(kinds: tuple[Any, ...], content: Any) -> tuple[Any, ...]:
     return tuple(_reader(kind)(item) for kind, item in zip(kinds, content))
 
 
+@cache
+def _field_readers(kind: Any) -> dict[str, Reader]:
+    """Made when the first value is read, so that a class can refer to itself."""
+    return {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+
+
 def _read_class(kind: Any, content: Any) -> Any:
-    kinds = kind.__annotations__
+    readers = _field_readers(kind)
     if type(content) is list:  # long tables leave out the fields' names
-        content = dict(zip(kinds, content))
-    fields = {
-        name: _reader(kinds[name])(item) for name, item in _expect(content, dict).items() if name in kinds
-    }
+        content = dict(zip(readers, content))
+    fields = {name: readers[name](item) for name, item in _expect(content, dict).items() if name in readers}
     try:
         return kind(**fields)
     except TypeError:
         raise Malformed(
-            f"it lacks one of {', '.join(name for name in kinds if name not in fields)}"
+            f"it lacks one of {', '.join(name for name in readers if name not in fields)}"
         ) from None

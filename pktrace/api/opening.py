@@ -46,9 +46,9 @@ def trace(
     request = Request(
         filter=parse(filter, netns=netns),
         filter_text=", ".join(part for part in words if part),
-        drops_only=drops,
-        returns=returns,
-        snaplen=snaplen,
+        drops_only=bool(drops),
+        returns=bool(returns),
+        snaplen=int(snaplen),
     )
     recording = None if write is None else RecordingWriter(os.fspath(write), Settings(1))
     feed = Feed(request, limit, recording=recording)

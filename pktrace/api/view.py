@@ -10,6 +10,7 @@ from typing import Callable
 from pktrace.analysis.expect import Checker, exit_code, parse_expectation
 from pktrace.api.log import Snapshot
 from pktrace.errors import UsageError
+from pktrace.filter.tree import Tree
 from pktrace.model import Family, Packet, Summary
 from pktrace.output import phrases
 from pktrace.output.expectations import results_text
@@ -100,7 +101,7 @@ def _packets(seen: Snapshot) -> list[Packet]:
     return [packet for family in seen.families for packet in family.packets]
 
 
-def by_filter(tree: dict[str, object] | None) -> Selector:
+def by_filter(tree: Tree | None) -> Selector:
     """Raises UsageError for a filter that only the kernel can run."""
     if tree is None:
         return lambda families: families

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import Any
 
 from pktrace.cli.options import COMMANDS
 from pktrace.collect.request import MAX_SHOWN_FIELDS, Request
 from pktrace.errors import UsageError
+from pktrace.filter.tree import Tree
 from pktrace.session.source import Host
 from pktrace.stream.framing import MAX_SOURCES
 
@@ -23,7 +23,7 @@ def filter_text(options: Namespace, words: Sequence[str]) -> str:
             "A command to run goes after --."
         )
     if options.filter_file:
-        from pktrace.filter.parse import read_filter_file
+        from pktrace.filter.source import read_filter_file
 
         return read_filter_file(options.filter_file)
     return " ".join(options.filter or words)
@@ -41,7 +41,7 @@ def _conditions(options: Namespace) -> dict[str, str]:
     return {name: value for name, value in conditions.items() if value is not None}
 
 
-def filter_tree(options: Namespace, text: str) -> dict[str, Any] | None:
+def filter_tree(options: Namespace, text: str) -> Tree | None:
     conditions = _conditions(options)
     if not text and not conditions:
         return None

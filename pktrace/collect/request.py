@@ -1,9 +1,9 @@
-"""What a collector is asked to do. It holds only JSON values, so that it can travel over ssh."""
-
-from __future__ import annotations
+"""What a collector is asked to do. It travels to another process or host through typed.py."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Optional
+
+from pktrace.filter.tree import Tree
 
 BACKENDS = ("tracing-multi", "kprobe-multi", "trampoline", "kprobe")
 DETAILS = ("stack", "caller", "meta", "skb", "shared-info", "cb", "conntrack")
@@ -13,7 +13,7 @@ MAX_SHOWN_FIELDS = 16
 
 @dataclass
 class Request:
-    filter: dict[str, Any] | None = None  # from pktrace.filter.parse; None takes every network packet
+    filter: Optional[Tree] = None  # None takes every network packet
     filter_text: str = ""
     backend: str = "auto"
     exhaustive: bool = False
@@ -30,7 +30,7 @@ class Request:
     show: list[str] = field(default_factory=list)  # field paths such as skb.sk.sk_state
     non_skb_functions: list[str] = field(default_factory=list)
     all_programs: bool = False  # trace every tc and XDP program, however many there are
-    modules: list[str] | None = None  # None is every module
-    kernel_btf: str | None = None
+    modules: Optional[list[str]] = None  # None is every module
+    kernel_btf: Optional[str] = None
     cache: bool = True
     heartbeat: bool = False  # a TICK about once a second, also while there is no traffic

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from pktrace.collect.request import Request
 from pktrace.stream.framing import Envelope, encode, error_record
 from pktrace.stream.records import Record
+from pktrace.typed import load
 
 if TYPE_CHECKING:
     from pktrace.collect.collector import Collector
@@ -55,7 +56,7 @@ class _Server:
         from pktrace.collect.collector import GRACE_SECONDS, Collector
 
         self._grace_seconds = GRACE_SECONDS
-        with Collector(Request(**first["request"]), self._report_progress) as collector:
+        with Collector(load(Request, first["request"]), self._report_progress) as collector:
             self._collector = collector
             signal.signal(signal.SIGTERM, lambda _number, _frame: collector.stop())
             for record in collector.records():

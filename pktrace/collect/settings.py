@@ -60,14 +60,15 @@ def map_sizes(request: Request) -> dict[str, int]:
 def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str, int]:
     details = {_DETAILS[name] for name in request.details} | {abi.DETAIL_FIELDS for _ in request.show}
     skb, shared_info = (btf.find(name, STRUCT) for name in ("sk_buff", "skb_shared_info"))
-    exhaustive, second_look = request.exhaustive or compiled.exhaustive, request.inner or request.conntrack
+    exhaustive = request.exhaustive or compiled.needs.exhaustive
+    second_look = request.inner or request.conntrack
     return {
         "REACH": min(max(compiled.reach, 18) + TUNNEL_REACH * second_look, MAX_SNAPLEN),
-        "SIMPLE_FILTER": compiled.frame_only and not (exhaustive or second_look or request.non_skb_functions),
-        "NEEDS_VLAN": compiled.needs_vlan,
-        "NEEDS_LINK": compiled.needs_link,
-        "NEEDS_PLACE": compiled.needs_place,
-        "NEEDS_SENDER": compiled.needs_sender,
+        "SIMPLE_FILTER": not (any(compiled.needs) or exhaustive or second_look or request.non_skb_functions),
+        "NEEDS_VLAN": compiled.needs.vlan,
+        "NEEDS_LINK": compiled.needs.link,
+        "NEEDS_PLACE": compiled.needs.place,
+        "NEEDS_SENDER": compiled.needs.sender,
         "EXHAUSTIVE": exhaustive,
         "INNER": request.inner,
         "CONNTRACK": request.conntrack,

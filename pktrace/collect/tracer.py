@@ -88,7 +88,7 @@ class Tracer:
             ends = ", ".join(f"{client} port {port}" for client, port, _, _ in own)
             self.notices.append(f"Your own ssh connection ({ends}) is left out. --keep-ssh includes it.")
         self._filter = compile_filter(request.filter, self._btf, exclude=own)
-        self._wanted_namespaces = [namespaces.pinned(*wanted) for wanted in self._filter.namespaces]
+        self._wanted_namespaces = [namespaces.pinned(*wanted) for wanted in self._filter.needs.namespaces]
 
     def discover(self) -> list[Function]:
         entries = self._catalogue.entries({VMLINUX: "", **host.live_modules()})
@@ -108,7 +108,7 @@ class Tracer:
         self._check_coverage(interrupted())
         self._programs.attach_new()
         self.refresh_namespaces()
-        for index, (kind, text) in enumerate(self._filter.namespaces):
+        for index, (kind, text) in enumerate(self._filter.needs.namespaces):
             if not any(bits >> index & 1 for bits in self._netns_sets.values()):
                 self.notices.append(f"There is no {kind} {text!r} now. It will be traced if it appears.")
             elif kind != "netns" and self._netns_sets.get(namespaces.host_inode(), 0) >> index & 1:
@@ -181,7 +181,7 @@ class Tracer:
             for f in taking
             if f.symbols
         ]
-        signals = (programs.LOADED_OR_UNLOADED, device.CAME_UP if self._filter.namespaces else "")
+        signals = (programs.LOADED_OR_UNLOADED, device.CAME_UP if self._filter.needs.namespaces else "")
         probes += [probe(f, "RESCAN") for f in found if f.name in signals and f.symbols]
         if not self._started:
             probes += [probe(function, "NO_SKB") for function in self._without_skb(self._modules)]
@@ -264,7 +264,7 @@ class Tracer:
         self.refresh_namespaces()
 
     def refresh_namespaces(self) -> None:
-        if not self._filter.namespaces:
+        if not self._filter.needs.namespaces:
             return
         sets, table = (
             namespaces.Directory().sets(self._wanted_namespaces),

@@ -11,12 +11,16 @@ import re
 import subprocess
 
 from pktrace.errors import CannotTrace, UsageError
-from pktrace.filter.source import mistake
+from pktrace.filter.source import error_at
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 TIMEOUT_SECONDS = 600  # an emulated machine takes minutes
 _FILE_NAME = "--where-c"
-_NO_BCC = 3
+_NO_BCC = 3  # the worker's exit code
+_INSTALL_BCC = (
+    f"--where-c needs bcc, and {SYSTEM_PYTHON} does not have it. Install it: apt install python3-bpfcc, or "
+    "dnf install python3-bcc. (PyPI's bcc is something else.) Fields such as skb.len > 1400 need no bcc."
+)
 
 _WORKER = f"""
 import sys
@@ -30,15 +34,15 @@ sys.stdout.buffer.write(module.dump_func("condition"))
 
 # bcc puts its own copy of uapi/linux/bpf.h in place of the kernel's. An old copy lacks structs whose size
 # newer headers ask for. No packet leads to one, so any size will do.
-_STAND_INS = "".join(
-    f"#define {name} stand_in_for_{name}\nstruct {name} {{ long opaque; }};\n"
+_STUBS = "".join(
+    f"#define {name} stub_of_{name}\nstruct {name} {{ long opaque; }};\n"
     for name in ("bpf_wq", "bpf_rb_root", "bpf_rb_node", "bpf_refcount", "bpf_task_work")
 )
 
 # bcc leaves the first parameter alone, so the loads come out plain, those inside the kernel's inline
 # functions too. splice.py turns each into a helper call.
 _SOURCE = """
-{stand_ins}
+{stubs}
 #include <linux/skbuff.h>
 #include <linux/netdevice.h>
 #include <linux/if_vlan.h>
@@ -62,36 +66,28 @@ def compile_condition(text: str) -> bytes:
     try:
         done = subprocess.run(
             [SYSTEM_PYTHON, "-I", "-c", _WORKER],
-            input=_SOURCE.format(stand_ins=_STAND_INS, name=_FILE_NAME, text=text).encode(),
+            input=_SOURCE.format(stubs=_STUBS, name=_FILE_NAME, text=text).encode(),
             capture_output=True,
             timeout=TIMEOUT_SECONDS,
         )
     except FileNotFoundError:
-        raise _no_bcc() from None
+        raise CannotTrace(_INSTALL_BCC) from None
     except subprocess.TimeoutExpired:
         raise CannotTrace(
             f"bcc did not compile --where-c in {TIMEOUT_SECONDS} seconds. Try skb.* fields."
         ) from None
     if done.returncode == _NO_BCC:
-        raise _no_bcc()
+        raise CannotTrace(_INSTALL_BCC)
     if done.returncode:
         raise _failure(text, done.stderr.decode(errors="replace"))
     return done.stdout
 
 
-def _no_bcc() -> CannotTrace:
-    return CannotTrace(
-        f"--where-c needs bcc, and {SYSTEM_PYTHON} does not have it. Install it: apt install python3-bpfcc, "
-        "or dnf install python3-bcc. (PyPI's bcc is something else.) "
-        "Fields such as skb.len > 1400 need no bcc."
-    )
-
-
 def _check_is_expression(text: str) -> None:
-    """Anything more could define a function that bcc attaches by itself."""
+    """Statements could define a function, and bcc attaches some functions unasked, by their name."""
     found = re.search(r"[{};#\\]|<%|%>|%:|\?\?", text)
     if found:
-        raise _pointing(text, found.start(), f"it must be one expression, without {found[0]}")
+        raise _error_at(text, found.start(), f"it must be one expression, without {found[0]}")
 
 
 def _check_headers() -> None:
@@ -113,7 +109,7 @@ def _failure(text: str, output: str) -> UsageError | CannotTrace:
     own = re.match(rf"{_FILE_NAME}:(\d+):(\d+): (?:fatal )?error: (.*)", first)
     if own:
         line_start = sum(len(line) + 1 for line in text.split("\n")[: int(own[1]) - 1])
-        return _pointing(text, min(line_start + int(own[2]) - 1, len(text)), own[3])
+        return _error_at(text, min(line_start + int(own[2]) - 1, len(text)), own[3])
     if re.match(r"\S+\.h:\d+:", first):
         return CannotTrace(
             f"bcc cannot compile this kernel's headers: {first}. Install a newer bcc, or use skb.* fields."
@@ -121,5 +117,5 @@ def _failure(text: str, output: str) -> UsageError | CannotTrace:
     return UsageError(f"bad --where-c: bcc says: {first}. Use only fields, macros and inline functions.")
 
 
-def _pointing(text: str, position: int, problem: str) -> UsageError:
-    return mistake(text, position, problem if problem.endswith("?") else f"{problem}.", what="--where-c")
+def _error_at(text: str, position: int, problem: str) -> UsageError:
+    return error_at(text, position, problem if problem.endswith("?") else f"{problem}.", what="--where-c")

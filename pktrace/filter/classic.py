@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from pktrace.filter import ebpf
 from pktrace.filter.ebpf import R0, R2, R3, R5, STACK, VIEW, Assembler, Label, Register
+from pktrace.filter.tree import ClassicCode
 from pktrace.filter.view import FRAME, FRAME_MAX
 
 RET, MISC = 6, 7
@@ -20,10 +20,9 @@ WORD = 0xFFFFFFFF
 ANCILLARY = {0xFFFFF004: "pkt_type", 0xFFFFF008: "ifindex"}
 
 A, X = R0, R5
-Code = Sequence[Sequence[int]]
 
 
-def packet_loads(code: Code) -> list[tuple[int, int, int]]:
+def packet_loads(code: ClassicCode) -> list[tuple[int, int, int]]:
     """The mode, offset and size of each load from the packet."""
     return [
         (opcode & 0xE0, constant, SIZES[opcode & 0x18])
@@ -32,23 +31,15 @@ def packet_loads(code: Code) -> list[tuple[int, int, int]]:
     ]
 
 
-def translate(asm: Assembler, code: Code, accept: Label, reject: Label, undecided: Label) -> int:
-    """Emit `code`, and return how many bytes of the frame it can read.
-
-    It goes to `undecided` where libpcap gives up: on a load past the end, or a division by zero.
-    """
-    return _Translator(asm, accept, reject, undecided).run(code)
-
-
-class _Known(NamedTuple):
+class _Bounds(NamedTuple):
     """What holds on every path to an instruction."""
 
-    captured: int  # at least
-    highest: dict[int, int]  # by register, or by (negative) stack offset
+    captured: int  # at least so many bytes were captured
+    highest: dict[int, int]  # the upper bound of each register, and of each (negative) stack offset
 
-    def merged(self, other: _Known) -> _Known:
+    def merged(self, other: _Bounds) -> _Bounds:
         highest = {place: max(value, other.highest[place]) for place, value in self.highest.items()}
-        return _Known(min(self.captured, other.captured), highest)
+        return _Bounds(min(self.captured, other.captured), highest)
 
 
 def _scratch(number: int) -> int:
@@ -72,14 +63,17 @@ def _highest_result(operation: int, left: int, right: int, exact: bool) -> int:
     return min(result, WORD)
 
 
-class _Translator:
+class Translator:
+    """The code goes to `undecided` where libpcap gives up: on a load past the end, or a division by zero."""
+
     def __init__(self, asm: Assembler, accept: Label, reject: Label, undecided: Label) -> None:
         self._asm = asm
         self._accept, self._reject, self._undecided = accept, reject, undecided
-        self._known = _Known(0, {})
+        self._bounds = _Bounds(0, {})
         self._reach = 0
 
-    def run(self, code: Code) -> int:
+    def run(self, code: ClassicCode) -> int:
+        """Emit `code`, and return how many bytes of the frame it can read."""
         asm = self._asm
         slots = sorted({_scratch(k) for opcode, _, _, k in code if opcode in (SCRATCH, SCRATCH | ebpf.LDX)})
         asm.alu32(ebpf.MOV, A, 0)
@@ -90,11 +84,11 @@ class _Translator:
         for index, (opcode, _, _, constant) in enumerate(code):
             if opcode == RET:
                 labels[index] = self._accept if constant else self._reject
-        pending = {0: _Known(0, dict.fromkeys([A, X, *slots], 0))}
+        pending = {0: _Bounds(0, dict.fromkeys([A, X, *slots], 0))}
         for index, (opcode, if_true, if_false, constant) in enumerate(code):
             if index not in pending:
                 continue
-            self._known = pending.pop(index)
+            self._bounds = pending.pop(index)
             if opcode == RET:
                 asm.jump(labels[index])
                 continue
@@ -115,11 +109,11 @@ class _Translator:
             else:
                 self._step(opcode, constant)
             for successor in successors:
-                pending[successor] = self._known.merged(pending.get(successor, self._known))
+                pending[successor] = self._bounds.merged(pending.get(successor, self._bounds))
         return min(self._reach, FRAME_MAX)
 
     def _step(self, opcode: int, constant: int) -> None:
-        kind, highest = opcode & 7, self._known.highest
+        kind, highest = opcode & 7, self._bounds.highest
         if kind in (ebpf.LD, ebpf.LDX):
             register = A if kind == ebpf.LD else X
             highest[register] = self._load(register, opcode & 0xE0, constant, SIZES[opcode & 0x18])
@@ -143,7 +137,7 @@ class _Translator:
             return constant
         if mode == SCRATCH:
             asm.load(register, STACK, _scratch(constant), 4)
-            return self._known.highest[_scratch(constant)]
+            return self._bounds.highest[_scratch(constant)]
         if mode == LENGTH:
             asm.load_view(register, "length")
             return WORD
@@ -164,11 +158,11 @@ class _Translator:
 
     def _load_absolute(self, register: Register, offset: int, size: int) -> None:
         end = offset + size
-        if end > self._known.captured:
+        if end > self._bounds.captured:
             # Loaded anew each time: kept in a register, its bounds would multiply the verifier's states.
             self._asm.load_view(R3, "captured")
             self._asm.jump_if(R3, ebpf.JLT, end, self._undecided)
-            self._known = self._known._replace(captured=end)
+            self._bounds = self._bounds._replace(captured=end)
         self._asm.load_big_endian(register, VIEW, FRAME + offset, size)
         self._reach = max(self._reach, end)
 
@@ -181,10 +175,10 @@ class _Translator:
         asm.jump_if(R2, ebpf.JGT, R3, self._undecided)
         asm.alu(ebpf.ADD, R2, VIEW)
         asm.load_big_endian(A, R2, FRAME - size, size)
-        self._reach = max(self._reach, self._known.highest[X] + end)
+        self._reach = max(self._reach, self._bounds.highest[X] + end)
 
     def _calculate(self, operation: int, operand: int) -> None:
-        asm, highest = self._asm, self._known.highest
+        asm, highest = self._asm, self._bounds.highest
         by_x = isinstance(operand, Register)
         if by_x and operation in (ebpf.DIV, ebpf.MOD):
             asm.jump_if32(X, ebpf.JEQ, 0, self._undecided)

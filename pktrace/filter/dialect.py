@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pktrace.filter.protocols import protocol_of
-from pktrace.filter.tokens import Mistake, Token, tokenize
+from pktrace.filter.tokens import ParseError, Token, tokenize
 
-_OWN_WORDS = ("pkt", "skb", "pcap", "dev", "netns", "container", "pod", "pid", "comm", "cgroup")
+_EXPRESSION_WORDS = ("pkt", "skb", "pcap", "dev", "netns", "container", "pod", "pid", "comm", "cgroup")
 _BEFORE_A_HOST = ("host", "net", "src", "dst", "gateway", ".", "-")
 _AFTER_A_SUBJECT = ("==", "!=", "=", "<", "<=", ">", ">=", "&", "in")
 _LOGIC = ("and", "or", "not", "(", ")", "")
@@ -20,25 +20,25 @@ def is_scapy_style(text: str) -> bool:
         if names.issubset(_ALSO_PCAP):
             _refuse_ambiguity(tokens)
         return True
-    if words[0] in _OWN_WORDS:
+    if words[0] in _EXPRESSION_WORDS:
         return True
     words += ["", "", ""]
     return any(
         token.kind == "name"
         and words[index - 1].lower() not in _BEFORE_A_HOST
-        and _marks(*words[index : index + 4])
+        and _starts_expression(*words[index : index + 4])
         for index, token in enumerate(tokens)
     )
 
 
-def _marks(name: str, second: str, third: str, fourth: str) -> bool:
-    """Whether pcap syntax has nothing that starts like this."""
-    if name in _OWN_WORDS:
+def _starts_expression(name: str, second: str, third: str, fourth: str) -> bool:
+    """Whether these four tokens cannot be pcap syntax."""
+    if name in _EXPRESSION_WORDS:
         is_compared = second in _AFTER_A_SUBJECT or (second, third) == ("not", "in")
         return name == "pkt" or is_compared or (name, second) in (("skb", "."), ("pcap", "("))
     if protocol_of(name) and second in ("(", ".", "/"):
         return True
-    # Attempts at it, which get better advice from its parser: Tcp(dport=80), tcp.port == 80, ifindex == 2.
+    # Near misses get better advice from this parser: Tcp(dport=80), tcp.port == 80, ifindex == 2.
     is_call = second == "(" and (third == ")" or fourth == "=")
     is_field = second == "." and fourth in _AFTER_A_SUBJECT
     return is_call or is_field or second == "in" or (name == "ifindex" and second in _AFTER_A_SUBJECT)
@@ -55,4 +55,4 @@ def _refuse_ambiguity(tokens: list[Token]) -> None:
         elif token.text == "or":
             after_or[-1] = True
         elif token.text == "and" and after_or[-1]:
-            raise Mistake(token.position, "pcap and scapy would group this differently. Add parentheses.")
+            raise ParseError(token.position, "pcap and scapy would group this differently. Add parentheses.")

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from pktrace.filter import protocols
-from pktrace.filter.protocols import OUTER_ETHER, PROTOCOLS, Header
+from pktrace.filter.protocols import OUTER_ETHER, PROTOCOLS
+from pktrace.filter.tree import Header
 
 
 class Missing(Enum):
@@ -17,7 +18,6 @@ class Missing(Enum):
 
 class NotCaptured(Exception):
     def __init__(self, end: int) -> None:
-        super().__init__(end)
         self.end = end
 
 
@@ -36,36 +36,31 @@ class Frame:
         """Where header `index` starts."""
         if index == OUTER_ETHER:
             return 0
-        for carrier in headers[index]["after"]:
-            start = self.find(headers, carrier)
+        for parent in headers[index].parents:
+            start = self.find(headers, parent)
             if start is Missing.TOO_DEEP:
                 return start
             if isinstance(start, int):
-                return self._step(headers[carrier]["layer"], start, headers[index])
+                return self._step(headers[parent].layer, start, headers[index])
         return Missing.ABSENT
 
-    def _step(self, carrier: str, start: int, header: Header) -> int | Missing:
-        protocol, wanted = PROTOCOLS[carrier], protocols.numbers(carrier, header["layer"])
-        if protocols.is_extension(carrier):
-            return self._past_extensions(protocols.numbers("IPv6", carrier)[0], start, wanted[0], inside=True)
-        number = self.number(
-            start + protocol.number_at, 1 if protocol.announces == protocols.IP_PROTOCOL else 2
-        )
-        end = (
-            start
-            + protocol.size
-            + sum(bits.of(self.number(start + bits.offset, 1)) for bits in protocol.size_bits)
-        )
-        if protocol.announces == protocols.ETHER_TYPE:
+    def _step(self, parent: str, start: int, header: Header) -> int | Missing:
+        protocol, wanted = PROTOCOLS[parent], protocols.numbers(parent, header.layer)
+        if protocols.is_extension(parent):
+            return self._past_extensions(protocols.numbers("IPv6", parent)[0], start, wanted[0], inside=True)
+        number = self.number(start + protocol.next_at, protocol.next_size)
+        options = sum(bits.of(self.number(start + bits.offset, 1)) for bits in protocol.size_bits)
+        end = start + protocol.size + options
+        if protocol.next_kind == protocols.ETHER_TYPE:
             return self._past_tags(number, end, wanted[0])
-        if carrier == "IPv6":
+        if parent == "IPv6":
             return self._past_extensions(number, end, wanted[0], inside=False)
-        if header["layer"] == "DNS":
-            on_its_port = header["any_port"] or number in wanted or self.number(start, 2) in wanted
+        if header.layer == "DNS":
+            on_its_port = header.any_port or number in wanted or self.number(start, 2) in wanted
             return end if on_its_port and end + protocols.DNS_HEADER_SIZE <= self.length else Missing.ABSENT
-        if wanted and number not in wanted and not header["any_port"]:
+        if wanted and number not in wanted and not header.any_port:
             return Missing.ABSENT
-        return Missing.IN_ANOTHER_FRAGMENT if carrier == "IP" and self.number(start + 6, 2) & 0x1FFF else end
+        return Missing.IN_ANOTHER_FRAGMENT if parent == "IP" and self.number(start + 6, 2) & 0x1FFF else end
 
     def _past_tags(self, number: int, offset: int, wanted: int) -> int | Missing:
         steps = 0
@@ -78,7 +73,7 @@ class Frame:
         return offset
 
     def _past_extensions(self, number: int, offset: int, wanted: int, *, inside: bool) -> int | Missing:
-        """With `inside`, the header at `offset` is the carrier, and so not the one wanted."""
+        """With `inside`, the header at `offset` is the parent, and so not the one wanted."""
         steps = -1 if inside else 0
         while number != wanted or steps < 0:
             if number not in protocols.EXTENSION_HEADERS:

@@ -21,7 +21,7 @@ PROBE_READ_KERNEL = 113
 MAX_INSTRUCTIONS = 32_000  # a jump's offset has 16 bits
 MAX_BRANCHES = 8_000  # on one path: the verifier keeps at most 8,192 pending
 STACK_SIZE = 128
-SCRATCH_SIZE = 64  # the top of the stack, which no test expects to survive another
+SCRATCH_SIZE = 64  # the top of the stack, which each test may overwrite
 
 INSTRUCTION = struct.Struct("<BBhi")
 _OPPOSITE = {JEQ: JNE, JNE: JEQ, JGT: JLE, JLE: JGT, JGE: JLT, JLT: JGE}
@@ -113,7 +113,7 @@ class Assembler:
         self.emit(Instruction(JMP | CALL, constant=PROBE_READ_KERNEL))
         self.jump_if32(R0, JNE, 0, failed)
 
-    def leave(self, result: int) -> None:
+    def exit_with(self, result: int) -> None:
         self.alu(MOV, R0, result)
         self.emit(Instruction(JMP | EXIT))
 

@@ -21,7 +21,7 @@ from pktrace.filter.locate import MAX_HEADERS
 from pktrace.filter.pcap_syntax import parse_pcap
 from pktrace.filter.protocols import PROTOCOLS, HeaderTable, protocol_of
 from pktrace.filter.scapy_fields import icmpv6_messages, load_layer
-from pktrace.filter.tokens import Mistake, Token, tokenize
+from pktrace.filter.tokens import ParseError, Token, tokenize
 from pktrace.filter.tree import Node
 from pktrace.filter.values import Value, suggestion
 
@@ -37,11 +37,11 @@ _Item = TypeVar("_Item")
 class _Subject(NamedTuple):
     test: Callable[[Comparison], Node]
     mask: Value | None = None
-    is_name: bool = False  # so it is neither true nor false by itself
+    is_name: bool = False  # dev, comm and the like, which cannot stand without a comparison
 
 
 def parse_expression(text: str, table: HeaderTable) -> Node:
-    """Adds the headers that the expression names to `table`. Raises Mistake."""
+    """Adds the headers that the expression names to `table`. Raises ParseError."""
     return _Parser(tokenize(text), table).whole()
 
 
@@ -77,19 +77,18 @@ class _Parser:
             raise self._unexpected(what)
         return self._take()
 
-    def _unexpected(self, wanted: str) -> Mistake:
+    def _unexpected(self, wanted: str) -> ParseError:
         token = self._peek()
         advice = {
             "=": " To compare, write ==.",
             "|": " To join conditions, write 'or'.",
             "&": " To join conditions, write 'and'.",
             "-": " Put a name that has a hyphen in quotes.",
-            '"': " This quote is not closed.",
-            "'": " This quote is not closed.",
+            **dict.fromkeys("\"'", " This quote is not closed."),
             **dict.fromkeys(_PCAP_WORDS.split(), f" {_PCAP_ADVICE}"),
         }
         found = "the filter ends" if token.kind == "end" else f"found {token.text[:40]}"
-        return Mistake(token.position, f"expected {wanted}, but {found}.{advice.get(token.text, '')}")
+        return ParseError(token.position, f"expected {wanted}, but {found}.{advice.get(token.text, '')}")
 
     def _separated(self, item: Callable[[], _Item], closing: str) -> list[_Item]:
         items = []
@@ -99,17 +98,14 @@ class _Parser:
                 raise self._unexpected(f"',' or '{closing}'")
         return items
 
-    def _or(self) -> Node:
-        nodes = [self._and()]
-        while self._accept("or"):
-            nodes.append(self._and())
-        return tree.any_of(nodes)
+    def _joined(self, item: Callable[[], Node], word: str) -> list[Node]:
+        nodes = [item()]
+        while self._accept(word):
+            nodes.append(item())
+        return nodes
 
-    def _and(self) -> Node:
-        nodes = [self._not()]
-        while self._accept("and"):
-            nodes.append(self._not())
-        return tree.all_of(nodes)
+    def _or(self) -> Node:
+        return tree.any_of(self._joined(lambda: tree.all_of(self._joined(self._not, "and")), "or"))
 
     def _not(self) -> Node:
         negated = False
@@ -133,7 +129,7 @@ class _Parser:
             return node
         if token.text in _DIRECTIONS:
             outbound = _DIRECTIONS[self._take().text]
-            return {"op": "view", "name": "outbound", "mask": 1, "ranges": [[outbound, outbound]]}
+            return tree.ViewNumber("outbound", mask=1, ranges=[(outbound, outbound)])
         if token.kind in ("number", "string", "address"):
             return self._value_first()
         if protocol_of(token.text) and self._peek(1).text != ".":
@@ -158,7 +154,7 @@ class _Parser:
         try:
             return parse_pcap(token.text[1:-1])
         except UsageError as error:
-            raise Mistake(token.position, str(error).removeprefix("bad filter ")) from None
+            raise ParseError(token.position, str(error).removeprefix("bad filter ")) from None
 
     # Layers
 
@@ -169,16 +165,18 @@ class _Parser:
         if not layer or not protocol:
             known = [*PROTOCOLS, *(icmpv6_messages() if protocol else ())]
             advice = suggestion(name, known, f"These can: {', '.join(PROTOCOLS)}.")
-            raise Mistake(token.position, f"{name[:40]} is not a layer that the kernel can test. {advice}")
+            raise ParseError(token.position, f"{name[:40]} is not a layer that the kernel can test. {advice}")
         if outer is None:
             header = self._table.outermost(protocol)
         elif (found := self._table.inside(outer.header, protocol, any_port=any_port)) is not None:
             header = found
         else:
             problem = f"{name} cannot be looked for inside {outer.name}. Name the layers from the outside in."
-            raise Mistake(token.position, problem)
+            raise ParseError(token.position, problem)
         if len(self._table.headers) > MAX_HEADERS:
-            raise Mistake(token.position, f"a filter can look for {MAX_HEADERS} headers at most. Name fewer.")
+            raise ParseError(
+                token.position, f"a filter can look for {MAX_HEADERS} headers at most. Name fewer."
+            )
         return PlacedLayer(name, layer, header)
 
     def _template(self) -> Node:
@@ -189,7 +187,7 @@ class _Parser:
         if self._accept("not", "in", "pkt"):
             return tree.negation(conditions.presence(placed))
         if self._peek().text not in ("(", "/"):
-            # pcap syntax could read this too, and there `udp` takes in later fragments.
+            # A bare `UDP` is valid pcap syntax too, where it matches later fragments.
             return conditions.presence(placed, fragments=True)
         tests: list[Node] = []
         while True:
@@ -203,7 +201,7 @@ class _Parser:
         name = self._name(f"a field of {placed.name}")
         conditions.find_field(placed, name)
         if not self._accept("="):
-            raise Mistake(self._peek().position, f"expected '=', as in {placed.name}({name.text}=...).")
+            raise ParseError(self._peek().position, f"expected '=', as in {placed.name}({name.text}=...).")
         return name.text, conditions.field_test(placed, name, Comparison("==", self._values_given()))
 
     # Comparisons
@@ -230,18 +228,18 @@ class _Parser:
             placed = self._layer()
             self._expect("]")
         elif token.text == "pkt":
-            raise Mistake(token.position, "name the layer, as in pkt[TCP].dport or pkt.haslayer(TCP).")
+            raise ParseError(token.position, "name the layer, as in pkt[TCP].dport or pkt.haslayer(TCP).")
         elif token.kind == "name" and following in (".", "(", "/", "in"):
             placed = self._layer()
         elif token.kind == "name" and token.text not in _PCAP_WORDS.split():
             known = [*PROTOCOLS, *conditions.METADATA, *_DIRECTIONS]
             advice = suggestion(token.text, known, "A field goes after its layer, as in TCP.dport.")
-            raise Mistake(token.position, f"{token.text[:40]} is not a layer or a known name. {advice}")
+            raise ParseError(token.position, f"{token.text[:40]} is not a layer or a known name. {advice}")
         else:
             raise self._unexpected("a condition such as TCP.dport == 80")
         self._expect(".")
         name = self._name(f"a field of {placed.name}")
-        if conditions.find_field(placed, name).format == "flags" and self._accept("."):
+        if conditions.find_field(placed, name).domain.format == "flags" and self._accept("."):
             flag = self._name("a flag")
             return _Subject(partial(conditions.flag_test, placed, name, Value(flag.position, flag.text)))
         return _Subject(partial(conditions.field_test, placed, name))
@@ -280,7 +278,7 @@ class _Parser:
             self._expect("in")
             subject = self._subject()
             if subject.mask or subject.is_name or self._peek(-1).text != "flags":
-                raise Mistake(value.position, 'only a flag can be in a field, as in "S" in TCP.flags.')
+                raise ParseError(value.position, 'only a flag can be in a field, as in "S" in TCP.flags.')
             return subject.test(Comparison(operator, [value], value))
         if self._peek().text not in _MIRRORED:
             raise self._unexpected("a comparison")
@@ -300,7 +298,7 @@ class _Parser:
         self._take()
         values = self._separated(self._value_or_range, closing)
         if not values:
-            raise Mistake(opening.position, "this list is empty, so nothing could match. Give a value.")
+            raise ParseError(opening.position, "this list is empty, so nothing could match. Give a value.")
         return values
 
     def _value_or_range(self) -> Value:
@@ -309,11 +307,11 @@ class _Parser:
             return self._value()
         ends = [value.first for value in self._separated(self._value, ")")]
         if len(ends) != 2:
-            raise Mistake(position, "a range has two ends, as in (5000, 5010). Write a list as [1, 2, 3].")
+            raise ParseError(position, "a range has two ends, as in (5000, 5010). Write a list as [1, 2, 3].")
         if not is_python_range:
             return Value(position, *ends)
         if not isinstance(ends[1], int):
-            raise Mistake(position, "range() takes numbers.")
+            raise ParseError(position, "range() takes numbers.")
         return Value(position, ends[0], ends[1] - 1)
 
     def _value(self) -> Value:
@@ -323,7 +321,9 @@ class _Parser:
     def _literal(self) -> int | str:
         token = self._peek()
         if token.kind == "name" and self._peek(1).text in (".", "[", "("):
-            raise Mistake(token.position, "a field can only be compared with a constant. Put text in quotes.")
+            raise ParseError(
+                token.position, "a field can only be compared with a constant. Put text in quotes."
+            )
         if token.kind in ("symbol", "end"):
             raise self._unexpected("a value")
         self._take()
@@ -333,7 +333,7 @@ class _Parser:
         if not re.fullmatch(
             r"-?(0|[1-9]\d{0,38}|0x[\da-f]{1,32}|0o[0-7]{1,43}|0b[01]{1,128})", token.text.lower()
         ):
-            raise Mistake(
+            raise ParseError(
                 token.position, "this is not a number. Write it like 80 or 0x50, and text in quotes."
             )
         return int(token.text, 0)
@@ -342,4 +342,4 @@ class _Parser:
         self._values += 1
         if self._values > MAX_VALUES:
             problem = f"a filter can hold {MAX_VALUES:,} values at most. Use networks and ranges."
-            raise Mistake(token.position, problem)
+            raise ParseError(token.position, problem)

@@ -10,53 +10,58 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pktrace.errors import UsageError
-from pktrace.filter import classic, protocols, ranges
+from pktrace.filter import classic, ranges, tree
 from pktrace.filter.dissect import Frame, Missing, NotCaptured
 from pktrace.filter.kernel_fields import number_ranges
 from pktrace.filter.needs import needs_of, reads_link, view_members
+from pktrace.filter.protocols import ETHER_TYPE_AT, VLAN_TAG_SIZE, VLAN_TYPES
 from pktrace.filter.run_classic import run_classic
-from pktrace.filter.tree import Node, Tree, leaves
+from pktrace.filter.tree import Leaf, Node, Tree
 from pktrace.kernel.fields import Field
 from pktrace.model import Headers, Packet, Process
 
-_MARK = Field((), 0, 4, 0, 0, False, "int", False, {})
+_MARK = Field(
+    pointers=(), offset=0, size=4, shift=0, bits=0, signed=False, kind="int", big_endian=False, names={}
+)
 _LOWEST_NETNS_INODE = 0xE0000000  # any pid is far below
-_TAG_AT = protocols.PROTOCOLS["Ether"].number_at
 _UNRECORDED = {"outbound": "the direction", "pkt_type": "the direction", "ifindex": "device numbers"}
 
 
-class _Moment(NamedTuple):
-    headers: Headers | None
+class _Snapshot(NamedTuple):
+    """A packet at one point of its path."""
+
     netns: str | None = None
     netns_inode: int | None = None
     dev: str | None = None
     mark: int = 0
+    headers: Headers | None = None
 
 
-def matcher(tree: Tree | None) -> Callable[[Packet], bool]:
-    """Raises UsageError for what no recording holds. The result does if it needs bytes that were not kept."""
-    if not tree:
-        return lambda packet: True
-    if tree["where_c"]:
+def matcher(parsed: Tree | None) -> Callable[[Packet], bool]:
+    """Raises UsageError if recordings lack what is tested. So does the result, past the snaplen."""
+    if parsed and parsed.where_c:
         raise _refusal("what --where-c reads")
-    tests = list(leaves(tree["test"]))
+    if not parsed or not (root := parsed.test):
+        return lambda packet: True
+    tests = list(tree.leaves(root))
     for test in tests:
         if missing := _unrecorded(test):
             raise _refusal(missing)
-    needs = needs_of(tree)
+    needs = needs_of(parsed)
     by_hop = any(
-        test["op"] == "skb" or (test["op"] == "namespace" and test["text"].isdigit()) for test in tests
+        isinstance(test, tree.SkbField) or (isinstance(test, tree.Namespace) and test.text.isdigit())
+        for test in tests
     )
 
     def matches(packet: Packet) -> bool:
         kept = None
-        for moment in dict.fromkeys(_moments(packet, by_hop=by_hop, by_leg=needs.place)):
-            evaluation = _Evaluation(tree, moment, packet.sender, tagged=needs.vlan)
-            answer = evaluation.answer(tree["test"])
+        for snapshot in dict.fromkeys(_snapshots(packet, by_hop=by_hop, by_leg=needs.place)):
+            evaluation = _Evaluation(parsed, snapshot, packet.sender, tagged=needs.vlan)
+            answer = evaluation.answer(root)
             if answer:
                 return True
-            if answer is None and evaluation.needed_more and moment.headers:
-                kept = len(moment.headers.frame)
+            if answer is None and evaluation.truncated and snapshot.headers:
+                kept = len(snapshot.headers.frame)
         if kept is not None:
             raise UsageError(
                 f"cannot run this filter on packet #{packet.id}: it reads past the {kept} bytes that were "
@@ -73,17 +78,17 @@ def _refusal(missing: str) -> UsageError:
     )
 
 
-def _unrecorded(test: Node) -> str | None:
-    if test["op"] == "cgroup":
+def _unrecorded(test: Leaf) -> str | None:
+    if isinstance(test, tree.Cgroup):
         return "cgroups"
-    if test["op"] == "skb":
-        if test["path"] != "skb.mark":
-            return f"{test['path']} (of the skb's fields, only skb.mark)"
+    if isinstance(test, tree.SkbField):
+        if test.path != "skb.mark":
+            return f"{test.path} (of the skb's fields, only skb.mark)"
         number_ranges(test, _MARK)
-    if test["op"] == "namespace":
-        if test["kind"] != "netns":
-            return f"the namespace of each {test['kind']}"
-        name = _netns_name(test["text"])
+    if isinstance(test, tree.Namespace):
+        if test.kind != "netns":
+            return f"the namespace of each {test.kind}"
+        name = _netns_name(test.text)
         if "/" in name or (re.fullmatch("[0-9]{1,10}", name) and int(name) < _LOWEST_NETNS_INODE):
             return "the pids and paths of namespaces, only their names and inodes"
     return next((_UNRECORDED[member] for member in view_members(test) if member in _UNRECORDED), None)
@@ -93,15 +98,15 @@ def _netns_name(text: str) -> str:
     return re.sub("^(/var)?/run/netns/", "", text)
 
 
-def _moments(packet: Packet, *, by_hop: bool, by_leg: bool) -> Iterator[_Moment]:
-    """The first headers where the packet was before any rewrite, and the last where it was after all."""
-    places = [_Moment(None)]
+def _snapshots(packet: Packet, *, by_hop: bool, by_leg: bool) -> Iterator[_Snapshot]:
+    """A packet has its first and last headers, which apply before the first rewrite and after the last."""
+    places = [_Snapshot()]
     starts = [0]
     if by_hop and packet.hops:
-        places = [_Moment(None, hop.netns, hop.netns_inode, hop.dev, hop.mark) for hop in packet.hops]
+        places = [_Snapshot(hop.netns, hop.netns_inode, dev=hop.dev, mark=hop.mark) for hop in packet.hops]
         starts = list(range(len(places)))
     elif by_leg and packet.legs:
-        places = [_Moment(None, leg.netns, None, leg.dev) for leg in packet.legs]
+        places = [_Snapshot(netns=leg.netns, dev=leg.dev) for leg in packet.legs]
         starts = [leg.start for leg in packet.legs]
     rewrites = [change.hop for change in packet.changes if change.kind != "mark"]
     for place, start, end in zip(places, starts, [*starts[1:], float("inf")]):
@@ -111,72 +116,72 @@ def _moments(packet: Packet, *, by_hop: bool, by_leg: bool) -> Iterator[_Moment]
             yield place._replace(headers=packet.last_headers or packet.headers)
 
 
-def _as_the_kernel_shows(headers: Headers, *, tagged: bool) -> Frame:
-    data = headers.frame
-    while not tagged and int.from_bytes(data[_TAG_AT : _TAG_AT + 2], "big") in protocols.VLAN_TYPES:
-        data = data[:_TAG_AT] + data[_TAG_AT + protocols.VLAN_TAG_SIZE :]
-    has_tag = int.from_bytes(data[_TAG_AT : _TAG_AT + 2], "big") in protocols.VLAN_TYPES
-    if tagged and headers.vlan is not None and not has_tag:
-        data = data[:_TAG_AT] + b"\x81\x00" + headers.vlan.to_bytes(2, "big") + data[_TAG_AT:]
+def _filter_frame(headers: Headers, *, tagged: bool) -> Frame:
+    addresses, rest = headers.frame[:ETHER_TYPE_AT], headers.frame[ETHER_TYPE_AT:]
+    while not tagged and int.from_bytes(rest[:2], "big") in VLAN_TYPES:
+        rest = rest[VLAN_TAG_SIZE:]
+    if tagged and headers.vlan is not None and int.from_bytes(rest[:2], "big") not in VLAN_TYPES:
+        rest = b"\x81\x00" + headers.vlan.to_bytes(2, "big") + rest
+    data = addresses + rest
     return Frame(data, headers.length + len(data) - len(headers.frame))
 
 
 class _Evaluation:
     """Three-valued: None is undecided."""
 
-    def __init__(self, tree: Tree, moment: _Moment, sender: Process | None, *, tagged: bool) -> None:
-        self._headers, self._moment, self._sender = tree["headers"], moment, sender
-        self._frame = _as_the_kernel_shows(moment.headers, tagged=tagged) if moment.headers else None
-        self.needed_more = False  # of the packet than was recorded
+    def __init__(self, parsed: Tree, snapshot: _Snapshot, sender: Process | None, *, tagged: bool) -> None:
+        self._headers, self._snapshot, self._sender = parsed.headers, snapshot, sender
+        self._frame = _filter_frame(snapshot.headers, tagged=tagged) if snapshot.headers else None
+        self.truncated = False  # a test needed bytes of the packet that were not recorded
 
     def answer(self, node: Node) -> bool | None:
-        if node["op"] == "not":
-            answer = self.answer(node["arg"])
+        if isinstance(node, tree.Not):
+            answer = self.answer(node.arg)
             return None if answer is None else not answer
-        if node["op"] in ("and", "or"):
-            deciding, undecided = node["op"] == "or", False
-            for answer in map(self.answer, node["args"]):
+        if isinstance(node, tree.Group):
+            deciding, undecided = node.op == "or", False
+            for answer in map(self.answer, node.args):
                 if answer is deciding:
                     return deciding
                 undecided |= answer is None
             return None if undecided else not deciding
-        if node["op"] not in ("pcap", "has", "field"):
+        if not isinstance(node, (tree.Pcap, tree.HasHeader, tree.HeaderField)):
             return self._metadata(node)
         if self._frame is None:
             return None
         try:
             return self._content(node, self._frame)
         except NotCaptured as error:
-            self.needed_more |= error.end <= self._frame.length
+            self.truncated |= error.end <= self._frame.length
             return None
 
-    def _content(self, node: Node, frame: Frame) -> bool | None:
-        if node["op"] == "pcap":
-            return run_classic(node["code"], frame)
-        start = frame.find(self._headers, node["header"])
-        if start is Missing.TOO_DEEP or (reads_link(node) and not self._has_link()):
+    def _content(self, node: tree.Pcap | tree.HasHeader | tree.HeaderField, frame: Frame) -> bool | None:
+        if isinstance(node, tree.Pcap):
+            return run_classic(node.code, frame)
+        start = frame.find(self._headers, node.header)
+        has_link = self._snapshot.headers and self._snapshot.headers.has_link
+        if start is Missing.TOO_DEEP or (reads_link(node) and not has_link):
             return None
+        if isinstance(node, tree.HasHeader):
+            return isinstance(start, int) or (node.fragments and start is Missing.IN_ANOTHER_FRAGMENT)
         if isinstance(start, Missing):
-            return bool(start is Missing.IN_ANOTHER_FRAGMENT and node.get("fragments"))
-        if node["op"] == "has":
-            return True
-        value = frame.number(start + node["offset"], node["size"]) >> node["shift"] & node["mask"]
-        return ranges.contains(node["ranges"], value)
+            return False
+        value = frame.number(start + node.offset, node.size) >> node.shift & node.mask
+        return ranges.contains(node.ranges, value)
 
-    def _has_link(self) -> bool:
-        return bool(self._moment.headers and self._moment.headers.has_link)
-
-    def _metadata(self, node: Node) -> bool | None:
-        moment, sender = self._moment, self._sender
-        if node["op"] == "namespace":
-            names = (moment.netns, str(moment.netns_inode))
-            return None if moment.netns is None else _netns_name(node["text"]) in names
-        if node["op"] == "skb":
-            mask = classic.WORD if node["mask"] is None else node["mask"]
-            return ranges.contains(number_ranges(node, _MARK), moment.mark & mask)
-        if node["op"] == "text":
-            text = moment.dev if node["name"] == "dev" else sender and sender.comm
-            prefixes = tuple(map(ranges.text_prefix, node["patterns"]))
+    def _metadata(self, node: Leaf) -> bool | None:
+        snapshot, sender = self._snapshot, self._sender
+        if isinstance(node, tree.Namespace):
+            names = (snapshot.netns, str(snapshot.netns_inode))
+            return None if snapshot.netns is None else _netns_name(node.text) in names
+        if isinstance(node, tree.SkbField):
+            mask = classic.WORD if node.mask is None else node.mask
+            return ranges.contains(number_ranges(node, _MARK), snapshot.mark & mask)
+        if isinstance(node, tree.ViewText):
+            text = snapshot.dev if node.name == "dev" else sender and sender.comm
+            prefixes = tuple(map(ranges.text_prefix, node.patterns))
             return None if text is None else (text.encode(errors="replace") + b"\0").startswith(prefixes)
-        number = (sender and sender.pid) if node["name"] == "pid" else (self._frame and self._frame.length)
-        return None if number is None else ranges.contains(node["ranges"], number & node["mask"])
+        assert isinstance(node, tree.ViewNumber)  # matcher() has refused cgroups
+        length = self._frame.length if self._frame else None
+        number = (sender and sender.pid) if node.name == "pid" else length
+        return None if number is None else ranges.contains(node.ranges, number & node.mask)

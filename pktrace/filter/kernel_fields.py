@@ -9,7 +9,7 @@ from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter import ebpf, ranges
 from pktrace.filter.ebpf import R0, R2, R7, STACK, Assembler, Label
 from pktrace.filter.search import Word, big_endian_words, emit_search
-from pktrace.filter.tree import Node
+from pktrace.filter.tree import Cgroup, SkbField
 from pktrace.kernel.btf import Btf
 from pktrace.kernel.fields import Field, resolve_field
 
@@ -18,8 +18,10 @@ _BUFFER = -ebpf.SCRATCH_SIZE
 _MOUNTS = "/proc/self/mounts"
 
 
-def emit_skb_test(asm: Assembler, btf: Btf, node: Node, holds: Label, fails: Label, undecided: Label) -> None:
-    field = resolve_field(btf, node["path"])
+def emit_skb_test(
+    asm: Assembler, btf: Btf, node: SkbField, holds: Label, fails: Label, undecided: Label
+) -> None:
+    field = resolve_field(btf, node.path)
     _follow(asm, field, undecided)
     if field.kind == "string":
         prefixes = _prefixes(node, field)
@@ -33,7 +35,7 @@ def emit_skb_test(asm: Assembler, btf: Btf, node: Node, holds: Label, fails: Lab
     if field.shift:
         asm.alu(ebpf.RSH, R7, field.shift)
     bits = field.bits or 8 * field.size
-    mask = (1 << bits) - 1 & (-1 if node["mask"] is None else node["mask"])
+    mask = (1 << bits) - 1 & (-1 if node.mask is None else node.mask)
     words = [_word(asm, shift, min(bits - shift, 32), mask) for shift in (32, 0) if shift < bits]
     emit_search(asm, words, number_ranges(node, field), holds, fails)
 
@@ -62,61 +64,55 @@ def _dereference(asm: Assembler, offset: int, null: Label, unreadable: Label) ->
     asm.jump_if(R7, ebpf.JEQ, 0, null)
 
 
-def _prefixes(node: Node, field: Field) -> list[bytes]:
-    path, values = node["path"], node["values"]
-    if node["operator"] != "==" or node["mask"] is not None or not all(isinstance(v, str) for v in values):
+def _prefixes(node: SkbField, field: Field) -> list[bytes]:
+    path, prefixes = node.path, [ranges.text_prefix(each) for each in node.values if isinstance(each, str)]
+    if node.operator != "==" or node.mask is not None or len(prefixes) < len(node.values):
         raise UsageError(f'{path} is a string: compare it as in {path} == "text", or test a byte, {path}[0].')
-    prefixes = [ranges.text_prefix(value) for value in values]
     room = min(field.size, ebpf.SCRATCH_SIZE - 1)
     if any(len(prefix.rstrip(b"\0")) > room for prefix in prefixes):
         raise UsageError(f"{path} can be compared with {room} bytes at most. Shorten the text.")
     return prefixes
 
 
-def number_ranges(node: Node, field: Field) -> ranges.Ranges:
+def number_ranges(node: SkbField, field: Field) -> ranges.Ranges:
     """The bit patterns of the field for which the test holds."""
     bits = field.bits or 8 * field.size
-    lowest = -(1 << bits - 1) if field.signed and node["mask"] is None else 0
+    lowest = -(1 << bits - 1) if field.signed and node.mask is None else 0
     highest = lowest + (1 << bits) - 1
-    given = [
-        value if isinstance(value, list) else _named(node["path"], field, value) for value in node["values"]
-    ]
+    given = [value if isinstance(value, tuple) else _named(node.path, field, value) for value in node.values]
     for number in (number for pair in given for number in pair):
         if not lowest <= number <= highest:
-            raise UsageError(f"{node['path']} is never {number}: it holds {lowest} to {highest}.")
-    selected = ranges.satisfying(node["operator"], ranges.normalize(given), lowest, highest)
+            raise UsageError(f"{node.path} is never {number}: it holds {lowest} to {highest}.")
+    selected = ranges.satisfying(node.operator, ranges.normalize(given), lowest, highest)
     negative = [[low + (1 << bits), min(high, -1) + (1 << bits)] for low, high in selected if low < 0]
     return ranges.normalize([*negative, *([max(low, 0), high] for low, high in selected)])
 
 
-def _named(path: str, field: Field, name: str) -> list[int]:
+def _named(path: str, field: Field, name: str) -> tuple[int, int]:
     if name in field.names:
-        return [field.names[name]] * 2
+        return field.names[name], field.names[name]
     if field.big_endian and field.size == 4:
         from ipaddress import IPv4Network
 
         with suppress(ValueError):
             network = IPv4Network(name, strict=False)
-            return [int(network.network_address), int(network.broadcast_address)]
-    from difflib import get_close_matches
+            return int(network.network_address), int(network.broadcast_address)
+    from pktrace.filter.values import suggestion
 
-    close = get_close_matches(name, field.names, 1)
-    advice = (
-        f"Did you mean {close[0]}?" if close else "Give a number; --where-c knows the kernel's constants."
-    )
+    advice = suggestion(name, field.names, "Give a number; --where-c knows the kernel's constants.")
     raise UsageError(f"{path} has no value named {name!r} in this kernel. {advice}")
 
 
 def emit_cgroup_test(
-    asm: Assembler, btf: Btf, node: Node, holds: Label, fails: Label, undecided: Label
+    asm: Assembler, btf: Btf, node: Cgroup, holds: Label, fails: Label, undecided: Label
 ) -> None:
     """Whether the sending socket belongs to the cgroup, or to one below it."""
-    wanted = cgroup_id(node["text"])
+    wanted = cgroup_id(node.text)
     own = resolve_field(btf, "skb.sk.sk_cgrp_data.cgroup.kn.id")
     parent = btf.member("kernfs_node", "__parent") or btf.member("kernfs_node", "parent")  # renamed in 6.15
     if parent is None:
         raise CannotTrace("cannot test cgroups: this kernel's kernfs_node has no parent. Use pid or comm.")
-    # On the way in, the socket is the receiver's.
+    # An inbound packet's socket is the receiver's, so it says nothing about the sender.
     asm.load_view(R0, "outbound")
     asm.jump_if32(R0, ebpf.JEQ, 0, undecided)
     _follow(asm, own, undecided)

@@ -7,6 +7,7 @@ import struct
 from functools import cache
 
 from pktrace.errors import CannotTrace
+from pktrace.filter.tree import ClassicCode
 
 # Debian keeps an old name. ctypes.util.find_library would run ldconfig, which is slow.
 _NAMES = ("libpcap.so.0.8", "libpcap.so.1", "libpcap.so", "libpcap.dylib")
@@ -41,8 +42,8 @@ def library() -> ctypes.CDLL:
     )
 
 
-def compile_classic(text: str) -> list[list[int]]:
-    """Classic BPF for Ethernet frames, as [opcode, jump if true, jump if false, constant] lists."""
+def compile_classic(text: str) -> ClassicCode:
+    """Classic BPF for Ethernet frames."""
     pcap = library()
     handle = ctypes.c_void_p(pcap.pcap_open_dead(_DLT_EN10MB, _SNAPLEN))
     if not handle:
@@ -56,4 +57,4 @@ def compile_classic(text: str) -> list[list[int]]:
         pcap.pcap_freecode(ctypes.byref(program))
     finally:
         pcap.pcap_close(handle)
-    return [list(instruction) for instruction in CLASSIC_INSTRUCTION.iter_unpack(code)]
+    return list(CLASSIC_INSTRUCTION.iter_unpack(code))

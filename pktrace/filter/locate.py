@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from pktrace.filter import ebpf, protocols
 from pktrace.filter.ebpf import R0, R2, R3, R4, R5, STACK, VIEW, Assembler, Label, Register
-from pktrace.filter.protocols import OUTER_ETHER, PROTOCOLS, Header
+from pktrace.filter.protocols import ETHER_SIZE, ETHER_TYPE_AT, OUTER_ETHER, PROTOCOLS
+from pktrace.filter.tree import Header
 from pktrace.filter.view import FRAME, FRAME_MAX
 
 _SLOTS = [at for at in range(-ebpf.STACK_SIZE, -ebpf.SCRATCH_SIZE, 2) if at % 8]
@@ -20,7 +21,6 @@ MAX_HEADERS = len(_SLOTS)
 
 # What a slot holds instead of an offset.
 _ABSENT, _IN_ANOTHER_FRAGMENT, _UNDECIDED = 0xFFFF, 0xFFFE, 0xFFFD
-_ETHER = PROTOCOLS["Ether"]
 NUMBER, OFFSET, POINTER = R0, R4, R5
 
 
@@ -32,25 +32,19 @@ class _Outcomes(NamedTuple):
 
 
 class Locator:
-    """`reach` grows to the most bytes that the code emitted so far can need."""
+    """`reach` is how many bytes of the frame the code emitted so far can read."""
 
-    def __init__(
-        self,
-        asm: Assembler,
-        headers: Sequence[Header],
-        *,
-        tagged: bool,
-        extension_bytes: int = protocols.EXTENSION_BYTES,
-    ) -> None:
+    def __init__(self, asm: Assembler, headers: Sequence[Header], *, tagged: bool, extensions: bool) -> None:
+        """`tagged`: the frame keeps its VLAN tags. `extensions`: step over IPv6 extension headers."""
         self._asm, self._headers, self._tagged = asm, headers, tagged
-        self._extension_bytes = extension_bytes
-        self._latest = [0] * len(headers)  # the highest offset at which each header can start
+        self._extensions = extensions
+        self._max_start = [0] * len(headers)  # the highest offset at which each header can start
         self.reach = 0
 
     def find_all(self) -> None:
         for index, header in enumerate(self._headers):
-            for carrier in header["after"]:
-                self._latest[index] = max(self._latest[index], self._latest_payload(carrier))
+            for parent in header.parents:
+                self._max_start[index] = max(self._max_start[index], self._max_payload_start(parent))
             if not self._is_fixed(index):
                 self._find(index)
 
@@ -59,52 +53,49 @@ class Locator:
     ) -> tuple[Register, int]:
         """Go on only if the header's first `size` bytes can be read, at the returned register and offset."""
         asm = self._asm
-        self.reach = max(self.reach, self._latest[index] + size if size else _ETHER.size)
+        self.reach = max(self.reach, self._max_start[index] + size if size else ETHER_SIZE)
         if index == OUTER_ETHER:
             return VIEW, FRAME
         if self._is_fixed(index):
-            (number,) = protocols.numbers("Ether", self._headers[index]["layer"])
-            asm.load(NUMBER, VIEW, FRAME + _ETHER.number_at, 2)
+            (number,) = protocols.numbers("Ether", self._headers[index].layer)
+            asm.load(NUMBER, VIEW, FRAME + ETHER_TYPE_AT, 2)
             asm.jump_if32(NUMBER, ebpf.JNE, int.from_bytes(number.to_bytes(2, "big"), "little"), absent)
             if size:
                 asm.load_view(R3, "captured")
-                asm.jump_if(R3, ebpf.JLT, _ETHER.size + size, undecided)
-            return VIEW, FRAME + _ETHER.size
+                asm.jump_if(R3, ebpf.JLT, ETHER_SIZE + size, undecided)
+            return VIEW, FRAME + ETHER_SIZE
         asm.load(OFFSET, STACK, _SLOTS[index], 2)
         if in_another_fragment:
             asm.jump_if(OFFSET, ebpf.JEQ, _IN_ANOTHER_FRAGMENT, in_another_fragment)
         asm.jump_if(OFFSET, ebpf.JGE, _IN_ANOTHER_FRAGMENT, absent)
         if size:
-            self._point(size, undecided)
+            self._set_pointer(size, undecided)
         else:
             asm.jump_if(OFFSET, ebpf.JEQ, _UNDECIDED, undecided)
         return POINTER, FRAME
 
     def _is_fixed(self, index: int) -> bool:
         """Whether the header can start at one offset only, and so needs no slot."""
-        return index == OUTER_ETHER or (self._headers[index]["after"] == [OUTER_ETHER] and not self._tagged)
+        return index == OUTER_ETHER or (self._headers[index].parents == [OUTER_ETHER] and not self._tagged)
 
-    def _may_have_tags(self, carrier: int) -> bool:
-        announces = PROTOCOLS[self._headers[carrier]["layer"]].announces
-        return announces == protocols.ETHER_TYPE and (carrier != OUTER_ETHER or self._tagged)
+    def _may_have_tags(self, parent: int) -> bool:
+        kind = PROTOCOLS[self._headers[parent].layer].next_kind
+        return kind == protocols.ETHER_TYPE and (parent != OUTER_ETHER or self._tagged)
 
-    def _may_have_extensions(self, carrier: int) -> bool:
-        layer = self._headers[carrier]["layer"]
-        return layer == "IPv6" or protocols.is_extension(layer)
-
-    def _latest_payload(self, carrier: int) -> int:
-        protocol = PROTOCOLS[self._headers[carrier]["layer"]]
-        latest = self._latest[carrier] + protocol.size + sum(bits.of(0xFF) for bits in protocol.size_bits)
-        if self._may_have_tags(carrier):
-            latest += protocols.MAX_VLAN_TAGS * protocols.VLAN_TAG_SIZE
-        elif self._may_have_extensions(carrier):
-            latest += self._extension_bytes
+    def _max_payload_start(self, parent: int) -> int:
+        layer = self._headers[parent].layer
+        protocol = PROTOCOLS[layer]
+        start = self._max_start[parent] + protocol.size + sum(bits.of(0xFF) for bits in protocol.size_bits)
+        if self._may_have_tags(parent):
+            start += protocols.MAX_VLAN_TAGS * protocols.VLAN_TAG_SIZE
+        elif layer == "IPv6" or protocols.is_extension(layer):
+            start += protocols.EXTENSION_BYTES if self._extensions else 0
         else:
-            return latest
-        self.reach = max(self.reach, latest)
-        return latest
+            return start
+        self.reach = max(self.reach, start)
+        return start
 
-    def _point(self, size: int, undecided: Label) -> None:
+    def _set_pointer(self, size: int, undecided: Label) -> None:
         """Set POINTER from OFFSET, if `size` bytes were captured there."""
         asm = self._asm
         asm.jump_if(OFFSET, ebpf.JGE, FRAME_MAX, undecided)
@@ -116,10 +107,10 @@ class Locator:
 
     def _find(self, index: int) -> None:
         asm, outcomes, done = self._asm, _Outcomes(Label(), Label(), Label(), Label()), Label()
-        for carrier in self._headers[index]["after"]:
-            next_carrier = Label()
-            self._step(carrier, index, outcomes, next_carrier)
-            asm.place(next_carrier)
+        for parent in self._headers[index].parents:
+            next_parent = Label()
+            self._step(parent, index, outcomes, next_parent)
+            asm.place(next_parent)
         for label, value in (
             (outcomes.absent, _ABSENT),
             (outcomes.in_another_fragment, _IN_ANOTHER_FRAGMENT),
@@ -131,35 +122,36 @@ class Locator:
             asm.jump(done)
         asm.place(done)
 
-    def _step(self, carrier: int, index: int, outcomes: _Outcomes, no_carrier: Label) -> None:
-        """From a carrier to one of the outcomes for header `index`."""
-        asm, header, name = self._asm, self._headers[index], self._headers[carrier]["layer"]
-        protocol, wanted = PROTOCOLS[name], protocols.numbers(name, header["layer"])
-        number_size = 1 if protocol.announces == protocols.IP_PROTOCOL else 2
-        needed = max([protocol.number_at + number_size, *(bits.offset + 1 for bits in protocol.size_bits)])
-        base, start = self.enter(carrier, needed, no_carrier, outcomes.undecided)
+    def _step(self, parent: int, index: int, outcomes: _Outcomes, no_parent: Label) -> None:
+        """Look for header `index` in the payload of `parent`, and jump to the outcome."""
+        asm, header, name = self._asm, self._headers[index], self._headers[parent].layer
+        protocol, wanted = PROTOCOLS[name], protocols.numbers(name, header.layer)
+        needed = max(
+            [protocol.next_at + protocol.next_size, *(bits.offset + 1 for bits in protocol.size_bits)]
+        )
+        base, start = self.enter(parent, needed, no_parent, outcomes.undecided)
         if protocols.is_extension(name):
             asm.alu(ebpf.MOV, NUMBER, protocols.numbers("IPv6", name)[0])
             self._skip_extension(index, wanted[0], outcomes)
             self._skip_extensions(index, wanted[0], outcomes)
             return
         if name == "IP":
-            asm.load(NUMBER, base, start + protocol.number_at, 1)
+            asm.load(NUMBER, base, start + protocol.next_at, 1)
             asm.jump_if32(NUMBER, ebpf.JNE, wanted[0], outcomes.absent)
             asm.load_big_endian(NUMBER, base, start + 6, 2)
             asm.alu32(ebpf.AND, NUMBER, 0x1FFF)
             asm.jump_if32(NUMBER, ebpf.JNE, 0, outcomes.in_another_fragment)
         elif name in ("TCP", "UDP"):
-            if not header["any_port"]:
-                self._check_ports(start, wanted, header["layer"] == "DNS", outcomes.absent)
+            if not header.any_port:
+                self._check_ports(start, wanted, header.layer == "DNS", outcomes.absent)
         elif wanted:
-            asm.load_big_endian(NUMBER, base, start + protocol.number_at, number_size)
+            asm.load_big_endian(NUMBER, base, start + protocol.next_at, protocol.next_size)
         self._advance(protocol, base, start)
         if name == "IPv6":
             self._skip_extensions(index, wanted[0], outcomes)
-        elif self._may_have_tags(carrier):
+        elif self._may_have_tags(parent):
             self._skip_tags(wanted[0], outcomes)
-        elif header["layer"] == "DNS":
+        elif header.layer == "DNS":
             # A bare TCP acknowledgement has port 53 too.
             asm.load_view(R3, "length")
             asm.alu(ebpf.SUB, R3, OFFSET)
@@ -201,14 +193,14 @@ class Locator:
         asm = self._asm
         for _ in range(protocols.MAX_VLAN_TAGS):
             self._stop_unless(protocols.VLAN_TYPES, wanted, outcomes)
-            self._point(protocols.VLAN_TAG_SIZE, outcomes.undecided)
+            self._set_pointer(protocols.VLAN_TAG_SIZE, outcomes.undecided)
             asm.load_big_endian(NUMBER, POINTER, FRAME + 2, 2)
             asm.alu(ebpf.ADD, OFFSET, protocols.VLAN_TAG_SIZE)
         self._stop_unless(protocols.VLAN_TYPES, wanted, outcomes)
         asm.jump(outcomes.undecided)
 
     def _skip_extensions(self, index: int, wanted: int, outcomes: _Outcomes) -> None:
-        for _ in range(protocols.MAX_EXTENSION_HEADERS if self._extension_bytes else 0):
+        for _ in range(protocols.MAX_EXTENSION_HEADERS if self._extensions else 0):
             self._stop_unless(protocols.EXTENSION_HEADERS, wanted, outcomes)
             self._skip_extension(index, wanted, outcomes)
         self._stop_unless(protocols.EXTENSION_HEADERS, wanted, outcomes)
@@ -218,7 +210,7 @@ class Locator:
         """Step over the extension header of kind NUMBER at OFFSET."""
         asm = self._asm
         fragment, in_words, in_double_words = Label(), Label(), Label()
-        self._point(4, outcomes.undecided)
+        self._set_pointer(4, outcomes.undecided)
         asm.alu(ebpf.MOV, R2, NUMBER)
         asm.load(NUMBER, POINTER, FRAME, 1)
         asm.load(R3, POINTER, FRAME + 1, 1)
@@ -238,6 +230,6 @@ class Locator:
         asm.alu(ebpf.LSH, R3, 2)
         asm.alu(ebpf.ADD, OFFSET, R3)
         asm.alu(ebpf.ADD, OFFSET, 8)
-        # Through the stack, so that the verifier forgets which way it came.
+        # Storing and loading OFFSET makes the verifier forget its bounds, and so merge the paths above.
         asm.store(STACK, _SLOTS[index], 2, OFFSET)
         asm.load(OFFSET, STACK, _SLOTS[index], 2)

@@ -1,66 +1,61 @@
 """What the tracer has to provide for a filter. Each item costs time per packet."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
-from pktrace.filter import classic
-from pktrace.filter.protocols import OUTER_ETHER, PROTOCOLS
-from pktrace.filter.tree import Node, Tree, leaves
+from pktrace.filter import classic, tree
+from pktrace.filter.protocols import ETHER_TYPE_AT, OUTER_ETHER
+from pktrace.filter.tree import HeaderField, Leaf, Namespace, Pcap, Tree
 
 MAX_NAMESPACES = 32  # the bits of view.netns_sets
-_ETHER_TYPE_AT = PROTOCOLS["Ether"].number_at
 
 
 class Needs(NamedTuple):
-    vlan: bool
-    place: bool
-    sender: bool
-    link: bool
-    exhaustive: bool
-    namespaces: list[tuple[str, str]]
-    metadata: bool = False  # anything about the packet but its bytes and its length
+    """With none of these, a filter reads only the length, and the untagged frame from its type on."""
+
+    vlan: bool  # VLAN tags left in the frame
+    place: bool  # the device and the namespace
+    sender: bool  # the pid and the command
+    link: bool  # Ethernet addresses
+    exhaustive: bool  # running at every function, because what it tests can change between two gates
+    namespaces: list[Namespace]  # in the order of the bits of view.netns_sets
+    metadata: bool  # anything about the packet but its bytes and its length
 
 
-def needs_of(tree: Tree | None) -> Needs:
-    if not tree:
-        return Needs(False, False, False, False, False, [])
-    tests = list(leaves(tree["test"])) if tree["test"] else []
+def needs_of(parsed: Tree) -> Needs:
+    tests = list(tree.leaves(parsed.test))
     members = {member for test in tests for member in view_members(test)}
-    namespaces = [(test["kind"], test["text"]) for test in tests if test["op"] == "namespace"]
-    names_tag = any(
-        header["layer"] in ("Dot1Q", "Dot1AD") and header["after"] == [OUTER_ETHER]
-        for header in tree["headers"]
-    )
+    namespaces = [test for test in tests if isinstance(test, Namespace)]
+    on_ether = {header.layer for header in parsed.headers if header.parents == [OUTER_ETHER]}
     return Needs(
-        vlan=names_tag or any(test.get("vlan") or _reads_ether_type(test) for test in tests),
+        vlan=bool(on_ether & {"Dot1Q", "Dot1AD"}) or any(map(_reads_vlan, tests)),
         place=bool(namespaces or members & {"dev", "ifindex"}),
         sender=bool(members & {"pid", "comm"}),
         link=any(map(reads_link, tests)),
-        exhaustive=bool(tree["where_c"])
-        or any(test.get("changing") or test["op"] == "skb" for test in tests),
+        exhaustive=bool(parsed.where_c) or any(map(_is_mutable, tests)),
         namespaces=list(dict.fromkeys(namespaces)),
-        metadata=bool(members - {"length"}) or any(test["op"] == "cgroup" for test in tests),
+        metadata=bool(members - {"length"}) or any(isinstance(test, tree.Cgroup) for test in tests),
     )
 
 
-def view_members(test: Node) -> list[str]:
+def view_members(test: Leaf) -> list[str]:
     """The metadata in struct view that a test reads."""
-    if test["op"] == "pcap":
-        offsets = [
-            offset for mode, offset, _ in classic.packet_loads(test["code"]) if mode == classic.ABSOLUTE
-        ]
+    if isinstance(test, Pcap):
+        offsets = [offset for mode, offset, _ in classic.packet_loads(test.code) if mode == classic.ABSOLUTE]
         return [member for offset, member in classic.ANCILLARY.items() if offset in offsets]
-    return [test["name"]] if test["op"] in ("view", "text") else []
+    return [test.name] if isinstance(test, (tree.ViewNumber, tree.ViewText)) else []
 
 
-def reads_link(test: Node) -> bool:
-    return bool(test.get("link") or (_in_outer_ether(test) and test["offset"] < _ETHER_TYPE_AT))
+def reads_link(test: Leaf) -> bool:
+    if isinstance(test, HeaderField):
+        return test.header == OUTER_ETHER and test.offset < ETHER_TYPE_AT
+    return isinstance(test, Pcap) and test.reads_link
 
 
-def _reads_ether_type(test: Node) -> bool:
-    return _in_outer_ether(test) and test["offset"] == _ETHER_TYPE_AT
+def _reads_vlan(test: Leaf) -> bool:
+    if isinstance(test, HeaderField):
+        return test.header == OUTER_ETHER and test.offset == ETHER_TYPE_AT
+    return isinstance(test, Pcap) and test.reads_vlan
 
 
-def _in_outer_ether(test: Node) -> bool:
-    return bool(test["op"] == "field" and test["header"] == OUTER_ETHER)
+def _is_mutable(test: Leaf) -> bool:
+    return test.mutable if isinstance(test, (Pcap, HeaderField)) else isinstance(test, tree.SkbField)

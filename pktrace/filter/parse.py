@@ -8,11 +8,9 @@ from pktrace.errors import UsageError
 from pktrace.filter.dialect import is_scapy_style
 from pktrace.filter.needs import MAX_NAMESPACES, needs_of
 from pktrace.filter.protocols import HeaderTable
-from pktrace.filter.source import clean, excerpt, mistake, plain_characters, read_filter_file
-from pktrace.filter.tokens import Mistake
-from pktrace.filter.tree import Node, Tree, all_of
-
-__all__ = ["parse", "read_filter_file"]
+from pktrace.filter.source import clean, error_at, excerpt, plain_characters
+from pktrace.filter.tokens import ParseError
+from pktrace.filter.tree import Namespace, Node, SkbField, Tree, ViewText, all_of
 
 _MARK = r"(0x[0-9a-f]{1,8}|[0-9]{1,10})"
 
@@ -35,18 +33,15 @@ def parse(
         if name == "":
             raise UsageError(f"the {kind} to filter on is empty. Name one, or leave the option out.")
         if name is not None:
-            tests.append({"op": "namespace", "kind": kind, "text": name})
+            tests.append(Namespace(kind, name))
     if text := clean(text or ""):
         tests.append(_text_test(text, table))
     if mark is not None:
         tests.append(_mark_test(str(mark)))
     if not tests and where_c is None:
         return None
-    tree = {
-        "test": all_of(tests) if tests else None,
-        "headers": table.headers,
-        "where_c": None if where_c is None else _c_condition(where_c),
-    }
+    where_c = None if where_c is None else _c_condition(where_c)
+    tree = Tree(test=all_of(tests) if tests else None, headers=table.headers, where_c=where_c)
     if len(needs_of(tree).namespaces) > MAX_NAMESPACES:
         raise UsageError(f"a filter can name {MAX_NAMESPACES} namespaces, containers and pods. Name fewer.")
     return tree
@@ -58,8 +53,8 @@ def _text_test(text: str, table: HeaderTable) -> Node:
             from pktrace.filter.expression import parse_expression
 
             return parse_expression(text, table)
-    except Mistake as error:
-        raise mistake(text, error.position, str(error)) from None
+    except ParseError as error:
+        raise error_at(text, error.position, str(error)) from None
     from pktrace.filter.pcap_syntax import parse_pcap
 
     return parse_pcap(text)
@@ -71,7 +66,7 @@ def _device_test(name: str) -> Node:
             f"--filter-ifname {excerpt(name)} is not a device's name, which has 1 to 15 characters. "
             "A * may end it, as in 'veth*'."
         )
-    return {"op": "text", "name": "dev", "patterns": [name]}
+    return ViewText("dev", [name])
 
 
 def _mark_test(text: str) -> Node:
@@ -85,8 +80,7 @@ def _mark_test(text: str) -> Node:
     value, mask = numbers
     if value & ~mask:
         raise UsageError(f"--filter-mark {text} can never match: the mark has bits that the mask takes away.")
-    given_mask = mask if "/" in text else None
-    return {"op": "skb", "path": "skb.mark", "mask": given_mask, "operator": "==", "values": [[value, value]]}
+    return SkbField("skb.mark", mask=mask if "/" in text else None, operator="==", values=[(value, value)])
 
 
 def _c_condition(text: str) -> str:

@@ -1,8 +1,8 @@
 """Long pcap filters, compiled in pieces.
 
 libpcap's optimizer takes cubic time: eight seconds for 500 hosts. So a long filter is cut at its `and`
-and `or`, and the programs of the pieces are chained. A piece that lacks its context is a syntax error
-and not a different filter, and then the filter is compiled whole.
+and `or`, and the programs of the pieces are chained. If a cut separates a value from its qualifier,
+libpcap reports a syntax error, and the filter is compiled whole.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from contextlib import suppress
 from pktrace.filter import ebpf
 from pktrace.filter.classic import RET
 from pktrace.filter.libpcap import PcapSyntaxError, compile_classic
+from pktrace.filter.tree import ClassicCode
 
 PIECE = 24  # terms
-Program = list[list[int]]
 
 _JOINER = r"(?<![\w.\\-])(?:and|or)(?![\w.-])|&&|\|\|"
 _NOT = r"(?:not\b|!)\s*"
@@ -30,7 +30,7 @@ def count_terms(text: str) -> int:
     return 1 + len(re.findall(_JOINER, text))
 
 
-def compile_in_pieces(text: str) -> Program:
+def compile_in_pieces(text: str) -> ClassicCode:
     if count_terms(text) > PIECE and not re.search(_UNCUTTABLE, text):
         with suppress(PcapSyntaxError):
             return _compile(text, "")
@@ -62,7 +62,7 @@ def _spelled_out(operands: list[tuple[str, str]], qualifiers: str) -> list[tuple
     return result
 
 
-def _compile(text: str, qualifiers: str) -> Program:
+def _compile(text: str, qualifiers: str) -> ClassicCode:
     pieces: list[tuple[str, list[str]]] = []
     room = 0
     for joiner, operand in _spelled_out(_operands(text), qualifiers):
@@ -73,22 +73,21 @@ def _compile(text: str, qualifiers: str) -> Program:
             pieces.append((joiner, [operand]))
             room = PIECE - count_terms(operand)
     # `and` and `or` bind alike, from the left.
-    program: Program = []
+    program: ClassicCode = []
     for joiner, operands in pieces:
         piece = _compile_piece(f" {joiner} ".join(operands))
         for index, (opcode, _, _, result) in enumerate(program):
             if opcode == RET and bool(result) == (joiner == "and"):
-                program[index] = [ebpf.JMP | ebpf.JA, 0, 0, len(program) - index - 1]
+                program[index] = (ebpf.JMP | ebpf.JA, 0, 0, len(program) - index - 1)
         program += piece
     return program
 
 
-def _compile_piece(text: str) -> Program:
+def _compile_piece(text: str) -> ClassicCode:
     group = re.fullmatch(rf"({_NOT})?({_QUALIFIERS})?\((.*)\)", text)
     if count_terms(text) <= PIECE or not group:
         return compile_classic(text)
     program = _compile(group[3], group[2] or "")
-    for instruction in program:
-        if group[1] and instruction[0] == RET:
-            instruction[3] = int(not instruction[3])
+    if group[1]:  # `not` swaps the results
+        return [(RET, 0, 0, int(not each[3])) if each[0] == RET else each for each in program]
     return program

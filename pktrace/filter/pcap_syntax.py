@@ -8,14 +8,15 @@ from pktrace.errors import UsageError
 from pktrace.filter import classic, ebpf
 from pktrace.filter.libpcap import PcapSyntaxError
 from pktrace.filter.pcap_lists import compile_in_pieces, count_terms
+from pktrace.filter.protocols import ETHER_SIZE, ETHER_TYPE_AT
 from pktrace.filter.source import excerpt
-from pktrace.filter.tree import Node
+from pktrace.filter.tree import ClassicCode, Pcap
 from pktrace.filter.view import FRAME_MAX
 
 MAX_TERMS = 1024
 
 # The bytes that a router, a qdisc or checksum offload can rewrite between two gates.
-_CHANGING_BYTES = {
+_MUTABLE_BYTES = {
     "ip": {1, 8, 10, 11},  # tos, ttl, checksum
     "ip6": {0, 1, 2, 3, 7},  # traffic class, flow label, hop limit
     "tcp": {16, 17},
@@ -25,7 +26,6 @@ _CHANGING_BYTES = {
     "icmp6": {2, 3},
 }
 _LINK_NAMES = ("ether", "link")
-_ETHERNET_ADDRESSES, _ETHERNET_HEADER = 12, 14
 _BYTE_ACCESS = r"(\w+)\s*\[(?:\s*(0x[0-9a-f]+|[1-9]\d{0,9}|0)\s*(?::\s*([124])\s*)?\])?"
 _NAMES_VLAN = r"(?<![\w.-])(vlan|0x8100|0x88a8|0x9100)(?![\w.-])"
 
@@ -41,7 +41,7 @@ _ADVICE = (
 )
 
 
-def parse_pcap(text: str) -> Node:
+def parse_pcap(text: str) -> Pcap:
     # libpcap knows its keywords in lower case only, and host names have no case.
     text = " ".join(text.lower().split())
     terms = count_terms(text)
@@ -59,17 +59,16 @@ def parse_pcap(text: str) -> Node:
         raise UsageError(f"bad filter {excerpt(text)}: libpcap says: {reason}. {advice}") from None
     _refuse_unrunnable(text, code)
     accesses = _byte_accesses(text)
-    return {
-        "op": "pcap",
-        "text": text,
-        "code": code,
-        "vlan": bool(re.search(_NAMES_VLAN, text)),
-        "link": _reads_link(code, accesses),
-        "changing": any(_changes(*access) for access in accesses),
-    }
+    return Pcap(
+        text=text,
+        code=code,
+        reads_vlan=bool(re.search(_NAMES_VLAN, text)),
+        reads_link=_reads_link(code, accesses),
+        mutable=any(_is_mutable(*access) for access in accesses),
+    )
 
 
-def _refuse_unrunnable(text: str, code: classic.Code) -> None:
+def _refuse_unrunnable(text: str, code: ClassicCode) -> None:
     if any(opcode == ebpf.JMP | ebpf.JA and distance >= 2**31 for opcode, _, _, distance in code):
         raise UsageError(
             f"cannot run {excerpt(text)} in the kernel: 'protochain' needs a loop. "
@@ -91,17 +90,17 @@ def _byte_accesses(text: str) -> list[tuple[str, range | None]]:
     ]
 
 
-def _reads_link(code: classic.Code, accesses: list[tuple[str, range | None]]) -> bool:
+def _reads_link(code: ClassicCode, accesses: list[tuple[str, range | None]]) -> bool:
     loads = classic.packet_loads(code)
-    return any(mode == classic.ABSOLUTE and offset < _ETHERNET_ADDRESSES for mode, offset, _ in loads) or any(
+    return any(mode == classic.ABSOLUTE and offset < ETHER_TYPE_AT for mode, offset, _ in loads) or any(
         protocol in _LINK_NAMES and read is None for protocol, read in accesses
     )
 
 
-def _changes(protocol: str, read: range | None) -> bool:
+def _is_mutable(protocol: str, read: range | None) -> bool:
     if protocol in _LINK_NAMES:
-        return read is None or read.stop > _ETHERNET_HEADER
+        return read is None or read.stop > ETHER_SIZE
     if read is None:
-        # In a transport header that is a name such as tcpflags, or the way to the payload.
+        # In a transport header, such an offset is a name like tcpflags, or leads into the payload.
         return protocol in ("ip", "ip6")
-    return not _CHANGING_BYTES.get(protocol, set()).isdisjoint(read)
+    return not _MUTABLE_BYTES.get(protocol, set()).isdisjoint(read)

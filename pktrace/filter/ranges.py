@@ -1,10 +1,10 @@
-"""Sets of numbers, as sorted lists of [lowest, highest] pairs."""
+"""Sets of numbers, as sorted lists of (lowest, highest) pairs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-Ranges = list[list[int]]
+Ranges = list[tuple[int, int]]
 
 
 def normalize(pairs: Iterable[Sequence[int]]) -> Ranges:
@@ -12,9 +12,9 @@ def normalize(pairs: Iterable[Sequence[int]]) -> Ranges:
     result: Ranges = []
     for low, high in sorted((low, high) for low, high in pairs if low <= high):
         if result and low <= result[-1][1] + 1:
-            result[-1][1] = max(result[-1][1], high)
+            result[-1] = (result[-1][0], max(result[-1][1], high))
         else:
-            result.append([low, high])
+            result.append((low, high))
     return result
 
 
@@ -33,10 +33,10 @@ def satisfying(operator: str, given: Ranges, lowest: int, highest: int) -> Range
     """The numbers of a field for which `number OPERATOR given` holds. `==` is membership."""
     first, last = given[0][0], given[-1][1]
     pairs = {
-        "<": [[lowest, first - 1]],
-        "<=": [[lowest, last]],
-        ">": [[last + 1, highest]],
-        ">=": [[first, highest]],
+        "<": [(lowest, first - 1)],
+        "<=": [(lowest, last)],
+        ">": [(last + 1, highest)],
+        ">=": [(first, highest)],
     }
     return complement(given, highest) if operator == "!=" else normalize(pairs.get(operator, given))
 

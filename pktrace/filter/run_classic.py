@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from pktrace.filter import classic, ebpf
 from pktrace.filter.dissect import Frame
+from pktrace.filter.tree import ClassicCode
 
 _ARITHMETIC: dict[int, Callable[[int, int], int]] = {
     ebpf.ADD: operator.add,
@@ -29,17 +30,15 @@ _TESTS: dict[int, Callable[[int, int], int]] = {
 }
 
 
-def run_classic(code: classic.Code, frame: Frame) -> bool | None:
+def run_classic(code: ClassicCode, frame: Frame) -> bool | None:
     """None after a division by zero. Raises NotCaptured."""
     a = x = index = 0
     scratch: dict[int, int] = {}
 
     def load(opcode: int, constant: int) -> int:
-        mode = opcode & 0xE0
+        mode, size = opcode & 0xE0, classic.SIZES[opcode & 0x18]
         if mode in (classic.ABSOLUTE, classic.INDEXED):
-            return frame.number(
-                constant + (x if mode == classic.INDEXED else 0), classic.SIZES[opcode & 0x18]
-            )
+            return frame.number(constant + (x if mode == classic.INDEXED else 0), size)
         if mode == classic.HEADER_LENGTH:
             return 4 * (frame.number(constant, 1) & 0xF)
         return {classic.SCRATCH: scratch.get(constant, 0), classic.LENGTH: frame.length}.get(mode, constant)
@@ -59,10 +58,10 @@ def run_classic(code: classic.Code, frame: Frame) -> bool | None:
             if operation in (ebpf.DIV, ebpf.MOD) and not operand:
                 return None
             a = _ARITHMETIC[operation](a, operand) & classic.WORD
+        elif opcode == ebpf.JMP | ebpf.JA:
+            index += constant
         elif kind == ebpf.JMP:
-            index += (
-                constant if operation == ebpf.JA else if_true if _TESTS[operation](a, operand) else if_false
-            )
+            index += if_true if _TESTS[operation](a, operand) else if_false
         elif kind == classic.RET:
             return bool(a if opcode & classic.RETURN_A else constant)
         else:

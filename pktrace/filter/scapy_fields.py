@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pktrace.filter.protocols import PROTOCOLS, protocol_of
 from pktrace.filter.ranges import Ranges, normalize
+from pktrace.filter.values import Domain
 
 _ASSUMED = {"ARP": {"hwlen": 6, "plen": 4}}  # conditions.py tests that a packet has these
 _VXLAN_BOTH_EXTENSIONS = 0x84  # they exclude each other, and scapy would lay out one after the other
@@ -23,8 +24,7 @@ class Placement(NamedTuple):
 
 class LayerField(NamedTuple):
     placements: list[Placement]  # empty if it has no fixed place or size
-    format: str  # number, flags, ip, ipv6 or mac
-    names: dict[str, int]  # of its values, or of its flags
+    domain: Domain
 
 
 class Layer(NamedTuple):
@@ -32,15 +32,15 @@ class Layer(NamedTuple):
     message_type: int | None  # for a layer that is one kind of ICMPv6 message
 
 
-def _module(protocol: str) -> Any:
+def import_scapy(module: str) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about ciphers that scapy's IPsec layer imports
-        return import_module(PROTOCOLS[protocol].module)
+        return import_module(module)
 
 
 def icmpv6_messages() -> dict[str, int]:
     """The type of each of scapy's ICMPv6 layers."""
-    classes = _module("ICMPv6").icmp6typescls.items()
+    classes = import_scapy(PROTOCOLS["ICMPv6"].module).icmp6typescls.items()
     return {cls.__name__: number for number, cls in classes if cls.__name__.startswith("ICMPv6")}
 
 
@@ -56,34 +56,32 @@ def load_layer(name: str) -> Layer | None:
         class_name, message_type = name, icmpv6_messages().get(name)
         if message_type is None:
             return None
-    return Layer(_fields(getattr(_module(protocol), class_name)), message_type)
+    return Layer(_fields(name, getattr(import_scapy(PROTOCOLS[protocol].module), class_name)), message_type)
 
 
-def _fields(cls: Any) -> dict[str, LayerField]:
-    # Where fields come and go (ICMP, GRE, VXLAN), the first byte decides.
+def _fields(layer: str, cls: Any) -> dict[str, LayerField]:
+    # Conditional fields (ICMP, GRE, VXLAN) depend on the header's first byte, so each value of it is tried.
     varies = any(_is(field, "ConditionalField") for field in cls.fields_desc)
     first_bytes = [
         byte
         for byte in range(256 if varies else 1)
-        if cls.__name__ != "VXLAN" or byte & _VXLAN_BOTH_EXTENSIONS != _VXLAN_BOTH_EXTENSIONS
+        if layer != "VXLAN" or byte & _VXLAN_BOTH_EXTENSIONS != _VXLAN_BOTH_EXTENSIONS
     ]
     places: dict[str, dict[tuple[int, int], list[int]]] = {field.name: {} for field in cls.fields_desc}
-    definitions, packet = {}, cls(**_ASSUMED.get(cls.__name__, {}))
+    definitions, packet = {}, cls(**_ASSUMED.get(layer, {}))
     for byte in first_bytes:
         for field, bit_offset, bits in _layout(packet, byte if varies else None):
             places[field.name].setdefault((bit_offset, bits), []).append(byte)
             definitions[field.name] = field
-    return {
-        name: LayerField(
-            [
-                Placement(*place, None if when == first_bytes else normalize([byte, byte] for byte in when))
-                for place, when in found.items()
-            ],
-            _format(definitions.get(name)),
-            _names(definitions.get(name)),
-        )
-        for name, found in places.items()
-    }
+    fields = {}
+    for name, found in places.items():
+        placements = [
+            Placement(*place, None if when == first_bytes else normalize(zip(when, when)))
+            for place, when in found.items()
+        ]
+        field, bits = definitions.get(name), max((bits for _, bits in found), default=0)
+        fields[name] = LayerField(placements, Domain(f"{layer}.{name}", bits, _format(field), _names(field)))
+    return fields
 
 
 def _layout(packet: Any, first_byte: int | None) -> Iterator[tuple[Any, int, int]]:

@@ -1,7 +1,5 @@
 """eBPF that tells whether a number of any width lies in a set, by binary search."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -52,10 +50,10 @@ def emit_search(asm: Assembler, words: Sequence[Word], ranges: Ranges, inside: L
     for low, high in ranges:
         first, last = low >> lower_bits, high >> lower_bits
         if low & lower_mask or (first == last and high & lower_mask != lower_mask):
-            partly.setdefault(first, []).append([low & lower_mask, min(high, low | lower_mask) & lower_mask])
+            partly.setdefault(first, []).append((low & lower_mask, min(high, low | lower_mask) & lower_mask))
             first += 1
         if first <= last and high & lower_mask != lower_mask:
-            partly.setdefault(last, []).append([0, high & lower_mask])
+            partly.setdefault(last, []).append((0, high & lower_mask))
             last -= 1
         if first <= last:
             whole.append((first, last, inside))

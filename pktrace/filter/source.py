@@ -34,7 +34,7 @@ def plain_characters(text: str) -> str:
 def clean(text: str) -> str:
     """The filter in plain characters, without comments or quotes around the whole. Lines stay in place."""
     text = re.sub(f"({STRING})|#.*", lambda found: found[1] or "", plain_characters(text)).rstrip()
-    # A shell does not take typographic quotes off.
+    # Typographic quotes around the filter reach us, because the shell does not remove them.
     quoted = re.fullmatch(r"""\s*(["'`])((?:(?!\1).)*)\1""", text, re.DOTALL)
     if quoted:
         text = quoted[2].rstrip()
@@ -49,13 +49,13 @@ def _check_characters(text: str) -> None:
         depth += (token in "([") - (token in ")]")
         if depth > MAX_NESTING:
             problem = f"brackets nest more than {MAX_NESTING} deep, which is the limit. Remove some."
-            raise mistake(text, found.start(), problem)
+            raise error_at(text, found.start(), problem)
         for index, char in enumerate(token):
             if not char.isprintable() or not (char.isascii() or len(token) > 1):
                 from unicodedata import name
 
                 what = f"U+{ord(char):04X} ({name(char, 'not a printable character')})"
-                raise mistake(text, found.start() + index, f"{what} has no meaning here. Retype that part.")
+                raise error_at(text, found.start() + index, f"{what} has no meaning here. Retype that part.")
 
 
 def read_filter_file(path: str) -> str:
@@ -79,16 +79,16 @@ def read_filter_file(path: str) -> str:
     return text
 
 
-def _visible(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(char if char.isprintable() else "?" for char in text)
 
 
 def excerpt(text: str) -> str:
     """The start of `text` in quotes, safe to print."""
-    return "'" + _visible(text[:_SHOWN]) + ("...'" if len(text) > _SHOWN else "'")
+    return "'" + printable(text[:_SHOWN]) + ("...'" if len(text) > _SHOWN else "'")
 
 
-def mistake(text: str, position: int, problem: str, what: str = "filter") -> UsageError:
+def error_at(text: str, position: int, problem: str, what: str = "filter") -> UsageError:
     """An error that shows the filter with a caret under `position`."""
     line_start = text.rfind("\n", 0, position) + 1
     line = text[line_start:].partition("\n")[0]
@@ -99,6 +99,6 @@ def mistake(text: str, position: int, problem: str, what: str = "filter") -> Usa
     where = f", line {line_number}" if "\n" in text else ""
     return UsageError(
         f"bad {what}{where}: {problem}\n"
-        f"    {before}{_visible(line[start : start + _SHOWN])}{after}\n"
+        f"    {before}{printable(line[start : start + _SHOWN])}{after}\n"
         f"    {' ' * (len(before) + column - start)}^"
     )

@@ -1,11 +1,12 @@
 """Makes a compiled C condition the last test of a filter.
 
 The compiler wrote plain loads from kernel memory, which the verifier refuses, as `skb` is only a number
-to it. Each becomes a call of bpf_probe_read_kernel. A read that fails, as through a null pointer, means
-no match.
+to it. Each becomes a helper call. A read that fails, as through a null pointer, means no match.
 """
 
 from __future__ import annotations
+
+from graphlib import CycleError, TopologicalSorter
 
 from pktrace.errors import UsageError
 from pktrace.filter import ebpf
@@ -86,28 +87,17 @@ def _successors(code: list[Instruction], index: int) -> list[int]:
 
 def _forward_order(code: list[Instruction]) -> list[int]:
     """The instructions, so ordered that no jump goes back. The compiler's own order may differ."""
-    undefined = _refusal("its behaviour is undefined, as with a division by zero. Correct it.")
-    if not code:
-        raise undefined
-    waiting_for = {0: 0}
-    pending = [0]
+    successors, pending = {}, [0]
     while pending:
-        for successor in _successors(code, pending.pop()):
-            if not 0 <= successor < len(code):
-                raise undefined
-            if successor not in waiting_for:
-                pending.append(successor)
-            waiting_for[successor] = waiting_for.get(successor, 0) + 1
-    order, ready = [], [] if waiting_for[0] else [0]
-    while ready:
-        order.append(ready.pop())
-        for successor in reversed(_successors(code, order[-1])):
-            waiting_for[successor] -= 1
-            if not waiting_for[successor]:
-                ready.append(successor)
-    if len(order) < len(waiting_for):
-        raise _refusal("it has a loop. Leave out the function that loops.")
-    return order
+        if not 0 <= (index := pending.pop()) < len(code):
+            raise _refusal("its behaviour is undefined, as with a division by zero. Correct it.")
+        if index not in successors:
+            successors[index] = _successors(code, index)
+            pending += successors[index]
+    try:
+        return list(TopologicalSorter(successors).static_order())[::-1]
+    except CycleError:
+        raise _refusal("it has a loop. Leave out the function that loops.") from None
 
 
 def _live_registers(code: list[Instruction], order: list[int]) -> dict[int, set[int]]:

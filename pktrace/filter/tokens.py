@@ -1,7 +1,5 @@
 """The words of a scapy-style expression."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 
@@ -19,7 +17,7 @@ _SYNONYMS = {"&&": "and", "||": "or", "!": "not", "->": "."}
 _KEYWORDS = ("and", "or", "not", "in")
 
 
-class Mistake(Exception):
+class ParseError(Exception):
     """Something wrong at one place in an expression."""
 
     def __init__(self, position: int, problem: str) -> None:

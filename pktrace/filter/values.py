@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pktrace.filter.ranges import Ranges
 from pktrace.filter.source import excerpt
-from pktrace.filter.tokens import Mistake
+from pktrace.filter.tokens import ParseError
 
 _HOST_NAME = r"(?:[a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}\.?"
 _EXAMPLES = {"ip": '"10.0.0.1" or "10.0.0.0/8"', "ipv6": '"fd00::1" or "fd00::/64"'}
@@ -30,8 +30,8 @@ class Domain(NamedTuple):
 
     name: str
     bits: int
-    format: str = "number"
-    names: Mapping[str, int] = {}
+    format: str = "number"  # or flags, ip, ipv6 or mac
+    names: Mapping[str, int] = {}  # of its values, or of its flags
 
     @property
     def highest(self) -> int:
@@ -51,10 +51,18 @@ def to_ranges(value: Value, domain: Domain) -> Ranges:
             return first
         low, high = first[0][0], _literal(value.last, domain)[-1][1]
     except ValueError as error:
-        raise Mistake(value.position, str(error)) from None
+        raise ParseError(value.position, str(error)) from None
     if low > high:
-        raise Mistake(value.position, "this range is empty. Put its lower end first.")
-    return [[low, high]]
+        raise ParseError(value.position, "this range is empty. Put its lower end first.")
+    return [(low, high)]
+
+
+def to_text(number: int, format: str) -> str:
+    if format in ("ip", "ipv6"):
+        return str(ipaddress.IPv4Address(number) if format == "ip" else ipaddress.IPv6Address(number))
+    if format == "mac":
+        return number.to_bytes(6, "big").hex(":")
+    return hex(number) if format == "flags" else str(number)
 
 
 def _literal(literal: int | str, domain: Domain) -> Ranges:
@@ -70,7 +78,7 @@ def _literal(literal: int | str, domain: Domain) -> Ranges:
         number = _flags(literal, domain) if domain.format == "flags" else _named(literal, domain)
     if not 0 <= number <= domain.highest:
         raise ValueError(f"{domain.name} is never {number}: it holds 0 to {domain.highest}.")
-    return [[number, number]]
+    return [(number, number)]
 
 
 def _addresses(text: str, domain: Domain) -> Ranges:
@@ -87,7 +95,7 @@ def _addresses(text: str, domain: Domain) -> Ranges:
             f"{domain.name} holds IPv{4 if is_v4 else 6} addresses, and {excerpt(text)} is not one. "
             f"Use the {'IPv6' if is_v4 else 'IP'} layer."
         )
-    return [[int(network.network_address), int(network.broadcast_address)]]
+    return [(int(network.network_address), int(network.broadcast_address))]
 
 
 def _resolve(host: str, family: int) -> Ranges:
@@ -95,7 +103,8 @@ def _resolve(host: str, family: int) -> Ranges:
         answers = socket.getaddrinfo(host, None, family)
     except (OSError, UnicodeError) as error:
         raise ValueError(f"cannot resolve {excerpt(host)}: {error}. Check it, or give an address.") from None
-    return sorted([int(ipaddress.ip_address(answer[4][0]))] * 2 for answer in answers)
+    numbers = sorted(int(ipaddress.ip_address(answer[4][0])) for answer in answers)
+    return [(number, number) for number in numbers]
 
 
 def _mac(text: str) -> int:

@@ -20,6 +20,7 @@ SLEEPABLE = 1 << 4
 _MAP_UPDATE, _MAP_DELETE, _PROG_LOAD, _TEST_RUN, _PROG_NEXT_ID, _PROG_BY_ID = 2, 3, 5, 10, 11, 13
 _GET_INFO, _TRACEPOINT_OPEN, _BTF_BY_ID, _BTF_NEXT_ID, _LINK_CREATE = 15, 17, 19, 23, 28
 _KPROBE_MULTI_RETURN = 1
+_LIVE_FRAMES = 2
 _PERF_CLOEXEC = 8
 _LOG_SIZE = 1 << 22
 _KPROBE_PMU = "/sys/bus/event_source/devices/kprobe/type"
@@ -117,6 +118,12 @@ def run_program(program: int, context: bytes) -> bytes:
     buffer = _buffer(context)
     _bpf(_TEST_RUN, struct.pack("<I36xI4xQ24x", program, len(buffer), _address(buffer)))
     return buffer.tobytes()
+
+
+def run_on_live_frame(program: int, ifindex: int, frame: bytes) -> None:
+    data, xdp_md = _buffer(frame), _buffer(struct.pack("<4xI4xI8x", len(frame), ifindex))
+    inputs = (len(data), _address(data), 1, len(xdp_md), _address(xdp_md))
+    _bpf(_TEST_RUN, struct.pack("<I4xI4xQ8xI4xI4xQ8xI4xI4x", program, *inputs, _LIVE_FRAMES, 1))
 
 
 def update_map(map_fd: int, key: bytes, value: bytes) -> None:

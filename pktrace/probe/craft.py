@@ -12,15 +12,15 @@ import random
 from typing import Protocol
 
 from pktrace.errors import UsageError
+from pktrace.filter.protocols import ETHER_SIZE, numbers
 from pktrace.probe.text import MAX_BYTES, Layer
 
-ETHER_SIZE = 14
 BROADCAST = "ff:ff:ff:ff:ff:ff"
-STRANGER = "02:00:00:00:00:01"  # a locally administered address
-NO_ADDRESS = "00:00:00:00:00:00"
+OTHER_MAC = "02:00:00:00:00:01"  # a locally administered address
+ZERO_MAC = "00:00:00:00:00:00"
 
-_ETHER_TYPES = {"IP": 0x0800, "IPv6": 0x86DD, "ARP": 0x0806, "Dot1Q": 0x8100, "Dot1AD": 0x88A8}
-# The kernel writes these into a packet that it routes.
+_ETHER_TYPES = {name: numbers("Ether", name)[0] for name in ("IP", "IPv6", "ARP", "Dot1Q", "Dot1AD")}
+# IP fields that the kernel overwrites in a routed packet: always (None), or if they have this value.
 _KERNEL_WRITES = {"len": None, "chksum": None, "id": 0, "src": "0.0.0.0"}
 
 
@@ -37,7 +37,7 @@ class Origin(Protocol):
 
 
 def is_routed(layers: list[Layer], *, inbound: bool) -> bool:
-    """Whether the kernel finds the way, and adds the link header."""
+    """Whether the kernel routes the probe, and adds its link header."""
     return not inbound and layers[0].name in ("IP", "IPv6")
 
 
@@ -54,10 +54,10 @@ def craft(layers: list[Layer], origin: Origin) -> bytes:
     if first.name != "Ether":
         from scapy.layers import l2
 
-        addresses = {"src": NO_ADDRESS, "dst": NO_ADDRESS} if routed else {}
+        addresses = {"src": ZERO_MAC, "dst": ZERO_MAC} if routed else {}
         layers = [Layer("Ether", l2.Ether, {"type": _ETHER_TYPES[first.name], **addresses}), *layers]
-    filler = _Filler(origin, [layer.name for layer in layers])
-    frame = _build([layer._replace(fields=filler.fields(layer)) for layer in layers])
+    defaults = _Defaults(origin, [layer.name for layer in layers])
+    frame = _build([layer._replace(fields=defaults.fields(layer)) for layer in layers])
     if len(frame) - ETHER_SIZE > MAX_BYTES:
         raise UsageError(f"A packet has {MAX_BYTES:,} bytes at most. Use a shorter payload.")
     return frame
@@ -83,7 +83,7 @@ def _build(layers: list[Layer]) -> bytes:
     return frames[0]
 
 
-class _Filler:
+class _Defaults:
     """Takes the layers from the outside in. Numbers are random, so that the probe is like no other packet."""
 
     def __init__(self, origin: Origin, names: list[str]) -> None:
@@ -104,7 +104,7 @@ class _Filler:
             defaults = {"src": self._address(layer, "src", "dst")}
         elif layer.name in ("TCP", "UDP", "SCTP") and "sport" not in given:
             outermost = self._source and not self._has_port
-            port = self._origin.free_port(layer.name, self._source or "") if outermost else any_port()
+            port = self._origin.free_port(layer.name, self._source or "") if outermost else random_port()
             defaults = {"sport": port}
         self._has_port |= layer.name in ("TCP", "UDP", "SCTP")
         if layer.name in ("IP", "ICMP", "ICMPv6EchoRequest", "DNS"):
@@ -115,9 +115,9 @@ class _Filler:
 
     def _link(self, given: dict[str, object]) -> dict[str, object]:
         if self._mac:  # inside a tunnel
-            return {"src": STRANGER, "dst": BROADCAST}
+            return {"src": OTHER_MAC, "dst": BROADCAST}
         origin = self._origin
-        self._mac = str(given.get("src") or (STRANGER if origin.inbound else origin.own_mac()))
+        self._mac = str(given.get("src") or (OTHER_MAC if origin.inbound else origin.own_mac()))
         if "dst" in given:
             return {"src": self._mac}
         if origin.inbound:
@@ -141,5 +141,5 @@ class _Filler:
         return address
 
 
-def any_port() -> int:
+def random_port() -> int:
     return random.randrange(32768, 61000)  # Linux's range for clients

@@ -13,25 +13,25 @@ _NO_SOCKET = "No socket sent the probe, so its answer finds none. That drop is n
 
 
 class Exchange:
-    """The filter picks the answers too. They leave here unmatched, so that --expect is about the probe."""
+    """The filter picks the answers too. Here they become unmatched, so that --expect is about the probe."""
 
     def __init__(self, signature: Signature) -> None:
         self._matches = matcher(signature.probe)
         self._expects_reply = signature.expects_reply
         self._probe_id: int | None = None
-        self._early: list[Family] = []  # an answer can end before the probe does
-        self._fates: set[str] = set()
+        self._held_answers: list[Family] = []  # an answer can end before the probe does
+        self._verdicts: set[str] = set()
         self._answered = self._explained = False
 
     @property
     def arrived(self) -> bool:
-        """Whether the probe's own fate is known."""
-        return bool(self._fates)
+        """Whether the probe itself has a verdict."""
+        return bool(self._verdicts)
 
     @property
     def over(self) -> bool:
-        awaits_reply = self._expects_reply and bool(self._fates - {"dropped", "split"})
-        return self.arrived and (self._answered or not (awaits_reply or "sent" in self._fates))
+        awaits_reply = self._expects_reply and bool(self._verdicts - {"dropped", "split"})
+        return self.arrived and (self._answered or not (awaits_reply or "sent" in self._verdicts))
 
     def feed(self, event: Event) -> list[Event]:
         if isinstance(event, Summary):
@@ -39,12 +39,12 @@ class Exchange:
         if not isinstance(event, Family):
             return [event]
         if not any(packet.matched and self._is_probe(packet) for packet in event.packets):
-            self._early.append(event)
+            self._held_answers.append(event)
             return [] if self._probe_id is None else self._release()
         if self._probe_id is None:
             self._probe_id = event.packets[0].id
-        if _is_settled(event):
-            self._fates.update(packet.verdict.kind for packet in event.packets)
+        if _has_verdict(event):
+            self._verdicts.update(packet.verdict.kind for packet in event.packets)
         return [event, *self._release()]
 
     def _is_probe(self, packet: Packet) -> bool:
@@ -54,15 +54,15 @@ class Exchange:
             return True
 
     def _release(self) -> list[Event]:
-        answers = sorted(self._early, key=lambda family: family.packets[0].time_ns)
-        self._early = []
+        answers = sorted(self._held_answers, key=lambda family: family.packets[0].time_ns)
+        self._held_answers = []
         return [event for family in answers for event in self._as_answer(family)]
 
     def _as_answer(self, family: Family) -> list[Event]:
         first, *rest = (replace(packet, matched=False) for packet in family.packets)
         if self._probe_id is not None and not any(link.kind == "answers" for link in first.links):
             first.links += (Link("answers", self._probe_id),)
-        self._answered |= _is_settled(family)
+        self._answered |= _has_verdict(family)
         events: list[Event] = [Family([first, *rest], family.waiting)]
         if not self._explained and any(packet.verdict.reason == "NO_SOCKET" for packet in family.packets):
             self._explained = True
@@ -70,6 +70,6 @@ class Exchange:
         return events
 
 
-def _is_settled(family: Family) -> bool:
+def _has_verdict(family: Family) -> bool:
     """A packet that lies unread on a socket is still alive, but has arrived."""
     return not family.waiting or all(packet.verdict.kind != "pending" for packet in family.packets)

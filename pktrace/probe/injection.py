@@ -1,15 +1,13 @@
 """Hands a frame to the kernel as if a device had received it.
 
 BPF_PROG_TEST_RUN with live frames (Linux 5.18) runs an XDP program on bytes from user space. On XDP_PASS it
-builds an skb for the chosen device and calls netif_receive_skb_list, as a driver does. The program is
+builds an skb for the chosen device and passes it to the network stack, as a driver does. The program is
 attached to nothing, so the device stays as it was.
 """
 
 from __future__ import annotations
 
-import ctypes
 import errno
-import os
 import struct
 
 from pktrace.errors import CannotTrace, UsageError
@@ -17,7 +15,7 @@ from pktrace.kernel import bpf
 
 MAX_FRAME = 3000  # one page, less the kernel's headroom and tailroom, which differ between versions
 
-_SYS_BPF, _TEST_RUN, _LIVE_FRAMES, _XDP_PASS = 321, 10, 2, 2
+_XDP_PASS = 2
 _RETURN_PASS = struct.pack("<BBhi", 0xB7, 0, 0, _XDP_PASS) + struct.pack("<BBhi", 0x95, 0, 0, 0)
 
 
@@ -38,19 +36,11 @@ def load_program() -> int:
 
 def inject(program: int, ifindex: int, frame: bytes) -> None:
     """The device is looked up in the calling thread's namespace."""
-    data = ctypes.create_string_buffer(frame, len(frame))
-    context = ctypes.create_string_buffer(struct.pack("<4xI4xI8x", len(frame), ifindex), 24)  # xdp_md
-    attributes = struct.pack(
-        "<I4xI4xQ8xI4xI4xQ8xI4xI4x",
-        *(program, len(data), ctypes.addressof(data), 1),
-        *(len(context), ctypes.addressof(context), _LIVE_FRAMES, 1),
-    )
-    syscall = ctypes.CDLL(None, use_errno=True).syscall
-    number, command, size = map(ctypes.c_long, (_SYS_BPF, _TEST_RUN, len(attributes)))
-    if syscall(number, command, ctypes.create_string_buffer(attributes), size):  # the kernel writes to it
-        code = ctypes.get_errno()
-        too_old = " It may be older than Linux 5.18." if code == errno.EINVAL else ""
+    try:
+        bpf.run_on_live_frame(program, ifindex, frame)
+    except OSError as error:
+        too_old = " It may be older than Linux 5.18." if error.errno == errno.EINVAL else ""
         raise CannotTrace(
-            f"The kernel did not inject the frame: {os.strerror(code)}.{too_old} "
+            f"The kernel did not inject the frame: {error.strerror}.{too_old} "
             "Send from the other end of the link instead, with --netns."
-        )
+        ) from None

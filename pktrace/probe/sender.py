@@ -12,14 +12,15 @@ from collections.abc import Iterator
 
 from pktrace.collect import namespaces
 from pktrace.errors import CannotTrace, UsageError
+from pktrace.filter.protocols import ETHER_SIZE
 from pktrace.probe import injection
-from pktrace.probe.craft import ETHER_SIZE, any_port
+from pktrace.probe.craft import random_port
 
 _SIOCGIFFLAGS, _SIOCGIFHWADDR, _IFF_UP = 0x8913, 0x8927, 1
 _IFREQ = struct.Struct("16sH6s16x")
 _IPV6_TYPE = b"\x86\xdd"
-_ANY_SERVICE = 9  # for asking the way: connecting a UDP socket sends nothing
-# The kernel made the packet, and then dropped it. The trace says where.
+_DISCARD_PORT = 9  # for a route lookup: connecting a UDP socket sends nothing
+# The kernel built the packet, and then dropped it. The trace says where.
 _DROPPED = (errno.EPERM, errno.ENOBUFS)
 
 
@@ -33,41 +34,41 @@ class Sender:
         self._ip = f"ip -n {netns}" if netns and netns in namespaces.named().values() else "ip"
         self._device = device
         self._stack = contextlib.ExitStack()
-        self._listener: socket.socket | None = None
-        self._outlet: socket.socket | None = None
+        self._reply_socket: socket.socket | None = None
+        self._send_socket: socket.socket | None = None
         self._program: int | None = None
-        if device and not self._ask_device(_SIOCGIFFLAGS)[0] & _IFF_UP:
+        if device and not self._device_ioctl(_SIOCGIFFLAGS)[0] & _IFF_UP:
             raise UsageError(f"{device} is down {self._where}. Bring it up: {self._ip} link set {device} up")
 
     def close(self) -> None:
         self._stack.close()
 
     def own_mac(self) -> str:
-        return self._ask_device(_SIOCGIFHWADDR)[1].hex(":")
+        return self._device_ioctl(_SIOCGIFHWADDR)[1].hex(":")
 
     def source_for(self, destination: str) -> str:
-        with self._socket(_family(destination), socket.SOCK_DGRAM) as asker:
+        with self._socket(_family(destination), socket.SOCK_DGRAM) as sock:
             try:
-                asker.connect((destination, _ANY_SERVICE))
+                sock.connect((destination, _DISCARD_PORT))
             except OSError as error:
-                raise self._unsendable(error, destination) from None
-            return str(asker.getsockname()[0]).partition("%")[0]
+                raise self._send_error(error, destination) from None
+            return str(sock.getsockname()[0]).partition("%")[0]
 
     def free_port(self, layer: str, source: str) -> int:
-        """A port that stays ours, so that no program gets the answer."""
+        """A port that stays bound until close(), so that no other program gets the answer."""
         if self.inbound or layer not in ("TCP", "UDP"):
-            return any_port()
+            return random_port()
         kind = socket.SOCK_STREAM if layer == "TCP" else socket.SOCK_DGRAM
-        holder = self._stack.enter_context(self._socket(_family(source), kind))
-        holder.bind(("", 0))
-        self._listener = holder if layer == "UDP" else None
-        return int(holder.getsockname()[1])
+        bound = self._stack.enter_context(self._socket(_family(source), kind))
+        bound.bind(("", 0))
+        self._reply_socket = bound if layer == "UDP" else None
+        return int(bound.getsockname()[1])
 
     def take_answers(self) -> None:
         """Reads a UDP reply, as a client would."""
-        if self._listener:
+        if self._reply_socket:
             with contextlib.suppress(OSError):
-                self._listener.recv(1, socket.MSG_DONTWAIT)
+                self._reply_socket.recv(1, socket.MSG_DONTWAIT)
 
     def prepare(self, frame: bytes, *, routed: bool) -> None:
         """Does all that can fail short of sending, so that it fails before anything is attached."""
@@ -76,31 +77,31 @@ class Sender:
             self._program = injection.load_program()
             self._stack.callback(os.close, self._program)
         elif routed:
-            self._outlet = self._stack.enter_context(self._raw_socket(frame))
+            self._send_socket = self._stack.enter_context(self._raw_socket(frame))
         else:
-            self._outlet = self._stack.enter_context(self._socket(socket.AF_PACKET, socket.SOCK_RAW))
+            self._send_socket = self._stack.enter_context(self._socket(socket.AF_PACKET, socket.SOCK_RAW))
 
     def send(self, frame: bytes) -> None:
         if self._program is not None:
-            with self._inside():
+            with self._in_namespace():
                 injection.inject(self._program, socket.if_nametoindex(self._named_device()), frame)
             return
-        assert self._outlet
-        if self._outlet.family == socket.AF_PACKET:
+        assert self._send_socket
+        if self._send_socket.family == socket.AF_PACKET:
             data, address = frame, (self._named_device(), int.from_bytes(frame[12:ETHER_SIZE], "big"))
         else:
             data, address = frame[ETHER_SIZE:], (_addresses(frame)[1], 0)
         try:
-            with self._inside():  # Python looks a device's name up in the thread's namespace
-                self._outlet.sendto(data, address)
+            with self._in_namespace():  # Python looks a device's name up in the thread's namespace
+                self._send_socket.sendto(data, address)
         except OSError as error:
             if error.errno not in _DROPPED:
-                raise self._unsendable(error, address[0]) from None
+                raise self._send_error(error, address[0]) from None
 
     def _raw_socket(self, frame: bytes) -> socket.socket:
         source = _addresses(frame)[0]
         raw = self._socket(_family(source), socket.SOCK_RAW, socket.IPPROTO_RAW)
-        # Routing rules read the socket, and not the header that it is given.
+        # Routing rules match the socket's source and TOS, not those in the header, so set them too.
         with contextlib.suppress(OSError):  # the source need not be one of ours
             raw.bind((source, 0))
         if raw.family == socket.AF_INET:
@@ -109,20 +110,20 @@ class Sender:
 
     def _socket(self, family: int, kind: int, protocol: int = 0) -> socket.socket:
         try:
-            with self._inside():
-                made = socket.socket(family, kind, protocol)
+            with self._in_namespace():
+                sock = socket.socket(family, kind, protocol)
         except PermissionError:
             raise CannotTrace("Sending a crafted packet needs root. Run pktrace probe with sudo.") from None
         except OSError as error:
             raise CannotTrace(f"Cannot open a socket for the probe: {error.strerror}.") from None
         if family in (socket.AF_INET, socket.AF_INET6):
-            made.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
             if self._device:
-                made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, os.fsencode(self._device))
-        return made
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, os.fsencode(self._device))
+        return sock
 
     @contextlib.contextmanager
-    def _inside(self) -> Iterator[None]:
+    def _in_namespace(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             try:
                 if self._netns:
@@ -141,15 +142,15 @@ class Sender:
             raise UsageError("A frame is not routed, so it needs a device to leave by. Add --dev NAME.")
         return self._device
 
-    def _ask_device(self, request: int) -> tuple[int, bytes]:
+    def _device_ioctl(self, request: int) -> tuple[int, bytes]:
         name = os.fsencode(self._named_device())
-        with self._socket(socket.AF_UNIX, socket.SOCK_DGRAM) as asker, contextlib.suppress(OSError):
+        with self._socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock, contextlib.suppress(OSError):
             if len(name) < 16:
-                _, number, address = _IFREQ.unpack(fcntl.ioctl(asker, request, _IFREQ.pack(name, 0, b"")))
+                _, number, address = _IFREQ.unpack(fcntl.ioctl(sock, request, _IFREQ.pack(name, 0, b"")))
                 return number, address
         raise UsageError(f"There is no device {self._device} {self._where}. See: {self._ip} link")
 
-    def _unsendable(self, error: OSError, destination: str) -> UsageError:
+    def _send_error(self, error: OSError, destination: str) -> UsageError:
         if error.errno == errno.EMSGSIZE:
             return UsageError(
                 "Nothing was sent: the packet is larger than the device's MTU, and a probe is never "

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pktrace.filter import tree
 from pktrace.filter.dissect import Frame, NotCaptured
 from pktrace.filter.protocols import HeaderTable
+from pktrace.filter.ranges import Ranges
 from pktrace.filter.tree import Node, Tree
 
 
@@ -34,7 +35,7 @@ _TRANSPORTS = ("TCP", "UDP", "SCTP", "ICMP", "ICMPv6")
 _REPLY_TYPES = {("ICMP", 8): 0, ("ICMP", 13): 14, ("ICMPv6", 128): 129}
 _SOLICITATION, _ADVERTISEMENT, _TARGET = 135, 136, _Span(8, 16, "ipv6")
 _ARP_REQUEST, _ARP_REPLY = 1, 2
-_ERRORS = {"IP": ("ICMP", [[3, 5], [11, 12]]), "IPv6": ("ICMPv6", [[1, 4]])}
+_ERRORS = {"IP": ("ICMP", [(3, 5), (11, 12)]), "IPv6": ("ICMPv6", [(1, 4)])}
 _QUOTE_AT = 8
 
 
@@ -45,38 +46,34 @@ class Signature(NamedTuple):
 
 
 def signature(frame: bytes) -> Signature:
-    return _Signer(frame).signature()
+    return _Builder(frame).signature()
 
 
-class _Signer:
+class _Builder:
     def __init__(self, frame: bytes) -> None:
         self._frame = Frame(frame, len(frame))
         self._table = HeaderTable()
 
     def signature(self) -> Signature:
-        network = next(filter(self._is_whole, ("IP", "IPv6", "ARP")), "Ether")
-        transport = next(filter(self._is_whole, _TRANSPORTS), None) if network.startswith("IP") else None
+        network = next(filter(self._is_complete, ("IP", "IPv6", "ARP")), "Ether")
+        transport = next(filter(self._is_complete, _TRANSPORTS), None) if network.startswith("IP") else None
         layers = [network, transport] if transport else [network]
         probe = tree.all_of(self._same(layer, name) for layer in layers for name in _SPANS[layer])
         reply = self._reply(network, transport)
-        answers = [
-            *([reply] if reply else []),
-            *([self._error(network, transport)] if network in _ERRORS else []),
-        ]
-        return Signature(self._tree(probe), self._tree(tree.any_of([probe, *answers])), reply is not None)
-
-    def _tree(self, test: Node) -> Tree:
-        return {"test": test, "headers": self._table.headers, "where_c": None}
+        error = self._error(network, transport) if network in _ERRORS else None
+        with_answers = tree.any_of(test for test in (probe, reply, error) if test)
+        headers = self._table.headers
+        return Signature(Tree(probe, headers), Tree(with_answers, headers), expects_reply=reply is not None)
 
     def _start(self, layer: str) -> int | None:
-        table = HeaderTable()  # a header that is only looked for here must not cost the kernel anything
+        table = HeaderTable()  # not self._table, whose every header the kernel would look for
         try:
             start = self._frame.find(table.headers, table.outermost(layer))
         except NotCaptured:
             return None
         return start if isinstance(start, int) else None
 
-    def _is_whole(self, layer: str) -> bool:
+    def _is_complete(self, layer: str) -> bool:
         return all(self._read(layer, span) is not None for span in _SPANS[layer].values())
 
     def _read(self, layer: str, span: _Span) -> int | None:
@@ -88,15 +85,13 @@ class _Signer:
     def _value(self, layer: str, name: str) -> int:
         return self._read(layer, _SPANS[layer][name]) or 0
 
-    def _test(self, layer: str, name: str, span: _Span, ranges: list[list[int]]) -> Node:
-        header = self._table.outermost(layer)
-        return tree.field(f"{layer}.{name}", header, span.offset, span.size, ranges, format=span.format)
-
-    def _is(self, layer: str, name: str, value: int) -> Node:
-        return self._test(layer, name, _SPANS[layer][name], [[value, value]])
+    def _is(self, layer: str, name: str, value: int | Ranges, span: _Span | None = None) -> Node:
+        offset, size, format = span or _SPANS[layer][name]
+        index, name = self._table.outermost(layer), f"{layer}.{name}"
+        return tree.whole_bytes(name, header=index, offset=offset, size=size, value=value, format=format)
 
     def _same(self, layer: str, name: str, as_field: str | None = None) -> Node:
-        """That field `name` has the value which the probe has there, or in `as_field`."""
+        """A test that field `name` equals the probe's field `as_field`, by default the same one."""
         return self._is(layer, name, self._value(layer, as_field or name))
 
     def _reply(self, network: str, transport: str | None) -> Node | None:
@@ -106,7 +101,7 @@ class _Signer:
         if transport is None or not (tests := self._transport_reply(transport)):
             return None
         tests.append(self._same(network, "dst", "src"))
-        if not self._has_many_receivers(network):
+        if not self._is_multicast_or_broadcast(network):
             tests.append(self._same(network, "src", "dst"))
         return tree.all_of(tests)
 
@@ -118,27 +113,23 @@ class _Signer:
             reply = self._is(layer, "type", _REPLY_TYPES[layer, kind])
             return [reply, self._same(layer, "id"), self._same(layer, "seq")]
         if (layer, kind) == ("ICMPv6", _SOLICITATION) and (target := self._read(layer, _TARGET)):
-            return [
-                self._is(layer, "type", _ADVERTISEMENT),
-                self._test(layer, "tgt", _TARGET, [[target] * 2]),
-            ]
+            return [self._is(layer, "type", _ADVERTISEMENT), self._is(layer, "tgt", target, _TARGET)]
         return []
 
-    def _has_many_receivers(self, network: str) -> bool:
+    def _is_multicast_or_broadcast(self, network: str) -> bool:
         address = self._value(network, "dst").to_bytes(_SPANS[network]["dst"].size, "big")
         return address[0] == 0xFF if network == "IPv6" else address[0] >= 224 or address[-1] == 255
 
     def _error(self, network: str, transport: str | None) -> Node:
-        """An ICMP error that quotes the probe. The tracer finds this kernel's by itself, but no other's."""
+        """An ICMP error that quotes the probe. Without this, only the local kernel's errors are followed."""
         icmp, kinds = _ERRORS[network]
-        tests = [self._test(icmp, "type", _MESSAGE["type"], kinds), self._same(network, "dst", "src")]
+        tests = [self._is(icmp, "type", kinds), self._same(network, "dst", "src")]
         quoted = [(network, "dst"), (network, "id" if network == "IP" else "plen")]
         if transport and network == "IPv6":  # which has no id
             quoted.append((transport, "sport" if "sport" in _SPANS[transport] else "id"))
         for layer, name in quoted:
             shift = _QUOTE_AT + (self._start(layer) or 0) - (self._start(network) or 0)
             span = _SPANS[layer][name]
-            value = self._value(layer, name)
             place = span._replace(offset=shift + span.offset)
-            tests.append(self._test(icmp, f"quoted.{layer}.{name}", place, [[value, value]]))
+            tests.append(self._is(icmp, f"quoted.{layer}.{name}", self._value(layer, name), place))
         return tree.all_of(tests)

@@ -10,8 +10,8 @@ from pktrace.errors import UsageError
 from pktrace.filter.locate import MAX_HEADERS
 from pktrace.filter.needs import needs_of
 from pktrace.filter.parse import parse
-from pktrace.filter.protocols import Header, HeaderTable
-from pktrace.filter.tree import Node, Tree
+from pktrace.filter.protocols import HeaderTable
+from pktrace.filter.tree import Group, HasHeader, Header, HeaderField, Node, Not, Tree
 
 _MAX_FILTERS = 64  # more could outgrow what the kernel takes
 
@@ -57,26 +57,23 @@ def shared_filter(texts: Iterable[str | None]) -> Tree | None:
     # These two change how and where the whole filter sees a packet, and a test may make its namespace later.
     if len({(each.vlan, each.link) for each in needs}) > 1 or any(each.namespaces for each in needs):
         return None
-    headers = HeaderTable().headers
-    tests = [_renumbered(tree["test"], _merge(tree["headers"], headers)) for tree in trees]
-    test = tests[0] if len(tests) == 1 else {"op": "or", "args": tests}
-    return {"test": test, "headers": headers, "where_c": None} if len(headers) <= MAX_HEADERS else None
+    table = HeaderTable()
+    tests = [_renumbered(tree.test, _merge(tree.headers, table)) for tree in trees if tree.test]
+    test = tests[0] if len(tests) == 1 else Group("or", tests)
+    return Tree(test, table.headers) if len(table.headers) <= MAX_HEADERS else None
 
 
-def _merge(own: list[Header], shared: list[Header]) -> list[int]:
+def _merge(own: list[Header], shared: HeaderTable) -> list[int]:
     """Adds a filter's headers to the shared ones, and returns where each is there."""
     places: list[int] = []
     for header in own:
-        moved = {**header, "after": [places[carrier] for carrier in header["after"]]}
-        if moved not in shared:
-            shared.append(moved)
-        places.append(shared.index(moved))
+        places.append(shared.add(header._replace(parents=[places[parent] for parent in header.parents])))
     return places
 
 
 def _renumbered(node: Node, places: list[int]) -> Node:
-    if "args" in node:
-        return {**node, "args": [_renumbered(arg, places) for arg in node["args"]]}
-    if "arg" in node:
-        return {**node, "arg": _renumbered(node["arg"], places)}
-    return {**node, "header": places[node["header"]]} if "header" in node else node
+    if isinstance(node, Group):
+        return Group(node.op, [_renumbered(arg, places) for arg in node.args])
+    if isinstance(node, Not):
+        return Not(_renumbered(node.arg, places))
+    return node._replace(header=places[node.header]) if isinstance(node, (HasHeader, HeaderField)) else node

@@ -17,7 +17,7 @@ from pktrace.errors import CannotTrace, PktraceError, TraceBroke
 from pktrace.session.launch import MARK, OLDEST_PYTHON, Launch, bundle, has_terminal
 from pktrace.stream.framing import Decoder
 from pktrace.stream.records import Record
-from pktrace.typed import Malformed
+from pktrace.typed import Malformed, plain
 
 FAR_PATIENCE_SECONDS = 120.0  # how long a far collector goes on without a word from here
 CONNECT_SECONDS = 120.0  # without a terminal; at one, a person may be typing a password
@@ -52,7 +52,8 @@ class Child:
         if self.launch.far:
             self._send(bundle())
             request = dataclasses.replace(request, cache=False)  # nothing stays on a far host
-        self.order(request=vars(request), patience=FAR_PATIENCE_SECONDS if self.launch.far else None)
+        patience = FAR_PATIENCE_SECONDS if self.launch.far else None
+        self.order(request=plain(request, tagged=True), patience=patience)
 
     def order(self, **content: object) -> None:
         """A short order is one write, so those from threads and signal handlers never mix."""

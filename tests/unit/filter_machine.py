@@ -67,11 +67,11 @@ class Machine:
     def matches(self, frame=bytes(14), *, memory=None, **members):
         """`memory` maps kernel addresses to the bytes there. `members` are those of struct view."""
         compiled = self.compiled
-        frame = frame if compiled.needs_vlan else without_tags(frame)
+        frame = frame if compiled.needs.vlan else without_tags(frame)
         captured = frame[: compiled.reach]
         members = {"length": len(frame), "captured": len(captured), "has_link": 1, **members}
-        unfilled = [] if compiled.needs_place else ["ifindex", "netns", "netns_sets", "dev"]
-        unfilled += [] if compiled.needs_sender else ["comm", "pid"]
+        unfilled = [] if compiled.needs.place else ["ifindex", "netns", "netns_sets", "dev"]
+        unfilled += [] if compiled.needs.sender else ["comm", "pid"]
         data = bytearray(view.FRAME) + captured
         for name, value in members.items():
             offset, size = view.MEMBERS[name]

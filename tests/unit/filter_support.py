@@ -1,17 +1,19 @@
 """Shortcuts for the filter tests."""
 
-import json
 import random
 import struct
 from functools import cache
+from typing import Optional
 
 import pytest
 
 from pktrace.errors import UsageError
 from pktrace.filter.compile import compile_filter
 from pktrace.filter.parse import parse
+from pktrace.filter.tree import Tree
 from pktrace.kernel import btf
 from pktrace.model import Flow, Headers, Packet, Verdict
+from pktrace.typed import dumps, loads
 from tests.unit.filter_cases import random_frame
 from tests.unit.filter_machine import Machine
 
@@ -24,7 +26,7 @@ def frames():
 
 def machine(text, *, exclude=(), **options):
     """The tree goes through JSON, as it does on its way to another host."""
-    tree = json.loads(json.dumps(parse(text, **options)))
+    tree = loads(Optional[Tree], dumps(parse(text, **options), tagged=True))
     return Machine(compile_filter(tree, small_btf(), exclude=exclude))
 
 

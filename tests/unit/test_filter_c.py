@@ -55,7 +55,7 @@ def test_the_condition_reads_kernel_memory_and_narrows_the_filter(compiler):
     kernel = machine("greater 20", where_c="skb_shinfo(skb)->gso_size > 1400")
     assert [kernel.matches(bytes(30), **skb(size)) for size in (0, 1400, 1401)] == [False, False, True]
     assert not kernel.matches(bytes(14), **skb(1401))
-    assert kernel.compiled.exhaustive
+    assert kernel.compiled.needs.exhaustive
 
 
 def test_a_bad_pointer_or_an_xdp_frame_does_not_match(compiler):

@@ -58,7 +58,7 @@ def test_generated_expressions_agree_with_scapy(seed):
         telling += bool(yes and no)
         for frame in rng.sample(yes, min(len(yes), 20)) + rng.sample(no, min(len(no), 30)):
             assert kernel.matches(frame) == replay(recorded(frame)) == (frame in yes), (text, frame.hex())
-        assert explain(text).startswith("A packet matches")
+        assert explain(parse(text)).startswith("A packet matches")
     assert telling > 50
 
 
@@ -150,7 +150,7 @@ def test_ethernet_addresses_decide_nothing_before_they_are_chosen():
     for text in ('Ether.dst == "0:0:0:0:0:0"', f'not Ether.dst == "{MACS[0]}"'):
         assert machine(text).matches(frame)
         assert not machine(text).matches(frame, has_link=0)
-        assert machine(text).compiled.needs_link
+        assert machine(text).compiled.needs.link
 
 
 @pytest.mark.parametrize("text", ["not ARP", "TCP or UDP", "IP and not (ICMP or SCTP)", "IP and TCP or ARP"])
@@ -201,8 +201,8 @@ def test_every_field_lies_in_the_bits_that_scapy_reads_it_from(name):
                 if each.name == field_name:
                     break
             value = packet.fields[field_name]
-            if field.format in ("ip", "ipv6", "mac"):
-                value = int(value.replace(":", ""), 16) if field.format == "mac" else ip_address(value)
+            if field.domain.format in ("ip", "ipv6", "mac"):
+                value = int(value.replace(":", ""), 16) if field.domain.format == "mac" else ip_address(value)
             assert int(value) == int.from_bytes(data, "big") >> 512 - offset - bits & (1 << bits) - 1
 
 
@@ -247,7 +247,7 @@ def test_rejecting_a_packet_costs_about_the_same_as_in_pcap_syntax():
     [("IP.ttl < 5", True), ("IPv6(tc=4)", True), ("UDP.chksum == 0", True), ("IP()/TCP(dport=80)", False)],
 )
 def test_a_field_that_changes_between_gates_makes_the_filter_exhaustive(text, exhaustive):
-    assert machine(text).compiled.exhaustive == exhaustive
+    assert machine(text).compiled.needs.exhaustive == exhaustive
 
 
 @pytest.mark.parametrize(
@@ -338,7 +338,7 @@ def test_shuffled_words_get_an_answer_or_a_refusal_and_never_a_traceback(monkeyp
         text = "IP in pkt and " + " ".join(words)  # which keeps it from libpcap, and so from name servers
         try:
             machine(text)
-            explain(text)
+            explain(parse(text))
         except UsageError:
             refused += 1
     assert 1000 < refused < 2400

@@ -57,7 +57,7 @@ def answer(text, **members):
 def test_fields_of_the_skb(holds, fails):
     assert answer(holds, **kernel()) is True
     assert answer(fails, **kernel()) is False
-    assert machine(holds).compiled.exhaustive
+    assert machine(holds).compiled.needs.exhaustive
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,11 @@ def test_the_sender_is_tested_where_there_is_one():
 
 def test_each_namespace_gets_one_bit():
     text = 'netns in ["a", 4026531840] and not (pod == "web" or netns == "a")'
-    assert machine(text).compiled.namespaces == [("netns", "a"), ("netns", "4026531840"), ("pod", "web")]
+    assert machine(text).compiled.needs.namespaces == [
+        ("netns", "a"),
+        ("netns", "4026531840"),
+        ("pod", "web"),
+    ]
     assert [bits for bits in range(8) if answer(text, netns=1, netns_sets=bits)] == [0b010]
     assert answer(text, netns=0) is None
 

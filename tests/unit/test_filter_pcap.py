@@ -66,7 +66,7 @@ def test_a_filter_that_is_compiled_in_pieces_keeps_its_meaning(monkeypatch):
             oracle = libpcap_oracle(text)
         except libpcap.PcapSyntaxError:
             continue
-        cut += parse(text)["test"]["code"] != libpcap.compile_classic(text)
+        cut += parse(text).test.code != libpcap.compile_classic(text)
         assert_agrees(text, oracle, rng.sample(frames(), 40))
     assert cut > 40
 
@@ -139,7 +139,7 @@ def test_only_the_bytes_that_can_matter_are_copied(text, reach):
 )
 def test_a_filter_says_what_it_needs(text, exhaustive, link):
     compiled = machine(text).compiled
-    assert (compiled.exhaustive, compiled.needs_link) == (exhaustive, link)
+    assert (compiled.needs.exhaustive, compiled.needs.link) == (exhaustive, link)
 
 
 @pytest.mark.parametrize(
@@ -178,10 +178,11 @@ def test_a_pcap_filter_loads_nothing_slow():
         "from pktrace.filter import compile, parse; compile.compile_filter(parse.parse('TCP port 80'), None)"
     )
     assert not modules & {"scapy", "ctypes.util", "subprocess", "difflib", "ipaddress", "dataclasses"}
+    assert "pktrace.filter.locate" not in modules
 
 
 def test_the_traced_host_needs_neither_scapy_nor_libpcap():
-    modules = imported_by("from pktrace.filter import bcc, compile, kernel_fields, splice")
+    modules = imported_by("from pktrace.filter import bcc, compile, emit, kernel_fields, splice")
     assert not modules & {"scapy", "bcc", "pktrace.filter.libpcap"}
 
 

@@ -5,7 +5,8 @@ import pytest
 from pktrace.errors import UsageError
 from pktrace.filter.dialect import is_scapy_style
 from pktrace.filter.explain import explain
-from pktrace.filter.parse import parse, read_filter_file
+from pktrace.filter.parse import parse
+from pktrace.filter.source import read_filter_file
 from tests.unit.filter_support import refusal
 
 
@@ -108,7 +109,7 @@ def test_a_file_without_a_filter_is_refused(tmp_path, content, advice):
 
 def test_an_explanation_shows_grouping_values_and_places():
     assert explain(
-        'IP(dst="10.0.2.0/24")/TCP(dport=[80, 81, 443]) or UDP.sport != 53 and not IP.ttl > 4'
+        parse('IP(dst="10.0.2.0/24")/TCP(dport=[80, 81, 443]) or UDP.sport != 53 and not IP.ttl > 4')
     ) == (
         "A packet matches if, at some point of its path:\n"
         "  any of:\n"
