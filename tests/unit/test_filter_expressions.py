@@ -2,6 +2,8 @@
 
 import random
 import socket
+from importlib import import_module
+from ipaddress import ip_address
 
 import pytest
 from scapy.contrib.geneve import GENEVE, GeneveOptions
@@ -23,7 +25,7 @@ from pktrace.filter import view
 from pktrace.filter.explain import explain
 from pktrace.filter.interpret import matcher
 from pktrace.filter.parse import parse
-from pktrace.filter.protocols import PROTOCOLS
+from pktrace.filter.protocols import PROTOCOLS, protocol_of
 from pktrace.filter.scapy_fields import icmpv6_messages, load_layer
 from pktrace.filter.tokens import tokenize
 from tests.unit.filter_cases import MACS, V4, V6, libpcap_oracle, random_expression
@@ -56,7 +58,7 @@ def test_generated_expressions_agree_with_scapy(seed):
         telling += bool(yes and no)
         for frame in rng.sample(yes, min(len(yes), 20)) + rng.sample(no, min(len(no), 30)):
             assert kernel.matches(frame) == replay(recorded(frame)) == (frame in yes), (text, frame.hex())
-        assert explain(text).startswith("A packet matches")
+        assert explain(parse(text)).startswith("A packet matches")
     assert telling > 50
 
 
@@ -148,7 +150,7 @@ def test_ethernet_addresses_decide_nothing_before_they_are_chosen():
     for text in ('Ether.dst == "0:0:0:0:0:0"', f'not Ether.dst == "{MACS[0]}"'):
         assert machine(text).matches(frame)
         assert not machine(text).matches(frame, has_link=0)
-        assert machine(text).compiled.needs_link
+        assert machine(text).compiled.needs.link
 
 
 @pytest.mark.parametrize("text", ["not ARP", "TCP or UDP", "IP and not (ICMP or SCTP)", "IP and TCP or ARP"])
@@ -182,6 +184,44 @@ def test_every_field_of_every_layer_compiles_or_is_refused_by_name():
                 assert f"{name}.{field_name} cannot be tested" in refusal(f"{name}.{field_name} == 1")
 
 
+@pytest.mark.parametrize("name", [*PROTOCOLS, *icmpv6_messages()])
+def test_every_field_lies_in_the_bits_that_scapy_reads_it_from(name):
+    module = import_module(PROTOCOLS[protocol_of(name)].module)
+    scapy_class, rng = getattr(module, "ICMPv6Unknown" if name == "ICMPv6" else name), random.Random(3)
+    assumed = bytes.fromhex("000108000604") if name == "ARP" else b""
+    for field_name, field in load_layer(name).fields.items():
+        for offset, bits, first_bytes in field.placements:
+            if offset < 8 * len(assumed):
+                continue
+            start = assumed or bytes([first_bytes[0][0] if first_bytes else 8])
+            data = start + rng.randbytes(64 - len(start))
+            packet, rest = scapy_class(), data
+            for each in packet.fields_desc:
+                rest, packet.fields[each.name] = each.getfield(packet, rest)
+                if each.name == field_name:
+                    break
+            value = packet.fields[field_name]
+            if field.domain.format in ("ip", "ipv6", "mac"):
+                value = int(value.replace(":", ""), 16) if field.domain.format == "mac" else ip_address(value)
+            assert int(value) == int.from_bytes(data, "big") >> 512 - offset - bits & (1 << bits) - 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "port", "start"),
+    [
+        ("VXLAN", 4789, "08000000"),
+        ("VXLAN", 4789, "88000007"),  # with a group policy
+        ("VXLAN", 4789, "0c000003"),  # with a next protocol
+        ("GENEVE", 6081, "00006558"),
+    ],
+)
+def test_a_vni_is_bytes_4_to_6_as_in_the_rfcs(layer, port, start):
+    packet = IP4 / UDP(dport=port) / Raw(bytes.fromhex(start + "00002a00") + bytes(INNER))
+    assert picks(f"{layer}(vni=42)", packet)
+    assert not picks(f"{layer}(vni=0x2a00)", packet)
+    assert "0 to 16777215" in refusal(f"{layer}(vni=0x1000000)")
+
+
 @pytest.mark.parametrize(("layer", "address"), [(IP, "10.{}.{}.1"), (IPv6, "fd00:{}::{}:1")])
 def test_500_hosts_cost_little_more_than_one(layer, address):
     hosts = [address.format(*divmod(number, 100)) for number in range(520)]
@@ -207,7 +247,7 @@ def test_rejecting_a_packet_costs_about_the_same_as_in_pcap_syntax():
     [("IP.ttl < 5", True), ("IPv6(tc=4)", True), ("UDP.chksum == 0", True), ("IP()/TCP(dport=80)", False)],
 )
 def test_a_field_that_changes_between_gates_makes_the_filter_exhaustive(text, exhaustive):
-    assert machine(text).compiled.exhaustive == exhaustive
+    assert machine(text).compiled.needs.exhaustive == exhaustive
 
 
 @pytest.mark.parametrize(
@@ -298,7 +338,7 @@ def test_shuffled_words_get_an_answer_or_a_refusal_and_never_a_traceback(monkeyp
         text = "IP in pkt and " + " ".join(words)  # which keeps it from libpcap, and so from name servers
         try:
             machine(text)
-            explain(text)
+            explain(parse(text))
         except UsageError:
             refused += 1
     assert 1000 < refused < 2400
