@@ -1,7 +1,7 @@
 """--expect: assertions on a trace. pktrace/output/expectations.py and junit.py write the results.
 
 Each family is reduced to a set of facts, held as bits: that a packet was dropped, that one passed the
-function which an expectation names, and so on. A family that goes on in another one, by a merge or on
+function which an expectation names, and so on. A family that continues in another one, by a merge or on
 another host, gets that one's facts too.
 """
 
@@ -31,7 +31,9 @@ _WITH_NAME = {
     "netns": "NAME",
 }
 _COUNT = re.compile(r"(?:(all|any)[\s:]|([<>]?=)?\s*([0-9]{1,18})(?:\.\.([0-9]{1,18}))?[\s:])\s*")
-_GOES_ON = ("merged-into", "continued-by")
+_CONTINUATIONS = ("merged-into", "continued-by")
+# The stop reasons that the user did not ask for. What happened after such a stop is unknown.
+_UNREQUESTED_STOPS = {"pipe": "a closed pipe ended the trace early", "error": "the trace broke off"}
 
 _INCOMPLETE, _DELIVERED, _SENT, _DROPPED = 1, 2, 4, 8
 _FIRST_NAMED_FACT = 16
@@ -51,9 +53,9 @@ class Result(NamedTuple):
     outcome: str  # held, failed, undecided
     families: int  # that matched the filter
     passed: int
-    failed: int  # the rest cannot be told, as they lost events
+    failed: int  # families that lost events neither pass nor fail
     examples: Sequence[Family] = ()  # the first of those that broke it
-    doubt: str | None = None  # why the trace is not the whole truth
+    doubt: str | None = None  # why the trace may lack packets
     untraced: bool = False  # it names a function, and no traced one has that name
 
 
@@ -104,6 +106,17 @@ def exit_code(results: Sequence[Result]) -> int:
     """0, 1 if one failed, else 4 if one is undecided."""
     outcomes = {result.outcome for result in results}
     return 1 if "failed" in outcomes else 4 if "undecided" in outcomes else 0
+
+
+def doubt_in(summary: Summary) -> str | None:
+    """Why a trace that ended with this summary may lack packets, if it may."""
+    if summary.lost.events or summary.lost.packets:
+        return "events were lost"
+    if summary.stop_reason in _UNREQUESTED_STOPS:
+        return _UNREQUESTED_STOPS[summary.stop_reason]
+    if not summary.complete:
+        return "the trace is incomplete"
+    return "--sample left packets out" if summary.unsampled else None
 
 
 def _is_named(expectation: Expectation, legs: tuple[Leg, ...], verdict: Verdict) -> bool:
@@ -183,7 +196,7 @@ class _Score:
 class _Case:
     family: Family
     facts: int
-    awaited: set[int]  # the packets that it goes on in, while their facts are unknown
+    awaited: set[int]  # ids of the packets that continue it and whose facts are not known yet
 
 
 class Checker:
@@ -220,7 +233,9 @@ class Checker:
     def results(self) -> list[Result]:
         while self._deferred:
             self._give_up_oldest()
-        doubt = self._doubt()
+        doubt = doubt_in(self._summary) if self._summary else "the trace is incomplete"
+        if self._incomplete and not doubt:
+            doubt = "some packets could not be followed to their end"
         return [
             Result(score.expectation, "undecided", self._families, 0, 0, untraced=True)
             if self._is_untraced(score)
@@ -235,16 +250,6 @@ class Checker:
             return False
         return not (self._seen_facts & score.named_fact or _names_function(name, self._functions))
 
-    def _doubt(self) -> str | None:
-        summary = self._summary
-        if summary and (summary.lost.events or summary.lost.packets):
-            return "events were lost"
-        if summary is None or not summary.complete:
-            return "the trace is incomplete"
-        if summary.unsampled:
-            return "--sample left packets out"
-        return "some packets could not be followed to their end" if self._incomplete else None
-
     def _take(self, family: Family) -> None:
         case = _Case(family, 0, set())
         for packet in family.packets:
@@ -252,7 +257,7 @@ class Checker:
             if not packet.complete:
                 case.facts |= _INCOMPLETE
             if packet.links and not self._drops_only:
-                case.awaited.update(link.id for link in packet.links if link.kind in _GOES_ON)
+                case.awaited.update(link.id for link in packet.links if link.kind in _CONTINUATIONS)
         if case.awaited:
             case.awaited.difference_update(packet.id for packet in family.packets)
         for number in list(case.awaited):
@@ -279,7 +284,7 @@ class Checker:
             self._seen_facts |= facts
             if len(self._cache) >= _MAX_CACHED:
                 self._cache.clear()
-            self._cache[key] = (facts, (legs, verdict))  # holding them keeps their ids taken
+            self._cache[key] = (facts, (legs, verdict))  # the references prevent reuse of the ids
         return self._cache[key][0]
 
     def _close(self, cases: list[_Case]) -> None:
@@ -295,9 +300,9 @@ class Checker:
                 if len(self._known) > _REMEMBERED:
                     self._known.popitem(last=False)
                 if packet.id in self._deferred:
-                    cases += self._tell(packet.id, case.facts)
+                    cases += self._resolve(packet.id, case.facts)
 
-    def _tell(self, number: int, facts: int) -> list[_Case]:
+    def _resolve(self, number: int, facts: int) -> list[_Case]:
         """Gives a packet's facts to the cases that await it, and returns those that await nothing more."""
         cases = self._deferred.pop(number)
         self._deferred_count -= len(cases)
@@ -309,4 +314,4 @@ class Checker:
         return [case for case in cases if not case.awaited]
 
     def _give_up_oldest(self) -> None:
-        self._close(self._tell(next(iter(self._deferred)), _INCOMPLETE))
+        self._close(self._resolve(next(iter(self._deferred)), _INCOMPLETE))

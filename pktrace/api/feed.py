@@ -48,16 +48,17 @@ class Feed:
 
     def start(self) -> None:
         """Returns once tracing is on."""
-        try:
-            self._stack.enter_context(self._session)
-        except BaseException:
+        with contextlib.ExitStack() as stack:
             if self._recording:
-                self._recording.discard()
-            raise
-        self._thread.start()
+                stack.callback(self._recording.close)
+            stack.enter_context(self._session)
+            self._thread.start()
+            self._stack = stack.pop_all()
+        with self._changed:  # the recording is created before the header arrives
+            self._changed.wait_for(lambda: self._headers or self._ended)
 
     def stop(self) -> None:
-        """Gives packets in flight their time, and frees everything."""
+        """Waits briefly for packets in flight, and frees everything."""
         with self._stack:
             self._session.stop(grace=True)
             self._thread.join()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
+from pktrace.analysis.expect import doubt_in
 from pktrace.errors import PktraceError
 from pktrace.model import Event, Family, Header, Summary, Tick
 
@@ -19,7 +20,7 @@ class Snapshot(NamedTuple):
 
 
 class Log:
-    """Keeps the latest `limit` families. One that begins in the middle of a trace begins `after` a tick."""
+    """Keeps the latest `limit` families. With `after`, it ignores what began before that tick."""
 
     def __init__(self, limit: int | None, after: Tick | None = None) -> None:
         self._ended: deque[Family] = deque(maxlen=limit)
@@ -37,7 +38,7 @@ class Log:
             if event.missed > self._after.missed:
                 self._doubt = self._doubt or "events were lost"
         elif isinstance(event, Summary):
-            self._doubt = self._doubt or _doubt_in(event)
+            self._doubt = self._doubt or doubt_in(event)
 
     def snapshot(self) -> Snapshot:
         families = [*self._ended, *self._alive.values()]
@@ -55,11 +56,3 @@ class Log:
         if len(self._ended) == self._ended.maxlen:
             self._doubt = f"only the latest {len(self._ended):,} families were kept"
         self._ended.append(family)
-
-
-def _doubt_in(summary: Summary) -> str | None:
-    if summary.lost.events or summary.lost.packets:
-        return "events were lost"
-    if summary.unsampled:
-        return "--sample left packets out"
-    return None if summary.complete else "the trace is incomplete"

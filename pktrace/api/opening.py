@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 
 from pktrace.api.feed import Feed
 from pktrace.api.log import DEFAULT_LIMIT, Log
 from pktrace.api.view import Trace
-from pktrace.collect.request import MAX_SNAPLEN, Request
-from pktrace.errors import UsageError
+from pktrace.collect.request import Limit, Request
 from pktrace.filter.parse import parse
 from pktrace.model import Notice
 from pktrace.output.safe import printable
@@ -38,10 +38,7 @@ def trace(
 
     Raises UsageError for a bad argument, CannotTrace if this host cannot, and TraceBroke if it breaks off.
     """
-    if not (isinstance(snaplen, int) and 0 <= snaplen <= MAX_SNAPLEN):
-        raise UsageError(f"snaplen takes a whole number from 0 to {MAX_SNAPLEN:,}, not {snaplen!r}.")
-    if not (isinstance(limit, int) and limit > 0):
-        raise UsageError(f"limit takes a whole number from 1 up, not {limit!r}.")
+    Limit(1, sys.maxsize).check("limit", limit)
     words = [" ".join((filter or "").split()), f"filter-netns {netns}" if netns else ""]
     request = Request(
         filter=parse(filter, netns=netns),

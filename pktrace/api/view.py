@@ -17,9 +17,9 @@ from pktrace.output.narrator import Narrator
 
 Selector = Callable[[list[Family]], list[Family]]
 
-_TOLD_ON_FAILURE = 20
+_SHOWN_ON_FAILURE = 20
 # A packet that stays alive is reported only when asked for.
-_ASK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 
 class Trace:
@@ -37,7 +37,7 @@ class Trace:
     @property
     def packets(self) -> list[Packet]:
         """The matched packets, their relatives and their answers. Oldest first, with relatives together."""
-        return _packets(self._look())
+        return _packets(self._checked_snapshot())
 
     @property
     def complete(self) -> bool:
@@ -62,7 +62,7 @@ class Trace:
         if not expectations:
             raise UsageError('expect needs an expectation, as in expect("delivered").')
         checker = Checker([parse_expectation(text) for text in expectations])
-        seen = self._look()
+        seen = self._checked_snapshot()
         for header in seen.headers:
             checker.handle(header)
         for family in seen.families:
@@ -78,7 +78,7 @@ class Trace:
         __tracebackhide__ = True
         deadline, live = time.monotonic() + timeout, True
         while True:
-            seen = self._look()
+            seen = self._checked_snapshot()
             for packet in _packets(seen):
                 if condition(packet):
                     return packet
@@ -86,9 +86,9 @@ class Trace:
             if left <= 0 or not live:
                 when = f"in {timeout:g} seconds" if live else "before the trace ended"
                 raise TimeoutError(f"No such packet was seen {when}.\n{tell_briefly(seen)}".rstrip())
-            live = self._wait(min(left, _ASK_SECONDS))
+            live = self._wait(min(left, _POLL_SECONDS))
 
-    def _look(self) -> Snapshot:
+    def _checked_snapshot(self) -> Snapshot:
         __tracebackhide__ = True
         seen = self._snapshot()
         if seen.error:
@@ -153,7 +153,7 @@ def tell_briefly(seen: Snapshot) -> str:
 
     families = seen.families
     ranked = sorted(range(len(families)), key=lambda index: weight(families[index]))
-    shown = [families[index] for index in sorted(ranked[-_TOLD_ON_FAILURE:])]
+    shown = [families[index] for index in sorted(ranked[-_SHOWN_ON_FAILURE:])]
     text = tell(seen._replace(families=shown))
     if not families:
         return f"No packet was seen.\n{text}"

@@ -43,7 +43,7 @@ class Command:
         """Notes the exit code if the command has ended. Safe from a signal handler."""
         if self._pid is None or self.exit_code is not None:
             return
-        with contextlib.suppress(ChildProcessError):  # a handler that interrupted this call was first
+        with contextlib.suppress(ChildProcessError):  # a signal handler has reaped it meanwhile
             pid, status = os.waitpid(self._pid, os.WNOHANG)
             if pid:
                 code = os.waitstatus_to_exitcode(status)

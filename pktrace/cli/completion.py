@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pktrace.cli.options import COMMANDS, NOT_FOR_PROBE, OPTIONS, PROBE_OPTIONS, Option
+from pktrace.cli.options import COMMANDS, OPTIONS, PROBE, Option, options_of
 from pktrace.errors import UsageError
 
 _USAGE = """\
@@ -72,16 +72,16 @@ def _bash() -> str:
             return f"offer=$(ls {folder} 2>/dev/null | grep -x '[[:alnum:]_.-]*')"
         return f'offer="{_choices(option)}"'
 
-    every = [*OPTIONS, *PROBE_OPTIONS]
-    cases = [f"{'|'.join(option.flags)}) {action(option)}" for option in every if option.value_name]
+    def flags(command: str) -> str:
+        return " ".join(flag for option in options_of(command) for flag in option.flags)
+
+    cases = [f"{'|'.join(option.flags)}) {action(option)}" for option in OPTIONS if option.value_name]
     cases += [f'{command}) offer="{words}"' for command, words in _WORDS_AFTER.items()]
     return _BASH.format(
         values="\n".join(f"        {case} ;;" for case in cases),
-        flags=" ".join(flag for option in OPTIONS for flag in option.flags),
-        report_flags=" ".join(flag for option in OPTIONS if option.report for flag in option.flags),
-        probe_flags=" ".join(
-            flag for option in every if option not in NOT_FOR_PROBE for flag in option.flags
-        ),
+        flags=flags("trace"),
+        report_flags=flags("report"),
+        probe_flags=flags("probe"),
         other_commands="|".join(command for command in COMMANDS if command not in ("report", "probe")),
         commands=" ".join(COMMANDS),
     )
@@ -99,9 +99,9 @@ def _fish() -> str:
     lines += [
         f"-f -n '__fish_seen_subcommand_from {name}' -a '{words}'" for name, words in _WORDS_AFTER.items()
     ]
-    for option in (*OPTIONS, *PROBE_OPTIONS):
+    for option in OPTIONS:
         words = [f"-l {flag[2:]}" if flag.startswith("--") else f"-s {flag[1]}" for flag in option.flags]
-        if option in PROBE_OPTIONS:
+        if option.of == PROBE:
             words.append("-n '__fish_seen_subcommand_from probe'")
         if option.value_name:
             words.append("-r" if option.value_name in ("FILE", "PATH") else "-x")

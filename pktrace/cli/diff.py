@@ -14,6 +14,7 @@ from pktrace.model import Event
 from pktrace.output.diff import write_diff, write_diff_json
 from pktrace.session.events import recorded_events
 from pktrace.session.outlet import discard_stdout
+from pktrace.session.selection import Selection
 from pktrace.stream.recording import RecordingReader
 
 
@@ -52,7 +53,6 @@ def _events(reader: RecordingReader, filter_text: str | None) -> Iterator[Event]
         return events
     from pktrace.filter.interpret import matcher
     from pktrace.filter.parse import parse
-    from pktrace.session.selection import Selection
 
     tree = parse(filter_text)
     return Selection(matches=matcher(tree)).over(events) if tree else events

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import shutil
 import textwrap
 from collections.abc import Iterator
 from typing import Callable, NamedTuple
@@ -75,7 +74,7 @@ def _abilities(btf: Btf) -> Iterator[Finding]:
 
 def _tools() -> Iterator[Finding]:
     yield _attempt("libpcap", lambda: parse("tcp"), "for filters in pcap syntax", failure="no")
-    if shutil.which("nft", path=os.environ.get("PATH", "") + ":/usr/sbin:/sbin"):
+    if host.find_tool("nft"):
         yield Finding("ok", "nft", "for the text of firewall rules")
     else:
         yield Finding("no", "nft", "firewall rules are shown by handle only. Install nftables.")

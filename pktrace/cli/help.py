@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import textwrap
-from typing import Callable
 
-from pktrace.cli.options import COMMANDS, GROUPS, NOT_FOR_PROBE, PROBE_OPTIONS, Option
+from pktrace.cli.options import COMMANDS, GROUPS, Option
 
 _WIDTH, _COLUMN = 80, 30
 
@@ -53,28 +52,21 @@ Usage: pktrace probe PACKET [OPTIONS]"""
 _EXIT_CODES = """\
 Exit codes
   0  traced; every expectation held    3  this host cannot trace
-  1  an expectation failed             4  undecided, because events were lost
+  1  an expectation failed             4  undecided: packets may be missing
   2  bad usage, filter or input file   5  the trace broke off
   A command that fails passes its own exit code on."""
 
 
-def full() -> str:
+def full(command: str = "trace") -> str:
+    if command != "trace":
+        return "\n\n".join([REPORT if command == "report" else PROBE, *_groups(command)])
     introduction = "\n\n".join(SHORT.split("\n\n")[:3])
     commands = "\n".join(["Commands", *(f"  {name:12}{text}" for name, text in COMMANDS.items())])
-    return "\n\n".join([introduction, commands, *_groups(lambda _option: True), _EXIT_CODES])
+    return "\n\n".join([introduction, commands, *_groups(command), _EXIT_CODES])
 
 
-def for_report() -> str:
-    return "\n\n".join([REPORT, *_groups(lambda option: option.report)])
-
-
-def for_probe() -> str:
-    start = "\n".join(["Where it starts", *map(_entry, PROBE_OPTIONS)])
-    return "\n\n".join([PROBE, start, *_groups(lambda option: option not in NOT_FOR_PROBE)])
-
-
-def _groups(applies: Callable[[Option], bool]) -> list[str]:
-    shown = {title: list(filter(applies, group)) for title, group in GROUPS.items()}
+def _groups(command: str) -> list[str]:
+    shown = {title: [option for option in group if command in option.of] for title, group in GROUPS.items()}
     return ["\n".join([title, *map(_entry, group)]) for title, group in shown.items() if group]
 
 

@@ -8,13 +8,13 @@ from pktrace.model import Header, Summary
 
 
 def nothing_matched(options: Namespace, header: Header, summary: Summary) -> str:
-    if options.probe:
+    if options.subcommand == "probe":
         return "The probe was sent but not seen. Try --exhaustive, and run pktrace doctor."
     if summary.unsampled:
         return "--sample left out every matching packet. Try a smaller number."
     if options.drops or header.drops_only:
         return "No matching packet was dropped. Without --drops, the others are shown too."
-    if options.from_recording:
+    if options.subcommand == "report":
         return (
             "No packet in the recording matched. A filter sees each packet's headers as they were recorded."
         )

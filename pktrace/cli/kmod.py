@@ -16,11 +16,10 @@ from pathlib import Path
 
 from pktrace import abi
 from pktrace.errors import CannotTrace, UsageError
-from pktrace.kernel import trampoline
+from pktrace.kernel import host, trampoline
 
 NAME = "pktrace"
 SYSFS = Path("/sys/module", NAME)
-LOCKDOWN = Path("/sys/kernel/security/lockdown")
 SYSTEM_BUILDS = Path("/var/lib/pktrace/kmod")
 OLDEST_KERNEL, NEWEST_KERNEL = (6, 1), (6, 12)
 
@@ -42,7 +41,7 @@ def main(argv: list[str]) -> int:
         module = build(options.headers or _running_headers(), options.output)
         print(module)
         argument = "" if module == _system_build() else f" {shlex.quote(str(module))}"
-        _tell(f"Built. To load it: sudo pktrace kmod load{argument}")
+        _print_status(f"Built. To load it: sudo pktrace kmod load{argument}")
     elif options.action == "load":
         load(options.file)
     elif options.action == "unload":
@@ -92,14 +91,14 @@ def source_folder() -> Path:
 def build(headers: Path, output: Path | None) -> Path:
     release = _release_of(headers)
     _require_supported(release)
-    if not shutil.which("make"):
+    if not (make := host.find_tool("make")):
         raise CannotTrace("The module cannot be built without make. Run `sudo apt install make gcc`.")
     module = (output or _default_output(release)).absolute() / f"{NAME}.ko"
     try:
         module.parent.mkdir(parents=True, exist_ok=True)
         # kbuild writes beside the source, which may be read-only, and cannot take a path with a space.
         with tempfile.TemporaryDirectory(prefix="pktrace-kmod-") as folder:
-            _compile(headers, Path(folder))
+            _compile(make, headers, Path(folder))
             partial = module.with_suffix(".partial")
             shutil.copyfile(Path(folder, module.name), partial)
             partial.replace(module)
@@ -110,17 +109,15 @@ def build(headers: Path, output: Path | None) -> Path:
     return module
 
 
-def _compile(headers: Path, folder: Path) -> None:
+def _compile(make: str, headers: Path, folder: Path) -> None:
     for pattern in _SOURCE_PATTERNS:
         for source in source_folder().glob(pattern):
             shutil.copyfile(source, folder / source.name)
     jobs = len(os.sched_getaffinity(0))
-    command = ["make", "-s", f"-j{jobs}", "-C", str(headers), f"M={folder}", "modules"]
+    command = [make, "-s", f"-j{jobs}", "-C", str(headers), f"M={folder}", "modules"]
     # Nothing reads the module's own BTF, and making it needs pahole.
     command.append("CONFIG_DEBUG_INFO_BTF_MODULES=")
-    made = subprocess.run(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-    )
+    made = _run_tool(command)
     sys.stderr.write(made.stdout)
     if made.returncode:
         raise CannotTrace(
@@ -134,13 +131,8 @@ def _running_headers() -> Path:
 
 
 def _release_of(headers: Path) -> str:
-    try:
-        match = re.search(
-            r'UTS_RELEASE "([\w.+~-]+)"', (headers / "include/generated/utsrelease.h").read_text()
-        )
-    except (OSError, UnicodeDecodeError):
-        match = None
-    if match:
+    definition = host.read_text(f"{headers}/include/generated/utsrelease.h")
+    if match := re.search(r'UTS_RELEASE "([\w.+~-]+)"', definition, re.ASCII):
         return match[1]
     if headers != _running_headers():
         raise UsageError(
@@ -179,14 +171,14 @@ def load(module: Path | None) -> None:
     _require_supported(os.uname().release)
     if _loaded_version() is not None:
         _require_current_loaded()
-        _tell("The module is loaded already.")
+        _print_status("The module is loaded already.")
         return
     if module or _system_build().exists():
         _insert(module or _system_build())
     else:
         _load_installed()
         _require_current_loaded()
-    _tell("Loaded. pktrace uses it until `pktrace kmod unload` or the next boot.")
+    _print_status("Loaded. pktrace uses it until `pktrace kmod unload` or the next boot.")
 
 
 def _insert(module: Path) -> None:
@@ -222,7 +214,7 @@ def _check_module_file(module: Path, content: bytes) -> None:
 
 
 def _explain_refusal(failure: int) -> str:
-    locked_down = "[none]" not in (_read(LOCKDOWN) or "[none]")
+    locked_down = "[none]" not in (host.read_text(host.LOCKDOWN) or "[none]")
     if failure in (errno.EKEYREJECTED, errno.ENOKEY) or (
         failure == errno.EPERM and locked_down and os.geteuid() == 0
     ):
@@ -234,22 +226,22 @@ def _explain_refusal(failure: int) -> str:
 
 def _load_installed() -> None:
     """Loads the module from /lib/modules, where DKMS puts it, perhaps compressed."""
-    modprobe = shutil.which("modprobe", path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
-    if not modprobe or subprocess.run([modprobe, "--dry-run", "--quiet", NAME]).returncode:
+    modprobe = host.find_tool("modprobe")
+    if not modprobe or _run_tool([modprobe, "--dry-run", "--quiet", NAME]).returncode:
         raise CannotTrace(
             f"The module is not built for Linux {os.uname().release}. Run `sudo pktrace kmod build` first."
         )
-    probed = subprocess.run([modprobe, NAME], capture_output=True, text=True, env={"LC_ALL": "C"})
+    probed = _run_tool([modprobe, NAME])
     if probed.returncode:
         known = (errno.EKEYREJECTED, errno.ENOKEY, errno.EPERM)
-        failure = next((number for number in known if os.strerror(number) in probed.stderr), None)
-        why = _explain_refusal(failure) if failure else f"{probed.stderr.strip()}. {_REBUILD_IT}"
+        failure = next((number for number in known if os.strerror(number) in probed.stdout), None)
+        why = _explain_refusal(failure) if failure else f"{probed.stdout.strip()}. {_REBUILD_IT}"
         raise CannotTrace(f"The module cannot be loaded: {why}")
 
 
 def unload() -> None:
     if _loaded_version() is None:
-        _tell("The module is not loaded.")
+        _print_status("The module is not loaded.")
         return
     failure = _system_call(_SYS_DELETE_MODULE, NAME.encode(), os.O_NONBLOCK)
     if failure == errno.EWOULDBLOCK:
@@ -261,7 +253,7 @@ def unload() -> None:
     if failure:
         why = _NEEDS_PRIVILEGE if failure == errno.EPERM else f"{os.strerror(failure)}. See `dmesg`."
         raise CannotTrace(f"The module cannot be unloaded: {why}")
-    _tell("Unloaded.")
+    _print_status("Unloaded.")
 
 
 def show_status() -> int:
@@ -270,7 +262,7 @@ def show_status() -> int:
         print("not loaded")
         _require_supported(os.uname().release)
         build_first = "" if _system_build().exists() else "sudo pktrace kmod build && "
-        _tell(f"To use it: {build_first}sudo pktrace kmod load")
+        _print_status(f"To use it: {build_first}sudo pktrace kmod load")
         return CannotTrace.exit_code
     print(f"loaded, version {version}")
     _require_current_loaded()
@@ -282,7 +274,7 @@ def show_status() -> int:
 
 
 def _loaded_version() -> str | None:
-    return (_read(SYSFS / "version") or "unknown") if SYSFS.exists() else None
+    return (host.read_text(f"{SYSFS}/version").strip() or "unknown") if SYSFS.exists() else None
 
 
 def _require_current_loaded() -> None:
@@ -301,12 +293,14 @@ def _system_call(number: int, *arguments: int | bytes) -> int:
     return ctypes.get_errno() if libc.syscall(*words) else 0
 
 
-def _read(path: Path) -> str | None:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return None
+def _run_tool(command: list[str]) -> subprocess.CompletedProcess[str]:
+    """The result's `stdout` has stderr too, in English, so that errors can be recognised."""
+    env = {**os.environ, "PATH": host.tool_path(), "LC_ALL": "C"}
+    env.pop("MODPROBE_OPTIONS", None)  # it could name another folder of modules
+    return subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", env=env
+    )
 
 
-def _tell(message: str) -> None:
+def _print_status(message: str) -> None:
     print(message, file=sys.stderr)

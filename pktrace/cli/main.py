@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 import signal
 import sys
 from importlib import import_module
 
-from pktrace.cli.options import COMMANDS
-from pktrace.errors import PktraceError, TraceBroke
-from pktrace.session.outlet import discard_stdout, say
+from pktrace.cli.options import ALL, COMMANDS
+from pktrace.cli.parser import parse
+from pktrace.session.outlet import complain, discard_stdout
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -21,7 +20,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if name == "trace":
             gc.disable()  # until tracing is on: starting makes many objects and no garbage
-        code: int = import_module(f"pktrace.cli.{name}").main(arguments)
+        code = _run(name, arguments)
         if sys.stdout:
             sys.stdout.flush()
     except KeyboardInterrupt:
@@ -36,27 +35,20 @@ def main(argv: list[str] | None = None) -> int:
     return code
 
 
-def complain(error: Exception, *, debug: bool = False) -> int:
-    """Says what went wrong, and returns the exit code for it."""
-    if isinstance(error, PktraceError):
-        say(str(error))
-        return error.exit_code
-    if debug or os.environ.get("PKTRACE_DEBUG"):
-        import traceback
+def _run(name: str, arguments: list[str]) -> int:
+    """The commands in the table of options get parsed options. The others parse their own."""
+    options = parse(arguments, name) if name in ALL else None
+    if options and (options.help or options.help_all):
+        from pktrace.cli import help
 
-        say("".join(traceback.format_exception(type(error), error, error.__traceback__)))
-    if isinstance(error, OSError) and error.strerror:
-        say(f"{error.strerror}{f': {error.filename}' if error.filename else ''}. The output is incomplete.")
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-        discard_stdout()
-    else:
-        say(f"Internal error: {error!r}. This is a bug: run again with PKTRACE_DEBUG=1 and report it.")
-    return TraceBroke.exit_code
+        print(help.SHORT if name == "trace" and not options.help_all else help.full(name))
+        return 0
+    code: int = import_module(f"pktrace.cli.{name}").main(options or arguments)
+    return code
 
 
 def _fill_closed_descriptors() -> None:
-    """A recording that was opened as descriptor 1 would get the text too."""
+    """If stdout is closed, the next file to be opened becomes descriptor 1 and gets the text too."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

@@ -5,13 +5,18 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Callable, NoReturn
 
-from pktrace.cli.options import NOT_FOR_PROBE, OPTIONS, PROBE_OPTIONS, REPLACED, Option
+from pktrace.cli.options import OPTIONS, REPLACED, Option, options_of
 from pktrace.errors import UsageError
 
-_BY_FLAG = {flag: option for option in OPTIONS for flag in option.flags}
+_BY_FLAG = {flag: option for option in options_of("trace") for flag in option.flags}
 _STDOUT = "-"
+_REFUSALS = {
+    "report": "{} acts while tracing, so report cannot take it. Give it when you make the recording.",
+    "probe": "probe traces its own packet on this host, so it cannot take {}. See pktrace probe --help.",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,46 +24,37 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message.removeprefix('argument ')}. See pktrace --help-all.")
 
 
-def parse(argv: Sequence[str], *, report: bool = False, probe: bool = False) -> argparse.Namespace:
+def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
     """Besides an attribute per option, `words` has the positional arguments, and `command` those after --."""
     argv = list(argv)
     end = argv.index("--") if "--" in argv else len(argv)
     # A fixed width spares argparse from importing shutil to measure the terminal.
-    parser = _Parser(
-        add_help=False,
-        allow_abbrev=False,
-        formatter_class=lambda prog: argparse.HelpFormatter(prog, width=80),
-    )
-    for option in [*OPTIONS, *PROBE_OPTIONS] if probe else OPTIONS:
-        _add(parser, option)
+    formatter = partial(argparse.HelpFormatter, width=80)
+    parser = _Parser(add_help=False, allow_abbrev=False, formatter_class=formatter)
+    known = [option for option in OPTIONS if "trace" in option.of or subcommand in option.of]
+    for option in known:
+        if option.value_name is None:
+            parser.add_argument(*option.flags, action="store_true")
+        elif option.repeats:
+            parser.add_argument(*option.flags, action="extend", type=_reader(option), default=[])
+        else:
+            parser.add_argument(*option.flags, type=_reader(option), default=option.default)
     options, words = parser.parse_known_args(list(_without_go_booleans(argv[:end])))
     for word in words:
         if word.startswith("-") and word != "-":
             raise _unknown(word.partition("=")[0])
-    options.words, options.command, options.from_recording = words, argv[end + 1 :], report
-    options.probe = probe
+    options.words, options.command, options.subcommand = words, argv[end + 1 :], subcommand
     options.output_tuple = "--output-tuple=false" not in argv[:end]  # the one switch that is on by default
-    if report:
-        _refuse_tracing_options(parser, options)
-    elif probe:
-        _refuse_choice_of_packets(parser, options)
-    elif end < len(argv) and not options.command:
+    if options.command and subcommand != "trace":
+        raise UsageError(f"{subcommand} runs no command. Leave out what follows --.")
+    for option in known:
+        given = getattr(options, option.attribute) != parser.get_default(option.attribute)
+        if given and subcommand not in option.of:
+            raise UsageError(_REFUSALS[subcommand].format("/".join(option.flags)))
+    if subcommand == "trace" and end < len(argv) and not options.command:
         raise UsageError("No command follows --. Give one, or leave out the --.")
     _check_together(options)
     return options
-
-
-def _attribute(option: Option) -> str:
-    return next(flag for flag in option.flags if flag.startswith("--"))[2:].replace("-", "_")
-
-
-def _add(parser: argparse.ArgumentParser, option: Option) -> None:
-    if option.value_name is None:
-        parser.add_argument(*option.flags, action="store_true")
-    elif option.repeats:
-        parser.add_argument(*option.flags, action="extend", type=_reader(option), default=[])
-    else:
-        parser.add_argument(*option.flags, type=_reader(option), default=option.default)
 
 
 def _reader(option: Option) -> Callable[[str], object]:
@@ -94,30 +90,6 @@ def _unknown(flag: str) -> UsageError:
     close = difflib.get_close_matches(flag, _BY_FLAG, n=1, cutoff=0.7)
     advice = f"Did you mean {close[0]}?" if close else "See pktrace --help-all; a command goes after --."
     return UsageError(f"There is no option {flag[:60]}. {advice}")
-
-
-def _refuse_tracing_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
-    if options.command:
-        raise UsageError("report reads a recording and runs no command. Leave out what follows --.")
-    for option in OPTIONS:
-        name = _attribute(option)
-        if not option.report and getattr(options, name) != parser.get_default(name):
-            raise UsageError(
-                f"{'/'.join(option.flags)} acts while tracing, so report cannot take it. "
-                "Give it when you make the recording."
-            )
-
-
-def _refuse_choice_of_packets(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
-    if options.command:
-        raise UsageError("probe sends its own packet and runs no command. Leave out what follows --.")
-    for option in OPTIONS:
-        name = _attribute(option)
-        if option in NOT_FOR_PROBE and getattr(options, name) != parser.get_default(name):
-            raise UsageError(
-                f"probe traces its own packet on this host, so it cannot take {'/'.join(option.flags)}. "
-                "See pktrace probe --help."
-            )
 
 
 def _check_together(options: argparse.Namespace) -> None:

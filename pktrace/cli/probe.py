@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pktrace.cli import requests
-from pktrace.cli.parser import parse
 from pktrace.cli.trace import Trace
 from pktrace.collect.request import Request
 from pktrace.errors import UsageError
@@ -23,13 +22,7 @@ FATE_SECONDS = 5.0  # the kernel gives up on a silent neighbour after 3
 ANSWER_SECONDS = 1.0
 
 
-def main(argv: list[str]) -> int:
-    options = parse(argv, probe=True)
-    if options.help or options.help_all:
-        from pktrace.cli import help
-
-        print(help.for_probe())
-        return 0
+def main(options: Namespace) -> int:
     if not options.words:
         raise UsageError("""probe needs a packet, as in: pktrace probe 'IP(dst="10.0.2.2")/ICMP()'""")
     if options.dev and options.inject:

@@ -9,7 +9,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from pktrace.cli import requests
-from pktrace.cli.parser import destinations, parse, stdout_is_taken
+from pktrace.cli.parser import destinations, stdout_is_taken
 from pktrace.cli.views import Views
 from pktrace.errors import UsageError
 from pktrace.model import Event, Family, Summary
@@ -20,13 +20,7 @@ from pktrace.stream.recording import RecordingReader
 _PROGRESS_SECONDS = 0.25
 
 
-def main(argv: list[str]) -> int:
-    options = parse(argv, report=True)
-    if options.help or options.help_all:
-        from pktrace.cli import help
-
-        print(help.for_report())
-        return 0
+def main(options: Namespace) -> int:
     if not options.words:
         raise UsageError("report needs a recording: pktrace report FILE. Make one with pktrace -w FILE.")
     path, *words = options.words
@@ -44,7 +38,11 @@ def main(argv: list[str]) -> int:
     with RecordingReader(path) as reader:
         views = Views(options, stops.add, matches=matches, drops=options.drops)
         with contextlib.closing(views):
-            return views.finish(_replay(reader, options, views, stops))
+            try:
+                return views.finish(_replay(reader, options, views, stops))
+            except UsageError as error:
+                views.fail(str(error))
+                raise
 
 
 def _replay(reader: RecordingReader, options: Namespace, views: Views, stops: set[str]) -> Summary:
@@ -60,7 +58,7 @@ def _replay(reader: RecordingReader, options: Namespace, views: Views, stops: se
 
 
 def _prints_to_terminal(options: Namespace) -> bool:
-    """Packets that scroll by are progress enough. A pager may own the terminal behind a pipe."""
+    """If so, a progress line would get between the packets. A pipe counts, as it may lead to a pager."""
     tables = options.stats and not (options.verbose or options.flat or options.interval)
     elsewhere = options.quiet or tables or options.output_file or stdout_is_taken(options)
     return not elsewhere and not os.path.isfile("/proc/self/fd/1")

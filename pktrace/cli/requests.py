@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pktrace.cli.options import COMMANDS
-from pktrace.collect.request import MAX_SHOWN_FIELDS, Request
+from pktrace.collect.request import Request
 from pktrace.errors import UsageError
 from pktrace.session.source import Host
 from pktrace.stream.framing import MAX_SOURCES
@@ -64,9 +64,6 @@ def details(options: Namespace) -> list[str]:
 
 
 def build_request(options: Namespace) -> Request:
-    show = list(dict.fromkeys(options.show))
-    if len(show) > MAX_SHOWN_FIELDS:
-        raise UsageError(f"--show takes {MAX_SHOWN_FIELDS} fields at most. For all, use --output-skb.")
     if options.kernel_btf and not (options.ssh or options.via or os.path.isfile(options.kernel_btf)):
         raise UsageError(f"--kernel-btf: there is no file {options.kernel_btf}. Check the path.")
     text = filter_text(options, options.words)
@@ -90,7 +87,7 @@ def build_request(options: Namespace) -> Request:
         ring_mib=options.ring_size,
         max_packets=options.max_packets,
         details=details(options),
-        show=show,
+        show=list(dict.fromkeys(options.show)),
         non_skb_functions=list(dict.fromkeys(options.filter_non_skb_funcs)),
         all_programs=options.filter_trace_tc,
         modules=options.kmods or None,

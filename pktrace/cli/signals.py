@@ -10,11 +10,11 @@ from typing import Any, Callable
 
 from pktrace.cli.command import Command
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# timeout(1) and sudo deliver one signal twice, which is not a user who insists.
-_ECHO_SECONDS = 1.0
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# timeout(1) and sudo deliver one signal twice, which must not count as a second Ctrl-C.
+_DUPLICATE_SECONDS = 1.0
 _WATCH_SECONDS = 1.0
-_NUDGE, _NUDGE_SECONDS = signal.SIGURG, 0.05
+_WAKE_SIGNAL, _WAKE_SECONDS = signal.SIGURG, 0.05
 
 
 class Interrupted(BaseException):
@@ -32,7 +32,7 @@ class _Waker:
         self._awake = False
         reading, self._writing = os.pipe()
         os.set_blocking(self._writing, False)
-        signal.signal(_NUDGE, self._on_nudge)
+        signal.signal(_WAKE_SIGNAL, self._on_wake)
         self._previous = signal.set_wakeup_fd(self._writing, warn_on_full_buffer=False)
         threading.Thread(target=self._watch, args=(reading, threading.get_ident()), daemon=True).start()
 
@@ -40,15 +40,15 @@ class _Waker:
         signal.set_wakeup_fd(self._previous)
         os.close(self._writing)
 
-    def _on_nudge(self, _number: int, _frame: object) -> None:
+    def _on_wake(self, _number: int, _frame: object) -> None:
         self._awake = True
 
     def _watch(self, reading: int, main_thread: int) -> None:
         while numbers := os.read(reading, 256):
-            self._awake = set(numbers) == {_NUDGE}
+            self._awake = set(numbers) == {_WAKE_SIGNAL}
             while not self._awake:
-                signal.pthread_kill(main_thread, _NUDGE)
-                time.sleep(_NUDGE_SECONDS)
+                signal.pthread_kill(main_thread, _WAKE_SIGNAL)
+                time.sleep(_WAKE_SECONDS)
         os.close(reading)
 
 
@@ -71,7 +71,7 @@ class Signals:
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Signals:
-        handlers = {signal.SIGALRM: self._on_alarm, **dict.fromkeys(_ENDING, self._on_ending)}
+        handlers = {signal.SIGALRM: self._on_alarm, **dict.fromkeys(_STOP_SIGNALS, self._on_stop_signal)}
         if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
             del handlers[signal.SIGHUP]
         if self._command:
@@ -108,9 +108,9 @@ class Signals:
         else:
             self._stop("duration")
 
-    def _on_ending(self, number: int, _frame: object) -> None:
+    def _on_stop_signal(self, number: int, _frame: object) -> None:
         first = self.received is None
-        if not first and time.monotonic() - self._received_at < _ECHO_SECONDS:
+        if not first and time.monotonic() - self._received_at < _DUPLICATE_SECONDS:
             return
         self.received, self._received_at = number, time.monotonic()
         if not self._armed:

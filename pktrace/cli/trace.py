@@ -11,29 +11,23 @@ from collections.abc import Iterator
 
 from pktrace.cli import requests
 from pktrace.cli.command import Command
-from pktrace.cli.main import complain
-from pktrace.cli.parser import parse, stdout_is_taken
+from pktrace.cli.parser import stdout_is_taken
 from pktrace.cli.signals import Interrupted, Signals
 from pktrace.cli.views import Views, worst
 from pktrace.collect.request import Request
 from pktrace.errors import CannotTrace, TraceBroke, UsageError
 from pktrace.model import Event, Family, Header, Summary
 from pktrace.session.live import Session
-from pktrace.session.outlet import ProgressLine, say
+from pktrace.session.outlet import ProgressLine, complain, say
 from pktrace.stream.recording import RecordingWriter, Rotation, create_file
 from pktrace.stream.records import Outcome, Settings
 from pktrace.version import VERSION
 
 _DEFAULT_PARTS = 10
+_NOT_STARTED = "Stopped before tracing began."
 
 
-def main(argv: list[str]) -> int:
-    options = parse(argv)
-    if options.help or options.help_all:
-        from pktrace.cli import help
-
-        print(help.full() if options.help_all else help.SHORT)
-        return 0
+def main(options: Namespace) -> int:
     if options.version:
         print(f"pktrace {VERSION}")
         return 0
@@ -46,7 +40,7 @@ def main(argv: list[str]) -> int:
 
 
 class Trace:
-    """Making one checks everything that can be checked before attaching, and opens the files."""
+    """The constructor checks all that can be checked before attaching. Files are created afterwards."""
 
     def __init__(self, options: Namespace, request: Request) -> None:
         self._options = options
@@ -71,14 +65,15 @@ class Trace:
             try:
                 code = self._conclude(self._trace())
             except Interrupted:
-                self._clean_up()
-                say("Stopped before tracing began.")
-                # Neither the command nor the expectations have had their turn, so nothing has passed.
+                self._progress.clear()
+                say(_NOT_STARTED)
+                self._views.fail(_NOT_STARTED)
+                # The command has not run and no expectation was checked, so this is no success.
                 unfinished = self._command or self._options.expect
                 return 128 + (self._signals.received or 0) if unfinished else 0
             except Exception as error:
                 self._signals.arm()
-                self._clean_up()
+                self._progress.clear()
                 code = self._fail(error)
         return self._command_failure() or code
 
@@ -112,6 +107,7 @@ class Trace:
         return self._session.events()
 
     def _begin(self) -> None:
+        self._views.create_files()
         self._began = True
         self._signals.arm(self._options.duration)
         if self._options.ready_file:
@@ -140,11 +136,6 @@ class Trace:
             codes.append(complain(error))
         return worst(codes)
 
-    def _clean_up(self) -> None:
-        self._progress.clear()
-        if not self._began and self._recording:
-            self._recording.discard()
-
     def _fail(self, error: Exception) -> int:
         code = complain(error, debug=self._options.debug)
         go_on = self._options.best_effort and not self._began and isinstance(error, CannotTrace)
@@ -159,7 +150,7 @@ class Trace:
         return code
 
     def _wait_for_command(self) -> None:
-        """It is never killed because the trace has ended: its exit code is what the caller is after."""
+        """The end of the trace never kills the command, because the caller wants its exit code."""
         if self._command:
             self._command.poll()
             if self._command.running and not self._signals.received and not self._options.on_failure:
@@ -175,7 +166,7 @@ class Trace:
 
 
 def _prepare_ready_file(path: str) -> None:
-    """One left by an earlier run would tell whoever waits for it to go ahead too soon."""
+    """Removes the file of an earlier run, which would signal readiness too soon."""
     if os.path.isfile(path):
         with contextlib.suppress(OSError):
             os.unlink(path)

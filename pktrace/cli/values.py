@@ -4,29 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Callable
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _MAX_SECONDS = 366 * 24 * 3600
-
-
-def whole_number(low: int, high: int = 10**12) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        if not (re.fullmatch("[0-9]{1,18}", text) and low <= int(text) <= high):
-            raise ValueError(f"a whole number from {low:,} to {high:,}")
-        return int(text)
-
-    return read
-
-
-def power_of_two(low: int, high: int) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        number = int(text) if re.fullmatch("[0-9]{1,18}", text) else 0
-        if not low <= number <= high or number & (number - 1):
-            raise ValueError(f"a power of two from {low:,} to {high:,}")
-        return number
-
-    return read
 
 
 def seconds(text: str) -> float:

@@ -11,27 +11,31 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING, BinaryIO, Callable, TextIO
 
+from pktrace.cli.hints import nothing_matched
 from pktrace.cli.parser import stdout_is_taken
 from pktrace.cli.requests import details
 from pktrace.errors import TraceBroke
 from pktrace.model import Event, Family, Header, Packet, Summary
 from pktrace.output.base import FunctionFilter, Output
-from pktrace.session.outlet import Outlet, say, text_stream
-from pktrace.stream.recording import create_file
+from pktrace.output.phrases import counted
+from pktrace.output.text import TextOutput
+from pktrace.session.outlet import Outlet, say
+from pktrace.session.selection import Selection
+from pktrace.stream.recording import reserve_file
 
 if TYPE_CHECKING:
     from pktrace.analysis.expect import Checker
     from pktrace.output.html import HtmlOutput
     from pktrace.output.latest import LatestDrops
-    from pktrace.session.selection import Selection
 
-_GRAVEST_FIRST = (2, 3, 1, 5, 4)
+_EXIT_CODE_ORDER = (2, 3, 1, 5, 4)
+_BUFFER_BYTES = 1 << 16
 _STUCK_SECONDS = 5.0
 _MIN_WIDTH, _PLAIN_WIDTH = 60, 80
 
 
 def worst(codes: Iterable[int]) -> int:
-    return min(filter(None, codes), key=_GRAVEST_FIRST.index, default=0)
+    return min(filter(None, codes), key=_EXIT_CODE_ORDER.index, default=0)
 
 
 def wants_color(when: str, stream: TextIO) -> bool:
@@ -50,7 +54,11 @@ class _WithoutPackets:
 
 
 class Views:
-    """Calls `stop` with a reason when it has had enough, or cannot write. `matches` and `drops` narrow."""
+    """Calls `stop` with a reason when a count is reached or an output fails.
+
+    `matches` and `drops` select packets. Paths are checked at once, but no file is replaced before
+    `create_files`, `finish` or the first write to it.
+    """
 
     def __init__(
         self,
@@ -69,24 +77,26 @@ class Views:
         self._checker: Checker | None = None
         self._latest: LatestDrops | None = None
         self._page: HtmlOutput | None = None
-        self._selection: Selection | None = None
         self._functions: FunctionFilter | None = None
         if pattern := options.filter_func:
             self._functions = lru_cache(maxsize=8192)(lambda name: bool(pattern.fullmatch(name)))
 
         count = options.count or (options.json and options.output_limit_lines) or None
-        if count or matches or drops:
-            from pktrace.session import selection
-
-            self._selection = selection.Selection(count=count, matches=matches, drops=drops)
-        outputs = self._judges()  # first, so that a bad expectation is refused before any file is replaced
+        narrows = count or matches or drops
+        self._selection = Selection(count=count, matches=matches, drops=drops) if narrows else None
+        outputs = self._checkers()
         # Status that cannot be written is no reason to stop: the data may still have a reader.
         self._outlets.append(Outlet(os.dup(2), "stderr", lambda _outlet: None))
         self._status = self._text(self._outlets[0], _encoding(sys.stderr))
-        self._data = self._data_stream()
+        path = options.output_file or "-"
+        self._data = self._text(self._open(path), _encoding(sys.stdout) if path == "-" else "utf-8")
         outputs += self._printers() + self._files()
         self._junit = self._text(self._open(options.junit)) if options.junit else None
         self._handlers = [output.handle for output in outputs]
+
+    def create_files(self) -> None:
+        for outlet in self._outlets:
+            outlet.create()
 
     def handle(self, event: Event) -> None:
         if type(event) is Header:
@@ -100,20 +110,19 @@ class Views:
 
     def finish(self, summary: Summary, *, error: str | None = None) -> int:
         """Ends every output, and returns the exit code that the expectations and the files call for."""
+        self.create_files()
         if self._selection:
             summary = self._selection.recount(summary)
         for handle in self._handlers:
             handle(summary)
         self.flush()
         if self._page and self._page.left_out:
-            from pktrace.output.phrases import counted
-
             advice = "Keep a recording with -w, and narrow it with pktrace report --filter."
             say(
                 f"The HTML page is full, and lacks {counted(self._page.left_out, 'packet')}. {advice}",
                 self._status,
             )
-        code = self._judge(summary, error)
+        code = self._report_expectations(summary, error)
         if not summary.packets and not error and not self._options.on_failure:
             self._hint(summary)
         self.flush()
@@ -123,7 +132,7 @@ class Views:
         return worst([code, *(failure.exit_code for failure in failures)])
 
     def fail(self, reason: str, *, skipped: bool = False) -> None:
-        """There is no trace. CI still wants its report."""
+        """Writes the JUnit report of a trace that could not start, or could not be read."""
         if self._junit:
             from pktrace.output.junit import write_junit
 
@@ -136,6 +145,8 @@ class Views:
             stream.flush()
 
     def close(self) -> None:
+        for outlet in self._outlets:
+            outlet.broken |= outlet.descriptor is None  # or buffered data would replace the old file
         for stream in self._streams:
             with contextlib.suppress(OSError):
                 stream.close()
@@ -145,7 +156,7 @@ class Views:
             if outlet.abandon_if_stuck(_STUCK_SECONDS):
                 outlet.error = TraceBroke(f"Nothing reads {outlet.label}, so the rest of it was left out.")
 
-    def _judges(self) -> list[Output]:
+    def _checkers(self) -> list[Output]:
         options = self._options
         outputs: list[Output] = []
         if options.expect:
@@ -168,9 +179,8 @@ class Views:
         if options.json:
             from pktrace.output.json_lines import JsonOutput
 
-            outputs: list[Output] = [JsonOutput(self._data, self._functions)]
-            if options.quiet:
-                outputs = [_WithoutPackets(outputs[0])]
+            lines = JsonOutput(self._data, self._functions)
+            outputs: list[Output] = [_WithoutPackets(lines) if options.quiet else lines]
             return outputs if options.on_failure else [*outputs, _WithoutPackets(self._text_output())]
         tables = options.stats or options.interval
         flat = options.flat or options.output_limit_lines
@@ -188,8 +198,6 @@ class Views:
         return [*outputs, printer]
 
     def _text_output(self) -> Output:
-        from pktrace.output.text import TextOutput
-
         options, data = self._options, self._data
         return TextOutput(
             data,
@@ -224,7 +232,7 @@ class Views:
         if self._options.pcapng:
             from pktrace.output.pcapng import PcapngOutput
 
-            stream = io.BufferedWriter(self._open(self._options.pcapng, private=True), 1 << 16)
+            stream = io.BufferedWriter(self._open(self._options.pcapng, private=True), _BUFFER_BYTES)
             self._streams.append(stream)
             outputs.append(PcapngOutput(stream))
         if self._options.html:
@@ -236,7 +244,7 @@ class Views:
             outputs.append(self._page)
         return outputs
 
-    def _judge(self, summary: Summary, error: str | None) -> int:
+    def _report_expectations(self, summary: Summary, error: str | None) -> int:
         code, verdicts = 0, ""
         if self._checker:
             from pktrace.analysis.expect import exit_code
@@ -258,23 +266,19 @@ class Views:
         return code
 
     def _hint(self, summary: Summary) -> None:
-        from pktrace.cli.hints import nothing_matched
-
         expected = self._checker and all(result.outcome == "held" for result in self._checker.results())
         if self._header and summary.complete and not expected:
             self._status.write(nothing_matched(self._options, self._header, summary) + "\n")
 
-    def _data_stream(self) -> TextIO:
-        path = self._options.output_file or "-"
-        return self._text(self._open(path), _encoding(sys.stdout) if path == "-" else "utf-8")
-
     def _open(self, path: str, *, private: bool = False) -> Outlet:
         name = "stdout" if path == "-" else path
-        self._outlets.append(Outlet(create_file(path, private=private), name, self._on_broken))
+        self._outlets.append(Outlet(reserve_file(path), name, self._on_broken, private=private))
         return self._outlets[-1]
 
     def _text(self, outlet: Outlet, encoding: str = "utf-8") -> TextIO:
-        stream = text_stream(outlet, encoding)
+        stream = io.TextIOWrapper(
+            io.BufferedWriter(outlet, _BUFFER_BYTES), encoding, errors="backslashreplace"
+        )
         self._streams.append(stream)
         return stream
 

@@ -3,12 +3,50 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from pktrace.errors import UsageError
 
 BACKENDS = ("tracing-multi", "kprobe-multi", "trampoline", "kprobe")
 DETAILS = ("stack", "caller", "meta", "skb", "shared-info", "cb", "conntrack")
 MAX_SNAPLEN = 2048
 MAX_SHOWN_FIELDS = 16
+
+
+class Limit(NamedTuple):
+    """The whole numbers that an option or an argument takes."""
+
+    low: int
+    high: int = 10**12
+    power_of_two: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"a {'power of two' if self.power_of_two else 'whole number'} from {self.low:,} to {self.high:,}"
+        )
+
+    def allows(self, value: object) -> bool:
+        if not isinstance(value, int) or (self.power_of_two and value & (value - 1)):
+            return False
+        return self.low <= value <= self.high
+
+    def check(self, name: str, value: object) -> None:
+        if not self.allows(value):
+            raise UsageError(f"{name} takes {self}, not {value!r}.")
+
+    def parse(self, text: str) -> int:
+        """Raises ValueError with what it takes."""
+        if not (text.isascii() and text.isdigit() and len(text) < 19 and self.allows(int(text))):
+            raise ValueError(self)
+        return int(text)
+
+
+LIMITS = {
+    "sample": Limit(1, 10**9),
+    "snaplen": Limit(0, MAX_SNAPLEN),
+    "ring_mib": Limit(1, 1024, power_of_two=True),
+    "max_packets": Limit(16, 65536, power_of_two=True),
+}
 
 
 @dataclass
@@ -24,8 +62,8 @@ class Request:
     drops_only: bool = False
     sample: int = 1  # follow one matching packet in this many
     snaplen: int = 0  # 0 keeps headers only
-    ring_mib: int = 16  # a power of two
-    max_packets: int = 8192  # followed at once; a power of two
+    ring_mib: int = 16
+    max_packets: int = 8192  # followed at once
     details: list[str] = field(default_factory=list)  # from DETAILS, recorded at every hop
     show: list[str] = field(default_factory=list)  # field paths such as skb.sk.sk_state
     non_skb_functions: list[str] = field(default_factory=list)
@@ -34,3 +72,9 @@ class Request:
     kernel_btf: str | None = None
     cache: bool = True
     heartbeat: bool = False  # a TICK about once a second, also while there is no traffic
+
+    def __post_init__(self) -> None:
+        for name, limit in LIMITS.items():
+            limit.check(name, getattr(self, name))
+        if len(self.show) > MAX_SHOWN_FIELDS:
+            raise UsageError(f"--show takes {MAX_SHOWN_FIELDS} fields at most. For all, use --output-skb.")

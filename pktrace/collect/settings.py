@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 
 from pktrace import abi
-from pktrace.collect.request import MAX_SHOWN_FIELDS, MAX_SNAPLEN, Request
+from pktrace.collect.request import MAX_SNAPLEN, Request
 from pktrace.errors import UsageError
 from pktrace.filter.compile import CompiledFilter
 from pktrace.kernel.btf import STRUCT, Btf
 from pktrace.kernel.fields import Field, resolve_field
 
-MAX_PACKETS = 65536
-MAX_RING_MIB = 1024
 TUNNEL_REACH = 160  # the outer headers, for --inner
 _DETAILS = {
     "stack": abi.DETAIL_STACK,
@@ -23,21 +21,6 @@ _DETAILS = {
     "cb": abi.DETAIL_CB,
     "conntrack": abi.DETAIL_CONNTRACK,
 }
-
-
-def check(request: Request) -> None:
-    for option, value, limit in (
-        ("--ring-size", request.ring_mib, MAX_RING_MIB),
-        ("--max-packets", request.max_packets, MAX_PACKETS),
-    ):
-        if not 1 <= value <= limit or value & value - 1:
-            raise UsageError(f"{option} is {value}, and must be a power of two up to {limit:,}.")
-    if not 1 <= request.sample < 1 << 31 or not 0 <= request.snaplen <= MAX_SNAPLEN:
-        raise UsageError(f"--sample must be from 1 to 2,147,483,647, and --snaplen at most {MAX_SNAPLEN}.")
-    if len(request.show) > MAX_SHOWN_FIELDS:
-        raise UsageError(f"--show takes at most {MAX_SHOWN_FIELDS} fields.")
-    if unknown := set(request.details) - set(_DETAILS):
-        raise UsageError(f"There is no detail {unknown.pop()!r}. Choose from {', '.join(_DETAILS)}.")
 
 
 def shown_fields(request: Request, btf: Btf) -> dict[str, Field]:

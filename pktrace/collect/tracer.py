@@ -34,7 +34,6 @@ class Tracer:
 
     def __init__(self, request: Request, stack: contextlib.ExitStack) -> None:
         """Nothing is attached yet. `stack` gets everything that must be closed."""
-        settings.check(request)
         host.require_architecture()
         host.require_privileges()
         self._use_cache = request.cache and not request.kernel_btf

@@ -23,6 +23,7 @@ _READING = bpf.Code(
         "<7Q", 0xA1BF, 0xFFFFFFF8_00000107, 0x8_000002B7, 0x3B7, _READ_KERNEL << 32 | 0x85, 0xB7, 0x95
     )
 )
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CONTAINER_REMEDY = "Start the container with `--privileged`, or run pktrace on the host."
 
 
@@ -48,10 +49,28 @@ def _status(field: str) -> str:
     return next((line.split()[1] for line in lines if line.startswith(field + ":")), "")
 
 
+def may_trace(*, in_child: bool = False) -> bool:
+    """Whether this process has CAP_SYS_ADMIN. With `in_child`, whether a non-root child inherits it."""
+    return bool(int(_status("CapAmb" if in_child else "CapEff") or "0", 16) & _CAP_SYS_ADMIN)
+
+
+def tool_path() -> str:
+    """The PATH for tools and their children. A privileged process does not trust its caller's."""
+    if os.geteuid() == 0 or may_trace():
+        return _SYSTEM_PATH
+    return f"{os.environ.get('PATH') or os.defpath}:{_SYSTEM_PATH}"
+
+
+def find_tool(name: str) -> str | None:
+    import shutil  # slow to import, and a plain trace does not need it
+
+    return shutil.which(name, path=tool_path())
+
+
 def require_privileges() -> None:
     if not _status("CapEff"):
         raise CannotTrace("/proc is not mounted, and pktrace reads it. Run `mount -t proc proc /proc`.")
-    if not int(_status("CapEff"), 16) & _CAP_SYS_ADMIN:
+    if not may_trace():
         if os.geteuid() != 0:
             raise CannotTrace(
                 "Tracing the kernel needs root, and this is an ordinary user. Run it with sudo."

@@ -47,19 +47,22 @@ def _agree(one: str | None, other: str | None) -> bool:
 def outline(
     legs: tuple[Leg, ...], keep: str | None = None, functions: FunctionFilter | None = None
 ) -> Outline:
-    """The hops that `functions` picks; without it, the landmarks and the function `keep`."""
+    """The hops that `functions` picks; without it, the landmarks and the function `keep`.
+
+    Each leg starts at its first hop that is shown, so that a row has the time of a hop that it names.
+    """
     shown = []
     hidden = 0
     for leg in join_unplaced(legs):
+        hops = list(enumerate(leg.functions, leg.start))
         if functions:
-            names = [name for name in leg.functions if functions(name)]
+            kept = [(number, name) for number, name in hops if functions(name)]
         else:
-            names = [name for name in leg.functions if name == keep or is_landmark(name)]
-            names = names or list(leg.functions[:1])  # the packet was there, so the leg stays
-        hidden += len(leg.functions) - len(names)
-        if names:
-            runs = ((name, len(list(run))) for name, run in groupby(names))
-            shown.append(
-                leg._replace(functions=tuple(name if n == 1 else f"{name} ×{n}" for name, n in runs))
-            )
+            kept = [(number, name) for number, name in hops if name == keep or is_landmark(name)]
+            kept = kept or hops[:1]  # the packet was there, so the leg stays
+        hidden += len(hops) - len(kept)
+        if kept:
+            runs = ((name, len(list(run))) for name, run in groupby(name for _, name in kept))
+            names = tuple(name if n == 1 else f"{name} ×{n}" for name, n in runs)
+            shown.append(leg._replace(start=kept[0][0], functions=names))
     return Outline(tuple(shown), hidden)

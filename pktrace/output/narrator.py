@@ -1,4 +1,4 @@
-"""Tells families as lines of text, without repeating a path."""
+"""Formats families as lines of text, without repeating a path."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class First(NamedTuple):
 
 
 class _Repeat(NamedTuple):
-    """What a packet must share to be told as `first`. Holding `legs` and `verdict` keeps their ids taken."""
+    """What a packet must share to be printed as a repeat of `first`. The references prevent reuse of ids."""
 
     legs: tuple[Leg, ...]
     verdict: Verdict
@@ -37,7 +37,7 @@ class _Repeat(NamedTuple):
     first: First
 
 
-_NOBODY = First(None, "", "")
+_NO_FIRST = First(None, "", "")
 
 
 def _legs_from(legs: tuple[Leg, ...], first_hop: int) -> tuple[Leg, ...]:
@@ -51,7 +51,7 @@ def _legs_from(legs: tuple[Leg, ...], first_hop: int) -> tuple[Leg, ...]:
 
 
 class Narrator:
-    """Remembers what it has told already."""
+    """Remembers what it has printed, and refers back to it."""
 
     def __init__(
         self,
@@ -69,10 +69,10 @@ class Narrator:
         self._functions = functions
         self._timestamp = check_timestamp_style(timestamp)
         self._previous_ns: Cache[str, int] = Cache()
-        # These two go by identity: the analyzer interns paths and verdicts, and hashing a path is costly.
+        # Keyed by identity: the analyzer interns paths and verdicts, and hashing a path is costly.
         self._repeats: Cache[tuple[int, int], _Repeat] = Cache()
         self._outlines: Cache[tuple[int, str | None], tuple[tuple[Leg, ...], Outline]] = Cache()
-        # These two go by what was printed, so that paths that differ only in hidden hops count as the same.
+        # Keyed by what was printed, so that paths that differ only in hidden hops count as the same.
         self._endings: Cache[object, First] = Cache()
         self._paths: Cache[object, int] = Cache()
         self.announced: Cache[int, tuple[int, Verdict, bool]] = Cache(_MAX_WAITING)
@@ -80,29 +80,29 @@ class Narrator:
     def tell(self, family: Family) -> str:
         packets = family.packets
         lines: list[str] = []
-        news = self._news(family) if family.waiting or self.announced else None
-        for branch in tree(packets if news is None else [each for each in packets if each.id in news]):
-            lines += self._packet(branch, news[branch.packet.id] if news else None)
+        changed = self._changed(family) if family.waiting or self.announced else None
+        for branch in tree(packets if changed is None else [each for each in packets if each.id in changed]):
+            lines += self._packet(branch, changed[branch.packet.id] if changed else None)
         return "\n".join(lines) + "\n" if lines else ""
 
     def first_alike(self, packet: Packet) -> First | None:
-        """The packet that was told in full with this one's path and verdict."""
+        """The packet that was printed in full with this one's path and verdict."""
         known = self._repeats.get((id(packet.legs), id(packet.verdict)))
         if known and known.host == packet.host and known.programs == packet.programs:
             return known.first
         return None
 
-    def _news(self, family: Family) -> dict[int, int | None]:
-        """The packets that have something to tell, with the first untold hop of those announced before."""
-        news: dict[int, int | None] = {}
+    def _changed(self, family: Family) -> dict[int, int | None]:
+        """The ids of the packets that have changed, each with its first new hop if it was printed before."""
+        changed: dict[int, int | None] = {}
         for packet in family.packets:
             now = (len(packet.offsets_ns), packet.verdict, packet.complete)
             before = self.announced.pop(packet.id, None)
             if before != now:
-                news[packet.id] = before[0] if before else None
+                changed[packet.id] = before[0] if before else None
             if family.waiting:
                 self.announced.keep(packet.id, now)
-        return news
+        return changed
 
     def _packet(self, branch: Branch, first_hop: int | None) -> list[str]:
         packet = branch.packet
@@ -117,7 +117,7 @@ class Narrator:
         else:
             first = self.first_alike(packet)
             if first is None:
-                earliest, body = self._unseen(branch, room)
+                earliest, body = self._first_and_lines(branch, room)
                 repeat = _Repeat(packet.legs, packet.verdict, packet.host, packet.programs, earliest)
                 self._repeats.keep((id(packet.legs), id(packet.verdict)), repeat)
                 first = None if body else earliest
@@ -130,8 +130,8 @@ class Narrator:
             lines += [branch.body + line for line in body]
         return lines
 
-    def _unseen(self, branch: Branch, room: int) -> tuple[First, list[str]]:
-        """Who first told this path and verdict, and the lines that tell them if that is this packet."""
+    def _first_and_lines(self, branch: Branch, room: int) -> tuple[First, list[str]]:
+        """The first packet with this path and verdict and, if that is this packet, the lines for them."""
         packet, verdict = branch.packet, branch.packet.verdict
         shown = self._outline(packet)
         path = (
@@ -178,7 +178,7 @@ class Narrator:
             line += f"{notes.pop()}: {phrases.packet_text(headers)}"
         if continued:
             notes.append("continued")
-        elif packet.sender and packet.sender != (parent or first or _NOBODY).sender:
+        elif packet.sender and packet.sender != (parent or first or _NO_FIRST).sender:
             notes.append(f"from {phrases.process_text(packet.sender)}")
         if packet.links:
             notes += map(phrases.link_text, packet.links)

@@ -14,7 +14,7 @@ import pytest
 from pktrace.api.feed import Feed
 from pktrace.api.log import DEFAULT_LIMIT, Snapshot
 from pktrace.api.view import Selector, Trace, narrowed, tell_briefly
-from pktrace.collect.request import MAX_SNAPLEN, Request
+from pktrace.collect.request import LIMITS, Request
 from pktrace.errors import CannotTrace, PktraceError, UsageError
 from pktrace.model import Family
 from pktrace.output.safe import printable
@@ -88,12 +88,12 @@ class Run:
             return
         except PktraceError as error:
             problem = error
-        if isinstance(problem, UsageError) or self._config.option.pktrace_required:
+        needs_trace = self._traced[item]
+        fatal = isinstance(problem, UsageError) or self._config.option.pktrace_required
+        if fatal or (needs_trace and not isinstance(problem, CannotTrace)):
             pytest.fail(f"pktrace: {problem}", pytrace=False)
-        if self._traced[item]:
-            if isinstance(problem, CannotTrace):
-                pytest.skip(f"pktrace: {problem}")
-            pytest.fail(f"pktrace: {problem}", pytrace=False)
+        if needs_trace:
+            pytest.skip(f"pktrace: {problem}")
         _warn(item, f"the test runs without a trace. {problem}")
 
     @pytest.hookimpl(hookwrapper=True)
@@ -158,10 +158,12 @@ class Run:
             raise self._failure.with_traceback(None)
         if self._feed is None:
             for item in self._traced:
-                with contextlib.suppress(PktraceError):  # that test says so in its turn
+                with contextlib.suppress(PktraceError):  # reported when that test is set up
                     self._plan(item)
             tree = shared_filter(plan.filter for plan in self._plans.values())
-            feed = Feed(Request(filter=tree, snaplen=self._snaplen), DEFAULT_LIMIT, on_family=self._notice)
+            feed = Feed(
+                Request(filter=tree, snaplen=self._snaplen), DEFAULT_LIMIT, on_family=self._look_up_processes
+            )
             try:
                 feed.start()
             except PktraceError as error:
@@ -170,20 +172,21 @@ class Run:
             self._feed = feed
         return self._feed
 
-    def _notice(self, family: Family) -> None:
+    def _look_up_processes(self, family: Family) -> None:
         if (window := self._window) and window.ownership:
             window.ownership.notice(family)
 
 
 def _snaplen(config: pytest.Config) -> int:
     text = str(config.getini("pktrace_snaplen"))
-    if not (text.isdecimal() and len(text) < 10 and int(text) <= MAX_SNAPLEN):
-        raise pytest.UsageError(f"pktrace_snaplen takes a number from 0 to {MAX_SNAPLEN}, not {text!r}.")
-    return int(text)
+    try:
+        return LIMITS["snaplen"].parse(text)
+    except ValueError as wanted:
+        raise pytest.UsageError(f"pktrace_snaplen takes {wanted}, not {text!r}.") from None
 
 
 def _warn(item: pytest.Item, text: str) -> None:
-    """Into the summary of warnings, past `-W error`: a missing trace must not fail a test that passes."""
+    """Adds to pytest's warnings, bypassing `-W error`: a missing trace must not fail a passing test."""
     lines = "\n".join(map(printable, text.split("\n")))
     message = warnings.WarningMessage(RuntimeWarning(f"pktrace: {lines}"), RuntimeWarning, "pktrace", 0)
     item.ihook.pytest_warning_recorded.call_historic(

@@ -14,31 +14,31 @@ from collections.abc import Iterator
 
 from pktrace.collect.request import Request
 from pktrace.errors import CannotTrace, PktraceError, TraceBroke
-from pktrace.session.launch import MARK, OLDEST_PYTHON, Launch, bundle, has_terminal
+from pktrace.session.launch import HANDSHAKE_PREFIX, OLDEST_PYTHON, Launch, bundle, has_terminal
 from pktrace.stream.framing import Decoder
 from pktrace.stream.records import Record
 from pktrace.typed import Malformed
 
-FAR_PATIENCE_SECONDS = 120.0  # how long a far collector goes on without a word from here
+REMOTE_TIMEOUT_SECONDS = 120.0  # a remote collector exits after this long without a message
 CONNECT_SECONDS = 120.0  # without a terminal; at one, a person may be typing a password
 _EXIT_SECONDS = 5.0
 _KEPT_BYTES = 1 << 12
 _READ_SIZE = 1 << 18
-_MARKED = re.compile(re.escape(MARK.encode()) + rb" ([a-z0-9 -]+)(\r?)\n")
+_HANDSHAKE = re.compile(re.escape(HANDSHAKE_PREFIX.encode()) + rb" ([a-z0-9 -]+)(\r?)\n")
 # A Ctrl-C goes to the whole job, and the transport must outlive it to bring the last records. It cannot
 # have a session of its own, because it may need the terminal to ask for a password.
-_DEAF = ("/bin/sh", "-c", 'trap "" INT TERM HUP; exec "$@"', "sh")
+_IGNORING_SIGNALS = ("/bin/sh", "-c", 'trap "" INT TERM HUP; exec "$@"', "sh")
 
 
 class Child:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        self.ended = False  # it has said its last
+        self.ended = False  # END or ERROR was received
         self._decoder = Decoder()
-        self._complaints = b""  # the end of its stderr
+        self._stderr_tail = b""
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
-            [*_DEAF, *launch.argv], stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0
+            [*_IGNORING_SIGNALS, *launch.argv], stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0
         )
         assert self._process.stdin and self._process.stdout and self._process.stderr
         self._stdin = self._process.stdin
@@ -49,13 +49,13 @@ class Child:
         """Returns once the collector has its request."""
         self._send(self.launch.script)
         self._await_hello()
-        if self.launch.far:
+        if self.launch.remote:
             self._send(bundle())
-            request = dataclasses.replace(request, cache=False)  # nothing stays on a far host
-        self.order(request=vars(request), patience=FAR_PATIENCE_SECONDS if self.launch.far else None)
+            request = dataclasses.replace(request, cache=False)  # nothing stays on a remote host
+        self.order(request=vars(request), patience=REMOTE_TIMEOUT_SECONDS if self.launch.remote else None)
 
     def order(self, **content: object) -> None:
-        """A short order is one write, so those from threads and signal handlers never mix."""
+        """A short message is a single write, so those of threads and signal handlers do not interleave."""
         self._send(json.dumps(content).encode() + b"\n")
 
     def read_records(self) -> Iterator[Record]:
@@ -73,37 +73,36 @@ class Child:
                 "The transport must pass bytes unchanged, with no terminal in between."
             ) from None
 
-    def read_complaints(self) -> None:
+    def read_stderr(self) -> None:
         """For when `stderr` is readable. Closes it at its end."""
         data = self.stderr.read(_READ_SIZE)
-        self._complaints = (self._complaints + data)[-_KEPT_BYTES:]
+        self._stderr_tail = (self._stderr_tail + data)[-_KEPT_BYTES:]
         if not data:
             self.stderr.close()
 
-    def hang_up(self) -> None:
+    def close_pipes(self) -> None:
         self._stdin.close()
         self.stdout.close()
 
-    def close(self, *, patient: bool) -> None:
-        """With `patient`, the collector gets time to detach."""
-        self.hang_up()
+    def close(self, *, wait_for_detach: bool) -> None:
+        self.close_pipes()
         self.stderr.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS if patient else 0.2)
+            self._process.wait(_EXIT_SECONDS if wait_for_detach else 0.2)
         with contextlib.suppress(PermissionError, subprocess.TimeoutExpired):  # sudo may be root's
             self._process.kill()
             self._process.wait(_EXIT_SECONDS)
 
     def _send(self, data: bytes) -> None:
         rest = memoryview(data)
-        # If it has gone, reading will tell, and will know more about why.
+        # If the process has exited, the next read reports that, with the reason.
         with contextlib.suppress(BrokenPipeError, ValueError):
             while rest:
                 rest = rest[self._stdin.write(rest) :]
 
     def _await_hello(self) -> None:
         deadline = None if has_terminal() else time.monotonic() + CONNECT_SECONDS
-        heard = b""
+        received = b""
         while True:
             timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
             pipes = [pipe for pipe in (self.stdout, self.stderr) if not pipe.closed]
@@ -111,16 +110,16 @@ class Child:
             if not readable:
                 raise self._failed(f"there was no answer in {CONNECT_SECONDS:.0f} seconds")
             if self.stderr in readable:
-                self.read_complaints()
-                if _MARKED.search(self._complaints):
-                    self._complaints = b""
+                self.read_stderr()
+                if _HANDSHAKE.search(self._stderr_tail):
+                    self._stderr_tail = b""
                     self._give_password()
             if self.stdout in readable:
                 if not (data := self.stdout.read(_READ_SIZE)):
                     raise self._failed(self._exit_text())
-                heard = heard[-_KEPT_BYTES:] + data
-                if found := _MARKED.search(heard):
-                    heard = heard[found.end() :]
+                received = received[-_KEPT_BYTES:] + data
+                if found := _HANDSHAKE.search(received):
+                    received = received[found.end() :]
                     if self._is_hello(found[1].decode().split(), through_terminal=bool(found[2])):
                         return
 
@@ -155,23 +154,23 @@ class Child:
             raise CannotTrace(f"sudo on {self.launch.label} wants a password, and none was given.") from None
 
     def _failed(self, how: str) -> PktraceError:
-        said = self._last_words()
-        if self.launch.far:
+        stderr = self._quote_stderr()
+        if self.launch.remote:
             check = " ".join(word for word in self.launch.argv[:-1] if not word.startswith("-o"))
             return CannotTrace(
-                f"Cannot start a collector on {self.launch.label}: {how}.{said}\n"
+                f"Cannot start a collector on {self.launch.label}: {how}.{stderr}\n"
                 f"Check that this prints 0: echo sudo id -u | {check} sh"
             )
         if self.launch.argv[0] == "sudo":
             return CannotTrace(
-                f"Tracing needs root, and sudo did not grant it.{said}\nRun pktrace as root, or from a "
+                f"Tracing needs root, and sudo did not grant it.{stderr}\nRun pktrace as root, or from a "
                 "terminal where sudo can ask for a password, or give the user NOPASSWD in sudoers."
             )
-        return TraceBroke(f"Cannot start the collector: {how}.{said}")
+        return TraceBroke(f"Cannot start the collector: {how}.{stderr}")
 
     def _lost(self) -> str:
-        what = f"The link to {self.launch.label} dropped" if self.launch.far else "The collector died"
-        return f"{what}: {self._exit_text()}. What arrived until then is intact.{self._last_words()}"
+        what = f"The link to {self.launch.label} dropped" if self.launch.remote else "The collector died"
+        return f"{what}: {self._exit_text()}. What arrived until then is intact.{self._quote_stderr()}"
 
     def _exit_text(self) -> str:
         try:
@@ -181,8 +180,8 @@ class Child:
         name = os.path.basename(self.launch.argv[0])
         return f"{name} was killed by signal {-code}" if code < 0 else f"{name} exited with code {code}"
 
-    def _last_words(self) -> str:
+    def _quote_stderr(self) -> str:
         if not self.stderr.closed and select.select([self.stderr], [], [], 0)[0]:
-            self.read_complaints()
-        lines = self._complaints.decode(errors="replace").strip().splitlines()[-8:]
+            self.read_stderr()
+        lines = self._stderr_tail.decode(errors="replace").strip().splitlines()[-8:]
         return "".join(f"\n  {line}" for line in lines)

@@ -1,4 +1,4 @@
-"""A source made of collectors in other processes: here, under sudo, or on far hosts."""
+"""A source made of collectors in other processes: here, under sudo, or on remote hosts."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from pktrace.collect.request import Request
 from pktrace.errors import PktraceError, TraceBroke
-from pktrace.session.child import FAR_PATIENCE_SECONDS, Child
+from pktrace.session.child import REMOTE_TIMEOUT_SECONDS, Child
 from pktrace.session.events import error_in
 from pktrace.session.launch import Launch
 from pktrace.session.source import Progress
@@ -20,11 +20,14 @@ from pktrace.stream.records import Kind, Message, Record
 from pktrace.typed import Malformed, loads
 
 STOP_SECONDS = 30.0  # how long a collector that was told to stop may stay silent
-_HEARTBEAT_SECONDS = FAR_PATIENCE_SECONDS / 8
+_HEARTBEAT_SECONDS = REMOTE_TIMEOUT_SECONDS / 8
 
 
 class Children:
-    """Nothing is read ahead of the consumer, so a slow one gives counted loss and not growing memory."""
+    """Entering starts the collectors, or raises. `stop` and `sync` are safe from a signal handler or thread.
+
+    Nothing is read ahead of the consumer, so a slow one gives counted loss and not growing memory.
+    """
 
     def __init__(self, request: Request, launches: Sequence[Launch], progress: Progress) -> None:
         self._request = request
@@ -39,8 +42,8 @@ class Children:
 
     def __enter__(self) -> Children:
         try:
-            if any(launch.far for launch in self._launches):
-                threading.Thread(target=self._keep_talking, daemon=True).start()
+            if any(launch.remote for launch in self._launches):
+                threading.Thread(target=self._send_heartbeats, daemon=True).start()
             # One at a time, so that prompts for passwords do not mix. They attach side by side.
             for launch in self._launches:
                 self._children.append(Child(launch))
@@ -48,12 +51,12 @@ class Children:
                 self._connected.append(self._children[-1])
             self._await_starts()
         except BaseException:
-            self._close(patient=False)
+            self._close(wait_for_detach=False)
             raise
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._close(patient=True)
+        self._close(wait_for_detach=True)
 
     def records(self) -> Iterator[Tagged]:
         """A host that fails gives an ERROR record, and the others go on."""
@@ -98,12 +101,12 @@ class Children:
                         f"{child.launch.label} did not answer when told to stop. It was cut off."
                     )
                 if not child.stderr.closed and child.stderr.fileno() in readable:
-                    child.read_complaints()
+                    child.read_stderr()
                 if child.stdout.fileno() in readable:
                     yield from ((number, record) for record in self._records_of(child))
             except PktraceError as error:
                 child.ended = True
-                child.hang_up()
+                child.close_pipes()
                 yield number, error_record(error)
 
     def _wait(self, children: Sequence[Child]) -> set[int]:
@@ -121,7 +124,7 @@ class Children:
                 return set()
 
     def _records_of(self, child: Child) -> Iterator[Record]:
-        prefix = f"{child.launch.label}: " if child.launch.far else ""
+        prefix = f"{child.launch.label}: " if child.launch.remote else ""
         for record in child.read_records():
             if record.kind == Kind.ERROR:
                 error = error_in(record)
@@ -135,15 +138,15 @@ class Children:
                 child.ended = True
                 return
 
-    def _keep_talking(self) -> None:
+    def _send_heartbeats(self) -> None:
         """In a thread, because the consumer may be blocked for as long as it likes."""
         while not self._closed.wait(_HEARTBEAT_SECONDS):
             for child in self._connected:
                 child.order(do="stay")
 
-    def _close(self, *, patient: bool) -> None:
+    def _close(self, *, wait_for_detach: bool) -> None:
         self._closed.set()
         for child in self._children:
-            child.hang_up()
+            child.close_pipes()
         for child in self._children:
-            child.close(patient=patient)
+            child.close(wait_for_detach=wait_for_detach)

@@ -1,4 +1,4 @@
-"""How a collector is started in another process, and what is sent to a far host."""
+"""How a collector is started in another process, and what is sent to a remote host."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from typing import NamedTuple
 from pktrace.session.source import Host
 
 OLDEST_PYTHON = (3, 9)
-# Starts what our own scripts say, among whatever a login script prints.
-MARK = "@pktrace@"
+# Tells the lines of our own scripts from whatever a login script prints.
+HANDSHAKE_PREFIX = "@pktrace@"
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _SHIPPED = (
@@ -37,23 +37,23 @@ _PYTHON_FLAGS = ("-I", "-S", "-B")
 _LOCAL = f"""\
 import os, sys
 sys.path.append(sys.argv[1])
-os.write(1, b"{MARK} hello linux %d %d\\n" % sys.version_info[:2])
+os.write(1, b"{HANDSHAKE_PREFIX} hello linux %d %d\\n" % sys.version_info[:2])
 from pktrace.collect.serve import main
 main()"""
 
 # One compound command, so that the shell has read all of it before Python takes over stdin. Without sudo the
-# collector is left to say what it lacks.
-_FAR = f"""\
+# collector reports what it lacks.
+_REMOTE = f"""\
 {{
 PATH=$PATH:/usr/local/bin:/usr/sbin:/sbin
 for name in python3 python3.14 python3.13 python3.12 python3.11 python3.10 python3.9 python3; do
     python=$(command -v $name) || continue
     "$python" -ISc 'import sys; sys.exit(sys.version_info < {OLDEST_PYTHON})' && break
 done </dev/null
-[ -n "$python" ] || {{ echo {MARK} no-python; exit 1; }}
+[ -n "$python" ] || {{ echo {HANDSHAKE_PREFIX} no-python; exit 1; }}
 set -- "$python" {" ".join(_PYTHON_FLAGS)} -c %s
 if [ "$(id -u)" != 0 ] && command -v sudo >/dev/null; then
-    exec sudo -S -p '{MARK} password
+    exec sudo -S -p '{HANDSHAKE_PREFIX} password
 ' -- "$@"
 fi
 exec "$@"
@@ -64,10 +64,10 @@ exec "$@"
 class Launch(NamedTuple):
     label: str  # for messages
     argv: tuple[str, ...]
-    script: bytes = b""  # for the shell at the far end; empty for this machine
+    script: bytes = b""  # for the shell at the remote end; empty for this machine
 
     @property
-    def far(self) -> bool:
+    def remote(self) -> bool:
         return bool(self.script)
 
 
@@ -87,11 +87,11 @@ def local_launch(sudo: bool) -> Launch:
     return Launch("sudo", ("sudo", *prompt, "--", *argv))
 
 
-def far_launch(host: Host) -> Launch:
+def remote_launch(host: Host) -> Launch:
     """Only the word `sh` is appended: ssh hands its words to a shell and kubectl does not, so anything that
     needs quoting would suit just one of them."""
-    bootstrap = _read("session/bootstrap.py").decode() + f"run({MARK!r})\n"
-    return Launch(host.label, (*host.transport, "sh"), (_FAR % shlex.quote(bootstrap)).encode())
+    bootstrap = _read("session/bootstrap.py").decode() + f"run({HANDSHAKE_PREFIX!r})\n"
+    return Launch(host.label, (*host.transport, "sh"), (_REMOTE % shlex.quote(bootstrap)).encode())
 
 
 @lru_cache(maxsize=1)

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from pktrace.collect.request import Request
 from pktrace.errors import PktraceError, TraceBroke, UsageError
+from pktrace.kernel.host import may_trace
 from pktrace.model import Event, Tick
 from pktrace.session.events import Analysis, error_in
-from pktrace.session.source import Host, Progress, Source, open_source
+from pktrace.session.source import Host, InProcess, Progress
 from pktrace.stream.framing import Tagged, error_record
 from pktrace.stream.recording import RecordingWriter
 from pktrace.stream.records import Kind, Record
 from pktrace.typed import Malformed
+
+if TYPE_CHECKING:
+    from pktrace.session.children import Children
 
 
 class Session:
@@ -41,9 +47,9 @@ class Session:
         self.error: PktraceError | None = None  # why the trace broke off
         if self.hosts > 1:  # joining waits for every host's clock to move on
             request = replace(request, heartbeat=True)
-        self._open = partial(open_source, request, hosts, in_process=in_process, progress=progress)
+        self._open = partial(_open_source, request, hosts, in_process, progress)
         self._recording = recording
-        self._source: Source | None = None
+        self._source: InProcess | Children | None = None
         self._stop_reason: str | None = None
         self._syncs = [0] * self.hosts
 
@@ -59,7 +65,7 @@ class Session:
             source.__exit__(*exception)
 
     def stop(self, reason: str = "command", *, grace: bool = False) -> None:
-        """Makes `events` end. With `grace`, packets in flight get a moment to finish. Only once."""
+        """Makes `events` end. With `grace`, packets in flight get a moment. The first reason counts."""
         if self._stop_reason is None:
             self._stop_reason = reason
             if source := self._source:
@@ -117,3 +123,25 @@ class Session:
             before = min(self._syncs)
             self._syncs[host] = max(self._syncs[host], tick.sync)
             tick.sync = min(self._syncs) if min(self._syncs) > before else 0
+
+
+def _open_source(
+    request: Request, hosts: Sequence[Host], in_process: bool, progress: Progress
+) -> InProcess | Children:
+    sudo = not hosts and _needs_sudo()
+    if in_process and not hosts and not sudo:
+        return InProcess(request, progress)
+
+    from pktrace.session.children import Children
+    from pktrace.session.launch import local_launch, remote_launch
+
+    return Children(request, [remote_launch(host) for host in hosts] or [local_launch(sudo)], progress)
+
+
+def _needs_sudo() -> bool:
+    """False also where there is no sudo: the collector then reports what it lacks."""
+    if os.geteuid() == 0 or may_trace(in_child=True):
+        return False
+    import shutil
+
+    return shutil.which("sudo") is not None

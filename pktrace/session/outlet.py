@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import io
 import os
@@ -10,44 +11,57 @@ import sys
 import time
 from typing import Any, Callable, TextIO
 
-from pktrace.errors import TraceBroke
+from pktrace.errors import PktraceError, TraceBroke
+from pktrace.output.safe import printable
+from pktrace.stream.recording import create_file
 
 
 class Outlet(io.RawIOBase):
-    """A descriptor that discards what is written once it has failed, and calls `on_broken` once."""
+    """An output that discards what is written once it has failed, and calls `on_broken` once.
 
-    def __init__(self, descriptor: int, name: str, on_broken: Callable[[Outlet], None]) -> None:
+    Without a descriptor, `name` is a path, and the file is created by `create` or by the first write.
+    """
+
+    def __init__(
+        self, descriptor: int | None, name: str, on_broken: Callable[[Outlet], None], *, private: bool = False
+    ) -> None:
         self.label = name
+        self.descriptor = descriptor
         self.broken = False
-        self.error: TraceBroke | None = None  # stays None if the reader merely went away
-        self._descriptor = descriptor
+        self.error: TraceBroke | None = None  # stays None for a closed pipe
+        self._private = private
         self._on_broken = on_broken
         self._writing_since: float | None = None
 
     def writable(self) -> bool:
         return True
 
+    def create(self) -> int:
+        if self.descriptor is None:
+            self.descriptor = create_file(self.label, private=self._private)
+        return self.descriptor
+
     def fileno(self) -> int:
-        return self._descriptor
+        return super().fileno() if self.descriptor is None else self.descriptor
 
     def isatty(self) -> bool:
-        return os.isatty(self._descriptor)
+        return self.descriptor is not None and os.isatty(self.descriptor)
 
     def close(self) -> None:
-        if not self.closed:
-            super().close()
-            os.close(self._descriptor)
+        if not self.closed and self.descriptor is not None:
+            os.close(self.descriptor)
+        super().close()
 
     def write(self, data: Any) -> int:
         self._writing_since = time.monotonic()
         try:
             while not self.broken:
                 try:
-                    return os.write(self._descriptor, data)
+                    return os.write(self.create(), data)
                 except BlockingIOError:  # another process made the shared descriptor non-blocking
-                    select.select([], [self._descriptor], [])
+                    select.select([], [self], [])
         except OSError as error:
-            hung_up = error.errno == errno.EIO and not os.path.isfile(f"/proc/self/fd/{self._descriptor}")
+            hung_up = error.errno == errno.EIO and not os.path.isfile(f"/proc/self/fd/{self.descriptor}")
             if not isinstance(error, ConnectionError) and not hung_up:
                 self.error = TraceBroke(f"Cannot write {self.label}: {error.strerror}. It is incomplete.")
             self.broken = True
@@ -57,36 +71,45 @@ class Outlet(io.RawIOBase):
         return len(data)
 
     def abandon_if_stuck(self, seconds: float) -> bool:
-        """For a signal handler: the write that it interrupted is tried again, and finds /dev/null."""
+        """Call from a signal handler: Python retries the interrupted write, which then goes to /dev/null."""
         if self._writing_since is None or time.monotonic() - self._writing_since < seconds:
             return False
         nowhere = os.open(os.devnull, os.O_WRONLY)
-        os.dup2(nowhere, self._descriptor, inheritable=False)
+        os.dup2(nowhere, self.fileno(), inheritable=False)
         os.close(nowhere)
         self.broken = True
         return True
 
 
-def text_stream(outlet: Outlet, encoding: str = "utf-8") -> TextIO:
-    buffer = io.BufferedWriter(outlet, 1 << 16)
-    return io.TextIOWrapper(buffer, encoding, errors="backslashreplace")
-
-
 def discard_stdout() -> None:
-    """After it has failed. Python would flush it again when it exits, and print that failure too."""
+    """Call after stdout has failed, or Python flushes it again at exit and prints that error too."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
-    """Prints a message, which may quote a far host or a file, as status."""
-    from pktrace.output.safe import printable
+    """Prints a message, which may quote a remote host or a file, as status."""
+    lines = "\n".join(map(printable, text.split("\n")))
+    with contextlib.suppress(OSError):  # stderr is gone, so there is nowhere to report that
+        print(f"pktrace: {lines}", file=stream or sys.stderr, flush=True)
 
-    try:
-        print(
-            "pktrace: " + "\n".join(map(printable, text.split("\n"))), file=stream or sys.stderr, flush=True
-        )
-    except OSError:
-        return  # there is nowhere left to say it
+
+def complain(error: Exception, *, debug: bool = False) -> int:
+    """Prints the error, and returns the exit code for it."""
+    if isinstance(error, PktraceError):
+        say(str(error))
+        return error.exit_code
+    if debug or os.environ.get("PKTRACE_DEBUG"):
+        import traceback
+
+        say("".join(traceback.format_exception(type(error), error, error.__traceback__)))
+    if isinstance(error, OSError) and error.strerror:
+        say(f"{error.strerror}{f': {error.filename}' if error.filename else ''}. The output is incomplete.")
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        discard_stdout()
+    else:
+        say(f"Internal error: {error!r}. This is a bug: run again with PKTRACE_DEBUG=1 and report it.")
+    return TraceBroke.exit_code
 
 
 class ProgressLine:
@@ -98,8 +121,6 @@ class ProgressLine:
 
     def show(self, text: str) -> None:
         if self._enabled:
-            from pktrace.output.safe import printable
-
             self._shown = True
             print(f"\r{printable(text)[:79]}\x1b[K", end="", file=sys.stderr, flush=True)
 

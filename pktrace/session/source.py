@@ -1,18 +1,15 @@
-"""Where a live trace's records come from."""
+"""Where a live trace's records come from: a collector in this process, or other hosts."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Sequence
-from typing import Callable, NamedTuple, Protocol
+from collections.abc import Iterator
+from typing import Callable, NamedTuple
 
 from pktrace.collect.request import Request
 from pktrace.errors import UsageError
 from pktrace.stream.framing import Tagged
 
 Progress = Callable[[str], None]
-
-_CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = 1 << 21, 1 << 38, 1 << 39
 
 
 class Host(NamedTuple):
@@ -45,25 +42,8 @@ class Host(NamedTuple):
         return cls(f"'{command}'", tuple(words))
 
 
-class Source(Protocol):
-    """One or more collectors. Entering starts them, or raises; leaving ends them.
-
-    `stop` and `sync` mean what a Collector's do, and are safe from a signal handler or another thread.
-    """
-
-    def __enter__(self) -> Source: ...
-
-    def __exit__(self, *exception: object) -> None: ...
-
-    def records(self) -> Iterator[Tagged]: ...
-
-    def stop(self, grace: bool = False) -> None: ...
-
-    def sync(self) -> int: ...
-
-
 class InProcess:
-    """A collector in this thread: the quickest to start, and the smallest."""
+    """A collector in this thread: the quickest to start, and the smallest. Children has the same methods."""
 
     def __init__(self, request: Request, progress: Progress) -> None:
         from pktrace.collect.collector import GRACE_SECONDS, Collector
@@ -87,43 +67,3 @@ class InProcess:
 
     def sync(self) -> int:
         return self._collector.sync()
-
-
-def open_source(
-    request: Request,
-    hosts: Sequence[Host] = (),
-    *,
-    in_process: bool,
-    progress: Progress,
-) -> Source:
-    """Traces `hosts`, or else this machine: in a child process, through sudo if this one lacks the right.
-
-    With `in_process`, no child is started unless sudo is needed.
-    """
-    sudo = not hosts and _needs_sudo()
-    if in_process and not hosts and not sudo:
-        return InProcess(request, progress)
-
-    from pktrace.session.children import Children
-    from pktrace.session.launch import far_launch, local_launch
-
-    return Children(request, [far_launch(host) for host in hosts] or [local_launch(sudo)], progress)
-
-
-def _needs_sudo() -> bool:
-    """Where there is no sudo, the collector is left to say what it lacks."""
-    if os.geteuid() == 0:
-        return False
-    import shutil
-
-    return not _has_capabilities() and shutil.which("sudo") is not None
-
-
-def _has_capabilities() -> bool:
-    """Whether this process may trace, and would pass that on to a child."""
-    try:
-        with open("/proc/self/status", "rb") as status:
-            held = next((int(line.split()[1], 16) for line in status if line.startswith(b"CapAmb:")), 0)
-    except OSError:
-        return False
-    return bool(held & _CAP_SYS_ADMIN or (held & _CAP_PERFMON and held & _CAP_BPF))

@@ -41,29 +41,69 @@ def create_file(path: str, *, private: bool = False) -> int:
     """
     if path == "-":
         return os.dup(1)
-    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
-    try:
-        with contextlib.suppress(FileNotFoundError):
-            old = os.lstat(path)
-            if stat.S_ISREG(old.st_mode):
-                with contextlib.suppress(OSError):  # a mount point, or a directory that is not ours
-                    os.unlink(path)
-                    flags |= os.O_EXCL
-            elif old.st_uid not in (0, os.geteuid()) and not stat.S_ISCHR(old.st_mode):
-                raise OSError(errno.EPERM, "It is another user's, and not a plain file")
-            elif stat.S_ISLNK(old.st_mode):
-                flags &= ~os.O_NOFOLLOW
-        descriptor = os.open(path, flags | os.O_TRUNC, 0o600 if private else 0o666)
+    with _refusing_to_write(path):
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _link_flag(path)
+        with contextlib.suppress(OSError):  # no old file, a mount point, or a directory that is not ours
+            if stat.S_ISREG(os.lstat(path).st_mode):
+                os.unlink(path)
+                flags |= os.O_EXCL
+        descriptor = os.open(path, flags, 0o600 if private else 0o666)
         if private and stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.fchmod(descriptor, 0o600)
+    return descriptor
+
+
+def reserve_file(path: str) -> int | None:
+    """Raises UsageError if `create_file` would, but leaves a file as it is, and returns None.
+
+    A pipe or a device has no content to lose, so it is opened at once, and its descriptor is returned.
+    """
+    if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+        return create_file(path)
+    with _refusing_to_write(path):
+        no_follow = _link_flag(path)
+        try:
+            os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK | no_follow))
+        except FileNotFoundError:
+            target = path if no_follow else os.path.realpath(path)
+            os.close(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            os.unlink(target)
+        except PermissionError as error:
+            if not (error.errno == errno.EACCES and no_follow and _can_unlink(path)):
+                raise
+    return None
+
+
+def _link_flag(path: str) -> int:
+    """O_NOFOLLOW, unless `path` is a link of ours or root's. Refuses another user's link or pipe."""
+    try:
+        old = os.lstat(path)
+    except FileNotFoundError:
+        return os.O_NOFOLLOW
+    if old.st_uid not in (0, os.geteuid()) and stat.S_IFMT(old.st_mode) not in (stat.S_IFREG, stat.S_IFCHR):
+        raise OSError(errno.EPERM, "It is another user's, and not a plain file")
+    return 0 if stat.S_ISLNK(old.st_mode) else os.O_NOFOLLOW
+
+
+def _can_unlink(path: str) -> bool:
+    folder = os.path.dirname(path) or "."
+    status = os.stat(folder)
+    protected = status.st_mode & stat.S_ISVTX and os.geteuid() not in (status.st_uid, os.lstat(path).st_uid)
+    return os.access(folder, os.W_OK | os.X_OK) and not protected
+
+
+@contextlib.contextmanager
+def _refusing_to_write(path: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
-    return descriptor
 
 
 class RecordingWriter:
     """Writes each record at once, so that a killed process leaves a file that can be read.
 
+    An old file at `path` stays until the first record of the trace.
     With rotation, `path` is the newest part, and the older ones are `path.1`, `path.2` and so on.
     """
 
@@ -76,22 +116,26 @@ class RecordingWriter:
             table: deque(maxlen=_RECENT_NAMES) for table in _PASSING_TABLES
         }
         self._preamble_size = 0
-        self._settings = settings
+        self._settings = settings._replace(part=1)
         self._parts: deque[tuple[str, int]] = deque()
-        self._part_number = 0
+        self._descriptor: int | None = None
+        self._closed = False
         if rotation and (path == "-" or (os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode))):
             raise UsageError(f"Cannot rotate {path}: it is not a plain file. Leave out --rotate-size.")
-        self._begin()
+        if (descriptor := reserve_file(path)) is not None:
+            self._begin(descriptor)
 
     def write(self, source: int, record: Record) -> None:
         """Raises TraceBroke once if the file fails, and does nothing from then on."""
-        if self._file.closed:
+        if self._closed or (self._descriptor is None and record.kind == Kind.ERROR):
             return
+        if self._descriptor is None:
+            self._begin(create_file(self.path, private=True))
         frame = encode(record, source)
         if self._rotation:
-            limit = self._rotation.file_bytes
-            # The second test keeps a preamble that nearly fills a part from giving one part per record.
-            if self._size + len(frame) > limit - len(_ROTATED) and self._size > 2 * self._preamble_size:
+            full = self._size + len(frame) > self._rotation.file_bytes - len(_ROTATED)
+            # A preamble that fills a part must give neither a part without START nor one part per record.
+            if full and record.kind != Kind.START and self._size > 2 * self._preamble_size:
                 self._rotate(self._rotation)
             if record.kind in (Kind.START, Kind.NAMES):
                 self._remember(record, frame)
@@ -106,33 +150,28 @@ class RecordingWriter:
             self._preamble_size += len(frame)
 
     def finish(self, outcome: Outcome) -> None:
-        if not self._file.closed:
+        if self._descriptor is not None:
             self._append(_envelope(Envelope.OUTCOME, outcome._asdict()))
             self.close()
 
-    def discard(self) -> None:
-        """For a trace that never began: leaves no file that looks like a recording."""
-        self.close()
-        with contextlib.suppress(OSError):
-            if self.path != "-" and stat.S_ISREG(os.lstat(self.path).st_mode):
-                os.unlink(self.path)
-
     def close(self) -> None:
-        self._file.close()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor, self._closed = None, True
 
-    def _begin(self) -> None:
-        self._file = open(create_file(self.path, private=True), "wb", buffering=0)  # noqa: SIM115
+    def _begin(self, descriptor: int) -> None:
+        self._descriptor, self._closed = descriptor, False
         self._size = 0
-        settings = self._settings._replace(part=self._part_number + 1)
         preamble = self._lasting + b"".join(frame for frames in self._recent.values() for frame in frames)
         self._preamble_size = len(preamble)
-        self._append(_SIGNATURE + _envelope(Envelope.SETTINGS, settings._asdict()) + preamble)
+        self._append(_SIGNATURE + _envelope(Envelope.SETTINGS, self._settings._asdict()) + preamble)
 
     def _append(self, data: bytes) -> None:
+        assert self._descriptor is not None
         rest = memoryview(data)
         try:
             while rest:
-                rest = rest[os.write(self._file.fileno(), rest) :]
+                rest = rest[os.write(self._descriptor, rest) :]
         except OSError as error:
             self.close()
             raise TraceBroke(
@@ -144,8 +183,8 @@ class RecordingWriter:
     def _rotate(self, rotation: Rotation) -> None:
         self._append(_ROTATED)
         self.close()
-        self._part_number += 1
-        part = f"{self.path}.{self._part_number}"
+        part = f"{self.path}.{self._settings.part}"
+        self._settings = self._settings._replace(part=self._settings.part + 1)
         self._parts.append((part, self._size))
         try:
             os.replace(self.path, part)
@@ -153,7 +192,7 @@ class RecordingWriter:
             while len(self._parts) > 1 and sum(size for _, size in self._parts) > room:
                 with contextlib.suppress(FileNotFoundError):  # the user may have taken it away
                     os.unlink(self._parts.popleft()[0])
-            self._begin()
+            self._begin(create_file(self.path, private=True))
         except (OSError, UsageError) as error:
             raise TraceBroke(f"Cannot rotate {self.path}: {error}") from None
 

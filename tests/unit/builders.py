@@ -4,10 +4,13 @@ A path is written as text: `"client eth0: ip_output veth_xmit | router left: ip_
 """
 
 import os
+import shutil
 import socket
 import struct
 import unicodedata
 from collections import Counter
+
+import pytest
 
 from pktrace.model import (
     Family,
@@ -183,11 +186,6 @@ def controls(text):
 
 def program(name):
     """The path of a program that checks an output. Without it the test is skipped, except in CI."""
-    # Late, since a test runs this module inside pktrace to see what a trace imports.
-    import shutil
-
-    import pytest
-
     path = shutil.which(name)
     if path is None:
         (pytest.fail if os.environ.get("PKTRACE_NO_SKIPS") else pytest.skip)(f"{name} is not installed")

@@ -182,10 +182,11 @@ def test_a_child_collectors_trace_can_be_kept_and_read_back(cli):
     assert cli.collector_is_gone()
 
 
-def test_a_host_that_cannot_trace_raises_and_leaves_no_recording(cli):
+def test_a_host_that_cannot_trace_raises_and_keeps_the_old_recording(cli):
+    (cli.folder / "kept").write_text("old")
     result = cli.run(argv=[sys.executable, "-c", SCRIPT], plan="cannot")
     assert "refuses tracing" in result.stderr
-    assert not (cli.folder / "kept").exists()
+    assert (cli.folder / "kept").read_text() == "old"
 
 
 def test_read_refuses_what_is_no_recording():

@@ -11,6 +11,7 @@ from pktrace.collect import processes
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.kernel import bpf, host
 from pktrace.kernel.btf import Btf
+from pktrace.session import live
 from tests.unit.small_kernel import small_kernel
 
 STATUS = "/proc/self/status"
@@ -148,3 +149,31 @@ def test_a_socket_is_traced_to_the_process_that_holds_it():
     with socket.socket(socket.AF_UNIX) as held:
         inode = os.fstat(held.fileno()).st_ino
         assert processes.socket_owners({inode})[inode][0] == os.getpid()
+
+
+BPF_AND_PERFMON, SYS_ADMIN = "000000c000000000", "0000000000200000"
+
+
+@pytest.fixture
+def own_tools(tmp_path, monkeypatch):
+    for name in ("sudo", "sh"):
+        (tmp_path / name).touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    return tmp_path
+
+
+@pytest.mark.parametrize(("held", "enough"), [("0" * 16, False), (BPF_AND_PERFMON, False), (SYS_ADMIN, True)])
+def test_sudo_is_skipped_only_with_what_the_collector_needs(files, monkeypatch, own_tools, held, enough):
+    files[STATUS] = f"CapEff:\t{held}\nCapAmb:\t{held}\n"
+    pretend(monkeypatch, live, geteuid=lambda: 1000)
+    assert (host.may_trace(), live._needs_sudo()) == (enough, not enough)
+
+
+@pytest.mark.parametrize(
+    ("uid", "held", "trusted"), [(0, "0" * 16, False), (1000, SYS_ADMIN, False), (1000, "0" * 16, True)]
+)
+def test_only_an_unprivileged_process_trusts_its_path(files, monkeypatch, own_tools, uid, held, trusted):
+    files[STATUS] = f"CapEff:\t{held}\n"
+    pretend(monkeypatch, host, geteuid=lambda: uid)
+    assert host.find_tool("sh") in ([f"{own_tools}/sh"] if trusted else ["/usr/bin/sh", "/bin/sh"])
+    assert host.find_tool("no-such-tool") is None

@@ -3,6 +3,7 @@
 import ast
 import sys
 import sysconfig
+from graphlib import CycleError, TopologicalSorter
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import NamedTuple
@@ -103,6 +104,25 @@ def test_every_part_has_a_layer():
 
 def test_imports_point_one_way(imports):
     assert [str(each) for found in imports.values() for each in found if points_the_wrong_way(each)] == []
+
+
+def cycle_in(imports):
+    graph = {module: {each.target for each in found} for module, found in imports.items()}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_modules_form_a_cycle(imports):
+    assert cycle_in(imports) is None
+
+
+def test_a_cycle_through_a_function_is_seen():
+    sources = {"pktrace.a": "import pktrace.b", "pktrace.b": "def late():\n    from . import a"}
+    found = {module: list(imports_of(module, source, sources)) for module, source in sources.items()}
+    assert set(cycle_in(found)) == set(sources)
 
 
 def test_the_collector_and_all_that_it_imports_need_only_the_standard_library(imports):

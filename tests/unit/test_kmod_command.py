@@ -44,12 +44,13 @@ class Host:
 def host(monkeypatch, tmp_path):
     host = Host(tmp_path)
     host.tool("modprobe", "exit 1")
+    monkeypatch.setattr(kmod.host, "_SYSTEM_PATH", f"{tmp_path}/bin:/usr/bin:/bin")
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(release=host.release, machine="x86_64"))
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     monkeypatch.setattr(kmod, "_system_call", host.system_call)
     monkeypatch.setattr(kmod, "SYSFS", tmp_path / "sysfs")
-    monkeypatch.setattr(kmod, "LOCKDOWN", tmp_path / "lockdown")
+    monkeypatch.setattr(kmod.host, "LOCKDOWN", tmp_path / "lockdown")
     monkeypatch.setattr(kmod, "SYSTEM_BUILDS", tmp_path / "builds")
     monkeypatch.setattr(kmod.trampoline, "DEVICE", str(tmp_path / "device"))
     return host
@@ -189,3 +190,12 @@ def test_status_needs_no_root_and_answers_by_its_exit_code(host, capsys):
     host.write("sysfs/version", "1\n")
     assert kmod.main(["status"]) == 0
     assert capsys.readouterr().out == "not loaded\nloaded, version 1\n"
+
+
+def test_root_takes_neither_make_nor_what_make_runs_from_the_callers_path(host, monkeypatch):
+    host.tool("make", LISTING_MAKE)
+    for name in ("make", "ls"):
+        host.write(f"callers/{name}", f"#!/bin/sh\n: > {host.folder}/ran\n").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{host.folder}/callers")
+    assert kmod.main(["build", "--headers", host.headers()]) == 0
+    assert not (host.folder / "ran").exists()

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 
 from pktrace.cli import help
 from pktrace.cli.main import main
-from pktrace.cli.options import COMMANDS, OPTIONS, REPLACED
+from pktrace.cli.options import COMMANDS, REPLACED, options_of
 from pktrace.cli.parser import parse
 from pktrace.cli.requests import build_request, hosts
 from pktrace.collect.request import DETAILS, Request
 from pktrace.errors import UsageError
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
+OPTIONS = options_of("trace")
 FLAGS = {flag for option in OPTIONS for flag in option.flags}
 PWRU = """all-kmods backend debug filter-func filter-ifname filter-kprobe-batch filter-mark filter-netns
     filter-non-skb-funcs filter-skb-expr filter-trace-tc filter-trace-xdp filter-track-bpf-helpers
@@ -119,9 +120,9 @@ def test_a_mistake_is_named(line, message):
 
 
 def test_report_refuses_what_only_a_live_trace_can_do():
-    assert parse(["file", "--drops", "-v"], report=True).words == ["file"]
+    assert parse(["file", "--drops", "-v"], "report").words == ["file"]
     with pytest.raises(UsageError, match="--returns acts while tracing"):
-        parse(["file", "--returns"], report=True)
+        parse(["file", "--returns"], "report")
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
@@ -153,10 +154,41 @@ def test_the_docs_list_exactly_the_options_with_their_values():
     assert first_cells("options.md", "Options") == [spelled(option) for option in OPTIONS]
 
 
+@pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.attribute)
+def test_an_options_row_in_the_docs_agrees_with_its_declaration(option):
+    text = (DOCS / "options.md").read_text().partition("\n## Options\n")[2]
+    [(meaning, mark)] = re.findall(rf"^\| `{option.flags[0]}[` ].*?\| (.*) \| (✓?) \|$", text, re.MULTILINE)
+
+    assert bool(mark) == ("report" in option.of)
+    assert ("May be repeated" in meaning) == (option.repeats and option.attribute != "filter")
+    assert [choice for choice in option.choices if f"`{choice}`" not in meaning] == []
+    if option.limit:
+        assert f"{option.limit}. Default {option.default:,}" in meaning
+
+
+@pytest.mark.parametrize(
+    ("flag", "field", "low", "high", "refused"),
+    [
+        ("--max-packets", "max_packets", 16, 65536, (8, 100, 131072)),
+        ("--ring-size", "ring_mib", 1, 1024, (0, 3, 2048)),
+        ("--snaplen", "snaplen", 0, 2048, (-1, 2049, 1.5)),
+        ("--sample", "sample", 1, 10**9, (0, 10**9 + 1)),
+    ],
+)
+def test_the_parser_and_the_request_have_the_same_limits(flag, field, low, high, refused):
+    for value in (low, high):
+        assert request(f"{flag}={value}") == Request(**{field: value})
+    for value in refused:
+        with pytest.raises(UsageError, match=f"from {low:,} to {high:,}"):
+            parse([f"{flag}={value}"])
+        with pytest.raises(UsageError, match=f"from {low:,} to {high:,}"):
+            Request(**{field: value})
+
+
 def test_the_short_help_fits_a_screen_and_the_full_one_lacks_nothing():
     lines = help.SHORT.splitlines()
     assert len(lines) < 24
-    assert max(map(len, help.full().splitlines() + help.for_report().splitlines())) <= 80
+    assert max(map(len, help.full().splitlines() + help.full("report").splitlines())) <= 80
     assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", help.SHORT)) <= FLAGS
     assert set(re.findall(r"--?\w[\w-]*", help.full())) >= FLAGS
 

@@ -298,7 +298,7 @@ def test_a_bad_command_line_is_refused_before_anything_is_attached_or_sent(capfd
 
 
 def test_the_help_has_the_probes_options_and_none_that_it_refuses():
-    text = help.for_probe()
+    text = help.full("probe")
     assert max(map(len, text.splitlines())) <= 80
     assert [flag in text for flag in ("--inject", "--expect", "--ssh", "--sample")] == [
         True,

@@ -4,6 +4,7 @@ import json
 import os
 import struct
 import zlib
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -130,3 +131,15 @@ def test_an_old_file_is_replaced_and_not_written_through(tmp_path):
     os.link(tmp_path / "r", tmp_path / "link")
     assert write(tmp_path / "r").stat().st_mode & 0o777 == 0o600
     assert (tmp_path / "link").read_text() == "old"
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_another_users_link_is_refused_whenever_it_appears(tmp_path, monkeypatch, early):
+    (tmp_path / "victim").write_text("old")
+    writer = None if early else RecordingWriter(str(tmp_path / "r"), Settings())
+    (tmp_path / "r").symlink_to("victim")
+    owner = SimpleNamespace(st_mode=os.lstat(tmp_path / "r").st_mode, st_uid=os.geteuid() + 1)
+    with monkeypatch.context() as patch, pytest.raises(UsageError, match="another user's"):
+        patch.setattr(os, "lstat", lambda _path: owner)
+        writer.write(0, START) if writer else RecordingWriter(str(tmp_path / "r"), Settings())
+    assert (tmp_path / "victim").read_text() == "old"

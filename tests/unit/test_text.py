@@ -230,3 +230,11 @@ def test_on_failure_keeps_the_latest_drops_whatever_else_follows():
 
 def test_on_failure_says_when_there_was_no_drop():
     assert b.play(LatestDrops(), b.trace(b.family())).report().startswith("No drop was seen.\n1 packet,")
+
+
+@pytest.mark.parametrize(
+    ("functions", "row"), [(None, "+2.00 s  udp_rcv"), (lambda name: name == "skb_pull", "+1.00 s  skb_pull")]
+)
+def test_a_row_has_the_time_of_the_first_hop_that_it_shows(functions, row):
+    slow = b.family(1, "server -: skb_push | server eth0: skb_pull udp_rcv", step_ns=10**9)
+    assert row in text(slow, functions=functions)

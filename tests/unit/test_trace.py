@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.unit.stand_ins import ended, json_lines, wait_until
+from tests.unit.stand_ins import SAMPLE, ended, json_lines, wait_until
 
 FAILS = ("--", "sh", "-c", "exit 7")
 
@@ -22,7 +22,7 @@ def test_a_command_runs_while_tracing_is_on_and_its_output_stays_out_of_the_json
     assert (result.returncode, header["type"], packet["verdict"]["kind"]) == (0, "header", "dropped")
     assert (summary["stop_reason"], summary["command_exit"]) == ("command", 0)
     assert "hello\n" in result.stderr
-    assert cli.recorded("r")[1]["grace"] == 0.3
+    assert cli.collector_facts()["grace"] == 0.3
     assert stat.S_IMODE((cli.folder / "r").stat().st_mode) == 0o600
 
 
@@ -135,7 +135,7 @@ def test_a_closed_pipe_ends_the_trace_and_keeps_the_recording_whole(cli):
 
 
 def test_a_full_disk_breaks_the_trace_off_and_leaves_a_readable_recording(cli):
-    limited = ["sh", "-c", 'ulimit -f 64; exec "$@"', "sh", *cli.argv]
+    limited = ["sh", "-c", 'ulimit -f 256; exec "$@"', "sh", *cli.argv]
     result = cli.run("-w", "r", "-q", plan="flood", argv=limited)
     assert result.returncode == 5
     assert "Cannot write r: File too large" in result.stderr
@@ -148,7 +148,7 @@ def test_a_full_disk_breaks_the_trace_off_and_leaves_a_readable_recording(cli):
 def test_a_bug_in_the_collector_still_leaves_the_packets_and_a_summary(cli):
     result = cli.run("--json", plan="dropped crash")
     _, packet, summary = json_lines(result.stdout)
-    assert (packet["id"], summary["complete"], summary["stop_reason"]) == (1, False, "error")
+    assert (packet["id"], summary["complete"], summary["stop_reason"]) == (2, False, "error")
     assert "KeyError('a bug') at collector.py:" in result.stderr
 
 
@@ -169,7 +169,7 @@ def test_on_failure_is_silent_until_the_command_fails(cli):
 
     failed = cli.run("--on-failure", *FAILS, plan="dropped")
     assert failed.returncode == 7
-    assert "tcp dport 80 drop" in failed.stdout
+    assert "udp dport 80 drop" in failed.stdout
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_several_outputs_come_from_one_trace(cli):
 
     assert (result.returncode, result.stdout) == (0, "")
     assert (cli.folder / "p").read_bytes()[:4] == b"\n\r\r\n"
-    assert "tcp dport 80 drop" in (cli.folder / "h").read_text()
+    assert "udp dport 80 drop" in (cli.folder / "h").read_text()
     assert "firewall-rule" in (cli.folder / "o").read_text()
 
 
@@ -199,5 +199,109 @@ def test_pwrus_line_limit_ends_the_trace(cli):
 
 def test_a_plain_trace_imports_nothing_heavy_before_tracing_is_on(cli):
     cli.run("tcp port 80", "-w", "r", "--", "true")
-    imported = {name.split(".")[0] for name in cli.recorded("r")[0]["modules"]}
+    imported = {name.split(".")[0] for name in cli.collector_facts()["modules"]}
     assert not imported & {"scapy", "tabulate", "subprocess", "shutil", "difflib", "xml", "tempfile"}
+
+
+def junit_problems(cli):
+    cases = ElementTree.parse(cli.folder / "j.xml").iter("testcase")
+    return {case.get("name"): case[0].tag for case in cases if len(case)}
+
+
+NO_DROPS = ("--expect", "no-drops", "--junit", "j.xml")
+
+
+def test_a_closed_pipe_upholds_no_expectation_and_nor_does_its_recording(cli):
+    with cli.started(*NO_DROPS, "-w", "r", "--", "cat", plan="flood", stdin=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert any("Waiting for the command" in line for line in process.stderr)
+        process.stdin.close()
+        assert process.wait(60) == 4
+        assert "a closed pipe ended the trace early" in process.stderr.read()
+    assert junit_problems(cli) == {"expect no-drops": "error"}
+
+    assert cli.run("report", "r", "-q", "--expect", "no-drops").returncode == 4
+    script = "import pktrace; pktrace.read('r').expect('no-drops')"
+    with cli.started(argv=[*cli.argv[:-1], script]) as process:
+        assert "UNDECIDED" in process.communicate(timeout=60)[1]
+
+
+@pytest.mark.parametrize(("more", "code"), [((), 0), (("--expect", "no-drops"), 4)])
+def test_a_report_into_a_closed_pipe_is_undecided_only_with_an_expectation(cli, more, code):
+    reading, writing = os.pipe()
+    os.close(reading)
+    assert cli.run("report", SAMPLE, *more, stdout=writing).returncode == code
+    os.close(writing)
+
+
+def test_a_trace_that_broke_off_upholds_no_expectation_and_nor_does_its_recording(cli):
+    assert cli.run(*NO_DROPS, "-w", "r", "--output-file", "/dev/full", plan="delivered").returncode == 5
+    assert junit_problems(cli) == {"expect no-drops": "error"}
+    assert cli.run("report", "r", "--expect", "no-drops").returncode == 4
+
+
+@pytest.mark.parametrize("stop", [("-c", "1"), ("--duration", "0.01"), ("--output-limit-lines", "1")])
+def test_a_stop_that_was_asked_for_upholds_an_expectation(cli, stop):
+    assert cli.run(*NO_DROPS, *stop, plan="delivered").returncode == 0
+    assert junit_problems(cli) == {}
+
+
+def test_a_signal_upholds_an_expectation(cli):
+    with cli.tracing(*NO_DROPS, plan="delivered") as process:
+        process.terminate()
+        assert ended(process).returncode == 0
+
+
+VIEWS = ("--pcapng", "old.p", "--html", "old.h", "--output-file", "old.o")
+FILES = (*VIEWS, "-w", "old.r", "--rotate-size", "64K")
+
+
+@pytest.fixture
+def old_files(cli):
+    """Returns a function that lists those that have changed. old.h is a link."""
+    paths = [cli.folder / f"old.{suffix}" for suffix in ("p", "h", "o", "r", "r.1")]
+    (cli.folder / "old.h").symlink_to("page")
+    for path in paths:
+        path.write_text("old")
+    return lambda: [path.name for path in paths if not path.exists() or path.read_bytes() != b"old"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "plan", "code"),
+    [
+        ((*FILES, "--via", "false"), "", 3),
+        (FILES, "cannot", 3),
+        ((*FILES, "--best-effort", "--", "true"), "cannot", 0),
+        ((*FILES, "tcp prot"), "", 2),
+        ((*FILES, "--expect", "none", "--junit", "no/folder"), "", 2),
+        ((*VIEWS, "-w", "no/folder"), "", 2),
+        (("report", "missing", *VIEWS), "", 2),
+        (("report", "cut", *VIEWS), "", 2),
+    ],
+)
+def test_a_trace_that_does_not_start_harms_no_file(cli, old_files, arguments, plan, code):
+    (cli.folder / "cut").write_bytes(SAMPLE.read_bytes()[:1000])
+    assert (cli.run(*arguments, plan=plan).returncode, old_files()) == (code, [])
+
+
+def test_ctrl_c_during_start_up_harms_no_file_and_junit_reports_it(cli, old_files):
+    with cli.started(*FILES, *NO_DROPS, plan="hang") as process:
+        wait_until(cli.attached.exists)
+        process.send_signal(signal.SIGINT)
+        assert ended(process).returncode == 130
+    assert (old_files(), junit_problems(cli)) == ([], {"trace": "error"})
+
+
+def test_a_trace_that_starts_replaces_its_files_before_it_is_ready(cli, old_files):
+    with cli.tracing(*FILES):
+        assert old_files() == ["old.p", "old.h", "old.o", "old.r"]
+    assert stat.S_IMODE((cli.folder / "old.p").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("flag", ["-w", "--pcapng", "--html", "--output-file", "--junit"])
+@pytest.mark.parametrize("path", ["no/folder", "bin", "/proc/new"])
+def test_an_unwritable_path_is_refused_before_attaching(cli, flag, path):
+    result = cli.run("--expect", "none", flag, path, "--", "true")
+    assert (result.returncode, f"Cannot write {path}" in result.stderr) == (2, True)
+    assert not cli.attached.exists()

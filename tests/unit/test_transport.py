@@ -26,11 +26,11 @@ exec sh -c "$*"
 def test_the_collector_is_shipped_in_memory_and_told_to_leave_nothing(cli):
     result = cli.run("--via", "env", "-w", "r", "--json", "udp", "--", "true", plan="dropped")
 
-    assert [record["type"] for record in json_lines(result.stdout)] == ["header", "packet", "summary"]
-    start, end = cli.recorded("r")
-    assert start["file"] == "/<shipped>/pktrace/collect/collector.py"
-    assert bytes.fromhex(start["object"]) == bytes(range(256))
-    assert (start["request"]["cache"], start["request"]["filter_text"], end["grace"]) == (False, "udp", 0.3)
+    records, facts = json_lines(result.stdout), cli.collector_facts()
+    assert [record["type"] for record in records] == ["header", "packet", "summary"]
+    assert facts["file"] == "/<shipped>/pktrace/collect/collector.py"
+    assert bytes.fromhex(facts["object"]) == bytes(range(256))
+    assert (facts["cache"], records[0]["filter"], facts["grace"]) == (False, "udp", 0.3)
 
 
 def test_several_hosts_make_one_trace_that_replays_the_same(cli):
@@ -40,7 +40,7 @@ def test_several_hosts_make_one_trace_that_replays_the_same(cli):
     records = json_lines(live.stdout)
     packets = [record for record in records if record["type"] == "packet"]
     assert sorted(packet["host"] for packet in packets) == ["a", "b"]
-    assert sorted(packet["id"] for packet in packets) == [1, 2]
+    assert sorted(packet["id"] for packet in packets) == [3, 4]  # the second packet of each host
     assert (live.returncode, records[-1]["packets"]) == (0, 2)
     assert cli.run("report", "r", "--json").stdout == live.stdout
 
@@ -62,7 +62,7 @@ def test_a_sudo_that_wants_a_password_and_has_no_terminal_is_explained(cli, wher
     assert "NOPASSWD" in result.stderr
 
 
-def test_a_far_sudo_gets_its_password_from_the_terminal_here(cli):
+def test_a_remote_sudo_gets_its_password_from_the_terminal_here(cli):
     cli.env.update(UID_SEEN="1000", SUDO="password")
     keyboard, terminal = os.openpty()
     own_it = {"stdin": terminal, "preexec_fn": lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)}
@@ -76,7 +76,7 @@ def test_a_far_sudo_gets_its_password_from_the_terminal_here(cli):
         result = ended(process)
     os.close(keyboard)
     os.close(terminal)
-    assert (result.returncode, result.stdout[:2]) == (0, "#1")
+    assert (result.returncode, result.stdout[:2]) == (0, "#2")
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_far_sudo_gets_its_password_from_the_terminal_here(cli):
         ("PLAN=cannot exec sh", "'far': This kernel refuses"),
     ],
 )
-def test_a_far_host_that_cannot_trace_says_why(cli, script, message):
+def test_a_remote_host_that_cannot_trace_says_why(cli, script, message):
     cli.program("far", script)
     result = cli.run("--via", "far", "--", "touch", "ran")
     assert (result.returncode, message in result.stderr) == (3, True), result.stderr
@@ -109,14 +109,14 @@ def test_a_dropped_link_ends_the_other_hosts_and_leaves_the_recording_intact(cli
 
 
 @pytest.mark.parametrize("plan", ["", "flood"])
-def test_the_far_side_stops_when_this_side_is_killed(cli, plan):
+def test_the_remote_side_stops_when_this_side_is_killed(cli, plan):
     with cli.tracing("--via", "env", plan=plan) as process:
         assert not cli.collector_is_gone()
         process.kill()
         wait_until(cli.collector_is_gone)
 
 
-def test_the_far_side_stops_when_the_link_falls_silent(cli):
+def test_the_remote_side_stops_when_the_link_falls_silent(cli):
     argv = [sys.executable, "-c", "from pktrace.collect.serve import main; main()"]
     with cli.started(argv=argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
         print('{"request": {}, "patience": 0.05}', file=process.stdin, flush=True)

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 import pktrace
-from pktrace.stream.recording import RecordingReader
 
 HERE = Path(__file__).parent
+SAMPLE = HERE.parent / "samples/udp.pktrace"
 TIMEOUT = 60
 # $UID_SEEN decides whether sudo is wanted, whoever runs the tests.
 MAIN = """
@@ -61,6 +61,7 @@ class Cli:
             "PYTHONPATH": str(package),
             "PYTHONUTF8": "1",
             "ATTACHED": str(self.attached),
+            "SAMPLE": str(SAMPLE),
             "UID_SEEN": "0",
         }
 
@@ -91,11 +92,9 @@ class Cli:
         with self.started(*arguments, **options) as process:
             return ended(process)
 
-    def recorded(self, name):
-        """The JSON of the first record and the last."""
-        with RecordingReader(str(self.folder / name)) as reader:
-            records = [record for _, record in reader.records()]
-        return records[0].json(), records[-1].json()
+    def collector_facts(self):
+        """What the stand-in collector noted about itself when it ended."""
+        return json.loads(self.attached.with_suffix(".json").read_text())
 
     def collector_is_gone(self):
         try:
@@ -115,8 +114,6 @@ def package(tmp_path_factory):
     root = tmp_path_factory.mktemp("package")
     shutil.copytree(os.path.dirname(pktrace.__file__), root / "pktrace")
     shutil.copy(HERE / "collector.py", root / "pktrace/collect")
-    shutil.copy(HERE / "analyzer.py", root / "pktrace/analysis")
-    shutil.copy(HERE.parent / "builders.py", root)
     (root / "pktrace/collect/stand-in.o").write_bytes(bytes(range(256)))
     compileall.compile_dir(root, quiet=2)
     return root

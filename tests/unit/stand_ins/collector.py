@@ -1,15 +1,26 @@
-"""Takes the collector's place in a copy of the package. $PLAN lists what it reports, a word each."""
+"""Takes the collector's place in a copy of the package, and replays a real recording to the real analysis.
+
+$SAMPLE is samples/udp.pktrace: in lab/topology on Linux 7.3, the client sent one datagram to port 53, where
+the server read it, and one to port 80, which the router's rule `udp dport 80 drop` dropped.
+$PLAN lists what happens, a word each: delivered, dropped, flood, lost, cannot, hang, crash, die.
+"""
 
 import itertools
+import json
 import os
 import pkgutil
 import queue
 import sys
 
 from pktrace.errors import CannotTrace
+from pktrace.stream.recording import RecordingReader
 from pktrace.stream.records import Kind, Record
 
 GRACE_SECONDS = 0.3
+
+
+def changed(record, **fields):
+    return Record(record.kind, json.dumps({**json.loads(record.payload), **fields}).encode())
 
 
 class Collector:
@@ -42,24 +53,31 @@ class Collector:
         return number
 
     def records(self):
-        facts = {
-            "host": os.environ.get("HOST", "node1"),
-            "request": vars(self._request),
-            "file": __file__,
-            "object": pkgutil.get_data("pktrace.collect", "stand-in.o").hex(),
-            "modules": sorted(sys.modules),
-        }
-        yield Record.of(Kind.START, facts)
+        with RecordingReader(os.environ["SAMPLE"]) as reader:
+            start, *middle, tick, end = (record for _, record in reader.records())
+        # Each of the two packets follows the names that it was the first to need.
+        delivered, dropped = (pair for pair in zip(middle, middle[1:]) if pair[0].kind == Kind.NAMES)
+        request, modules = self._request, sorted(sys.modules)
+        host = os.environ.get("HOST", "node1")
+        yield changed(start, host=host, filter=request.filter_text, drops_only=request.drops_only)
         for word in self._plan:
             if word == "die":
                 os._exit(9)
             if word == "crash":
                 raise KeyError("a bug")
             while word == "flood" and self._orders.empty():
-                yield Record(Kind.EVENTS, b"delivered".ljust(1000))
-            if word in ("delivered", "dropped"):
-                yield Record(Kind.EVENTS, word.encode())
-        yield Record.of(Kind.TICK, {})
+                yield from delivered
+            yield from {"delivered": delivered, "dropped": dropped}.get(word, ())
+        yield tick
         while (order := self._orders.get())[0] == "sync":
-            yield Record.of(Kind.TICK, {"sync": order[1]})
-        yield Record.of(Kind.END, {"grace": order[1], "lost": self._plan.count("lost")})
+            yield changed(tick, sync=order[1])
+        facts = {
+            "file": __file__,
+            "object": pkgutil.get_data("pktrace.collect", "stand-in.o").hex(),
+            "modules": modules,
+            "cache": request.cache,
+            "grace": order[1],
+        }
+        with open(os.environ["ATTACHED"] + ".json", "w") as file:
+            json.dump(facts, file)
+        yield changed(end, ring_full=self._plan.count("lost"))
