@@ -105,7 +105,7 @@ def with_an_odd_value(value, rng):
 
 def spoil(record, rng):
     if record.kind not in (Kind.EVENTS, Kind.WAITING):
-        return Record(record.kind, json.dumps(with_an_odd_value(record.json(), rng)).encode())
+        return Record(record.kind, json.dumps(with_an_odd_value(json.loads(record.payload), rng)).encode())
     payload = bytearray(record.payload)
     for _ in range(rng.choice([1, 5, 50]) if payload else 0):
         payload[rng.randrange(len(payload))] = rng.choice([0, 1, 0x1B, 0xFF, rng.randrange(256)])
