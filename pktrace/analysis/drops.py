@@ -7,17 +7,8 @@ from typing import NamedTuple
 
 from pktrace.analysis.tables import Tables
 from pktrace.model import Socket, Verdict
-from pktrace.subsystems.case import Case, Unproven
-from pktrace.subsystems.declarations import (
-    CAUSES,
-    NO_REASON,
-    RULES,
-    STAGES,
-    Diagnosis,
-    DropRule,
-    Evidence,
-    Need,
-)
+from pktrace.subsystems.case import RULES, Case, DropRule, Need, Unproven
+from pktrace.subsystems.declarations import CAUSES, NO_REASON, STAGES, Diagnosis, Evidence
 from pktrace.subsystems.programs import DROPPING_RESULTS
 from pktrace.subsystems.skb import OTHER, UNSPECIFIED
 

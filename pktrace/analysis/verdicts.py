@@ -11,8 +11,8 @@ from pktrace.analysis.story import Story
 from pktrace.analysis.tables import Tables
 from pktrace.model import Headers, Rule, Socket, Verdict
 from pktrace.subsystems import neighbour, sockets, tcp
-from pktrace.subsystems.case import Case, last_stage
-from pktrace.subsystems.declarations import CUTS, EXCUSES, READS, ROLES
+from pktrace.subsystems.case import EXCUSES, Case, last_stage
+from pktrace.subsystems.declarations import CUTS, READS, ROLES
 
 # The causes of the verdicts other than drops, by kind. `never-arrived` is the joiner's.
 OUTCOMES = {

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
-import shutil
 import socket
 import struct
 import subprocess
 from collections.abc import Iterator
 
+from pktrace.kernel.host import find_tool
 from pktrace.subsystems.netfilter import FAMILIES
 
 TOOL_SECONDS = 10
@@ -55,7 +54,7 @@ def generation() -> int:
 
 
 def _output(tool: str, *arguments: str) -> str:
-    path = shutil.which(tool, path=os.environ.get("PATH", "") + ":/usr/sbin:/sbin")
+    path = find_tool(tool)
     try:
         result = path and subprocess.run(
             [path, *arguments],

@@ -1,4 +1,4 @@
-"""Runs a collector for another process: under sudo, or at the far end of ssh.
+"""Runs a collector for another process: under sudo, or at the remote end of ssh.
 
 Stdin has lines of JSON: the request, then orders. Stdout has frames. The end of stdin ends the process,
 and with it everything that is attached, so a dropped link leaves nothing behind.

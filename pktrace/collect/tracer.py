@@ -24,7 +24,8 @@ from pktrace.kernel import bpf, host, libbpf, x86
 from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Counts, Names, Traced
 from pktrace.subsystems import device, programs, skb
-from pktrace.subsystems.declarations import DROP, VALUED, needed_functions
+from pktrace.subsystems.case import needed_functions
+from pktrace.subsystems.declarations import DROP, VALUED
 
 _TRACEPOINT = bpf.Target(bpf.PROG_RAW_TRACEPOINT)
 
@@ -34,7 +35,6 @@ class Tracer:
 
     def __init__(self, request: Request, stack: contextlib.ExitStack) -> None:
         """Nothing is attached yet. `stack` gets everything that must be closed."""
-        settings.check(request)
         host.require_architecture()
         host.require_privileges()
         self._use_cache = request.cache and not request.kernel_btf

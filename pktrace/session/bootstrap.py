@@ -1,4 +1,4 @@
-"""The first code to run on a far host. It is sent as text, and never imported here.
+"""The first code to run on a remote host. It is sent as text, and never imported here.
 
 It announces itself, reads the collector's files from stdin, and imports them from memory. An old Python
 must be able to parse it, so that it gets as far as saying how old it is.

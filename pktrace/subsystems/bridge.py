@@ -2,17 +2,8 @@
 
 from __future__ import annotations
 
-from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import (
-    HELPERS,
-    MILESTONES,
-    NO_REASON,
-    Cause,
-    Diagnosis,
-    Evidence,
-    explains,
-    stage,
-)
+from pktrace.subsystems.case import Case, explains
+from pktrace.subsystems.declarations import HELPERS, MILESTONES, NO_REASON, Cause, Diagnosis, Evidence, stage
 from pktrace.subsystems.tunnels import NO_TARGET
 
 stage("network", "br_handle_frame br_handle_frame_finish br_dev_xmit")

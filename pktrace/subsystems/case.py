@@ -1,13 +1,13 @@
-"""One packet's end, as the subsystems' rules see it."""
+"""One packet's end, and the rules that the subsystems have for it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Callable, NamedTuple, Optional, Union
 
 from pktrace.model import Fact, Flow, Headers, Program, Rule, Socket
-from pktrace.subsystems.declarations import NO_REASON, STAGES, Evidence, NameSet
+from pktrace.subsystems.declarations import NO_REASON, ROLES, STAGES, Diagnosis, Evidence, NameSet
 
 
 class Unproven(Exception):
@@ -127,3 +127,49 @@ class Case(NamedTuple):
             "mtu": self.drop.mtu if self.drop else "the path",
             "ip": "ip -6" if self.is_ipv6 else "ip",
         }
+
+
+Need = Union[NameSet, Evidence]
+Test = Callable[[Case], Optional[Diagnosis]]
+RULES: list[DropRule] = []
+EXCUSES: list[Callable[[Case], bool]] = []
+
+
+class DropRule(NamedTuple):
+    test: Test
+    near: NameSet | None
+    reasons: NameSet | None
+    needs: Sequence[Need]
+    silent: bool
+    rank: int
+
+
+def explains(
+    *, near: str = "", reasons: str = "", needs: Sequence[Need] = (), silent: bool = False, rank: int = 0
+) -> Callable[[Test], Test]:
+    """Marks a function that names the cause of a drop, or returns None.
+
+    It is asked about a packet that was dropped in, or shortly after, one of the functions `near`, and for one
+    of the kernel's `reasons`; with `silent`, also about one that was freed as if all were well. It is not
+    asked unless all that it `needs` was traced, and then the verdict says so. A lower `rank` is asked first.
+    """
+
+    def register(test: Test) -> Test:
+        where, why = NameSet(near) if near else None, NameSet(reasons) if reasons else None
+        RULES.append(DropRule(test, where, why, needs, silent, rank))
+        RULES.sort(key=lambda rule: rule.rank)
+        return test
+
+    return register
+
+
+def excuses(test: Callable[[Case], bool]) -> Callable[[Case], bool]:
+    """Marks a function that is true of a packet that the kernel frees as a drop after it has done its job."""
+    EXCUSES.append(test)
+    return test
+
+
+def needed_functions() -> set[str]:
+    """Those without which some verdict would be weaker."""
+    needs = (need if isinstance(need, NameSet) else need.functions for rule in RULES for need in rule.needs)
+    return set(STAGES).union(ROLES, *(need.exact for need in needs))

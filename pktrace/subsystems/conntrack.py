@@ -2,16 +2,8 @@
 
 from __future__ import annotations
 
-from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import (
-    HELPERS,
-    MILESTONES,
-    Cause,
-    Diagnosis,
-    NameSet,
-    explains,
-    return_codes,
-)
+from pktrace.subsystems.case import Case, explains
+from pktrace.subsystems.declarations import HELPERS, MILESTONES, Cause, Diagnosis, NameSet, return_codes
 from pktrace.subsystems.netfilter import HOOK_REASONS, HOOK_USERS, VERDICTS, hook_user
 
 LOOKUP = NameSet("nf_conntrack_in")

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Callable, NamedTuple, Optional, Union
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from pktrace.model import Rule
-
-if TYPE_CHECKING:
-    from pktrace.subsystems.case import Case
 
 
 class NameSet:
@@ -112,8 +109,6 @@ class Evidence:
 # Why packets are dropped.
 
 CAUSES: list[Cause] = []
-RULES: list[DropRule] = []
-EXCUSES: list[Callable[[Case], bool]] = []
 NO_REASON = "NOT_SPECIFIED"  # also stands in on a kernel that has no reasons
 
 
@@ -175,47 +170,3 @@ class Cause:
     ) -> Diagnosis:
         """`inferred` is false only where the kernel has said so itself."""
         return Diagnosis(self, words, inferred, rule, mtu)
-
-
-Need = Union[NameSet, Evidence]
-Test = Callable[["Case"], Optional[Diagnosis]]
-
-
-class DropRule(NamedTuple):
-    test: Test
-    near: NameSet | None
-    reasons: NameSet | None
-    needs: Sequence[Need]
-    silent: bool
-    rank: int
-
-
-def explains(
-    *, near: str = "", reasons: str = "", needs: Sequence[Need] = (), silent: bool = False, rank: int = 0
-) -> Callable[[Test], Test]:
-    """Marks a function that names the cause of a drop, or returns None.
-
-    It is asked about a packet that was dropped in, or shortly after, one of the functions `near`, and for one
-    of the kernel's `reasons`; with `silent`, also about one that was freed as if all were well. It is not
-    asked unless all that it `needs` was traced, and then the verdict says so. A lower `rank` is asked first.
-    """
-
-    def register(test: Test) -> Test:
-        where, why = NameSet(near) if near else None, NameSet(reasons) if reasons else None
-        RULES.append(DropRule(test, where, why, needs, silent, rank))
-        RULES.sort(key=lambda rule: rule.rank)
-        return test
-
-    return register
-
-
-def excuses(test: Callable[[Case], bool]) -> Callable[[Case], bool]:
-    """Marks a function that is true of a packet that the kernel frees as a drop after it has done its job."""
-    EXCUSES.append(test)
-    return test
-
-
-def needed_functions() -> set[str]:
-    """Those without which some verdict would be weaker."""
-    needs = (need if isinstance(need, NameSet) else need.functions for rule in RULES for need in rule.needs)
-    return set(STAGES).union(ROLES, *(need.exact for need in needs))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pktrace.model import Rule
-from pktrace.subsystems.case import Case
+from pktrace.subsystems.case import Case, explains
 from pktrace.subsystems.declarations import (
     HELPERS,
     MILESTONES,
@@ -13,7 +13,6 @@ from pktrace.subsystems.declarations import (
     Diagnosis,
     Evidence,
     NameSet,
-    explains,
     return_codes,
     role,
     stage,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pktrace.subsystems.case import Case
+from pktrace.subsystems.case import Case, explains
 from pktrace.subsystems.declarations import (
     HELPERS,
     MILESTONES,
@@ -10,7 +10,6 @@ from pktrace.subsystems.declarations import (
     Cause,
     Diagnosis,
     NameSet,
-    explains,
     return_codes,
     stage,
 )

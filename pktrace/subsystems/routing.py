@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 
-from pktrace.subsystems.case import Case
+from pktrace.subsystems.case import Case, explains
 from pktrace.subsystems.declarations import (
     HELPERS,
     MILESTONES,
@@ -13,7 +13,6 @@ from pktrace.subsystems.declarations import (
     Cause,
     Diagnosis,
     NameSet,
-    explains,
     role,
     stage,
 )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import HELPERS, NO_REASON, VALUED, Cause, NameSet, excuses, role
+from pktrace.subsystems.case import Case, excuses
+from pktrace.subsystems.declarations import HELPERS, NO_REASON, VALUED, Cause, NameSet, role
 
 # Frees that no tracepoint reports. A missed one leaves a stale identity, so they avoid kprobes' shared guard.
 SILENT_FREES = NameSet("""__kfree_skb kfree_skb_partial __napi_kfree_skb __kfree_skb_defer

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pktrace.subsystems.case import Case
+from pktrace.subsystems.case import Case, excuses, explains
 from pktrace.subsystems.declarations import (
     HELPERS,
     NO_REASON,
@@ -11,8 +11,6 @@ from pktrace.subsystems.declarations import (
     Cause,
     Diagnosis,
     NameSet,
-    excuses,
-    explains,
     role,
     stage,
 )

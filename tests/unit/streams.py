@@ -16,7 +16,8 @@ from pktrace.stream.records import (
     Traced,
     Value,
 )
-from pktrace.subsystems.declarations import EVIDENCE, needed_functions
+from pktrace.subsystems.case import needed_functions
+from pktrace.subsystems.declarations import EVIDENCE
 
 COUNTERS = {"ring_full": 0, "table_full": 0, "events": 0, "misses": 0, "unsampled": 0}
 FUNCTION_COUNTS = Counts(1, 1)

@@ -14,6 +14,7 @@ from pktrace.kernel.btf import Btf
 from pktrace.kernel.symbols import Symbol
 from pktrace.output import phrases
 from pktrace.subsystems import declarations
+from pktrace.subsystems.case import needed_functions
 from pktrace.subsystems.declarations import DROP, Reading
 from tests.unit.small_kernel import compile_to_btf, compiler_confirms
 from tests.unit.streams import verdict_of
@@ -104,7 +105,7 @@ def test_all_evidence_fits_the_programs_tables():
 
 
 def test_no_kernel_function_is_named_outside_the_subsystems():
-    known = declarations.needed_functions() | declarations.HELPERS.exact | declarations.MILESTONES.exact
+    known = needed_functions() | declarations.HELPERS.exact | declarations.MILESTONES.exact
     known |= {place for cause in declarations.CAUSES for place in cause.places.exact}
     lifetime_hooks = {"consume_skb", "__kfree_skb"}
     found = {}
