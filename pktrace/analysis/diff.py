@@ -14,12 +14,11 @@ from typing import Callable, NamedTuple
 
 from pktrace.analysis.routes import Course, Route, RouteFinder, Step
 from pktrace.model import Event, Family, Headers, Summary
+from pktrace.subsystems.skb import BUFFER_WORK
 
 MAX_ROUTES = 16384
 _EPHEMERAL = 32768
 _MAX_ALIGNED = 256
-# These call on the buffer and not the packet, so two paths that have parted still share them.
-_BUFFER_WORK = re.compile(r"_*(p?skb_|.*kfree_skb|.*consume_skb|sk_skb_reason_drop|.*_[rw]free|napi_skb_)")
 _HOUSEKEEPING = re.compile("neighbou?r|router-(sol|adv)|mld|listener|type[- ]1(3[0-7]|43)")
 
 
@@ -157,7 +156,7 @@ def _shared_marks(one: Course, other: Course) -> int:
 
 def _telling(course: Course, start: int, end: int | None = None) -> list[int]:
     numbers = range(len(course.steps))[start:end]
-    return [number for number in numbers if not _BUFFER_WORK.match(course.steps[number].function)]
+    return [number for number in numbers if course.steps[number].function.lstrip("_") not in BUFFER_WORK]
 
 
 def _parting(good: Course, bad: Course) -> Parting:

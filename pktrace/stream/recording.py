@@ -258,7 +258,7 @@ class RecordingReader:
         start = b""
         while len(start) < len(_SIGNATURE) and (more := self._file.read(len(_SIGNATURE) - len(start))):
             start += more
-        if len(start) < len(_SIGNATURE) and _SIGNATURE.startswith(start):
+        if len(start) < len(_SIGNATURE) and MAGIC.startswith(start[: len(MAGIC)]):
             raise self._empty()
         if not start.startswith(MAGIC):
             raise UsageError(f"{self.path} is not a pktrace recording. {_advice_for(start)}")

@@ -15,6 +15,8 @@ REPORTING_FREES = NameSet("""kfree_skb kfree_skb_reason sk_skb_reason_drop kfree
     napi_consume_skb __consume_stateless_skb dev_kfree_skb_any_reason dev_kfree_skb_irq_reason
     __dev_kfree_skb_any __dev_kfree_skb_irq""")
 ESSENTIAL = ("__kfree_skb", "__dev_queue_xmit")  # without these a trace would tell untruths
+# These call on the buffer and not the packet, so two paths that have parted still share them.
+BUFFER_WORK = NameSet("skb_* pskb_* *kfree_skb* *consume_skb* sk_skb_reason_drop *_rfree *_wfree napi_skb_*")
 ORIGINS = NameSet("*local_out* *output* *xmit* *send* *transmit* *push* *connect*")  # of a host's own packet
 
 role("FREE", " ".join(SILENT_FREES.exact) + " skb_attempt_defer_free")

@@ -93,7 +93,7 @@ COMBINED = """--returns --conntrack --inner --snaplen 200 --output-meta --output
     scope="session",
     params=[
         pytest.param("", id="plain"),
-        pytest.param(COMBINED, id="combined", marks=pytest.mark.quick_on("7.3", "6.1")),
+        pytest.param(COMBINED, id="combined", marks=pytest.mark.quick_on("6.1")),
     ],
 )
 def trace(request):

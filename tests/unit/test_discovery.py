@@ -132,7 +132,8 @@ class Cache:
         self.ftrace = ftrace
 
     def functions(self, modules=VMLINUX, use=True):
-        return Catalogue(Btf(small_kernel()), no_memory, use).functions(modules)
+        entries = Catalogue(Btf(small_kernel()), no_memory, use).entries(modules)
+        return [function for entry in entries for function in entry.functions]
 
     def is_used(self, *arguments, **options):
         (plain,) = (

@@ -5,7 +5,7 @@ from itertools import permutations
 
 from pktrace import abi
 from pktrace.analysis.families import MAX_MEMBERS, PATIENCE_NS, Families
-from pktrace.analysis.pipeline import Pipeline
+from pktrace.analysis.gather import Gatherer
 from pktrace.stream.records import Kind
 from tests.unit.streams import analyse, batch, end, event, log, start, tick
 
@@ -138,10 +138,10 @@ def test_with_drops_only_a_healthy_packet_that_once_waited_hides_no_loss():
 
 
 def test_with_drops_only_the_details_of_healthy_packets_are_forgotten():
-    pipeline, dump = Pipeline(), b"x" * 4000
+    pipeline, dump = Gatherer(), b"x" * 4000
     pipeline.feed(start(drops_only=True, details=["skb"]))
     for number in range(1, 200):
-        heads = (abi.DETAIL.pack(abi.EVENT_DETAIL, abi.DETAIL_SKB, hop, number) for hop in range(66))
+        heads = (abi.DETAIL_EVENT.pack((abi.EVENT_DETAIL, abi.DETAIL_SKB, hop, number)) for hop in range(66))
         pipeline.feed(batch(*(head + dump for head in heads)))
-    kept = sum(len(extras.details) for extras in pipeline._builder.extras.values()) * len(dump)
+    kept = sum(len(extras.details) for extras in pipeline._extras.values()) * len(dump)
     assert kept < 32 << 20

@@ -34,7 +34,7 @@ def read(path):
 
 def frames_by_the_docs(data):
     """Each frame's kind, payload and end, read as docs/recordings.md says."""
-    assert data[:16] == b"\x89PKTRACE\r\n\x1a\n\x01\0\0\0"
+    assert data[:16] == b"\x89PKTRACE\r\n\x1a\n\x02\0\0\0"
     at = 16
     while at < len(data):
         kind, host, length, checksum, head_checksum = struct.unpack_from("<BBxxIII", data, at)
@@ -86,7 +86,7 @@ def test_a_change_to_any_byte_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("start", "message"),
     [
-        (b"\x89PKTRACE\r\n\x1a\n\x02\0\0\0", "newer pktrace"),
+        (b"\x89PKTRACE\r\n\x1a\n\x03\0\0\0", "newer pktrace"),
         (b"\x89PKTRACE\n\x1a\n\x01\0\0\0", "binary mode"),
         (b"\n\r\r\n", "packet capture"),
         (b"\x1f\x8b\x08", "zcat"),

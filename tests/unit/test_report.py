@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from pktrace.analysis import packets as builder
 from pktrace.cli.main import main
 from pktrace.stream.recording import RecordingReader, RecordingWriter
 from pktrace.stream.records import Kind, Outcome, Record, Settings
@@ -36,8 +37,8 @@ def packets(report):
     return run
 
 
-def sample_records():
-    with RecordingReader(str(SAMPLE)) as reader:
+def sample_records(sample=SAMPLE):
+    with RecordingReader(str(sample)) as reader:
         return [record for _, record in reader.records()]
 
 
@@ -112,10 +113,10 @@ def spoil(record, rng):
     return Record(record.kind, bytes(payload[: rng.choice([None, None, len(payload) // 2])]))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(120))
 def test_nonsense_with_good_checksums_is_shown_or_refused(report, tmp_path, seed):
     rng = random.Random(seed)
-    records = sample_records()
+    records = sample_records(SAMPLE.with_name(f"v{1 + seed % 2}.pktrace"))
     kind = rng.choice(sorted({record.kind for record in records}))
     at = rng.choice([number for number, record in enumerate(records) if record.kind == kind])
     records[at : at + 1] = rng.choice([[], [records[at]] * 2, *[[spoil(records[at], rng)]] * 8])
@@ -125,3 +126,12 @@ def test_nonsense_with_good_checksums_is_shown_or_refused(report, tmp_path, seed
 
     assert code in (0, 2), err
     assert "\x1b" not in out + err
+
+
+def test_a_bug_in_the_analysis_is_called_a_bug_and_debug_shows_where(report, monkeypatch):
+    def judge(*_):
+        raise KeyError("a bug")
+
+    monkeypatch.setattr(builder, "judge", judge)
+    code, _, said = report(SAMPLE, "--debug")
+    assert code == 5 and "Internal error" in said and "Traceback" in said and "damaged" not in said

@@ -107,7 +107,7 @@ def test_all_evidence_fits_the_programs_tables():
 def test_no_kernel_function_is_named_outside_the_subsystems():
     known = needed_functions() | declarations.HELPERS.exact | declarations.MILESTONES.exact
     known |= {place for cause in declarations.CAUSES for place in cause.places.exact}
-    lifetime_hooks = {"consume_skb", "__kfree_skb"}
+    allowed = {"consume_skb", "__kfree_skb", "tcp_ack"}  # lifetime hooks, and a field of the JSON
     found = {}
     for path in PACKAGE.rglob("*.py"):
         if path.parent.name != "subsystems":
@@ -115,5 +115,5 @@ def test_no_kernel_function_is_named_outside_the_subsystems():
             docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
             texts = (n.value for n in ast.walk(tree) if isinstance(n, ast.Constant) and n not in docstrings)
             words = {word for text in texts if isinstance(text, str) for word in re.findall(r"\w+", text)}
-            found.update(dict.fromkeys(words & known - lifetime_hooks, path.name))
+            found.update(dict.fromkeys(words & known - allowed, path.name))
     assert found == {}
