@@ -71,7 +71,7 @@ def diagnose(case: Case, tables: Tables) -> tuple[Diagnosis | None, Doubt]:
     case.consulted.clear()
     found = found or (_by_reason_or_place(case) if case.drop else None)
     is_vague = found is None or found.cause.vague
-    return found, Doubt({**near, **anywhere} if is_vague else near, lost_events)
+    return found, Doubt(near or (anywhere if is_vague else {}), lost_events)
 
 
 def _by_reason_or_place(case: Case) -> Diagnosis:

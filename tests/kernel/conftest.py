@@ -8,7 +8,7 @@ import pytest
 
 from tests.kernel.network import Net
 from tests.kernel.scenario import PORTS, Scene
-from tests.kernel.support import SERIES, brief, tracing
+from tests.kernel.support import SERIES, brief, tracing, wait_until
 
 # The kernel takes minutes to remove single kprobes, and never leaves lockdown.
 LAST = ("test_kprobe.py", "test_lockdown.py")
@@ -16,6 +16,7 @@ QUICK = bool(os.environ.get("PKTRACE_QUICK"))
 NO_SKIPS = bool(os.environ.get("PKTRACE_NO_SKIPS"))
 # Loaded first, so that only the test of late modules has to wait for one to be attached.
 COMMON_MODULES = "veth tun nf_tables"
+LATE_MODULE = "macvlan"
 SCENARIO_MODULES = """dummy bridge vxlan wireguard esp4 nft_compat nft_reject_inet nft_nat nft_masq
     nft_chain_nat br_netfilter nft_ct iptable_filter ip_vs ip_vs_rr sch_tbf sch_ingress cls_matchall cls_bpf
     act_gact"""
@@ -98,6 +99,7 @@ COMBINED = """--returns --conntrack --inner --snaplen 200 --output-meta --output
 )
 def trace(request):
     subprocess.run(["modprobe", "-a", *SCENARIO_MODULES.split()], check=True)
+    wait_until(lambda: subprocess.run(["modprobe", "-r", LATE_MODULE]).returncode == 0)
     with tracing(PORTS, *request.param.split()) as running:
         yield running
     assert running.summary["lost"]["packets"] == 0

@@ -19,8 +19,9 @@ def evidence(verdict):
 def test_a_port_that_is_no_member_of_the_vlan(net, scene, address, subcause, words):
     net.router.run("""ip link add br0 up type bridge vlan_filtering 1
         ip link set left master br0; bridge vlan del dev left vid 1""")
-    net.client.run("""ip link add link eth0 name tagged up type vlan id 20; ip address add 10.0.20.1/24 dev
-    tagged ip neigh add 10.0.20.2 lladdr 02:00:00:00:00:02 dev tagged
+    net.client.run("""ip link add link eth0 name tagged up type vlan id 20
+        ip address add 10.0.20.1/24 dev tagged
+        ip neigh add 10.0.20.2 lladdr 02:00:00:00:00:02 dev tagged
         ip neigh add 10.0.1.3 lladdr 02:00:00:00:00:02 dev eth0""")
     net.client.send(address, scene.port)
 

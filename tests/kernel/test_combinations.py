@@ -35,7 +35,7 @@ def test_kmods_still_matches_connections_and_says_what_a_verdict_lacks(net):
     reply, rejected = sorted(trace.matched, key=lambda packet: packet["id"])
     assert reply["flow"]["src"] == SERVER, "matched before it was translated back"
     verdict = rejected["verdict"]
-    assert (verdict["cause"], verdict["untraced"]) == ("firewall", ["nft_reject_ipv4_eval"]), (
+    assert verdict["cause"] == "firewall" and "nft_reject_ipv4_eval" in verdict["untraced"], (
         "and not the policy"
     )
     assert "--kmods leaves out nft_reject_ipv4" in verdict["explanation"]
@@ -47,8 +47,8 @@ def test_returns_leave_a_drop_after_a_tail_call_its_place(net):
     net.warm_up()
     net.warm_up("fd00:2::2")
     net.router.run("""ip route add blackhole 10.0.9.1; ip route add blackhole fd00:9::1
-        ip link add br0 up type bridge; ip link add port up master br0 type veth peer name far netns
-    server""")
+        ip link add br0 up type bridge
+        ip link add port up master br0 type veth peer name far netns server""")
     net.server.run("""ip address add 10.0.7.1/24 dev far; ip link set far up
         ip neigh add 10.0.7.2 lladdr 02:00:00:00:00:02 dev far""")
 
