@@ -9,6 +9,7 @@
 #include "lineage.h"
 #include "sockets.h"
 #include "x86.h"
+#include "xtables.h"
 
 #define GATE_ROLES (ROLE_BIT(GATE_LOCAL_OUT) | ROLE_BIT(GATE_NETWORK) | ROLE_BIT(GATE_TRANSMIT))
 #define FREE_ROLES (ROLE_BIT(FREE) | ROLE_BIT(FREED))
@@ -66,6 +67,8 @@ INLINE void act_on_role(const enum backend backend, struct log *log, u64 skb, u3
 	if (IS(GATE_ROLES) || IS(ROLE_BIT(HEADERS))) {
 		log->reassembling = false;
 		check_headers(log, skb, role == ROLE_HEADERS ? AT_NETWORK : role);
+		if (IS(GATE_ROLES))
+			match_again(log, skb, role);
 	} else if (IS(ROLE_BIT(SOCKET))) {
 		note_socket(log, first);
 	} else if (IS(ROLE_BIT(READ))) {
@@ -75,9 +78,14 @@ INLINE void act_on_role(const enum backend backend, struct log *log, u64 skb, u3
 	} else if (IS(ROLE_BIT(REASSEMBLE))) {
 		log->reassembling = true;
 	} else if (IS(ROLE_BIT(ANSWER))) {
-		expect_answer(log);
+		expect_answer(log, ANSWER_ERROR);
+	} else if (IS(ROLE_BIT(SOLICIT))) {
+		expect_answer(log, ANSWER_SOLICITATION);
+	} else if (IS(ROLE_BIT(RESOLVE))) {
+		if (log->event.flags & PACKET_SOLICITATION)
+			expect_answer(log, ANSWER_ADVERTISEMENT);
 	} else if (IS(ROLE_BIT(NFT_CHAIN))) {
-		enter_chain(log, first, second);
+		enter_chain(log, skb, first, second);
 	} else if (IS(ROLE_BIT(NFT_EXPRESSION))) {
 		log->expression = first;
 		log->registers = second;
@@ -142,7 +150,9 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 			send_details(ctx, log, skb);
 		if (IS_EXHAUSTIVE && !log->fingerprint && !log->event.parent)
 			note_headers(log, skb, IS(GATE_ROLES) ? role : ANYWHERE);
-		if (role != ROLE_PLAIN)
+		if (IS(ROLE_BIT(XTABLES)))
+			enter_xtable(log, skb, argument(ctx, backend, 0), argument(ctx, backend, 2));
+		else if (role != ROLE_PLAIN)
 			act_on_role(backend, log, skb, role, argument(ctx, backend, 0), argument(ctx, backend, 1));
 	}
 	if (IS(FREE_ROLES))
@@ -208,6 +218,8 @@ GLOBAL int leave(u64 token, u64 cookie, u64 value)
 		log = NULL;
 	if (HAS_ROLES(ROLE_BIT(NFT_EXPRESSION)) && ROLE_OF(cookie) == ROLE_NFT_EXPRESSION)
 		leave_expression(log);
+	if (HAS_ROLES(ROLE_BIT(XTABLES)) && ROLE_OF(cookie) == ROLE_XTABLES)
+		leave_xtable(log, value);
 	if (HAS_ROLES(ROLE_BIT(EVIDENCE)) && HAS_FLAG(cookie, RESULT))
 		note_result(log, (u16)(token - 1), value);
 	if (SETTING(RETURNS)) {
@@ -246,7 +258,7 @@ INLINE u64 return_value(void *ctx, const enum backend backend)
 
 INLINE u64 cookie_of(void *ctx)
 {
-	return SETTING(COOKIE) ?: bpf_get_attach_cookie(ctx);
+	return SETTING(COOKIE) ? SETTING(COOKIE) | SETTING(EVIDENCE) << COOKIE_EVIDENCE : bpf_get_attach_cookie(ctx);
 }
 
 INLINE bool any_argument_is_hinted(struct registers *registers)

@@ -33,6 +33,7 @@ const struct described {
 	enum view_limit view_limit;
 	enum log_section log_section;
 	enum path_flag path_flag;
+	enum call_flag call_flag;
 	enum module_interface module_interface;
 	enum pktrace_flag module_flag;
 	enum pktrace_outcome module_outcome;
@@ -49,6 +50,7 @@ const struct described {
 	struct drop_note drop_note;
 	struct evidence_note evidence_note;
 	struct result_note result_note;
+	struct entries_note entries_note;
 	struct return_event return_event;
 	struct detail_event detail_event;
 	struct meta_detail meta_detail;
@@ -60,6 +62,7 @@ const struct described {
 	struct path path;
 	struct evidence evidence;
 	struct query query;
+	struct rule_query rule_query;
 	struct pktrace_target module_target;
 	struct pktrace_attach module_attach;
 	struct pktrace_status module_status;

@@ -2,8 +2,8 @@
 /* What --show and the --output-* options record at every hop. */
 #pragma once
 
+#include "conntrack.h"
 #include "evidence.h"
-#include "gate.h"
 #include "headers.h"
 
 #define STACK_DEPTH 48

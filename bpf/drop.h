@@ -16,6 +16,7 @@ GLOBAL int note_drop(struct log *log, u64 skb, u64 location, u32 reason)
 	struct drop_note *note = ADD_NOTE(log, drop_note, NOTE_DROP);
 	u64 route = route_of(skb), dev = GET(sk_buff, skb, dev);
 
+	log->event.flags |= PACKET_ASKS;
 	note->reason = reason;
 	note->location = location;
 	note->route_error = GET(dst_entry, route, error);
@@ -43,10 +44,11 @@ GLOBAL int report_unfollowed_drop(u64 skb, u64 location, u32 reason, u64 functio
 	if (!scratch)
 		return 0;
 	bool refused = refusal && refusal != REFUSED_DYING;
-	if (refused || (skb_matches(scratch, skb, ANYWHERE) && !is_unsampled())) {
+	u32 flags = refused ? PACKET_MATCHED | PACKET_INCOMPLETE : match_skb(scratch, skb, ANYWHERE);
+	if (refused || (flags && !is_unsampled())) {
 		struct log *log = &scratch->log;
 
-		open_log(log, NO_SLOT, PACKET_MATCHED | (refused ? PACKET_INCOMPLETE : 0));
+		open_log(log, NO_SLOT, flags);
 		record_hop(log, skb, function);
 		note_headers(log, skb, ANYWHERE);
 		note_drop(log, skb, location, reason);
@@ -72,7 +74,8 @@ INLINE void record_drop(void *ctx, u64 skb, u64 location, u32 reason, u64 functi
 			record_hop(log, skb, function);
 		note_headers(log, skb, ANYWHERE);
 		note_drop(log, skb, location, reason);
-		send_rule(log);
+		send_dropping_rule(log);
+		match_again(log, skb, ANYWHERE);
 		if (SETTING(RETURNS))
 			send_drop_stack(ctx, log);
 	} else {

@@ -68,6 +68,8 @@ GLOBAL int note_evidence(struct log *log, struct roots *roots, u64 number)
 		readable |= read_path(log, at, root, evidence->first_path + field) << field;
 		at += path->size;
 	}
+	if (evidence->asks)
+		log->event.flags |= PACKET_ASKS;
 	note->number = number;
 	note->readable = readable;
 	note->note.words += size / 8;

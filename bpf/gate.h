@@ -2,14 +2,16 @@
 /* Where the filter runs, and a packet starts to be followed. */
 #pragma once
 
+#include "conntrack.h"
 #include "frame.h"
 #include "headers.h"
 #include "log.h"
 #include "sockets.h"
 
 #define TCP_FLAG_RST 4
-#define NFCT_INFO_MASK 7
-#define IP_CT_IS_REPLY 3
+#define ICMPV6_SOLICITATION 135
+#define ICMPV6_ADVERTISEMENT 136
+#define CONTEXT_FLAGS (PACKET_REPLY | PACKET_SOLICITATION)
 
 /* The loader replaces this body with the user's filter. */
 GLOBAL int filter(struct view *view)
@@ -20,7 +22,8 @@ GLOBAL int filter(struct view *view)
 	return matches;
 }
 
-GLOBAL int fill_place(struct scratch *scratch, u64 dev, u64 skb)
+/* Without a device or an skb, the place is the namespace `elsewhere`. */
+GLOBAL int fill_place(struct scratch *scratch, u64 dev, u64 skb, u64 elsewhere)
 {
 	if (!scratch)
 		return 0;
@@ -34,47 +37,13 @@ GLOBAL int fill_place(struct scratch *scratch, u64 dev, u64 skb)
 	}
 	view->ifindex = net ? GET(net_device, dev, ifindex) : 0;
 	copy_name(&view->dev, net ? ADDRESS(net_device, dev, name) : 0);
-	net = net ?: namespace_of_sender(skb);
+	net = net ?: namespace_of_sender(skb) ?: elsewhere;
 	view->netns = GET(net, net, ns.inum);
 
 	u32 inode = view->netns, *sets = bpf_map_lookup_elem(&netns_sets, &inode);
 	view->netns_sets = sets ? *sets : 0;
 	announce_namespace(inode, GET(net, net, net_cookie));
 	return 0;
-}
-
-/* The start of the kernel's nf_conntrack_tuple. */
-struct tuple { u32 source[4]; u16 source_port, family; u32 destination[4]; u16 destination_port; };
-
-/* Rewrites the view to the addresses that the packet's connection had before any NAT. */
-GLOBAL int untranslate(struct scratch *scratch, u64 skb)
-{
-	u64 nfct = GET(sk_buff, skb, _nfct), connection = nfct & ~NFCT_INFO_MASK;
-	struct tuple tuple;
-
-	if (!scratch || !connection || !shared.offsets.conn_tuple)
-		return false;
-	struct layers *layers = &scratch->layers;
-	struct view *view = &scratch->view;
-	bool reply = (nfct & NFCT_INFO_MASK) >= IP_CT_IS_REPLY;
-
-	copy_from(&tuple, sizeof(tuple), connection + shared.offsets.conn_tuple);
-	parse_layers(scratch, 0, ETH_P_TEB);
-	if (layers->type == ETH_P_IP && tuple.family == AF_INET) {
-		RAW(u32, view, layers->network + (reply ? 16 : 12)) = tuple.source[0];
-		RAW(u32, view, layers->network + (reply ? 12 : 16)) = tuple.destination[0];
-	} else if (layers->type == ETH_P_IPV6 && tuple.family == AF_INET6) {
-		bpf_probe_read_kernel(&BYTE(view, layers->network + (reply ? 24 : 8)), 16, tuple.source);
-		bpf_probe_read_kernel(&BYTE(view, layers->network + (reply ? 8 : 24)), 16, tuple.destination);
-	} else {
-		return false;
-	}
-	/* An ICMP error belongs to its cause's connection, and has no ports to rewrite. */
-	if (layers->has_ports) {
-		RAW(u16, view, layers->transport + (reply ? 2 : 0)) = tuple.source_port;
-		RAW(u16, view, layers->transport + (reply ? 0 : 2)) = tuple.destination_port;
-	}
-	return true;
 }
 
 /* Rewrites the view to the packet inside its tunnel. */
@@ -115,17 +84,20 @@ INLINE bool view_matches(struct scratch *scratch)
 	return filter(&scratch->view) || (SETTING(INNER) && unwrap(scratch) && filter(&scratch->view));
 }
 
-INLINE bool skb_matches(struct scratch *scratch, u64 skb, enum where where)
+/* PACKET_MATCHED, PACKET_REPLY or 0. */
+GLOBAL int match_skb(struct scratch *scratch, u64 skb, u32 where)
 {
+	if (!scratch)
+		return 0;
 	struct view *view = &scratch->view;
 
 	if (!fill_view(scratch, skb, where, wanted_by_filter()))
-		return false;
+		return 0;
 	/* Its addresses are chosen later, and `not ether host ...` must not match before that. */
 	if (SETTING(NEEDS_LINK) && !view->has_link && view->outbound && where != AT_TRANSMIT)
-		return false;
+		return 0;
 	if (SETTING(NEEDS_PLACE))
-		fill_place(scratch, GET(sk_buff, skb, dev), skb);
+		fill_place(scratch, GET(sk_buff, skb, dev), skb, 0);
 	if (SETTING(NEEDS_SENDER)) {
 		struct owner owner = {};
 
@@ -135,8 +107,25 @@ INLINE bool skb_matches(struct scratch *scratch, u64 skb, enum where where)
 		__builtin_memcpy(view->comm, owner.comm, sizeof(owner.comm));
 	}
 	if (view_matches(scratch))
-		return true;
-	return SETTING(CONNTRACK) && untranslate(scratch, skb) && filter(view);
+		return PACKET_MATCHED;
+	if (!SETTING(CONNTRACK) && !is_reply_through(skb, IPS_NAT_MASK))
+		return 0;
+	if (!untranslate(scratch, skb) || !filter(view))
+		return 0;
+	return SETTING(CONNTRACK) ? PACKET_MATCHED : PACKET_REPLY;
+}
+
+/* A packet that is followed for context may come to match by itself. */
+INLINE void match_again(struct log *log, u64 skb, u32 where)
+{
+	if (unlikely(log->event.flags & CONTEXT_FLAGS) && !(log->event.flags & PACKET_MATCHED)) {
+		struct scratch *scratch = claim_scratch();
+
+		if (scratch) {
+			log->event.flags |= match_skb(scratch, skb, where) & PACKET_MATCHED;
+			release_scratch(scratch);
+		}
+	}
 }
 
 /*
@@ -173,7 +162,9 @@ GLOBAL int filter_rejects(u64 skb, u32 where)
 	copy_from(view->frame + ETH_HLEN, at_most(size, FRAME_MAX), start);
 	if (where == AT_LOCAL_OUT)
 		set_ip_length(view, ETH_HLEN, type, end - start);
-	bool matches = filter(view);
+	/* A reply keeps the back end's address until the last hook. */
+	bool matches = filter(view) ||
+		       (where == AT_NETWORK && is_reply_through(skb, IPS_DST_NAT) && untranslate(scratch, skb) && filter(view));
 	release_scratch(scratch);
 	return !matches;
 }
@@ -183,17 +174,34 @@ INLINE bool is_surely_rejected(u64 skb, enum where where)
 	return SETTING(SIMPLE_FILTER) && !shared.answers_due && filter_rejects(skb, where);
 }
 
-GLOBAL int expect_answer(struct log *log)
+GLOBAL int expect_answer(struct log *log, u32 answer)
 {
 	struct cpu *cpu = this_cpu();
 
 	if (!log || !cpu)
 		return 0;
-	if (!__sync_lock_test_and_set(&log->answer_due, true))
+	if (!__sync_lock_test_and_set(&log->answer_due, answer))
 		__sync_fetch_and_add(&shared.answers_due, 1);
 	cpu->cause = log->event.id;
 	cpu->cause_slot = log->slot;
 	return 0;
+}
+
+INLINE bool is_error(struct scratch *scratch)
+{
+	u32 protocol = scratch->layers.protocol, at = scratch->layers.transport;
+
+	if (protocol == IPPROTO_TCP)
+		return BYTE(&scratch->view, at + 13) & TCP_FLAG_RST;
+	return (protocol == IPPROTO_ICMP || protocol == IPPROTO_ICMPV6) && scratch->layers.end > at + 24;
+}
+
+INLINE bool resolves_neighbour(struct scratch *scratch)
+{
+	u32 type = BYTE(&scratch->view, scratch->layers.transport);
+
+	return scratch->layers.type == ETH_P_ARP ||
+	       (scratch->layers.protocol == IPPROTO_ICMPV6 && (type == ICMPV6_SOLICITATION || type == ICMPV6_ADVERTISEMENT));
 }
 
 /* The slot of the packet that this one answers. An answer is sent while its cause is still being handled. */
@@ -211,13 +219,9 @@ GLOBAL int find_cause(struct scratch *scratch, u64 skb, u32 where)
 	if (!fill_view(scratch, skb, where, HEADERS_MAX) || !scratch->view.outbound)
 		return NO_SLOT;
 	parse_layers(scratch, 0, ETH_P_TEB);
-
-	u32 protocol = scratch->layers.protocol, at = scratch->layers.transport;
-	bool is_error = (protocol == IPPROTO_ICMP || protocol == IPPROTO_ICMPV6) && scratch->layers.end > at + 24;
-	if (!is_error && !(protocol == IPPROTO_TCP && BYTE(&scratch->view, at + 13) & TCP_FLAG_RST))
+	if (!cause->answer_due || (cause->answer_due == ANSWER_ERROR ? !is_error(scratch) : !resolves_neighbour(scratch)))
 		return NO_SLOT;
 	cpu->cause = 0;
-	stop_awaiting_answer(cause);
 	return slot;
 }
 
@@ -238,7 +242,7 @@ GLOBAL int note_program(struct log *log, u64 skb, u64 function, u32 result)
 	return 0;
 }
 
-GLOBAL int admit(u64 skb, u32 where, u32 matched, u32 cause_slot)
+GLOBAL int admit(u64 skb, u32 where, u32 flags, u32 cause_slot)
 {
 	struct log *cause = log_at(cause_slot);
 
@@ -253,13 +257,20 @@ GLOBAL int admit(u64 skb, u32 where, u32 matched, u32 cause_slot)
 		refuse(skb, REFUSED_RING_FULL);
 		return NO_SLOT;
 	}
-	u32 slot = follow(skb, matched ? PACKET_MATCHED : 0);
+	u32 answer = cause ? cause->answer_due : ANSWER_NONE;
+	u32 slot = follow(skb, flags | (answer > ANSWER_ERROR ? PACKET_SOLICITATION : 0));
 	struct log *log = log_at(slot);
 	if (!log)
 		return NO_SLOT;
 	if (cause) {
-		note_link(log, NOTE_ANSWERS, cause->event.id);
-		note_link(cause, NOTE_ANSWERED, log->event.id);
+		stop_awaiting_answer(cause);
+		log->is_answer = true;
+		if (answer == ANSWER_SOLICITATION) {
+			note_link(log, NOTE_SOLICITS, cause->event.root);
+		} else {
+			note_link(log, NOTE_ANSWERS, cause->event.id);
+			note_link(cause, NOTE_ANSWERED, log->event.id);
+		}
 	}
 	struct cpu *cpu = this_cpu();
 	if (cpu && cpu->passed_frame && cpu->passed_frame == GET(sk_buff, skb, head)) {
@@ -292,9 +303,9 @@ GLOBAL int pass_gate(u64 skb, u32 where)
 	struct scratch *scratch = claim_scratch();
 	if (!scratch)
 		return NO_SLOT;
-	bool matched = skb_matches(scratch, skb, where);
+	u32 flags = match_skb(scratch, skb, where);
 	u32 cause_slot = unlikely(shared.answers_due) ? find_cause(scratch, skb, where) : NO_SLOT;
 
 	release_scratch(scratch);
-	return matched || cause_slot != NO_SLOT ? admit(skb, where, matched, cause_slot) : NO_SLOT;
+	return flags || cause_slot != NO_SLOT ? admit(skb, where, flags, cause_slot) : NO_SLOT;
 }

@@ -28,30 +28,31 @@ struct in_device { struct ipv4_devconf cnf; };
 struct ipv6_devconf { int forwarding; };
 struct ns_common { u32 inum; };
 struct netns_ipv6 { void *devconf_all; };
-struct netns_nftables { u32 base_seq; };	/* in the module's per-namespace data before 6.17 */
+struct netns_nftables { u8 gencursor; };
 struct net {
 	struct ns_common ns;
 	struct netns_ipv6 ipv6;
 	struct netns_nftables nft;
-	void *loopback_dev, *gen;
+	void *loopback_dev;
 	u64 net_cookie;
 };
 struct dst_entry { void *dev; unsigned long _metrics; short error; };
 struct in6_addr { union { u8 u6_addr8[16]; } in6_u; };
 struct sock_common {
-	u32 skc_rcv_saddr;
-	u16 skc_num, skc_family;
+	u32 skc_rcv_saddr, skc_daddr;
+	u16 skc_num, skc_dport, skc_family;
 	u8 skc_state;
 	possible_net_t skc_net;
-	struct in6_addr skc_v6_rcv_saddr;
+	struct in6_addr skc_v6_rcv_saddr, skc_v6_daddr;
 };
 struct sock {
 	struct sock_common __sk_common;
 	void *sk_socket;
 	u16 sk_type, sk_protocol;
-	u32 sk_ack_backlog, sk_max_ack_backlog;
+	u32 sk_ack_backlog, sk_max_ack_backlog, sk_mark;
 };
-struct socket { void *file; };
+struct socket { void *file, *sk; };
+struct msghdr { void *msg_name; };
 struct file { void *f_inode; };
 struct inode { unsigned long i_ino; };
 struct task_struct { u32 flags; void *group_leader; char comm[16]; };
@@ -76,6 +77,7 @@ struct words { u64 word[8]; };
 #define ARPHRD_NETLINK 824
 #define ARPHRD_VSOCKMON 826
 #define PACKET_OUTGOING 4
+#define SOCK_STREAM 1
 #define AF_INET 2
 #define AF_INET6 10
 #define IPPROTO_ICMP 1

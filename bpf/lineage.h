@@ -2,6 +2,7 @@
 /* How an identity is passed on, and how it ends. */
 #pragma once
 
+#include "gate.h"
 #include "log.h"
 #include "table.h"
 
@@ -50,7 +51,7 @@ GLOBAL int record_birth(u64 skb, u64 born, u32 relation)
 			refuse(born, refusal == REFUSED_UNSAMPLED ? refusal : REFUSED_RELATIVE);
 		return 0;
 	}
-	struct log *child = log_at(follow(born, 0));
+	struct log *child = log_at(follow(born, parent->event.flags & CONTEXT_FLAGS));
 	if (!child) {
 		parent->event.flags |= PACKET_INCOMPLETE;
 		return 0;

@@ -35,7 +35,11 @@ GLOBAL int send_part(struct log *log)
 {
 	if (!log)
 		return 0;
-	if (hops_so_far(log) < MAX_PATH_HOPS && send_log(log)) {
+	log->event.flags |= PACKET_PART;
+	bool is_sent = hops_so_far(log) < MAX_PATH_HOPS && send_log(log);
+
+	log->event.flags &= ~PACKET_PART;
+	if (is_sent) {
 		log->event.first_hop += log->event.hops;
 	} else {
 		log->event.flags |= PACKET_INCOMPLETE;
@@ -144,7 +148,7 @@ INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
 	log->dev = log->net = log->fingerprint = log->quick_hash = log->socket = 0;
 	log->context = NO_PLACE;
 	log->slot = slot;
-	log->packing = log->reassembling = log->has_reader = log->chain_depth = log->listener_is_full = 0;
+	log->packing = log->reassembling = log->has_reader = log->chain_depth = log->listener_is_full = log->is_answer = 0;
 	/* A time long past makes the first hop set it. */
 	log->event = (struct packet_event){ .kind = EVENT_PACKET, .flags = flags, .id = id, .root = id, .time = 1ULL << 63 };
 	return id;
@@ -173,8 +177,8 @@ GLOBAL int send_last_part(struct log *log, u32 ending)
 		return 0;
 	log->event.ending = ending;
 	/* The reader forgets earlier parts only when it sees the last. */
-	bool wanted = !SETTING(DROPS_ONLY) || ending == END_DROPPED || ending == END_XDP || log->listener_is_full ||
-		      log->event.first_hop;
+	bool wanted = !SETTING(DROPS_ONLY) || ending == END_DROPPED || ending >= END_XDP || log->listener_is_full ||
+		      log->event.first_hop || log->event.flags & (PACKET_ASKS | PACKET_SOLICITATION);
 	if (wanted && !send_log(log))
 		COUNT(ring_full, 1);
 	return 0;
@@ -183,7 +187,7 @@ GLOBAL int send_last_part(struct log *log, u32 ending)
 /* A rate limit may keep the answer from being sent, so the wait also ends with the packet. */
 INLINE void stop_awaiting_answer(struct log *log)
 {
-	if (unlikely(log->answer_due) && __sync_lock_test_and_set(&log->answer_due, false))
+	if (unlikely(log->answer_due) && __sync_lock_test_and_set(&log->answer_due, ANSWER_NONE))
 		__sync_fetch_and_add(&shared.answers_due, -1);
 }
 

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* The entries: a thin one for each way of being called. All are templates, as settings.h explains. */
 #include "body.h"
+#include "calls.h"
 #include "described.h"
 #include "drop.h"
 #include "programs.h"
@@ -119,6 +120,7 @@ TEMPLATE int at_device(u64 *ctx)
 			record_hop(log, skb, FUNCTION_OF(cookie));
 		log->reassembling = false;
 		check_headers(log, skb, where);
+		match_again(log, skb, where);
 	}
 	return 0;
 }
@@ -141,6 +143,20 @@ TEMPLATE int on_change(void)
 	u64 event = EVENT_RESCAN;
 
 	tell_collector(&event, sizeof(event));
+	return 0;
+}
+
+TEMPLATE int after_call(void *ctx)
+{
+	s32 result = return_value(ctx, TRACING);
+
+	if (unlikely(result < 0)) {
+		struct roots roots = {};
+
+		for (u64 position = 0; position < 4; position++)
+			bpf_get_func_arg(ctx, position, &roots.value[position]);
+		report_call(&roots, cookie_of(ctx), -result);
+	}
 	return 0;
 }
 
@@ -174,5 +190,11 @@ TEMPLATE int read_kernel(struct query *ctx)
 		bpf_kallsyms_lookup_name(query.name, sizeof(query.name), 0, &query.address);
 	copy_from(query.memory, sizeof(query.memory), query.address);
 	*ctx = query;
+	return 0;
+}
+
+TEMPLATE int check_rule(struct rule_query *ctx)
+{
+	ctx->is_current = rule_is_current(ctx->digest, ctx->handle);
 	return 0;
 }

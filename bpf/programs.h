@@ -43,7 +43,7 @@ GLOBAL int before_xdp(u64 xdp)
 		view->captured -= 4;
 	}
 	if (SETTING(NEEDS_PLACE))
-		fill_place(scratch, dev, 0);
+		fill_place(scratch, dev, 0, 0);
 	if (view_matches(scratch)) {
 		view->has_link = true;
 		view->length = length;

@@ -21,13 +21,18 @@ enum event {
 	EVENT_WAKE,
 };
 
-enum ending { END_NOT_YET, END_CONSUMED, END_DROPPED, END_FREED, END_REUSED, END_XDP };
+enum ending { END_NOT_YET, END_CONSUMED, END_DROPPED, END_FREED, END_REUSED, END_XDP, END_CALL };
 enum relation { RELATION_NONE, RELATION_COPY, RELATION_FRAGMENT, RELATION_SEGMENT };
 
 enum packet_flag {
 	PACKET_MATCHED = 1,
 	PACKET_INCOMPLETE = 2,
 	PACKET_INHERITED = 4,	/* the log begins with its parent's */
+	PACKET_ASKS = 8,	/* its verdict may put questions to the host, so the collector looks at it first */
+	PACKET_PART = 16,	/* more of its log follows */
+	/* Followed for context. */
+	PACKET_REPLY = 32,	/* it would match once it is translated back */
+	PACKET_SOLICITATION = 64,
 };
 
 /* Followed by the hops, the notes and the headers. A long path comes in parts, the last with an ending. */
@@ -61,6 +66,9 @@ enum note_kind {
 	NOTE_XTABLES,		/* only in format 1 */
 	NOTE_EVIDENCE,
 	NOTE_RESULT,
+	NOTE_SOLICITS,
+	NOTE_RULE,		/* a link to the rule_event of a rule that translated or queued it */
+	NOTE_ENTRIES,
 };
 
 /* A place holds from hop number `hops` on. Any other note is about the hop before that. */
@@ -101,6 +109,10 @@ struct evidence_note { struct note note; u16 number, readable; };
 /* What the function at `hop` returned. */
 struct result_note { struct note note; u32 hop; u64 value; };
 
+/* The entries of an iptables-legacy table whose counters rose, by their numbers, and that table's size. */
+#define MAX_HITS 24
+struct entries_note { struct note note; u8 hit_count, translated; u16 unused; u32 entries, size; u16 hits[MAX_HITS]; };
+
 /* A call is named by the low half of its packet's id, and its hop's number. */
 struct return_event { u8 kind, unused; u16 hop; u32 id; u64 value, time; };
 
@@ -121,7 +133,10 @@ struct detail_event { u8 kind, detail; u16 hop; u32 id; u8 data[DETAIL_MAX]; };
 struct meta_detail { u32 ifindex, mtu; u16 protocol, pkt_type; };
 struct conntrack_detail { u32 state, status; };
 
-/* Followed by the table's name, then each chain's, each with its NUL. */
+/*
+ * Followed by the table's name, then each chain's, each with its NUL. `id` is that of the dropped packet, or of
+ * a NOTE_RULE. `generation` changes when the rule does: a digest of its bytes, in format 1 the ruleset's number.
+ */
 struct rule_event { u8 kind, family, hook, policy; u32 generation; u64 id, netns_cookie, handle; };
 
 struct namespace_event { u8 kind, unused[3]; u32 inode; u64 cookie; };

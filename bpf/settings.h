@@ -15,6 +15,7 @@ enum setting {
 	/* Of one program. */
 	SET_POSITION,	/* of the skb, in the fast templates */
 	SET_COOKIE,	/* for a program with one target; 0 takes the attach cookie */
+	SET_EVIDENCE,	/* the high half of that cookie */
 	SET_ROLES,	/* bit N: some target has role N */
 	SET_PRECHECK,	/* stop unless one of the first five arguments may be followed */
 	SET_PHASE,	/* enum phase */
@@ -91,6 +92,9 @@ enum role {
 	ROLE_READ,
 	ROLE_NFT_CHAIN,
 	ROLE_NFT_EXPRESSION,
+	ROLE_XTABLES,
+	ROLE_SOLICIT,		/* about to ask for this packet's next hop */
+	ROLE_RESOLVE,		/* may answer such a request */
 	ROLE_XDP,		/* about to run an XDP program on it */
 	ROLE_NO_SKB,		/* takes no skb */
 	ROLE_RESCAN,		/* takes no skb, and tells the collector that the host has changed */
@@ -110,6 +114,9 @@ enum cookie {
 	COOKIE_EVIDENCE,	/* the number of its first evidence, or 0 */
 };
 
+/* For a function that connects or sends, the cookie's position says how it is called. */
+enum call_flag { CALL_HAS_SOCKET = 1, CALL_HAS_MESSAGE = 2, CALL_IS_HOOK = 4 };
+
 #define COOKIE_PART(cookie, part, next) ((cookie) >> COOKIE_##part & ((1 << (COOKIE_##next - COOKIE_##part)) - 1))
 #define FUNCTION_OF(cookie) COOKIE_PART(cookie, FUNCTION, POSITION)
 #define POSITION_OF(cookie) COOKIE_PART(cookie, POSITION, ROLE)
@@ -123,5 +130,5 @@ enum cookie {
 /* All that a module's functions do. They get a smaller program, as even code that is switched off loads slowly. */
 enum role_set {
 	SMALL_ROLES = ROLE_BIT(PLAIN) | ROLE_BIT(PASSIVE) | ROLE_BIT(NFT_CHAIN) | ROLE_BIT(NFT_EXPRESSION) |
-		      ROLE_BIT(ANSWER) | ROLE_BIT(XDP) | ROLE_BIT(EVIDENCE),
+		      ROLE_BIT(XTABLES) | ROLE_BIT(ANSWER) | ROLE_BIT(XDP) | ROLE_BIT(EVIDENCE),
 };

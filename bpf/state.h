@@ -10,7 +10,7 @@
 #define BUCKETS PKTRACE_HINTS
 #define MAX_HOPS 256
 #define HOPS_SIZE (MAX_HOPS * sizeof(struct hop))
-#define NOTES_SIZE 768
+#define NOTES_SIZE 704
 #define HEADERS_SIZE 400
 #define MAX_CHAINS 16
 #define SCRATCH_LEVELS 4
@@ -26,9 +26,12 @@ enum limit {
 	MAX_EVIDENCE_SIZE = 160,
 	MAX_EVIDENCE_AT_ONCE = 24,	/* at one function */
 	MAX_EVIDENCE_ARGUMENTS = 7,
+	MAX_XTABLE_ENTRIES = 4096,
 };
 
 enum log_section { NOTES_AT = HOPS_SIZE, HEADERS_AT = HOPS_SIZE + NOTES_SIZE };
+
+enum answer { ANSWER_NONE, ANSWER_ERROR, ANSWER_SOLICITATION, ANSWER_ADVERTISEMENT };
 
 /* One followed packet. Its hops and notes are gathered here and sent in one piece, since the reader pays per record. */
 struct log {
@@ -37,7 +40,7 @@ struct log {
 	u64 quick_hash;		/* the same, from the few words that are cheap to check */
 	u64 socket;
 	u32 slot;
-	u32 answer_due;		/* it counts in shared.answers_due */
+	u32 answer_due;		/* enum answer; unless 0, it counts in shared.answers_due */
 	u8 packing;		/* `body` is being rearranged, and must not be read from outside */
 	u8 reassembling;
 	u8 has_reader;
@@ -46,6 +49,8 @@ struct log {
 	u64 chains[MAX_CHAINS];
 	u64 expression, registers, dropping_expression;
 	u8 accepted, hook;
+	u8 translation;		/* its connection's NAT bits when the chain or table was entered */
+	u8 is_answer;
 	u8 is_tagged;
 	u8 listener_is_full;	/* the kernel does not report that as a drop */
 
@@ -56,8 +61,9 @@ struct log {
 /* A module's types are unknown until it is loaded, so the collector writes their offsets here. */
 struct offsets {
 	u32 chain_blobs, chain_table, chain_name, chain_policy, table_name, table_family;
-	u32 pktinfo_state, nft_net_id, nft_generation;
+	u32 pktinfo_state;
 	u32 conn_tuple, conn_status;
+	u32 xtable_private, xtable_size, xtable_number, xtable_entries;
 };
 
 enum path_flag { PATH_STRING = 1, PATH_OF_ARGUMENT = 2, POINTER_HAS_FLAGS = 0x8000 };
@@ -66,7 +72,7 @@ enum path_flag { PATH_STRING = 1, PATH_OF_ARGUMENT = 2, POINTER_HAS_FLAGS = 0x80
 struct path { u8 root, flags, size, pointer_count; u16 pointers[MAX_PATH_POINTERS], offset; };
 
 /* Fields that are read together. `next` is more evidence at the same function, or 0. */
-struct evidence { u16 first_path, next; u8 path_count, size; u16 unused; };
+struct evidence { u16 first_path, next; u8 path_count, size, asks, unused; };
 
 struct counters {
 	u64 ring_full, table_full;	/* packets */
@@ -87,6 +93,7 @@ struct shared {
 	u32 answers_due;	/* packets for which an ICMP error or a reset may be about to be sent */
 	u32 drop_evidence;	/* the first that is read at every drop */
 	u64 page_array, page_memory;	/* the kernel's vmemmap_base and page_offset_base */
+	u64 cpu_offsets;	/* the address of __per_cpu_offset; 0 where only one CPU is possible */
 	struct path paths[MAX_PATHS];
 	struct evidence evidence[MAX_EVIDENCE];
 } shared;
@@ -117,6 +124,8 @@ struct cpu {
 struct owner { u32 pid; char comm[16]; };
 struct seen { u64 kind, first, second, third; };
 struct query { u64 address; u8 memory[16]; char name[64]; };
+struct rule_query { u64 handle; u32 digest, is_current; };
+struct rule_home { u64 net, chain; };
 struct call { u64 place, cookie; };
 
 MAP(logs, BPF_MAP_TYPE_ARRAY, 1, BPF_F_MMAPABLE, u32, struct log);
@@ -125,6 +134,7 @@ MAP(cpus, BPF_MAP_TYPE_PERCPU_ARRAY, 1, 0, u32, struct cpu);
 MAP(owners, BPF_MAP_TYPE_LRU_HASH, 8192, 0, u32, struct owner);		/* by socket inode */
 MAP(announced, BPF_MAP_TYPE_LRU_HASH, 4096, 0, struct seen, u8);
 MAP(netns_sets, BPF_MAP_TYPE_HASH, 1024, 0, u32, u32);			/* by inode, for the filter */
+MAP(rule_chains, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u32, struct rule_home);	/* by a rule's digest */
 MAP(calls, BPF_MAP_TYPE_LRU_HASH, 2048, 0, struct call, u64);		/* between a pair of programs */
 
 struct {

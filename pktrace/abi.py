@@ -8,20 +8,21 @@ from typing import NamedTuple
 from pktrace.forms import Form, Member
 
 EVENT_PACKET = 1; EVENT_RETURN = 2; EVENT_DETAIL = 3; EVENT_RULE = 4; EVENT_NEW_RULE = 16; EVENT_NAMESPACE = 17; EVENT_SOCKET = 18; EVENT_SYMBOL = 19; EVENT_RESCAN = 20; EVENT_WAKE = 21
-END_NOT_YET = 0; END_CONSUMED = 1; END_DROPPED = 2; END_FREED = 3; END_REUSED = 4; END_XDP = 5
+END_NOT_YET = 0; END_CONSUMED = 1; END_DROPPED = 2; END_FREED = 3; END_REUSED = 4; END_XDP = 5; END_CALL = 6
 RELATION_NONE = 0; RELATION_COPY = 1; RELATION_FRAGMENT = 2; RELATION_SEGMENT = 3
-PACKET_MATCHED = 1; PACKET_INCOMPLETE = 2; PACKET_INHERITED = 4
-NOTE_PLACE = 1; NOTE_HEADERS = 2; NOTE_SENDER = 3; NOTE_READER = 4; NOTE_SOCKET = 5; NOTE_DROP = 6; NOTE_MERGE = 7; NOTE_ANSWERS = 8; NOTE_ANSWERED = 9; NOTE_PROGRAM = 10; NOTE_XTABLES = 11; NOTE_EVIDENCE = 12; NOTE_RESULT = 13
+PACKET_MATCHED = 1; PACKET_INCOMPLETE = 2; PACKET_INHERITED = 4; PACKET_ASKS = 8; PACKET_PART = 16; PACKET_REPLY = 32; PACKET_SOLICITATION = 64
+NOTE_PLACE = 1; NOTE_HEADERS = 2; NOTE_SENDER = 3; NOTE_READER = 4; NOTE_SOCKET = 5; NOTE_DROP = 6; NOTE_MERGE = 7; NOTE_ANSWERS = 8; NOTE_ANSWERED = 9; NOTE_PROGRAM = 10; NOTE_XTABLES = 11; NOTE_EVIDENCE = 12; NOTE_RESULT = 13; NOTE_SOLICITS = 14; NOTE_RULE = 15; NOTE_ENTRIES = 16
 DETAIL_STACK = 0; DETAIL_META = 1; DETAIL_SKB = 2; DETAIL_SHARED_INFO = 3; DETAIL_CB = 4; DETAIL_CONNTRACK = 5; DETAIL_FIELDS = 6; DETAIL_FRAME = 7; DETAIL_DROP_STACK = 8
 SETTING_MARKER = 1584857088; PLACEHOLDER_MARKER = 1584922624
 PHASE_ENTRY = 0; PHASE_SESSION = 1; PHASE_BEFORE = 2; PHASE_AFTER = 3
 COOKIE_FUNCTION = 0; COOKIE_POSITION = 16; COOKIE_ROLE = 20; COOKIE_OTHER = 25; COOKIE_INDIRECT = 28; COOKIE_RETURN = 29; COOKIE_ALWAYS = 30; COOKIE_RESULT = 31; COOKIE_EVIDENCE = 32
-ROLE_PLAIN = 0; ROLE_PASSIVE = 1; ROLE_GATE_LOCAL_OUT = 2; ROLE_GATE_NETWORK = 3; ROLE_GATE_TRANSMIT = 4; ROLE_GATE_RECEIVE = 5; ROLE_GATE_FRAGS = 6; ROLE_HEADERS = 7; ROLE_FREE = 8; ROLE_FREED = 9; ROLE_COPY = 10; ROLE_FRAGMENT = 11; ROLE_SEGMENT = 12; ROLE_REASSEMBLE = 13; ROLE_COALESCE = 14; ROLE_GRO = 15; ROLE_ANSWER = 16; ROLE_SOCKET = 17; ROLE_READ = 18; ROLE_NFT_CHAIN = 19; ROLE_NFT_EXPRESSION = 20; ROLE_XDP = 21; ROLE_NO_SKB = 22; ROLE_RESCAN = 23; ROLE_EVIDENCE = 24
-SMALL_ROLES = 20512771
-MAX_SLOTS = 65536; MAX_SHOWN_FIELDS = 16; SHOWN_FIELD_SIZE = 32; MAX_PATHS = 1024; MAX_PATH_POINTERS = 5; MAX_EVIDENCE = 256; MAX_EVIDENCE_FIELDS = 16; MAX_EVIDENCE_SIZE = 160; MAX_EVIDENCE_AT_ONCE = 24; MAX_EVIDENCE_ARGUMENTS = 7
+ROLE_PLAIN = 0; ROLE_PASSIVE = 1; ROLE_GATE_LOCAL_OUT = 2; ROLE_GATE_NETWORK = 3; ROLE_GATE_TRANSMIT = 4; ROLE_GATE_RECEIVE = 5; ROLE_GATE_FRAGS = 6; ROLE_HEADERS = 7; ROLE_FREE = 8; ROLE_FREED = 9; ROLE_COPY = 10; ROLE_FRAGMENT = 11; ROLE_SEGMENT = 12; ROLE_REASSEMBLE = 13; ROLE_COALESCE = 14; ROLE_GRO = 15; ROLE_ANSWER = 16; ROLE_SOCKET = 17; ROLE_READ = 18; ROLE_NFT_CHAIN = 19; ROLE_NFT_EXPRESSION = 20; ROLE_XTABLES = 21; ROLE_SOLICIT = 22; ROLE_RESOLVE = 23; ROLE_XDP = 24; ROLE_NO_SKB = 25; ROLE_RESCAN = 26; ROLE_EVIDENCE = 27
+SMALL_ROLES = 154730499
+MAX_SLOTS = 65536; MAX_SHOWN_FIELDS = 16; SHOWN_FIELD_SIZE = 32; MAX_PATHS = 1024; MAX_PATH_POINTERS = 5; MAX_EVIDENCE = 256; MAX_EVIDENCE_FIELDS = 16; MAX_EVIDENCE_SIZE = 160; MAX_EVIDENCE_AT_ONCE = 24; MAX_EVIDENCE_ARGUMENTS = 7; MAX_XTABLE_ENTRIES = 4096
 FRAME_MAX = 2048; FRAME_SLACK = 64
-NOTES_AT = 2048; HEADERS_AT = 2816
+NOTES_AT = 2048; HEADERS_AT = 2752
 PATH_STRING = 1; PATH_OF_ARGUMENT = 2; POINTER_HAS_FLAGS = 32768
+CALL_HAS_SOCKET = 1; CALL_HAS_MESSAGE = 2; CALL_IS_HOOK = 4
 MODULE_VERSION = 1; MODULE_MAX_TARGETS = 262144; MODULE_NO_SKB = 255; MODULE_HINTS = 65536; MODULE_HINT_SHIFT = 7; MODULE_IOC_VERSION = 59136; MODULE_IOC_STATUS = 2148591361; MODULE_IOC_SETTLE = 59138; MODULE_IOC_SET_HINTS = 1074063107; MODULE_IOC_ATTACH = 1075373828; MODULE_MAX_TRACERS = 4
 PKTRACE_ALWAYS = 1; PKTRACE_EXIT = 2
 PKTRACE_ATTACHED = 0; PKTRACE_ENTRY_ONLY = 1; PKTRACE_NOT_A_FUNCTION = 2; PKTRACE_NOT_TRACEABLE = 3; PKTRACE_DENIED = 4; PKTRACE_NEVER_RETURNS = 5; PKTRACE_BAD_POSITION = 6; PKTRACE_TOO_MANY_ARGUMENTS = 7; PKTRACE_DUPLICATE = 8
@@ -107,6 +108,13 @@ class ResultNote(NamedTuple):
     hop: int
     value: int
 RESULT_NOTE = Form(ResultNote, "<4xIQ")
+class EntriesNote(NamedTuple):
+    hit_count: int
+    translated: int
+    entries: int
+    size: int
+    hits: bytes
+ENTRIES_NOTE = Form(EntriesNote, "<4xBB2xII48s")
 class ReturnEvent(NamedTuple):
     kind: int
     hop: int
@@ -167,12 +175,18 @@ class Evidence(NamedTuple):
     next: int
     path_count: int
     size: int
-EVIDENCE = Form(Evidence, "<HHBB2x")
+    asks: int
+EVIDENCE = Form(Evidence, "<HHBBB1x")
 class Query(NamedTuple):
     address: int
     memory: bytes
     name: bytes
 QUERY = Form(Query, "<Q16s64s")
+class RuleQuery(NamedTuple):
+    handle: int
+    digest: int
+    is_current: int
+RULE_QUERY = Form(RuleQuery, "<QII")
 class ModuleTarget(NamedTuple):
     address: int
     cookie: int
@@ -194,7 +208,7 @@ class ModuleStatus(NamedTuple):
 MODULE_STATUS = Form(ModuleStatus, "<IIQ")
 TARGET_PLACES_SIZE, TARGET_PLACES = 24, {"address": Member(0, 8), "cookie": Member(8, 8), "argument_count": Member(16, 1), "skb_position": Member(17, 1), "flags": Member(18, 1), "outcome": Member(19, 1), "reserved": Member(20, 4)}
 VIEW_SIZE, VIEW = 2184, {"skb": Member(0, 8), "length": Member(8, 4), "captured": Member(12, 4), "outbound": Member(16, 1), "has_link": Member(17, 1), "pkt_type": Member(18, 1), "padding": Member(19, 1), "ifindex": Member(20, 4), "netns": Member(24, 4), "netns_sets": Member(28, 4), "dev": Member(32, 16), "comm": Member(48, 16), "pid": Member(64, 4), "reserved": Member(68, 4), "frame": Member(72, 2112)}
-SHARED_SIZE, SHARED = 1853576, {"hints": Member(0, 262144), "refusals": Member(262144, 524288), "skbs": Member(786432, 524288), "ids": Member(1310720, 524288), "counters": Member(1835008, 56), "offsets": Member(1835064, 44), "admitting": Member(1835108, 4), "asleep": Member(1835112, 4), "answers_due": Member(1835116, 4), "drop_evidence": Member(1835120, 4), "page_array": Member(1835128, 8), "page_memory": Member(1835136, 8), "paths": Member(1835144, 16384), "evidence": Member(1851528, 2048)}
-LOG_SIZE, LOG = 3488, {"dev": Member(0, 8), "context": Member(8, 8), "net": Member(16, 8), "fingerprint": Member(24, 8), "quick_hash": Member(32, 8), "socket": Member(40, 8), "slot": Member(48, 4), "answer_due": Member(52, 4), "packing": Member(56, 1), "reassembling": Member(57, 1), "has_reader": Member(58, 1), "chain_depth": Member(59, 1), "chains": Member(64, 128), "expression": Member(192, 8), "registers": Member(200, 8), "dropping_expression": Member(208, 8), "accepted": Member(216, 1), "hook": Member(217, 1), "is_tagged": Member(218, 1), "listener_is_full": Member(219, 1), "event": Member(224, 48), "body": Member(272, 3216)}
+SHARED_SIZE, SHARED = 1853592, {"hints": Member(0, 262144), "refusals": Member(262144, 524288), "skbs": Member(786432, 524288), "ids": Member(1310720, 524288), "counters": Member(1835008, 56), "offsets": Member(1835064, 52), "admitting": Member(1835116, 4), "asleep": Member(1835120, 4), "answers_due": Member(1835124, 4), "drop_evidence": Member(1835128, 4), "page_array": Member(1835136, 8), "page_memory": Member(1835144, 8), "cpu_offsets": Member(1835152, 8), "paths": Member(1835160, 16384), "evidence": Member(1851544, 2048)}
+LOG_SIZE, LOG = 3424, {"dev": Member(0, 8), "context": Member(8, 8), "net": Member(16, 8), "fingerprint": Member(24, 8), "quick_hash": Member(32, 8), "socket": Member(40, 8), "slot": Member(48, 4), "answer_due": Member(52, 4), "packing": Member(56, 1), "reassembling": Member(57, 1), "has_reader": Member(58, 1), "chain_depth": Member(59, 1), "chains": Member(64, 128), "expression": Member(192, 8), "registers": Member(200, 8), "dropping_expression": Member(208, 8), "accepted": Member(216, 1), "hook": Member(217, 1), "translation": Member(218, 1), "is_answer": Member(219, 1), "is_tagged": Member(220, 1), "listener_is_full": Member(221, 1), "event": Member(224, 48), "body": Member(272, 3152)}
 COUNTERS_SIZE, COUNTERS = 56, {"ring_full": Member(0, 8), "table_full": Member(8, 8), "unsampled": Member(16, 8), "events": Member(24, 8), "serial": Member(32, 8), "samples": Member(40, 8), "calls": Member(48, 8)}
-OFFSETS_SIZE, OFFSETS = 44, {"chain_blobs": Member(0, 4), "chain_table": Member(4, 4), "chain_name": Member(8, 4), "chain_policy": Member(12, 4), "table_name": Member(16, 4), "table_family": Member(20, 4), "pktinfo_state": Member(24, 4), "nft_net_id": Member(28, 4), "nft_generation": Member(32, 4), "conn_tuple": Member(36, 4), "conn_status": Member(40, 4)}
+OFFSETS_SIZE, OFFSETS = 52, {"chain_blobs": Member(0, 4), "chain_table": Member(4, 4), "chain_name": Member(8, 4), "chain_policy": Member(12, 4), "table_name": Member(16, 4), "table_family": Member(20, 4), "pktinfo_state": Member(24, 4), "conn_tuple": Member(28, 4), "conn_status": Member(32, 4), "xtable_private": Member(36, 4), "xtable_size": Member(40, 4), "xtable_number": Member(44, 4), "xtable_entries": Member(48, 4)}

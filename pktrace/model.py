@@ -63,6 +63,7 @@ class Rule(NamedTuple):
     policy: bool = False
     jumps: tuple[str, ...] = ()  # the chains from the base chain to `chain`, both included
     hook: str | None = None
+    number: int | None = None  # in its chain, from 1; only for iptables-legacy
 
 
 class Program(NamedTuple):
@@ -101,10 +102,11 @@ class Verdict(NamedTuple):
     subcause: str | None = None  # a finer distinction within `cause`
     evidence: tuple[Fact, ...] = ()
     untraced: tuple[str, ...] = ()  # functions that might have told more
+    routine: bool = False  # a drop that healthy networks make all day, and that loses nothing
 
 
 class Link(NamedTuple):
-    kind: str  # merged-into, answers, answered-by, retransmits, continues and continued-by (across hosts)
+    kind: str  # merged-into, answers, answered-by, retransmits, solicits-for, continues, continued-by
     id: int
 
 
@@ -115,6 +117,8 @@ class Change(NamedTuple):
     kind: str  # rewrite, encapsulate, decapsulate (flows); mark (numbers)
     before: Flow | int
     after: Flow | int
+    author: str | None = None  # of a rewrite: rule, conntrack-entry, ipvs, tc, bpf, ovs
+    rule: Rule | None = None
 
 
 class Leg(NamedTuple):
@@ -166,6 +170,7 @@ class Packet:
     changes: tuple[Change, ...] = ()
     sender: Process | None = None
     programs: tuple[Program, ...] = ()
+    context: str | None = None  # why it was followed before it matched, if ever: reply or solicitation
     # Any object, shared by packets whose `hops` differ in nothing but `offset_ns`. JSON then skips `hops`.
     shape: object = field(default=None, compare=False, repr=False)
 
@@ -189,6 +194,19 @@ class Family:
     @property
     def matched(self) -> bool:
         return any(packet.matched for packet in self.packets)
+
+
+@dataclass
+class Call:
+    """A connect or a send that failed before there was a packet that the filter would have matched."""
+
+    host: str
+    time_ns: int
+    call: str  # connect or sendto
+    errno: str  # ENETUNREACH, ...
+    process: Process | None
+    headers: Headers | None  # made up; the source's address and port are zeros unless the socket had them
+    verdict: Verdict  # of kind `failed`
 
 
 @dataclass
@@ -248,4 +266,4 @@ class Summary:
     command_exit: int | None = None
 
 
-Event = Union[Header, Notice, Family, Tick, Summary]
+Event = Union[Header, Notice, Family, Call, Tick, Summary]

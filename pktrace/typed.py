@@ -124,14 +124,21 @@ def _read_row(kinds: tuple[Any, ...], content: Any) -> tuple[Any, ...]:
 
 
 @cache
+def _field_types(kind: Any) -> tuple[Any, ...]:
+    return tuple(get_type_hints(kind).values())
+
+
+@cache
 def _field_readers(kind: Any) -> dict[str, Reader]:
     """Made when the first value is read, so that a class can refer to itself."""
-    return {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+    return {name: _reader(hint) for name, hint in zip(kind.__annotations__, _field_types(kind))}
 
 
 def _read_class(kind: Any, content: Any) -> Any:
     readers = _field_readers(kind)
     if type(content) is list:  # long tables leave out the fields' names
+        if tuple(map(type, content)) == _field_types(kind):
+            return kind(*content)
         content = dict(zip(readers, content))
     fields = {name: readers[name](item) for name, item in _expect(content, dict).items() if name in readers}
     try:

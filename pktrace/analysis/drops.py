@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from pktrace.analysis.tables import Tables
 from pktrace.model import Socket, Verdict
-from pktrace.subsystems.case import RULES, Case, DropRule, Need, Unproven
+from pktrace.subsystems.case import Case, Unproven
 from pktrace.subsystems.declarations import CAUSES, NO_REASON, STAGES, Diagnosis, Evidence
 from pktrace.subsystems.programs import DROPPING_RESULTS
+from pktrace.subsystems.rules import ROUTINES, RULES, DropRule, Need
 from pktrace.subsystems.skb import OTHER, UNSPECIFIED
 
 _NOT_IN_KERNEL = "this kernel has it in no form that can be probed"
@@ -33,12 +34,15 @@ class Doubt(NamedTuple):
 def _unmet(needs: Sequence[Need], tables: Tables) -> dict[str, str]:
     unmet = {}
     for need in needs:
-        is_evidence = isinstance(need, Evidence)
-        names = sorted((need.functions if isinstance(need, Evidence) else need).exact)
-        if untraced := {name: tables.untraced[name] for name in names if name in tables.untraced}:
-            unmet.update(untraced)
-        elif (tables.with_evidence.keys() if is_evidence else tables.names).isdisjoint(names):
-            unmet[names[0]] = _NOT_IN_KERNEL
+        names, known = (
+            (need.functions.exact, tables.with_evidence.keys())
+            if isinstance(need, Evidence)
+            else (need.exact, tables.names)
+        )
+        if untraced := tables.untraced.keys() & names:
+            unmet.update({name: tables.untraced[name] for name in sorted(untraced)})
+        elif known.isdisjoint(names):
+            unmet[min(names)] = _NOT_IN_KERNEL
     return unmet
 
 
@@ -47,14 +51,17 @@ def _is_near(rule: DropRule, case: Case) -> bool:
 
 
 def diagnose(case: Case, tables: Tables) -> tuple[Diagnosis | None, Doubt]:
-    """Without a drop, only the rules for silent drops are asked, and there may be no diagnosis."""
+    """For a packet that the kernel did not drop, there may be no diagnosis."""
     near: dict[str, str] = {}  # what the rules for this very place lack
     anywhere = {} if case.drop else {name: why for name, why in tables.untraced.items() if name in STAGES}
     lost_events, found = False, None
     for rule in RULES:
-        if not (case.drop or rule.silent) or (rule.reasons and case.reason not in rule.reasons):
+        applies = rule.calls if case.error else not rule.calls and (case.drop or rule.silent)
+        if not applies or (rule.reasons and case.reason not in rule.reasons):
             continue
         is_near = _is_near(rule, case)
+        if rule.near and not is_near and not tables.untraced:
+            continue
         # Format 1 has no evidence and does not say what was attached. Its verdicts stay as they were.
         if tables.has_evidence and (unmet := _unmet(rule.needs, tables)):
             anywhere.update({name: why for name, why in unmet.items() if name in tables.untraced})
@@ -82,23 +89,26 @@ def _by_reason_or_place(case: Case) -> Diagnosis:
 
 
 def verdict_for(case: Case, diagnosis: Diagnosis, doubt: Doubt, socket: Socket | None) -> Verdict:
-    cause, words, drop = diagnosis.cause, {**case.words(), **diagnosis.words}, case.drop
+    cause, words, drop = diagnosis.cause, diagnosis.words, case.drop
+    evidence = tuple(dict.fromkeys(case.consulted))
+    sentences = (case.say(cause.explanation, **words), diagnosis.more, doubt.text())
     return Verdict(
-        kind="dropped",
+        kind="failed" if case.error else "dropped",
         netns=case.netns,
         function=case.place or (case.functions[-1] if case.functions else None),
         reason=drop.reason if drop else None,
         cause=cause.name,
         subcause=cause.subcause,
         inferred=diagnosis.inferred,
-        headline=cause.headline.format_map(words),
-        explanation=f"{cause.explanation.format_map(words)} {doubt.text()}".strip(),
-        check=cause.check and cause.check.format_map(words),
+        headline=case.say(cause.headline, **words),
+        explanation=" ".join(filter(None, sentences)),
+        check=cause.check and case.command(cause.check, **words),
         dev=case.dev,
         rule=diagnosis.rule,
         socket=socket,
         program=case.program if case.program and case.program.result in DROPPING_RESULTS else None,
         mtu=diagnosis.mtu or (drop.mtu if drop and cause.name == "too-big" else None),
-        evidence=tuple(dict.fromkeys(case.consulted)),
+        evidence=evidence,
         untraced=tuple(doubt.untraced),
+        routine=any(is_routine(case, diagnosis) for is_routine in ROUTINES),
     )

@@ -9,7 +9,6 @@ from pktrace import abi, typed
 from pktrace.analysis.families import Families
 from pktrace.analysis.logs import Extras, Log, checked_time
 from pktrace.analysis.losses import Counters
-from pktrace.analysis.tables import Recent
 from pktrace.model import Notice, Summary, Tick
 from pktrace.stream.records import Counts, Kind, Message, Names, Record, Start, Status, events_in
 from pktrace.typed import Malformed
@@ -24,7 +23,11 @@ class Gathered(NamedTuple):
     waiting: bool = False
 
 
-Item = Union[Start, Names, Gathered, Notice, Tick, Summary]
+class RuleMet(NamedTuple):
+    event: bytes
+
+
+Item = Union[Start, Names, RuleMet, Gathered, Notice, Tick, Summary]
 
 
 class Gatherer:
@@ -34,7 +37,6 @@ class Gatherer:
         self._end: Status | None = None
         self._counters = Counters()
         self._gaps: list[tuple[int, int]] = []  # when the kernel skipped probes
-        self._rules: Recent[int, bytes] = Recent(1 << 14)  # by packet id
         self._extras: dict[int, Extras] = {}  # by the low half of the id
         self._extras_bytes = 0
         self._extras_sizes: Counter[int] = Counter()
@@ -54,11 +56,12 @@ class Gatherer:
             self._start = typed.loads(Start, payload)
             return [self._start]
         if kind == Kind.EVENTS:
-            ended = self._read_events(payload)
+            rules, ended = self._read_events(payload)
             if not self._start.returns:
-                return [self._gathered(ended)]
+                return [*rules, self._gathered(ended)]
             self._held_lately += ended
-        elif kind == Kind.WAITING and not self._start.drops_only:
+            return [*rules]
+        if kind == Kind.WAITING and not self._start.drops_only:
             for at, size in events_in(payload):
                 self._families.add_waiting(Log(payload, at, size))
         elif kind == Kind.NAMES:
@@ -73,8 +76,8 @@ class Gatherer:
             return [self._remaining(set(end.alive or ())), self._clock(end)]
         return []
 
-    def _read_events(self, data: bytes) -> list[list[Log]]:
-        ended = []
+    def _read_events(self, data: bytes) -> tuple[list[RuleMet], list[list[Log]]]:
+        rules, ended = [], []
         for at, size in events_in(data):
             kind = data[at]
             if kind == abi.EVENT_PACKET:
@@ -88,8 +91,8 @@ class Gatherer:
                 content = data[at + abi.DETAIL_EVENT.size : at + size]
                 self._extras_of(detail.id, size).details.setdefault(detail.hop, {})[detail.detail] = content
             elif kind in (abi.EVENT_RULE, abi.EVENT_NEW_RULE):
-                self._rules.keep(abi.RULE_EVENT.read(data, at).id, data[at : at + size])
-        return ended
+                rules.append(RuleMet(data[at : at + size]))
+        return rules, ended
 
     def _extras_of(self, number: int, size: int) -> Extras:
         self._extras_bytes += size
@@ -115,10 +118,9 @@ class Gatherer:
 
     def _gathered(self, families: list[list[Log]], waiting: bool = False) -> Gathered:
         """Gives each log what came apart from it."""
-        for logs in families if self._extras or self._rules or self._gaps else ():
+        for logs in families if self._extras or self._gaps else ():
             for log in logs:
                 log.extras = (self._extras.get if waiting else self._extras.pop)(log.id & 0xFFFFFFFF, None)
-                log.rule = self._rules.pop(log.id, log.rule)
                 if self._gaps and self._is_in_gap(log):
                     log.flags |= abi.PACKET_INCOMPLETE
         return Gathered(families, waiting)

@@ -86,6 +86,15 @@ def decode(frame: bytes, length: int, has_link: bool) -> Headers:
     return _decode(frame, length, has_link, 0, _ETHERNET, outermost=True)
 
 
+def is_same_packet(one: bytes, other: bytes) -> bool:
+    """Whether two frames differ at most in their Ethernet addresses and an IPv4 header's checksum."""
+    return (
+        one[26:] == other[26:]
+        and one[12:24] == other[12:24]
+        and (one[24:26] == other[24:26] or one[12:14] == b"\x08\0")
+    )
+
+
 def _decode(frame: bytes, length: int, has_link: bool, at: int, kind: int, outermost: bool) -> Headers:
     vlan = None
     if kind == _ETHERNET:

@@ -50,7 +50,7 @@ class Hops(Sequence[Hop]):
         ends = [place.start for place in story.places[1:]] + [len(self)]
         hops = [
             Hop(offsets[at], story.functions[at], netns, inode, dev, cpu, high << 16 | lengths[at], mark)
-            for (start, netns, inode, dev, mark, cpu, high), end in zip(story.places, ends)
+            for (start, netns, inode, _, dev, mark, cpu, high), end in zip(story.places, ends)
             for at in range(start, end)
         ]
         for at, flow in (self._flows or {}).items():

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from pktrace.analysis.fingerprint import Fingerprint, fingerprint
 from pktrace.analysis.totals import sum_of
-from pktrace.model import Event, Family, Header, Link, Notice, Packet, Summary, Tick, Verdict
+from pktrace.model import Call, Event, Family, Header, Link, Notice, Packet, Summary, Tick, Verdict
 from pktrace.subsystems.skb import ORIGINS
 
 WAIT_NS = 3_000_000_000
@@ -91,8 +91,7 @@ def _never_arrived(verdict: Verdict) -> Verdict:
         inferred=True,
         headline=f"{verdict.headline or 'out'}, and NEVER ARRIVED at a traced host",
         explanation="No other traced host saw it. It was lost on the way, unless its destination is not "
-        "traced or it no longer matched the filter there.",
-        check="the routers and firewalls between the hosts",
+        "traced or it no longer matched the filter there. Look at the routers and firewalls between them.",
     )
 
 
@@ -129,6 +128,8 @@ class Joiner:
             self._ready.append(event)
         elif isinstance(event, Notice):
             self._ready.append(Notice(f"{host.name}: {event.text}") if host.name else event)
+        elif isinstance(event, Call):
+            self._ready.append(event)
         else:
             host.summary = event
             host.missed |= not event.complete or bool(event.unsampled)

@@ -30,7 +30,7 @@ class Extras(NamedTuple):
 class Log:
     __slots__ = (
         *("children", "ending", "extras", "first_hop", "flags", "headers", "id", "notes", "offsets"),
-        *("parent", "parent_hop", "relation", "root", "rule", "steps", "time"),
+        *("parent", "parent_hop", "relation", "root", "steps", "time"),
     )
 
     def __init__(self, data: bytes, at: int, size: int) -> None:
@@ -49,7 +49,10 @@ class Log:
         self.offsets: Sequence[int] = words[1::2]
         self.notes, self.headers = data[notes_at:headers_at], data[headers_at : at + size]
         self.extras: Extras | None = None
-        self.rule: bytes | None = None  # the event that names the rule that dropped it
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self.flags & abi.PACKET_INCOMPLETE or self.first_hop)
 
     def prepend(self, earlier: Sequence[Log]) -> None:
         """Puts the earlier parts before this one. Where some are missing, it keeps what joins up."""

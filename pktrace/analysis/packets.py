@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Sequence
 
 from pktrace import abi
 from pktrace.analysis import headers as header_bytes
-from pktrace.analysis.details import Details, drops_place
-from pktrace.analysis.gather import Gathered, Item
+from pktrace.analysis.details import Details
+from pktrace.analysis.gather import Gathered, Item, RuleMet
 from pktrace.analysis.hops import Hops
+from pktrace.analysis.judge import Judge
 from pktrace.analysis.logs import Log, checked_time, each_note
 from pktrace.analysis.story import Story
+from pktrace.analysis.surroundings import Recorded
 from pktrace.analysis.tables import Recent, Tables
 from pktrace.analysis.ties import Retransmissions
-from pktrace.analysis.verdicts import Circumstances, judge
 from pktrace.model import (
+    Call,
     Change,
     Event,
     Family,
@@ -24,45 +27,45 @@ from pktrace.model import (
     Leg,
     Link,
     Packet,
-    Process,
-    Rule,
-    Socket,
     Verdict,
 )
-from pktrace.stream.records import Names, Start, read_rule, rule_key
-from pktrace.subsystems import netfilter, skb
+from pktrace.stream.records import Names, Start
+from pktrace.subsystems import calls, skb
 from pktrace.subsystems.case import last_stage
 from pktrace.subsystems.declarations import UNWRAPS, WRAPS
-from pktrace.subsystems.tracing import RETURN_HOOKS
+from pktrace.subsystems.rules import REVIEWERS
 
 _RELATIONS = {abi.RELATION_FRAGMENT: "fragment", abi.RELATION_SEGMENT: "segment"}
-_VERDICTS_PER_STORY = 16
+_CONTEXTS = {abi.PACKET_REPLY: "reply", abi.PACKET_SOLICITATION: "solicitation"}
+_CONTEXT_FLAGS = sum(_CONTEXTS)
 
 
 class Builder:
-    def __init__(self, host_number: int, hosts: int) -> None:
+    def __init__(
+        self, host_number: int, hosts: int, tables: Tables | None = None, surroundings: Recorded | None = None
+    ) -> None:
         self._host, self._clock_offset, self._drops_only = "", 0, False
-        self._tables = Tables()
+        self._tables = tables or Tables()
+        self._surroundings = surroundings or Recorded(self._tables)
+        self._judge = Judge(self._tables, self._surroundings)
         self._details = Details((), (), self._tables)
         # Several hosts take turns with the ids, so that an id is known before its packet is.
         self._stride, self._first = hosts, host_number + 1 - hosts
         self._shapes: Recent[object, tuple[Story]] = Recent(512)  # a fresh tuple is the packets' `shape`
         self._stories: Recent[object, Story] = Recent(512)
         self._paths: Recent[object, tuple[Leg, ...]] = Recent(512)
-        self._verdicts: Recent[Verdict, Verdict] = Recent(1024)
-        self._listeners: Recent[tuple[str | None, str, int | None], Socket] = Recent(4096)
         self._retransmissions = Retransmissions()
 
     def feed(self, item: Item) -> Sequence[Event]:
         if isinstance(item, Gathered):
-            families = [Family(self._packets(logs), item.waiting) for logs in item.families]
-            if self._drops_only:
-                return [each for each in families if any(p.verdict.kind == "dropped" for p in each.packets)]
-            return families
+            return [event for logs in item.families if (event := self._event(logs, item.waiting))]
         if isinstance(item, Names):
             self._tables.add(item)
-            return []
-        return [self._start(item) if isinstance(item, Start) else item]
+        elif isinstance(item, RuleMet):
+            self._judge.learn_rule(item.event)
+        else:
+            return [self._start(item) if isinstance(item, Start) else item]
+        return []
 
     def _start(self, start: Start) -> Header:
         self._host, self._clock_offset, self._drops_only = start.host, start.clock_offset, start.drops_only
@@ -85,13 +88,45 @@ class Builder:
     def _public_id(self, number: int) -> int:
         return number * self._stride + self._first
 
-    def _packets(self, logs: Sequence[Log]) -> list[Packet]:
-        if len(logs) == 1:
-            return [self._packet(logs[0], None)]
-        built: dict[int, Packet] = {}
-        for log in logs:
-            built[log.id] = self._packet(log, built.get(log.parent))
-        return list(built.values())
+    def _event(self, logs: Sequence[Log], waiting: bool) -> Family | Call | None:
+        log = logs[0]
+        if log.ending == abi.END_CALL:
+            return self._call(log)
+        packets = [first := self._packet(log, None)]
+        if len(logs) > 1:
+            built = {log.id: first}
+            for each in logs[1:]:
+                built[each.id] = self._packet(each, built.get(each.parent))
+            packets = list(built.values())
+        if (
+            len(logs) > 1
+            or waiting
+            or log.flags > abi.PACKET_MATCHED
+            or first.changes
+            or first.links
+            or first.verdict.subcause
+        ):
+            for review in REVIEWERS:
+                review(packets, self._surroundings)
+        if self._drops_only and not any(packet.verdict.kind == "dropped" for packet in packets):
+            return None
+        return Family(packets, waiting)
+
+    def _call(self, log: Log) -> Call | None:
+        packet, story = self._packet(log, None), self._shape(log)[0]
+        case = self._judge.case(log, story, packet.headers)
+        if not case.error or not (name := calls.name_of(case)):
+            return None
+        code = errno.errorcode.get(case.error, str(case.error))
+        return Call(
+            host=self._host,
+            time_ns=packet.time_ns,
+            call=name,
+            errno=code,
+            process=story.sender,
+            headers=packet.headers,
+            verdict=packet.verdict,
+        )
 
     def _shape(self, log: Log) -> tuple[Story]:
         shape = self._shapes.get(key := (log.steps, log.notes, log.first_hop))
@@ -108,12 +143,15 @@ class Builder:
         first, last = (seen[0][1], seen[-1][1]) if seen else (inherited, inherited)
         flows, changes = None, story.mark_changes
         if len(seen) > 1:
-            first, flows, rewrites = _compare(seen, story)
-            changes = tuple(sorted((*changes, *rewrites), key=lambda change: change.hop))
+            first, flows, found = _compare(seen, story)
+            found_changes = (
+                self._judge.attributed(log, story, change, since) if change.kind == "rewrite" else change
+                for since, change in found
+            )
+            changes = tuple(sorted((*changes, *found_changes), key=lambda change: change.hop))
         birthplace = _path_before(parent, log.parent_hop) if parent else ()
-        complete = not (log.flags & abi.PACKET_INCOMPLETE or log.first_hop)
-        verdict = self._verdict(
-            log, story, last, complete, bool(birthplace) and last_stage(birthplace)[0] == "tap"
+        verdict = self._judge.verdict(
+            log, story, last, changes, bool(birthplace) and last_stage(birthplace)[0] == "tap"
         )
         parent_id = self._public_id(log.parent) if log.parent else None
         # Fragments that were built in advance each get their metadata from the one before.
@@ -125,7 +163,7 @@ class Builder:
             host=self._host,
             time_ns=checked_time(log.time + self._clock_offset) if log.time or not parent else parent.time_ns,
             matched=bool(log.flags & abi.PACKET_MATCHED),
-            complete=complete and verdict.kind != "unknown",
+            complete=log.is_complete and verdict.kind != "unknown",
             verdict=verdict,
             legs=story.legs,
             hops=Hops(log, story, flows, self._details),
@@ -138,12 +176,15 @@ class Builder:
             changes=changes,
             sender=story.sender,
             programs=tuple(story.programs.values()) if story.programs else (),
+            context=_CONTEXTS.get(log.flags & _CONTEXT_FLAGS),
             shape=None if flows or log.extras else shape,
         )
 
     def _links(
         self, log: Log, story: Story, number: int, first: Headers | None, verdict: Verdict
     ) -> tuple[Link, ...]:
+        if not story.links and not story.merge and (not first or first.tcp_seq is None):
+            return ()
         links = [Link(kind, self._public_id(other)) for kind, other in story.links]
         if story.merge and story.merge[1] and verdict.kind == "merged" and verdict.cause != "reassembled":
             links.append(Link("merged-into", self._public_id(story.merge[1])))
@@ -152,87 +193,36 @@ class Builder:
             links += [Link("retransmits", earlier)] if earlier else []
         return tuple(links)
 
-    def _verdict(
-        self, log: Log, story: Story, last: Headers | None, complete: bool, born_in_tap: bool
-    ) -> Verdict:
-        facts = Circumstances(
-            log.ending,
-            complete,
-            not last or bool(last.payload_length) or last.tcp_seq is None,
-            self._socket(story) if story.arrival else None,
-            self._rule(log.rule) if log.rule else None,
-            born_in_tap,
-            self._hidden_place(log, story) if story.drop and story.drop.function in RETURN_HOOKS else None,
-        )
-        # Only a drop's words depend on its headers, so healthy packets of all flows share a verdict.
-        verdict = None if story.drop else story.verdicts.get(facts)
-        key = verdict or (facts, last and (last.flow, last.info, last.length, last.vlan, last.frame[:12]))
-        if verdict is None and (verdict := story.verdicts.get(key)) is None:
-            verdict = self._with_known_socket(judge(story, facts, last, self._tables), last)
-            verdict = self._verdicts.get(verdict) or self._verdicts.keep(verdict, verdict)
-            if len(story.verdicts) < _VERDICTS_PER_STORY:
-                story.verdicts[key if story.drop or verdict.kind == "dropped" else facts] = verdict
-        return verdict
-
-    def _rule(self, event: bytes) -> Rule:
-        found, table, chains = read_rule(event)
-        family = netfilter.FAMILIES.get(found.family, str(found.family))
-        return Rule(
-            family=family,
-            table=table,
-            chain=chains[-1],
-            handle=found.handle or None,
-            text=self._tables.rules.get(rule_key(found, table)),
-            policy=bool(found.policy),
-            jumps=tuple(chains),
-            hook=netfilter.hook_name(family, found.hook),
-        )
-
-    def _hidden_place(self, log: Log, story: Story) -> str | None:
-        """Format 1 has no stack. There the function that made the tail call is the nearest that is known."""
-        details = log.extras.details.values() if log.extras else ()
-        stack = next((each[abi.DETAIL_DROP_STACK] for each in details if abi.DETAIL_DROP_STACK in each), b"")
-        callers = (name for name in reversed(story.functions) if name not in skb.REPORTING_FREES)
-        return drops_place(stack, self._tables) or next(callers, None)
-
-    def _socket(self, story: Story) -> Socket | None:
-        assert story.arrival
-        socket = story.arrival.socket
-        process: Process | None = story.reader or socket.process or self._tables.owners.get(socket.inode or 0)
-        key = (story.netns, socket.proto, socket.port)
-        # A connection that is not accepted yet, or is already closed, still belongs to its listener.
-        if process is None and (listener := self._listeners.get(key)):
-            process = listener.process
-        if process != socket.process:
-            socket = Socket(*socket[:-1], process)
-        if process and socket.state in ("listen", None) and self._listeners.get(key) != socket:
-            self._listeners.keep(key, socket)
-        return socket
-
-    def _with_known_socket(self, verdict: Verdict, last: Headers | None) -> Verdict:
-        """A checksum may be checked before the socket is looked up."""
-        if verdict.cause == "bad-checksum" and verdict.socket is None and last:
-            return verdict._replace(
-                socket=self._listeners.get((verdict.netns, last.flow.proto, last.flow.dport))
-            )
-        return verdict
-
 
 def _headers_of(log: Log) -> list[tuple[int, Headers]]:
     """Each sight of the headers, with its hop."""
-    seen = []
+    sights: list[tuple[int, bytes, abi.HeadersNote]] = []
     for _, hops, at in each_note(log.headers, log.first_hop):
         note, at = abi.HEADERS_NOTE.read(log.headers, at), at + abi.HEADERS_NOTE.size
-        frame = log.headers[at : at + note.captured]
+        frame, hop = log.headers[at : at + note.captured], max(hops - 1, 0)
         if log.extras:
             snapped = log.extras.details.get(log.first_hop + hops - 1, {}).get(abi.DETAIL_FRAME, b"")
             frame = max(frame, snapped, key=len)
-        seen.append((max(hops - 1, 0), header_bytes.decode(frame, note.length, bool(note.has_link))))
-    return seen
+        # Mostly the second sight only adds the link header, and then the first need not be decoded.
+        if (
+            len(sights) == 1
+            and not sights[0][2].has_link
+            and sights[0][2].length == note.length
+            and header_bytes.is_same_packet(sights[0][1], frame)
+        ):
+            hop = sights.pop()[0]
+        sights.append((hop, frame, note))
+    return [
+        (hop, header_bytes.decode(frame, note.length, bool(note.has_link))) for hop, frame, note in sights
+    ]
 
 
-def _compare(seen: list[tuple[int, Headers]], story: Story) -> tuple[Headers, dict[int, Flow], list[Change]]:
-    """The first headers, with their link header if that came next; the flows that changed; the changes."""
+def _compare(
+    seen: list[tuple[int, Headers]], story: Story
+) -> tuple[Headers, dict[int, Flow], list[tuple[int, Change]]]:
+    """The first headers, with their link header if that came next; the flows that changed; the changes,
+    each with the hop of the sight before it.
+    """
     since, first = seen[0]
     before, flows, changes = first, {}, []
     for hop, after in seen[1:]:
@@ -241,7 +231,7 @@ def _compare(seen: list[tuple[int, Headers]], story: Story) -> tuple[Headers, di
             cut = "fragment" in before.info or "fragment" in after.info
             if not (cut and (before.flow.src, before.flow.dst) == (after.flow.src, after.flow.dst)):
                 kind = _change_kind(before, after, story.functions[since : hop + 1])
-                changes.append(Change(hop, kind, before.flow, after.flow))
+                changes.append((since, Change(hop, kind, before.flow, after.flow)))
             since = hop
         elif before is first and not first.has_link and after.length == first.length:
             first = after

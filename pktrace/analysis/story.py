@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from typing import NamedTuple
+from array import array
 
 from pktrace import abi
 from pktrace.analysis import returns
@@ -12,25 +12,17 @@ from pktrace.analysis.logs import Log, each_note
 from pktrace.analysis.tables import Recent, Tables
 from pktrace.forms import text
 from pktrace.model import Change, Leg, Process, Program, Socket, Verdict
-from pktrace.subsystems.case import Arrival, Drop, Sighting
+from pktrace.subsystems.case import Arrival, Drop, Place, Sighting
+from pktrace.subsystems.netfilter import XTABLES
 
 _TCP_STATES = "established syn-sent syn-recv fin-wait1 fin-wait2 time-wait close close-wait last-ack listen"
 _STATE_NAMES = dict(enumerate([*_TCP_STATES.split(), "closing", "syn-recv"], 1))
 _SOCKET_PROTOCOLS = {1: "ping", 6: "tcp", 17: "udp", 58: "ping", 132: "sctp", 136: "udplite"}
+_LINKS = {abi.NOTE_ANSWERS: "answers", abi.NOTE_ANSWERED: "answered-by", abi.NOTE_SOLICITS: "solicits-for"}
 _AF_INET, _AF_INET6, _AF_PACKET, _SOCK_RAW = 2, 10, 17, 3
 
 
-class Place(NamedTuple):
-    start: int  # the number of the first hop there
-    netns: str | None
-    netns_inode: int | None
-    dev: str | None
-    mark: int
-    cpu: int
-    length_high: int
-
-
-NOWHERE = Place(0, None, None, None, 0, 0, 0)
+NOWHERE = Place(start=0, netns=None, netns_inode=None, netns_cookie=0, dev=None, mark=0, cpu=0, length_high=0)
 
 
 class Story:
@@ -46,6 +38,9 @@ class Story:
         self.links: list[tuple[str, int]] = []
         self.programs: dict[int, Program] = {}  # by hop
         self.sightings: list[Sighting] = []
+        self.rules: list[tuple[int, int]] = []  # the hop and the id of each that translated or queued it
+        self.result = 0  # of a failed call
+        self.socket: Socket | None = None  # once it is known for good
         self._first_hop = log.first_hop
         self.verdicts: dict[object, Verdict] = {}  # by what else they depend on
         for kind, hops, at in each_note(log.notes, log.first_hop):
@@ -71,9 +66,8 @@ class Story:
             self.arrival = _arrival(hops - 1, abi.SOCKET_NOTE.read(notes, at))
         elif kind == abi.NOTE_DROP:
             self.drop = _drop(abi.DROP_NOTE.read(notes, at), tables)
-        elif kind in (abi.NOTE_ANSWERS, abi.NOTE_ANSWERED):
-            word = "answers" if kind == abi.NOTE_ANSWERS else "answered-by"
-            self.links.append((word, abi.LINK_NOTE.read(notes, at).id))
+        elif kind in _LINKS:
+            self.links.append((_LINKS[kind], abi.LINK_NOTE.read(notes, at).id))
         elif kind == abi.NOTE_EVIDENCE:
             self._read_evidence(hops - 1, notes, at, tables)
         elif kind == abi.NOTE_RESULT:
@@ -88,9 +82,20 @@ class Story:
             hook, _, name = self.functions[hop].partition(":")
             result = returns.program_result(hook, abi.PROGRAM_NOTE.read(notes, at).result)
             self.programs[hop] = Program(hook, name, self.traced[hop].program_id, result)
+        elif kind == abi.NOTE_RULE:
+            self.rules.append((hop, abi.LINK_NOTE.read(notes, at).id))
+        elif kind == abi.NOTE_ENTRIES:
+            self._read_entries(hop, abi.ENTRIES_NOTE.read(notes, at))
         elif kind == abi.NOTE_XTABLES:  # format 1's form of what is evidence now
             note = abi.XTABLES_NOTE.read(notes, at)
             self._seen_at(hop, self.functions[hop]).update(note._asdict(), table=text(note.table))
+
+    def _read_entries(self, hop: int, note: abi.EntriesNote) -> None:
+        """They come when the table returns, and belong with the evidence from its entry."""
+        tables = (each for each in reversed(self.sightings) if each.hop <= hop and each.function in XTABLES)
+        if (table := next(tables, None)) and note.hit_count <= len(note.hits) // 2:
+            hits = " ".join(map(str, array("H", note.hits)[: note.hit_count]))
+            table.values.update(hits=hits, entries=note.entries, size=note.size, translated=note.translated)
 
     def _seen_at(self, hop: int, function: str) -> dict[str, int | str]:
         for sighting in reversed(self.sightings):
@@ -114,6 +119,7 @@ class Story:
         if 0 <= hop < len(self.traced):
             function, kind, _ = self.traced[hop]
             number, _ = returns.decode(function, kind, note.value, {})
+            self.result = number or 0
             if number is not None and (name := tables.with_evidence.get(function)):
                 # A pointer's value says nothing, and is the kernel's secret.
                 self._seen_at(hop, function)[name] = min(number, 1) if kind == "pointer" else number
@@ -131,23 +137,13 @@ class Story:
         )
         return paths.get(legs) or paths.keep(legs, legs)
 
-    @property
-    def netns(self) -> str | None:
-        return self.places[-1].netns
-
-    @property
-    def dev(self) -> str | None:
-        """The last device that it had in its last namespace."""
-        return next(
-            (place.dev for place in reversed(self.places) if place.dev and place.netns == self.netns), None
-        )
-
 
 def _place(start: int, note: abi.PlaceNote, tables: Tables) -> Place:
     return Place(
         start=start,
         netns=tables.namespaces.get(note.netns_cookie) or (str(note.netns) if note.netns else None),
         netns_inode=note.netns or None,
+        netns_cookie=note.netns_cookie,
         dev=text(note.dev) or None,
         mark=note.mark,
         cpu=note.cpu,

@@ -40,6 +40,9 @@ class Tables:
         self.evidence: dict[int, EvidenceLayout] = {}
         self.with_evidence: dict[str, str | None] = {}  # each function's name for its result
         self.untraced: dict[str, str] = {}
+        self.ways_in: Recent[str, list[str]] = Recent(1 << 16)
+        self.answers: Recent[str, object] = Recent(1 << 14)
+        self.answers_added = 0
 
     def add(self, names: Names) -> None:
         self.functions.update(names.functions or {})
@@ -57,6 +60,11 @@ class Tables:
             self.owners.keep(inode, Process(*owner))
         for key, text in (names.rules or {}).items():
             self.rules.keep(key, text)
+        for name, words in (names.ways_in or {}).items():
+            self.ways_in.keep(name, words)
+        for key, answer in (names.answers or {}).items():
+            self.answers.keep(key, answer)
+            self.answers_added += 1
 
     def function(self, number: int) -> Traced:
         return self.functions.get(number) or Traced(f"function-{number}")

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NamedTuple
 
 from pktrace import abi
 from pktrace.analysis import drops
 from pktrace.analysis.logs import END_LOST
-from pktrace.analysis.story import Story
 from pktrace.analysis.tables import Tables
-from pktrace.model import Headers, Rule, Socket, Verdict
+from pktrace.model import Socket, Verdict
 from pktrace.subsystems import neighbour, sockets, tcp
-from pktrace.subsystems.case import EXCUSES, Case, last_stage
+from pktrace.subsystems.case import Case, Unproven
 from pktrace.subsystems.declarations import CUTS, READS, ROLES
+from pktrace.subsystems.rules import DESCRIBERS, EXCUSES
 
 # The causes of the verdicts other than drops, by kind. `never-arrived` is the joiner's.
 OUTCOMES = {
@@ -33,43 +34,31 @@ _WAITING = {
 }
 
 
-class Circumstances(NamedTuple):
-    """All that a verdict depends on, beside the story and a dropped packet's headers."""
+class Ending(NamedTuple):
+    """What a verdict depends on, beside the case."""
 
-    ending: int
-    complete: bool
+    how: int  # the kernel's ending
     has_payload: bool
     socket: Socket | None
-    rule: Rule | None
-    born_in_tap: bool
-    place: str | None  # of the drop, where a return probe has hidden it
+    merge: tuple[int, int] | None
 
 
-def judge(story: Story, facts: Circumstances, headers: Headers | None, tables: Tables) -> Verdict:
-    stage, at = last_stage(story.functions)
-    case = Case(
-        functions=story.functions,
-        stage=stage or ("tap" if facts.born_in_tap else None),
-        stage_hop=at,
-        alive=facts.ending == abi.END_NOT_YET,
-        complete=facts.complete or not tables.has_evidence,
-        netns=story.netns,
-        dev=story.dev,
-        headers=headers,
-        drop=story.drop._replace(function=facts.place) if story.drop and facts.place else story.drop,
-        arrival=story.arrival,
-        program=story.programs[max(story.programs)] if story.programs else None,
-        rule=facts.rule,
-        sightings=story.sightings,
-        consulted=[],
-    )
-    if facts.ending in (END_LOST, abi.END_REUSED) and case.stage:
+def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
+    if ending.how in (END_LOST, abi.END_REUSED) and case.stage:
         return _outcome(case, "end-lost", explanation="Its end was not seen, because an event was lost.")
-    asked = case._replace(drop=None) if case.drop and any(excuse(case) for excuse in EXCUSES) else case
-    diagnosis, doubt = drops.diagnose(asked, tables)
+    dropped = case.drop
+    if dropped and any(excuse(case) for excuse in EXCUSES):
+        case.drop = None
+    diagnosis, doubt = drops.diagnose(case, tables)
     if diagnosis:
-        return drops.verdict_for(asked, diagnosis, doubt, facts.socket if _is_at_its_socket(case) else None)
-    verdict = _merged(case, story.merge, facts) or _by_stage(case, facts)
+        return drops.verdict_for(case, diagnosis, doubt, ending.socket if _is_at_its_socket(case) else None)
+    case.drop = dropped
+    verdict = _merged(case, ending) or _by_stage(case, ending)
+    for near, describe in DESCRIBERS:
+        case.consulted.clear()
+        with contextlib.suppress(Unproven):
+            if near.any_of(case.tail) and (described := describe(case, verdict)):
+                return described._replace(evidence=tuple(dict.fromkeys(case.consulted)))
     doubt = doubt._replace(lost_events=not case.complete)
     if verdict.cause == "freed" and any(doubt):
         explanation = f"It was freed, and may have been dropped. {doubt.text()}"
@@ -96,7 +85,8 @@ def _by_xdp(case: Case) -> Verdict:
     )
 
 
-def _merged(case: Case, merge: tuple[int, int] | None, facts: Circumstances) -> Verdict | None:
+def _merged(case: Case, ending: Ending) -> Verdict | None:
+    merge = ending.merge
     if case.stage == "reassembly" and not case.alive:
         return _outcome(case, "reassembled", inferred=True, headline="into its datagram")
     if merge is None:
@@ -105,7 +95,7 @@ def _merged(case: Case, merge: tuple[int, int] | None, facts: Circumstances) -> 
         return _outcome(case, "gro", inferred=True, headline="by GRO") if merge[0] >= case.stage_hop else None
     if case.functions[-1] == tcp.COALESCED:
         return _outcome(
-            case, "coalesced", headline="with the data before it in its socket", socket=facts.socket
+            case, "coalesced", headline="with the data before it in its socket", socket=ending.socket
         )
     return None
 
@@ -114,15 +104,15 @@ def _role(function: str) -> str | None:
     return ROLES[function].name if function in ROLES else None
 
 
-def _by_stage(case: Case, facts: Circumstances) -> Verdict:
+def _by_stage(case: Case, ending: Ending) -> Verdict:
     stage, tail = case.stage, case.tail
-    if facts.ending == abi.END_XDP:
+    if ending.how == abi.END_XDP:
         return _by_xdp(case)
     if stage in ("queued", "socket"):
-        if stage == "socket" or not facts.has_payload or READS.any_of(tail):
-            return _outcome(case, "socket", socket=facts.socket)
+        if stage == "socket" or not ending.has_payload or READS.any_of(tail):
+            return _outcome(case, "socket", socket=ending.socket)
         explanation = "" if case.alive else "The socket was closed before it was read."
-        return _outcome(case, "unread", socket=facts.socket, unread=True, explanation=explanation)
+        return _outcome(case, "unread", socket=ending.socket, unread=True, explanation=explanation)
     if stage == "tap":
         return _outcome(case, "packet-socket", headline="to a packet socket, such as tcpdump's")
     if case.drop and sockets.copied_to_raw_socket(case):
@@ -133,10 +123,7 @@ def _by_stage(case: Case, facts: Circumstances) -> Verdict:
         return _outcome(case, "transmitted")  # a driver may keep it long after sending it
     if case.alive:
         cause, headline, check = _WAITING.get(stage or "", ("in-flight", "", None))
-        words = case.words()
-        return _outcome(
-            case, cause, headline=headline.format_map(words), check=check and check.format_map(words)
-        )
+        return _outcome(case, cause, headline=case.say(headline), check=check and case.command(check))
     if case.program and case.program.result in ("XDP_TX", "XDP_REDIRECT"):
         return _by_xdp(case)
     if any(_role(name) in ("COPY", "FRAGMENT", "SEGMENT") for name in tail):

@@ -14,11 +14,11 @@ from pktrace.errors import UsageError
 from pktrace.kernel.btf import FUNC, Btf
 from pktrace.kernel.fields import Field
 from pktrace.kernel.symbols import VMLINUX, ReadMemory, Symbol
-from pktrace.subsystems import device, programs
+from pktrace.subsystems import calls, device, programs
 from pktrace.subsystems.declarations import EVIDENCE
 
 _CACHE_FILE = "functions"
-_SIGNALS = (programs.LOADED_OR_UNLOADED, device.CAME_UP)
+_WITHOUT_SKB = (programs.LOADED_OR_UNLOADED, device.CAME_UP, *calls.SITES)
 
 
 class Entry(NamedTuple):
@@ -57,7 +57,7 @@ class Catalogue:
                 found += signatures.skb_functions()
                 if name == VMLINUX:
                     found += [
-                        signatures.describe(f) for signal in _SIGNALS if (f := self._btf.find(signal, FUNC))
+                        signatures.describe(f) for each in _WITHOUT_SKB if (f := self._btf.find(each, FUNC))
                     ]
             else:
                 self._known.pop(name, None)

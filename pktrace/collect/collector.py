@@ -11,18 +11,21 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from pktrace import abi
+from pktrace.collect.detour import Detour
 from pktrace.collect.memory import BATCH_BYTES
 from pktrace.collect.names import Lookups
 from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
 from pktrace.kernel import host
-from pktrace.stream.records import Kind, Message, Names, Record, Start, Status
+from pktrace.stream.records import RING_HEADER, Kind, Message, Names, Record, Start, Status
 
 GRACE_SECONDS = 0.3  # for packets in flight after a command has ended
 TICK_SECONDS = 0.1  # between visits to the ring while there is traffic
 SWEEP_SECONDS = 0.5  # a packet that is alive at two sweeps in a row is reported as waiting
 HEARTBEAT_SECONDS = 1.0
 SETTLE_SECONDS = 0.02  # at the end, for packets that are being handled right now
+
+_FOR_THE_INQUIRY = (abi.EVENT_PACKET, abi.EVENT_RULE, abi.EVENT_NEW_RULE, abi.EVENT_NAMESPACE)
 
 
 class Collector:
@@ -83,7 +86,10 @@ class Collector:
         return number
 
     def records(self) -> Iterator[Record]:
-        yield Record.of(Kind.START, self._description())
+        start = self._description()
+        self._detour = Detour(start, self._tracer.templates.rule_is_current, self._ring_bell)
+        self._stack.callback(self._detour.close)
+        yield Record.of(Kind.START, start)
         yield from self._news()
         tracer, swept_at, serial = self._tracer, time.monotonic(), 0
         # Edge-triggered: the ring counts as readable from its first record, long before it is worth a visit.
@@ -144,23 +150,42 @@ class Collector:
     def _news(self) -> Iterator[Record]:
         tracer = self._tracer
         if any(names := tracer.take_names()):
-            yield Record.of(Kind.NAMES, names)
+            yield self._names_record(names)
         while tracer.notices:
             yield Record.of(Kind.NOTICE, Message(tracer.notices.pop(0)))
 
-    def _drain(self) -> Iterator[Record]:
+    def _drain(self, patient: bool = False) -> Iterator[Record]:
+        """With `patient`, it waits for the logs that wait for answers."""
         tracer, now = self._tracer, self._kernel_time()
         end = tracer.ring.end()
         yield from self._report_misses()
-        for data, events in tracer.ring.batches(end):
+        for data, places in tracer.ring.batches(end):
+            events = [data[at : at + size] for at, size in places]
             kinds = {event[0] for event in events}
             self._rescan_due |= abi.EVENT_RESCAN in kinds
             if abi.EVENT_NAMESPACE in kinds:
                 tracer.refresh_namespaces()
             if tables := self._lookups.resolve(events):
-                yield Record.of(Kind.NAMES, Names(**tables))
-            yield Record(Kind.EVENTS, data)
-        self._told_at = now
+                yield self._names_record(Names(**tables))
+            yield Record(Kind.EVENTS, self._without_held_logs(data, places) if places else data)
+        yield from self._detour.records(patient)
+        self._told_at = min(now, self._detour.oldest_time or now)
+
+    def _names_record(self, names: Names) -> Record:
+        self._detour.tell(names)
+        return Record.of(Kind.NAMES, names)
+
+    def _without_held_logs(self, data: bytes, places: list[tuple[int, int]]) -> bytes:
+        pieces, kept_from = [], 0
+        for at, size in places:
+            event = data[at : at + size]
+            if event[0] == abi.EVENT_PACKET and not abi.PACKET_EVENT.read(event).flags & abi.PACKET_PART:
+                if self._detour.hold(event, self._told_at):
+                    pieces.append(data[kept_from : at - RING_HEADER.size])
+                    kept_from = at + size + 7 & ~7
+            elif event[0] in _FOR_THE_INQUIRY:
+                self._detour.tell(event)
+        return b"".join((*pieces, data[kept_from:]))
 
     def _report_misses(self) -> Iterator[Record]:
         """Before the packets that they may concern. The kernel does not say which those are."""
@@ -186,8 +211,12 @@ class Collector:
             logs = b"".join(shared.copy_log(number, alive[number]) for number in ordered[first : first + 64])
             yield Record(Kind.WAITING, logs)
         if waiting or everything:
-            yield from self._drain()  # their earlier parts, their names, and those that have ended meanwhile
-        if gone and shared.counter("ring_full"):  # so the record of an end may have been lost
+            yield from self._drain(
+                patient=everything
+            )  # their earlier parts, their names, and those that have ended meanwhile
+        if gone and self._detour.oldest_time:  # their ends may be on the detour
+            self._gone |= gone
+        elif gone and shared.counter("ring_full"):  # so the record of an end may have been lost
             yield self._tick(Kind.TICK, gone=sorted(gone))
 
     def _tick(self, kind: Kind, **more: Any) -> Record:

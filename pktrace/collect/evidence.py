@@ -14,7 +14,7 @@ from pktrace.errors import UsageError
 from pktrace.kernel.btf import STRUCT, Btf
 from pktrace.kernel.fields import Field, resolve_from
 from pktrace.stream.records import EvidenceLayout, Value
-from pktrace.subsystems.declarations import DROP, EVIDENCE, RETURNED
+from pktrace.subsystems.declarations import ASKING, DROP, EVIDENCE, RETURNED
 
 SKB = abi.MAX_EVIDENCE_ARGUMENTS  # as a root
 _ADDRESS_SIZES = {"ipv4": 4, "ipv6": 16, "mac": 6, "string": 32}
@@ -32,8 +32,10 @@ class Located(NamedTuple):
 
 def locate_evidence(btf: Btf, module: str, functions: Sequence[Function]) -> Iterator[Located]:
     """What can be read at these functions of one module, and at a drop with this module's types."""
-    skb = btf.find("sk_buff", STRUCT)
-    from_skb = {"skb": (SKB, skb.id if skb else 0)}
+    from_skb, from_socket = (
+        {root: (SKB, found.id if (found := btf.find(name, STRUCT)) else 0)}
+        for root, name in (("skb", "sk_buff"), ("sock", "sock"))
+    )
     for name, reading in EVIDENCE.get(DROP, {}).items():
         if module in (reading.module, "vmlinux"):
             yield from _locate(btf, DROP, name, reading.path, from_skb)
@@ -43,7 +45,8 @@ def locate_evidence(btf: Btf, module: str, functions: Sequence[Function]) -> Ite
             parameters = btf[btf[function.btf_id].size_or_type].extra
             arguments = zip(range(SKB), map(btf.string, parameters[::2]), parameters[1::2])
             simple = function.slots == len(parameters) // 2  # each takes one register
-            roots = {name: (position, type_id) for position, name, type_id in arguments if simple} | from_skb
+            roots = {name: (position, type_id) for position, name, type_id in arguments if simple}
+            roots |= from_socket if function.position is None else from_skb
             for name, reading in EVIDENCE[function.name].items():
                 yield from _locate(btf, function.name, name, reading.path, roots)
 
@@ -109,7 +112,11 @@ class EvidenceTable:
         self._count += 1
         size = sum(each.field.size for each in fields) + 7 & ~7
         entry = abi.Evidence(
-            first_path=self._paths, next=self.first(function), path_count=len(fields), size=size
+            first_path=self._paths,
+            next=self.first(function),
+            path_count=len(fields),
+            size=size,
+            asks=function in ASKING,
         )
         for each in fields:
             self._shared.set_path(self._paths, each.field, root=each.root or 0, is_root=each.is_root)

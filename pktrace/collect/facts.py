@@ -10,7 +10,7 @@ from pktrace.kernel.btf import Btf
 _REASON_ENUMS = ("skb_drop_reason", "qdisc_drop_reason", "ovs_drop_reason", "mac80211_drop_reason")
 _REASON_PREFIXES = ("SKB_DROP_REASON_", "SKB_")
 # vmlinux, for kernels that have them built in.
-MODULES_WITH_FACTS = ("vmlinux", "nf_tables", "nf_conntrack", "openvswitch", "mac80211")
+MODULES_WITH_FACTS = ("vmlinux", "nf_tables", "nf_conntrack", "x_tables", "openvswitch", "mac80211")
 
 _OFFSETS = {
     "chain_blobs": ("nft_chain", "blob_gen_0"),
@@ -18,7 +18,10 @@ _OFFSETS = {
     "table_name": ("nft_table", "name"),
     "table_family": ("nft_table", "family"),
     "pktinfo_state": ("nft_pktinfo", "state"),
-    "nft_generation": ("nftables_pernet", "base_seq"),
+    "xtable_private": ("xt_table", "private"),
+    "xtable_size": ("xt_table_info", "size"),
+    "xtable_number": ("xt_table_info", "number"),
+    "xtable_entries": ("xt_table_info", "entries"),
     "conn_status": ("nf_conn", "status"),
     "chain_name": ("nft_chain", "name"),
 }
@@ -42,7 +45,8 @@ def share_offsets(btf: Btf, shared: Shared, templates: Templates) -> None:
     chain, policy = offset("nft_base_chain", "chain"), offset("nft_base_chain", "policy")
     if chain is not None and policy is not None:
         shared.set_offset("chain_policy", chain - policy)  # backwards from the chain
-        shared.set_offset("nft_net_id", templates.read_variable("nf_tables_net_id", 4))
+    if offset("xt_table", "private") and templates.read_variable("nr_cpu_ids", 4) > 1:
+        shared.set("cpu_offsets", templates.address_of("__per_cpu_offset"))
     hashes, first = offset("nf_conn", "tuplehash"), offset("nf_conntrack_tuple_hash", "tuple")
     if hashes is not None and first is not None:
         shared.set_offset("conn_tuple", hashes + first)

@@ -14,6 +14,11 @@ from pktrace.stream.records import RING_HEADER
 
 BATCH_BYTES = 1 << 18
 _BUSY = 1 << 31
+# In an event's first word: a kind beyond those of plain packets, or one of these flags of a packet.
+_HEAD = abi.PACKET_EVENT.read(bytes(abi.PACKET_EVENT.size))._replace(
+    kind=-abi.EVENT_RULE & 0xFF, flags=abi.PACKET_ASKS | abi.PACKET_PART
+)
+_NOTABLE = int.from_bytes(abi.PACKET_EVENT.pack(_HEAD)[:4], "little")
 _COPY_ATTEMPTS = 1000
 _IDS = abi.SHARED["ids"].offset
 
@@ -37,8 +42,8 @@ class Ring:
     def is_empty(self) -> bool:
         return self._consumed[0] == self._produced[0]
 
-    def batches(self, end: int) -> Iterator[tuple[bytes, list[bytes]]]:
-        """Whole records up to `end`, each batch with those of its events that the collector acts on."""
+    def batches(self, end: int) -> Iterator[tuple[bytes, list[tuple[int, int]]]]:
+        """Whole records up to `end`, each batch with the places of the events that the collector acts on."""
         while (start := self._consumed[0]) < end:
             size, notable = self._finished(start, min(end - start, BATCH_BYTES))
             at = mmap.PAGESIZE + start % self._size
@@ -47,13 +52,13 @@ class Ring:
                 data += self._memory[mmap.PAGESIZE : mmap.PAGESIZE + size - len(data)]
             self._consumed[0] = start + size
             if size:  # if not, another CPU is in the middle of writing one
-                yield data, [data[offset : offset + length] for offset, length in notable]
+                yield data, notable
 
     def _finished(self, start: int, limit: int) -> tuple[int, list[tuple[int, int]]]:
         size, notable, mask = 0, [], self._size - 1
         with memoryview(self._memory)[mmap.PAGESIZE :] as data, data.cast("I") as words:
             while size < limit and (length := words[(start + size & mask) >> 2]) < _BUSY:
-                if data[start + size + 8 & mask] >= abi.EVENT_NEW_RULE:
+                if words[(start + size + 8 & mask) >> 2] & _NOTABLE:
                     notable.append((size + 8, length))
                 size += length + 15 & ~7
         return size, notable

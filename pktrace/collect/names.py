@@ -3,44 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from pktrace import abi
-from pktrace.collect import namespaces, processes
+from pktrace.collect.budget import Budget
 from pktrace.forms import text
+from pktrace.kernel import namespaces, processes
 from pktrace.kernel.host import read_text
-from pktrace.stream.records import read_rule, rule_key
 
 MAX_WATCHED = 256  # namespaces whose devices' counters are read
-LOOKUP_SHARE = 0.1  # of the time, for each kind of slow lookup: nobody reads the ring meanwhile
-LOOKUP_BURST_SECONDS = 10.0
 Tables = dict[str, dict[Any, Any]]
-
-
-class Budget:
-    def __init__(self) -> None:
-        self._rested_at = 0.0  # when the lookups so far will have been paid for
-
-    def allows(self) -> bool:
-        return (self._rested_at - time.monotonic()) * LOOKUP_SHARE < LOOKUP_BURST_SECONDS
-
-    @contextlib.contextmanager
-    def spending(self) -> Iterator[None]:
-        started = time.monotonic()
-        try:
-            yield
-        finally:
-            self._rested_at = max(self._rested_at, started) + (time.monotonic() - started) / LOOKUP_SHARE
 
 
 class Lookups:
     def __init__(self) -> None:
-        self._inodes: dict[int, int] = {}  # by cookie, which unlike an inode is never reused
-        self._chains: dict[tuple[int, int, int, str, str], dict[int, str]] = {}
         self._sockets: set[int] = set()
-        self._socket_budget, self._rule_budget = Budget(), Budget()
+        self._socket_budget = Budget()  # nobody reads the ring meanwhile
         # Remembered, so that a namespace that is deleted just after its packet keeps its name.
         self._directory = namespaces.Directory()
         self._counters: dict[int, tuple[str, dict[str, int]]] = {}
@@ -65,9 +44,6 @@ class Lookups:
             elif event[0] == abi.EVENT_NAMESPACE:
                 directory = directory or namespaces.Directory()
                 self._name_namespace(event, directory, tables)
-            elif event[0] == abi.EVENT_NEW_RULE:
-                directory = directory or namespaces.Directory()
-                self._read_rule(event, directory, tables)
         if self._sockets and self._socket_budget.allows():
             with self._socket_budget.spending():
                 tables["sockets"] = processes.socket_owners(self._sockets)
@@ -77,27 +53,12 @@ class Lookups:
     def _name_namespace(self, event: bytes, directory: namespaces.Directory, tables: Tables) -> None:
         announced = abi.NAMESPACE_EVENT.read(event)
         inode, cookie = announced.inode, announced.cookie
-        self._inodes[cookie] = inode
-        if len(self._inodes) > 16 * MAX_WATCHED:
-            del self._inodes[next(iter(self._inodes))]
         earlier = self._directory.named.pop(inode, None)
         if name := directory.name(inode) or (None if directory.path(inode) else earlier):
             tables.setdefault("namespaces", {})[cookie] = name
+        if (words := directory.way_in(inode)) is not None:
+            tables.setdefault("ways_in", {})[name or str(inode)] = words
         self._watch(directory, inode)
-
-    def _read_rule(self, event: bytes, directory: namespaces.Directory, tables: Tables) -> None:
-        from pktrace.collect import rules
-
-        rule, table, chains = read_rule(event)
-        key = (rule.netns_cookie, rule.generation, rule.family, table, chains[-1])
-        inode = self._inodes.get(rule.netns_cookie, 0)
-        if key not in self._chains and self._rule_budget.allows() and (path := directory.path(inode)):
-            if len(self._chains) > MAX_WATCHED:
-                self._chains.clear()
-            with contextlib.suppress(OSError), self._rule_budget.spending(), namespaces.entered(path, inode):
-                self._chains[key] = rules.chain_texts(*key[1:])
-        if found := self._chains.get(key, {}).get(rule.handle):
-            tables.setdefault("rules", {})[rule_key(rule, table)] = found
 
     def device_drops(self) -> dict[str, int]:
         """How much the counters of frames that may never have become packets rose during the trace."""

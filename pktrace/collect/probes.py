@@ -14,6 +14,7 @@ from pktrace.subsystems.routing import NO_SECOND_SKB
 from pktrace.subsystems.skb import REPORTING_FREES
 
 MAX_FUNCTIONS = (1 << abi.COOKIE_POSITION) - 1
+WITH_RETURNS = ("NFT_EXPRESSION", "XTABLES")
 _PLAIN, _PASSIVE = Role("PLAIN"), Role("PASSIVE")
 _ROLE_NUMBERS: dict[str, int] = {
     name[5:]: number for name, number in vars(abi).items() if name.startswith("ROLE_")
@@ -49,6 +50,14 @@ class Numbering:
         self.unsent[self._count] = traced
         return self._count | _ROLE_NUMBERS[role] << abi.COOKIE_ROLE
 
+    def call_site(self, function: Function, flags: int, evidence: int) -> int:
+        """The cookie of a function that connects or sends."""
+        return (
+            self.cookie("PLAIN", Traced(function.name, function.returns))
+            | flags << abi.COOKIE_POSITION
+            | evidence << abi.COOKIE_EVIDENCE
+        )
+
     def probe(self, function: Function, role: str = "", *, evidence: int = 0, result: bool = False) -> Probe:
         """`evidence` is the number of its first, and `result` whether its result is among it."""
         name, position, other = function.name, function.position, function.other
@@ -56,7 +65,7 @@ class Numbering:
             # A clone's arguments are only compared with the skbs that are followed, and never trusted.
             role, positions = _PASSIVE if function.is_clone else ROLES.get(name, _PLAIN)
             position, other = positions or (position, None if name in NO_SECOND_SKB.exact else other)
-        wants_return = role == "NFT_EXPRESSION" or result
+        wants_return = role in WITH_RETURNS or result
         wants_return |= (
             self._returns and role not in ("FREE", "FREED", "RESCAN") and name not in REPORTING_FREES
         )

@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 import socket
 import struct
-import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import Callable
 
-from pktrace.kernel.host import find_tool
-from pktrace.subsystems.netfilter import FAMILIES
+from pktrace import abi
+from pktrace.kernel.host import TOOL_SECONDS, run_tool
+from pktrace.subsystems.netfilter import FAMILIES, is_of_iptables
 
-TOOL_SECONDS = 10
-IPTABLES_TABLES = ("filter", "nat", "mangle", "raw", "security")
+_ATTEMPTS, _KEPT = 3, 64
 _NETLINK_NETFILTER, _NFTABLES, _GET_RULE, _GET_GENERATION = 12, 10 << 8, 7, 16
 _REQUEST, _DUMP, _ERROR, _DONE = 1, 0x300, 2, 3
 _RULE_TABLE, _RULE_CHAIN, _RULE_HANDLE, _GENERATION_ID = 1, 2, 3, 1
@@ -49,25 +50,6 @@ def _ask(message: int, flags: int, family: int, attributes: bytes, wanted: int) 
                 return
 
 
-def generation() -> int:
-    return next(_ask(_GET_GENERATION, _REQUEST, 0, b"", _GENERATION_ID), 0)
-
-
-def _output(tool: str, *arguments: str) -> str:
-    path = find_tool(tool)
-    try:
-        result = path and subprocess.run(
-            [path, *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=TOOL_SECONDS,
-            start_new_session=True,
-        )
-    except subprocess.TimeoutExpired:
-        return ""
-    return result.stdout.decode(errors="backslashreplace") if result and result.returncode == 0 else ""
-
-
 def parse_listing(listing: str, family: str, table: str) -> dict[int, str]:
     """The rules of one table in the output of `nft --handle list`, by handle."""
     texts: dict[int, str] = {}
@@ -80,25 +62,70 @@ def parse_listing(listing: str, family: str, table: str) -> dict[int, str]:
     return texts
 
 
-def _from_iptables(family: int, table: str, chain: str) -> dict[int, str]:
-    """In the words that it was written in. iptables shows no handles, but the rules in the kernel's order."""
-    tool = "ip6tables-nft" if FAMILIES[family] == "ip6" else "iptables-nft"
-    lines = [line for line in _output(tool, "-t", table, "-S", chain).split("\n") if line.startswith("-A ")]
+def _handles(family: int, table: str, chain: str) -> list[int]:
     names = _attribute(_RULE_TABLE, table.encode() + b"\0") + _attribute(_RULE_CHAIN, chain.encode() + b"\0")
-    handles = list(_ask(_GET_RULE, _REQUEST | _DUMP, family, names, _RULE_HANDLE))
-    return dict(zip(handles, lines)) if len(handles) == len(lines) else {}
+    return list(_ask(_GET_RULE, _REQUEST | _DUMP, family, names, _RULE_HANDLE))
 
 
-def chain_texts(wanted_generation: int, family: int, table: str, chain: str) -> dict[int, str]:
-    """Empty unless the ruleset is of that generation both before and after it is read."""
-    if family not in FAMILIES or generation() != wanted_generation:
+def _from_iptables(family: int, table: str, chain: str) -> dict[int, str]:
+    """In the words that it was written in. iptables shows no handles, but the rules in the kernel's order.
+
+    If the chain changes once meanwhile, a rule counts that has the same place before and after.
+    """
+    tool = "ip6tables-nft" if FAMILIES[family] == "ip6" else "iptables-nft"
+    first_generation, before = generation(), _handles(family, table, chain)
+    lines = [
+        line
+        for line in (run_tool(tool, "-t", table, "-S", chain) or "").split("\n")
+        if line.startswith("-A ")
+    ]
+    after = _handles(family, table, chain)
+    if before == after:
+        return dict(zip(before, lines)) if len(before) == len(lines) else {}
+    if generation() != first_generation + 1:
         return {}
-    name, texts = FAMILIES[family], {}
+    from_the_start = takewhile(lambda row: row[0] == row[1], zip(before, after, lines))
+    from_the_end = takewhile(lambda row: row[0] == row[1], zip(before[::-1], after[::-1], lines[::-1]))
+    return {handle: line for handle, _, line in (*from_the_start, *from_the_end)}
+
+
+def _from_nft(family: str, table: str, chain: str) -> dict[int, str]:
+    texts = {}
     if _HARMLESS.fullmatch(table) and _HARMLESS.fullmatch(chain):
-        if name in ("ip", "ip6") and table in IPTABLES_TABLES and chain != chain.lower():
-            texts = _from_iptables(family, table, chain)
-        texts = texts or parse_listing(
-            _output("nft", "-as", "list", "chain", name, table, chain), name, table
+        texts = parse_listing(
+            run_tool("nft", "-as", "list", "chain", family, table, chain) or "", family, table
         )
-    texts = texts or parse_listing(_output("nft", "-as", "list", "ruleset", name), name, table)
-    return texts if generation() == wanted_generation else {}
+    return texts or parse_listing(run_tool("nft", "-as", "list", "ruleset", family) or "", family, table)
+
+
+def generation() -> int:
+    return next(_ask(_GET_GENERATION, _REQUEST, 0, b"", _GENERATION_ID), 0)
+
+
+class Listings:
+    """Keeps the last chains that were listed, for as long as their ruleset does not change."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int, str, str], tuple[int, dict[int, str]]] = {}
+
+    def text(
+        self, rule: abi.RuleEvent, table: str, chains: Sequence[str], is_current: Callable[[], bool]
+    ) -> str | None:
+        """None unless it `is_current` once it has been read: a rule that is replaced keeps its handle."""
+        if rule.family not in FAMILIES or not is_current():
+            return None
+        family, chain = FAMILIES[rule.family], chains[-1]
+        key, now = (rule.netns_cookie, rule.family, table, chain), generation()
+        then, texts = self._known.get(key, (None, {}))
+        if then != now or rule.handle not in texts:
+            texts = {}
+            for _ in range(
+                _ATTEMPTS if is_of_iptables(family, table, chains[0]) and not chain.startswith("-") else 0
+            ):
+                if rule.handle in (texts := _from_iptables(rule.family, table, chain)) or generation() == now:
+                    break
+            texts = texts if rule.handle in texts else _from_nft(family, table, chain)
+            if len(self._known) >= _KEPT:
+                self._known.clear()
+            self._known[key] = now, texts
+        return texts.get(rule.handle) if is_current() else None

@@ -36,7 +36,9 @@ def shown_fields(request: Request, btf: Btf) -> dict[str, Field]:
 
 def map_sizes(request: Request) -> dict[str, int]:
     # Each CPU keeps up to 128 free entries of an LRU map to itself.
-    remembered = dict.fromkeys(("owners", "announced", "calls"), max(4096, 256 * (os.cpu_count() or 1)))
+    remembered = dict.fromkeys(
+        ("owners", "announced", "calls", "rule_chains"), max(4096, 256 * (os.cpu_count() or 1))
+    )
     return {"logs": request.max_packets, "ring": request.ring_mib << 20, **remembered}
 
 

@@ -55,7 +55,7 @@ class Templates:
         self.settings: dict[str, int] = {"RAW_TYPE": raw_bytes.id if raw_bytes else 0}
         self._setting_names = {number: name[4:] for name, number in self.types.enum("setting").items()}
         self._placeholders = self._resolve_placeholders()
-        self._reader: int | None = None
+        self._runnable: dict[str, int] = {}
 
     def _resolve_placeholders(self) -> dict[int, bytes]:
         """One that this kernel lacks stays as it is, in code that the settings switch off."""
@@ -118,19 +118,30 @@ class Templates:
         code[8 * start : 8 * end] = self.filter_code
         return tuple((first + growth * (first >= end), type_id) for first, type_id in functions)
 
-    def _query(self, address: int, symbol: str) -> bytes:
-        if self._reader is None:
-            self._reader = self.load("read_kernel", bpf.Target(bpf.PROG_SYSCALL, flags=bpf.SLEEPABLE))
-        query = abi.QUERY.pack(abi.Query(address=address, memory=b"", name=symbol.encode()))
-        return abi.QUERY.read(bpf.run_program(self._reader, query)).memory
+    def _run(self, template: str, context: bytes) -> bytes:
+        if template not in self._runnable:
+            self._runnable[template] = self.load(template, bpf.Target(bpf.PROG_SYSCALL, flags=bpf.SLEEPABLE))
+        return bpf.run_program(self._runnable[template], context)
+
+    def _query(self, address: int, symbol: str) -> abi.Query:
+        query = abi.Query(address=address, memory=b"", name=symbol.encode())
+        return abi.QUERY.read(self._run("read_kernel", abi.QUERY.pack(query)))
 
     def read_memory(self, address: int) -> bytes:
         """16 bytes of the kernel's; zeros if the address is bad."""
-        return self._query(address, "")
+        return self._query(address, "").memory
+
+    def address_of(self, name: str) -> int:
+        """0 if the kernel does not show it."""
+        return self._query(0, name).address
 
     def read_variable(self, name: str, size: int) -> int:
         """0 if the kernel does not show where it is."""
-        return int.from_bytes(self._query(0, name)[:size], "little")
+        return int.from_bytes(self._query(0, name).memory[:size], "little")
+
+    def rule_is_current(self, digest: int, handle: int) -> bool:
+        query = abi.RULE_QUERY.pack(abi.RuleQuery(handle=handle, digest=digest, is_current=False))
+        return bool(abi.RULE_QUERY.read(self._run("check_rule", query)).is_current)
 
     def close(self) -> None:
         while self.programs:

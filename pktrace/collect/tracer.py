@@ -7,25 +7,25 @@ import struct
 from collections.abc import Iterable
 from typing import Callable
 
-from pktrace.collect import backends, cache, facts, namespaces, processes, settings
+from pktrace.collect import backends, cache, facts, settings
 from pktrace.collect.catalogue import Catalogue
 from pktrace.collect.discovery import Function, module_btf
 from pktrace.collect.evidence import EvidenceTable, described
 from pktrace.collect.links import Links
 from pktrace.collect.memory import Ring, Shared
 from pktrace.collect.names import Tables
-from pktrace.collect.probes import Numbering
+from pktrace.collect.probes import WITH_RETURNS, Numbering
 from pktrace.collect.programs import Programs
 from pktrace.collect.request import Request
 from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.compile import compile_filter
-from pktrace.kernel import bpf, host, libbpf, x86
+from pktrace.kernel import bpf, host, libbpf, namespaces, processes, x86
 from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Counts, Names, Traced
-from pktrace.subsystems import device, programs, skb
-from pktrace.subsystems.case import needed_functions
+from pktrace.subsystems import calls, device, programs, skb
 from pktrace.subsystems.declarations import DROP, VALUED
+from pktrace.subsystems.rules import needed_functions
 
 _TRACEPOINT = bpf.Target(bpf.PROG_RAW_TRACEPOINT)
 
@@ -188,13 +188,29 @@ class Tracer:
         self.functions = [function for function in self.functions if function.module not in modules] + taking
         self._describe_enums(each.function for each in probes)
         self.backend.attach(probes)
+        if VMLINUX in modules:
+            self._attach_call_sites([function for function in found if function.name in calls.SITES])
         for (module, name), why in self.backend.skipped.items():
             self._note_untraced({name} if module in modules else set(), why)
-        blind = {each.function.name for each in probes if each.role == "NFT_EXPRESSION"} | evidence.results
+        blind = {each.function.name for each in probes if each.role in WITH_RETURNS} | evidence.results
         self._note_untraced(blind & self.backend.without_returns, "another tool's trampoline holds it")
         if self._started and taking:
             names = ", ".join(sorted({function.module for function in taking}))
             self.notices.append(f"Now also tracing {names}. Earlier packets have no hops there.")
+
+    def _attach_call_sites(self, functions: list[Function]) -> None:
+        usable = (function for function in functions if function.fits_trampoline)
+        cookies = {
+            f.btf_id: self._numbering.call_site(f, calls.SITES[f.name], self._evidence.first(f.name))
+            for f in usable
+        }
+        try:
+            self.backend.attach_exits("after_call", cookies)
+        except OSError as error:
+            self.notices.append(
+                f"Calls that fail before there is a packet may not be shown: "
+                f"the kernel refused a probe ({error.strerror})."
+            )
 
     def _note_untraced(self, functions: set[str], why: str) -> None:
         if functions and (needed := functions & needed_functions()):

@@ -11,6 +11,7 @@ from pktrace.kernel import bpf, x86
 from pktrace.kernel.btf import FUNC, Btf, BtfError, Index
 
 BTF_FOLDER = "/sys/kernel/btf"
+TOOL_SECONDS = 10
 LOCKDOWN = "/sys/kernel/security/lockdown"
 RETURN_ZERO = bpf.Code(struct.pack("<QQ", 0xB7, 0x95))
 
@@ -147,3 +148,23 @@ def live_modules() -> dict[str, str]:
 
 def modules_are_loading() -> bool:
     return " Loading " in read_text("/proc/modules")
+
+
+def run_tool(name: str, *arguments: str) -> str | None:
+    """Its output; None if it is not installed, fails or hangs. It runs in the calling thread's namespace."""
+    import subprocess
+
+    if (path := find_tool(name)) is None:
+        return None
+    try:
+        result = subprocess.run(
+            [path, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=TOOL_SECONDS,
+            start_new_session=True,
+            env={"PATH": tool_path(), "LC_ALL": "C"},
+        )
+    except (subprocess.TimeoutExpired, ValueError):
+        return None
+    return result.stdout.decode(errors="backslashreplace") if result.returncode == 0 else None

@@ -6,7 +6,7 @@ import json
 from functools import lru_cache
 from typing import Any, TextIO
 
-from pktrace.model import Event, Family, Header, Headers, Hop, Notice, Packet, Summary, Tick
+from pktrace.model import Call, Event, Family, Header, Headers, Hop, Notice, Packet, Summary, Tick
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.times import iso_time
 
@@ -106,6 +106,7 @@ def _packet(record_type: str, packet: Packet, functions: FunctionFilter | None) 
         f'"relation": {_shared(packet.relation)}, "links": {_each(packet.links)}, '
         f'"flow": {_shared(packet.flow)}, "verdict": {_shared(packet.verdict)}, '
         f'"sender": {_shared(packet.sender)}, "changes": {_each(packet.changes)}, '
+        f'"context": {_shared(packet.context)}, '
         f'"programs": {_each(packet.programs)}, "headers": {first}, "last_headers": {last}, '
         f'"hops": [{_hops(packet, functions)}]}}\n'
     )
@@ -173,6 +174,23 @@ class JsonOutput:
                 self._early.append(event)
         elif isinstance(event, Tick):
             self._stream.flush()
+        elif isinstance(event, Call):
+            flow = event.headers.flow if event.headers else None
+            fields = {
+                "call": event.call,
+                "errno": event.errno,
+                "process": event.process,
+                "flow": flow,
+                "verdict": event.verdict,
+            }
+            self._write(
+                {
+                    "type": "call",
+                    "host": event.host,
+                    "time": iso_time(event.time_ns),
+                    **{name: plain(value) for name, value in fields.items()},
+                }
+            )
         else:
             self._start()
             self._write(_summary(event))

@@ -249,6 +249,8 @@ class Narrator:
                 lines.append(f"{label} {before} → {after}")
             else:
                 lines += [f"{label} {before}", f"{'→':>{len(label)}} {after}"]
+            if author := phrases.author_text(change):
+                lines.append(f"  {author}")
         return lines
 
     def _verdict(self, packet: Packet, room: int) -> list[str]:

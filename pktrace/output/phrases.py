@@ -26,6 +26,15 @@ from pktrace.output.safe import printable
 _LINK_WORDS = {"merged-into": "merged into", "answered-by": "answered by", "continued-by": "arrived as"}
 _CHANGE_WORDS = {"rewrite": "rewritten", "encapsulate": "encapsulated", "decapsulate": "decapsulated"}
 
+_AUTHORS = {
+    "conntrack-entry": "its connection's existing entry",
+    "rule": "a rule",
+    "ipvs": "IPVS",
+    "tc": "a tc action",
+    "bpf": "a BPF program",
+    "ovs": "Open vSwitch",
+}
+
 _packet_texts: Cache[object, str] = Cache()
 
 
@@ -104,6 +113,13 @@ def link_text(link: Link) -> str:
     return f"{_LINK_WORDS.get(link.kind) or printable(link.kind)} #{link.id}"
 
 
+def author_text(change: Change) -> str:
+    """Who made a rewrite; empty if that is not known."""
+    if change.rule:
+        return "by " + ": ".join(rule_parts(change.rule))
+    return f"by {_AUTHORS.get(change.author) or printable(change.author)}" if change.author else ""
+
+
 def change_parts(change: Change) -> tuple[str, str, str]:
     """What happened, the value before, and the value after."""
     before, after = (
@@ -122,6 +138,8 @@ def rule_parts(rule: Rule) -> tuple[str, str]:
         parts.append(f"hook {rule.hook}")
     if rule.handle is not None:
         parts.append(f"handle {rule.handle}")
+    if rule.number is not None:
+        parts.append(f"rule {rule.number}")
     if rule.policy:
         says = "no rule was seen to match, and the chain's policy is drop"
     else:

@@ -10,9 +10,9 @@ import socket
 import struct
 from collections.abc import Iterator
 
-from pktrace.collect import namespaces
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.protocols import ETHER_SIZE
+from pktrace.kernel import namespaces
 from pktrace.probe import injection
 from pktrace.probe.craft import random_port
 

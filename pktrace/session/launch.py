@@ -25,6 +25,7 @@ _SHIPPED = (
     "abi.py",
     "forms.py",
     "subsystems",
+    "analysis",
     "version.py",
     "collect",
     "filter",

@@ -84,6 +84,10 @@ class Names(NamedTuple):
     rules: Optional[dict[str, str]] = None  # by rule_key
     evidence: Optional[dict[int, EvidenceLayout]] = None
     untraced: Optional[dict[str, str]] = None  # functions that verdicts need and that are not attached: why
+    ways_in: Optional[dict[str, list[str]]] = (
+        None  # by a namespace's name: the words that run a command there
+    )
+    answers: Optional[dict[str, Any]] = None  # to the subsystems' questions, which know their types
 
 
 class Counts(NamedTuple):
@@ -152,7 +156,7 @@ def read_rule(event: bytes) -> tuple[abi.RuleEvent, str, list[str]]:
 
 
 def rule_key(rule: abi.RuleEvent, table: str) -> str:
-    """Within one generation of a ruleset, a handle has one meaning."""
+    """With the generation, a handle has one meaning."""
     return f"{rule.netns_cookie} {rule.generation} {rule.family} {rule.handle} {table}"
 
 

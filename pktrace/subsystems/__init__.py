@@ -1,6 +1,7 @@
 """What pktrace knows about the kernel, a file for each subsystem. Importing the package loads them all.
 
-declarations.py and case.py are what such a file is written with; docs/development.md has the recipe.
+declarations.py, rules.py, case.py and wording.py are what such a file is written with.
+docs/development.md has the recipe.
 """
 
 import os

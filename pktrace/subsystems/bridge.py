@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from pktrace.subsystems.case import Case, explains
+from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import HELPERS, MILESTONES, NO_REASON, Cause, Diagnosis, Evidence, stage
+from pktrace.subsystems.rules import explains
 from pktrace.subsystems.tunnels import NO_TARGET
 
 stage("network", "br_handle_frame br_handle_frame_finish br_dev_xmit")

@@ -1,17 +1,20 @@
-"""One packet's end, and the rules that the subsystems have for it."""
+"""One packet's end, as the subsystems' rules see it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Callable, NamedTuple, Optional, Union
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from pktrace.model import Fact, Flow, Headers, Program, Rule, Socket
-from pktrace.subsystems.declarations import NO_REASON, ROLES, STAGES, Diagnosis, Evidence, NameSet
+from pktrace.model import Change, Fact, Flow, Headers, Leg, Process, Program, Rule, Socket
+from pktrace.subsystems import wording
+from pktrace.subsystems.declarations import NO_REASON, STAGES, Evidence, NameSet, Question
+
+T = TypeVar("T")
 
 
 class Unproven(Exception):
-    """A rule relies on a hop being absent, and events of this packet were lost."""
+    """A rule relies on something that was not seen, and events of this packet were lost."""
 
 
 class Drop(NamedTuple):
@@ -32,11 +35,44 @@ class Arrival(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    """The evidence that was read at one hop. That of the drop comes after the last."""
+    """The evidence that was read at one hop. That of the drop has the number of the last."""
 
     hop: int
     function: str
     values: dict[str, int | str]
+
+
+class Place(NamedTuple):
+    start: int  # the number of the first hop there
+    netns: str | None
+    netns_inode: int | None
+    netns_cookie: int
+    dev: str | None
+    mark: int
+    cpu: int
+    length_high: int
+
+
+class Trail(Protocol):
+    """What packets that went the same way have in common."""
+
+    functions: tuple[str, ...]
+    places: list[Place]
+    legs: tuple[Leg, ...]
+    sender: Process | None
+    arrival: Arrival | None
+    programs: dict[int, Program]  # by hop
+    sightings: list[Sighting]
+
+
+class Surroundings(Protocol):
+    """What is known apart from the packet."""
+
+    def answer(self, place: Place, question: Question[T], arguments: Sequence[object]) -> T | None: ...
+
+    def recall(self, key: object) -> Any: ...
+
+    def way_in(self, netns: str | None) -> Sequence[str] | None: ...
 
 
 def last_stage(functions: Sequence[str]) -> tuple[str | None, int]:
@@ -47,21 +83,62 @@ def last_stage(functions: Sequence[str]) -> tuple[str | None, int]:
     return None, 0
 
 
-class Case(NamedTuple):
-    functions: tuple[str, ...]
-    stage: str | None
-    stage_hop: int
-    alive: bool
-    complete: bool  # no event of this packet was lost
-    netns: str | None
-    dev: str | None
-    headers: Headers | None  # as last seen
-    drop: Drop | None
-    arrival: Arrival | None
-    program: Program | None  # the last tc or XDP program that saw it
-    rule: Rule | None  # of nftables
-    sightings: Sequence[Sighting]
-    consulted: list[Fact]  # the evidence that `last` has handed out, for the verdict
+class Case:
+    """It notes what rules use: the evidence goes into the verdict, and the rest decides on its reuse."""
+
+    def __init__(
+        self,
+        trail: Trail,
+        surroundings: Surroundings,
+        *,
+        headers: Headers | None,
+        changes: Sequence[Change] = (),
+        drop: Drop | None = None,
+        rule: Rule | None = None,
+        acted: Sequence[tuple[int, Rule]] = (),
+        alive: bool = False,
+        complete: bool = True,
+        is_copy: bool = False,
+        error: int = 0,
+    ) -> None:
+        self.trail, self.functions, self.arrival = trail, trail.functions, trail.arrival
+        self.stage, self.stage_hop = last_stage(trail.functions)
+        self.netns, self.mark = trail.places[-1].netns, trail.places[-1].mark
+        self.dev = next(
+            (each.dev for each in reversed(trail.places) if each.dev and each.netns == self.netns), None
+        )
+        self.program = (
+            trail.programs[max(trail.programs)] if trail.programs else None
+        )  # the last tc or XDP one
+        self.drop = drop
+        self.rule = rule  # the nftables rule or policy that dropped it
+        self.acted = acted  # the nftables rules that translated or queued it, each with its hop
+        self.alive = alive
+        self.complete = complete  # no event of this packet was lost
+        self.is_copy = is_copy  # a clone, copy, segment or fragment of another
+        self.error = error  # the errno, if this is a call that failed before there was a packet
+        self.consulted: list[Fact] = []
+        self.used_headers = self.used_surroundings = False
+        self._headers, self._changes, self._surroundings = headers, changes, surroundings
+
+    @property
+    def headers(self) -> Headers | None:
+        """As last seen."""
+        self.used_headers = True
+        return self._headers
+
+    @property
+    def changes(self) -> Sequence[Change]:
+        self.used_headers = True
+        return self._changes
+
+    @property
+    def flow(self) -> Flow:
+        return self.headers.flow if self.headers else Flow("unknown")
+
+    @property
+    def is_ipv6(self) -> bool:
+        return ":" in (self.flow.dst or "")
 
     @property
     def tail(self) -> tuple[str, ...]:
@@ -74,16 +151,24 @@ class Case(NamedTuple):
 
     @property
     def place(self) -> str:
-        """The function that dropped it."""
+        """The function that dropped it. After a tail call or inlining, that is the caller."""
         return (self.drop and self.drop.function) or ""
 
     @property
-    def flow(self) -> Flow:
-        return self.headers.flow if self.headers else Flow("unknown")
+    def netns_hop(self) -> int:
+        """The hop at which it entered its last namespace."""
+        places = self.trail.places
+        return next(
+            (
+                after.start
+                for before, after in reversed(list(zip(places, places[1:])))
+                if before.netns != self.netns
+            ),
+            0,
+        )
 
-    @property
-    def is_ipv6(self) -> bool:
-        return ":" in (self.flow.dst or "")
+    def at(self, hop: int) -> Place:
+        return next((each for each in reversed(self.trail.places) if each.start <= hop), self.trail.places[0])
 
     def latest(self, functions: NameSet, since: int = 0) -> int | None:
         """The number of the last hop at one of these."""
@@ -102,74 +187,66 @@ class Case(NamedTuple):
         self.require_complete()
         return True
 
-    def last(self, evidence: Evidence, since: int | None = None) -> SimpleNamespace | None:
-        """Its latest fields and their `hop`, since that hop or in the last stage; None if one is missing."""
-        first = self.stage_hop if since is None else since
-        for hop, function, values in reversed(self.sightings):
-            if hop >= first and function in evidence.functions:
+    def last(
+        self, evidence: Evidence, since: int | None = None, until: int | None = None
+    ) -> SimpleNamespace | None:
+        """Its latest fields and their `at`, since that hop or in the last stage; None if one is missing."""
+        hops = range(
+            self.stage_hop if since is None else since, len(self.functions) if until is None else until + 1
+        )
+        for hop, function, values in reversed(self.trail.sightings):
+            if hop in hops and function in evidence.functions:
                 if not all(name in values for name in evidence.required):
                     return None
-                self.consulted.extend(
+                self.consulted += [
                     Fact(function, name, values[name]) for name in evidence.names if name in values
-                )
-                return SimpleNamespace(hop=hop, **{name: values.get(name) for name in evidence.names})
+                ]
+                return SimpleNamespace(at=hop, **{name: values.get(name) for name in evidence.names})
         return None
 
-    def words(self) -> Mapping[str, object]:
-        """What the texts of any cause may use."""
-        flow = self.flow
+    def ask(self, question: Question[T], *arguments: str | int | None, hop: int | None = None) -> T | None:
+        """The host's answer, from the namespace of the last hop or of that one; None if there is none.
+
+        The collector puts the question when it runs the same rule a moment after the drop, and records the
+        answer. It does so for drops, failed calls, and packets with evidence that `asks`.
+        """
+        self.used_surroundings = True
+        return self._surroundings.answer(
+            self.trail.places[-1] if hop is None else self.at(hop), question, arguments
+        )
+
+    def recall(self, key: object) -> Any:
+        """What a review has kept of an earlier packet, or None. The collector's run may know less."""
+        self.used_surroundings = True
+        return self._surroundings.recall(key)
+
+    def say(self, template: str, **words: object) -> str:
+        """A sentence with the words filled in. What stands in backticks is a command."""
+        return wording.sentence(template, _Words(self, words), self.netns, self._surroundings.way_in)
+
+    def command(self, template: str, **words: object) -> str | None:
+        """Commands that can be pasted, as wording.py describes; None if the namespace cannot be entered."""
+        return wording.commands(template, _Words(self, words), self.netns, self._surroundings.way_in)
+
+
+class _Words(dict[str, object]):
+    """Beside a rule's own, the words that any text may use."""
+
+    def __init__(self, case: Case, words: Mapping[str, object]) -> None:
+        super().__init__(words, **{"dev": words.get("dev") or case.dev or "DEVICE"})
+        self._case = case
+
+    def __missing__(self, word: str) -> object:
+        case = self._case
+        if word in ("netns", "dev_setting"):  # sysctl writes a dot in a device's name as a slash
+            return case.netns or "its namespace" if word == "netns" else str(self["dev"]).replace(".", "/")
+        flow = case.flow
         return {
-            "dev": self.dev or "DEVICE",
             "src": flow.src or "its source",
             "dst": flow.dst or "its destination",
             "port": "anything that takes it" if flow.dport is None else f"port {flow.dport}",
             "proto": flow.proto.upper(),
-            "mtu": self.drop.mtu if self.drop else "the path",
-            "ip": "ip -6" if self.is_ipv6 else "ip",
-        }
-
-
-Need = Union[NameSet, Evidence]
-Test = Callable[[Case], Optional[Diagnosis]]
-RULES: list[DropRule] = []
-EXCUSES: list[Callable[[Case], bool]] = []
-
-
-class DropRule(NamedTuple):
-    test: Test
-    near: NameSet | None
-    reasons: NameSet | None
-    needs: Sequence[Need]
-    silent: bool
-    rank: int
-
-
-def explains(
-    *, near: str = "", reasons: str = "", needs: Sequence[Need] = (), silent: bool = False, rank: int = 0
-) -> Callable[[Test], Test]:
-    """Marks a function that names the cause of a drop, or returns None.
-
-    It is asked about a packet that was dropped in, or shortly after, one of the functions `near`, and for one
-    of the kernel's `reasons`; with `silent`, also about one that was freed as if all were well. It is not
-    asked unless all that it `needs` was traced, and then the verdict says so. A lower `rank` is asked first.
-    """
-
-    def register(test: Test) -> Test:
-        where, why = NameSet(near) if near else None, NameSet(reasons) if reasons else None
-        RULES.append(DropRule(test, where, why, needs, silent, rank))
-        RULES.sort(key=lambda rule: rule.rank)
-        return test
-
-    return register
-
-
-def excuses(test: Callable[[Case], bool]) -> Callable[[Case], bool]:
-    """Marks a function that is true of a packet that the kernel frees as a drop after it has done its job."""
-    EXCUSES.append(test)
-    return test
-
-
-def needed_functions() -> set[str]:
-    """Those without which some verdict would be weaker."""
-    needs = (need if isinstance(need, NameSet) else need.functions for rule in RULES for need in rule.needs)
-    return set(STAGES).union(ROLES, *(need.exact for need in needs))
+            "mtu": case.drop.mtu if case.drop else "the path",
+            "ip": wording.Verbatim("ip -6" if case.is_ipv6 else "ip"),
+            "ipv": "ipv6" if case.is_ipv6 else "ipv4",
+        }[word]

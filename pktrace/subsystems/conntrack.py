@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from pktrace.subsystems.case import Case, explains
+from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import HELPERS, MILESTONES, Cause, Diagnosis, NameSet, return_codes
 from pktrace.subsystems.netfilter import HOOK_REASONS, HOOK_USERS, VERDICTS, hook_user
+from pktrace.subsystems.rules import explains
 
 LOOKUP = NameSet("nf_conntrack_in")
 TRACKED = NameSet("""nf_conntrack_tcp_packet nf_conntrack_udp_packet nf_conntrack_icmp_packet

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Callable, Generic, NamedTuple, TypeVar
 
 from pktrace.model import Rule
+
+T = TypeVar("T")
 
 
 class NameSet:
@@ -75,6 +77,8 @@ def return_codes(functions: str, names: Mapping[int, str], mask: int = -1) -> No
 
 DROP = "kfree_skb"  # the tracepoint: evidence there is read at every drop
 RETURNED = "return"
+FROM_ROLE = "role"  # in place of a path: the function's role records it
+ASKING: set[str] = set()
 EVIDENCE: dict[str, dict[str, Reading]] = {}  # by function and name
 
 
@@ -93,10 +97,13 @@ class Evidence:
     neigh.primary_key as ipv4       shown as ipv4, ipv6, mac or hex
     skb.sk.sk_mark?                 may be missing
     return                          the result, if the packet outlives the call and stays on its CPU
+
+    With `asks`, the host can be asked about a packet that passes here even if it is not dropped.
     """
 
-    def __init__(self, at: str, *, module: str = "", **fields: str) -> None:
+    def __init__(self, at: str, *, module: str = "", asks: bool = False, **fields: str) -> None:
         self.functions = NameSet(at)
+        ASKING.update(self.functions.exact if asks else ())
         self.names = list(fields)
         self.required = [name for name, path in fields.items() if not path.endswith("?")]
         for function in self.functions.exact:
@@ -104,6 +111,22 @@ class Evidence:
                 reading = Reading(path.removesuffix("?"), module)
                 if EVIDENCE.setdefault(function, {}).setdefault(name, reading) != reading:
                     raise ValueError(f"{name} has two meanings at {function}")
+
+
+class Question(Generic[T]):
+    """Something that is cheaper to ask the host than to trace. `ask` runs as root in the packet's namespace.
+
+    It changes nothing, and takes strings and numbers that may come from a packet. Its answer is None, or of
+    a type `kind` that typed.py reads. Recordings keep answers by the name of `ask`, so rename that when the
+    type changes.
+    """
+
+    def __init__(self, kind: type[T], ask: Callable[..., T | None]) -> None:
+        self.kind, self.ask, self.name = kind, ask, ask.__name__
+
+
+def question(kind: type[T]) -> Callable[[Callable[..., T | None]], Question[T]]:
+    return lambda ask: Question(kind, ask)
 
 
 # Why packets are dropped.
@@ -118,10 +141,11 @@ class Diagnosis(NamedTuple):
     inferred: bool
     rule: Rule | None = None
     mtu: int | None = None
+    more: str = ""  # sentences that follow the explanation, filled in already
 
 
 class Cause:
-    """`headline` completes "DROPPED in router ...". The texts may use the words of Case.words.
+    """`headline` completes "DROPPED in router ...". The texts are filled in by Case.say and Case.command.
 
     A drop that no rule explains has this cause if the kernel gives one of `reasons` for it, or gives none
     and drops it in one of the functions `places`. A `vague` one says only that pktrace cannot tell.
@@ -166,7 +190,13 @@ class Cause:
         )
 
     def __call__(
-        self, *, inferred: bool = True, rule: Rule | None = None, mtu: int | None = None, **words: object
+        self,
+        *,
+        inferred: bool = True,
+        rule: Rule | None = None,
+        mtu: int | None = None,
+        more: str = "",
+        **words: object,
     ) -> Diagnosis:
         """`inferred` is false only where the kernel has said so itself."""
-        return Diagnosis(self, words, inferred, rule, mtu)
+        return Diagnosis(self, words, inferred, rule, mtu, more)

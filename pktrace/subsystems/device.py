@@ -38,7 +38,7 @@ Cause(
     "backlog-full",
     "because the CPU's backlog is full",
     "Packets arrive faster than this CPU handles them.",
-    "sysctl net.core.netdev_max_backlog",
+    "host: sysctl net.core.netdev_max_backlog",
     reasons="CPU_BACKLOG",
 )
 Cause(
@@ -60,14 +60,14 @@ Cause(
     "peer-refused",
     "by the other end of {dev}",
     "The peer is down, or its MTU is too small.",
-    "ip -s link show dev {dev}, and its peer",
+    "ip -s link show dev {dev}",
     places="veth_xmit __dev_forward_skb2 __dev_forward_skb",
 )
 Cause(
     "other-host",
     "because it is for another host",
     "Its Ethernet address is not that of {dev}, or its VLAN has no device.",
-    "ip -d link; ip neigh on the sender",
+    "ip -d link show dev {dev}",
     reasons="OTHERHOST",
 )
 Cause(

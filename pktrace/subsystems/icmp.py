@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from pktrace.subsystems.case import Case, excuses
+from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import HELPERS, NO_REASON, URGENT, NameSet, role, stage
+from pktrace.subsystems.rules import excuses
 from pktrace.subsystems.sockets import copied_to_raw_socket
 
 SENDS_ERROR = NameSet("__icmp_send icmp6_send")

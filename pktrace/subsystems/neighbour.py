@@ -1,9 +1,11 @@
 """ARP, neighbour discovery, and the packets that wait for them."""
 
-from pktrace.subsystems.declarations import URGENT, Cause, NameSet, stage
+from pktrace.subsystems.declarations import URGENT, Cause, NameSet, role, stage
 
 SOLICITS = NameSet("arp_solicit ndisc_solicit")
 
+role("SOLICIT", "arp_solicit ndisc_solicit")
+role("RESOLVE", "arp_process ndisc_rcv")
 stage("neighbour", "neigh_resolve_output __neigh_event_send")
 stage("kernel", "arp_rcv arp_process ndisc_rcv")
 URGENT.add("arp_*")
@@ -20,7 +22,7 @@ Cause(
     "neighbour-queue-full",
     "while waiting for the next hop's address",
     "Too many packets were waiting for it.",
-    "ip neigh show dev {dev}; sysctl net.ipv4.neigh.{dev}.unres_qlen_bytes",
+    "ip neigh show dev {dev}; sysctl net.ipv4.neigh.{dev_setting}.unres_qlen_bytes",
     reasons="NEIGH_QUEUEFULL",
 )
 Cause(

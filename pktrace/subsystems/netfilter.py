@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pktrace.model import Rule
-from pktrace.subsystems.case import Case, explains
+from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     HELPERS,
     MILESTONES,
@@ -17,6 +17,7 @@ from pktrace.subsystems.declarations import (
     role,
     stage,
 )
+from pktrace.subsystems.rules import explains
 
 FAMILIES = {1: "inet", 2: "ip", 3: "arp", 5: "netdev", 7: "bridge", 10: "ip6"}
 _HOOKS = dict(enumerate(("prerouting", "input", "forward", "output", "postrouting", "ingress")))
@@ -34,11 +35,13 @@ EXPRESSIONS = NameSet("""nft_immediate_eval nft_lookup_eval nft_target_eval_xt n
     nft_masq_ipv4_eval nft_masq_ipv6_eval nft_masq_inet_eval nft_redir_eval nft_queue_eval nft_queue_sreg_eval
     nft_synproxy_eval nft_connlimit_eval nft_objref_eval nft_objref_map_eval nft_ct_set_zone_eval
     nft_exthdr_tcp_strip_eval nft_fwd_netdev_eval""")
+XTABLES = NameSet("ipt_do_table ip6t_do_table")
 LEGACY_TABLE = Evidence(
     "ipt_do_table ip6t_do_table", table="priv(xt_table).name", family="state.pf", hook="state.hook"
 )
 
 role("GATE_NETWORK", "nf_hook_slow")  # sees what the hook before it has translated
+role("XTABLES", "ipt_do_table ip6t_do_table")
 role("NFT_CHAIN", "nft_do_chain")
 role("NFT_EXPRESSION", " ".join(EXPRESSIONS.exact))
 role("ANSWER", "nf_send_reset nf_send_reset6 nf_reject_skb_v4_tcp_reset nf_reject_skb_v6_tcp_reset")
@@ -80,6 +83,12 @@ QUEUE = Cause(
     "cat /proc/net/netfilter/nfnetlink_queue",
     places="nf_reinject nf_queue",
 )
+
+
+def is_of_iptables(family: str, table: str | None, base_chain: str) -> bool:
+    """Whether the tables and the base chain are those that iptables-nft makes."""
+    is_its_table = family in ("ip", "ip6") and table in ("filter", "nat", "mangle", "raw", "security")
+    return is_its_table and base_chain.isupper() and base_chain.lower() in _HOOKS.values()
 
 
 def hook_name(family: str, hook: int) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from pktrace.subsystems.case import Case, explains
+from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import HELPERS, MILESTONES, Cause, Diagnosis, return_codes, role
+from pktrace.subsystems.rules import explains
 
 LOADED_OR_UNLOADED = "perf_event_bpf_event"  # takes no skb
 DROPPING_RESULTS = ("TC_ACT_SHOT", "XDP_DROP", "XDP_ABORTED")

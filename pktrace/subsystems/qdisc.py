@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pktrace.subsystems.case import Case, explains
+from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     HELPERS,
     MILESTONES,
@@ -14,6 +14,7 @@ from pktrace.subsystems.declarations import (
     stage,
 )
 from pktrace.subsystems.device import TRANSMIT_CODES
+from pktrace.subsystems.rules import explains
 
 _KINDS = """bfifo cake cbq cbs choke codel drr dsmark dualpi2 etf ets fq fq_codel fq_pie gred hfsc hhf htb
     multiq netem noop pfifo pfifo_fast pfifo_tail pie plug prio qfq red sfb sfq skbprio taprio tbf teql"""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 
-from pktrace.subsystems.case import Case, explains
+from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     HELPERS,
     MILESTONES,
@@ -17,6 +17,7 @@ from pktrace.subsystems.declarations import (
     stage,
 )
 from pktrace.subsystems.icmp import SENDS_ERROR
+from pktrace.subsystems.rules import explains
 
 role("GATE_LOCAL_OUT", "__ip_local_out __ip6_local_out")
 role("GATE_NETWORK", "ip6_output")  # IPv6 TCP bypasses __ip6_local_out
@@ -86,21 +87,21 @@ Cause(
     "rp-filter",
     "by the reverse path filter",
     "The route back to {src} does not go through {dev}.",
-    "sysctl net.ipv4.conf.all.rp_filter net.ipv4.conf.{dev}.rp_filter; ip route get {src}",
+    "sysctl net.ipv4.conf.all.rp_filter net.ipv4.conf.{dev_setting}.rp_filter; ip route get {src}",
     reasons="IP_RPFILTER",
 )
 Cause(
     "martian",
     "for an impossible address",
     "A packet from {src} to {dst} cannot come from outside.",
-    "sysctl net.ipv4.conf.{dev}.accept_local net.ipv4.conf.{dev}.route_localnet",
+    "sysctl net.ipv4.conf.{dev_setting}.accept_local net.ipv4.conf.{dev_setting}.route_localnet",
     reasons="IP_LOCAL_SOURCE IP_INVALID_SOURCE IP_INVALID_DEST IP_LOCALNET IP_INADDRERRORS",
 )
 Cause(
     "ipv6-off",
     "because IPv6 is off",
     "IPv6 is disabled on {dev}.",
-    "sysctl net.ipv6.conf.{dev}.disable_ipv6",
+    "sysctl net.ipv6.conf.{dev_setting}.disable_ipv6",
     reasons="IPV6DISABLED",
 )
 Cause(

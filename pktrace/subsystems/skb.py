@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pktrace.subsystems.case import Case, excuses
+from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import HELPERS, NO_REASON, VALUED, Cause, NameSet, role
+from pktrace.subsystems.rules import excuses
 
 # Frees that no tracepoint reports. A missed one leaves a stale identity, so they avoid kprobes' shared guard.
 SILENT_FREES = NameSet("""__kfree_skb kfree_skb_partial __napi_kfree_skb __kfree_skb_defer
@@ -39,7 +40,7 @@ Cause(
     "bad-checksum",
     "for a bad checksum",
     "It was damaged, or a checksum that was left to offloading was never filled in.",
-    "ethtool -k on the sender; nstat -az | grep Csum",
+    "nstat -az | grep Csum",
     reasons="TCP_CSUM UDP_CSUM IP_CSUM ICMP_CSUM SKB_CSUM",
     places="udp_recvmsg udpv6_recvmsg __first_packet_length first_packet_length",
 )
@@ -54,7 +55,7 @@ Cause(
     "no-memory",
     "for lack of memory",
     "An allocation failed.",
-    "dmesg; cat /proc/meminfo",
+    "host: dmesg; host: cat /proc/meminfo",
     reasons="NOMEM PFMEMALLOC",
 )
 Cause(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from pktrace.subsystems.case import Case, excuses
+from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import HELPERS, NO_REASON, READS, URGENT, Cause, NameSet, role, stage
+from pktrace.subsystems.rules import excuses
 from pktrace.subsystems.skb import CLEANUP_REASONS, FREES_OF_PARTS
 
 _RAW_SOCKETS = NameSet("raw_local_deliver raw6_local_deliver")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pktrace.subsystems.case import Case, excuses, explains
+from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     HELPERS,
     NO_REASON,
@@ -14,6 +14,7 @@ from pktrace.subsystems.declarations import (
     role,
     stage,
 )
+from pktrace.subsystems.rules import excuses, explains
 from pktrace.subsystems.skb import CLEANUP_REASONS
 
 COALESCED = "kfree_skb_partial"  # the last hop of a segment whose data has joined the one before

@@ -16,10 +16,7 @@ QUICK = bool(os.environ.get("PKTRACE_QUICK"))
 NO_SKIPS = bool(os.environ.get("PKTRACE_NO_SKIPS"))
 # Loaded first, so that only the test of late modules has to wait for one to be attached.
 COMMON_MODULES = "veth tun nf_tables"
-LATE_MODULE = "macvlan"
-SCENARIO_MODULES = """dummy bridge vxlan wireguard esp4 nft_compat nft_reject_inet nft_nat nft_masq
-    nft_chain_nat br_netfilter nft_ct iptable_filter ip_vs ip_vs_rr sch_tbf sch_ingress cls_matchall cls_bpf
-    act_gact"""
+LATE_MODULE = "ipip"  # a file of scenarios names all others that it needs in its MODULES
 
 
 def runs_here(item):
@@ -98,7 +95,9 @@ COMBINED = """--returns --conntrack --inner --snaplen 200 --output-meta --output
     ],
 )
 def trace(request):
-    subprocess.run(["modprobe", "-a", *SCENARIO_MODULES.split()], check=True)
+    files = {item.module for item in request.session.items if "scene" in item.fixturenames}
+    modules = {name for file in files for name in getattr(file, "MODULES", "").split()}
+    subprocess.run(["modprobe", "-a", "dummy", *sorted(modules)], check=True)
     wait_until(lambda: subprocess.run(["modprobe", "-r", LATE_MODULE]).returncode == 0)
     with tracing(PORTS, *request.param.split()) as running:
         yield running

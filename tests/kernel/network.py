@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 from socket import SOCK_DGRAM
 
-from pktrace.collect.namespaces import entered
+from pktrace.kernel.namespaces import entered
 
 MNT_DETACH = 2
 TOPOLOGY = Path(__file__).resolve().parents[2] / "lab/topology"

@@ -4,6 +4,8 @@ import pytest
 
 from tests.kernel.test_fates import connect
 
+MODULES = "bridge br_netfilter 8021q nft_nat nft_chain_nat"
+
 
 def evidence(verdict):
     return {fact["name"]: fact["value"] for fact in verdict["evidence"]}

@@ -20,7 +20,7 @@ from scapy.layers.inet6 import ICMPv6EchoRequest, IPv6, IPv6ExtHdrDestOpt, IPv6E
 from scapy.layers.l2 import ARP, Ether
 from scapy.packet import Raw
 
-from pktrace.analysis.analyzer import Analyzer
+from pktrace.analysis.pipeline import Pipeline
 from pktrace.collect.collector import GRACE_SECONDS, Collector
 from pktrace.collect.request import Request
 from pktrace.filter.parse import parse
@@ -38,12 +38,12 @@ SERVER = "10.0.2.2"
 @contextmanager
 def matching(text, **options):
     """Yields a list that, after the block, holds the packets that the filter itself picked."""
-    packets, analyzer = [], Analyzer()
+    packets, pipeline = [], Pipeline()
     with Collector(Request(filter=parse(text, **options), filter_text=text)) as collector:
         yield packets
         collector.stop(GRACE_SECONDS)
-        events = [event for record in collector.records() for event in analyzer.feed(record)]
-    events += analyzer.finish()
+        events = [event for record in collector.records() for event in pipeline.feed(record)]
+    events += pipeline.finish()
     assert [event.lost.packets for event in events if isinstance(event, Summary)] == [0]
     families = [event for event in events if isinstance(event, Family) and not event.waiting]
     packets += [packet for family in families for packet in family.packets if packet.matched]

@@ -26,7 +26,7 @@ from pktrace import abi
 from pktrace.cli import kmod
 from pktrace.errors import CannotTrace
 from pktrace.kernel import trampoline
-from pktrace.kernel.trampoline import IOC_ATTACH, IOC_SET_HINTS, REQUEST, TARGET, Target, Trampoline
+from pktrace.kernel.trampoline import Target, Trampoline
 from tests.kernel.support import wait_until
 from tests.kernel.test_kmod import MMAP, Counter, Recorder, call_mmap, loopback_socket, symbols, target
 
@@ -257,15 +257,19 @@ def test_malformed_requests_are_refused_and_attach_nothing(stack):
     targets = ctypes.addressof(ctypes.c_char.from_buffer(page))
 
     def attach(at=targets, count=1, entry=program, leave=-1, reserved=0, flags=0, padding=0):
-        TARGET.pack_into(page, 0, symbols()[MMAP], 0, 6, 0, flags, 0, padding)
-        return refusal(device, IOC_ATTACH, REQUEST.pack(at, count, entry, leave, reserved))
+        struct.pack_into("=QQBBBBI", page, 0, symbols()[MMAP], 0, 6, 0, flags, 0, padding)
+        return refusal(
+            device, abi.MODULE_IOC_ATTACH, struct.pack("=QIiiI", at, count, entry, leave, reserved)
+        )
 
     def set_hints(descriptor):
-        return refusal(device, IOC_SET_HINTS, struct.pack("=i", descriptor))
+        return refusal(device, abi.MODULE_IOC_SET_HINTS, struct.pack("=i", descriptor))
 
     assert refusal(device, 0xE7FF) == "ENOTTY"
-    assert refusal(device, IOC_ATTACH + (8 << 16), bytes(32)) == "ENOTTY"  # another size
-    assert [refusal(device, c) for c in (IOC_ATTACH, IOC_SET_HINTS, abi.MODULE_IOC_STATUS)] == ["EFAULT"] * 3
+    assert refusal(device, abi.MODULE_IOC_ATTACH + (8 << 16), bytes(32)) == "ENOTTY"  # another size
+    assert [
+        refusal(device, c) for c in (abi.MODULE_IOC_ATTACH, abi.MODULE_IOC_SET_HINTS, abi.MODULE_IOC_STATUS)
+    ] == ["EFAULT"] * 3
     assert [attach(at=0), attach(at=symbols()[MMAP]), attach(at=2**64 - 8)] == ["EFAULT"] * 3
     assert [attach(count=abi.MODULE_MAX_TARGETS + 1), attach(count=2**32 - 1)] == ["E2BIG"] * 2
     assert [attach(count=0), attach(reserved=1), attach(flags=4), attach(padding=1)] == ["EINVAL"] * 4
@@ -278,7 +282,10 @@ def test_malformed_requests_are_refused_and_attach_nothing(stack):
     assert [set_hints(small), set_hints(hashed), set_hints(program), set_hints(device)] == ["EINVAL"] * 4
     assert [set_hints(hints), set_hints(hints)] == [None, "EALREADY"]
     with open(trampoline.DEVICE, "rb", buffering=0) as onlooker:
-        assert refusal(onlooker, IOC_ATTACH, REQUEST.pack(targets, 1, program, -1, 0)) == "EBADF"
+        assert (
+            refusal(onlooker, abi.MODULE_IOC_ATTACH, struct.pack("=QIiiI", targets, 1, program, -1, 0))
+            == "EBADF"
+        )
     assert trampoline.status().functions == 0
 
     assert attach() is None

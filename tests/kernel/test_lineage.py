@@ -8,6 +8,7 @@ import pytest
 
 from tests.kernel.support import brief, functions, passes_through, places, wait_until
 
+MODULES = "bridge vxlan wireguard esp4 nft_nat nft_masq nft_chain_nat"
 SERVER = "10.0.2.2"
 UDP_SEGMENT = 103
 
@@ -239,13 +240,18 @@ def test_hops_stay_in_order_when_a_packet_changes_cpu(net, scene):
 
 def test_a_module_and_a_namespace_that_appear_during_the_trace(net, scene):
     guest = net.add("latecomer")
-    net.server.run("ip link add mv link eth0 netns latecomer type macvlan")
-    guest.run("ip address add 10.0.2.3/24 dev mv; ip link set mv up")
-    wait_until(lambda: any("macvlan" in notice for notice in scene.trace.notices))
-    receiver = guest.bound("10.0.2.3", scene.port)
-    net.client.send("10.0.2.3", scene.port)
+    net.server.run("""ip link add inside netns latecomer type veth peer name outside
+        ip address add 10.0.3.1/24 dev outside; ip link set outside up
+        ip link add tunnel up type ipip local 10.0.3.1 remote 10.0.3.2
+        ip address add 10.0.4.1/24 dev tunnel""")
+    guest.run("""ip address add 10.0.3.2/24 dev inside; ip link set inside up
+        ip link add tunnel up type ipip local 10.0.3.2 remote 10.0.3.1
+        ip address add 10.0.4.2/24 dev tunnel""")
+    wait_until(lambda: any("ipip" in notice for notice in scene.trace.notices))
+    receiver = guest.bound("10.0.4.2", scene.port)
+    net.server.send("10.0.4.2", scene.port)
     receiver.recv(100)
 
     [packet] = scene.with_verdict("delivered")
-    assert places(packet)[-1] == ("latecomer", "mv")
-    assert "macvlan_handle_frame" in functions(packet)
+    assert places(packet)[-1] == ("latecomer", "tunnel")
+    assert "ipip_tunnel_xmit" in functions(packet)

@@ -115,8 +115,11 @@ def trace_http_and_udp(net, *options):
     assert Counter(
         (p["flow"]["dport"], p["verdict"]["kind"], functions(p).count("udp_rcv")) for p in datagrams
     ) == {(5000, "delivered", 1): 50}
-    # What is not matched is the clone that the neighbour code makes of a packet that waits for ARP.
-    assert {packet["relation"] for packet in trace.packets if not packet["matched"]} <= {"clone"}
+    # What is not matched is ARP, and the clone that the neighbour code makes of a packet that waits for it.
+    assert {p["relation"] or p["context"] for p in trace.packets if not p["matched"]} <= {
+        "clone",
+        "solicitation",
+    }
     assert (trace.summary["packets"], trace.summary["stop_reason"]) == (len(trace.packets), "signal")
     assert trace.summary["lost"]["packets"] == 0
     return trace, Counter(tuple(functions(packet)) for packet in datagrams).most_common(1)[0][0]

@@ -1,5 +1,7 @@
 """Records as a collector would send them, built without a kernel."""
 
+import json
+
 from pktrace import abi
 from pktrace.analysis.logs import Log
 from pktrace.analysis.pipeline import Pipeline
@@ -16,8 +18,9 @@ from pktrace.stream.records import (
     Traced,
     Value,
 )
-from pktrace.subsystems.case import needed_functions
 from pktrace.subsystems.declarations import EVIDENCE
+from pktrace.subsystems.rules import needed_functions
+from pktrace.typed import plain
 
 COUNTERS = {"ring_full": 0, "table_full": 0, "events": 0, "misses": 0, "unsampled": 0}
 FUNCTION_COUNTS = Counts(1, 1)
@@ -111,16 +114,28 @@ def verdict_of(
     frame=b"",
     seen=None,
     untraced=None,
+    answers=None,
     before=(),
     **options,
 ):
     """`path` names functions, and `drop` is the kernel's reason and the function that gave it.
 
-    `seen` has the evidence by function, `untraced` why functions were not attached, and `before` more events.
+    `seen` has the evidence by function, `untraced` why functions were not attached, `before` more events, and
+    `answers` the host's, by the question and its arguments.
     """
     functions, seen = path.split(), seen or {}
+    answers = {
+        json.dumps([1, ask.name, *rest], separators=(",", ":")): plain(answer)
+        for (ask, *rest), answer in (answers or {}).items()
+    }
     attached = [*functions, *sorted(needed_functions() - set(functions))]
-    names = {"functions": dict(enumerate(map(Traced, attached))), "untraced": untraced, "evidence": {}}
+    names = {
+        "functions": dict(enumerate(map(Traced, attached))),
+        "untraced": untraced,
+        "ways_in": {"7": []},
+        "answers": answers,
+        "evidence": {},
+    }
     notes = note(abi.NOTE_PLACE, 0, abi.PLACE_NOTE, netns=7, netns_cookie=1, dev=dev.encode())
     for number, function in enumerate(EVIDENCE, 1):
         names["evidence"][number], data = _layout_and_bytes(function, seen.get(function, {}))

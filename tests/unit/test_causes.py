@@ -3,7 +3,6 @@
 import errno
 import re
 from collections import Counter
-from pathlib import Path
 from string import Formatter
 
 import pytest
@@ -14,6 +13,7 @@ from scapy.layers.l2 import Ether
 from pktrace import abi
 from pktrace.analysis.verdicts import OUTCOMES
 from pktrace.subsystems.declarations import CAUSES
+from scripts import generate_causes
 from tests.unit.streams import packed, verdict_of
 
 LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
@@ -59,23 +59,12 @@ def test_no_reason_or_place_has_two_causes_and_no_two_causes_one_name():
 
 
 def test_the_manual_lists_exactly_the_causes_of_the_code():
-    drops, _, others = (
-        (Path(__file__).parents[2] / "docs/causes.md").read_text().partition("## Other verdicts")
-    )
-
-    def rows(text):
-        cells = (
-            line.split("|")[1:-1]
-            for line in text.splitlines()
-            if line.startswith("| `") and "| `cause` |" not in line
-        )
-        return {row[0].strip(" `"): set(re.findall("`([a-z0-9-]+)`", row[-1])) for row in cells}
-
-    subcauses = {
-        cause.name: {each.subcause for each in CAUSES if each.name == cause.name} - {None} for cause in CAUSES
+    text = generate_causes.PAGE.read_text()
+    assert text == generate_causes.page(), "run ./check format"
+    rows = re.findall(r"(?m)^\| `(\w+)` \| (.*) \|$", text.partition("## Other verdicts")[2])[1:]
+    assert {kind: set(re.findall("`([a-z-]+)`", causes)) for kind, causes in rows} == {
+        kind: set(causes) for kind, causes in OUTCOMES.items()
     }
-    assert rows(drops) == subcauses
-    assert rows(others) == {kind: set(causes) for kind, causes in OUTCOMES.items()}
 
 
 def test_a_reason_states_its_cause_and_a_function_only_suggests_it():

@@ -198,7 +198,7 @@ def test_a_symbolic_link_is_not_followed(cache, tmp_path, part):
 def test_a_cache_that_is_cut_short_is_replaced(cache, size):
     cache.file.write_bytes(cache.file.read_bytes()[:size])
     assert not cache.is_used()
-    assert list(json.loads(cache_files.read(CACHE_FILE))) == ["vmlinux"]
+    assert list(json.loads(cache_files.read(CACHE_FILE))[1]) == ["vmlinux"]
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_a_cache_that_is_cut_short_is_replaced(cache, size):
 def test_a_cache_of_nonsense_is_replaced(cache, content):
     cache_files.write(CACHE_FILE, content)
     assert not cache.is_used()
-    assert list(json.loads(cache_files.read(CACHE_FILE))) == ["vmlinux"]
+    assert list(json.loads(cache_files.read(CACHE_FILE))[1]) == ["vmlinux"]
 
 
 def test_types_are_the_same_through_a_cached_index(cache):

@@ -7,9 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pktrace.collect import processes
 from pktrace.errors import CannotTrace, UsageError
-from pktrace.kernel import bpf, host
+from pktrace.kernel import bpf, host, processes
 from pktrace.kernel.btf import Btf
 from pktrace.session import live
 from tests.unit.small_kernel import small_kernel

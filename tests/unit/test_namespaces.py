@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from pktrace.collect import containers, namespaces
-from pktrace.collect.containers import Identity, from_cgroup
-from pktrace.collect.namespaces import Directory
+from pktrace.kernel import containers, namespaces
+from pktrace.kernel.containers import Identity, from_cgroup
 from pktrace.kernel.host import read_text
+from pktrace.kernel.namespaces import Directory
 
 DOCKER, PODMAN, APP, PAUSE, STRANGER = (digits * 32 for digits in ("d0", "b1", "a2", "c3", "e4"))
 UID, STATIC_UID = "0f3c1a52-7b1e-4c55-9d0a-3e5f6a7b8c9d", "9b" * 16

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pktrace.analysis import packets as builder
+from pktrace.analysis import judge as builder
 from pktrace.cli.main import main
 from pktrace.stream.recording import RecordingReader, RecordingWriter
 from pktrace.stream.records import Kind, Outcome, Record, Settings

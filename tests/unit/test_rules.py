@@ -1,9 +1,14 @@
-"""A rule's text comes from its own table and generation, or not at all."""
+"""A rule's text comes from that very rule, or not at all."""
+
+import itertools
+import random
 
 import pytest
 
+from pktrace import abi
 from pktrace.collect import rules
-from pktrace.collect.rules import chain_texts, parse_listing
+from pktrace.collect.rules import Listings, parse_listing
+from tests.unit.streams import packed
 
 INET = 1
 LISTING = """\
@@ -59,21 +64,51 @@ def test_a_handle_belongs_to_its_table_and_family():
 @pytest.fixture
 def commands(monkeypatch):
     run = []
-    monkeypatch.setattr(rules, "_output", lambda *command: run.append(command) or LISTING)
+    monkeypatch.setattr(rules, "run_tool", lambda *command: run.append(command) or LISTING)
     monkeypatch.setattr(rules, "generation", lambda: 5)
     return run
 
 
+def text_of(table, chain, is_current=lambda: True, family=INET, handle=7):
+    rule = abi.RULE_EVENT.read(packed(abi.RULE_EVENT, family=family, handle=handle))
+    return Listings().text(rule, table, [chain], is_current)
+
+
 @pytest.mark.parametrize(
-    ("generations", "text"), [((5, 5), "tcp dport 80 drop"), ((6, 6), None), ((5, 6), None)]
+    ("current", "text"), [((True, True), "tcp dport 80 drop"), ((False, False), None), ((True, False), None)]
 )
-def test_a_text_is_given_only_if_the_ruleset_stood_still(commands, monkeypatch, generations, text):
-    monkeypatch.setattr(rules, "generation", iter(generations).__next__)
-    assert chain_texts(5, INET, "fw", "web").get(7) == text
+def test_a_text_is_given_only_if_the_rule_stood_still(commands, current, text):
+    assert text_of("fw", "web", iter(current).__next__) == text
 
 
 @pytest.mark.parametrize("name", ["web; flush ruleset", "web\n", "-f", "$x", ""])
 def test_an_odd_name_never_reaches_nfts_command_line(commands, name):
-    chain_texts(5, INET, "fw", name)
-    chain_texts(5, INET, name, "web")
+    text_of("fw", name)
+    text_of(name, "web")
     assert commands == [("nft", "-as", "list", "ruleset", "inet")] * 2
+
+
+def test_a_line_of_iptables_is_never_given_to_another_rule_while_the_chain_changes(monkeypatch):
+    rng, handles, found = random.Random(1), itertools.count(1), 0
+    chain, state = [next(handles) for _ in range(5)], {"generation": 1}
+
+    def now():
+        if rng.random() < 0.4:
+            state["generation"] += 1
+            if len(chain) > 3 and rng.random() < 0.6:
+                del chain[rng.randrange(len(chain))]
+            if rng.random() < 0.6:
+                chain.insert(rng.randint(0, len(chain)), next(handles))
+        return list(chain)
+
+    monkeypatch.setattr(rules, "generation", lambda: state["generation"])
+    monkeypatch.setattr(rules, "_handles", lambda *_: now())
+    monkeypatch.setattr(
+        rules, "run_tool", lambda tool, *_: "".join(f"-A {n}\n" for n in now()) * (tool != "nft")
+    )
+    for _ in range(500):
+        handle = rng.choice(chain)
+        text = text_of("filter", "FORWARD", family=2, handle=handle)
+        assert text in (None, f"-A {handle}")
+        found += bool(text)
+    assert found > 350

@@ -14,8 +14,8 @@ from pktrace.kernel.btf import Btf
 from pktrace.kernel.symbols import Symbol
 from pktrace.output import phrases
 from pktrace.subsystems import declarations
-from pktrace.subsystems.case import needed_functions
 from pktrace.subsystems.declarations import DROP, Reading
+from pktrace.subsystems.rules import needed_functions
 from tests.unit.small_kernel import compile_to_btf, compiler_confirms
 from tests.unit.streams import verdict_of
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Callable, TypeVar
 
 from pktrace.collect.links import Links
@@ -74,6 +74,15 @@ class Backend:
 
     def attach(self, probes: Sequence[Probe]) -> None:
         raise NotImplementedError
+
+    def attach_exits(self, template: str, cookies: Mapping[int, int]) -> None:
+        """For a program that needs the arguments at the return. `cookies` are by the BTF ids of vmlinux."""
+        for btf_id, cookie in cookies.items():
+            target = bpf.Target(bpf.PROG_TRACING, bpf.TRACE_FEXIT, btf_id)
+            program = self._templates.load(
+                template, target, COOKIE=cookie & 0xFFFFFFFF, EVIDENCE=cookie >> 32
+            )
+            self._links.add(bpf.link_trampoline(program, bpf.TRACE_FEXIT))
 
     def misses(self) -> int:
         return 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pktrace import abi
 from pktrace.collect.backends.base import (
@@ -68,6 +68,11 @@ class TracingMulti(Backend):
         else:
             for probe in refused:
                 self._skip(probe, "trampolines refuse it, and the kernel has no kprobe_multi")
+
+    def attach_exits(self, template: str, cookies: Mapping[int, int]) -> None:
+        attach_type = self._attach_types["BPF_TRACE_FEXIT_MULTI"]
+        program = self._templates.load(template, bpf.Target(bpf.PROG_TRACING, attach_type))
+        self._links.add(bpf.link_tracing_multi(program, attach_type, list(cookies), list(cookies.values())))
 
     def _kind(self, probe: Probe) -> tuple[str, int | None, bool]:
         """A program serves one BTF, and a module has too few functions for one program per position."""

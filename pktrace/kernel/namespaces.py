@@ -7,7 +7,7 @@ import ctypes
 import os
 from collections.abc import Iterator, Sequence
 
-from pktrace.collect import containers
+from pktrace.kernel import containers
 
 NAMED = "/run/netns"
 OWN = "/proc/thread-self/ns/net"
@@ -85,6 +85,14 @@ class Directory:
             return OWN
         return f"/proc/{self._pids()[inode]}/ns/net" if inode in self._pids() else None
 
+    def way_in(self, inode: int) -> list[str] | None:
+        """The words that run a command there, from the host's own namespace."""
+        if inode in self.named:
+            return ["ip", "netns", "exec", self.named[inode]]
+        if inode == host_inode():
+            return []
+        return ["nsenter", f"--net=/proc/{self._pids()[inode]}/ns/net"] if inode in self._pids() else None
+
     def name(self, inode: int) -> str | None:
         name = self.named.get(inode)
         # A container runtime's made-up name says less than the pod's.
@@ -100,7 +108,7 @@ class Directory:
                 return {inode}
             if text.isdecimal():
                 return {int(text) if int(text) >= _LOWEST_INODE else _inode(f"/proc/{text}/ns/net")} - {0}
-            if text.startswith("inode:") and text[6:].isdecimal():
+            if text.startswith("inode:") and text[6:].isdecimal():  # as pwru writes it
                 return {int(text[6:])}
         pids = (int(entry) for entry in os.listdir("/proc") if entry.isdigit())
         return {_inode(f"/proc/{pid}/ns/net") for pid in containers.select(pids, kind, text)} - {0}

@@ -1,0 +1,141 @@
+"""Gives each log its verdict. Packets that ended alike share one, which is what keeps the reader fast."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pktrace import abi
+from pktrace.analysis.details import drops_place
+from pktrace.analysis.logs import Log
+from pktrace.analysis.story import Story
+from pktrace.analysis.surroundings import Recorded
+from pktrace.analysis.tables import Recent, Tables
+from pktrace.analysis.verdicts import Ending, judge
+from pktrace.model import Change, Headers, Rule, Socket, Verdict
+from pktrace.stream.records import read_rule, rule_key
+from pktrace.subsystems import netfilter, skb
+from pktrace.subsystems.case import Case, Drop
+from pktrace.subsystems.rules import ATTRIBUTORS
+from pktrace.subsystems.tracing import RETURN_HOOKS
+
+_VERDICTS_PER_STORY = 16
+
+
+class Judge:
+    def __init__(self, tables: Tables, surroundings: Recorded) -> None:
+        self._tables, self._surroundings = tables, surroundings
+        self._rules: Recent[int, bytes] = Recent(1 << 14)  # events, by their id
+        self._verdicts: Recent[Verdict, Verdict] = Recent(1024)
+        self._particular: Recent[object, tuple[Verdict, int | None]] = Recent(
+            1024
+        )  # with the version it needs
+        self._listeners: Recent[tuple[str | None, str, int | None], Socket] = Recent(4096)
+
+    def learn_rule(self, event: bytes) -> None:
+        self._rules.keep(abi.RULE_EVENT.read(event).id, event)
+
+    def case(self, log: Log, story: Story, last: Headers | None, changes: Sequence[Change] = ()) -> Case:
+        acted = ((hop, self._rule(number)) for hop, number in story.rules)
+        return Case(
+            story,
+            self._surroundings,
+            headers=last,
+            changes=changes,
+            drop=self._drop(log, story),
+            rule=self._rule(log.id) if story.drop else None,
+            acted=[(hop, rule) for hop, rule in acted if rule],
+            alive=log.ending == abi.END_NOT_YET,
+            # Format 1 keeps the verdicts that it had, which took no account of lost events.
+            complete=log.is_complete or not self._tables.has_evidence,
+            is_copy=bool(log.parent or log.flags & abi.PACKET_INHERITED),
+            error=-story.result if log.ending == abi.END_CALL and -4096 < story.result < 0 else 0,
+        )
+
+    def verdict(
+        self, log: Log, story: Story, last: Headers | None, changes: Sequence[Change], in_tap: bool
+    ) -> Verdict:
+        """`in_tap`: it is the clone that a capture gets."""
+        socket = story.socket or (self._socket(story) if story.arrival else None)
+        has_payload = not last or last.tcp_seq is None or last.payload_length > 0
+        common = (log.ending, log.flags, log.first_hop, not log.parent, has_payload, socket, in_tap)
+        if verdict := story.verdicts.get(common):
+            return verdict
+        headers = last and (
+            last.flow,
+            last.info,
+            last.length,
+            last.vlan,
+            last.ttl,
+            last.frame[:12],
+            _message(last),
+        )
+        key = (story, common, headers, changes, story.drop and (self._rule(log.id), self._drop(log, story)))
+        known = self._particular.get(key)
+        if known and known[1] in (None, self._surroundings.version):
+            return known[0]
+        case = self.case(log, story, last, changes)
+        case.stage = case.stage or ("tap" if in_tap else None)
+        verdict = judge(case, Ending(log.ending, has_payload, socket, story.merge), self._tables)
+        if verdict.cause == "bad-checksum" and verdict.socket is None:  # it may come before the lookup
+            verdict = verdict._replace(
+                socket=self._listeners.get((case.netns, case.flow.proto, case.flow.dport))
+            )
+        verdict = self._verdicts.get(verdict) or self._verdicts.keep(verdict, verdict)
+        if story.drop or case.used_headers or case.used_surroundings:
+            self._particular.keep(
+                key, (verdict, self._surroundings.version if case.used_surroundings else None)
+            )
+        elif len(story.verdicts) < _VERDICTS_PER_STORY:
+            story.verdicts[common] = verdict
+        return verdict
+
+    def attributed(self, log: Log, story: Story, change: Change, since: int) -> Change:
+        """A rewrite with its author. The headers were last seen unchanged at hop `since`."""
+        case = self.case(log, story, None)
+        return next(filter(None, (attribute(case, change, since) for attribute in ATTRIBUTORS)), change)
+
+    def _rule(self, number: int) -> Rule | None:
+        if number not in self._rules:
+            return None
+        found, table, chains = read_rule(self._rules[number])
+        family = netfilter.FAMILIES.get(found.family, str(found.family))
+        return Rule(
+            family=family,
+            table=table,
+            chain=chains[-1],
+            handle=found.handle or None,
+            text=self._tables.rules.get(rule_key(found, table)),
+            policy=bool(found.policy),
+            jumps=tuple(chains),
+            hook=netfilter.hook_name(family, found.hook),
+        )
+
+    def _drop(self, log: Log, story: Story) -> Drop | None:
+        """A return probe can hide the place. Without a stack, the last function on the path stands in."""
+        if not story.drop or story.drop.function not in RETURN_HOOKS:
+            return story.drop
+        details = log.extras.details.values() if log.extras else ()
+        stack = next((each[abi.DETAIL_DROP_STACK] for each in details if abi.DETAIL_DROP_STACK in each), b"")
+        callers = (name for name in reversed(story.functions) if name not in skb.REPORTING_FREES)
+        return story.drop._replace(function=drops_place(stack, self._tables) or next(callers, None))
+
+    def _socket(self, story: Story) -> Socket:
+        assert story.arrival
+        socket = story.arrival.socket
+        process = story.reader or socket.process or self._tables.owners.get(socket.inode or 0)
+        key = (story.places[-1].netns, socket.proto, socket.port)
+        # A connection that is not accepted yet, or is already closed, still belongs to its listener.
+        if process is None and (listener := self._listeners.get(key)):
+            process = listener.process
+        socket = socket._replace(process=process)
+        if process and socket.state in ("listen", None) and self._listeners.get(key) != socket:
+            self._listeners.keep(key, socket)
+        if story.reader or story.arrival.socket.process:
+            story.socket = socket
+        return socket
+
+
+def _message(headers: Headers) -> bytes:
+    """Where the flow does not say it all: ARP, the target of neighbour discovery, a quoted packet."""
+    is_plain = headers.flow.sport is not None or headers.info.startswith("echo")
+    return b"" if is_plain else headers.frame

@@ -1,0 +1,47 @@
+"""What the subsystems' rules may know apart from the packet: the host's answers, and earlier packets."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from pktrace import typed
+from pktrace.analysis.tables import Recent, Tables
+from pktrace.subsystems.case import Place
+from pktrace.subsystems.declarations import Question
+
+T = TypeVar("T")
+
+
+def answer_key(place: Place, question: Question[Any], arguments: Sequence[object]) -> str:
+    return json.dumps([place.netns_cookie, question.name, *arguments], separators=(",", ":"))
+
+
+class Recorded:
+    """The answers are those in the stream. `version` changes with anything that a verdict may have used."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._memory: Recent[object, object] = Recent(4096)
+        self._changes = 0
+
+    @property
+    def version(self) -> int:
+        return self._changes + self._tables.answers_added
+
+    def answer(self, place: Place, question: Question[T], arguments: Sequence[object]) -> T | None:
+        content = self._tables.answers.get(answer_key(place, question, arguments))
+        return None if content is None else typed.load(question.kind, content)
+
+    def keep(self, key: object, value: object) -> None:
+        if self._memory.pop(key, None) != value:
+            self._changes += 1
+        self._memory.keep(key, value)
+
+    def recall(self, key: object) -> Any:
+        return self._memory.get(key)
+
+    def way_in(self, netns: str | None) -> Sequence[str] | None:
+        """Format 1 does not say, and its commands are for whichever namespace they are run in."""
+        return self._tables.ways_in.get(netns or "", None if self._tables.has_evidence else ())

@@ -1,0 +1,121 @@
+"""Puts the questions that verdicts need to the host, in a thread of its own so that the ring never waits.
+
+The logs of drops make a detour through here. The subsystems' rules run on them, what they ask is answered,
+and the answers enter the stream ahead of the logs. The analysis runs the same rules, and finds them there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable, TypeVar
+
+from pktrace import abi, typed
+from pktrace.analysis.gather import Gathered, RuleMet
+from pktrace.analysis.logs import Log
+from pktrace.analysis.packets import Builder
+from pktrace.analysis.surroundings import Recorded, answer_key
+from pktrace.analysis.tables import Recent, Tables
+from pktrace.collect import rules
+from pktrace.collect.budget import Budget
+from pktrace.kernel import namespaces
+from pktrace.stream.records import Names, Start, read_rule, rule_key
+from pktrace.subsystems.case import Place
+from pktrace.subsystems.declarations import Question
+
+T = TypeVar("T")
+FRESH_SECONDS = 1.0  # after that, a question is put again
+RuleCheck = Callable[[int, int], bool]  # from a rule's digest and handle to whether it is still that rule
+
+
+@contextlib.contextmanager
+def _inside(inode: int | None) -> Iterator[None]:
+    """Raises OSError if the namespace is gone."""
+    with namespaces.entered(namespaces.Directory().path(inode or 0) or "", inode or 0):
+        yield
+
+
+class _Live(Recorded):
+    def __init__(self, tables: Tables) -> None:
+        super().__init__(tables)
+        self._asked_at: Recent[str, float] = Recent(4096)
+        self.unsent: dict[str, Any] = {}
+
+    @property
+    def version(self) -> int:
+        return super().version + int(time.monotonic() / FRESH_SECONDS * 4)
+
+    def answer(self, place: Place, question: Question[T], arguments: Sequence[object]) -> T | None:
+        key = answer_key(place, question, arguments)
+        if time.monotonic() - self._asked_at.get(key, -FRESH_SECONDS) >= FRESH_SECONDS:
+            content = None
+            with contextlib.suppress(OSError), _inside(place.netns_inode):
+                content = typed.plain(question.ask(*arguments))
+            self._asked_at.keep(key, time.monotonic())
+            if self._tables.answers.get(key) != content:
+                self.unsent[key] = content
+                self._tables.add(Names(answers={key: content}))
+        return super().answer(place, question, arguments)
+
+
+class Inquiry:
+    """Gets the stream's names, and those of its events that concern drops."""
+
+    def __init__(self, start: Start, is_current: RuleCheck, budget: Budget) -> None:
+        self._tables = Tables()
+        self._live = _Live(self._tables)
+        self._builder = Builder(0, 1, self._tables, self._live)
+        self._builder.feed(start)
+        self._is_current, self._budget = is_current, budget
+        self._parts: Recent[int, list[Log]] = Recent(1024)
+        self._inodes: Recent[int, int] = Recent(4096)  # by cookie
+        self._rules = rules.Listings()
+        self._tried: Recent[str, float] = Recent(4096)
+
+    def learn(self, names: Names) -> None:
+        self._tables.add(names)
+
+    def consider(self, event: bytes) -> Names | None:
+        """What the stream should say ahead of this event."""
+        if event[0] == abi.EVENT_NAMESPACE:
+            announced = abi.NAMESPACE_EVENT.read(event)
+            self._inodes.keep(announced.cookie, announced.inode)
+        elif event[0] in (abi.EVENT_RULE, abi.EVENT_NEW_RULE):
+            self._builder.feed(RuleMet(event))
+            return self._read_rule(event)
+        elif event[0] == abi.EVENT_PACKET:
+            return self._judge(Log(event, 0, len(event)))
+        return None
+
+    def _judge(self, log: Log) -> Names | None:
+        if log.ending == abi.END_NOT_YET:
+            (self._parts.get(log.id) or self._parts.keep(log.id, [])).append(log)
+            return None
+        log.prepend(self._parts.pop(log.id, ()))
+        if self._budget.allows():
+            with self._budget.spending():
+                self._builder.feed(Gathered([[log]]))
+        answers, self._live.unsent = self._live.unsent, {}
+        return Names(answers=answers) if answers else None
+
+    def _read_rule(self, event: bytes) -> Names | None:
+        rule, table, chains = read_rule(event)
+        key = rule_key(rule, table)
+        is_due = time.monotonic() - self._tried.get(key, -FRESH_SECONDS) >= FRESH_SECONDS
+        if not rule.handle or key in self._tables.rules or not is_due or not self._budget.allows():
+            return None
+        text = None
+        with (
+            self._budget.spending(),
+            contextlib.suppress(OSError),
+            _inside(self._inodes.get(rule.netns_cookie)),
+        ):
+            text = self._rules.text(
+                rule, table, chains, lambda: self._is_current(rule.generation, rule.handle)
+            )
+        self._tried.keep(key, time.monotonic())
+        if text is None:
+            return None
+        self._tables.add(names := Names(rules={key: text}))
+        return names

@@ -1,0 +1,59 @@
+"""Fills in the texts of causes, so that each command can be pasted into root's shell on the traced host.
+
+Commands are separated by "; ". Each runs in the packet's namespace, unless it begins with `host: ` or with
+`in WORD: `, where WORD is the word that holds a namespace's name. Every word that is filled in is quoted.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Callable, Optional
+
+WayIn = Callable[
+    [Optional[str]], Optional[Sequence[str]]
+]  # from a namespace's name to the words that enter it
+
+_WORD = re.compile(r"\{(\w+)\}")
+_ELSEWHERE = re.compile(r"(?:host|in (\w+)): ")
+_PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
+
+
+class Verbatim(str):
+    """A word that is pktrace's own, and is not quoted."""
+
+
+def quoted(word: object) -> str:
+    """A control character, a quote or a backtick becomes an escape that the shell reads back."""
+    text = str(word)
+    if isinstance(word, Verbatim) or _PLAIN.fullmatch(text):
+        return text
+    if text.isprintable() and not {"'", "`"} & set(text):
+        return f"'{text}'"
+    escaped = (chr(b) if _PLAIN.fullmatch(chr(b)) else f"\\x{b:02x}" for b in text.encode(errors="replace"))
+    return f"$'{''.join(escaped)}'"
+
+
+def commands(template: str, words: Mapping[str, object], netns: str | None, way_in: WayIn) -> str | None:
+    filled = []
+    for command in template.split("; "):
+        prefix: Sequence[str] | None = ()
+        if not (elsewhere := _ELSEWHERE.match(command)):
+            prefix = way_in(netns)
+        elif elsewhere[1]:
+            prefix = way_in(str(words[elsewhere[1]]))
+        if prefix is not None:
+            rest = _WORD.sub(
+                lambda word: quoted(words[word[1]]), command[elsewhere.end() if elsewhere else 0 :]
+            )
+            filled.append(" ".join([*map(quoted, prefix), rest]))
+    return "; ".join(filled) or None
+
+
+def sentence(template: str, words: Mapping[str, object], netns: str | None, way_in: WayIn) -> str:
+    pieces = template.split("`")
+    pieces[::2] = [_WORD.sub(lambda word: str(words[word[1]]), piece) for piece in pieces[::2]]
+    pieces[1::2] = [
+        commands(piece, words, netns, lambda name: way_in(name) or ()) or "" for piece in pieces[1::2]
+    ]
+    return "`".join(pieces)
