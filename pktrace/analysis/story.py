@@ -13,7 +13,7 @@ from pktrace.analysis.tables import Recent, Tables
 from pktrace.forms import text
 from pktrace.model import Change, Leg, Process, Program, Socket, Verdict
 from pktrace.subsystems.case import Arrival, Drop, Place, Sighting
-from pktrace.subsystems.netfilter import XTABLES
+from pktrace.subsystems.xtables import XTABLES
 
 _TCP_STATES = "established syn-sent syn-recv fin-wait1 fin-wait2 time-wait close close-wait last-ack listen"
 _STATE_NAMES = dict(enumerate([*_TCP_STATES.split(), "closing", "syn-recv"], 1))

@@ -11,14 +11,13 @@ from typing import Callable
 
 from pktrace import abi
 from pktrace.kernel.host import TOOL_SECONDS, run_tool
-from pktrace.subsystems.netfilter import FAMILIES, is_of_iptables
+from pktrace.subsystems.netfilter import FAMILIES
+from pktrace.subsystems.nftables import HARMLESS_NAME, is_of_iptables
 
 _ATTEMPTS, _KEPT = 3, 64
 _NETLINK_NETFILTER, _NFTABLES, _GET_RULE, _GET_GENERATION = 12, 10 << 8, 7, 16
 _REQUEST, _DUMP, _ERROR, _DONE = 1, 0x300, 2, 3
 _RULE_TABLE, _RULE_CHAIN, _RULE_HANDLE, _GENERATION_ID = 1, 2, 3, 1
-# nft parses its arguments as commands, so only a name that cannot be one is passed to it.
-_HARMLESS = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)
 _RULE_LINE = re.compile(r"\t\t(\S.*) # handle (\d+)")
 
 
@@ -91,7 +90,7 @@ def _from_iptables(family: int, table: str, chain: str) -> dict[int, str]:
 
 def _from_nft(family: str, table: str, chain: str) -> dict[int, str]:
     texts = {}
-    if _HARMLESS.fullmatch(table) and _HARMLESS.fullmatch(chain):
+    if HARMLESS_NAME.fullmatch(table) and HARMLESS_NAME.fullmatch(chain):
         texts = parse_listing(
             run_tool("nft", "-as", "list", "chain", family, table, chain) or "", family, table
         )

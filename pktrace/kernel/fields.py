@@ -9,7 +9,7 @@ from pktrace.abi import MAX_PATH_POINTERS, POINTER_HAS_FLAGS
 from pktrace.errors import UsageError
 from pktrace.kernel.btf import ARRAY, ENUM, ENUM64, FWD, INT, PTR, STRUCT, UNION, Btf, Member, Type
 
-_STEP = re.compile(r"([A-Za-z_]\w*)((?:\[\d{1,6}\])*)(?:\((\w+)\))?", re.ASCII)
+_STEP = re.compile(r"([A-Za-z_]\w*)((?:\[\d{1,6}\])*)(?:\((\w+)(?:@([\w\[\]]+))?\))?", re.ASCII)
 _INT_SIGNED = 1 << 24
 
 
@@ -37,7 +37,8 @@ def resolve_field(btf: Btf, path: str) -> Field:
 def resolve_from(btf: Btf, path: str, type_id: int, *, is_argument: bool = False, size: int = 0) -> Field:
     """`type_id` is the struct that the first word points to, or the type of the argument that it names.
 
-    A word may have a cast, `cb(tcp_skb_cb)`. With `size`, the field is that many bytes, whatever its type.
+    A word may have a cast, `cb(tcp_skb_cb)`, also to what contains it, `h(nf_conn@tuplehash[1])`. With
+    `size`, the field is that many bytes, whatever its type.
     """
     seen, pointers, bit_offset, bits = "", list[int](), 0, 0
 
@@ -51,7 +52,7 @@ def resolve_from(btf: Btf, path: str, type_id: int, *, is_argument: bool = False
         parsed = _STEP.fullmatch(step)
         if not parsed:
             raise UsageError(f"{path!r} is not a field path. Write it like skb.dev.mtu or skb.cb[0].")
-        name, indexes, cast = parsed.groups()
+        name, indexes, cast, within = parsed.groups()
         if seen:
             current = btf.resolve(type_id)
             if current.kind == PTR:
@@ -69,6 +70,8 @@ def resolve_from(btf: Btf, path: str, type_id: int, *, is_argument: bool = False
             if (kind := btf.resolve(type_id).kind) in (PTR, INT):
                 follow(has_flags=kind == INT)
             type_id = _struct(btf, cast).id
+            if within:
+                bit_offset -= 8 * resolve_from(btf, f"{cast}.{within}", type_id, size=1).offset
     if size and btf.resolve(type_id).kind == PTR:
         follow()
     if len(pointers) > MAX_PATH_POINTERS:

@@ -1,24 +1,50 @@
-"""Connection tracking, NAT and IPVS."""
+"""Connection tracking."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+from pktrace.kernel.host import read_text
+from pktrace.model import Rule
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import HELPERS, MILESTONES, Cause, Diagnosis, NameSet, return_codes
-from pktrace.subsystems.netfilter import HOOK_REASONS, HOOK_USERS, VERDICTS, hook_user
+from pktrace.subsystems.declarations import (
+    HELPERS,
+    Cause,
+    Diagnosis,
+    Evidence,
+    NameSet,
+    question,
+    return_codes,
+)
+from pktrace.subsystems.netfilter import HOOK_REASONS, VERDICTS, circumstance, ran_last
 from pktrace.subsystems.rules import explains
 
-LOOKUP = NameSet("nf_conntrack_in")
-TRACKED = NameSet("""nf_conntrack_tcp_packet nf_conntrack_udp_packet nf_conntrack_icmp_packet
-    nf_conntrack_icmpv6_packet nf_conntrack_sctp_packet __nf_conntrack_confirm""")
-NO_SERVER = NameSet("ip_vs_leave")
+SEEN_REPLY, SOURCE_NAT, ANY_NAT = 0x2, 0x10, 0x30  # in a connection's status
+_REPLY_DIRECTION = 1
 
-HOOK_USERS.add(" ".join(LOOKUP.exact | TRACKED.exact | NO_SERVER.exact))
+LOOKUP = NameSet("nf_conntrack_in")
+NEW_ENTRY = NameSet("init_conntrack")
+_LOOKING_UP = NameSet(
+    "nf_conntrack_in nf_ct_get_tuple* *_pkt_to_tuple *get_l4proto resolve_normal_ct init_conntrack"
+)
+TRACKED = NameSet("""nf_conntrack_tcp_packet nf_conntrack_udp_packet nf_conntrack_icmp_packet
+    nf_conntrack_icmpv6_packet nf_conntrack_sctp_packet""")
+_CONFIRMING = NameSet("__nf_conntrack_confirm nf_ct_resolve_clash* __nf_ct_resolve_clash")
+CLASH = Evidence(
+    "nf_ct_resolve_clash",
+    status="skb._nfct(nf_conn).status",
+    direction="h.tuple.dst.dir",
+    other_status="h(nf_conn@tuplehash[1]).status",  # only if it clashes in the reply direction
+)
+# It is called whether or not anything is logged. Some kernels pass it a format in place of `log`.
+OUT_OF_WINDOW = Evidence("nf_tcp_log_invalid", nat=f"ct.status & {ANY_NAT}", check="log.type?")
+_ONLY_IGNORED = ("NF_TCP_LOG_OVERSHOT", "NF_TCP_LOG_SEQ_UNDER", "NF_TCP_LOG_ACK_UNDER")
+_COMPLAINTS = NameSet("nf_ct_l4proto_log_invalid nf_l4proto_log_invalid")
+
 return_codes("nf_confirm *_conntrack_in *_conntrack_local *_conntrack_defrag ipv6_defrag", VERDICTS, 0xFF)
-return_codes("nf_nat_ipv4_* nf_nat_ipv6_* nf_nat_inet_fn nf_nat_packet nf_nat_manip_pkt", VERDICTS, 0xFF)
-return_codes("__nf_conntrack_confirm ip_vs_*_hook", VERDICTS, 0xFF)
-MILESTONES.add("ip_vs_*_xmit ip_vs_*_xmit_v6")
-HELPERS.add("""nf_conntrack_* nf_ct_* nf_confirm nf_nat_* *_conntrack_in *_conntrack_local *_conntrack_defrag
-    ipv6_defrag *_manip_pkt *_pkt_to_tuple *get_l4proto resolve_normal_ct init_conntrack""")
+return_codes("__nf_conntrack_confirm", VERDICTS, 0xFF)
+HELPERS.add("""nf_conntrack_* nf_ct_* nf_confirm *_conntrack_in *_conntrack_local *_conntrack_defrag
+    ipv6_defrag *_pkt_to_tuple *get_l4proto resolve_normal_ct init_conntrack""")
 
 FULL = Cause(
     "conntrack-full",
@@ -32,18 +58,83 @@ CONNTRACK = Cause(
     "Its connection could not be entered or translated.",
     "conntrack -S",
 )
-NO_BACKEND = Cause(
-    "no-backend", "because the service has no back end", "IPVS found no server for {dst}.", "ipvsadm -Ln"
+NO_ENTRY = CONNTRACK.variant(
+    "no-entry",
+    "No entry could be made for its connection. A moment later the table had {count} of {limit} entries, so "
+    "either memory was short, or the table was full and has been emptied or enlarged.",
+    FULL.check,
+)
+NO_FREE_PORT = CONNTRACK.variant(
+    "no-free-port",
+    "NAT found no free source port on {src} for {dst} {port}, so its entry clashed with that of an older "
+    "connection (insert_failed). Give the NAT rule more ports or addresses.",
+    headline="because NAT has no free source port",
+)
+SAME_PORT = CONNTRACK.variant(
+    "port-clash",
+    "NAT gave it a source port on {src} that another new connection has, so its entry clashed "
+    "(insert_failed). Either both chose it at once, which --random-fully makes rare, or no other was free.",
+    headline="because NAT gave two connections the same port",
+)
+RACE = CONNTRACK.variant(
+    "clash",
+    "Another packet made an entry with the same addresses and ports while this one was on its way through "
+    "the hooks (insert_failed).",
+    headline="because its connection's entry clashed with another",
 )
 
 
+class Usage(NamedTuple):
+    entries: int
+    limit: int
+
+
+@question(Usage)
+def conntrack_usage() -> Usage | None:
+    count, limit = (read_text(f"/proc/sys/net/netfilter/nf_conntrack_{name}") for name in ("count", "max"))
+    return Usage(int(count), int(limit)) if count and limit else None
+
+
 @explains(near="nf_conntrack_in", reasons=HOOK_REASONS, needs=[LOOKUP, TRACKED], rank=-2)
-def by_connection_tracking(case: Case) -> Diagnosis | None:
-    if hook_user(case) in TRACKED:
-        return CONNTRACK()
-    return FULL() if hook_user(case) in LOOKUP and case.lacks(TRACKED, case.latest(LOOKUP)) else None
+def for_want_of_an_entry(case: Case) -> Diagnosis | None:
+    """The lookup's only drop is that of a failed allocation."""
+    if not ran_last(case, _LOOKING_UP):
+        return None
+    if not (usage := case.ask(conntrack_usage)):
+        return FULL()
+    if usage.entries < 0.8 * usage.limit:  # the kernel evicts entries as soon as the table is full
+        return NO_ENTRY(count=usage.entries, limit=usage.limit)
+    return FULL(more=f"The table has {usage.entries} entries, and its limit is {usage.limit}.")
+
+
+@explains(near="nf_ct_resolve_clash", reasons=HOOK_REASONS, needs=[CLASH], rank=-2)
+def by_a_clash(case: Case) -> Diagnosis | None:
+    if not ran_last(case, _CONFIRMING) or not (seen := case.last(CLASH)):
+        return None
+    if seen.direction != _REPLY_DIRECTION or not seen.status & SOURCE_NAT:
+        return RACE()
+    # An entry that has been answered was there before NAT chose, and a used port is NAT's last resort.
+    return NO_FREE_PORT() if seen.other_status & SEEN_REPLY else SAME_PORT()
 
 
 @explains(rank=-2)
-def by_ipvs(case: Case) -> Diagnosis | None:
-    return NO_BACKEND() if hook_user(case) in NO_SERVER else None
+def by_connection_tracking(case: Case) -> Diagnosis | None:
+    return CONNTRACK() if ran_last(case, _CONFIRMING) or ran_last(case, TRACKED) else None
+
+
+def why_invalid(case: Case, since: int, until: int | None = None) -> str | None:
+    """What connection tracking had against a packet between those hops, if it said."""
+    if seen := case.last(OUT_OF_WINDOW, since, until):
+        if seen.check in _ONLY_IGNORED:
+            return None
+        is_ahead = seen.check == "NF_TCP_LOG_ACK_OVER"
+        return "it acknowledges data that was not seen" if is_ahead else "it is out of the window"
+    complained = _COMPLAINTS.any_of(case.functions[since : None if until is None else until + 1])
+    return "its flags or its checksum do not fit the connection" if complained else None
+
+
+@circumstance
+def was_invalid(case: Case, rule: Rule) -> str | None:
+    if "invalid" not in (rule.text or "").lower() or not (why := why_invalid(case, case.netns_hop)):
+        return None
+    return f"Connection tracking took it for INVALID, because {why}."

@@ -92,6 +92,7 @@ class Evidence:
 
     br.dev.name                     from an argument, by its name in the kernel's source, or from `skb`
     skb._skb_refdst(rtable).rt_gw4  with a cast, of a pointer, a number or an array such as skb.cb
+    h(nf_conn@tuplehash[1]).status  with a cast to what contains it, for a member that comes later
     skb.vlan_all | skb.vlan_present the first that this kernel has
     skb.vlan_tci & 0xfff            some adjacent bits, shifted down
     neigh.primary_key as ipv4       shown as ipv4, ipv6, mac or hex

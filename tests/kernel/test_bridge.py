@@ -43,4 +43,4 @@ def test_a_service_whose_back_end_is_the_caller_needs_hairpin_mode(net, scene):
 
     verdict = scene.dropped("no-target", "router")["verdict"]
     assert (verdict["subcause"], verdict["headline"]) == ("hairpin-off", "by the bridge br0")
-    assert "`bridge link set dev left hairpin on`" in verdict["explanation"]
+    assert "`ip netns exec router bridge link set dev left hairpin on`" in verdict["explanation"]

@@ -417,10 +417,11 @@ def test_connection_tracking_table_full(net, scene):
     subprocess.check_output(["sysctl", "net.netfilter.nf_conntrack_max=1"])
     try:
         net.client.send(SERVER, scene.port)
+        verdict = scene.dropped("conntrack-full", "router")["verdict"]
     finally:
         subprocess.check_output(["sysctl", f"net.netfilter.nf_conntrack_max={limit}"])
 
-    assert "nf_conntrack_max" in scene.dropped("conntrack-full", "router")["verdict"]["check"]
+    assert "nf_conntrack_max" in verdict["check"] and "its limit is 1." in verdict["explanation"]
 
 
 def test_an_invalid_state_drop(net, scene):

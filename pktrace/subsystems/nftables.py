@@ -1,0 +1,71 @@
+"""nftables, which also runs the rules of iptables-nft."""
+
+from __future__ import annotations
+
+import re
+
+from pktrace.model import Rule
+from pktrace.subsystems.case import Case
+from pktrace.subsystems.declarations import HELPERS, Cause, Diagnosis, NameSet, return_codes, role
+from pktrace.subsystems.netfilter import HOOK_REASONS, HOOK_USERS, HOOKS, VERDICTS, circumstances, hook_user
+from pktrace.subsystems.rules import explains
+from pktrace.subsystems.wording import Verbatim, quoted
+
+CHAIN = NameSet("nft_do_chain")
+# Those that can give a verdict.
+EXPRESSIONS = NameSet("""nft_immediate_eval nft_lookup_eval nft_target_eval_xt nft_target_eval_bridge
+    nft_match_eval nft_match_large_eval nft_reject_inet_eval nft_reject_ipv4_eval nft_reject_ipv6_eval
+    nft_reject_bridge_eval nft_reject_netdev_eval nft_nat_eval nft_nat_inet_eval nft_masq_eval
+    nft_masq_ipv4_eval nft_masq_ipv6_eval nft_masq_inet_eval nft_redir_eval nft_redir_ipv4_eval
+    nft_redir_ipv6_eval nft_redir_inet_eval nft_queue_eval nft_queue_sreg_eval nft_synproxy_eval
+    nft_connlimit_eval nft_objref_eval nft_objref_map_eval nft_ct_set_zone_eval nft_exthdr_tcp_strip_eval
+    nft_fwd_netdev_eval""")
+# nft parses its arguments as commands, so only a name that cannot be one is passed to it.
+HARMLESS_NAME = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)
+
+HOOK_USERS.add("nft_do_chain")
+role("NFT_CHAIN", "nft_do_chain")
+role("NFT_EXPRESSION", " ".join(EXPRESSIONS.exact))
+return_codes("nft_do_chain*", VERDICTS, 0xFF)
+HELPERS.add("nft_*")
+
+BY_RULE = Cause("firewall-rule", "by the firewall", "", "{listing}")
+BY_UNREAD_RULE = BY_RULE.variant(
+    "text-unknown", "The rule was changed before it could be read, or nft is not installed."
+)
+BY_POLICY = Cause("firewall-policy", "by the firewall's policy", "", "{listing}")
+
+
+def is_of_iptables(family: str, table: str | None, base_chain: str) -> bool:
+    """Whether the tables and the base chain are those that iptables-nft makes."""
+    is_its_table = family in ("ip", "ip6") and table in ("filter", "nat", "mangle", "raw", "security")
+    return is_its_table and base_chain.isupper() and base_chain.lower() in HOOKS.values()
+
+
+def listing(rule: Rule) -> Verbatim:
+    """The command that lists the rule's chain, with the tool that wrote it."""
+    table, chain = rule.table or "", rule.chain or ""
+    if is_of_iptables(rule.family, table, rule.jumps[0]) and (rule.text or "-A ").startswith("-A "):
+        tool = "ip6tables-nft" if rule.family == "ip6" else "iptables-nft"
+        return Verbatim(f"{tool} -t {table} -nvL {quoted(chain)} --line-numbers")
+    if HARMLESS_NAME.fullmatch(table) and HARMLESS_NAME.fullmatch(chain):
+        # A chain can be called like one of nft's keywords, which is not so for a table that nft has made.
+        return Verbatim(f"nft --handle list table {quoted(rule.family)} {table}")
+    return Verbatim("nft --handle list ruleset")
+
+
+@explains(rank=-2)
+def by_a_rule(case: Case) -> Diagnosis | None:
+    if hook_user(case) not in CHAIN or not (rule := case.rule) or rule.policy:
+        return None
+    cause = BY_UNREAD_RULE if rule.text is None else BY_RULE
+    return cause(inferred=False, rule=rule, more=circumstances(case, rule), listing=listing(rule))
+
+
+@explains(near="nft_do_chain", reasons=HOOK_REASONS, needs=[CHAIN, EXPRESSIONS], rank=-2)
+def by_a_policy(case: Case) -> Diagnosis | None:
+    """All that is seen is that the policy is to drop, and that no expression gave a verdict."""
+    if hook_user(case) not in CHAIN or not (rule := case.rule) or not rule.policy:
+        return None
+    case.require_complete()
+    return BY_POLICY(rule=rule, more=circumstances(case, rule), listing=listing(rule))
