@@ -42,7 +42,6 @@ HITS = Evidence(
     version="priv(xt_table).private & 0xffff00",
     hits=FROM_ROLE,
     entries=FROM_ROLE,
-    translated=FROM_ROLE,
 )
 OTHER_TABLE = Evidence(
     "arpt_do_table ebt_do_table",

@@ -82,6 +82,15 @@ class Trace:
         assert result, "\n".join([self.stderr, *map(brief, self.packets[-12:] + self.updates[-3:])])
         return result
 
+    @contextlib.contextmanager
+    def frozen(self):
+        """So that pktrace learns of what happens meanwhile only afterwards."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
     def stop(self, number=signal.SIGINT):
         self.process.send_signal(number)
         try:

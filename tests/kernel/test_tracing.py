@@ -1,5 +1,6 @@
 """The main job: each matching packet's path and fate, and no other packet's."""
 
+import contextlib
 import json
 import os
 import socket
@@ -57,6 +58,17 @@ def http_request(net):
     return curl.pid
 
 
+@contextlib.contextmanager
+def on_one_cpu():
+    """Two CPUs can reorder a connection's segments, and then TCP really drops one."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 def other_sockets_are_busy(net):
     left, right = socket.socketpair()
     with left, right:
@@ -102,7 +114,8 @@ def trace_http_and_udp(net, *options):
     before = segments()
     with tracing("tcp port 80 or udp port 5000", *options) as trace:
         other_sockets_are_busy(net)
-        curl = http_request(net)
+        with on_one_cpu():
+            curl = http_request(net)
         interleave(net, 5000, 5001, 50)
         with net.client.socket(socket.AF_PACKET, socket.SOCK_RAW) as raw:
             raw.sendto(b"\xff" * 6 + b"\x02" * 6 + b"\x88\xb5" + bytes(50), ("eth0", 0))
