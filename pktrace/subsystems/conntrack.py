@@ -23,7 +23,6 @@ SEEN_REPLY, SOURCE_NAT, ANY_NAT = 0x2, 0x10, 0x30  # in a connection's status
 _REPLY_DIRECTION = 1
 
 LOOKUP = NameSet("nf_conntrack_in")
-NEW_ENTRY = NameSet("init_conntrack")
 _LOOKING_UP = NameSet(
     "nf_conntrack_in nf_ct_get_tuple* *_pkt_to_tuple *get_l4proto resolve_normal_ct init_conntrack"
 )

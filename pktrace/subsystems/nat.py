@@ -178,7 +178,7 @@ def missed_its_translation(case: Case) -> Diagnosis | None:
     there = case.functions[hops.start : hops.stop]
     by = f" with the rule {known.rule.text}" if known.rule and known.rule.text else ""
     if conntrack.LOOKUP.any_of(there):
-        is_new = conntrack.NEW_ENTRY.any_of(there)
+        is_new = _WITH_AN_ENTRY.any_of(there)  # it has an entry, and that translates nothing
         return (
             FORGOTTEN(nat=known.netns, by=by, reset=reset)
             if is_new

@@ -9,8 +9,8 @@ import pytest
 from tests.kernel.support import wait_until
 from tests.kernel.test_fates import SERVER, SERVER6
 
-MODULES = """nft_compat nft_queue nfnetlink_queue xt_NFQUEUE xt_comment xt_tcpudp iptable_filter ip6table_filter
-    ipt_REJECT bridge br_netfilter"""
+MODULES = """nft_compat nft_queue nfnetlink_queue xt_NFQUEUE xt_comment xt_tcpudp iptable_filter
+    ip6table_filter ipt_REJECT bridge br_netfilter"""
 NFQUEUE, CONFIGURE, VERDICT, NF_DROP, NF_ACCEPT = 3 << 8, 2, 1, 0, 1
 
 

@@ -42,16 +42,18 @@ def test_a_rule_translates_the_first_packet_and_the_entry_all_others(net, scene,
     )
 
 
-@pytest.mark.parametrize(
-    ("setup", "expected"),
-    [
-        ("ip address add 10.0.9.1/32 dev lo; ipvsadm -Au 10.0.9.1:PORT -s rr; ipvsadm -au 10.0.9.1:PORT -r TO -m", "ipvs"),
-        ("tc qdisc add dev left clsact; tc filter add dev left ingress matchall action nat ingress 10.0.9.1 TO", "tc"),
-        ("nft 'table ip t { chain c { type filter hook prerouting priority 0; ip daddr set TO; }; }'", "rule"),
-    ],
-)  # fmt: skip
-def test_rewrites_without_nat(net, scene, setup, expected):
-    net.router.run(setup.replace("PORT", str(scene.port)).replace("TO", SERVER))
+REWRITERS = {
+    "ipvs": """ip address add 10.0.9.1/32 dev lo; ipvsadm -Au 10.0.9.1:PORT -s rr
+        ipvsadm -au 10.0.9.1:PORT -r TO -m""",
+    "tc": """tc qdisc add dev left clsact
+        tc filter add dev left ingress matchall action nat ingress 10.0.9.1 TO""",
+    "rule": "nft 'table ip t { chain c { type filter hook prerouting priority 0; ip daddr set TO; }; }'",
+}
+
+
+@pytest.mark.parametrize("expected", REWRITERS)
+def test_rewrites_without_nat(net, scene, expected):
+    net.router.run(REWRITERS[expected].replace("PORT", str(scene.port)).replace("TO", SERVER))
     server = net.server.bound(SERVER, scene.port)
     net.client.send("10.0.9.1", scene.port)
     server.recv(100)
