@@ -66,7 +66,8 @@ NO_ENTRY = CONNTRACK.variant(
 NO_FREE_PORT = CONNTRACK.variant(
     "no-free-port",
     "NAT found no free source port on {src} for {dst} {port}, so its entry clashed with that of an older "
-    "connection (insert_failed). Give the NAT rule more ports or addresses.",
+    "connection (insert_failed). Give the NAT rule more ports or addresses; in a large range, --random-fully "
+    "helps to find a free one.",
     headline="because NAT has no free source port",
 )
 SAME_PORT = CONNTRACK.variant(

@@ -11,7 +11,7 @@ from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import HELPERS, Cause, Diagnosis, NameSet, return_codes
 from pktrace.subsystems.netfilter import HOOK, VERDICTS, circumstance, ran_last
 from pktrace.subsystems.nftables import CHAIN
-from pktrace.subsystems.rules import Memory, attributes, explains, reviews
+from pktrace.subsystems.rules import Memory, attributes, explains, reviews, routine
 from pktrace.subsystems.xtables import XTABLES, legacy_rule, table_met
 
 _REWRITERS: dict[str, NameSet] = {}
@@ -21,6 +21,7 @@ _WITH_AN_ENTRY = NameSet("nf_nat_inet_fn")
 _NEEDS_AN_ADDRESS = NameSet(
     "nf_nat_masquerade_ipv4 nf_nat_masquerade_ipv6 nf_nat_redirect_ipv4 nf_nat_redirect_ipv6"
 )
+_IN_AN_ERROR = NameSet("nf_nat_icmp*_reply_translation nf_ip_checksum nf_ip6_checksum")
 _REROUTING = NameSet("ip_route_me_harder ip6_route_me_harder")
 _TARGETS = ("DNAT", "SNAT", "MASQUERADE", "REDIRECT", "NETMAP")
 _IP_LAYER = NameSet("ip_rcv ipv6_rcv ip_rcv_core ip6_rcv_core ip_output ip6_output")
@@ -45,6 +46,12 @@ ROUTE_CHANGED = conntrack.CONNTRACK.variant(
     "Its connection was masqueraded for another device than the one that it now leaves by, so the entry was "
     "deleted.",
     "{ip} route get {dst}; conntrack -L",
+    headline="by NAT",
+)
+REDIRECT = conntrack.CONNTRACK.variant(
+    "icmp-redirect",
+    "It is an ICMP redirect about a connection that is translated, and NAT lets none of those pass.",
+    "sysctl -a -r send_redirects",
     headline="by NAT",
 )
 NO_ROUTE_AFTERWARDS = Cause(
@@ -197,9 +204,16 @@ def missed_its_translation(case: Case) -> Diagnosis | None:
 
 @explains(rank=-2)
 def by_nat(case: Case) -> Diagnosis | None:
+    if ran_last(case, _IN_AN_ERROR) and case.headers and "redirect" in case.headers.info:
+        return REDIRECT()
     if ran_last(case, _WITH_AN_ENTRY):
         return ROUTE_CHANGED()
     return NO_ROUTE_AFTERWARDS() if ran_last(case, _REROUTING) else None
+
+
+@routine
+def is_only_advice(_: Case, diagnosis: Diagnosis) -> bool:
+    return diagnosis.cause is REDIRECT
 
 
 @circumstance

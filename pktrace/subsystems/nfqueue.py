@@ -10,8 +10,10 @@ from pktrace.model import Rule, Verdict
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import MILESTONES, Cause, Diagnosis, Evidence, question, stage
 from pktrace.subsystems.netfilter import HOOK, HOOK_USERS, hook_user
+from pktrace.subsystems.nftables import nft_listing
 from pktrace.subsystems.rules import describes, explains
-from pktrace.subsystems.xtables import legacy_rule
+from pktrace.subsystems.wording import Verbatim
+from pktrace.subsystems.xtables import legacy_listing, legacy_rule
 
 QUEUED = Evidence("nf_queue", asks=True, queue="verdict & 0xffff0000")
 _NETLINK_NETFILTER = "12"
@@ -30,6 +32,7 @@ QUEUE = Cause(
 NO_LISTENER = QUEUE.variant(
     "no-listener",
     "Nobody listens on queue {queue}. Start its program, or let packets pass without one: {bypass}.",
+    "{listing}",
     headline="because nobody listens on netfilter queue {queue}",
 )
 FULL = QUEUE.variant(
@@ -86,10 +89,18 @@ def by_a_queue(case: Case) -> Diagnosis | None:
         cause = REFUSED if listener.program else ABANDONED
     else:
         cause = FULL if listener.has_overflowed else NO_LISTENER
+    listing = (
+        Verbatim("nft list ruleset") if not rule else (nft_listing if rule.handle else legacy_listing)(rule)
+    )
     is_nft = rule and rule.text and not rule.text.startswith("-A ")
     bypass = f"add {'the flag bypass' if is_nft else '--queue-bypass'} to the rule"
     return cause(
-        rule=rule, queue=seen.queue, program=listener.program, waiting=listener.waiting, bypass=bypass
+        rule=rule,
+        queue=seen.queue,
+        program=listener.program,
+        waiting=listener.waiting,
+        bypass=bypass,
+        listing=listing,
     )
 
 

@@ -42,14 +42,13 @@ def is_of_iptables(family: str, table: str | None, base_chain: str) -> bool:
     return is_its_table and base_chain.isupper() and base_chain.lower() in HOOKS.values()
 
 
-def listing(rule: Rule) -> Verbatim:
+def nft_listing(rule: Rule) -> Verbatim:
     """The command that lists the rule's chain, with the tool that wrote it."""
     table, chain = rule.table or "", rule.chain or ""
     if is_of_iptables(rule.family, table, rule.jumps[0]) and (rule.text or "-A ").startswith("-A "):
         tool = "ip6tables-nft" if rule.family == "ip6" else "iptables-nft"
         return Verbatim(f"{tool} -t {table} -nvL {quoted(chain)} --line-numbers")
     if HARMLESS_NAME.fullmatch(table) and HARMLESS_NAME.fullmatch(chain):
-        # A chain can be called like one of nft's keywords, which is not so for a table that nft has made.
         return Verbatim(f"nft --handle list table {quoted(rule.family)} {table}")
     return Verbatim("nft --handle list ruleset")
 
@@ -59,7 +58,7 @@ def by_a_rule(case: Case) -> Diagnosis | None:
     if hook_user(case) not in CHAIN or not (rule := case.rule) or rule.policy:
         return None
     cause = BY_UNREAD_RULE if rule.text is None else BY_RULE
-    return cause(inferred=False, rule=rule, more=circumstances(case, rule), listing=listing(rule))
+    return cause(inferred=False, rule=rule, more=circumstances(case, rule), listing=nft_listing(rule))
 
 
 @explains(near="nft_do_chain", reasons=HOOK_REASONS, needs=[CHAIN, EXPRESSIONS], rank=-2)
@@ -68,4 +67,4 @@ def by_a_policy(case: Case) -> Diagnosis | None:
     if hook_user(case) not in CHAIN or not (rule := case.rule) or not rule.policy:
         return None
     case.require_complete()
-    return BY_POLICY(rule=rule, more=circumstances(case, rule), listing=listing(rule))
+    return BY_POLICY(rule=rule, more=circumstances(case, rule), listing=nft_listing(rule))

@@ -31,6 +31,7 @@ from pktrace.subsystems.netfilter import (
     hook_user,
 )
 from pktrace.subsystems.rules import explains
+from pktrace.subsystems.wording import Verbatim, quoted
 
 XTABLES = NameSet("ipt_do_table ip6t_do_table")
 TABLE = Evidence(
@@ -65,7 +66,7 @@ LEGACY = Cause(
     "A rule or policy of {tool} dropped it; its counters show which.",
     "{tool} -t {table} -L -nv",
 )
-BY_LEGACY_RULE = LEGACY.variant("rule", "", "{tool} -t {table} -nvL {chain} --line-numbers")
+BY_LEGACY_RULE = LEGACY.variant("rule", "", "{listing}")
 BY_LEGACY_POLICY = LEGACY.variant("policy", "", BY_LEGACY_RULE.check, headline="by the firewall's policy")
 BY_EBTABLES = LEGACY.variant("ebtables", LEGACY.explanation, "{tool} -t {table} -L --Lc")
 
@@ -125,6 +126,10 @@ def _tool(family: str) -> str:
     return {"ip6": "ip6tables", "arp": "arptables", "bridge": "ebtables"}.get(family, "iptables") + "-legacy"
 
 
+def legacy_listing(rule: Rule) -> Verbatim:
+    return Verbatim(f"{_tool(rule.family)} -t {quoted(rule.table)} -nvL {quoted(rule.chain)} --line-numbers")
+
+
 def table_met(case: Case, since: int = 0, until: int | None = None) -> Rule | None:
     if not (seen := case.last(TABLE, since, until) or case.last(OTHER_TABLE, since, until)):
         return None
@@ -159,7 +164,7 @@ def by_iptables_legacy(case: Case) -> Diagnosis | None:
         return None
     rule = legacy_rule(case, ("DROP", "REJECT"), since) or table
     cause = LEGACY if rule is table else BY_LEGACY_POLICY if rule.policy else BY_LEGACY_RULE
-    words = {"tool": _tool(rule.family), "table": rule.table, "chain": rule.chain}
+    words = {"tool": _tool(rule.family), "table": rule.table, "listing": legacy_listing(rule)}
     return cause(inferred=False, rule=rule, mtu=None, more=circumstances(case, rule), **words)
 
 
