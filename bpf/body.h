@@ -8,6 +8,7 @@
 #include "gate.h"
 #include "lineage.h"
 #include "sockets.h"
+#include "upcall.h"
 #include "x86.h"
 #include "xtables.h"
 
@@ -15,6 +16,7 @@
 #define FREE_ROLES (ROLE_BIT(FREE) | ROLE_BIT(FREED))
 #define BIRTH_ROLES (ROLE_BIT(COPY) | ROLE_BIT(FRAGMENT) | ROLE_BIT(SEGMENT))
 #define MERGE_ROLES (ROLE_BIT(COALESCE) | ROLE_BIT(GRO))
+#define UPCALL_ROLES (ROLE_BIT(UPCALL) | ROLE_BIT(GATE_RETURNED))
 #define IS_SMALL (backend == TRACING_SMALL)
 /* Whether `role` is one of these. Only the last test is left for run time: a program holds only its targets' code. */
 #define IS(roles) ((!IS_SMALL || (roles) & SMALL_ROLES) && HAS_ROLES(roles) && 1 << role & (roles))
@@ -89,6 +91,8 @@ INLINE void act_on_role(const enum backend backend, struct log *log, u64 skb, u3
 	} else if (IS(ROLE_BIT(NFT_EXPRESSION))) {
 		log->expression = first;
 		log->registers = second;
+	} else if (IS(UPCALL_ROLES)) {
+		note_upcall(log, skb, role == ROLE_GATE_RETURNED);
 	} else if (IS(ROLE_BIT(XDP))) {
 		struct cpu *cpu = this_cpu();
 
@@ -129,11 +133,13 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 	u32 slot = NO_SLOT;
 	if (hint_of(skb))
 		slot = slot_of(skb);
-	else if (!other && !IS(GATE_ROLES) && !IS_EXHAUSTIVE)
+	else if (!other && !IS(GATE_ROLES | ROLE_BIT(GATE_RETURNED)) && !IS_EXHAUSTIVE)
 		return 0;
 	if (slot == NO_SLOT && skb) {
 		if (IS(GATE_ROLES))
 			slot = pass_gate(skb, role);
+		else if (IS(ROLE_BIT(GATE_RETURNED)))
+			slot = admit_returned(skb, FUNCTION_OF(cookie));
 		else if (IS_EXHAUSTIVE && role != ROLE_PASSIVE && !IS(FREE_ROLES | ROLE_BIT(NO_SKB)))
 			slot = pass_gate(skb, ANYWHERE);
 	}
@@ -144,6 +150,8 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 			return 0;
 		record_hop(log, skb, FUNCTION_OF(cookie));
 		token = TOKEN(log);
+		if (IS(GATE_ROLES))
+			log->at_risk = false;
 		if (HAS_ROLES(ROLE_BIT(EVIDENCE)) && cookie >> COOKIE_EVIDENCE)
 			read_evidence(ctx, backend, log, skb, cookie >> COOKIE_EVIDENCE);
 		if (!IS_SMALL && SETTING(DETAILS))

@@ -70,6 +70,7 @@ GLOBAL int note_evidence(struct log *log, struct roots *roots, u64 number)
 	}
 	if (evidence->asks)
 		log->event.flags |= PACKET_ASKS;
+	log->at_risk |= evidence->silent;
 	note->number = number;
 	note->readable = readable;
 	note->note.words += size / 8;

@@ -11,7 +11,7 @@
 #define TCP_FLAG_RST 4
 #define ICMPV6_SOLICITATION 135
 #define ICMPV6_ADVERTISEMENT 136
-#define CONTEXT_FLAGS (PACKET_REPLY | PACKET_SOLICITATION)
+#define CONTEXT_FLAGS (PACKET_REPLY | PACKET_SOLICITATION | PACKET_RETURNED)
 
 /* The loader replaces this body with the user's filter. */
 GLOBAL int filter(struct view *view)

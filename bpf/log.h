@@ -148,6 +148,7 @@ INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
 	log->dev = log->net = log->fingerprint = log->quick_hash = log->socket = 0;
 	log->context = NO_PLACE;
 	log->slot = slot;
+	log->at_risk = false;
 	log->packing = log->reassembling = log->has_reader = log->chain_depth = log->listener_is_full = log->is_answer = 0;
 	/* A time long past makes the first hop set it. */
 	log->event = (struct packet_event){ .kind = EVENT_PACKET, .flags = flags, .id = id, .root = id, .time = 1ULL << 63 };
@@ -178,7 +179,7 @@ GLOBAL int send_last_part(struct log *log, u32 ending)
 	log->event.ending = ending;
 	/* The reader forgets earlier parts only when it sees the last. */
 	bool wanted = !SETTING(DROPS_ONLY) || ending == END_DROPPED || ending >= END_XDP || log->listener_is_full ||
-		      log->event.first_hop || log->event.flags & (PACKET_ASKS | PACKET_SOLICITATION);
+		      log->at_risk || log->event.first_hop || log->event.flags & (PACKET_ASKS | PACKET_SOLICITATION);
 	if (wanted && !send_log(log))
 		COUNT(ring_full, 1);
 	return 0;

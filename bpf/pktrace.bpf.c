@@ -118,7 +118,7 @@ TEMPLATE int at_device(u64 *ctx)
 		/* On the way in, a function has mostly recorded the hop already. */
 		if (is_new || where == AT_TRANSMIT || !hops_so_far(log) || log->dev != GET(sk_buff, skb, dev))
 			record_hop(log, skb, FUNCTION_OF(cookie));
-		log->reassembling = false;
+		log->reassembling = log->at_risk = false;
 		check_headers(log, skb, where);
 		match_again(log, skb, where);
 	}

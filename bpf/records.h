@@ -33,6 +33,7 @@ enum packet_flag {
 	/* Followed for context. */
 	PACKET_REPLY = 32,	/* it would match once it is translated back */
 	PACKET_SOLICITATION = 64,
+	PACKET_RETURNED = 128,	/* a followed packet like it was handed to a program, which has sent this one back */
 };
 
 /* Followed by the hops, the notes and the headers. A long path comes in parts, the last with an ending. */

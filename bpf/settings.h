@@ -96,6 +96,8 @@ enum role {
 	ROLE_SOLICIT,		/* about to ask for this packet's next hop */
 	ROLE_RESOLVE,		/* may answer such a request */
 	ROLE_XDP,		/* about to run an XDP program on it */
+	ROLE_UPCALL,		/* about to be copied to a program, which may send it back */
+	ROLE_GATE_RETURNED,	/* a whole frame from that program, with no device yet */
 	ROLE_NO_SKB,		/* takes no skb */
 	ROLE_RESCAN,		/* takes no skb, and tells the collector that the host has changed */
 	ROLE_EVIDENCE,		/* only in SET_ROLES: some target has evidence, beside its role */

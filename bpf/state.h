@@ -53,6 +53,7 @@ struct log {
 	u8 is_answer;
 	u8 is_tagged;
 	u8 listener_is_full;	/* the kernel does not report that as a drop */
+	u8 at_risk;		/* until the next gate, it may be dropped by a call that says all is well */
 
 	struct packet_event event;
 	u8 body[HOPS_SIZE + NOTES_SIZE + HEADERS_SIZE];
@@ -72,7 +73,7 @@ enum path_flag { PATH_STRING = 1, PATH_OF_ARGUMENT = 2, POINTER_HAS_FLAGS = 0x80
 struct path { u8 root, flags, size, pointer_count; u16 pointers[MAX_PATH_POINTERS], offset; };
 
 /* Fields that are read together. `next` is more evidence at the same function, or 0. */
-struct evidence { u16 first_path, next; u8 path_count, size, asks, unused; };
+struct evidence { u16 first_path, next; u8 path_count, size, asks, silent; };
 
 struct counters {
 	u64 ring_full, table_full;	/* packets */
@@ -136,6 +137,7 @@ MAP(announced, BPF_MAP_TYPE_LRU_HASH, 4096, 0, struct seen, u8);
 MAP(netns_sets, BPF_MAP_TYPE_HASH, 1024, 0, u32, u32);			/* by inode, for the filter */
 MAP(rule_chains, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u32, struct rule_home);	/* by a rule's digest */
 MAP(calls, BPF_MAP_TYPE_LRU_HASH, 2048, 0, struct call, u64);		/* between a pair of programs */
+MAP(upcalls, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u64, u64);			/* by flow, the time of its last one */
 
 struct {
 	int (*type)[BPF_MAP_TYPE_RINGBUF];

@@ -10,14 +10,14 @@ from pktrace.forms import Form, Member
 EVENT_PACKET = 1; EVENT_RETURN = 2; EVENT_DETAIL = 3; EVENT_RULE = 4; EVENT_NEW_RULE = 16; EVENT_NAMESPACE = 17; EVENT_SOCKET = 18; EVENT_SYMBOL = 19; EVENT_RESCAN = 20; EVENT_WAKE = 21
 END_NOT_YET = 0; END_CONSUMED = 1; END_DROPPED = 2; END_FREED = 3; END_REUSED = 4; END_XDP = 5; END_CALL = 6
 RELATION_NONE = 0; RELATION_COPY = 1; RELATION_FRAGMENT = 2; RELATION_SEGMENT = 3
-PACKET_MATCHED = 1; PACKET_INCOMPLETE = 2; PACKET_INHERITED = 4; PACKET_ASKS = 8; PACKET_PART = 16; PACKET_REPLY = 32; PACKET_SOLICITATION = 64
+PACKET_MATCHED = 1; PACKET_INCOMPLETE = 2; PACKET_INHERITED = 4; PACKET_ASKS = 8; PACKET_PART = 16; PACKET_REPLY = 32; PACKET_SOLICITATION = 64; PACKET_RETURNED = 128
 NOTE_PLACE = 1; NOTE_HEADERS = 2; NOTE_SENDER = 3; NOTE_READER = 4; NOTE_SOCKET = 5; NOTE_DROP = 6; NOTE_MERGE = 7; NOTE_ANSWERS = 8; NOTE_ANSWERED = 9; NOTE_PROGRAM = 10; NOTE_XTABLES = 11; NOTE_EVIDENCE = 12; NOTE_RESULT = 13; NOTE_SOLICITS = 14; NOTE_RULE = 15; NOTE_ENTRIES = 16
 DETAIL_STACK = 0; DETAIL_META = 1; DETAIL_SKB = 2; DETAIL_SHARED_INFO = 3; DETAIL_CB = 4; DETAIL_CONNTRACK = 5; DETAIL_FIELDS = 6; DETAIL_FRAME = 7; DETAIL_DROP_STACK = 8
 SETTING_MARKER = 1584857088; PLACEHOLDER_MARKER = 1584922624
 PHASE_ENTRY = 0; PHASE_SESSION = 1; PHASE_BEFORE = 2; PHASE_AFTER = 3
 COOKIE_FUNCTION = 0; COOKIE_POSITION = 16; COOKIE_ROLE = 20; COOKIE_OTHER = 25; COOKIE_INDIRECT = 28; COOKIE_RETURN = 29; COOKIE_ALWAYS = 30; COOKIE_RESULT = 31; COOKIE_EVIDENCE = 32
-ROLE_PLAIN = 0; ROLE_PASSIVE = 1; ROLE_GATE_LOCAL_OUT = 2; ROLE_GATE_NETWORK = 3; ROLE_GATE_TRANSMIT = 4; ROLE_GATE_RECEIVE = 5; ROLE_GATE_FRAGS = 6; ROLE_HEADERS = 7; ROLE_FREE = 8; ROLE_FREED = 9; ROLE_COPY = 10; ROLE_FRAGMENT = 11; ROLE_SEGMENT = 12; ROLE_REASSEMBLE = 13; ROLE_COALESCE = 14; ROLE_GRO = 15; ROLE_ANSWER = 16; ROLE_SOCKET = 17; ROLE_READ = 18; ROLE_NFT_CHAIN = 19; ROLE_NFT_EXPRESSION = 20; ROLE_XTABLES = 21; ROLE_SOLICIT = 22; ROLE_RESOLVE = 23; ROLE_XDP = 24; ROLE_NO_SKB = 25; ROLE_RESCAN = 26; ROLE_EVIDENCE = 27
-SMALL_ROLES = 154730499
+ROLE_PLAIN = 0; ROLE_PASSIVE = 1; ROLE_GATE_LOCAL_OUT = 2; ROLE_GATE_NETWORK = 3; ROLE_GATE_TRANSMIT = 4; ROLE_GATE_RECEIVE = 5; ROLE_GATE_FRAGS = 6; ROLE_HEADERS = 7; ROLE_FREE = 8; ROLE_FREED = 9; ROLE_COPY = 10; ROLE_FRAGMENT = 11; ROLE_SEGMENT = 12; ROLE_REASSEMBLE = 13; ROLE_COALESCE = 14; ROLE_GRO = 15; ROLE_ANSWER = 16; ROLE_SOCKET = 17; ROLE_READ = 18; ROLE_NFT_CHAIN = 19; ROLE_NFT_EXPRESSION = 20; ROLE_XTABLES = 21; ROLE_SOLICIT = 22; ROLE_RESOLVE = 23; ROLE_XDP = 24; ROLE_UPCALL = 25; ROLE_GATE_RETURNED = 26; ROLE_NO_SKB = 27; ROLE_RESCAN = 28; ROLE_EVIDENCE = 29
+SMALL_ROLES = 557383683
 MAX_SLOTS = 65536; MAX_SHOWN_FIELDS = 16; SHOWN_FIELD_SIZE = 32; MAX_PATHS = 1024; MAX_PATH_POINTERS = 5; MAX_EVIDENCE = 256; MAX_EVIDENCE_FIELDS = 16; MAX_EVIDENCE_SIZE = 160; MAX_EVIDENCE_AT_ONCE = 24; MAX_EVIDENCE_ARGUMENTS = 7; MAX_XTABLE_ENTRIES = 4096
 FRAME_MAX = 2048; FRAME_SLACK = 64
 NOTES_AT = 2048; HEADERS_AT = 2752
@@ -176,7 +176,8 @@ class Evidence(NamedTuple):
     path_count: int
     size: int
     asks: int
-EVIDENCE = Form(Evidence, "<HHBBB1x")
+    silent: int
+EVIDENCE = Form(Evidence, "<HHBBBB")
 class Query(NamedTuple):
     address: int
     memory: bytes
@@ -209,6 +210,6 @@ MODULE_STATUS = Form(ModuleStatus, "<IIQ")
 TARGET_PLACES_SIZE, TARGET_PLACES = 24, {"address": Member(0, 8), "cookie": Member(8, 8), "argument_count": Member(16, 1), "skb_position": Member(17, 1), "flags": Member(18, 1), "outcome": Member(19, 1), "reserved": Member(20, 4)}
 VIEW_SIZE, VIEW = 2184, {"skb": Member(0, 8), "length": Member(8, 4), "captured": Member(12, 4), "outbound": Member(16, 1), "has_link": Member(17, 1), "pkt_type": Member(18, 1), "padding": Member(19, 1), "ifindex": Member(20, 4), "netns": Member(24, 4), "netns_sets": Member(28, 4), "dev": Member(32, 16), "comm": Member(48, 16), "pid": Member(64, 4), "reserved": Member(68, 4), "frame": Member(72, 2112)}
 SHARED_SIZE, SHARED = 1853592, {"hints": Member(0, 262144), "refusals": Member(262144, 524288), "skbs": Member(786432, 524288), "ids": Member(1310720, 524288), "counters": Member(1835008, 56), "offsets": Member(1835064, 52), "admitting": Member(1835116, 4), "asleep": Member(1835120, 4), "answers_due": Member(1835124, 4), "drop_evidence": Member(1835128, 4), "page_array": Member(1835136, 8), "page_memory": Member(1835144, 8), "cpu_offsets": Member(1835152, 8), "paths": Member(1835160, 16384), "evidence": Member(1851544, 2048)}
-LOG_SIZE, LOG = 3424, {"dev": Member(0, 8), "context": Member(8, 8), "net": Member(16, 8), "fingerprint": Member(24, 8), "quick_hash": Member(32, 8), "socket": Member(40, 8), "slot": Member(48, 4), "answer_due": Member(52, 4), "packing": Member(56, 1), "reassembling": Member(57, 1), "has_reader": Member(58, 1), "chain_depth": Member(59, 1), "chains": Member(64, 128), "expression": Member(192, 8), "registers": Member(200, 8), "dropping_expression": Member(208, 8), "accepted": Member(216, 1), "hook": Member(217, 1), "translation": Member(218, 1), "is_answer": Member(219, 1), "is_tagged": Member(220, 1), "listener_is_full": Member(221, 1), "event": Member(224, 48), "body": Member(272, 3152)}
+LOG_SIZE, LOG = 3424, {"dev": Member(0, 8), "context": Member(8, 8), "net": Member(16, 8), "fingerprint": Member(24, 8), "quick_hash": Member(32, 8), "socket": Member(40, 8), "slot": Member(48, 4), "answer_due": Member(52, 4), "packing": Member(56, 1), "reassembling": Member(57, 1), "has_reader": Member(58, 1), "chain_depth": Member(59, 1), "chains": Member(64, 128), "expression": Member(192, 8), "registers": Member(200, 8), "dropping_expression": Member(208, 8), "accepted": Member(216, 1), "hook": Member(217, 1), "translation": Member(218, 1), "is_answer": Member(219, 1), "is_tagged": Member(220, 1), "listener_is_full": Member(221, 1), "at_risk": Member(222, 1), "event": Member(224, 48), "body": Member(272, 3152)}
 COUNTERS_SIZE, COUNTERS = 56, {"ring_full": Member(0, 8), "table_full": Member(8, 8), "unsampled": Member(16, 8), "events": Member(24, 8), "serial": Member(32, 8), "samples": Member(40, 8), "calls": Member(48, 8)}
 OFFSETS_SIZE, OFFSETS = 52, {"chain_blobs": Member(0, 4), "chain_table": Member(4, 4), "chain_name": Member(8, 4), "chain_policy": Member(12, 4), "table_name": Member(16, 4), "table_family": Member(20, 4), "pktinfo_state": Member(24, 4), "conn_tuple": Member(28, 4), "conn_status": Member(32, 4), "xtable_private": Member(36, 4), "xtable_size": Member(40, 4), "xtable_number": Member(44, 4), "xtable_entries": Member(48, 4)}

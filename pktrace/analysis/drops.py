@@ -10,6 +10,7 @@ from pktrace.model import Socket, Verdict
 from pktrace.subsystems.case import Case, Unproven
 from pktrace.subsystems.declarations import CAUSES, NO_REASON, STAGES, Diagnosis, Evidence
 from pktrace.subsystems.programs import DROPPING_RESULTS
+from pktrace.subsystems.reasons import SENTENCES
 from pktrace.subsystems.rules import ROUTINES, RULES, DropRule, Need
 from pktrace.subsystems.skb import OTHER, UNSPECIFIED
 
@@ -83,7 +84,9 @@ def diagnose(case: Case, tables: Tables) -> tuple[Diagnosis | None, Doubt]:
 
 def _by_reason_or_place(case: Case) -> Diagnosis:
     if case.reason != NO_REASON:
-        return next((cause for cause in CAUSES if case.reason in cause.reasons), OTHER)(inferred=False)
+        cause = next((cause for cause in CAUSES if case.reason in cause.reasons), OTHER)
+        is_only_for_it = cause.explanation and cause.reasons.exact == {case.reason}
+        return cause(inferred=False)._replace(lead="" if is_only_for_it else SENTENCES.get(case.reason, ""))
     cause = next((cause for cause in CAUSES if case.place in cause.places), UNSPECIFIED)
     return cause(inferred=cause is not UNSPECIFIED)
 
@@ -91,7 +94,7 @@ def _by_reason_or_place(case: Case) -> Diagnosis:
 def verdict_for(case: Case, diagnosis: Diagnosis, doubt: Doubt, socket: Socket | None) -> Verdict:
     cause, words, drop = diagnosis.cause, diagnosis.words, case.drop
     evidence = tuple(dict.fromkeys(case.consulted))
-    sentences = (case.say(cause.explanation, **words), diagnosis.more, doubt.text())
+    sentences = (diagnosis.lead, case.say(cause.explanation, **words), diagnosis.more, doubt.text())
     return Verdict(
         kind="failed" if case.error else "dropped",
         netns=case.netns,

@@ -108,7 +108,9 @@ class Builder:
         ):
             for review in REVIEWERS:
                 review(packets, self._surroundings)
-        if self._drops_only and not any(packet.verdict.kind == "dropped" for packet in packets):
+        if self._drops_only and not any(
+            packet.verdict.kind == "dropped" or packet.verdict.cause == "upcall" for packet in packets
+        ):
             return None
         return Family(packets, waiting)
 

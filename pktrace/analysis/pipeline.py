@@ -7,8 +7,10 @@ from typing import Any, Protocol
 
 from pktrace.analysis.gather import END_OF_STREAM, Gatherer
 from pktrace.analysis.packets import Builder
+from pktrace.analysis.tables import Tables
 from pktrace.analysis.ties import Datagrams
 from pktrace.analysis.totals import Totals
+from pktrace.analysis.upcalls import Upcalls
 from pktrace.model import Event
 from pktrace.stream.records import Record
 
@@ -23,7 +25,15 @@ class Pipeline:
     """`later` are more stages, which take the model's events."""
 
     def __init__(self, host_number: int = 0, hosts: int = 1, later: Sequence[Stage] = ()) -> None:
-        self._stages: list[Stage] = [Gatherer(), Builder(host_number, hosts), Datagrams(), Totals(), *later]
+        tables = Tables()
+        self._stages: list[Stage] = [
+            Gatherer(),
+            Builder(host_number, hosts, tables),
+            Upcalls(tables),
+            Datagrams(),
+            Totals(),
+            *later,
+        ]
 
     def feed(self, record: Record) -> list[Event]:
         """Raises Malformed for a record that no collector can have written."""

@@ -21,8 +21,16 @@ OUTCOMES = {
     "sent": ("transmitted", "xdp-transmit", "never-arrived"),
     "split": ("cut", "copied", "raw-socket"),
     "merged": ("gro", "coalesced", "reassembled"),
-    "consumed": ("freed", "redirected", "solicited"),
-    "pending": ("awaiting-neighbour", "queued", "awaiting-fragments", "awaiting-verdict", "in-flight"),
+    "consumed": ("freed", "redirected", "solicited", "upcall"),
+    "pending": (
+        "awaiting-neighbour",
+        "queued",
+        "awaiting-fragments",
+        "awaiting-verdict",
+        "awaiting-handshake",
+        "awaiting-switch",
+        "in-flight",
+    ),
     "unknown": ("end-lost", "not-traced"),
 }
 _KINDS = {cause: kind for kind, causes in OUTCOMES.items() for cause in causes}

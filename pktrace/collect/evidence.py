@@ -14,7 +14,7 @@ from pktrace.errors import UsageError
 from pktrace.kernel.btf import STRUCT, Btf
 from pktrace.kernel.fields import Field, resolve_from
 from pktrace.stream.records import EvidenceLayout, Value
-from pktrace.subsystems.declarations import ASKING, DROP, EVIDENCE, RETURNED
+from pktrace.subsystems.declarations import ASKING, DROP, EVIDENCE, RETURNED, SILENT
 
 SKB = abi.MAX_EVIDENCE_ARGUMENTS  # as a root
 _ADDRESS_SIZES = {"ipv4": 4, "ipv6": 16, "mac": 6, "string": 32}
@@ -117,6 +117,7 @@ class EvidenceTable:
             path_count=len(fields),
             size=size,
             asks=function in ASKING,
+            silent=function in SILENT,
         )
         for each in fields:
             self._shared.set_path(self._paths, each.field, root=each.root or 0, is_root=each.is_root)

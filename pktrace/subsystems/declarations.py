@@ -79,6 +79,7 @@ DROP = "kfree_skb"  # the tracepoint: evidence there is read at every drop
 RETURNED = "return"
 FROM_ROLE = "role"  # in place of a path: the function's role records it
 ASKING: set[str] = set()
+SILENT: set[str] = set()
 EVIDENCE: dict[str, dict[str, Reading]] = {}  # by function and name
 
 
@@ -100,11 +101,15 @@ class Evidence:
     return                          the result, if the packet outlives the call and stays on its CPU
 
     With `asks`, the host can be asked about a packet that passes here even if it is not dropped.
+    With `silent`, it may be dropped before the next gate as if all were well, so --drops looks too.
     """
 
-    def __init__(self, at: str, *, module: str = "", asks: bool = False, **fields: str) -> None:
+    def __init__(
+        self, at: str, *, module: str = "", asks: bool = False, silent: bool = False, **fields: str
+    ) -> None:
         self.functions = NameSet(at)
         ASKING.update(self.functions.exact if asks else ())
+        SILENT.update(self.functions.exact if silent else ())
         self.names = list(fields)
         self.required = [name for name, path in fields.items() if not path.endswith("?")]
         for function in self.functions.exact:
@@ -143,6 +148,7 @@ class Diagnosis(NamedTuple):
     rule: Rule | None = None
     mtu: int | None = None
     more: str = ""  # sentences that follow the explanation, filled in already
+    lead: str = ""  # what the kernel's reason says, where the cause stands for several
 
 
 class Cause:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
+from pktrace.kernel.host import run_tool
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
+    DROP,
     HELPERS,
     MILESTONES,
     NO_REASON,
     Cause,
     Diagnosis,
+    Evidence,
     NameSet,
+    question,
     return_codes,
     stage,
 )
@@ -32,11 +38,144 @@ QDISC = Cause(
     "The queue is full, or it drops on purpose.",
     "tc -s qdisc show dev {dev}",
 )
+FULL = QDISC.variant("limit", "{which} is full{limit}: packets come faster than they may leave.")
+MEMORY = QDISC.variant(
+    "limit-or-memory",
+    "{which} is over its limit or its memory limit{limit}, and drops from its longest flow.",
+)
+CONGESTED = QDISC.variant(
+    "congestion", "{which} drops early to make senders slow down, because its queue stays too long{limit}."
+)
+FLOODED = QDISC.variant("flood", "{which} drops from a flow that does not slow down when it loses packets.")
+FLOW_LIMIT = QDISC.variant("flow-limit", "{which} holds as many packets of this flow as it may{limit}.")
+FLOWS = QDISC.variant("flows", "{which} has no room for another flow{limit}.")
+HORIZON = QDISC.variant("horizon", "Its time to be sent lies beyond the horizon of {which}{limit}.")
+BURST = QDISC.variant("burst", "It is larger than the bucket of {which}{limit}, so it could never be sent.")
+LOSS = QDISC.variant("loss", "{which} is set to lose packets on purpose{limit}.")
+DIRECT = QDISC.variant(
+    "direct-queue",
+    "It fits no class of {which}, and the queue for such packets is full{limit}.",
+    "tc -s qdisc show dev {dev}; tc class show dev {dev}",
+)
+RESET = QDISC.variant("reset", "It was still queued when {which} was replaced, or its device went down.")
+CONTENDED = QDISC.variant(
+    "max-burst",
+    "More packets waited for the lock of the qdisc than net.core.qdisc_max_burst allows.",
+    "host: sysctl net.core.qdisc_max_burst",
+    headline="by the qdisc on {dev}",
+    reasons="QDISC_BURST_DROP",
+)
+
+# Linux 7 tells the tracepoint only that a qdisc dropped it, and leaves the finer reason here.
+DETAIL = Evidence(DROP, qdisc_reason="skb.cb(tc_skb_cb).drop_reason")
+_SUBSYSTEM = 3 << 16
+_DETAILS = (None, None, FULL, CONGESTED, FLOWS, FLOODED, FULL, HORIZON, FLOW_LIMIT, CONGESTED)
+_BY_REASON = {
+    "QDISC_OVERLIMIT": FULL,
+    "QDISC_CONGESTED": CONGESTED,
+    "CAKE_FLOOD": FLOODED,
+    "FQ_BAND_LIMIT": FULL,
+    "FQ_HORIZON_LIMIT": HORIZON,
+    "FQ_FLOW_LIMIT": FLOW_LIMIT,
+}
+_ONLY_WHEN_FULL = ("pfifo", "bfifo", "pfifo_fast", "pfifo_tail", "plug", "codel", "skbprio")
+_DEQUEUES = NameSet("drop_func codel_* fq_codel_dequeue cake_dequeue")
+_RESETS = NameSet("__rtnl_unlock rtnl_unlock netdev_run_todo *_reset qdisc_reset*")
+_SURVIVED_LOSS = NameSet("skb_orphan_partial")  # netem calls it next, if it delays packets
+# The options that set each limit, as `tc -j` names them.
+_OPTIONS = {
+    FULL: ("limit",),
+    MEMORY: ("limit", "memory_limit", "memlimit"),
+    CONGESTED: ("target", "min", "max"),
+    FLOW_LIMIT: ("flow_limit", "depth"),
+    FLOWS: ("flows",),
+    HORIZON: ("horizon",),
+    BURST: ("burst",),
+    LOSS: ("loss",),
+    DIRECT: ("direct_qlen",),
+}
+_UNITS = {"target": " µs", "horizon": " µs", "loss": "%", "flows": ""}
+_UNITS |= dict.fromkeys(("memory_limit", "memlimit", "burst", "min", "max"), " bytes")
+
+
+class Queue(NamedTuple):
+    handle: str  # empty if the device has several of this kind
+    options: dict[str, str]  # those that all of them have alike
+
+
+@question(Queue)
+def qdisc_of_kind(device: str, kind: str) -> Queue | None:
+    import json
+
+    try:
+        listed = json.loads(run_tool("tc", "-j", "qdisc", "show", "dev", device, "invisible") or "")
+        alike = [each for each in listed if each["kind"] == kind]
+        settings = [_settings(each.get("options", {})) for each in alike]
+        shared = {
+            name: value for name, value in settings[0].items() if all(s.get(name) == value for s in settings)
+        }
+        return Queue(str(alike[0]["handle"]) if len(alike) == 1 else "", shared)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def _settings(options: dict[str, Any]) -> dict[str, str]:
+    settings = {name: str(value) for name, value in options.items() if isinstance(value, (int, str))}
+    if loss := options.get("loss-random", {}).get("loss"):
+        settings["loss"] = f"{100 * loss:g}"
+    return settings
+
+
+def _of_netem(case: Case, queue: Queue | None) -> Cause | None:
+    if _SURVIVED_LOSS.any_of(case.tail):
+        return FULL
+    return LOSS if queue and "loss" in queue.options else None
+
+
+def _limit_met(case: Case, kind: str, queue: Queue | None) -> Cause | None:
+    """`kind` is that of the innermost qdisc that it entered."""
+    if case.place in _RESETS:
+        return RESET
+    found = _BY_REASON.get(case.reason)
+    if not found and case.reason == "QDISC_DROP" and (seen := case.last(DETAIL)):
+        found = dict(enumerate(_DETAILS, _SUBSYSTEM)).get(seen.qdisc_reason)
+        case.consulted.clear()
+    if not found and case.place in _DEQUEUES:
+        found = CONGESTED
+    if kind in ("fq_codel", "cake") and found in (None, FULL):
+        return MEMORY
+    if found or kind in _ONLY_WHEN_FULL:
+        return found or FULL
+    if kind == "netem":
+        return _of_netem(case, queue)
+    # These two pass on to an inner qdisc whatever they do not drop themselves.
+    return {"tbf": BURST, "htb": DIRECT}.get(kind) if case.reason != NO_REASON else None
+
+
+def _described(cause: Cause, kind: str, queue: Queue | None) -> str:
+    options = queue.options if queue else {}
+    counted_in = " bytes" if kind in ("bfifo", "red", "gred", "plug") else " packets"
+    values = (
+        f"{name} {options[name]}{_UNITS.get(name, counted_in) if options[name][-1:].isdigit() else ''}"
+        for name in _OPTIONS.get(cause, ())
+        if name in options
+    )
+    return f" ({listed})" if (listed := ", ".join(values)) else ""
 
 
 @explains(reasons=f"{NO_REASON} QDISC_* CAKE_FLOOD FQ_BAND_LIMIT FQ_HORIZON_LIMIT FQ_FLOW_LIMIT")
 def by_a_qdisc(case: Case) -> Diagnosis | None:
-    if case.reason == NO_REASON and case.stage != "qdisc":
+    if case.reason in CONTENDED.reasons or (case.reason == NO_REASON and case.stage != "qdisc"):
         return None
-    entered = (_ENQUEUE[name] for name in case.functions[case.latest(_QUEUE) :] if name in _ENQUEUE)
-    return QDISC(inferred=case.reason == NO_REASON, qdisc=" > ".join(dict.fromkeys(entered)) or "(unknown)")
+    kinds = [_ENQUEUE[name] for name in case.functions[case.latest(_QUEUE) :] if name in _ENQUEUE]
+    path, inferred = " > ".join(dict.fromkeys(kinds)) or "(unknown)", case.reason == NO_REASON
+    if not kinds or not case.dev or not case.complete or kinds[-1] == "noop":
+        return QDISC(inferred=inferred, qdisc=path)
+    kind = kinds[-1]
+    queue = case.ask(qdisc_of_kind, case.dev, kind)
+    if (cause := _limit_met(case, kind, queue)) is None:
+        return QDISC(inferred=inferred, qdisc=path)
+    which = f"{kind} {queue.handle.rstrip(':')}:" if queue and queue.handle not in ("", "0:") else kind
+    if kinds[-2:] == ["tbf", "bfifo"] and which == kind:
+        which = "tbf's queue"
+    return cause(inferred=inferred, qdisc=path, which=which, limit=_described(cause, kind, queue))
