@@ -80,6 +80,7 @@ struct counters {
 	u64 unsampled;
 	u64 events;
 	u64 serial, samples, calls;
+	u64 last_upcall;		/* a time */
 };
 
 struct shared {

@@ -46,6 +46,7 @@ GLOBAL int note_upcall(struct log *log, u64 skb, u32 is_back)
 		u64 key = upcall_key(scratch), now = bpf_ktime_get_ns();
 
 		bpf_map_update_elem(&upcalls, &key, &now, 0);
+		shared.counters.last_upcall = now;
 	}
 	release_scratch(scratch);
 	return 0;

@@ -10,7 +10,7 @@ from pktrace.subsystems import openvswitch
 from pktrace.subsystems.openvswitch import COMES_BACK
 
 PATIENCE_NS = 3_000_000_000  # enough for one that is back, and then waits somewhere, to be announced
-LAST_PATIENCE_NS = 500_000_000  # when the trace ends
+LAST_PATIENCE_NS = 500_000_000  # when the trace ends, or is asked for all that it has
 MAX_HELD = 4096
 _REPLIES = {"who-has": "is-at", "echo-request": "echo-reply"}
 _REPLIES |= {"neighbour-solicitation": "neighbour-advertisement"}
@@ -124,7 +124,7 @@ class Upcalls:
     def _expire(self, event: Tick | Summary) -> None:
         if isinstance(event, Tick):
             self._now, self._missed = event.time_ns, event.missed
-        is_last = isinstance(event, Summary)
+        is_last = isinstance(event, Summary) or bool(event.sync)
         is_watched = COMES_BACK in self._tables.with_evidence and COMES_BACK not in self._tables.untraced
         for end in [end for end in self._open if is_last or self._now - end.time_ns > PATIENCE_NS]:
             if end.is_up and is_watched and end.missed == self._missed and end.packet.complete:

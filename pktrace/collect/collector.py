@@ -23,6 +23,7 @@ GRACE_SECONDS = 0.3  # for packets in flight after a command has ended
 TICK_SECONDS = 0.1  # between visits to the ring while there is traffic
 SWEEP_SECONDS = 0.5  # a packet that is alive at two sweeps in a row is reported as waiting
 HEARTBEAT_SECONDS = 1.0
+AFTER_UPCALL_NS = 4_000_000_000  # ticks go on for so long, because only time shows that it has not returned
 SETTLE_SECONDS = 0.02  # at the end, for packets that are being handled right now
 
 _FOR_THE_INQUIRY = (abi.EVENT_PACKET, abi.EVENT_RULE, abi.EVENT_NEW_RULE, abi.EVENT_NAMESPACE)
@@ -116,6 +117,7 @@ class Collector:
     def _wait(self, poller: select.epoll, idle: bool) -> None:
         shared, ring = self._tracer.shared, self._tracer.ring
         timeout = 0.0 if ring.waiting() > BATCH_BYTES else TICK_SECONDS
+        idle = idle and self._kernel_time() - shared.counter("last_upcall") > AFTER_UPCALL_NS
         if idle and self._announced.issuperset(shared.live()):
             shared.set("asleep", True)
             # A packet may have come just before the programs could know.

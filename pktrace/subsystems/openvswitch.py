@@ -19,6 +19,7 @@ from pktrace.subsystems.declarations import (
 )
 from pktrace.subsystems.reasons import SENTENCES
 from pktrace.subsystems.rules import describes, excuses, explains
+from pktrace.subsystems.skb import ORIGINS
 
 GOES_UP, COMES_BACK = "queue_userspace_packet", "ovs_flow_key_extract_userspace"
 # The subcauses of `upcall`: no flow knew it; the daemon or a controller is meant to get it; see bpf/upcall.h.
@@ -37,6 +38,7 @@ _OWN_TYPES, _OWN_ADDRESS, _OWN_PORT = (0x8809, 0x8902, 0x88CC), "01:80:c2:00:00:
 role("UPCALL", GOES_UP)
 role("GATE_RETURNED", COMES_BACK)
 stage("network", f"ovs_vport_receive {COMES_BACK}")
+ORIGINS.add(COMES_BACK)
 MILESTONES.add("ovs_vport_receive")
 HELPERS.add("""ovs_flow_key_extract ovs_flow_key_update* key_extract* ovs_flow_stats_update ovs_ct_fill_key
     ovs_ct_update_key ovs_vport_find_upcall_portid ovs_nla_* parse_vlan* ovs_ct_put_key""")

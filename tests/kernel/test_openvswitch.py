@@ -7,7 +7,7 @@ import pytest
 
 from tests.kernel.support import brief, tracing, wait_until
 
-MODULES = "openvswitch 8021q vxlan vport_vxlan"
+MODULES = "openvswitch 8021q vxlan"
 SERVER, SERVER6 = "10.0.1.3", "fd00:1::3"
 
 

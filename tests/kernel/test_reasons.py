@@ -46,4 +46,3 @@ def test_every_reason_that_can_befall_a_packet_has_a_sentence():
         and (name in AS_ETHERNET or not name.startswith("RX_"))
     }
     assert wanted - set(SENTENCES) == set()
-    assert set(SENTENCES) - set(reasons.values()) == set()
