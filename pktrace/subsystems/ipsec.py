@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import re
 from typing import NamedTuple
 
@@ -185,14 +184,6 @@ def by_a_policy(case: Case) -> Diagnosis | None:
 def while_its_tunnel_is_down(case: Case) -> Diagnosis | None:
     """A socket whose policy has no state yet gets a route that discards."""
     return _outbound(case)
-
-
-@explains(calls=True)
-def by_a_blocking_policy(case: Case) -> Diagnosis | None:
-    is_hook = bool(case.functions) and case.functions[0].startswith(("security_", "__cgroup_"))
-    if case.error == errno.EPERM and not is_hook and (policy := _policy(case, "out")) and policy.blocks:
-        return BLOCKED(policy=policy.text)
-    return None
 
 
 @explains(near="xfrm_input", reasons=NO_REASON, needs=[NOT_FOUND, REPLAY, BAD_ICV, _CHECKS_SEQUENCE])

@@ -20,6 +20,7 @@ from pktrace.subsystems.declarations import (
     stage,
 )
 from pktrace.subsystems.device import TRANSMIT_CODES
+from pktrace.subsystems.reasons import SENTENCES
 from pktrace.subsystems.rules import explains
 
 _KINDS = """bfifo cake cbq cbs choke codel drr dsmark dualpi2 etf ets fq fq_codel fq_pie gred hfsc hhf htb
@@ -66,11 +67,21 @@ CONTENDED = QDISC.variant(
     reasons="QDISC_BURST_DROP",
 )
 
-# Linux 7 tells the tracepoint only that a qdisc dropped it, and leaves the finer reason here.
+# Linux 7 mostly tells the tracepoint only that a qdisc dropped it, and leaves the finer reason here.
 DETAIL = Evidence(DROP, qdisc_reason="skb.cb(tc_skb_cb).drop_reason")
-_SUBSYSTEM = 3 << 16
-_DETAILS = (None, None, FULL, CONGESTED, FLOWS, FLOODED, FULL, HORIZON, FLOW_LIMIT, CONGESTED)
+_FIRST_DETAIL = 3 << 16 | 2
+_DETAILS = {  # in the order of the kernel's enum
+    "QDISC_DROP_OVERLIMIT": FULL,
+    "QDISC_DROP_CONGESTED": CONGESTED,
+    "QDISC_DROP_MAXFLOWS": FLOWS,
+    "QDISC_DROP_FLOOD_PROTECTION": FLOODED,
+    "QDISC_DROP_BAND_LIMIT": FULL,
+    "QDISC_DROP_HORIZON_LIMIT": HORIZON,
+    "QDISC_DROP_FLOW_LIMIT": FLOW_LIMIT,
+    "QDISC_DROP_L4S_STEP_NON_ECN": CONGESTED,
+}
 _BY_REASON = {
+    **_DETAILS,
     "QDISC_OVERLIMIT": FULL,
     "QDISC_CONGESTED": CONGESTED,
     "CAKE_FLOOD": FLOODED,
@@ -79,8 +90,9 @@ _BY_REASON = {
     "FQ_FLOW_LIMIT": FLOW_LIMIT,
 }
 _ONLY_WHEN_FULL = ("pfifo", "bfifo", "pfifo_fast", "pfifo_tail", "plug", "codel", "skbprio")
-_DEQUEUES = NameSet("drop_func codel_* fq_codel_dequeue cake_dequeue")
+_DEQUEUES = NameSet("drop_func *codel_dequeue cake_dequeue")
 _RESETS = NameSet("__rtnl_unlock rtnl_unlock netdev_run_todo *_reset qdisc_reset*")
+_ACTS = NameSet("tcf_action_exec")  # older kernels count its filter's drop as the qdisc's
 _SURVIVED_LOSS = NameSet("skb_orphan_partial")  # netem calls it next, if it delays packets
 # The options that set each limit, as `tc -j` names them.
 _OPTIONS = {
@@ -138,10 +150,12 @@ def _limit_met(case: Case, kind: str, queue: Queue | None) -> Cause | None:
         return RESET
     found = _BY_REASON.get(case.reason)
     if not found and case.reason == "QDISC_DROP" and (seen := case.last(DETAIL)):
-        found = dict(enumerate(_DETAILS, _SUBSYSTEM)).get(seen.qdisc_reason)
+        found = dict(enumerate(_DETAILS.values(), _FIRST_DETAIL)).get(seen.qdisc_reason)
         case.consulted.clear()
     if not found and case.place in _DEQUEUES:
         found = CONGESTED
+    if not found and (case.reason == NO_REASON or _ACTS.any_of(case.tail)):
+        return None
     if kind in ("fq_codel", "cake") and found in (None, FULL):
         return MEMORY
     if found or kind in _ONLY_WHEN_FULL:
@@ -149,7 +163,7 @@ def _limit_met(case: Case, kind: str, queue: Queue | None) -> Cause | None:
     if kind == "netem":
         return _of_netem(case, queue)
     # These two pass on to an inner qdisc whatever they do not drop themselves.
-    return {"tbf": BURST, "htb": DIRECT}.get(kind) if case.reason != NO_REASON else None
+    return {"tbf": BURST, "htb": DIRECT}.get(kind)
 
 
 def _described(cause: Cause, kind: str, queue: Queue | None) -> str:
@@ -169,12 +183,13 @@ def by_a_qdisc(case: Case) -> Diagnosis | None:
         return None
     kinds = [_ENQUEUE[name] for name in case.functions[case.latest(_QUEUE) :] if name in _ENQUEUE]
     path, inferred = " > ".join(dict.fromkeys(kinds)) or "(unknown)", case.reason == NO_REASON
+    lead = SENTENCES[case.reason] if case.reason in _DETAILS else ""
     if not kinds or not case.dev or not case.complete or kinds[-1] == "noop":
-        return QDISC(inferred=inferred, qdisc=path)
+        return QDISC(inferred=inferred, qdisc=path)._replace(lead=lead)
     kind = kinds[-1]
     queue = case.ask(qdisc_of_kind, case.dev, kind)
     if (cause := _limit_met(case, kind, queue)) is None:
-        return QDISC(inferred=inferred, qdisc=path)
+        return QDISC(inferred=inferred, qdisc=path)._replace(lead=lead)
     which = f"{kind} {queue.handle.rstrip(':')}:" if queue and queue.handle not in ("", "0:") else kind
     if kinds[-2:] == ["tbf", "bfifo"] and which == kind:
         which = "tbf's queue"

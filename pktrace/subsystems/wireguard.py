@@ -38,6 +38,7 @@ _DECRYPTS = NameSet("decrypt_packet")
 _READS_CIPHERTEXT = NameSet("skb_to_sgvec")
 _TRIMS_TAG = NameSet("skb_push")  # after a good decryption, to get at the whole packet
 _IS_AUTHENTIC = NameSet("wg_socket_endpoint_from_skb")
+_TAKES_HANDSHAKE = NameSet("wg_socket_set_peer_endpoint_from_skb")
 _ANSWERS_WITH_COOKIE = NameSet("wg_packet_send_handshake_cookie")
 _INITIATION, _RESPONSE, _DATA = 1, 2, 4
 _HANDSHAKE_SIZES = {_INITIATION: 148, _RESPONSE: 92, 3: 64}
@@ -216,11 +217,11 @@ def on_its_way_in(case: Case) -> Diagnosis | None:
 @explains(
     near="wg_cookie_validate_packet",
     reasons=NO_REASON,
-    needs=[ARRIVES, HANDSHAKE_MAC, _IS_AUTHENTIC, _ANSWERS_WITH_COOKIE],
+    needs=[ARRIVES, HANDSHAKE_MAC, _TAKES_HANDSHAKE, _ANSWERS_WITH_COOKIE],
     silent=True,
 )
 def as_a_handshake(case: Case) -> Diagnosis | None:
-    if case.alive or not case.lacks(_IS_AUTHENTIC) or not case.lacks(_ANSWERS_WITH_COOKIE):
+    if case.alive or not case.lacks(_TAKES_HANDSHAKE) or not case.lacks(_ANSWERS_WITH_COOKIE):
         return None
     if not (seen := case.last(ARRIVES, since=0)) or not (mac := case.last(HANDSHAKE_MAC)):
         return None

@@ -114,14 +114,3 @@ def test_an_interface_without_a_policy(net, scene):
     net.client.run("ip link add ipsec0 up type xfrm dev eth0 if_id 7; ip route add 10.0.2.0/24 dev ipsec0")
     net.client.send(SERVER, scene.port)
     assert said(scene, "ipsec", "client")[0] == "interface"
-
-
-@pytest.mark.quick_on("7.3")
-def test_a_call_that_a_policy_blocks(net, scene):
-    net.client.run(f"ip xfrm policy add dst {SERVER} dir out action block")
-    with pytest.raises(PermissionError):
-        net.client.send(SERVER, scene.port)
-    [call] = scene.trace.wait_for(
-        lambda _: [r for r in scene.trace.records if r["type"] == "call" and r["flow"]["dport"] == scene.port]
-    )
-    assert (call["verdict"]["cause"], call["verdict"]["subcause"]) == ("ipsec-policy", "blocked")

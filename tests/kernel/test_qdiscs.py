@@ -19,7 +19,9 @@ def on(series, *values):
 
 
 def dropped(scene, netns="router"):
-    verdict = scene.dropped("qdisc", netns)["verdict"]
+    """Not scene.dropped: the kernel's own trace prints a qdisc's reason as a number."""
+    verdict = scene.with_verdict("dropped")[0]["verdict"]
+    assert (verdict["cause"], verdict["netns"]) == ("qdisc", netns)
     return verdict["subcause"], verdict["explanation"]
 
 
@@ -49,7 +51,7 @@ def dropped(scene, netns="router"):
         ),
         on(
             "7.3",
-            [f"{SLOW} limit 9000", "parent 1: handle 2: fq flow_limit 2"],
+            [f"{SLOW} limit 99000", "parent 1: handle 2: fq flow_limit 2"],
             "flow-limit",
             "(flow_limit 2 packets)",
         ),
@@ -59,7 +61,7 @@ def dropped(scene, netns="router"):
 def test_a_burst_meets_a_limit(net, scene, qdiscs, subcause, words):
     net.router.run("\n".join(f"tc qdisc add dev right {qdisc}" for qdisc in qdiscs))
     sender = net.client.socket()
-    for _ in range(6):
+    for _ in range(14):
         sender.sendto(bytes(900), (SERVER, scene.port))
 
     found = scene.wait(lambda packets: [p for p in packets if p["verdict"]["cause"] == "qdisc"])[0]

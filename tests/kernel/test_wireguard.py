@@ -45,14 +45,16 @@ def test_a_source_that_is_not_among_the_peers_allowed_ips(net, scene, tmp_path):
 
 def test_a_destination_that_no_peer_is_for(net, scene, tmp_path):
     Tunnel(net, tmp_path).up()
-    net.client.send("10.9.0.3", scene.port)
+    with pytest.raises(OSError, match="Required key"):
+        net.client.send("10.9.0.3", scene.port)
     assert "10.9.0.3 is not in the AllowedIPs of any peer" in refused(scene, "no-peer", "client")
 
 
 @pytest.mark.quick_on("6.12")
 def test_a_peer_without_an_endpoint(net, scene, tmp_path):
     (tunnel := Tunnel(net, tmp_path)).up()
-    net.server.send(NEAR, scene.port)
+    with pytest.raises(OSError, match="Destination address required"):
+        net.server.send(NEAR, scene.port)
     assert tunnel.client_key in refused(scene, "no-endpoint", "server")
 
 

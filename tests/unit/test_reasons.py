@@ -6,14 +6,13 @@ from tests.unit.streams import verdict_of
 
 def test_no_two_reasons_are_explained_alike():
     said = {reason: verdict_of("ip_rcv", (reason, "somewhere")) for reason in SENTENCES}
-    # A qdisc's reasons other than these two never reach the tracepoint.
-    said = {reason: verdict for reason, verdict in said.items() if not reason.startswith("QDISC_DROP_")}
     alike = {}
     for reason, verdict in said.items():
         assert verdict.explanation.endswith("."), reason
         alike.setdefault((verdict.headline, verdict.explanation), []).append(reason)
     assert [reasons for reasons in alike.values() if len(reasons) > 1] == [
-        ["OVS_DROP_LAST_ACTION", "OVS_DROP_EXPLICIT"]
+        ["QDISC_DROP", "QDISC_DROP_GENERIC"],
+        ["OVS_DROP_LAST_ACTION", "OVS_DROP_EXPLICIT"],
     ]
 
 
