@@ -49,6 +49,10 @@ CONGESTED = QDISC.variant(
 )
 FLOODED = QDISC.variant("flood", "{which} drops from a flow that does not slow down when it loses packets.")
 FLOW_LIMIT = QDISC.variant("flow-limit", "{which} holds as many packets of this flow as it may{limit}.")
+SOME_LIMIT = QDISC.variant(
+    "one-of-its-limits",
+    "{which} is at one of its limits{limit}. This kernel tells which only in its counters.",
+)
 FLOWS = QDISC.variant("flows", "{which} has no room for another flow{limit}.")
 HORIZON = QDISC.variant("horizon", "Its time to be sent lies beyond the horizon of {which}{limit}.")
 BURST = QDISC.variant("burst", "It is larger than the bucket of {which}{limit}, so it could never be sent.")
@@ -100,6 +104,7 @@ _OPTIONS = {
     MEMORY: ("limit", "memory_limit", "memlimit"),
     CONGESTED: ("target", "min", "max"),
     FLOW_LIMIT: ("flow_limit", "depth"),
+    SOME_LIMIT: ("limit", "flow_limit", "horizon"),
     FLOWS: ("flows",),
     HORIZON: ("horizon",),
     BURST: ("burst",),
@@ -162,8 +167,8 @@ def _limit_met(case: Case, kind: str, queue: Queue | None) -> Cause | None:
         return found or FULL
     if kind == "netem":
         return _of_netem(case, queue)
-    # These two pass on to an inner qdisc whatever they do not drop themselves.
-    return {"tbf": BURST, "htb": DIRECT}.get(kind)
+    # tbf and htb pass on to an inner qdisc whatever they do not drop themselves.
+    return {"tbf": BURST, "htb": DIRECT, "fq": SOME_LIMIT}.get(kind)
 
 
 def _described(cause: Cause, kind: str, queue: Queue | None) -> str:

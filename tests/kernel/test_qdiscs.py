@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.kernel.support import brief
+from tests.kernel.support import SERIES, brief
 
 MODULES = "sch_tbf sch_netem sch_htb sch_fq sch_fq_codel"
 SERVER = "10.0.2.2"
@@ -52,8 +52,8 @@ def dropped(scene, netns="router"):
         on(
             "7.3",
             [f"{SLOW} limit 99000", "parent 1: handle 2: fq flow_limit 2"],
-            "flow-limit",
-            "(flow_limit 2 packets)",
+            "one-of-its-limits" if SERIES == "6.1" else "flow-limit",
+            "flow_limit 2 packets",
         ),
         on("6.12", ["root handle 1: htb direct_qlen 0"], "direct-queue", "no class of htb 1:"),
     ],
