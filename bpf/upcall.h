@@ -44,8 +44,9 @@ GLOBAL int note_upcall(struct log *log, u64 skb, u32 is_back)
 		return 0;
 	if (fill_view(scratch, skb, AT_TRANSMIT, HEADERS_MAX | WITH_VLAN)) {
 		u64 key = upcall_key(scratch), now = bpf_ktime_get_ns();
+		u64 value = now << 8 | (log->event.flags & CONTEXT_FLAGS);
 
-		bpf_map_update_elem(&upcalls, &key, &now, 0);
+		bpf_map_update_elem(&upcalls, &key, &value, 0);
 		shared.counters.last_upcall = now;
 	}
 	release_scratch(scratch);
@@ -71,8 +72,8 @@ GLOBAL int admit_returned(u64 skb, u64 function)
 	if (!scratch)
 		return NO_SLOT;
 	bool is_frame = fill_view(scratch, skb, AT_FRAGS, HEADERS_MAX | WITH_VLAN);
-	u64 key = upcall_key(scratch), *since = bpf_map_lookup_elem(&upcalls, &key);
-	bool is_awaited = is_frame && since && bpf_ktime_get_ns() - *since < UPCALL_PATIENCE_NS;
+	u64 key = upcall_key(scratch), *found = bpf_map_lookup_elem(&upcalls, &key), upcall = found ? *found : 0;
+	bool is_awaited = is_frame && upcall && (bpf_ktime_get_ns() << 8) - (upcall & ~0xffULL) < UPCALL_PATIENCE_NS << 8;
 
 	if (is_awaited && SETTING(DROPS_ONLY))
 		send_receipt(scratch, skb, function);
@@ -80,5 +81,5 @@ GLOBAL int admit_returned(u64 skb, u64 function)
 	if (!is_awaited)
 		return NO_SLOT;
 	clear_refusal(skb);
-	return follow(skb, PACKET_RETURNED);
+	return follow(skb, PACKET_RETURNED | (upcall & CONTEXT_FLAGS));
 }

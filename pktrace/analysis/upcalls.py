@@ -34,15 +34,15 @@ class _End:
 
 
 def _identity(headers: Headers | None) -> object:
-    """The daemon may itself turn a request into its reply, so those two count as the same."""
-    if headers is None:
+    return headers and (headers.flow, headers.info, headers.ip_id, headers.tcp_seq, headers.payload_length)
+
+
+def _as_reply(headers: Headers | None) -> Headers | None:
+    """The daemon may itself turn a request into its reply."""
+    if headers is None or headers.info not in _REPLIES:
         return None
-    flow = headers.flow
-    if headers.info in _REPLIES:
-        return flow.proto, flow.dst, flow.src, _REPLIES[headers.info], headers.ip_id
-    if headers.info in _REPLIES.values():
-        return flow.proto, flow.src, flow.dst, headers.info, headers.ip_id
-    return flow, headers.info, headers.ip_id, headers.tcp_seq, headers.payload_length
+    flow = headers.flow._replace(src=headers.flow.dst, dst=headers.flow.src)
+    return headers._replace(flow=flow, info=_REPLIES[headers.info])
 
 
 def _is_back(packet: Packet) -> bool:
@@ -108,7 +108,10 @@ class Upcalls:
     def _pair(self, end: _End) -> None:
         self._open[end] = None
         self._by_key.setdefault((end.is_up, end.key), []).append(end)
-        for other in self._by_key.get((not end.is_up, end.key), ()):
+        self._pair_by(end, end.key)
+
+    def _pair_by(self, end: _End, key: object) -> None:
+        for other in self._by_key.get((not end.is_up, key), ()):
             up, back = (end, other) if end.is_up else (other, end)
             # An upcall's last hop is its free, which on another CPU may come after the return.
             if up.packet.time_ns <= back.time_ns and up.packet is not back.packet:
@@ -126,7 +129,11 @@ class Upcalls:
             self._now, self._missed = event.time_ns, event.missed
         is_last = isinstance(event, Summary) or bool(event.sync)
         is_watched = COMES_BACK in self._tables.with_evidence and COMES_BACK not in self._tables.untraced
-        for end in [end for end in self._open if is_last or self._now - end.time_ns > PATIENCE_NS]:
+        due = [end for end in self._open if is_last or self._now - end.time_ns > PATIENCE_NS]
+        for end in due:  # only now, because the request itself may have been reported after its true reply
+            if end.is_up and (reply := _as_reply(end.packet.last_headers)):
+                self._pair_by(end, _identity(reply))
+        for end in filter(self._open.__contains__, due):
             if end.is_up and is_watched and end.missed == self._missed and end.packet.complete:
                 is_overdue = self._now - end.time_ns > LAST_PATIENCE_NS
                 end.packet.verdict = openvswitch.not_back(end.packet.verdict, is_overdue)

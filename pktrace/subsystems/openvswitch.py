@@ -18,7 +18,7 @@ from pktrace.subsystems.declarations import (
     stage,
 )
 from pktrace.subsystems.reasons import SENTENCES
-from pktrace.subsystems.rules import describes, excuses, explains
+from pktrace.subsystems.rules import describes, excuses, explains, routine
 from pktrace.subsystems.skb import ORIGINS
 
 GOES_UP, COMES_BACK = "queue_userspace_packet", "ovs_flow_key_extract_userspace"
@@ -243,6 +243,12 @@ def at_its_output_port(case: Case) -> Diagnosis | None:
     if case.headers and case.headers.length - 14 > seen.mtu:
         return TOO_BIG(mtu=seen.mtu, port=seen.port, limit=seen.mtu)
     return None
+
+
+@routine
+def flooded_to_a_port_that_is_down(case: Case, diagnosis: Diagnosis) -> bool:
+    """The bridge's own port mostly is."""
+    return diagnosis.cause is PORT_DOWN and (case.is_copy or _has_copies(case))
 
 
 def _is_for_the_daemon(key: Mapping[str, int | str]) -> bool:

@@ -61,6 +61,12 @@ def test_a_request_that_the_daemon_turns_into_its_reply_is_no_drop():
     assert kinds(found) == [[(1, "consumed"), (2, "delivered")]]
 
 
+def test_a_request_is_not_paired_with_a_reply_that_is_reported_before_its_own_return():
+    request, reply = headers(PING, "echo-request"), headers(PONG, "echo-reply")
+    found = run(up(1, request), back(3, reply, matched=False), back(2, request), Tick(9 * SECOND))
+    assert kinds(found) == [[(1, "consumed"), (2, "delivered")]]
+
+
 def test_a_stranger_that_was_followed_for_its_likeness_is_not_shown():
     assert run(back(2, matched=False)) == []
 
