@@ -7,6 +7,7 @@ The names in `__all__` are the API. Every module below this one is internal.
 TYPE_CHECKING = False
 
 __all__ = [
+    "Call",
     "CannotTrace",
     "Flow",
     "Hop",
@@ -24,13 +25,13 @@ if TYPE_CHECKING:
     from pktrace.api.opening import read, trace
     from pktrace.api.view import Trace
     from pktrace.errors import CannotTrace, PktraceError, TraceBroke, UsageError
-    from pktrace.model import Flow, Hop, Packet, Verdict
+    from pktrace.model import Call, Flow, Hop, Packet, Verdict
 else:
     _HOMES = {
         "api.opening": ("read", "trace"),
         "api.view": ("Trace",),
         "errors": ("CannotTrace", "PktraceError", "TraceBroke", "UsageError"),
-        "model": ("Flow", "Hop", "Packet", "Verdict"),
+        "model": ("Call", "Flow", "Hop", "Packet", "Verdict"),
     }
 
     def __getattr__(name):

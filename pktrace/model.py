@@ -208,6 +208,10 @@ class Call:
     headers: Headers | None  # made up; the source's address and port are zeros unless the socket had them
     verdict: Verdict  # of kind `failed`
 
+    @property
+    def flow(self) -> Flow | None:
+        return self.headers.flow if self.headers else None
+
 
 @dataclass
 class Header:
@@ -264,6 +268,9 @@ class Summary:
     remarks: Sequence[str] = ()  # each loss in words, with its remedy
     stop_reason: str = "unknown"  # command, count, duration, signal, pipe, drop, error, truncated
     command_exit: int | None = None
+    routine_drops: int = 0  # of the dropped in `verdicts`
+    calls: int = 0  # that failed
+    routine_calls: int = 0  # of those
 
 
 Event = Union[Header, Notice, Family, Call, Tick, Summary]

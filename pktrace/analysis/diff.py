@@ -182,14 +182,16 @@ def _parting(good: Course, bad: Course) -> Parting:
 
 
 def _unmatched(ways: Sequence[Way], others: Sequence[Way]) -> list[Way]:
-    """An incomplete route is known by its end alone."""
+    """An incomplete route is known by its end alone. So is a reply that only one trace followed early."""
     routes = {(way.route.course.marks, way.route.fate) for way in others}
     fates = {way.route.fate for way in others}
     vague = {way.route.fate for way in others if not way.route.complete}
+    starts = {(way.route.fate, way.route.is_reply) for way in others}
     return [
         way
         for way in ways
-        if way.route.fate not in (vague if way.route.complete else fates)
+        if (way.route.fate, not way.route.is_reply) not in starts
+        and way.route.fate not in (vague if way.route.complete else fates)
         and (way.route.course.marks, way.route.fate) not in routes
     ]
 

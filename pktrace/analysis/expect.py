@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from pktrace.analysis.relevance import context_of
 from pktrace.errors import UsageError
 from pktrace.model import Event, Family, Header, Leg, Summary, Verdict
 
@@ -35,8 +36,8 @@ _CONTINUATIONS = ("merged-into", "continued-by")
 # The stop reasons that the user did not ask for. What happened after such a stop is unknown.
 _UNREQUESTED_STOPS = {"pipe": "a closed pipe ended the trace early", "error": "the trace broke off"}
 
-_INCOMPLETE, _DELIVERED, _SENT, _DROPPED = 1, 2, 4, 8
-_FIRST_NAMED_FACT = 16
+_INCOMPLETE, _DELIVERED, _SENT, _DROPPED, _ROUTINE_DROP = 1, 2, 4, 8, 16
+_FIRST_NAMED_FACT = 32
 _KIND_FACTS = {"delivered": _DELIVERED, "sent": _SENT, "dropped": _DROPPED}
 
 
@@ -51,7 +52,7 @@ class Expectation(NamedTuple):
 class Result(NamedTuple):
     expectation: Expectation
     outcome: str  # held, failed, undecided
-    families: int  # that matched the filter
+    families: int  # that matched the filter, and for no-drops the replies that were dropped before they could
     passed: int
     failed: int  # families that lost events neither pass nor fail
     examples: Sequence[Family] = ()  # the first of those that broke it
@@ -149,6 +150,7 @@ class _Score:
     named_fact: int
     passed: int = 0
     failed: int = 0
+    replies: int = 0
     passing: list[Family] = field(default_factory=list)
     failing: list[Family] = field(default_factory=list)
 
@@ -162,6 +164,12 @@ class _Score:
         if len(examples) < MAX_EXAMPLES:
             examples.append(family)
 
+    def add_reply(self, family: Family, facts: int) -> None:
+        """One that the filter would have picked, had it got far enough to be translated back."""
+        if facts & _DROPPED and self.expectation.test == "no-drops" and self.expectation.least is None:
+            self.replies += 1
+            self.add(family, facts)
+
     def _passes(self, facts: int) -> bool | None:
         """What was seen counts in any case. What was not seen counts only if nothing was lost."""
         test = self.expectation.test
@@ -170,9 +178,12 @@ class _Score:
         if test in ("delivered", "sent"):
             if facts & _DROPPED:
                 return False
+            if facts & _ROUTINE_DROP and not facts & (_DELIVERED | _SENT):
+                return None
             return None if facts & _INCOMPLETE else bool(facts & _KIND_FACTS[test])
         wanted = test not in ("no-drops", "not-through")
-        if facts & (self.named_fact if self.expectation.name else _DROPPED):
+        drops = _DROPPED | _ROUTINE_DROP if test == "dropped" else _DROPPED
+        if facts & (self.named_fact if self.expectation.name else drops):
             return wanted
         return None if facts & _INCOMPLETE else not wanted
 
@@ -189,6 +200,7 @@ class _Score:
             outcome, examples = "failed", self.failing
         else:
             outcome = "held"
+        families += self.replies
         return Result(self.expectation, outcome, families, self.passed, self.failed, tuple(examples), doubt)
 
 
@@ -275,7 +287,7 @@ class Checker:
     def _facts(self, legs: tuple[Leg, ...], verdict: Verdict) -> int:
         key = (id(legs), id(verdict))
         if key not in self._cache:
-            facts = _KIND_FACTS.get(verdict.kind, 0)
+            facts = _ROUTINE_DROP if verdict.routine else _KIND_FACTS.get(verdict.kind, 0)
             if verdict.kind == "merged" and verdict.socket:
                 facts |= _DELIVERED
             for score in self._scores:
@@ -295,6 +307,9 @@ class Checker:
                 self._incomplete |= bool(case.facts & _INCOMPLETE)
                 for score in self._scores:
                     score.add(case.family, case.facts)
+            elif context_of(case.family) == "reply":
+                for score in self._scores:
+                    score.add_reply(case.family, case.facts)
             for packet in case.family.packets:
                 self._known[packet.id] = case.facts
                 if len(self._known) > _REMEMBERED:

@@ -47,6 +47,7 @@ class Route(NamedTuple):
     headers: Headers | None
     verdict: Verdict
     complete: bool
+    is_reply: bool = False  # followed before it matched, so its path begins sooner than the filter has it
 
     @property
     def fate(self) -> tuple[object, ...]:
@@ -94,12 +95,14 @@ class RouteFinder:
         packets = {packet.id: packet for packet in family.packets}
         parents = {packet.parent for packet in family.packets}
         for packet in family.packets:
-            if _is_ending(packet, parents):
+            if _is_ending(packet, parents) and not packet.verdict.routine:
                 line = self._ancestry(packet, packets)
                 headers = next((each.headers for each, _ in line if each.headers), None)
+                if is_reply := packet.context == "reply":
+                    headers = packet.last_headers  # as translated back
                 complete = all(each.complete for each, _ in line)
                 course = self._course([(each.legs, hops) for each, hops in line])
-                yield Route(course, packet.id, headers, packet.verdict, complete)
+                yield Route(course, packet.id, headers, packet.verdict, complete, is_reply)
 
     @staticmethod
     def _ancestry(packet: Packet, packets: dict[int, Packet]) -> list[tuple[Packet, int]]:

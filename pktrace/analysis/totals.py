@@ -4,23 +4,40 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from pktrace.model import Event, Family, Lost, Summary
+from pktrace.model import Call, Event, Family, Lost, Summary
 
 
 class Totals:
-    """The stage that makes the summary count the packets that have passed."""
+    """The stage that makes the summary count the packets and the failed calls that have passed."""
 
     def __init__(self) -> None:
         self._verdicts: Counter[str] = Counter()
+        self._routine_drops = self._calls = self._routine_calls = 0
 
     def feed(self, event: Event) -> Sequence[Event]:
         if isinstance(event, Family):
             for packet in () if event.waiting else event.packets:
                 self._verdicts[packet.verdict.kind] += 1
+                if packet.verdict.routine:
+                    self._routine_drops += 1
+        elif isinstance(event, Call):
+            self._calls += 1
+            self._routine_calls += event.verdict.routine
         elif isinstance(event, Summary):
-            event.packets, event.verdicts = sum(self._verdicts.values()), dict(self._verdicts)
+            return (self.recount(event),)
         return (event,)
+
+    def recount(self, summary: Summary) -> Summary:
+        return replace(
+            summary,
+            packets=sum(self._verdicts.values()),
+            verdicts=dict(self._verdicts),
+            routine_drops=self._routine_drops,
+            calls=self._calls,
+            routine_calls=self._routine_calls,
+        )
 
 
 def _total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
@@ -48,4 +65,7 @@ def sum_of(named: list[tuple[str, Summary]], remarks: list[str]) -> Summary:
         unsampled=sum(part.unsampled for part in parts),
         device_drops=_total({f"{name} {k}": n for k, n in part.device_drops.items()} for name, part in named),
         remarks=[f"{name}: {remark}" for name, part in named for remark in part.remarks] + remarks,
+        routine_drops=sum(part.routine_drops for part in parts),
+        calls=sum(part.calls for part in parts),
+        routine_calls=sum(part.routine_calls for part in parts),
     )

@@ -9,7 +9,7 @@ from typing import Callable
 from pktrace.api.log import Log, Snapshot
 from pktrace.collect.request import Request
 from pktrace.errors import PktraceError, TraceBroke
-from pktrace.model import Event, Family, Header, Notice, Summary, Tick
+from pktrace.model import Call, Event, Family, Header, Notice, Summary, Tick
 from pktrace.session.live import Session
 from pktrace.stream.recording import RecordingWriter
 from pktrace.stream.records import Outcome
@@ -20,7 +20,7 @@ SYNC_SECONDS = 120.0
 class Feed:
     """The collector is another process, so it keeps up however this one holds the GIL or changes namespace.
 
-    `on_family` is called in the reading thread, as soon as a family arrives.
+    `on_arrival` is called in the reading thread, as soon as a family or a failed call arrives.
     """
 
     def __init__(
@@ -29,12 +29,12 @@ class Feed:
         limit: int | None,
         *,
         recording: RecordingWriter | None = None,
-        on_family: Callable[[Family], None] = lambda _family: None,
+        on_arrival: Callable[[Family | Call], None] = lambda _event: None,
     ) -> None:
         self._session = Session(request, recording=recording)
         self._recording = recording
         self._limit = limit
-        self._on_family = on_family
+        self._on_arrival = on_arrival
         self._stack = contextlib.ExitStack()
         self._thread = threading.Thread(target=self._read, name="pktrace", daemon=True)
         self._changed = threading.Condition()  # guards all that follows
@@ -119,8 +119,8 @@ class Feed:
             self._changed.notify_all()
 
     def _take(self, event: Event) -> None:
-        if isinstance(event, Family) and self._log:
-            self._on_family(event)
+        if isinstance(event, (Family, Call)) and self._log:
+            self._on_arrival(event)
         with self._changed:
             if self._log:
                 self._log.handle(event)

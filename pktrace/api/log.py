@@ -1,13 +1,14 @@
-"""The families of a trace, kept in memory."""
+"""The families and the failed calls of a trace, kept in memory."""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pktrace.analysis.expect import doubt_in
 from pktrace.errors import PktraceError
-from pktrace.model import Event, Family, Header, Summary, Tick
+from pktrace.model import Call, Event, Family, Header, Summary, Tick
 
 DEFAULT_LIMIT = 100_000
 
@@ -17,14 +18,16 @@ class Snapshot(NamedTuple):
     headers: list[Header]
     doubt: str | None = None  # why packets or hops may be missing
     error: PktraceError | None = None  # why the trace broke off
+    calls: Sequence[Call] = ()  # oldest first
 
 
 class Log:
-    """Keeps the latest `limit` families. With `after`, it ignores what began before that tick."""
+    """Keeps the latest `limit` families and calls. With `after`, it ignores what began before that tick."""
 
     def __init__(self, limit: int | None, after: Tick | None = None) -> None:
         self._ended: deque[Family] = deque(maxlen=limit)
         self._alive: dict[int, Family] = {}  # by the id of the first packet
+        self._calls: deque[Call] = deque(maxlen=limit)
         self._headers: list[Header] = []
         self._after = after or Tick(0)
         self._doubt: str | None = None
@@ -32,6 +35,8 @@ class Log:
     def handle(self, event: Event) -> None:
         if isinstance(event, Family):
             self._keep(event)
+        elif isinstance(event, Call):
+            self._keep_call(event)
         elif isinstance(event, Header):
             self._headers.append(event)
         elif isinstance(event, Tick):
@@ -43,7 +48,13 @@ class Log:
     def snapshot(self) -> Snapshot:
         families = [*self._ended, *self._alive.values()]
         families.sort(key=lambda family: family.packets[0].time_ns)
-        return Snapshot(families, list(self._headers), self._doubt)
+        return Snapshot(families, list(self._headers), self._doubt, calls=list(self._calls))
+
+    def _keep_call(self, call: Call) -> None:
+        if call.time_ns >= self._after.time_ns:
+            if len(self._calls) == self._calls.maxlen:
+                self._doubt = f"only the latest {len(self._calls):,} failed calls were kept"
+            self._calls.append(call)
 
     def _keep(self, family: Family) -> None:
         if family.packets[0].time_ns < self._after.time_ns:

@@ -26,6 +26,7 @@ def trace(
     *,
     netns: str | None = None,
     drops: bool = False,
+    all_drops: bool = False,
     returns: bool = False,
     snaplen: int = 0,
     write: str | os.PathLike[str] | None = None,
@@ -34,7 +35,7 @@ def trace(
     """Traces this machine for the length of a `with` block. The Trace can still be used after it.
 
     `filter` is in pcap syntax or scapy-style. The other arguments mean what the options --filter-netns,
-    --drops, --returns, --snaplen and --write do. The latest `limit` families are kept in memory.
+    --drops, --all-drops, --returns, --snaplen and --write do. The latest `limit` families are kept in memory.
 
     Raises UsageError for a bad argument, CannotTrace if this host cannot, and TraceBroke if it breaks off.
     """
@@ -51,7 +52,7 @@ def trace(
     feed = Feed(request, limit, recording=recording)
     feed.start()
     try:
-        yield Trace(feed.snapshot, feed.wait)
+        yield Trace(feed.snapshot, feed.wait, all_drops=bool(all_drops))
     finally:
         feed.stop()
     _warn(feed.take_notices(), stacklevel=4)
@@ -59,7 +60,7 @@ def trace(
         raise feed.error
 
 
-def read(path: str | os.PathLike[str]) -> Trace:
+def read(path: str | os.PathLike[str], *, all_drops: bool = False) -> Trace:
     """A whole recording, in memory. It needs no root. Raises UsageError for a file that is not one."""
     log, notices = Log(None), []
     for event in read_events(os.fspath(path)):
@@ -68,7 +69,7 @@ def read(path: str | os.PathLike[str]) -> Trace:
             notices.append(event.text)
     _warn(notices, stacklevel=3)
     seen = log.snapshot()
-    return Trace(lambda: seen)
+    return Trace(lambda: seen, all_drops=bool(all_drops))
 
 
 def _warn(notices: Iterable[str], stacklevel: int) -> None:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import Callable
 
 from pktrace.analysis.expect import Checker, exit_code, parse_expectation
+from pktrace.analysis.relevance import causes, context_of, flows, has_drop, is_quiet_solicitation, request_flows, without_routine
 from pktrace.api.log import Snapshot
 from pktrace.errors import UsageError
 from pktrace.filter.tree import Tree
-from pktrace.model import Family, Packet, Summary
+from pktrace.model import Call, Family, Flow, Packet, Summary
 from pktrace.output import phrases
 from pktrace.output.expectations import results_text
 from pktrace.output.narrator import Narrator
+from pktrace.session.selection import matches_call
 
-Selector = Callable[[list[Family]], list[Family]]
+Selector = Callable[[Snapshot], Snapshot]
 
 _SHOWN_ON_FAILURE = 20
 # A packet that stays alive is reported only when asked for.
@@ -30,15 +32,21 @@ class Trace:
     """
 
     def __init__(
-        self, snapshot: Callable[[], Snapshot], wait: Callable[[float], bool] = lambda _seconds: False
+        self, snapshot: Callable[[], Snapshot], wait: Callable[[float], bool] = lambda _seconds: False, *, all_drops: bool = False
     ) -> None:
         self._snapshot = snapshot
         self._wait = wait
+        self._all_drops = all_drops
 
     @property
     def packets(self) -> list[Packet]:
-        """The matched packets, their relatives and their answers. Oldest first, with relatives together."""
+        """The matched packets, with their relatives, answers and context. Oldest first, by family."""
         return _packets(self._checked_snapshot())
+
+    @property
+    def calls(self) -> list[Call]:
+        """The connect and send calls that failed before there was a packet. Oldest first."""
+        return list(self._checked_snapshot().calls)
 
     @property
     def complete(self) -> bool:
@@ -51,11 +59,11 @@ class Trace:
         from pktrace.filter.parse import parse
 
         pick = by_filter(parse(filter, netns=netns))
-        return Trace(lambda: narrowed(self._snapshot(), pick), self._wait)
+        return Trace(lambda: pick(self._snapshot()), self._wait, all_drops=self._all_drops)
 
     def story(self) -> str:
         """The packets as the command line prints them."""
-        return tell(self._snapshot())
+        return tell(as_counted(self._snapshot(), self._all_drops))
 
     def expect(self, *expectations: str) -> None:
         """Raises AssertionError unless each holds. They are written as for --expect."""
@@ -63,7 +71,7 @@ class Trace:
         if not expectations:
             raise UsageError('expect needs an expectation, as in expect("delivered").')
         checker = Checker([parse_expectation(text) for text in expectations])
-        seen = self._checked_snapshot()
+        seen = as_counted(self._checked_snapshot(), self._all_drops)
         for header in seen.headers:
             checker.handle(header)
         for family in seen.families:
@@ -72,7 +80,8 @@ class Trace:
         results = checker.results()
         if exit_code(results):
             text = results_text([result for result in results if result.outcome != "held"])
-            raise AssertionError((text + _warning(seen)).rstrip())
+            calls = [call for call in seen.calls if not call.verdict.routine][-_SHOWN_ON_FAILURE:]
+            raise AssertionError((text + tell(seen._replace(families=[], calls=calls))).rstrip())
 
     def wait_for(self, condition: Callable[[Packet], object], timeout: float = 5.0) -> Packet:
         """The first packet for which `condition` is true, as soon as there is one. Raises TimeoutError."""
@@ -86,7 +95,8 @@ class Trace:
             left = deadline - time.monotonic()
             if left <= 0 or not live:
                 when = f"in {timeout:g} seconds" if live else "before the trace ended"
-                raise TimeoutError(f"No such packet was seen {when}.\n{tell_briefly(seen)}".rstrip())
+                told = tell_briefly(as_counted(seen, self._all_drops))
+                raise TimeoutError(f"No such packet was seen {when}.\n{told}".rstrip())
             live = self._wait(min(left, _POLL_SECONDS))
 
     def _checked_snapshot(self) -> Snapshot:
@@ -104,18 +114,22 @@ def _packets(seen: Snapshot) -> list[Packet]:
 def by_filter(tree: Tree | None) -> Selector:
     """Raises UsageError for a filter that only the kernel can run."""
     if tree is None:
-        return lambda families: families
+        return lambda seen: seen
     from pktrace.filter.interpret import matcher
 
     matches = matcher(tree)
 
-    def pick(families: list[Family]) -> list[Family]:
+    def pick(seen: Snapshot) -> Snapshot:
         # Copies, because the same packet may be matched in one view and an answer in another.
         marked = [
             Family([_marked(packet, matches(packet)) for packet in family.packets], family.waiting)
-            for family in families
+            for family in seen.families
         ]
-        return with_answers(marked, lambda family: family.matched)
+        replies = {family.packets[0].id for family in seen.families if context_of(family) == "reply"}
+        return seen._replace(
+            families=with_answers(marked, lambda family: family.matched, replies),
+            calls=[call for call in seen.calls if matches_call(matches, call)],
+        )
 
     return pick
 
@@ -124,42 +138,69 @@ def _marked(packet: Packet, matched: bool) -> Packet:
     return packet if packet.matched == matched else replace(packet, matched=matched)
 
 
-def with_answers(families: Iterable[Family], wanted: Callable[[Family], bool]) -> list[Family]:
-    """The wanted families and those that answer them. They must come oldest first."""
-    chosen, ids = [], set[int]()
+def with_answers(
+    families: Iterable[Family], wanted: Callable[[Family], bool], replies: Container[int] = ()
+) -> list[Family]:
+    """The wanted families, with those that answer them or solicit for them. They must come oldest first.
+
+    `replies` has the first ids of those that were followed as replies, which go with their requests' flows.
+    """
+    chosen, ids, requests = [], set[int](), set[Flow]()
     for family in families:
-        links = (link for packet in family.packets for link in packet.links)
-        if wanted(family) or any(link.kind == "answers" and link.id in ids for link in links):
-            chosen.append(family)
-            ids.update(packet.id for packet in family.packets)
+        if wanted(family):
+            requests.update(flows(family) if replies else ())
+        elif ids.isdisjoint(causes(family)) and (
+            family.packets[0].id not in replies or requests.isdisjoint(request_flows(family))
+        ):
+            continue
+        chosen.append(family)
+        ids.update(packet.id for packet in family.packets)
     return chosen
 
 
-def narrowed(seen: Snapshot, pick: Selector) -> Snapshot:
-    return seen._replace(families=pick(seen.families))
+def as_counted(seen: Snapshot, all_drops: bool) -> Snapshot:
+    if not all_drops:
+        return seen
+    return seen._replace(
+        families=list(map(without_routine, seen.families)), calls=list(map(without_routine, seen.calls))
+    )
+
+
+def _worth_telling(seen: Snapshot) -> Snapshot:
+    """What the command line's text would print."""
+    if any(header.drops_only for header in seen.headers):
+        calls = [call for call in seen.calls if not call.verdict.routine]
+        return seen._replace(families=list(filter(has_drop, seen.families)), calls=calls)
+    return seen._replace(families=[each for each in seen.families if not is_quiet_solicitation(each)])
 
 
 def tell(seen: Snapshot) -> str:
     narrator = Narrator()
     narrator.name_hosts = len(seen.headers) > 1
-    return "".join(map(narrator.tell, seen.families)) + _warning(seen)
+    seen = _worth_telling(seen)
+    events: list[Family | Call] = [*seen.families, *seen.calls]
+    events.sort(key=lambda each: (each if isinstance(each, Call) else each.packets[0]).time_ns)
+    told = (narrator.tell_call(each) if isinstance(each, Call) else narrator.tell(each) for each in events)
+    return "".join(told) + _warning(seen)
 
 
 def tell_briefly(seen: Snapshot) -> str:
-    """For a failure: the latest families, of which those in trouble are the last to be left out."""
+    """For a failure: the latest families and calls, of which those in trouble are the last to be left out."""
 
     def weight(family: Family) -> tuple[bool, bool]:
-        verdicts = [packet.verdict for packet in family.packets]
-        return any(each.kind == "dropped" for each in verdicts), any(map(phrases.is_trouble, verdicts))
+        return has_drop(family), any(phrases.is_trouble(packet.verdict) for packet in family.packets)
 
+    all_families, seen = seen.families, _worth_telling(seen)
     families = seen.families
     ranked = sorted(range(len(families)), key=lambda index: weight(families[index]))
     shown = [families[index] for index in sorted(ranked[-_SHOWN_ON_FAILURE:])]
-    text = tell(seen._replace(families=shown))
-    if not families:
-        return f"No packet was seen.\n{text}"
-    more = len(families) - len(shown)
-    return f"{text}Not shown: {phrases.families(more)}.\n" if more else text
+    calls = sorted(seen.calls, key=lambda call: not call.verdict.routine)[-_SHOWN_ON_FAILURE:]
+    text = tell(seen._replace(families=shown, calls=calls))
+    if not all_families:
+        text = f"No packet was seen.\n{text}"
+    more = [phrases.families(len(families) - len(shown))] if len(families) > len(shown) else []
+    more += [phrases.counted(len(seen.calls) - len(calls), "call")] if len(seen.calls) > len(calls) else []
+    return f"{text}Not shown: {' and '.join(more)}.\n" if more else text
 
 
 def _warning(seen: Snapshot) -> str:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from pktrace.analysis.diff import compare
+from pktrace.analysis.relevance import without_routine
 from pktrace.cli.report import with_progress
 from pktrace.cli.views import wants_color
 from pktrace.errors import UsageError
@@ -28,6 +29,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("good", metavar="GOOD", help="a recording from when it worked")
     parser.add_argument("bad", metavar="BAD", help="a recording from when it did not")
     parser.add_argument("-f", "--filter", metavar="EXPR", help="compare only the packets that match")
+    parser.add_argument("--all-drops", action="store_true", help="compare routine drops too")
     parser.add_argument("--json", action="store_true", help="JSON instead of text")
     parser.add_argument("--color", choices=("auto", "always", "never"), default="auto", help="when to colour")
     options = parser.parse_args(argv)
@@ -35,7 +37,7 @@ def main(argv: list[str]) -> int:
         raise UsageError("Only one recording can come from stdin. Give the other as a file.")
 
     with RecordingReader(options.good) as good, RecordingReader(options.bad) as bad:
-        comparison = compare(_events(good, options.filter), _events(bad, options.filter))
+        comparison = compare(_events(good, options), _events(bad, options))
     try:
         if options.json:
             write_diff_json(sys.stdout, comparison)
@@ -47,12 +49,14 @@ def main(argv: list[str]) -> int:
     return int(comparison.differs)
 
 
-def _events(reader: RecordingReader, filter_text: str | None) -> Iterator[Event]:
+def _events(reader: RecordingReader, options: argparse.Namespace) -> Iterator[Event]:
     events = with_progress(reader, recorded_events(reader))
-    if not filter_text:
+    if options.all_drops:
+        events = map(without_routine, events)
+    if not options.filter:
         return events
     from pktrace.filter.interpret import matcher
     from pktrace.filter.parse import parse
 
-    tree = parse(filter_text)
+    tree = parse(options.filter)
     return Selection(matches=matcher(tree)).over(events) if tree else events

@@ -22,7 +22,7 @@ def nothing_matched(options: Namespace, header: Header, summary: Summary) -> str
     if not options.command:
         advice.append("send the traffic once tracing is on, or let pktrace run it: pktrace FILTER -- COMMAND")
     elif summary.command_exit:
-        advice.append("read the command's error: with no route, for one, it fails before any packet exists")
+        advice.append("read the command's error: it may have failed before it sent anything")
     if header.filter:
         advice.append("see how the filter is understood: --explain-filter")
         if not options.inner:

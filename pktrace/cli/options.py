@@ -75,6 +75,7 @@ GROUPS = {
         Option("--conntrack", "also match a packet's connection as it was before NAT", of=TRACE),
         Option("--exhaustive", "run the filter at every function"),
         Option("--drops", "only dropped packets, each with its whole path", of=SELECT),
+        Option("--all-drops", "count and show routine drops like any other", of=ALL),
         _number("--sample N", "follow one matching packet in N", "sample", of=TRACE),
         Option("--keep-ssh", "also trace the ssh connection that pktrace runs over", of=TRACE),
         Option("--explain-filter", "show how the filter is understood, and exit"),

@@ -115,6 +115,12 @@ def _needs_only_drops(options: Namespace) -> bool:
     )
 
 
+def skips_routine(options: Namespace) -> bool:
+    """Whether --count passes over routine drops. It does where they are not printed."""
+    prints_them = options.all_drops or options.json or options.flat or options.output_limit_lines
+    return bool(options.drops and not prints_them)
+
+
 def hosts(options: Namespace) -> list[Host]:
     found = [*map(Host.over_ssh, options.ssh), *map(Host.via, options.via)]
     if len(found) > MAX_SOURCES:

@@ -9,6 +9,7 @@ import signal
 from argparse import Namespace
 from collections.abc import Iterator
 
+from pktrace.analysis.relevance import has_drop
 from pktrace.cli import requests
 from pktrace.cli.command import Command
 from pktrace.cli.parser import stdout_is_taken
@@ -92,7 +93,7 @@ class Trace:
             self._progress.clear()
             for event in self._events():
                 if type(event) is Family:
-                    if watch_drops and any(packet.verdict.kind == "dropped" for packet in event.packets):
+                    if watch_drops and has_drop(event, all_drops=self._options.all_drops):
                         self._stop("drop")
                     handle(event)
                 elif isinstance(event, Summary):
@@ -183,4 +184,5 @@ def _open_recording(options: Namespace, hosts: int) -> RecordingWriter | None:
     if options.rotate_size or options.rotate_total:
         part = options.rotate_size or options.rotate_total // _DEFAULT_PARTS
         rotation = Rotation(part, options.rotate_total or part * _DEFAULT_PARTS)
-    return RecordingWriter(options.write, Settings(hosts, options.count), rotation)
+    settings = Settings(hosts, options.count, skips_routine=requests.skips_routine(options))
+    return RecordingWriter(options.write, settings, rotation)

@@ -11,11 +11,12 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING, BinaryIO, Callable, TextIO
 
+from pktrace.analysis.relevance import without_routine
 from pktrace.cli.hints import nothing_matched
 from pktrace.cli.parser import stdout_is_taken
-from pktrace.cli.requests import details
+from pktrace.cli.requests import details, skips_routine
 from pktrace.errors import TraceBroke
-from pktrace.model import Event, Family, Header, Packet, Summary
+from pktrace.model import Call, Event, Family, Header, Packet, Summary
 from pktrace.output.base import FunctionFilter, Output
 from pktrace.output.phrases import counted
 from pktrace.output.text import TextOutput
@@ -49,8 +50,16 @@ class _WithoutPackets:
         self._output = output
 
     def handle(self, event: Event) -> None:
-        if not isinstance(event, Family):
+        if not isinstance(event, (Family, Call)):
             self._output.handle(event)
+
+
+class _WithoutRoutine:
+    def __init__(self, output: Output) -> None:
+        self._output = output
+
+    def handle(self, event: Event) -> None:
+        self._output.handle(without_routine(event))
 
 
 class Views:
@@ -83,7 +92,8 @@ class Views:
 
         count = options.count or (options.json and options.output_limit_lines) or None
         narrows = count or matches or drops
-        self._selection = Selection(count=count, matches=matches, drops=drops) if narrows else None
+        selection = Selection(count=count, matches=matches, drops=drops, skips_routine=skips_routine(options))
+        self._selection = selection if narrows else None
         outputs = self._checkers()
         # Status that cannot be written is no reason to stop: the data may still have a reader.
         self._outlets.append(Outlet(os.dup(2), "stderr", lambda _outlet: None))
@@ -92,6 +102,10 @@ class Views:
         self._data = self._text(self._open(path), _encoding(sys.stdout) if path == "-" else "utf-8")
         outputs += self._printers() + self._files()
         self._junit = self._text(self._open(options.junit)) if options.junit else None
+        if options.all_drops:
+            outputs = list(map(_WithoutRoutine, outputs))
+        if options.json:  # it says what is routine in any case
+            outputs.insert(0, self._json_output())
         self._handlers = [output.handle for output in outputs]
 
     def create_files(self) -> None:
@@ -122,8 +136,11 @@ class Views:
                 f"The HTML page is full, and lacks {counted(self._page.left_out, 'packet')}. {advice}",
                 self._status,
             )
+        if self._options.all_drops:
+            summary = without_routine(summary)
         code = self._report_expectations(summary, error)
-        if not summary.packets and not error and not self._options.on_failure:
+        is_empty = not summary.packets and summary.calls == summary.routine_calls
+        if is_empty and not error and not self._options.on_failure:
             self._hint(summary)
         self.flush()
         failures = [outlet.error for outlet in self._outlets[1:] if outlet.error]
@@ -177,14 +194,10 @@ class Views:
     def _printers(self) -> list[Output]:
         options = self._options
         if options.json:
-            from pktrace.output.json_lines import JsonOutput
-
-            lines = JsonOutput(self._data, self._functions)
-            outputs: list[Output] = [_WithoutPackets(lines) if options.quiet else lines]
-            return outputs if options.on_failure else [*outputs, _WithoutPackets(self._text_output())]
+            return [] if options.on_failure else [_WithoutPackets(self._text_output())]
         tables = options.stats or options.interval
         flat = options.flat or options.output_limit_lines
-        outputs = []
+        outputs: list[Output] = []
         if tables:
             from pktrace.output.stats import StatsOutput
 
@@ -196,6 +209,12 @@ class Views:
         if silent or (stdout_is_taken(options) and not options.output_file):
             printer = _WithoutPackets(printer)
         return [*outputs, printer]
+
+    def _json_output(self) -> Output:
+        from pktrace.output.json_lines import JsonOutput
+
+        lines = JsonOutput(self._data, self._functions)
+        return _WithoutPackets(lines) if self._options.quiet else lines
 
     def _text_output(self) -> Output:
         options, data = self._options, self._data

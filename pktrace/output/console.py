@@ -40,13 +40,13 @@ class Console:
         finally:
             if isinstance(event, Header):
                 self.hosts += 1
-                self._say(phrases.header_text(event))
+                self.say(phrases.header_text(event))
             elif isinstance(event, Notice):
-                self._say(printable(event.text))
+                self.say(printable(event.text))
             elif isinstance(event, Summary):
-                self._say("\n".join(["", *phrases.summary_remarks(event), phrases.summary_text(event)]))
+                self.say("\n".join(["", *phrases.summary_remarks(event), phrases.summary_text(event)]))
 
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
         if self._status_stream:
             self._status_stream.write(text + "\n")
             self._status_stream.flush()

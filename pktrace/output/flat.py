@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TextIO
 
-from pktrace.model import Event, Family, Flow, Hop, Packet, Verdict
+from pktrace.model import Call, Event, Family, Flow, Hop, Packet, Verdict
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.console import Console
 from pktrace.output.hop_lines import detail_parts, result_text
+from pktrace.output.narrator import Narrator
 from pktrace.output.safe import printable
 from pktrace.output.times import check_timestamp_style, iso_time
 
@@ -74,6 +75,7 @@ class FlatOutput:
         self._lines = 0
         self._name_hosts = False
         self._row = ""
+        self._narrator = Narrator()
         self._told: Cache[int, tuple[int, Verdict]] = Cache(_MAX_WAITING)
 
     @property
@@ -83,6 +85,9 @@ class FlatOutput:
     def handle(self, event: Event) -> None:
         if not isinstance(event, Family):
             self._console.handle(event)
+            if isinstance(event, Call):  # it has no hops, and would not fit the columns
+                self._narrator.name_hosts = self._console.hosts > 1
+                self._console.say(self._narrator.tell_call(event).rstrip("\n"))
             return
         for packet in event.packets:
             for line in self._packet(packet, event.waiting):

@@ -9,9 +9,10 @@ from importlib import resources
 from string import Template
 from typing import Any, TextIO
 
-from pktrace.model import Event, Family, Header, Hop, Notice, Packet, Summary
+from pktrace.model import Call, Event, Family, Header, Hop, Notice, Packet, Summary
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
+from pktrace.output.calls import CallCounter
 from pktrace.output.hop_lines import detail_parts, result_text
 from pktrace.output.landmarks import is_landmark, join_unplaced
 from pktrace.output.safe import printable
@@ -21,6 +22,7 @@ MAX_BYTES = 6_000_000
 _HEALTHY_SHARE = 2 / 3  # the rest is kept for drops, which may come after any amount of healthy traffic
 _MAX_NOTICES = 20
 _MAX_ROUTES = 1024
+_MAX_CALLS = 20
 
 
 def _encode(value: object) -> str:
@@ -46,7 +48,7 @@ def _remark(hop: Hop) -> str:
 def _tone(packet: Packet) -> str:
     verdict = packet.verdict
     if verdict.kind == "dropped":
-        return "bad"
+        return "plain" if verdict.routine else "bad"
     if phrases.is_trouble(verdict) or verdict.unread:
         return "warn"
     return "good" if verdict.kind in ("delivered", "sent") else "plain"
@@ -68,6 +70,7 @@ class HtmlOutput:
         self._headers: list[str] = []
         self._notices: list[str] = []
         self._packets: list[str] = []
+        self._calls = CallCounter(_MAX_CALLS)
         self._sites: dict[tuple[str | None, str | None, str], int] = {}
         self._routes: dict[object, dict[str, Any]] = {}
         self._route_cache: Cache[tuple[int, int, str], tuple[dict[str, Any] | None, object]] = Cache()
@@ -76,6 +79,8 @@ class HtmlOutput:
         if isinstance(event, Family):
             if not event.waiting:
                 self._family(event)
+        elif isinstance(event, Call):
+            self._calls.add(event)
         elif isinstance(event, Header):
             self._headers.append(phrases.header_text(event))
         elif isinstance(event, Notice):
@@ -100,7 +105,7 @@ class HtmlOutput:
                     continue
                 self._full[trouble] = True
             self.left_out += 1
-            self._left_out_drops += packet.verdict.kind == "dropped"
+            self._left_out_drops += _tone(packet) == "bad"
 
     def _route(self, packet: Packet, trouble: bool) -> dict[str, Any] | None:
         """The line of the drawing that the packet counts towards, if there is room for it."""
@@ -113,7 +118,7 @@ class HtmlOutput:
                 (printable(host + (netns or "-")), printable(dev or "no device")) for netns, dev in places
             )
             why = (verdict.cause or verdict.reason) if phrases.is_trouble(verdict) else None
-            label = printable(f"{verdict.kind}: {why}" if why else verdict.kind)
+            label = printable(f"{verdict.kind}: {why}") if why else phrases.outcome_text(verdict)
             key = (stops, label, _tone(packet))
             if key not in self._routes and len(self._routes) < _MAX_ROUTES * (
                 1 if trouble else _HEALTHY_SHARE
@@ -129,8 +134,10 @@ class HtmlOutput:
     def _packet(self, packet: Packet, route: dict[str, Any] | None) -> dict[str, object]:
         verdict = packet.verdict
         ties = [(f"{printable(packet.relation or 'child')} of #{packet.parent}", packet.parent)]
-        notes = ["{}: {} → {}".format(*phrases.change_parts(change)) for change in packet.changes]
+        notes = [phrases.change_text(change) for change in packet.changes]
         notes += [phrases.program_text(each) for each in packet.programs if each != verdict.program]
+        if why := phrases.context_text(packet):
+            notes.insert(0, why)
         if packet.sender:
             notes.insert(0, f"from {phrases.process_text(packet.sender)}")
         if len(self._headers) > 1:
@@ -142,7 +149,7 @@ class HtmlOutput:
             "text": phrases.packet_text(packet.headers),
             "route": route["id"] if route else None,
             "tone": _tone(packet),
-            "kind": printable(verdict.kind),
+            "kind": phrases.outcome_text(verdict),
             "verdict": phrases.verdict_text(verdict),
             "at": printable(verdict.function or ""),
             "details": phrases.verdict_details(verdict),
@@ -172,6 +179,15 @@ class HtmlOutput:
             bool(self._functions or is_landmark(function)),
         ]
 
+    def _call(self, call: Call, count: int) -> dict[str, object]:
+        host = f"{printable(call.host)}  " if len(self._headers) > 1 else ""
+        more = f", and {count - 1:,} like it" if count > 1 else ""
+        return {
+            "text": f"{time_of_day(call.time_ns)}  {host}{phrases.call_text(call)}{more}",
+            "tone": "plain" if call.verdict.routine else "bad",
+            "details": [phrases.verdict_text(call.verdict), *phrases.verdict_details(call.verdict)],
+        }
+
     def _write(self, summary: Summary) -> None:
         warnings = self._notices + phrases.summary_remarks(summary)
         if self.left_out:
@@ -180,7 +196,11 @@ class HtmlOutput:
                 f"{self._left_out_drops:,} of them dropped. "
                 "Keep a recording with -w, and narrow it with pktrace report --filter."
             )
+        calls = self._calls.most_common()
+        if more := self._calls.total - sum(each.count for each in calls):
+            warnings.append(f"The page lacks {phrases.counted(more, 'failed call')} of further sorts.")
         trace = {
+            "calls": [self._call(each.first, each.count) for each in calls],
             "headers": self._headers,
             "summary": phrases.summary_text(summary),
             "complete": summary.complete,

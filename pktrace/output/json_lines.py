@@ -131,6 +131,19 @@ def _header(record_type: str, header: Header) -> dict[str, object]:
     }
 
 
+def _call(call: Call) -> dict[str, object]:
+    return {
+        "type": "call",
+        "host": call.host,
+        "time": iso_time(call.time_ns),
+        "call": call.call,
+        "errno": call.errno,
+        "process": plain(call.process),
+        "flow": plain(call.flow),
+        "verdict": plain(call.verdict),
+    }
+
+
 def _summary(summary: Summary) -> dict[str, object]:
     lost = summary.lost
     return {
@@ -139,6 +152,9 @@ def _summary(summary: Summary) -> dict[str, object]:
         "functions": _functions(summary),
         "packets": summary.packets,
         "verdicts": dict(summary.verdicts),
+        "routine_drops": summary.routine_drops,
+        "calls": summary.calls,
+        "routine_calls": summary.routine_calls,
         "complete": summary.complete,
         "lost": {"events": lost.events, "packets": lost.packets, "causes": dict(lost.causes)},
         "unsampled": summary.unsampled,
@@ -175,22 +191,7 @@ class JsonOutput:
         elif isinstance(event, Tick):
             self._stream.flush()
         elif isinstance(event, Call):
-            flow = event.headers.flow if event.headers else None
-            fields = {
-                "call": event.call,
-                "errno": event.errno,
-                "process": event.process,
-                "flow": flow,
-                "verdict": event.verdict,
-            }
-            self._write(
-                {
-                    "type": "call",
-                    "host": event.host,
-                    "time": iso_time(event.time_ns),
-                    **{name: plain(value) for name, value in fields.items()},
-                }
-            )
+            self._write(_call(event))
         else:
             self._start()
             self._write(_summary(event))

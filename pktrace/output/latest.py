@@ -1,10 +1,10 @@
-"""Keeps the latest drops, for --on-failure."""
+"""Keeps the latest drops and failed calls, for --on-failure."""
 
 from __future__ import annotations
 
 from collections import deque
 
-from pktrace.model import Event, Family, Header, Summary
+from pktrace.model import Call, Event, Family, Header, Summary
 from pktrace.output import phrases
 from pktrace.output.narrator import Narrator
 
@@ -15,6 +15,8 @@ class LatestDrops:
     def __init__(self, limit: int = 10) -> None:
         self._drops: deque[Family] = deque(maxlen=limit)
         self._stuck: deque[Family] = deque(maxlen=limit)
+        self._calls: deque[Call] = deque(maxlen=limit)
+        self._call_count = 0
         self._drop_count = 0
         self._stuck_count = 0
         self._hosts = 0
@@ -24,6 +26,10 @@ class LatestDrops:
         if isinstance(event, Family):
             if not event.waiting:
                 self._consider(event)
+        elif isinstance(event, Call):
+            if not event.verdict.routine:
+                self._calls.append(event)
+                self._call_count += 1
         elif isinstance(event, Header):
             self._hosts += 1
         elif isinstance(event, Summary):
@@ -44,12 +50,13 @@ class LatestDrops:
         narrator.name_hosts = self._hosts > 1
         text = "" if self._drop_count else "No drop was seen.\n"
         for title, kept, count in (
-            ("Drops", self._drops, self._drop_count),
-            ("Packets that were not seen to arrive", self._stuck, self._stuck_count),
+            ("Drops", [*map(narrator.tell, self._drops)], self._drop_count),
+            ("Failed calls", [*map(narrator.tell_call, self._calls)], self._call_count),
+            ("Packets that were not seen to arrive", [*map(narrator.tell, self._stuck)], self._stuck_count),
         ):
             if count:
                 cut = f", the latest {len(kept):,} of {count:,}" if count > len(kept) else ""
-                text += f"{title}{cut}:\n" + "".join(map(narrator.tell, kept))
+                text += f"{title}{cut}:\n" + "".join(kept)
         if self._summary:
             lines = [*phrases.summary_remarks(self._summary), phrases.summary_text(self._summary)]
             text += "\n".join(lines) + "\n"

@@ -81,7 +81,9 @@ def paint(text: str, color: str | None) -> str:
 
 
 def verdict_color(verdict: Verdict) -> str:
-    if verdict.kind == "dropped":
+    if verdict.routine:
+        return DIM
+    if verdict.kind in ("dropped", "failed"):
         return RED
     if is_trouble(verdict) or verdict.unread:
         return YELLOW

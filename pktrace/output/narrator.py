@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pktrace.model import Family, Leg, Packet, Process, Program, Verdict
+from pktrace.model import Call, Family, Leg, Packet, Process, Program, Verdict
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.hop_lines import header_line, hop_lines
 from pktrace.output.landmarks import Outline, outline
-from pktrace.output.layout import DIM, RED, YELLOW, Branch, fill, paint, tree, verdict_color, wrap
+from pktrace.output.layout import DIM, INDENT, RED, YELLOW, Branch, fill, paint, tree, verdict_color, wrap
 from pktrace.output.safe import printable
 from pktrace.output.times import SECOND_NS, check_timestamp_style, duration, time_of_day
 
@@ -75,6 +75,7 @@ class Narrator:
         # Keyed by what was printed, so that paths that differ only in hidden hops count as the same.
         self._endings: Cache[object, First] = Cache()
         self._paths: Cache[object, int] = Cache()
+        self._calls: Cache[object, int] = Cache()  # when each sort first failed
         self.announced: Cache[int, tuple[int, Verdict, bool]] = Cache(_MAX_WAITING)
 
     def tell(self, family: Family) -> str:
@@ -84,6 +85,17 @@ class Narrator:
         for branch in tree(packets if changed is None else [each for each in packets if each.id in changed]):
             lines += self._packet(branch, changed[branch.packet.id] if changed else None)
         return "\n".join(lines) + "\n" if lines else ""
+
+    def tell_call(self, call: Call) -> str:
+        """One that failed as an earlier one did takes a single line."""
+        head = self._stamp(call) + phrases.call_text(call)
+        key = (call.host, call.call, call.errno, call.verdict)
+        if key in self._calls:
+            when = f"at {time_of_day(self._calls[key])}" if self._timestamp == "absolute" else "before"
+            return f"{head}  as {when}{' (routine)' if call.verdict.routine else ''}\n"
+        self._calls.keep(key, call.time_ns)
+        body = self._verdict(call.verdict, max(self._width - len(INDENT), _MIN_ROOM))
+        return "\n".join([head, *(INDENT + line for line in body)]) + "\n"
 
     def first_alike(self, packet: Packet) -> First | None:
         """The packet that was printed in full with this one's path and verdict."""
@@ -110,10 +122,10 @@ class Narrator:
         first = None
         body: list[str] = []
         if self._verbose:
-            body = self._hops(branch, first_hop or 0) + self._verdict(packet, room)
+            body = self._hops(branch, first_hop or 0) + self._verdict(packet.verdict, room)
         elif first_hop is not None:
             rest = outline(_legs_from(packet.legs, first_hop), packet.verdict.function, self._functions)
-            body = self._path(branch, rest, room) + self._verdict(packet, room)
+            body = self._path(branch, rest, room) + self._verdict(packet.verdict, room)
         else:
             first = self.first_alike(packet)
             if first is None:
@@ -150,9 +162,10 @@ class Narrator:
             lines = self._path(branch, shown, room)
             lines += [phrases.program_text(each) for each in packet.programs if each != verdict.program]
         kind = phrases.kind_text(verdict) + (", NEVER ARRIVED" if verdict.cause == "never-arrived" else "")
+        kind += " (routine)" if verdict.routine else ""
         note = f"as #{packet.id}, "
         first = First(packet.sender, note + kind, note + self._paint(kind, verdict_color(verdict)))
-        return self._endings.keep(key, first), lines + self._verdict(packet, room)
+        return self._endings.keep(key, first), lines + self._verdict(verdict, room)
 
     def _outline(self, packet: Packet) -> Outline:
         legs, function = packet.legs, packet.verdict.function
@@ -182,6 +195,8 @@ class Narrator:
             notes.append(f"from {phrases.process_text(packet.sender)}")
         if packet.links:
             notes += map(phrases.link_text, packet.links)
+        if packet.context and (why := phrases.context_text(packet)):
+            notes.append(why)
         lines = [line]
         for note in notes:
             if len(lines[-1]) + len(note) + 2 <= self._width:
@@ -196,7 +211,7 @@ class Narrator:
             lines.append(branch.body + first.painted)
         return lines
 
-    def _stamp(self, packet: Packet) -> str:
+    def _stamp(self, packet: Packet | Call) -> str:
         host = f"{printable(packet.host)}  " if self.name_hosts else ""
         if self._timestamp == "absolute":
             return f"{time_of_day(packet.time_ns)}  {host}"
@@ -253,8 +268,7 @@ class Narrator:
                 lines.append(f"  {author}")
         return lines
 
-    def _verdict(self, packet: Packet, room: int) -> list[str]:
-        verdict = packet.verdict
+    def _verdict(self, verdict: Verdict, room: int) -> list[str]:
         color = verdict_color(verdict)
         lines = [self._paint(line, color) for line in wrap(phrases.verdict_text(verdict), room, "", "    ")]
         if verdict.rule:
@@ -265,6 +279,8 @@ class Narrator:
             )
         if verdict.program:
             lines.append(f"  {phrases.program_text(verdict.program)}")
+        if verdict.routine and not self._verbose:  # there is nothing to mend
+            return lines
         if verdict.explanation and (self._verbose or color in (RED, YELLOW) or verdict.inferred):
             lines += wrap(printable(verdict.explanation), room, "  ", "  ")
         for line in phrases.evidence_lines(verdict):

@@ -55,6 +55,8 @@ def _identity(packet: Packet) -> str:
     if packet.sender:
         notes.append(f"from {phrases.process_text(packet.sender)}")
     notes += map(phrases.link_text, packet.links)
+    if why := phrases.context_text(packet):
+        notes.append(why)
     if not packet.complete:
         notes.append("INCOMPLETE")
     return ", ".join(notes)
@@ -112,7 +114,7 @@ class PcapngOutput:
             key, ((packet.legs, packet.verdict), _story(packet), join_unplaced(packet.legs))
         )
         legs = legs or [Leg(packet.verdict.netns, packet.verdict.dev, 0, ())]
-        changes = "".join("\n{}: {} → {}".format(*phrases.change_parts(each)) for each in packet.changes)
+        changes = "".join(f"\n{phrases.change_text(each)}" for each in packet.changes)
         self._frame(packet, legs[0], headers, 0, f"{_identity(packet)}: {story}{changes}")
         last = packet.last_headers
         if last and last.flow != headers.flow:

@@ -7,12 +7,14 @@ from functools import lru_cache
 from itertools import groupby
 
 from pktrace.model import (
+    Call,
     Change,
     Flow,
     Header,
     Headers,
     Leg,
     Link,
+    Packet,
     Process,
     Program,
     Rule,
@@ -24,6 +26,7 @@ from pktrace.output.base import Cache
 from pktrace.output.safe import printable
 
 _LINK_WORDS = {"merged-into": "merged into", "answered-by": "answered by", "continued-by": "arrived as"}
+_LINK_WORDS |= {"solicits-for": "asks for the next hop of"}
 _CHANGE_WORDS = {"rewrite": "rewritten", "encapsulate": "encapsulated", "decapsulate": "decapsulated"}
 
 _AUTHORS = {
@@ -113,6 +116,25 @@ def link_text(link: Link) -> str:
     return f"{_LINK_WORDS.get(link.kind) or printable(link.kind)} #{link.id}"
 
 
+def context_text(packet: Packet) -> str:
+    """Why a packet is shown that the filter did not pick; empty if it did, or a link says why."""
+    if packet.matched or packet.parent is not None:
+        return ""
+    if packet.context == "reply":
+        return "a reply that would match once translated back"
+    asks = any(link.kind == "solicits-for" for link in packet.links)
+    return "about a followed packet's next hop" if packet.context == "solicitation" and not asks else ""
+
+
+def call_text(call: Call) -> str:
+    """`connect() by socat[157] failed with ENETUNREACH: TCP to 10.0.2.2:80`"""
+    caller = f" by {process_text(call.process)}" if call.process else ""
+    text = f"{printable(call.call)}(){caller} failed with {printable(call.errno)}"
+    if flow := call.flow:
+        text += f": {flow_text(Flow(flow.proto))} to {endpoint(flow.dst, flow.dport or None)}"
+    return text
+
+
 def author_text(change: Change) -> str:
     """Who made a rewrite; empty if that is not known."""
     if change.rule:
@@ -127,6 +149,11 @@ def change_parts(change: Change) -> tuple[str, str, str]:
         for value in (change.before, change.after)
     )
     return _CHANGE_WORDS.get(change.kind) or printable(change.kind), before, after
+
+
+def change_text(change: Change) -> str:
+    """On one line, with its author."""
+    return ", ".join(filter(None, ("{}: {} → {}".format(*change_parts(change)), author_text(change))))
 
 
 def rule_parts(rule: Rule) -> tuple[str, str]:
@@ -151,6 +178,11 @@ def kind_text(verdict: Verdict) -> str:
     return printable(verdict.kind).upper()
 
 
+def outcome_text(verdict: Verdict) -> str:
+    """Its kind, for tables in which routine drops are counted apart."""
+    return printable(verdict.kind) + (" (routine)" if verdict.routine else "")
+
+
 def verdict_text(verdict: Verdict) -> str:
     """`DROPPED in router by the firewall (NETFILTER_DROP)`"""
     parts = [kind_text(verdict)]
@@ -169,6 +201,8 @@ def verdict_text(verdict: Verdict) -> str:
         remarks.append("unread")
     if verdict.inferred:
         remarks.append("inferred")
+    if verdict.routine:
+        remarks.append("routine")
     if remarks:
         parts.append(f"({', '.join(remarks)})")
     return printable(" ".join(parts))
@@ -176,7 +210,9 @@ def verdict_text(verdict: Verdict) -> str:
 
 def is_trouble(verdict: Verdict) -> bool:
     """Whether the verdict is one that the reader came for, and so needs its explanation."""
-    return verdict.kind in ("dropped", "pending", "unknown") or verdict.cause == "never-arrived"
+    if verdict.kind in ("dropped", "failed"):
+        return not verdict.routine
+    return verdict.kind in ("pending", "unknown") or verdict.cause == "never-arrived"
 
 
 def evidence_lines(verdict: Verdict) -> list[str]:
@@ -213,7 +249,8 @@ def header_text(header: Header) -> str:
 
 def summary_text(summary: Summary) -> str:
     """`2 packets, 2 dropped. 1,716 functions through tracing-multi. Nothing was lost.`"""
-    counts = [counted(summary.packets, "packet"), f"{summary.verdicts.get('dropped', 0):,} dropped"]
+    dropped = summary.verdicts.get("dropped", 0) - summary.routine_drops
+    counts = [counted(summary.packets, "packet"), f"{dropped:,} dropped"]
     counts += [
         f"{summary.verdicts[kind]:,} {kind}" for kind in ("pending", "unknown") if summary.verdicts.get(kind)
     ]
@@ -238,4 +275,9 @@ def summary_remarks(summary: Summary) -> list[str]:
         f"{counter} rose by {rise:,} during the trace; frames that a device drops may never become packets."
         for counter, rise in summary.device_drops.items()
     ]
+    if failed := summary.calls - summary.routine_calls:
+        remarks.append(f"{counted(failed, 'call')} failed before there was a packet.")
+    routine = ((summary.routine_drops, "routine drop"), (summary.routine_calls, "routine failed call"))
+    if counts := [counted(number, noun) for number, noun in routine if number]:
+        remarks.append(f"Not counted, being harmless: {' and '.join(counts)}. See --all-drops.")
     return [printable(remark) for remark in remarks]

@@ -1,4 +1,4 @@
-"""Tables of flows, verdicts, drop causes, paths and slow steps."""
+"""Tables of flows, verdicts, drop causes, failed calls, paths and slow steps."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from pktrace.errors import UsageError
-from pktrace.model import Event, Family, Header, Summary, Tick, Verdict
+from pktrace.model import Call, Event, Family, Header, Summary, Tick, Verdict
 from pktrace.output import phrases
 from pktrace.output.console import Console
 from pktrace.output.landmarks import outline
@@ -73,6 +73,18 @@ def _drops(tally: Tally, top: int) -> list[str]:
     return table + _rest(tally.drops, sum(number for _, number in common))
 
 
+def _calls(tally: Tally, top: int) -> list[str]:
+    common = tally.calls.most_common()[:top]
+    rows = []
+    for each in common:
+        verdict = each.first.verdict
+        cause = _cause(verdict) + (" (routine)" if verdict.routine else "")
+        rows.append((f"{each.count:,}", printable(verdict.netns or "-"), f"{cause}\n{phrases.call_text(each.first)}"))
+    more = tally.calls.total - sum(each.count for each in common)
+    table = _table("Failed calls", ("calls", "netns", "cause, and the first call"), rows, 1)
+    return [*table, f"and {phrases.counted(more, 'call')} more"] if more else table
+
+
 def _paths(tally: Tally, top: int) -> list[str]:
     counts: Counter[tuple[str, str]] = Counter()  # paths that differ only in hidden hops are one
     for (legs, kind), number in tally.paths.counts.items():
@@ -126,7 +138,10 @@ class StatsOutput:
                 if self._interval_ns:
                     self._period.add(packet)
             return
-        if isinstance(event, Summary):
+        if isinstance(event, Call):
+            self._whole.calls.add(event)
+            self._period.calls.add(event)
+        elif isinstance(event, Summary):
             self._write("Whole trace", self._whole)
         elif isinstance(event, (Header, Tick)) and self._interval_ns:
             self._advance(event.time_ns)
@@ -147,5 +162,5 @@ class StatsOutput:
         tally.settle()
         lines = [f"== {title}: {phrases.counted(tally.verdicts.total, 'packet')} =="]
         lines += _flows(tally, self._top) + _verdicts(tally) + _drops(tally, self._top)
-        lines += _paths(tally, self._top) + _steps(tally, self._top)
+        lines += _calls(tally, self._top) + _paths(tally, self._top) + _steps(tally, self._top)
         self._console.write("\n".join(lines) + "\n")

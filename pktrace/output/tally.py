@@ -8,9 +8,12 @@ from operator import sub
 from typing import Generic, NamedTuple, TypeVar
 
 from pktrace.model import Flow, Leg, Packet, Verdict
+from pktrace.output.calls import CallCounter
+from pktrace.output.phrases import outcome_text
 
 MAX_KEYS = 4096
 MAX_STEPS = 2048
+_MAX_CALLS = 256
 _BATCH = 1024
 _SIGNIFICANT_BITS = 5  # the middle of a bucket is within 1/32 of every value in it
 
@@ -84,12 +87,13 @@ class Tally:
         self.paths: TopCounter[tuple[tuple[Leg, ...], str]] = TopCounter()
         self.steps: dict[Step, Histogram] = {}
         self.steps_exact = True
+        self.calls = CallCounter(_MAX_CALLS)
         self._batch: dict[tuple[int, int], _Alike] = {}
         self._batched = 0
 
     def add(self, packet: Packet) -> None:
         self.flows.add(packet.flow)
-        if packet.verdict.kind == "dropped":
+        if packet.verdict.kind == "dropped" and not packet.verdict.routine:
             self.dropped_flows.add(packet.flow)
         key = (id(packet.legs), id(packet.verdict))
         alike = self._batch.get(key)
@@ -104,9 +108,9 @@ class Tally:
 
     def settle(self) -> None:
         for legs, verdict, offsets, ids in self._batch.values():
-            self.verdicts.add(verdict.kind, len(ids))
-            self.paths.add((legs, verdict.kind), len(ids))
-            if verdict.kind == "dropped":
+            self.verdicts.add(outcome_text(verdict), len(ids))
+            self.paths.add((legs, outcome_text(verdict)), len(ids))
+            if verdict.kind == "dropped" and not verdict.routine:
                 cause = Verdict("dropped", verdict.netns, None, verdict.reason, verdict.cause)
                 self.drops.add(cause._replace(rule=verdict.rule, program=verdict.program), len(ids))
             self._time(legs, offsets)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TextIO
 
-from pktrace.model import Event, Family
+from pktrace.analysis.relevance import has_drop, is_quiet_solicitation
+from pktrace.model import Call, Event, Family, Header, Summary
 from pktrace.output.base import FunctionFilter
 from pktrace.output.console import BATCH, Console
 from pktrace.output.narrator import Narrator
+from pktrace.output.phrases import counted
 from pktrace.output.repeater import Repeater
 
 
@@ -33,6 +36,9 @@ class TextOutput:
         timestamp: str = "absolute",
     ) -> None:
         self._console = Console(stream, status_stream)
+        self._verbose = verbose
+        self._drops_only = False
+        self._solicitations = 0  # that were left out
         self._pending = self._console.pending  # used directly, which saves a call for each packet
         self._narrator = Narrator(
             verbose=verbose, color=color, width=width, functions=functions, timestamp=timestamp
@@ -41,12 +47,31 @@ class TextOutput:
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Family):
+            if (self._drops_only or event.packets[0].context) and self._leaves_out(event):
+                return
             repeater, pending = self._repeater, self._pending
             pending.append((repeater is not None and repeater.tell(event)) or self._narrator.tell(event))
             if len(pending) >= BATCH:
                 self._console.drain()
+        elif isinstance(event, Call):
+            if not (self._drops_only and event.verdict.routine):
+                self._console.write(self._narrator.tell_call(event))
         else:
+            if isinstance(event, Header):
+                self._drops_only = event.drops_only
+            elif isinstance(event, Summary) and self._solicitations:
+                hidden = counted(self._solicitations, "packet")
+                remark = f"Left out: {hidden} of ARP or neighbour discovery that went well. See -v."
+                event = replace(event, remarks=[*event.remarks, remark])
             self._console.handle(event)
             if self._console.hosts > 1:
                 self._narrator.name_hosts = True
                 self._repeater = None
+
+    def _leaves_out(self, family: Family) -> bool:
+        if self._drops_only:
+            return not has_drop(family)
+        if self._verbose or not is_quiet_solicitation(family):
+            return False
+        self._solicitations += 0 if family.waiting else len(family.packets)
+        return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from pktrace.analysis.relevance import context_of
 from pktrace.errors import UsageError
 from pktrace.filter.interpret import matcher
 from pktrace.model import Event, Family, Link, Notice, Packet, Summary
@@ -36,7 +37,7 @@ class Exchange:
     def feed(self, event: Event) -> list[Event]:
         if isinstance(event, Summary):
             return [*self._release(), event]
-        if not isinstance(event, Family):
+        if not isinstance(event, Family) or context_of(event) == "solicitation":
             return [event]
         if not any(packet.matched and self._is_probe(packet) for packet in event.packets):
             self._held_answers.append(event)

@@ -24,6 +24,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="where the host cannot trace, fail the traced tests",
     )
+    group.addoption(
+        "--pktrace-all-drops",
+        action="store_true",
+        help="count and show routine drops like any other",
+    )
     parser.addini("pktrace_filter", "the filter for traced tests whose marker has none")
     parser.addini("pktrace_snaplen", "bytes kept of each packet, for filters that read payload", default="0")
 
@@ -31,7 +36,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "pktrace(filter=None, *, netns=None, process=None): "
+        "pktrace(filter=None, *, netns=None, process=None, all_drops=False): "
         "trace this test, and add its packets to its report if it fails",
     )
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+from pktrace.analysis.relevance import context_of
+from pktrace.api.log import Snapshot
 from pktrace.api.view import with_answers
-from pktrace.model import Family, Flow
+from pktrace.model import Call, Family, Flow
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
 
@@ -29,11 +31,14 @@ class Ownership:
     def adopt(self, pid: int) -> None:
         self._is_ours[pid] = True
 
-    def notice(self, family: Family) -> None:
+    def notice(self, event: Family | Call) -> None:
         """Looks its processes up, which is best done while they still run."""
-        for pid in _pids(family):
+        for pid in _pids(event):
             if pid not in self._is_ours:
                 self._is_ours.setdefault(pid, self._descends(pid))
+
+    def narrow(self, seen: Snapshot) -> Snapshot:
+        return seen._replace(families=self.pick(seen.families), calls=list(filter(self._touches, seen.calls)))
 
     def pick(self, families: list[Family]) -> list[Family]:
         """What our processes sent or received, and the rest of those conversations."""
@@ -47,10 +52,11 @@ class Ownership:
             anonymous = not any(packet.sender for packet in family.packets)
             return any(flow in flows and (anonymous or flow.sport is not None) for flow in _flows(family))
 
-        return with_answers(families, is_ours)
+        replies = {family.packets[0].id for family in families if context_of(family) == "reply"}
+        return with_answers(families, is_ours, replies)
 
-    def _touches(self, family: Family) -> bool:
-        return any(self._is_ours.get(pid) for pid in _pids(family))
+    def _touches(self, event: Family | Call) -> bool:
+        return any(self._is_ours.get(pid) for pid in _pids(event))
 
     def _descends(self, pid: int) -> bool:
         while pid not in self._is_ours:
@@ -62,8 +68,11 @@ class Ownership:
         return self._is_ours[pid]
 
 
-def _pids(family: Family) -> Iterator[int]:
-    for packet in family.packets:
+def _pids(event: Family | Call) -> Iterator[int]:
+    if isinstance(event, Call):
+        yield from [event.process.pid] if event.process else []
+        return
+    for packet in event.packets:
         if packet.sender:
             yield packet.sender.pid
         if (socket := packet.verdict.socket) and socket.process:

@@ -13,10 +13,10 @@ import pytest
 
 from pktrace.api.feed import Feed
 from pktrace.api.log import DEFAULT_LIMIT, Snapshot
-from pktrace.api.view import Selector, Trace, narrowed, tell_briefly
+from pktrace.api.view import Selector, Trace, as_counted, tell_briefly
 from pktrace.collect.request import LIMITS, Request
 from pktrace.errors import CannotTrace, PktraceError, UsageError
-from pktrace.model import Family
+from pktrace.model import Call, Family
 from pktrace.output.safe import printable
 from pktrace.pytest_plugin.ownership import Ownership, sees_host_pids
 from pktrace.pytest_plugin.scope import Scope, shared_filter
@@ -28,6 +28,7 @@ class _Plan(NamedTuple):
     filter: str | None
     pick: Selector
     by_process: bool
+    all_drops: bool
 
 
 class _Window:
@@ -46,7 +47,10 @@ class _Window:
             raise UsageError("packet_trace is used after its test has ended. Keep its packets instead.")
         seen = self._feed.snapshot()
         # Ownership first: a reply is known as ours by a request that the filter may leave out.
-        return narrowed(narrowed(seen, self.ownership.pick) if self.ownership else seen, self._plan.pick)
+        return self._plan.pick(self.ownership.narrow(seen) if self.ownership else seen)
+
+    def tell(self) -> str:
+        return tell_briefly(as_counted(self.snapshot(), self._plan.all_drops)).rstrip()
 
     def close(self) -> None:
         self._patch.undo()
@@ -103,7 +107,7 @@ class Run:
             return
         if report.failed:
             try:
-                text = tell_briefly(self._window.snapshot()).rstrip()
+                text = self._window.tell()
             except UsageError as error:
                 text = f"The packets cannot be shown: {error}"
             # A section of the failure itself also reaches JUnit XML, and ignores --show-capture.
@@ -132,7 +136,8 @@ class Run:
             by_default = not scope.filter and not scope.netns and sees_host_pids()
             whole = scope._replace(filter=scope.filter or self._config.getini("pktrace_filter") or None)
             by_process = by_default if scope.process is None else scope.process
-            self._plans[scope] = _Plan(whole.filter, whole.selector(), by_process)
+            all_drops = self._config.option.pktrace_all_drops if scope.all_drops is None else scope.all_drops
+            self._plans[scope] = _Plan(whole.filter, whole.selector(), by_process, all_drops)
         return self._plans[scope]
 
     def _begin(self, plan: _Plan) -> None:
@@ -143,7 +148,7 @@ class Run:
         # Under xdist, a command that cannot be placed is more likely another worker's.
         alone = not hasattr(self._config, "workerinput")
         self._window = _Window(feed, plan, Ownership(claim_exited=alone) if plan.by_process else None)
-        self.trace = Trace(self._window.snapshot, feed.wait)
+        self.trace = Trace(self._window.snapshot, feed.wait, all_drops=plan.all_drops)
 
     def _end(self, item: pytest.Item) -> None:
         if self._window and self._feed:
@@ -162,7 +167,7 @@ class Run:
                     self._plan(item)
             tree = shared_filter(plan.filter for plan in self._plans.values())
             feed = Feed(
-                Request(filter=tree, snaplen=self._snaplen), DEFAULT_LIMIT, on_family=self._look_up_processes
+                Request(filter=tree, snaplen=self._snaplen), DEFAULT_LIMIT, on_arrival=self._look_up_processes
             )
             try:
                 feed.start()
@@ -172,9 +177,9 @@ class Run:
             self._feed = feed
         return self._feed
 
-    def _look_up_processes(self, family: Family) -> None:
+    def _look_up_processes(self, event: Family | Call) -> None:
         if (window := self._window) and window.ownership:
-            window.ownership.notice(family)
+            window.ownership.notice(event)
 
 
 def _snaplen(config: pytest.Config) -> int:

@@ -53,8 +53,8 @@ def recorded_events(
     from pktrace.session.selection import Selection
 
     events = _all_recorded_events(reader, stopped)
-    count = reader.settings.families
-    return Selection(count=count).over(events) if count else events
+    count, skips_routine = reader.settings.families, reader.settings.skips_routine
+    return Selection(count=count, skips_routine=skips_routine).over(events) if count else events
 
 
 def read_events(path: str) -> Iterator[Event]:

@@ -2,38 +2,71 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Callable
 
-from pktrace.model import Event, Family, Header, Packet, Summary
+from pktrace.analysis.relevance import causes, context_of, flows, has_drop, request_flows
+from pktrace.analysis.totals import Totals
+from pktrace.errors import UsageError
+from pktrace.model import Call, Event, Family, Flow, Header, Leg, Packet, Summary
 
 # An answer comes close to its cause, so only the latest packets need be remembered.
 _REMEMBERED = 8192
+_EARLY_PER_CAUSE = 16
+
+Matcher = Callable[[Packet], bool]
+
+
+def matches_call(matches: Matcher, call: Call) -> bool:
+    """Whether the filter picks the packet that the call would have made."""
+    packet = Packet(
+        id=0,
+        host=call.host,
+        time_ns=call.time_ns,
+        matched=True,
+        complete=True,
+        verdict=call.verdict,
+        legs=(Leg(call.verdict.netns, None, 0, ()),),
+        hops=(),
+        offsets_ns=(),
+        headers=call.headers,
+        sender=call.process,
+    )
+    return _matches_if_recorded(matches, packet)
+
+
+def _matches_if_recorded(matches: Matcher, packet: Packet) -> bool:
+    try:
+        return matches(packet)
+    except UsageError:  # the filter reads bytes that were not kept
+        return False
 
 
 class Selection:
-    """Passes the chosen families and the answers to them, and makes the summary count only those.
+    """Passes the chosen families with their answers and their context, and makes the summary count only those.
 
     A family is chosen when it ends, or sooner if its fate is known: a packet that lies unread on a socket
-    must not hold up `--count 1`.
+    must not hold up `--count 1`. With `skips_routine`, one whose drops are all routine is not counted.
     """
 
     def __init__(
         self,
         *,
         count: int | None = None,
-        matches: Callable[[Packet], bool] | None = None,
+        matches: Matcher | None = None,
         drops: bool = False,
+        skips_routine: bool = False,
     ) -> None:
         self._drops = drops
         self._room = count
         self._matches = matches
+        self._skips_routine = skips_routine
         self._chosen_waiting: set[int] = set()
-        self._chosen_lately: OrderedDict[int, None] = OrderedDict()
-        self._early_answers: OrderedDict[int, list[Family]] = OrderedDict()  # by the packet that they answer
-        self._verdicts: Counter[str] = Counter()
+        self._chosen_lately: OrderedDict[int | Flow, None] = OrderedDict()
+        self._early_answers: OrderedDict[int | Flow, list[Family]] = OrderedDict()  # by what they answer
+        self._totals = Totals()
 
     @property
     def full(self) -> bool:
@@ -46,51 +79,62 @@ class Selection:
     def feed(self, event: Event) -> list[Event]:
         if isinstance(event, Family):
             return self._consider(event)
-        if isinstance(event, Summary):
-            return [self.recount(event)]
         if isinstance(event, Header) and self._drops:
             return [replace(event, drops_only=True)]
-        return [event]
+        if isinstance(event, Call) and (
+            self.full or (self._matches and not matches_call(self._matches, event))
+        ):
+            return []
+        return [*self._totals.feed(event)]
 
     def recount(self, summary: Summary) -> Summary:
-        return replace(summary, packets=sum(self._verdicts.values()), verdicts=dict(self._verdicts))
+        return self._totals.recount(summary)
+
+    def _is_shown(self, family: Family) -> bool:
+        """A healthy family is still chosen under `drops`, since its reply may be dropped."""
+        return not self._drops or has_drop(family, all_drops=True)
 
     def _consider(self, family: Family) -> list[Event]:
-        packets = family.packets
-        if self._drops and not any(packet.verdict.kind == "dropped" for packet in packets):
-            return []
-        if self._matches:
+        packets, context, is_shown = family.packets, context_of(family), self._is_shown(family)
+        if matches := self._matches:
             for packet in packets:
-                packet.matched = self._matches(packet)
+                packet.matched = matches(packet) if is_shown else _matches_if_recorded(matches, packet)
         if any(packet.id in self._chosen_waiting for packet in packets):
             return self._choose(family)
         if family.matched and not self.full:
-            if self._room is not None:
+            if self._room is not None and is_shown and (not self._skips_routine or has_drop(family)):
                 if family.waiting and not any(p.verdict.kind in ("delivered", "dropped") for p in packets):
                     return []
                 self._room -= 1
             return self._choose(family)
-        causes = [link.id for packet in packets for link in packet.links if link.kind == "answers"]
-        if any(cause in self._chosen_lately for cause in causes):
+        # Under --drops its cause may have stayed in the kernel.
+        if context and not matches and not self.full and has_drop(family):
             return self._choose(family)
-        if causes and not family.waiting and not self.full:
+        awaited: list[int | Flow] = [*causes(family), *(request_flows(family) if context == "reply" else ())]
+        if any(cause in self._chosen_lately for cause in awaited):
+            return self._choose(family)
+        if awaited and not family.waiting and not self.full:
             # The kernel sends an ICMP error before it frees the packet that caused it.
-            self._early_answers.setdefault(causes[0], []).append(family)
+            early = self._early_answers.setdefault(awaited[0], [])
+            if len(early) < _EARLY_PER_CAUSE:
+                early.append(family)
             if len(self._early_answers) > _REMEMBERED:
                 self._early_answers.popitem(last=False)
         return []
 
     def _choose(self, family: Family) -> list[Event]:
-        shown: list[Event] = [family]
-        for packet in family.packets:
-            if family.waiting:
-                self._chosen_waiting.add(packet.id)
-            else:
-                self._chosen_waiting.discard(packet.id)
-                self._verdicts[packet.verdict.kind] += 1
-            self._chosen_lately[packet.id] = None
+        shown = [*self._totals.feed(family)] if self._is_shown(family) else []
+        numbers = [packet.id for packet in family.packets]
+        if not family.waiting:
+            self._chosen_waiting.difference_update(numbers)
+        elif shown:
+            self._chosen_waiting.update(numbers)
+        marks: list[int | Flow] = [*numbers, *(flows(family) if family.matched else ())]
+        for mark in marks:
+            self._chosen_lately[mark] = None
+            self._chosen_lately.move_to_end(mark)
             if len(self._chosen_lately) > _REMEMBERED:
                 self._chosen_lately.popitem(last=False)
-            for answer in self._early_answers.pop(packet.id, ()):
+            for answer in self._early_answers.pop(mark, ()):
                 shown += self._choose(answer)
         return shown

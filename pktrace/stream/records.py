@@ -140,6 +140,7 @@ class Settings(NamedTuple):
     hosts: int = 1
     families: Optional[int] = None  # --count
     part: int = 1  # of a rotated recording
+    skips_routine: bool = False  # --count passed over the families that have only routine drops
 
 
 class Outcome(NamedTuple):

@@ -128,7 +128,7 @@ function listPackets() {
   const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const found = packets.filter((packet) =>
     (state.route === null || packet.route === state.route) &&
-    (!byId("drops").checked || packet.kind === "dropped") &&
+    (!byId("drops").checked || packet.tone === "bad") &&
     words.every((word) => searchText(packet).includes(word)));
   byId("count").textContent = `${number(found.length)} of ${number(trace.total)}`;
   byId("more").hidden = found.length <= state.rows;
@@ -190,6 +190,9 @@ byId("summary").textContent = trace.summary;
 byId("summary").className = trace.complete ? "" : "warn";
 replaceChildren(byId("headers"), trace.headers.map((line) => html("p", {}, line)));
 replaceChildren(byId("warnings"), trace.warnings.map((line) => html("li", {}, line)));
+byId("calls").hidden = !trace.calls.length;
+byId("calls").append(...trace.calls.map((call) =>
+  html("div", {}, html("p", { class: call.tone }, call.text), ...call.details.map((line) => html("p", {}, line)))));
 byId("search").addEventListener("input", narrow);
 byId("drops").addEventListener("change", narrow);
 byId("every-hop").addEventListener("change", listHops);
@@ -199,5 +202,5 @@ byId("more").addEventListener("click", () => {
 });
 drawPaths();
 listPackets();
-const first = packetById.get(Number(location.hash.slice(1))) ?? packets.find((each) => each.kind === "dropped") ?? packets[0];
+const first = packetById.get(Number(location.hash.slice(1))) ?? packets.find((each) => each.tone === "bad") ?? packets[0];
 if (first) choose(first);

@@ -1,0 +1,67 @@
+"""What a reader came for: routine drops and packets that were followed only for context are not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import TypeVar
+
+from pktrace.model import Call, Event, Family, Flow, Summary, Verdict
+
+_Event = TypeVar("_Event", bound=Event)
+
+
+def has_drop(family: Family, *, all_drops: bool = False) -> bool:
+    """Routine ones count only with `all_drops`."""
+    verdicts = (packet.verdict for packet in family.packets)
+    return any(each.kind == "dropped" and (all_drops or not each.routine) for each in verdicts)
+
+
+def context_of(family: Family) -> str | None:
+    """Why it was followed, if the filter picked none of it: reply or solicitation."""
+    context = family.packets[0].context
+    return context if context and not family.matched else None
+
+
+def is_quiet_solicitation(family: Family) -> bool:
+    """ARP or neighbour discovery that nobody asked to see, and that went well."""
+    return context_of(family) == "solicitation" and not has_drop(family)
+
+
+def causes(family: Family) -> list[int]:
+    """The packets that it answers, or for whose next hop it asks."""
+    links = (link for packet in family.packets for link in packet.links)
+    return [link.id for link in links if link.kind in ("answers", "solicits-for")]
+
+
+def flows(family: Family) -> Iterator[Flow]:
+    """Its addresses, before and after each rewrite."""
+    for packet in family.packets:
+        yield from (headers.flow for headers in (packet.headers, packet.last_headers) if headers)
+        yield from (change.after for change in packet.changes if isinstance(change.after, Flow))
+
+
+def request_flows(reply: Family) -> list[Flow]:
+    """A reply has no link to what it answers, but that had one of these flows."""
+    return [Flow(flow.proto, flow.dst, flow.dport, flow.src, flow.sport) for flow in flows(reply)]
+
+
+@lru_cache(maxsize=1024)  # outputs know a repeated verdict by its identity
+def _ordinary(verdict: Verdict) -> Verdict:
+    return verdict._replace(routine=False)
+
+
+def without_routine(event: _Event) -> _Event:
+    """For --all-drops: a copy in which nothing is marked as routine."""
+    if isinstance(event, Family) and any(packet.verdict.routine for packet in event.packets):
+        packets = [
+            replace(packet, verdict=_ordinary(packet.verdict)) if packet.verdict.routine else packet
+            for packet in event.packets
+        ]
+        return replace(event, packets=packets)
+    if isinstance(event, Call):
+        return replace(event, verdict=_ordinary(event.verdict))
+    if isinstance(event, Summary):
+        return replace(event, routine_drops=0, routine_calls=0)
+    return event
