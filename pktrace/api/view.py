@@ -8,7 +8,15 @@ from dataclasses import replace
 from typing import Callable
 
 from pktrace.analysis.expect import Checker, exit_code, parse_expectation
-from pktrace.analysis.relevance import causes, context_of, flows, has_drop, is_quiet_solicitation, request_flows, without_routine
+from pktrace.analysis.relevance import (
+    causes,
+    context_of,
+    flows,
+    has_drop,
+    is_quiet_solicitation,
+    request_flows,
+    without_routine,
+)
 from pktrace.api.log import Snapshot
 from pktrace.errors import UsageError
 from pktrace.filter.tree import Tree
@@ -32,7 +40,11 @@ class Trace:
     """
 
     def __init__(
-        self, snapshot: Callable[[], Snapshot], wait: Callable[[float], bool] = lambda _seconds: False, *, all_drops: bool = False
+        self,
+        snapshot: Callable[[], Snapshot],
+        wait: Callable[[float], bool] = lambda _seconds: False,
+        *,
+        all_drops: bool = False,
     ) -> None:
         self._snapshot = snapshot
         self._wait = wait

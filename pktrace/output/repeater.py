@@ -48,7 +48,13 @@ class Repeater:
         number = packet.id
         if len(packets) > 1 or family.waiting or headers is None or number in self._announced:
             return None
-        if packet.changes or packet.links or packet.context or packet.parent is not None or not packet.complete:
+        if (
+            packet.changes
+            or packet.links
+            or packet.context
+            or packet.parent is not None
+            or not packet.complete
+        ):
             return None
         key = (id(packet.legs), headers.flow, headers.info, headers.payload_length)
         line = self._lines.get(key)

@@ -79,7 +79,9 @@ def _calls(tally: Tally, top: int) -> list[str]:
     for each in common:
         verdict = each.first.verdict
         cause = _cause(verdict) + (" (routine)" if verdict.routine else "")
-        rows.append((f"{each.count:,}", printable(verdict.netns or "-"), f"{cause}\n{phrases.call_text(each.first)}"))
+        rows.append(
+            (f"{each.count:,}", printable(verdict.netns or "-"), f"{cause}\n{phrases.call_text(each.first)}")
+        )
     more = tally.calls.total - sum(each.count for each in common)
     table = _table("Failed calls", ("calls", "netns", "cause, and the first call"), rows, 1)
     return [*table, f"and {phrases.counted(more, 'call')} more"] if more else table

@@ -45,7 +45,7 @@ def _matches_if_recorded(matches: Matcher, packet: Packet) -> bool:
 
 
 class Selection:
-    """Passes the chosen families with their answers and their context, and makes the summary count only those.
+    """Passes the chosen families with their answers and context, and makes the summary count only those.
 
     A family is chosen when it ends, or sooner if its fate is known: a packet that lies unread on a socket
     must not hold up `--count 1`. With `skips_routine`, one whose drops are all routine is not counted.

@@ -1,0 +1,242 @@
+"""Drops that healthy networks make all day, and that lose nothing.
+
+Each packet is first judged alone, which is all that --drops allows. A review then corrects that in the light
+of the other copies, where the family has them.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import takewhile
+
+from pktrace.model import Headers, Packet, Verdict
+from pktrace.subsystems.case import Case
+from pktrace.subsystems.declarations import NO_REASON, STAGES, Cause, Diagnosis, Evidence, NameSet
+from pktrace.subsystems.programs import DROPPING_RESULTS
+from pktrace.subsystems.rules import Memory, explains, reviews, routine
+from pktrace.subsystems.skb import CLEANUP_REASONS
+
+# Housekeeping is sent to whoever may care, and again and again.
+
+_TO_GROUP = re.compile(r"(22[4-9]|23[0-9])\.|ff..:")
+_LINK_GROUPS = (bytes.fromhex("0180c20000"), bytes.fromhex("01000ccccc"))  # IEEE's reserved ones, and Cisco's
+# The last three are multicast router discovery.
+_REPORTS = NameSet("mld-report mld-done router-solicitation type-151 type-152 type-153")
+_ANNOUNCEMENTS = NameSet("mld-query router-advertisement neighbour-advertisement")
+_NO_ADDRESS = ("0.0.0.0", "::")
+_FILTERED = NameSet("NETFILTER_DROP TC_INGRESS TC_EGRESS XDP BPF_CGROUP_EGRESS")
+_UNHEALTHY = NameSet("bad-checksum malformed no-memory backlog-full neighbour-table-full conntrack-full")
+# A bridge frees the query that it has begun to build if it has no link-local address yet.
+_BUILDS_QUERY = NameSet("*br_multicast_send_query* br_*multicast_alloc_query*")
+
+
+def _is_to_group(headers: Headers) -> bool:
+    return bool(_TO_GROUP.match(headers.flow.dst or ""))
+
+
+def _asks_for_neighbour(headers: Headers) -> bool:
+    return headers.info in ("who-has", "neighbour-solicitation")
+
+
+def _is_report(headers: Headers) -> bool:
+    """Housekeeping without which neighbours still find each other."""
+    flow = headers.flow
+    if flow.proto == "llc":
+        return headers.frame.startswith(_LINK_GROUPS)
+    if _asks_for_neighbour(headers):
+        return flow.src in _NO_ADDRESS  # a probe for a duplicate address
+    return flow.proto in ("igmp", "lldp") or (flow.proto == "icmpv6" and headers.info in _REPORTS)
+
+
+def _is_announcement(headers: Headers) -> bool:
+    """Housekeeping that neighbour discovery relies on."""
+    flow = headers.flow
+    if flow.proto == "arp":
+        return flow.src == flow.dst
+    return flow.proto == "icmpv6" and headers.info in _ANNOUNCEMENTS and _is_to_group(headers)
+
+
+def _is_housekeeping(headers: Headers) -> bool:
+    return _is_report(headers) or _is_announcement(headers)
+
+
+def _is_by_program(case: Case) -> bool:
+    return bool(case.program and case.program.result in DROPPING_RESULTS)
+
+
+def _is_filtered(case: Case, diagnosis: Diagnosis) -> bool:
+    return case.reason in _FILTERED or diagnosis.cause.name.startswith("firewall") or _is_by_program(case)
+
+
+@routine
+def is_unheard_housekeeping(case: Case, diagnosis: Diagnosis) -> bool:
+    if case.place in _BUILDS_QUERY:
+        return True
+    headers = case.headers
+    if case.error or not headers or diagnosis.cause.name in _UNHEALTHY:
+        return False
+    if _is_filtered(case, diagnosis):
+        # A policy or a program drops all that it does not know. A rule may be the very mistake.
+        return _is_report(headers) and (
+            bool(diagnosis.rule and diagnosis.rule.policy) or _is_by_program(case)
+        )
+    return _is_housekeeping(headers)
+
+
+# Copies for everybody, of what one host wants.
+
+_FLOODS = NameSet("br_flood* br_multicast_flood* macvlan_broadcast* ovs_execute_actions")
+_UNWANTED = NameSet("OTHERHOST NO_SOCKET IPV6DISABLED IP_INADDRERRORS UNHANDLED_PROTO")
+_NOT_A_MEMBER = NameSet("ip6_mc_input ip_rcv_finish* *udp*_mcast_deliver* __udp*_lib_rcv udp_rcv udpv6_rcv")
+
+
+def _is_unwanted(reason: str | None, place: str | None) -> bool:
+    """It came to a host that has no use for it."""
+    return reason in _UNWANTED or (reason in (NO_REASON, None) and place in _NOT_A_MEMBER)
+
+
+def _is_one_of_several(functions: Sequence[str]) -> bool:
+    """Whether it was flooded to more than one place."""
+    floods = (at for at, function in enumerate(functions) if function in _FLOODS)
+    return any(
+        "skb_clone" in takewhile(lambda name: name not in STAGES, functions[at + 1 :]) for at in floods
+    )
+
+
+@routine
+def is_a_solicitation_for_somebody_else(case: Case, diagnosis: Diagnosis) -> bool:
+    headers = case.headers
+    if not headers or not _asks_for_neighbour(headers) or diagnosis.cause.name in _UNHEALTHY:
+        return False
+    if _is_to_group(headers) and _is_unwanted(case.reason, case.place):
+        return True
+    return _is_one_of_several(case.functions) and not _is_filtered(case, diagnosis)
+
+
+@routine
+def is_a_flooded_copy_for_another_host(case: Case, _: Diagnosis) -> bool:
+    return case.reason == "OTHERHOST" and _is_one_of_several(case.functions)
+
+
+@routine
+def is_the_senders_copy_of_its_broadcast(case: Case, _: Diagnosis) -> bool:
+    """Multicast is looped back only if the host has joined the group, so somebody there wants that."""
+    is_looped = "dev_loopback_xmit" in case.functions and _is_unwanted(case.reason, case.place)
+    return bool(is_looped and case.headers and not _is_to_group(case.headers))
+
+
+def _is_unwanted_copy(packet: Packet) -> bool:
+    return _is_unwanted(packet.verdict.reason, packet.verdict.function)
+
+
+def _path(packet: Packet) -> list[str]:
+    return [function for leg in packet.legs for function in leg.functions]
+
+
+@lru_cache(maxsize=256)  # outputs know a repeated verdict by its identity
+def _marked(verdict: Verdict, is_routine: bool) -> Verdict:
+    return verdict._replace(routine=is_routine)
+
+
+def _mark(packets: Sequence[Packet], is_routine: bool) -> None:
+    for packet in packets:
+        packet.verdict = _marked(packet.verdict, is_routine)
+
+
+@reviews
+def by_the_fate_of_the_other_copies(packets: Sequence[Packet], _: Memory) -> None:
+    drops = [packet for packet in packets if packet.verdict.kind == "dropped"]
+    if not drops or not (headers := drops[0].last_headers) or _is_housekeeping(headers):
+        return
+    is_flooded = any(_is_one_of_several(_path(packet)) for packet in packets)
+    is_solicitation = _asks_for_neighbour(headers)
+    # Under --drops a copy comes without the others.
+    if not (len(packets) > 1 if is_flooded else is_solicitation):
+        return
+    verdicts = [packet.verdict for packet in packets]
+    is_delivered = any(
+        each.kind in ("delivered", "merged") and each.cause != "packet-socket" for each in verdicts
+    )
+    may_arrive = any(each.kind in ("sent", "pending") for each in verdicts) or not all(
+        packet.complete for packet in packets
+    )
+    if is_solicitation:
+        if any(link.kind == "answered-by" for packet in packets for link in packet.links):
+            _mark(drops, True)
+        elif packets[0].context == "solicitation" and not may_arrive:
+            _mark([each for each in drops if not _is_unwanted_copy(each)] or drops, False)
+    elif is_delivered:
+        # Others may have wanted a multicast or a broadcast too.
+        is_to_many = _is_to_group(headers) or (headers.has_link and headers.frame[0] & 1)
+        if not any(packet.relation in ("segment", "fragment") for packet in packets):  # each piece is needed
+            _mark(list(filter(_is_unwanted_copy, drops)) if is_to_many else drops, True)
+    elif not may_arrive and all(packet.verdict.routine for packet in drops):
+        _mark(drops, False)
+
+
+# TCP asks for an ACK by sending what the other end must discard.
+
+DUPLICATE_ACK = Evidence("tcp_send_dupack", seq="skb.cb(tcp_skb_cb).seq", expected="sk(tcp_sock).rcv_nxt")
+PROBE = Cause(
+    "tcp-duplicate",
+    "as a keepalive or window probe",
+    "It repeats a sequence number on purpose, so that the other end answers with an ACK.",
+    subcause="probe",
+)
+_OUT_OF_SEQUENCE = "TCP_OLD_SEQUENCE TCP_INVALID_SEQUENCE"  # older kernels have only the second
+
+
+def _is_bare_ack(headers: Headers | None, payload_length: int = 0) -> bool:
+    if not headers or headers.flow.proto != "tcp":
+        return False
+    return headers.payload_length == payload_length and not set(headers.info) & set("SFR")
+
+
+@explains(near="tcp_send_dupack", reasons=_OUT_OF_SEQUENCE, needs=[DUPLICATE_ACK], rank=-1)
+def as_a_probe(case: Case) -> Diagnosis | None:
+    seen = case.last(DUPLICATE_ACK)
+    return (
+        PROBE()
+        if seen and _is_bare_ack(case.headers) and (seen.expected - seen.seq) % (1 << 32) == 1
+        else None
+    )
+
+
+@routine
+def is_a_probe(case: Case, diagnosis: Diagnosis) -> bool:
+    if case.reason in ("TCP_OLD_DATA", "TCP_ZEROWINDOW"):
+        return _is_bare_ack(case.headers, 1)  # other systems probe with one byte
+    return diagnosis.cause is PROBE or (case.reason == "TCP_OLD_SEQUENCE" and _is_bare_ack(case.headers))
+
+
+@reviews
+def as_the_same_probe_again(packets: Sequence[Packet], memory: Memory) -> None:
+    """TCP answers two probes a second at most, and the others leave no evidence."""
+    for packet in packets:
+        verdict, headers = packet.verdict, packet.last_headers
+        if (
+            verdict.reason
+            and verdict.reason in _OUT_OF_SEQUENCE.split()
+            and headers
+            and _is_bare_ack(headers)
+        ):
+            key = ("probe", verdict.netns, headers.flow, headers.tcp_seq)
+            if verdict.subcause == PROBE.subcause:
+                memory.keep(key, verdict)
+            elif isinstance(earlier := memory.recall(key), Verdict):
+                packet.verdict = earlier
+
+
+# Error queues.
+
+# These free an entry if the queue is full.
+_QUEUES_ERROR = NameSet("*_icmp_error *_local_error *_tx_timestamp* *tstamp_tx*")
+
+
+@routine
+def lay_in_an_error_queue(case: Case, _: Diagnosis) -> bool:
+    """An ICMP error or a timestamp that the process did not read before it closed its socket."""
+    is_purged = case.reason in CLEANUP_REASONS and "sock_queue_err_skb" in case.tail
+    return (is_purged and case.place not in _QUEUES_ERROR) or case.place == "skb_errqueue_purge"
