@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import takewhile
 
-from pktrace.model import Headers, Packet, Verdict
+from pktrace.model import Headers, Packet, Program, Verdict
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import NO_REASON, STAGES, Cause, Diagnosis, Evidence, NameSet
 from pktrace.subsystems.programs import DROPPING_RESULTS
@@ -62,12 +62,12 @@ def _is_housekeeping(headers: Headers) -> bool:
     return _is_report(headers) or _is_announcement(headers)
 
 
-def _is_by_program(case: Case) -> bool:
-    return bool(case.program and case.program.result in DROPPING_RESULTS)
+def _is_by_program(program: Program | None) -> bool:
+    return bool(program and program.result in DROPPING_RESULTS)
 
 
-def _is_filtered(case: Case, diagnosis: Diagnosis) -> bool:
-    return case.reason in _FILTERED or diagnosis.cause.name.startswith("firewall") or _is_by_program(case)
+def _is_filtered(reason: str | None, cause: str | None, program: Program | None) -> bool:
+    return reason in _FILTERED or (cause or "").startswith("firewall") or _is_by_program(program)
 
 
 @routine
@@ -77,10 +77,10 @@ def is_unheard_housekeeping(case: Case, diagnosis: Diagnosis) -> bool:
     headers = case.headers
     if case.error or not headers or diagnosis.cause.name in _UNHEALTHY:
         return False
-    if _is_filtered(case, diagnosis):
+    if _is_filtered(case.reason, diagnosis.cause.name, case.program):
         # A policy or a program drops all that it does not know. A rule may be the very mistake.
         return _is_report(headers) and (
-            bool(diagnosis.rule and diagnosis.rule.policy) or _is_by_program(case)
+            bool(diagnosis.rule and diagnosis.rule.policy) or _is_by_program(case.program)
         )
     return _is_housekeeping(headers)
 
@@ -112,7 +112,9 @@ def is_a_solicitation_for_somebody_else(case: Case, diagnosis: Diagnosis) -> boo
         return False
     if _is_to_group(headers) and _is_unwanted(case.reason, case.place):
         return True
-    return _is_one_of_several(case.functions) and not _is_filtered(case, diagnosis)
+    return _is_one_of_several(case.functions) and not _is_filtered(
+        case.reason, diagnosis.cause.name, case.program
+    )
 
 
 @routine
@@ -140,40 +142,57 @@ def _marked(verdict: Verdict, is_routine: bool) -> Verdict:
     return verdict._replace(routine=is_routine)
 
 
-def _mark(packets: Sequence[Packet], is_routine: bool) -> None:
-    for packet in packets:
-        packet.verdict = _marked(packet.verdict, is_routine)
-
-
 @reviews
 def by_the_fate_of_the_other_copies(packets: Sequence[Packet], _: Memory) -> None:
     drops = [packet for packet in packets if packet.verdict.kind == "dropped"]
     if not drops or not (headers := drops[0].last_headers) or _is_housekeeping(headers):
         return
     is_flooded = any(_is_one_of_several(_path(packet)) for packet in packets)
-    is_solicitation = _asks_for_neighbour(headers)
-    # Under --drops a copy comes without the others.
-    if not (len(packets) > 1 if is_flooded else is_solicitation):
+    if is_flooded and len(packets) == 1:  # under --drops it comes without the others
         return
-    verdicts = [packet.verdict for packet in packets]
-    is_delivered = any(
-        each.kind in ("delivered", "merged") and each.cause != "packet-socket" for each in verdicts
-    )
-    may_arrive = any(each.kind in ("sent", "pending") for each in verdicts) or not all(
-        packet.complete for packet in packets
-    )
-    if is_solicitation:
-        if any(link.kind == "answered-by" for packet in packets for link in packet.links):
-            _mark(drops, True)
-        elif packets[0].context == "solicitation" and not may_arrive:
-            _mark([each for each in drops if not _is_unwanted_copy(each)] or drops, False)
-    elif is_delivered:
-        # Others may have wanted a multicast or a broadcast too.
-        is_to_many = _is_to_group(headers) or (headers.has_link and headers.frame[0] & 1)
-        if not any(packet.relation in ("segment", "fragment") for packet in packets):  # each piece is needed
-            _mark(list(filter(_is_unwanted_copy, drops)) if is_to_many else drops, True)
-    elif not may_arrive and all(packet.verdict.routine for packet in drops):
-        _mark(drops, False)
+    if _asks_for_neighbour(headers):
+        harmless = _spare_solicitations(packets, drops, is_flooded)
+    elif is_flooded:
+        harmless = _spare_copies(packets, drops, headers)
+    else:
+        return
+    numbers = {packet.id for packet in harmless}
+    for packet in drops:
+        packet.verdict = _marked(packet.verdict, packet.id in numbers)
+
+
+def _may_yet_arrive(packets: Sequence[Packet]) -> bool:
+    return any(packet.verdict.kind in ("sent", "pending") or not packet.complete for packet in packets)
+
+
+def _spare_solicitations(packets: Sequence[Packet], drops: list[Packet], is_flooded: bool) -> list[Packet]:
+    if any(link.kind == "answered-by" for packet in packets for link in packet.links):
+        return drops
+    if packets[0].context == "solicitation" and not _may_yet_arrive(packets):
+        # The bystanders are to blame only if no copy was lost on the way.
+        unwanted = list(filter(_is_unwanted_copy, drops))
+        return unwanted if len(unwanted) < len(drops) else []
+    return [
+        packet
+        for packet in drops
+        if packet.verdict.routine
+        or (
+            is_flooded
+            and not _is_filtered(packet.verdict.reason, packet.verdict.cause, packet.verdict.program)
+        )
+    ]
+
+
+def _spare_copies(packets: Sequence[Packet], drops: list[Packet], headers: Headers) -> list[Packet]:
+    verdicts = (packet.verdict for packet in packets)
+    arrived = any(each.kind in ("delivered", "merged") and each.cause != "packet-socket" for each in verdicts)
+    if _is_to_group(headers) or (headers.has_link and headers.frame[0] & 1):  # several may have wanted it
+        return [each for each in drops if each.verdict.routine or (arrived and _is_unwanted_copy(each))]
+    # One piece that arrives says nothing of the others.
+    if arrived and not any(packet.relation in ("segment", "fragment") for packet in packets):
+        return drops
+    misdirected = [packet for packet in drops if packet.verdict.reason == "OTHERHOST"]
+    return misdirected if arrived or len(misdirected) < len(drops) or _may_yet_arrive(packets) else []
 
 
 # TCP asks for an ACK by sending what the other end must discard.
