@@ -147,9 +147,9 @@ def by_the_fate_of_the_other_copies(packets: Sequence[Packet], _: Memory) -> Non
     drops = [packet for packet in packets if packet.verdict.kind == "dropped"]
     if not drops or not (headers := drops[0].last_headers) or _is_housekeeping(headers):
         return
-    is_flooded = any(_is_one_of_several(_path(packet)) for packet in packets)
-    if is_flooded and len(packets) == 1:  # under --drops it comes without the others
+    if len(packets) == 1 and "skb_clone" in _path(packets[0]):  # under --drops it comes without the others
         return
+    is_flooded = any(_is_one_of_several(_path(packet)) for packet in packets)
     if _asks_for_neighbour(headers):
         harmless = _spare_solicitations(packets, drops, is_flooded)
     elif is_flooded:

@@ -97,7 +97,7 @@ def test_a_flooded_frame(net, scene, fault, expected):
     if not fault:
         receiver.recv(100)
 
-    scene.with_verdict("dropped")
+    scene.wait(lambda packets: routine_by_namespace(packets).keys() == expected.keys())
     assert routine_by_namespace(scene.packets()) == expected
 
 
@@ -114,9 +114,9 @@ def test_a_multicast_stream(net, scene, is_heard):
     if is_heard:
         receiver.recv(100)
 
-    scene.with_verdict("dropped")
-    drops = routine_by_namespace(scene.packets())
-    assert (set(drops.values()), "server" in drops) == ({is_heard}, not is_heard)
+    deaf = {"router", "bystander"} | (set() if is_heard else {"server"})
+    scene.wait(lambda packets: routine_by_namespace(packets).keys() == deaf)
+    assert routine_by_namespace(scene.packets()) == dict.fromkeys(deaf, is_heard)
 
 
 @pytest.mark.quick_on("7.3")
@@ -136,14 +136,16 @@ def test_a_solicitation_for_the_next_hop(net, scene, is_reachable):
     def drops(packets):
         asking = [each for each in packets[earlier:] if (each["flow"] or {}).get("dst") == "ff02::1:ff00:2"]
         found = [each["verdict"] for each in asking if each["verdict"]["kind"] == "dropped"]
-        return found and {(each["cause"] == "firewall-rule", each["routine"]) for each in found}
+        return {(each["cause"] == "firewall-rule", each["routine"]) for each in found}
 
-    assert scene.trace.wait_for(drops) == (
-        {(False, True)} if is_reachable else {(False, True), (True, False)}
-    )
+    expected = {(False, True)} if is_reachable else {(False, True), (True, False)}
+    scene.trace.wait_for(lambda packets: len(drops(packets)) >= len(expected))
+    assert drops(scene.trace.packets) == expected
 
 
+@pytest.mark.quick_on("6.12")
 def test_one_rule_is_shown_alone_while_devices_come_and_go(net, tmp_path):
+    net.router.run("modprobe bridge")
     net.warm_up()
     net.router.nft(
         "table ip fw { chain forward { type filter hook forward priority 0; udp dport 9 drop; }; }"
@@ -156,6 +158,7 @@ def test_one_rule_is_shown_alone_while_devices_come_and_go(net, tmp_path):
         with net.server.bound("fd08::2", 7) as receiver:
             net.client.send("fd08::2", 7)
             receiver.recv(100)
+        net.server.run("ip link del lan")  # or its probes of its neighbours would be lost
         net.router.run("ip link set v0 down; ip link del br1; ip link del br0")
         trace.wait_for(lambda packets: len(packets) > 20)
         assert trace.process.poll() is None

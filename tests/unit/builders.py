@@ -8,17 +8,19 @@ import shutil
 import socket
 import struct
 import unicodedata
-from collections import Counter
 
 import pytest
 
+from pktrace.analysis.totals import Totals
 from pktrace.model import (
+    Call,
     Family,
     Flow,
     Header,
     Headers,
     Hop,
     Leg,
+    Link,
     Packet,
     Process,
     Rule,
@@ -32,6 +34,7 @@ HOSTILE = "\x1b]0;x\x07\x9b2J\u202e</script><img src=x onerror=alert(1)>&\"'\n\x
 
 WEB = Flow("tcp", "10.0.1.2", 40312, "10.0.2.2", 80)
 DNS = Flow("udp", "10.0.1.2", 40400, "10.0.2.2", 53)
+ARP = Flow("arp", "10.0.1.2", None, "10.0.1.1", None)
 CURL = Process(812, "curl")
 
 _OUT = """ip_finish_output __ip_finish_output ip_finish_output2 __dev_queue_xmit qdisc_pkt_len_init
@@ -78,6 +81,7 @@ NO_ROUTE = Verdict(
     "No route leads there.",
     "for lack of a route",
 )
+ROUTINE = Verdict("dropped", "server", "ip6_mc_input", cause="not-subscribed", check="ip maddr", routine=True)
 SPLIT = Verdict("split", "client", headline="into its clones")
 SENT = Verdict("sent", "client", "veth_xmit", dev="eth0", headline="through eth0")
 PENDING = Verdict("pending", "client", "neigh_resolve_output", headline="waiting for the neighbour's address")
@@ -143,6 +147,29 @@ def dropped(number=1, **fields):
     return family(number, DROPPED_PATH, FIREWALLED, **fields)
 
 
+def routine(number=1, **fields):
+    return family(number, verdict=ROUTINE, **fields)
+
+
+def solicitation(number, cause, kind="solicits-for", **fields):
+    """With the kind `answers`, the reply to one."""
+    return family(
+        number, flow=ARP, matched=False, context="solicitation", links=(Link(kind, cause),), **fields
+    )
+
+
+def reply(number, request=WEB, verdict=FIREWALLED, **fields):
+    """One that ended before it was translated back."""
+    flow = Flow(request.proto, request.dst, request.dport, request.src, request.sport)
+    return family(number, verdict=verdict, flow=flow, matched=False, context="reply", **fields)
+
+
+def call(flow=WEB, *, process=CURL, time_ns=START_NS, **verdict):
+    failed = NO_ROUTE._replace(**{"kind": "failed", "reason": None, "check": "ip route", **verdict})
+    made_up = headers(flow._replace(src="0.0.0.0", sport=0))
+    return Call("node1", time_ns, "connect", "ENETUNREACH", process, made_up, failed)
+
+
 def hostile_family(number=1):
     """A drop with HOSTILE in every string that the traced host can choose."""
     process = Process(1, HOSTILE)
@@ -168,9 +195,8 @@ def summary(**fields):
 
 def trace(*events, **summary_fields):
     """`events` between a header and a summary that counts them."""
-    ended = [event for event in events if isinstance(event, Family) and not event.waiting]
-    verdicts = Counter(each.verdict.kind for event in ended for each in event.packets)
-    return [header(), *events, summary(packets=sum(verdicts.values()), verdicts=verdicts, **summary_fields)]
+    totals = Totals()
+    return [each for event in (header(), *events, summary(**summary_fields)) for each in totals.feed(event)]
 
 
 def play(output, events):

@@ -11,7 +11,7 @@ import subprocess
 
 import pytest
 
-from pktrace.model import Family, Notice
+from pktrace.model import Change, Family, Notice, Process
 from pktrace.output.html import HtmlOutput
 from tests.unit import builders as b
 
@@ -183,3 +183,24 @@ def test_the_size_is_bounded_even_if_every_packet_goes_another_way():
 
     assert len(stream.getvalue()) < 125_000
     assert output.left_out == 3000 - len(re.findall('"time":', stream.getvalue())) > 0
+
+
+def test_routine_drops_are_no_alarm_and_a_rewrite_has_its_author(show):
+    rewrite = Change(3, "rewrite", b.WEB, b.DNS, "conntrack-entry")
+    page = show(b.trace(b.routine(1), b.dropped(2, changes=(rewrite,))))
+
+    assert page.texts(".route.plain text") == ["1", "dropped (routine)"]
+    assert "by its connection's existing entry" in page.texts("#story")[0]
+    page.run("document.getElementById('drops').click()")
+    assert page.listed() == [2]
+
+
+def test_failed_calls_are_listed_with_their_repeats_counted(show):
+    trials = [b.call(routine=True, process=Process(1, f"{b.HOSTILE}{number}")) for number in range(30)]
+    page = show(b.trace(*trials, b.call(), b.call()))
+
+    assert page.texts("#calls .bad") == [
+        "14:02:07.113204  connect() by curl[812] failed with ENETUNREACH: TCP to 10.0.2.2:80, and 1 like it"
+    ]
+    assert "check: ip route" in page.texts("#calls p")
+    assert "The page lacks 11 failed calls of further sorts." in page.texts("#warnings li")

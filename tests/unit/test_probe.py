@@ -256,6 +256,14 @@ def test_an_answer_that_ends_first_comes_after_its_probe_unmatched_and_tied_to_i
     assert isinstance(notice, Notice)
 
 
+def test_the_arp_that_a_probe_causes_is_not_its_answer():
+    exchange, asking = Exchange(signature(SYN)), b.solicitation(2, 1)
+
+    assert exchange.feed(asking) == [asking]
+    exchange.feed(Family([seen(SYN)]))
+    assert not exchange.over
+
+
 def test_a_probe_is_known_also_where_its_header_was_recorded_only_in_part():
     cut = b.packet(headers=Headers(Flow("tcp"), SYN[:34], True, len(SYN)))
     [family] = Exchange(signature(SYN)).feed(Family([cut]))

@@ -71,6 +71,31 @@ def kinds(outcomes):
     return {name: kind for name, (kind, _) in outcomes.items()}
 
 
+@pytest.mark.parametrize("options", [(), ("--pktrace-all-drops",)])
+def test_routine_drops_count_on_request_and_a_failure_tells_its_calls(run, options):
+    tests = """
+        @pytest.mark.pktrace("tcp")
+        def test_default(packet_trace):
+            happen(b.routine, 1)
+            packet_trace.expect("no-drops")
+
+        @pytest.mark.pktrace("tcp", all_drops=True)
+        def test_marked(packet_trace):
+            happen(b.routine, 2)
+            packet_trace.expect("no-drops")
+
+        @pytest.mark.pktrace("tcp")
+        def test_call():
+            happen(b.call, b.WEB)
+            happen(b.call, b.DNS)
+            assert False
+    """
+    _, outcomes = run(tests, *options)
+
+    assert list(kinds(outcomes).values()) == ["failure" if options else "passed", "failure", "failure"]
+    assert "ENETUNREACH: TCP" in outcomes["test_call"][1] and "UDP to" not in outcomes["test_call"][1]
+
+
 def test_each_test_gets_its_own_packets_from_one_trace_and_a_failure_tells_them(run, tmp_path):
     output, outcomes = run("""
         @pytest.mark.pktrace("udp port 53")
