@@ -9,7 +9,7 @@ import signal
 from argparse import Namespace
 from collections.abc import Iterator
 
-from pktrace.analysis.relevance import has_drop
+from pktrace.analysis.relevance import context_of, has_drop
 from pktrace.cli import requests
 from pktrace.cli.command import Command
 from pktrace.cli.parser import stdout_is_taken
@@ -93,7 +93,7 @@ class Trace:
             self._progress.clear()
             for event in self._events():
                 if type(event) is Family:
-                    if watch_drops and has_drop(event, all_drops=self._options.all_drops):
+                    if watch_drops and self._is_awaited_drop(event):
                         self._stop("drop")
                     handle(event)
                 elif isinstance(event, Summary):
@@ -103,6 +103,10 @@ class Trace:
                     if isinstance(event, Header) and (awaited := awaited - 1) == 0:
                         self._begin()
         raise AssertionError("a session's events end with a summary")
+
+    def _is_awaited_drop(self, family: Family) -> bool:
+        """A lost solicitation is not: the packet that waits for it has no verdict yet."""
+        return has_drop(family, all_drops=self._options.all_drops) and context_of(family) != "solicitation"
 
     def _events(self) -> Iterator[Event]:
         return self._session.events()

@@ -1,7 +1,7 @@
 """Routine drops, context and failed calls, in each output and stage.
 
-The samples are from lab/topology on Linux 7.3. In noise.pktrace a rule drops one SYN, and then four veth pairs
-come up. In call.pktrace the client has no route, and socat connects to 10.0.2.2:80.
+The samples are from lab/topology on Linux 7.3. In noise.pktrace a rule drops one SYN, and then four veth
+pairs come up. In call.pktrace the client has no route, and socat connects to 10.0.2.2:80.
 """
 
 import io
