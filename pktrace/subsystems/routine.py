@@ -89,7 +89,8 @@ def is_unheard_housekeeping(case: Case, diagnosis: Diagnosis) -> bool:
 
 _FLOODS = NameSet("br_flood* br_multicast_flood* macvlan_broadcast* ovs_execute_actions")
 _UNWANTED = NameSet("OTHERHOST NO_SOCKET IPV6DISABLED IP_INADDRERRORS UNHANDLED_PROTO")
-_NOT_A_MEMBER = NameSet("ip6_mc_input ip_rcv_finish* *udp*_mcast_deliver* __udp*_lib_rcv udp_rcv udpv6_rcv")
+_NOT_A_MEMBER = NameSet("""ip6_mc_input ip_rcv_finish* *udp*_mcast_deliver* __udp*_lib_rcv udp_rcv udpv6_rcv
+    br_pass_frame_up""")
 
 
 def _is_unwanted(reason: str | None, place: str | None) -> bool:
@@ -191,7 +192,7 @@ def _spare_copies(packets: Sequence[Packet], drops: list[Packet], headers: Heade
     # One piece that arrives says nothing of the others.
     if arrived and not any(packet.relation in ("segment", "fragment") for packet in packets):
         return drops
-    misdirected = [packet for packet in drops if packet.verdict.reason == "OTHERHOST"]
+    misdirected = [each for each in drops if each.verdict.routine or each.verdict.reason == "OTHERHOST"]
     return misdirected if arrived or len(misdirected) < len(drops) or _may_yet_arrive(packets) else []
 
 

@@ -65,7 +65,7 @@ def test_a_socket_is_closed_with_an_error_unread(net, scene):
 
 def hub(net):
     """A bridge in router that learns nothing, between 10.8.0.1 in client, .2 in server and a bystander."""
-    net.add("bystander")
+    bystander = net.add("bystander")
     net.router.run("ip link add br0 up type bridge mcast_snooping 0")
     for number, name in enumerate(("client", "server", "bystander"), 1):
         net.router.run(f"""ip link add p{number} up master br0 type veth peer name lan netns {name}
@@ -73,6 +73,7 @@ def hub(net):
             printf 'address add 10.8.0.{number}/24 dev lan\\naddress add fd08::{number}/64 dev lan nodad
                 link set lan up\\n' | ip -n {name} -batch -""")
     wait_until(lambda: net.router.run("bridge link").count("forwarding") == 3)
+    return bystander
 
 
 def routine_by_namespace(packets):
@@ -122,7 +123,7 @@ def test_a_multicast_stream(net, scene, is_heard):
 @pytest.mark.quick_on("7.3")
 @pytest.mark.parametrize("is_reachable", [True, False])
 def test_a_solicitation_for_the_next_hop(net, scene, is_reachable):
-    hub(net)
+    hub(net).sysctl("net.ipv6.conf.lan.disable_ipv6", 1)
     receiver = net.server.bound("fd08::2", scene.port)
     if not is_reachable:
         net.router.nft("""table bridge fw {

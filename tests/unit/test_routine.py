@@ -79,7 +79,7 @@ def test_a_copy_that_comes_alone_is_judged_by_its_parents_path():
 
 
 def test_an_unanswered_solicitation_is_a_loss_only_if_no_other_copy_can_have_been_answered():
-    unheard = {"drop": ("NOT_SPECIFIED", "ip6_mc_input"), "flags": abi.PACKET_SOLICITATION}
+    unheard = {"drop": ("IPV6DISABLED", "ip6_rcv_core"), "flags": abi.PACKET_SOLICITATION}
     assert not is_routine(SOLICITATION, path="netif_receive_skb", **unheard)
     assert is_routine(SOLICITATION, path="netif_receive_skb skb_clone netif_receive_skb", **unheard)
     assert is_routine(SOLICITATION, unheard["drop"])
