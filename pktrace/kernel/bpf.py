@@ -19,6 +19,7 @@ SLEEPABLE = 1 << 4
 
 _MAP_UPDATE, _MAP_DELETE, _PROG_LOAD, _TEST_RUN, _PROG_NEXT_ID, _PROG_BY_ID = 2, 3, 5, 10, 11, 13
 _GET_INFO, _TRACEPOINT_OPEN, _BTF_BY_ID, _BTF_NEXT_ID, _LINK_CREATE = 15, 17, 19, 23, 28
+_PROG_QUERY, _QUERY_EFFECTIVE, _MAX_CGROUP_PROGRAMS = 16, 1, 1024
 _KPROBE_MULTI_RETURN = 1
 _LIVE_FRAMES = 2
 _PERF_CLOEXEC = 8
@@ -219,6 +220,15 @@ def program_ids(after: int = 0) -> Iterator[int]:
 
 def open_program(program_id: int) -> int:
     return _bpf(_PROG_BY_ID, struct.pack("<III", program_id, 0, 0))
+
+
+def cgroup_program_ids(cgroup: int, attach_type: int, *, inherited: bool) -> list[int]:
+    """Those attached to an open cgroup. With `inherited`, all that run for it."""
+    ids = array("I", bytes(4 * _MAX_CGROUP_PROGRAMS))
+    flags = _QUERY_EFFECTIVE if inherited else 0
+    attributes = _buffer(struct.pack("<IIIIQI36x", cgroup, attach_type, flags, 0, _address(ids), len(ids)))
+    _bpf(_PROG_QUERY, attributes)
+    return list(ids[: struct.unpack_from("<I", attributes, 24)[0]])
 
 
 def open_btf(btf_id: int) -> int:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import errno
+from collections.abc import Iterator, Sequence
 
+from pktrace.model import Flow
+from pktrace.subsystems import fib
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     HELPERS,
     MILESTONES,
+    NO_REASON,
     URGENT,
     VALUED,
     Cause,
@@ -43,25 +47,38 @@ HELPERS.add("""*_options *_find_hdr *_skip_exthdr ipv4_dst_check *_dst_hoplimit 
     ip_finish_output ip6_finish_output ip_route_input_slow ip_route_input_rcu *mkroute_input ip_route_use_hint
     *fib_validate_source fib6_* ip6_pol_route* ip6_route_input_lookup fib_select_path""")
 
+ROUTES_IPV4 = "ip_route_input_noref"
+AFTER_ROUTING = NameSet("ip_rcv_finish_core ip_rcv_finish ip_rcv ip_list_rcv_finish ip_sublist_rcv")
+_RECEIVES = NameSet("ip_rcv ip_rcv_core ipv6_rcv ip6_rcv_core")
+_ACCEPTS_GROUP = NameSet("ip_mc_validate_source")
+# `ip route get` fails where there is no route.
+SHOW_ROUTES = "{ip} rule show; {ip} route show table all match {dst}"
+
 NO_ROUTE = Cause(
     "no-route",
     "for lack of a route",
     "No route leads to {dst}.",
-    "{ip} route get {dst}",
+    SHOW_ROUTES,
     reasons="IP_INNOROUTES IP_OUTNOROUTES",
 )
 BLACKHOLE = Cause(
     "blackhole-route",
     "by a blackhole route",
-    "The route to {dst} discards packets.",
-    "{ip} route show type blackhole",
+    "The route or rule for {dst} discards packets.",
+    "{ip} rule show; {ip} route show table all type blackhole",
     places="dst_discard dst_discard_out",
 )
 REJECTED = Cause(
     "unreachable-route",
     "by a rejecting route",
-    "The route to {dst} is of type unreachable or prohibit.",
-    "{ip} route show match {dst}",
+    "The route or rule for {dst} is of type unreachable or prohibit.",
+    SHOW_ROUTES,
+)
+NO_WAY_BACK = NO_ROUTE.variant(
+    "for-the-answer",
+    "It arrived, but {netns} found no usable route from {dst} back to {src} for the answer.",
+    "{ip} rule show; {ip} route show table all match {src}",
+    headline="for lack of a route back",
 )
 FORWARDING_OFF = Cause(
     "forwarding-off",
@@ -84,27 +101,13 @@ TOO_BIG = Cause(
     places="ip_fragment ip6_fragment",
 )
 Cause(
-    "rp-filter",
-    "by the reverse path filter",
-    "The route back to {src} does not go through {dev}.",
-    "sysctl net.ipv4.conf.all.rp_filter net.ipv4.conf.{dev_setting}.rp_filter; ip route get {src}",
-    reasons="IP_RPFILTER",
-)
-Cause(
-    "martian",
-    "for an impossible address",
-    "A packet from {src} to {dst} cannot come from outside.",
-    "sysctl net.ipv4.conf.{dev_setting}.accept_local net.ipv4.conf.{dev_setting}.route_localnet",
-    reasons="IP_LOCAL_SOURCE IP_INVALID_SOURCE IP_INVALID_DEST IP_LOCALNET IP_INADDRERRORS",
-)
-Cause(
     "ipv6-off",
     "because IPv6 is off",
     "IPv6 is disabled on {dev}.",
     "sysctl net.ipv6.conf.{dev_setting}.disable_ipv6",
     reasons="IPV6DISABLED",
 )
-Cause(
+NOT_SUBSCRIBED = Cause(
     "not-subscribed",
     "because nobody listens to its group",
     "{dev} has not joined {dst}.",
@@ -113,23 +116,134 @@ Cause(
 )
 
 
+ON_ONE_DEVICE = FORWARDING_OFF.variant(
+    "on-device",
+    "{dst} is not a local address. Forwarding is on in {netns}, but off for {dev}. "
+    "To turn it on: `sysctl -w net.ipv4.conf.{dev_setting}.forwarding=1`.",
+    "sysctl net.ipv4.ip_forward net.ipv4.conf.{dev_setting}.forwarding",
+)
+NO_TABLE_HAS_ONE = NO_ROUTE.variant("in-no-table", "{netns} has no route to {dst} in {tables}.")
+IN_ANOTHER_TABLE = NO_ROUTE.variant(
+    "in-other-table",
+    "{netns} has no route to {dst} in {tables}. There is one in {others}, but no rule leads there.",
+)
+_BY_ERROR = {errno.EINVAL: BLACKHOLE, errno.ENETUNREACH: NO_ROUTE}
+_BY_RULE = {
+    cause: cause.variant(
+        "by-rule",
+        "Routing rule {priority} ({selector}) in {netns} refuses it.",
+        "{ip} rule show",
+        headline="by routing rule {priority}",
+    )
+    for cause in (NO_ROUTE, BLACKHOLE, REJECTED)
+}
+_BY_ROUTE = {
+    cause: cause.variant(
+        "by-route",
+        "The route to {dst} is {route} in {where}.",
+        "{ip} rule show; {ip} route show table {table}",
+    )
+    for cause in (BLACKHOLE, REJECTED)
+}
+
+
+def arrival_device(case: Case) -> str:
+    """Where IP received it. A VRF puts its own device in that one's place afterwards."""
+    hop = case.latest(_RECEIVES, case.netns_hop)
+    return (hop is not None and case.at(hop).dev) or case.dev or ""
+
+
+def decision_on_arrival(case: Case) -> fib.Decision | None:
+    """For a packet that has been neither rewritten nor marked since it was routed."""
+    if case.latest(_RECEIVES, case.netns_hop) is None:
+        return None
+    dev = arrival_device(case)
+    return fib.decide(case, fib.Lookup(case.flow, iif=dev, mark=case.mark, vrf_member=dev))
+
+
+def redirections(case: Case) -> Iterator[tuple[str | None, Flow, Flow]]:
+    """Each rewrite of its destination: the namespace, and the flow before and after."""
+    for change in case.changes:
+        before, after = change.before, change.after
+        if change.kind != "rewrite" or not isinstance(before, Flow) or not isinstance(after, Flow):
+            continue
+        if (before.dst, before.dport) != (after.dst, after.dport):
+            yield case.at(change.hop).netns, before, after
+
+
+def _tables(names: Sequence[str]) -> str:
+    return f"table {names[0]}" if len(names) == 1 else f"tables {', '.join(names)}"
+
+
+def refusal(error: int, decision: fib.Decision | None, *, inferred: bool = True) -> Diagnosis:
+    """For a lookup that failed. The host's rules and routes are named only if they give the same error."""
+    cause = _BY_ERROR.get(error, REJECTED)
+    if not decision or decision.error != error:
+        return cause(inferred=inferred)
+    if route := decision.route:
+        return _BY_ROUTE[cause](inferred=inferred, route=route, where=decision.where, table=route.table)
+    if rule := decision.rule:
+        return _BY_RULE[cause](inferred=inferred, priority=rule.priority, selector=rule)
+    searched = [table for table in decision.searched if table not in ("local", "default")]
+    return (IN_ANOTHER_TABLE if decision.elsewhere else NO_TABLE_HAS_ONE)(
+        inferred=inferred,
+        tables=_tables(searched) if searched else "any table that its rules lead to",
+        others=_tables(decision.elsewhere),
+    )
+
+
 @explains()
 def by_its_route(case: Case) -> Diagnosis | None:
     """The kernel's reasons lump these together, or are silent."""
     assert case.drop
     error = case.drop.route_error
     if "ip_error" in (case.place, *case.tail):
-        if not case.drop.forwards_ipv4:
-            return FORWARDING_OFF(setting="net.ipv4.ip_forward")
-        cause = {errno.EINVAL: BLACKHOLE, errno.ENETUNREACH: NO_ROUTE}.get(error, REJECTED)
-        return cause(inferred=case.reason not in cause.reasons)
-    if case.is_ipv6 and error in (errno.EHOSTUNREACH, errno.EACCES):
-        return REJECTED()
+        if case.drop.forwards_ipv4:
+            is_stated = error == errno.ENETUNREACH and case.reason in NO_ROUTE.reasons
+            return refusal(error, decision_on_arrival(case), inferred=not is_stated)
+        if case.ask(fib.net_setting, "ipv4/ip_forward"):
+            return ON_ONE_DEVICE(dev=arrival_device(case))
+        return FORWARDING_OFF(setting="net.ipv4.ip_forward")
     if case.place == "ip6_forward" and not case.drop.forwards_ipv6:
         return FORWARDING_OFF(setting="net.ipv6.conf.all.forwarding")
+    if not case.is_ipv6:
+        return None
+    if error in (errno.EHOSTUNREACH, errno.EACCES):
+        return refusal(error, decision_on_arrival(case))
+    if case.reason == NO_REASON and case.place in BLACKHOLE.places:
+        return refusal(errno.EINVAL, decision_on_arrival(case))
+    if case.reason == "IP_INNOROUTES":
+        decision = decision_on_arrival(case)
+        # In a VRF, the kernel lets go of the route before it drops the packet.
+        if not error and decision and decision.error in (errno.EHOSTUNREACH, errno.EACCES):
+            return refusal(decision.error, decision)
+        return refusal(errno.ENETUNREACH, decision, inferred=False)
     return None
 
 
 @explains(near="ip_forward ip6_forward", reasons="IP_INHDR", needs=[SENDS_ERROR])
 def for_its_ttl(case: Case) -> Diagnosis | None:
-    return TTL() if case.place in ("ip_forward", "ip6_forward") and not case.lacks(SENDS_ERROR) else None
+    if case.place not in ("ip_forward", "ip6_forward") or case.lacks(SENDS_ERROR):
+        return None
+    decision = decision_on_arrival(case)
+    if not decision or not decision.route or decision.route.type != "unicast":
+        return TTL()
+    return TTL(more=f"Its route here is {decision.route} in {decision.where}.")
+
+
+@explains(near=ROUTES_IPV4, reasons=NO_REASON, needs=[_ACCEPTS_GROUP])
+def for_its_ipv4_group(case: Case) -> Diagnosis | None:
+    if case.place in AFTER_ROUTING and is_multicast(case.flow.dst) and case.lacks(_ACCEPTS_GROUP):
+        return NOT_SUBSCRIBED()
+    return None
+
+
+def is_multicast(address: str | None) -> bool:
+    from ipaddress import ip_address
+
+    return address is not None and ip_address(address).is_multicast
+
+
+def is_link_local(address: str | None) -> bool:
+    """Only IPv6 restricts such addresses."""
+    return (address or "").startswith("fe80:")

@@ -24,13 +24,14 @@ HELPERS.add("""security_* selinux_* apparmor_* aa_* smack_* netlbl_* cgroup_bpf_
     *_lookup_listener *_lhash2_lookup *_lookup_reuseport *_lookup_run_sk_lookup *_steal_sock
     *_sk_rx_dst_set""")
 
-Cause(
+NO_SOCKET = Cause(
     "no-socket",
     "because no socket listens",
-    "Nothing is bound to {proto} {port} on {dst}.",
+    "No socket took this {proto} packet for {dst}.",
     "ss -lntup",
     reasons="NO_SOCKET",
-    places="__udp4_lib_rcv __udp6_lib_rcv",
+    places="""__udp4_lib_rcv __udp6_lib_rcv udp_rcv udpv6_rcv __udp4_lib_mcast_deliver
+    __udp6_lib_mcast_deliver""",
 )
 Cause(
     "receive-buffer-full",
@@ -46,14 +47,14 @@ Cause(
     "cat /proc/net/sockstat; sysctl net.ipv4.tcp_mem net.ipv4.udp_mem",
     reasons="PROTO_MEM",
 )
-Cause(
+FILTERED = Cause(
     "socket-filter",
     "by a socket's filter",
     "A socket filter, a cgroup program or a security module refused it.",
     "ss -ab; bpftool cgroup tree",
     reasons="SOCKET_FILTER BPF_CGROUP_EGRESS SECURITY_HOOK",
 )
-Cause(
+CLOSED = Cause(
     "socket-closed",
     "because its socket is closed",
     "The connection had ended.",

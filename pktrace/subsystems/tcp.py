@@ -14,12 +14,15 @@ from pktrace.subsystems.declarations import (
     role,
     stage,
 )
-from pktrace.subsystems.rules import excuses, explains
+from pktrace.subsystems.rules import excuses, explains, routine
 from pktrace.subsystems.skb import CLEANUP_REASONS
+from pktrace.subsystems.sockets import CLOSED, NO_SOCKET
 
 COALESCED = "kfree_skb_partial"  # the last hop of a segment whose data has joined the one before
-REQUEST = NameSet("tcp_conn_request")
-REQUEST_TAKEN = NameSet("tcp_v4_route_req tcp_v6_route_req subflow_v4_route_req subflow_v6_route_req")
+SENDS_RESET = NameSet("tcp_v4_send_reset tcp_v6_send_reset")
+KNOWS_THE_HANDSHAKE = NameSet("tcp_check_req tcp_v4_syn_recv_sock tcp_v6_syn_recv_sock")
+_HANDS_TO_SOCKET = NameSet("tcp_v4_do_rcv tcp_v6_do_rcv")
+_REFUSES = NameSet("tcp_v4_do_rcv tcp_v6_do_rcv tcp_rcv_state_process tcp_drop_reason")
 
 role("SOCKET", "tcp_v4_do_rcv tcp_v6_do_rcv tcp_check_req tcp_timewait_state_process")
 role("ANSWER", "tcp_v4_send_reset tcp_v6_send_reset")
@@ -36,20 +39,13 @@ HELPERS.add("""tcp_filter *_inbound_hash *_md5_* tcp_ao_* psp_* *_fill_cb *_rest
     tcp_rcv_fastopen_synack *_route_req *_accecn_* tcp_finish_connect tcp_wmem_free_skb tcp_stream_alloc_skb
     tcp_create_openreq_child tcp_try_rmem_schedule""")
 
-ACCEPT_QUEUE_FULL = Cause(
-    "accept-queue-full",
-    "because the accept queue is full",
-    "The process does not accept connections as fast as they arrive.",
-    "ss -lnt; sysctl net.core.somaxconn",
-    reasons="TCP_LISTEN_OVERFLOW",
-)
-Cause(
+DUPLICATE = Cause(
     "tcp-duplicate",
     "as a duplicate",
     "TCP already had this; that is harmless unless it is frequent.",
     reasons="TCP_OLD_DATA TCP_OLD_ACK TCP_OLD_SEQUENCE TCP_OFOMERGE TCP_TOO_OLD_ACK TCP_RFC7323_PAWS_ACK",
 )
-Cause(
+INVALID = Cause(
     "tcp-invalid",
     "by TCP",
     "Its flags, sequence numbers or timestamp do not fit the connection, as happens behind NAT.",
@@ -67,17 +63,58 @@ Cause(
 )
 
 
-@explains(reasons=NO_REASON, needs=[REQUEST, REQUEST_TAKEN], silent=True)
-def by_a_full_listener(case: Case) -> Diagnosis | None:
-    """A listener frees a SYN in the same way whether it answers or not."""
-    if not (case.arrival and case.arrival.accept_queue_full):
+NO_CONNECTION = NO_SOCKET.variant(
+    "no-connection",
+    "It is no SYN, and {netns} has no connection between {src} port {sport} and {dst} {port}. That "
+    "connection has ended here, or its earlier packets went elsewhere or were translated differently.",
+    "ss -tan",
+    headline="because it belongs to no connection",
+)
+LATE_RESET = NO_SOCKET.variant(
+    "late-reset",
+    "It resets a connection that {netns} does not have, so there is nothing left to end.",
+    "ss -tan",
+    headline=NO_CONNECTION.headline,
+)
+AFTER_CLOSE = CLOSED.variant(
+    "data-after-close", "The process had closed the connection, so the data is reset."
+)
+NOT_FOR_THIS_HANDSHAKE = INVALID.variant(
+    "handshake",
+    "Its sequence numbers or timestamp do not fit the handshake that is under way on these ports.",
+)
+
+
+@explains(reasons=f"NO_SOCKET TCP_FLAGS TCP_RESET {NO_REASON}")
+def for_lack_of_its_connection(case: Case) -> Diagnosis | None:
+    """If the port has a listener, that gets such a segment, and refuses it."""
+    listens = case.arrival and case.arrival.socket.state == "listen" and case.tail[0] in _HANDS_TO_SOCKET
+    if case.reason != "NO_SOCKET" and not (listens and case.place in _REFUSES):
         return None
-    since = case.functions[case.arrival.hop :]
-    return (
-        ACCEPT_QUEUE_FULL()
-        if case.drop or (REQUEST.any_of(since) and not REQUEST_TAKEN.any_of(since))
-        else None
-    )
+    if not (headers := case.headers) or headers.tcp_seq is None or not {"A", "R"} & set(headers.info):
+        return None
+    if case.latest(KNOWS_THE_HANDSHAKE, case.netns_hop) is not None:
+        return None
+    cause = LATE_RESET if "R" in headers.info else NO_CONNECTION
+    return cause(inferred=case.reason != "NO_SOCKET", sport=headers.flow.sport)
+
+
+@routine
+def reset_what_was_gone(case: Case, diagnosis: Diagnosis) -> bool:
+    return diagnosis.cause is LATE_RESET
+
+
+@explains(near="tcp_v4_do_rcv tcp_v6_do_rcv", reasons=NO_REASON)
+def with_a_reset(case: Case) -> Diagnosis | None:
+    """Before 6.9, the kernel gives no reason where a socket answers with a reset."""
+    if not case.arrival or not SENDS_RESET.any_of(case.tail):
+        return None
+    state = case.arrival.socket.state
+    if state in ("syn-sent", "syn-recv") or (state == "listen" and "tcp_check_req" in case.functions):
+        return NOT_FOR_THIS_HANDSHAKE()
+    if state in ("fin-wait1", "fin-wait2") and case.headers and case.headers.payload_length:
+        return AFTER_CLOSE()
+    return None
 
 
 @excuses

@@ -131,8 +131,8 @@ def test_iptables_legacy(net, scene):
 @pytest.mark.parametrize(
     ("address", "setup", "cause", "setting"),
     [
-        ("10.0.9.9", "true", "no-route", "ip route get 10.0.9.9"),
-        (SERVER, f"ip route add blackhole {SERVER}", "blackhole-route", "blackhole"),
+        ("10.0.9.9", "true", "no-route", "ip route show table all match 10.0.9.9"),
+        (SERVER, f"ip route add blackhole {SERVER}", "blackhole-route", "ip route show table main"),
         (SERVER, f"ip route add prohibit {SERVER}", "unreachable-route", "ip route"),
         (SERVER, "echo 0 > /proc/sys/net/ipv4/ip_forward", "forwarding-off", "net.ipv4.ip_forward"),
         (
@@ -141,8 +141,8 @@ def test_iptables_legacy(net, scene):
             "rp-filter",
             "net.ipv4.conf.left.rp_filter",
         ),
-        ("fd00:9::9", "true", "no-route", "ip -6 route get"),
-        (SERVER6, f"ip route add blackhole {SERVER6}", "blackhole-route", "blackhole"),
+        ("fd00:9::9", "true", "no-route", "ip -6 route show table all match fd00:9::9"),
+        (SERVER6, f"ip route add blackhole {SERVER6}", "blackhole-route", "ip -6 route show table main"),
         (
             SERVER6,
             "echo 0 > /proc/sys/net/ipv6/conf/all/forwarding",
