@@ -54,4 +54,4 @@ def for_lack_of_a_way_back(case: Case) -> Diagnosis | None:
         case.is_ipv6 or ((seen := case.last(ECHO)) and not seen.limits)
     ):
         return None
-    return NO_WAY_BACK()
+    return NO_WAY_BACK(more="In a flood, a lack of buffers for the answers looks the same.")

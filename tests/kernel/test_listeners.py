@@ -69,7 +69,7 @@ def test_a_dual_stack_socket_that_is_bound_to_another_device(net, scene):
     assert_says(no_socket(scene), "other-device", "bound to other, and this came in on eth0")
 
 
-@pytest.mark.parametrize("address", [SERVER, pytest.param(SERVER6, marks=rare)])
+@pytest.mark.parametrize("address", [SERVER, pytest.param(SERVER6, marks=pytest.mark.quick_on("6.1"))])
 def test_a_listener_outside_the_vrf(net, scene, address):
     net.server.sysctl("net.ipv6.conf.eth0.keep_addr_on_down", 1)
     net.server.run(f"""ip link add blue up type vrf table 10; ip link set eth0 master blue
@@ -130,7 +130,7 @@ def transparent_proxy(net, *, listens, routed):
     return proxy
 
 
-@rare
+@pytest.mark.quick_on("7.3")
 def test_a_transparent_proxy_whose_socket_is_not_transparent(net, scene):
     transparent_proxy(net, listens=False, routed=True)
     net.client.send(SERVER, scene.port)
@@ -139,7 +139,7 @@ def test_a_transparent_proxy_whose_socket_is_not_transparent(net, scene):
     assert_says(no_socket(scene, "router"), "transparent-proxy", *words)
 
 
-@rare
+@pytest.mark.quick_on("7.3")
 def test_a_transparent_proxy_without_its_route(net, scene):
     transparent_proxy(net, listens=True, routed=False)
     net.client.send(SERVER, scene.port)
@@ -147,7 +147,7 @@ def test_a_transparent_proxy_without_its_route(net, scene):
     assert_says(scene.dropped("tproxy-not-local", "router")["verdict"], None, "mark 0x1")
 
 
-@rare
+@pytest.mark.quick_on("7.3")
 def test_a_transparent_proxy_takes_what_a_listener_waits_for(net, scene):
     proxy = transparent_proxy(net, listens=True, routed=True)
     net.router.bound("0.0.0.0", scene.port)
@@ -246,7 +246,7 @@ def test_an_accept_queue_that_fills_during_the_handshake(net, scene):
     assert counter(net.server, "ListenOverflows")
 
 
-@pytest.mark.parametrize("address", [SERVER, pytest.param(SERVER6, marks=rare)])
+@pytest.mark.parametrize("address", [SERVER, pytest.param(SERVER6, marks=pytest.mark.quick_on("6.1"))])
 def test_a_server_without_a_route_back(net, scene, address):
     net.warm_up(address)
     net.server.run("ip route del default; ip -6 route del default")

@@ -53,7 +53,7 @@ def test_a_rule_leads_to_a_table_with_a_blackhole(net, scene, ip, src, dst):
     [
         ("prohibit", "unreachable-route"),
         pytest.param("blackhole", "blackhole-route", marks=rare),
-        pytest.param("unreachable", "no-route", marks=rare),
+        pytest.param("unreachable", "no-route", marks=pytest.mark.quick_on("7.3")),
     ],
 )
 def test_a_rule_that_refuses(net, scene, ip, src, dst, action, cause):
@@ -108,7 +108,7 @@ def test_a_route_in_a_table_that_no_rule_leads_to(net, scene):
     assert "table 200" in assert_says(verdict_in(scene, "router", "no-route"), "in-other-table", *words)
 
 
-@rare
+@pytest.mark.quick_on("7.3")
 @both_families
 def test_a_vrf_that_has_only_its_unreachable_default(net, scene, ip, src, dst):
     net.router.sysctl("net.ipv6.conf.left.keep_addr_on_down", 1)
@@ -178,7 +178,7 @@ def test_a_source_that_cannot_be(net, scene, src, subcause, words):
     assert_says(verdict_in(scene, "router", "martian"), subcause, words)
 
 
-@rare
+@pytest.mark.quick_on("7.3")
 def test_a_link_local_source_is_not_forwarded(net, scene):
     net.warm_up(SERVER6)
     net.client.run("ip address add fe80::7/64 dev eth0 nodad")
@@ -208,7 +208,8 @@ def test_a_group_that_nobody_has_joined(net, scene):
             "ip route del 10.0.1.0/24", "no-route-back", "no usable route back to 10.0.1.2", marks=rare
         ),
         pytest.param(
-            "ip route add 10.0.1.2 dev right; ip rule add fwmark 3 table 5; ip route add 10.0.1.2 dev left table 5",
+            """ip route add 10.0.1.2 dev right; ip rule add fwmark 3 table 5
+            ip route add 10.0.1.2 dev left table 5""",
             "mark-ignored",
             "left.src_valid_mark=1",
             marks=rare,
@@ -224,7 +225,7 @@ def test_the_reverse_path_filter_says_where_the_way_back_is(net, scene, setup, s
     assert_says(verdict_in(scene, "router", "rp-filter"), subcause, words)
 
 
-@pytest.mark.quick_on("6.1", "7.3")
+@pytest.mark.quick_on("6.1")
 def test_pings_that_arrive_and_get_no_reply(net):
     net.warm_up(SERVER, SERVER6)
 
