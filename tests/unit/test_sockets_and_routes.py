@@ -37,7 +37,9 @@ def test_a_socket_that_fits_was_bound_since_unless_its_device_is_unknown(device,
     assert without_socket(answers).subcause == subcause
 
 
-@pytest.mark.parametrize(("kind", "subcause"), [("blackhole", "by-route"), ("prohibit", None), ("unicast", None)])
+@pytest.mark.parametrize(
+    ("kind", "subcause"), [("blackhole", "by-route"), ("prohibit", None), ("unicast", None)]
+)
 def test_a_route_is_named_only_if_it_gives_the_error_that_the_packet_met(kind, subcause):
     answers = {
         (fib.routing_rules, 4): RoutingRules([RoutingRule(32766, "lookup", "main")]),
@@ -48,7 +50,9 @@ def test_a_route_is_named_only_if_it_gives_the_error_that_the_packet_met(kind, s
     assert (verdict.cause, verdict.subcause) == ("blackhole-route", subcause)
 
 
-@pytest.mark.parametrize("output", [None, "", "Error", "7", "[7]", "[{}]", '[{"dst": "x/y", "priority": []}]'])
+@pytest.mark.parametrize(
+    "output", [None, "", "Error", "7", "[7]", "[{}]", '[{"dst": "x/y", "priority": []}]']
+)
 def test_odd_output_of_ip_is_no_answer(monkeypatch, output):
     monkeypatch.setattr(fib, "run_tool", lambda *_: output)
     assert (fib.routing_rules.ask(4), fib.routes_to.ask("10.0.2.2")) == (None, None)
