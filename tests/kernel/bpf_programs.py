@@ -9,6 +9,7 @@ from pktrace.kernel import bpf
 XDP_DROP, XDP_PASS, XDP_TX = 1, 2, 3
 TC_ACT_OK, TC_ACT_SHOT = 0, 2
 _BTF_LOAD, _OBJ_PIN, _REDIRECT = 18, 6, 23
+_TYPES = {"tc": bpf.PROG_SCHED_CLS, "xdp": bpf.PROG_XDP, "cgroup": 8}
 
 
 def _btf(name, context):
@@ -32,7 +33,7 @@ def redirecting(ifindex):
 
 def pin(name, kind, code):
     """Returns its path, for tc and ip."""
-    program_type, context = (bpf.PROG_XDP, "xdp_md") if kind == "xdp" else (bpf.PROG_SCHED_CLS, "__sk_buff")
+    program_type, context = _TYPES[kind], "xdp_md" if kind == "xdp" else "__sk_buff"
     btf = _btf(name, context)
     program = bpf.load_program(name, bpf.Code(code, btf, ((0, 5),)), bpf.Target(program_type))
     path = array("B", f"/sys/fs/bpf/{name}\0".encode())

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from pktrace.subsystems.tracing import RETURN_HOOKS
+from tests.kernel.pasting import assert_check_works
 from tests.kernel.support import SERIES, brief
 
 FIRST_PORT, LAST_PORT = 7000, 7999
@@ -56,7 +57,7 @@ class Scene:
         return self.trace.wait_for(lambda packets: [other for other in packets if other["id"] == number])[0]
 
     def dropped(self, cause, netns):
-        """The first drop's packet. Its reason and place must be those of the kernel's own tracepoint."""
+        """The first drop's packet. Its reason and place must be the kernel's own, and its check must work."""
         packet = self.with_verdict("dropped")[0]
         verdict = packet["verdict"]
         assert (verdict["cause"], verdict["netns"], self.trace.is_whole(packet)) == (cause, netns, True), (
@@ -69,4 +70,5 @@ class Scene:
             assert verdict["function"] not in RETURN_HOOKS, brief(packet)
             hidden = SERIES == "6.1" or any(place in RETURN_HOOKS for place in places)
             assert places and (hidden or verdict["function"] in places), brief(packet)
+        assert_check_works(verdict)
         return packet

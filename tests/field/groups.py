@@ -1,0 +1,1 @@
+GROUPS = {k: 0 for k in "abcd"}

@@ -1,0 +1,132 @@
+"""What a user needs to be told in each case."""
+
+import re
+from typing import NamedTuple
+
+
+class Loss:
+    """A drop or a failed call. Its texts have each of `words`, and its check each of `check`.
+
+    A word is a regular expression that must not stand inside a longer name or number.
+    """
+
+    def __init__(self, cause, netns, *words, check=()):
+        self.cause, self.netns, self.words, self.check = cause, netns, words, check
+
+    def __repr__(self):
+        return f"{self.cause} in {self.netns}"
+
+    def is_like(self, verdict):
+        return verdict["netns"] == self.netns and self.cause in (
+            verdict["cause"],
+            f"{verdict['cause']}/{verdict['subcause']}",
+        )
+
+    def lacking_in(self, verdict):
+        rule, check = verdict["rule"] or {}, verdict["check"] or ""
+        number = f"rule {rule['number']}" if rule.get("number") else None
+        of_rule = (
+            rule.get("table"),
+            " > ".join(rule.get("jumps", ())),
+            rule.get("chain"),
+            number,
+            rule.get("text"),
+        )
+        text = "\n".join(filter(None, (verdict["headline"], verdict["explanation"], *of_rule, check)))
+        wanted = [(word, text) for word in self.words] + [(word, check) for word in self.check]
+        return [word for word, where in wanted if not re.search(rf"(?<!\w)(?:{word})(?!\w)", where)]
+
+
+class Answer(NamedTuple):
+    quick_on: str
+    losses: tuple = ()
+    consequences: tuple = ()  # may be shown too
+    has_routine_drops: bool = False
+
+
+def answer(quick_on, *losses, **more):
+    return Answer(quick_on, losses, **more)
+
+
+ANSWERS = {
+    "blackhole-table": answer(
+        "6.1", Loss("blackhole-route", "router", "blackhole", "table 100", "rule 500", check=["table 100"])
+    ),
+    "bond-backup": answer("6.12", Loss("bond-inactive", "router", "left", "bond0", "inactive|backup")),
+    "bridge-forward-policy": answer(
+        "6.12", Loss("firewall-policy", "router", "filter", "FORWARD", "bridge-nf-call-iptables")
+    ),
+    "bridge-vlan": answer(
+        "6.1",
+        Loss("bridge-vlan", "router", "VLAN 20", "left", "br0", "bridge vlan add dev left vid 20"),
+        consequences=[Loss("neighbour-failed", "client")],
+    ),
+    "buried-in-noise": answer(
+        "6.12", Loss("firewall-rule", "router", "-A FORWARD -p tcp -j DROP"), has_routine_drops=True
+    ),
+    "cgnat-reply": answer("6.1", Loss("firewall-rule", "client", "vpn-input", "-s 100.64.0.0/10", "-j DROP")),
+    "cgroup-egress": answer(
+        "6.12",
+        Loss(
+            "cgroup-program",
+            "client",
+            "deny_all",
+            "/logind.service",
+            "IPAddressDeny",
+            check=["bpftool cgroup"],
+        ),
+    ),
+    "connect-no-route": answer("6.1", Loss("no-route", "client", "10.0.2.2", check=["route get 10.0.2.2"])),
+    "conntrack-window": answer(
+        "6.12", Loss("no-socket", "router", "INVALID", "window", "nf_conntrack_tcp_be_liberal")
+    ),
+    "hairpin-port": answer(
+        "6.1", Loss("no-target/hairpin-off", "router", "br0", "bridge link set dev left hairpin on")
+    ),
+    "healthy-containers": answer("6.1", has_routine_drops=True),
+    "healthy-http": answer("7.3"),
+    "healthy-keepalive": answer("6.12"),
+    "legacy-rule": answer(
+        "6.1",
+        Loss(
+            "firewall-legacy",
+            "router",
+            "FORWARD > GUARD",
+            "rule 2",
+            "-A GUARD -p udp -m udp --dport 9000 -j DROP",
+            check=["iptables-legacy"],
+        ),
+    ),
+    "loopback-listener": answer("6.1", Loss("no-socket", "server", "socat", "80", "127.0.0.1")),
+    "mtu-black-hole": answer(
+        "6.1",
+        Loss("too-big", "router", "1300"),
+        Loss("firewall-rule", "router", "-A OUTPUT -p icmp -j DROP"),
+    ),
+    "nat-loopback": answer("6.12", Loss("no-socket", "client", "10.0.1.3", "198.51.100.1", "router", "SNAT")),
+    "nfqueue-no-listener": answer(
+        "6.1",
+        Loss(
+            "nfqueue", "router", "FORWARD", "NFQUEUE", "queue 3", "[Nn]obody|[Nn]o program", "--queue-bypass"
+        ),
+    ),
+    "ovs-drop-flow": answer("6.12", Loss("openvswitch", "router", check=["ovs-appctl ofproto/trace"])),
+    "own-source": answer("6.1", Loss("martian", "client", "10.0.1.2", "SNAT", "accept_local")),
+    "proxy-arp-no-route": answer(
+        "6.12", Loss("neighbour-failed", "client", "router", "no route", "192.0.2.1")
+    ),
+    "reply-dropped": answer("6.12", Loss("firewall-rule", "router", "-A FORWARD -i right -j DROP")),
+    "route-localnet": answer(
+        "6.12", Loss("martian", "server", "127.0.0.1", "net.ipv4.conf.eth0.route_localnet=1")
+    ),
+    "rule-prohibit": answer(
+        "7.3", Loss("unreachable-route", "router", "rule 500", "from 10.0.1.2 prohibit", check=["rule"])
+    ),
+    "snat-clash": answer(
+        "6.1", Loss("conntrack", "router", "port", "insert_failed", "--random-fully", check=["conntrack -S"])
+    ),
+    "veth-mtu": answer("6.1", Loss("peer-refused", "router", "1402", "eth0", "server", "right")),
+    "vrf-listener": answer("6.12", Loss("no-socket", "server", "179", "blue", "net.ipv4.tcp_l3mdev_accept")),
+    "vtep-mac": answer("6.1", Loss("other-host", "server", "02:00:00:00:00:02", "vx0", "02:00:00:00:00:99")),
+    "wireguard-source": answer("6.12", Loss("wireguard", "server", "wg0", "10.9.0.1", "AllowedIPs")),
+}

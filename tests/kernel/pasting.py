@@ -1,0 +1,64 @@
+"""Pastes a verdict's `check` into bash, in the host's namespace, as a user would."""
+
+import re
+import subprocess
+from typing import NamedTuple
+
+from pktrace.subsystems.declarations import CAUSES
+
+# Names each command that fails, after what that command has said.
+_PRELUDE = """set -o pipefail; trap 'printf "\\0%s\\0" "$BASH_COMMAND" >&2' ERR\n"""
+# Where the route is what is wrong, the kernel answers the question with the error that the packet met.
+_ASKS_FOR_A_ROUTE = re.compile(r" route get ")
+_ROUTE_ERROR = re.compile(
+    "RTNETLINK answers: (Network is unreachable|No route to host|Permission denied|Invalid argument"
+    "|Invalid cross-device link)"
+)
+_pasted = set()
+
+
+class Failure(NamedTuple):
+    command: str
+    said: str
+
+
+def paste(check):
+    """What it printed, and the commands that failed."""
+    result = subprocess.run(
+        ["bash", "-c", _PRELUDE + check],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=120,
+    )
+    pieces = result.stderr.split("\0")
+    failed = [Failure(command, said.strip()) for said, command in zip(pieces[::2], pieces[1::2])]
+    if result.returncode and not failed:  # bash could not parse it
+        return result.stdout, [Failure(check, result.stderr)]
+    return result.stdout, [
+        failure
+        for failure in failed
+        if not (_ASKS_FOR_A_ROUTE.search(failure.command) and _ROUTE_ERROR.fullmatch(failure.said))
+    ]
+
+
+def _belongs_in_the_packets_namespace(verdict):
+    [template] = {
+        cause.check
+        for cause in CAUSES
+        if (cause.name, cause.subcause) == (verdict["cause"], verdict["subcause"])
+    }
+    return template and not all(re.match(r"(host|in \w+): ", command) for command in template.split("; "))
+
+
+def assert_check_works(verdict):
+    """While the namespaces still exist. Programs start slowly here, so each form of check is tried once."""
+    check = verdict["check"] or ""
+    if verdict["netns"] in ("client", "router", "server") and _belongs_in_the_packets_namespace(verdict):
+        assert f"ip netns exec {verdict['netns']} " in check, verdict
+    form = re.sub(r"\b(\d+|client|router|server|left|right|eth0)\b", "", check)
+    if check and form not in _pasted:
+        _, failed = paste(check)
+        assert not failed, (check, failed)
+        _pasted.add(form)

@@ -1,0 +1,89 @@
+"""Faults that people really have, each traced as its user would: with its own filter and no options."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.kernel.cases.answers import ANSWERS
+from tests.kernel.pasting import assert_check_works
+from tests.kernel.support import pktrace
+
+RUN = Path(__file__).with_name("cases") / "run"
+CASES = sorted(path.stem for path in RUN.parent.glob("*.sh"))
+
+
+def cases(*, healthy):
+    return [
+        pytest.param(name, marks=pytest.mark.quick_on(ANSWERS[name].quick_on))
+        for name in CASES
+        if name.startswith("healthy-") == healthy
+    ]
+
+
+@contextlib.contextmanager
+def set_up(name):
+    with tempfile.TemporaryFile("w+") as output:
+        setup = subprocess.Popen([RUN, name, "setup"], stdout=output, stderr=output, start_new_session=True)
+        try:
+            status = setup.wait(180)
+            output.seek(0)
+            assert status == 0, output.read()
+            yield
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(setup.pid, signal.SIGKILL)  # its servers
+            subprocess.run([RUN, name, "cleanup"], check=True)
+
+
+def trace(name, *options):
+    """How the command ended, and the records."""
+    its_filter = subprocess.check_output([RUN, name, "filter"], text=True)
+    result = pktrace("--json", *options, its_filter, "--", RUN, name, "traffic")
+    records = [json.loads(line) for line in result.stdout.splitlines()]
+    assert records and records[-1]["type"] == "summary", result.stderr
+    return result, records
+
+
+def losses(records, *, routine=False):
+    """The verdicts of the drops and the failed calls."""
+    verdicts = [record["verdict"] for record in records if record["type"] in ("packet", "call")]
+    return [each for each in verdicts if each["kind"] in ("dropped", "failed") and each["routine"] == routine]
+
+
+def described(verdicts):
+    fields = ("cause", "subcause", "netns", "function", "reason", "headline", "explanation", "rule", "check")
+    return "\n".join(dict.fromkeys(str([verdict[field] for field in fields]) for verdict in verdicts))
+
+
+@pytest.mark.parametrize("name", cases(healthy=False))
+def test_a_fault_gets_its_answer_and_no_other(net, name):
+    answer = ANSWERS[name]
+    with set_up(name):
+        result, records = trace(name)
+        assert records[-1]["command_exit"] not in (0, None), result.stderr
+        found = losses(records)
+        for loss in answer.losses:
+            its = [verdict for verdict in found if loss.is_like(verdict)]
+            assert its, f"no {loss} among:\n{described(found)}\n{result.stderr}"
+            assert not (lacking := loss.lacking_in(its[0])), f"{lacking} not in {described(its)}"
+            assert_check_works(its[0])
+    known = (*answer.losses, *answer.consequences)
+    others = [verdict for verdict in found if not any(loss.is_like(verdict) for loss in known)]
+    assert not others, described(others)
+    assert losses(records, routine=True) or not answer.has_routine_drops
+
+
+@pytest.mark.parametrize("name", cases(healthy=True))
+def test_a_healthy_network_raises_no_alarm(net, name):
+    with set_up(name):
+        result, records = trace(name, "--expect", "no-drops")
+    assert not losses(records), described(losses(records))
+    assert (records[-1]["command_exit"], result.returncode) == (0, 0), result.stderr
+    assert records[-1]["verdicts"]["delivered"]
+    assert losses(records, routine=True) or not ANSWERS[name].has_routine_drops
