@@ -10,7 +10,7 @@ from pktrace.analysis import drops
 from pktrace.analysis.logs import END_LOST
 from pktrace.analysis.tables import Tables
 from pktrace.model import Socket, Verdict
-from pktrace.subsystems import neighbour, sockets, tcp
+from pktrace.subsystems import neighbour, skb, sockets, tcp
 from pktrace.subsystems.case import Case, Unproven
 from pktrace.subsystems.declarations import CUTS, READS, ROLES
 from pktrace.subsystems.rules import DESCRIBERS, EXCUSES
@@ -85,9 +85,15 @@ def _by_xdp(case: Case) -> Verdict:
     )
 
 
+def _is_fragment_freed_with_its_datagram(case: Case) -> bool:
+    """The last fragment's bytes stay in a clone, which is first seen when the datagram is freed."""
+    is_part = case.stage is None and case.place in skb.FREES_OF_PARTS
+    return is_part and bool(case.headers and "fragment" in case.headers.info)
+
+
 def _merged(case: Case, ending: Ending) -> Verdict | None:
     merge = ending.merge
-    if case.stage == "reassembly" and not case.alive:
+    if (case.stage == "reassembly" and not case.alive) or _is_fragment_freed_with_its_datagram(case):
         return _outcome(case, "reassembled", inferred=True, headline="into its datagram")
     if merge is None:
         return None

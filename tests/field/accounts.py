@@ -74,8 +74,11 @@ def read_ends(path):
     return ends, event
 
 
-def differences(hits, ends):
-    """By place and reason: the hits on network packets that pktrace has not, and its own that the kernel has not."""
+def differences(hits, ends, until):
+    """By place and reason: the hits on network packets that pktrace has not, and its own that tracefs has not.
+
+    The trace ends at some moment after `until`.
+    """
     recorded = Counter(end.hit for end in ends if end.hit)
-    certain = Counter((hit.place, hit.reason) for hit in hits if hit.is_network_packet)
+    certain = Counter((hit.place, hit.reason) for hit in hits if hit.is_network_packet and hit.time < until)
     return certain - recorded, recorded - Counter((hit.place, hit.reason) for hit in hits)

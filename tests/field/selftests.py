@@ -59,7 +59,7 @@ def judge(folder):
     tracefs = (folder / "tracefs").read_text()
     hits, runs = read_hits(tracefs), read_runs(tracefs)
     ends, summary = read_ends(str(folder / "trace.pktrace"))
-    missing, invented = differences(hits, ends)
+    missing, invented = differences(hits, ends, runs[-1].end)
     drops = [end for end in ends if end.is_drop]
     serious = [drop for drop in drops if not drop.packet.verdict.routine]
     excused = [end for end in ends if not end.is_drop]
