@@ -52,7 +52,7 @@ ANSWERS = {
     "blackhole-table": answer(
         "6.1", Loss("blackhole-route", "router", "blackhole", "table 100", "rule 500", check=["table 100"])
     ),
-    "bond-backup": answer("6.12", Loss("bond-inactive", "router", "left", "bond0", "inactive|backup")),
+    "bond-backup": answer("6.12", Loss("bond-inactive-port", "router", "left", "bond0", "inactive|backup")),
     "bridge-forward-policy": answer(
         "6.12", Loss("firewall-policy", "router", "filter", "FORWARD", "bridge-nf-call-iptables")
     ),
@@ -68,7 +68,7 @@ ANSWERS = {
     "cgroup-egress": answer(
         "6.12",
         Loss(
-            "cgroup-program",
+            "socket-filter",
             "client",
             "deny_all",
             "/logind.service",
@@ -78,7 +78,7 @@ ANSWERS = {
     ),
     "connect-no-route": answer("6.1", Loss("no-route", "client", "10.0.2.2", check=["route get 10.0.2.2"])),
     "conntrack-window": answer(
-        "6.12", Loss("no-socket", "router", "INVALID", "window", "nf_conntrack_tcp_be_liberal")
+        "6.12", Loss("no-socket/conntrack-invalid", "router", "INVALID", "window", "nf_conntrack_tcp_be_liberal")
     ),
     "hairpin-port": answer(
         "6.1", Loss("no-target/hairpin-off", "router", "br0", "bridge link set dev left hairpin on")
@@ -103,7 +103,7 @@ ANSWERS = {
         Loss("too-big", "router", "1300"),
         Loss("firewall-rule", "router", "-A OUTPUT -p icmp -j DROP"),
     ),
-    "nat-loopback": answer("6.12", Loss("no-socket", "client", "10.0.1.3", "198.51.100.1", "router", "SNAT")),
+    "nat-loopback": answer("6.12", Loss("no-socket/nat-bypassed", "client", "10.0.1.3", "198.51.100.1", "router", "SNAT")),
     "nfqueue-no-listener": answer(
         "6.1",
         Loss(
@@ -123,7 +123,7 @@ ANSWERS = {
         "7.3", Loss("unreachable-route", "router", "rule 500", "from 10.0.1.2 prohibit", check=["rule"])
     ),
     "snat-clash": answer(
-        "6.1", Loss("conntrack", "router", "port", "insert_failed", "--random-fully", check=["conntrack -S"])
+        "6.1", Loss("conntrack", "router", "no free source port", "insert_failed", "more ports", "--random-fully", check=["conntrack -S"])
     ),
     "veth-mtu": answer("6.1", Loss("peer-refused", "router", "1402", "eth0", "server", "right")),
     "vrf-listener": answer("6.12", Loss("no-socket", "server", "179", "blue", "net.ipv4.tcp_l3mdev_accept")),
