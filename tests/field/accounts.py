@@ -11,7 +11,7 @@ from pktrace.session.events import read_events
 from pktrace.stream.recording import RecordingReader
 from pktrace.stream.records import Names, Start
 
-# The verdicts that docs/how-it-works.md lists for packets that the kernel frees as drops when they have done their job.
+# Of the packets that the kernel frees as drops when they have done their job: docs/how-it-works.md.
 DOCUMENTED = {
     ("split", "raw-socket"),
     ("delivered", "socket"),
@@ -45,7 +45,7 @@ class End(NamedTuple):
 
 
 def _recorded_hits(path):
-    """The place and reason by packet id, which a verdict other than a drop does not give; the clock's offset."""
+    """The place and reason by packet id, which only a drop's verdict gives; and the clock's offset."""
     gatherer, tables, hits, offset = Gatherer(), Tables(), {}, 0
     with RecordingReader(path) as reader:
         records = [*(record for _, record in reader.records()), END_OF_STREAM]
@@ -75,7 +75,7 @@ def read_ends(path):
 
 
 def differences(hits, ends, until):
-    """By place and reason: the hits on network packets that pktrace has not, and its own that tracefs has not.
+    """By place and reason: the hits on network packets that pktrace lacks, and its own that tracefs lacks.
 
     The trace ends at some moment after `until`.
     """

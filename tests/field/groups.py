@@ -39,9 +39,9 @@ GROUPS = {
         ],
     ),
     "netfilter": (
-        f"""veth bridge vrf 8021q dummy ipip vxlan nft_redir nft_fib_inet nft_log nf_log_syslog nf_conntrack_ftp
-        iptable_raw ip6table_raw ipt_rpfilter ip6t_rpfilter xt_conntrack xt_string xt_tcpudp tcp_diag udp_diag
-        {_NETFILTER}""",
+        f"""veth bridge vrf 8021q dummy ipip vxlan nft_redir nft_fib_inet nft_log nf_log_syslog
+        iptable_raw ip6table_raw ipt_rpfilter ip6t_rpfilter xt_conntrack xt_string xt_tcpudp
+        tcp_diag udp_diag nf_conntrack_ftp {_NETFILTER}""",
         [
             "net/netfilter/conntrack_icmp_related.sh",
             "net/netfilter/conntrack_ipip_mtu.sh",

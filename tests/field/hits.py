@@ -12,7 +12,9 @@ _RUN = re.compile(
 
 # Of netlink messages, of Unix sockets, and the empty one with which a new NAPI instance tries its allocator.
 # A packet in a socket's queue has a protocol, so what is purged without one is a netlink socket's message.
-_FREES_OTHER_SKBS = re.compile(r"_*netlink_\w+|vrf_fib_rule|unix_\w+|napi_get_frags_check|skb_queue_purge_reason")
+_FREES_OTHER_SKBS = re.compile(
+    r"_*netlink_\w+|vrf_fib_rule|unix_\w+|napi_get_frags_check|skb_queue_purge_reason"
+)
 
 
 class Hit(NamedTuple):

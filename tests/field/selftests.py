@@ -1,4 +1,4 @@
-"""Runs the kernel's own network selftests under a trace, and judges the trace. `./check field selftests` calls it.
+"""Runs the kernel's own network selftests under a trace, and judges it: `./check field selftests`.
 
     python -m tests.field.selftests [--recorded] [GROUP...]
 

@@ -52,13 +52,19 @@ def _belongs_in_the_packets_namespace(verdict):
     return template and not all(re.match(r"(host|in \w+): ", command) for command in template.split("; "))
 
 
-def assert_check_works(verdict):
-    """While the namespaces still exist. Programs start slowly here, so each form of check is tried once."""
+def pasted_check(verdict):
+    """What it prints, while the namespaces still exist. Each of its commands must succeed."""
     check = verdict["check"] or ""
     if verdict["netns"] in ("client", "router", "server") and _belongs_in_the_packets_namespace(verdict):
         assert f"ip netns exec {verdict['netns']} " in check, verdict
-    form = re.sub(r"\b(\d+|client|router|server|left|right|eth0)\b", "", check)
-    if check and form not in _pasted:
-        _, failed = paste(check)
-        assert not failed, (check, failed)
+    printed, failures = paste(check)
+    assert not failures, (check, failures)
+    return printed
+
+
+def assert_check_works(verdict):
+    """Programs start slowly here, so each form of check is tried once."""
+    form = re.sub(r"\b(\d+|client|router|server|left|right|eth0)\b", "", verdict["check"] or "")
+    if form not in _pasted:
+        pasted_check(verdict)
         _pasted.add(form)

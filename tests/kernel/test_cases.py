@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.kernel.cases.answers import ANSWERS
-from tests.kernel.pasting import assert_check_works
+from tests.kernel.pasting import pasted_check
 from tests.kernel.support import pktrace
 
 RUN = Path(__file__).with_name("cases") / "run"
@@ -58,7 +58,7 @@ def losses(records, *, routine=False):
 
 def described(verdicts):
     fields = ("cause", "subcause", "netns", "function", "reason", "headline", "explanation", "rule", "check")
-    return "\n".join(dict.fromkeys(str([verdict[field] for field in fields]) for verdict in verdicts))
+    return "\n".join([*dict.fromkeys(str([verdict[field] for field in fields]) for verdict in verdicts)][:8])
 
 
 @pytest.mark.parametrize("name", cases(healthy=False))
@@ -71,8 +71,8 @@ def test_a_fault_gets_its_answer_and_no_other(net, name):
         for loss in answer.losses:
             its = [verdict for verdict in found if loss.is_like(verdict)]
             assert its, f"no {loss} among:\n{described(found)}\n{result.stderr}"
-            assert not (lacking := loss.lacking_in(its[0])), f"{lacking} not in {described(its)}"
-            assert_check_works(its[0])
+            lacking = loss.lacking_in(its[0], printed := pasted_check(its[0]))
+            assert not lacking, f"{lacking} not in {described(its[:1])}\n{printed}"
     known = (*answer.losses, *answer.consequences)
     others = [verdict for verdict in found if not any(loss.is_like(verdict) for loss in known)]
     assert not others, described(others)

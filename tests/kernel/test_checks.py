@@ -8,7 +8,7 @@ import pytest
 
 from pktrace.subsystems import wording
 from pktrace.subsystems.declarations import CAUSES
-from tests.kernel.pasting import paste
+from tests.kernel.pasting import paste, pasted_check
 
 MODULES = "nft_compat xt_tcpudp iptable_filter"
 
@@ -85,10 +85,9 @@ def hostile(net, tmp_path, monkeypatch):
 
 def pasted(scene, cause):
     """What the check prints."""
-    check = scene.dropped(cause, NAMESPACE)["verdict"]["check"]
-    output, failures = paste(check)
-    assert check.isprintable() and not failures, (check, failures)
-    return output
+    verdict = scene.dropped(cause, NAMESPACE)["verdict"]
+    assert verdict["check"].isprintable()
+    return pasted_check(verdict)
 
 
 @pytest.mark.quick_on("6.12")

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 
 class Loss:
-    """A drop or a failed call. Its texts have each of `words`, and its check each of `check`.
+    """A drop or a failed call. Its texts have each of `words`, its check each of `check`, and what
+    that prints each of `prints`.
 
     A word is a regular expression that must not stand inside a longer name or number.
     """
 
-    def __init__(self, cause, netns, *words, check=()):
-        self.cause, self.netns, self.words, self.check = cause, netns, words, check
+    def __init__(self, cause, netns, *words, check=(), prints=()):
+        self.cause, self.netns, self.words, self.check, self.prints = cause, netns, words, check, prints
 
     def __repr__(self):
         return f"{self.cause} in {self.netns}"
@@ -22,7 +23,7 @@ class Loss:
             f"{verdict['cause']}/{verdict['subcause']}",
         )
 
-    def lacking_in(self, verdict):
+    def lacking_in(self, verdict, printed):
         rule, check = verdict["rule"] or {}, verdict["check"] or ""
         number = f"rule {rule['number']}" if rule.get("number") else None
         of_rule = (
@@ -34,6 +35,7 @@ class Loss:
         )
         text = "\n".join(filter(None, (verdict["headline"], verdict["explanation"], *of_rule, check)))
         wanted = [(word, text) for word in self.words] + [(word, check) for word in self.check]
+        wanted += [(word, printed) for word in self.prints]
         return [word for word, where in wanted if not re.search(rf"(?<!\w)(?:{word})(?!\w)", where)]
 
 
@@ -50,7 +52,16 @@ def answer(quick_on, *losses, **more):
 
 ANSWERS = {
     "blackhole-table": answer(
-        "6.1", Loss("blackhole-route", "router", "blackhole", "table 100", "rule 500", check=["table 100"])
+        "6.1",
+        Loss(
+            "blackhole-route",
+            "router",
+            "blackhole",
+            "table 100",
+            "rule 500",
+            check=["table 100"],
+            prints=["blackhole default"],
+        ),
     ),
     "bond-backup": answer("6.12", Loss("bond-inactive-port", "router", "left", "bond0", "inactive|backup")),
     "bridge-forward-policy": answer(
@@ -64,7 +75,10 @@ ANSWERS = {
     "buried-in-noise": answer(
         "6.12", Loss("firewall-rule", "router", "-A FORWARD -p tcp -j DROP"), has_routine_drops=True
     ),
-    "cgnat-reply": answer("6.1", Loss("firewall-rule", "client", "vpn-input", "-s 100.64.0.0/10", "-j DROP")),
+    "cgnat-reply": answer(
+        "6.1",
+        Loss("firewall-rule", "client", "vpn-input", "-s 100.64.0.0/10", "-j DROP", prints=["100.64.0.0/10"]),
+    ),
     "cgroup-egress": answer(
         "6.12",
         Loss(
@@ -74,11 +88,13 @@ ANSWERS = {
             "/logind.service",
             "IPAddressDeny",
             check=["bpftool cgroup"],
+            prints=["deny_all"],
         ),
     ),
     "connect-no-route": answer("6.1", Loss("no-route", "client", "10.0.2.2", check=["route get 10.0.2.2"])),
     "conntrack-window": answer(
-        "6.12", Loss("no-socket/conntrack-invalid", "router", "INVALID", "window", "nf_conntrack_tcp_be_liberal")
+        "6.12",
+        Loss("no-socket/conntrack-invalid", "router", "INVALID", "window", "nf_conntrack_tcp_be_liberal"),
     ),
     "hairpin-port": answer(
         "6.1", Loss("no-target/hairpin-off", "router", "br0", "bridge link set dev left hairpin on")
@@ -95,22 +111,38 @@ ANSWERS = {
             "rule 2",
             "-A GUARD -p udp -m udp --dport 9000 -j DROP",
             check=["iptables-legacy"],
+            prints=["9000"],
         ),
     ),
-    "loopback-listener": answer("6.1", Loss("no-socket", "server", "socat", "80", "127.0.0.1")),
+    "loopback-listener": answer(
+        "6.1", Loss("no-socket", "server", "socat", "80", "127.0.0.1", prints=["127.0.0.1:80"])
+    ),
     "mtu-black-hole": answer(
         "6.1",
         Loss("too-big", "router", "1300"),
         Loss("firewall-rule", "router", "-A OUTPUT -p icmp -j DROP"),
     ),
-    "nat-loopback": answer("6.12", Loss("no-socket/nat-bypassed", "client", "10.0.1.3", "198.51.100.1", "router", "SNAT")),
+    "nat-loopback": answer(
+        "6.12", Loss("no-socket/nat-bypassed", "client", "10.0.1.3", "198.51.100.1", "router", "SNAT")
+    ),
     "nfqueue-no-listener": answer(
         "6.1",
         Loss(
             "nfqueue", "router", "FORWARD", "NFQUEUE", "queue 3", "[Nn]obody|[Nn]o program", "--queue-bypass"
         ),
     ),
-    "ovs-drop-flow": answer("6.12", Loss("openvswitch", "router", check=["ovs-appctl ofproto/trace"])),
+    "ovs-drop-flow": answer(
+        "6.12",
+        *(
+            Loss(
+                f"openvswitch/{subcause}",
+                "router",
+                check=["ovs-appctl ofproto/trace"],
+                prints=["nw_dst=10.0.1.3, priority 100"],
+            )
+            for subcause in ("never-returned", "flow")
+        ),
+    ),
     "own-source": answer("6.1", Loss("martian", "client", "10.0.1.2", "SNAT", "accept_local")),
     "proxy-arp-no-route": answer(
         "6.12", Loss("neighbour-failed", "client", "router", "no route", "192.0.2.1")
@@ -120,13 +152,31 @@ ANSWERS = {
         "6.12", Loss("martian", "server", "127.0.0.1", "net.ipv4.conf.eth0.route_localnet=1")
     ),
     "rule-prohibit": answer(
-        "7.3", Loss("unreachable-route", "router", "rule 500", "from 10.0.1.2 prohibit", check=["rule"])
+        "7.3",
+        Loss(
+            "unreachable-route",
+            "router",
+            "rule 500",
+            "from 10.0.1.2 prohibit",
+            prints=["from 10.0.1.2 prohibit"],
+        ),
     ),
     "snat-clash": answer(
-        "6.1", Loss("conntrack", "router", "no free source port", "insert_failed", "more ports", "--random-fully", check=["conntrack -S"])
+        "6.1",
+        Loss(
+            "conntrack",
+            "router",
+            "no free source port",
+            "insert_failed",
+            "more ports",
+            "--random-fully",
+            prints=["insert_failed=[1-9]"],
+        ),
     ),
     "veth-mtu": answer("6.1", Loss("peer-refused", "router", "1402", "eth0", "server", "right")),
     "vrf-listener": answer("6.12", Loss("no-socket", "server", "179", "blue", "net.ipv4.tcp_l3mdev_accept")),
     "vtep-mac": answer("6.1", Loss("other-host", "server", "02:00:00:00:00:02", "vx0", "02:00:00:00:00:99")),
-    "wireguard-source": answer("6.12", Loss("wireguard", "server", "wg0", "10.9.0.1", "AllowedIPs")),
+    "wireguard-source": answer(
+        "6.12", Loss("wireguard", "server", "wg0", "10.9.0.1", "AllowedIPs", prints=["10.9.0.7/32"])
+    ),
 }

@@ -11,7 +11,7 @@ END
   local ns n
   for ns in client:1 server:2; do
     IFS=: read -r ns n <<<"$ns"
-    ip -n $ns -batch - <<END
+    ip -n "$ns" -batch - <<END
 link add link eth0 name eth0.20 type vlan id 20
 address add 10.0.20.$n/24 dev eth0.20
 link set eth0.20 up
