@@ -9,26 +9,42 @@ import pytest
 from pktrace.subsystems import wording
 from pktrace.subsystems.declarations import CAUSES
 from tests.kernel.pasting import paste, pasted_check
+from tests.kernel.test_cases import set_up
 
 MODULES = "nft_compat xt_tcpudp iptable_filter"
 
 # A value for each word that a check has. A new word needs one here, and perhaps what it names in WORLD.
 WORDS = {
-    "dev": "left",
-    "dev_setting": "left",
-    "src": "10.0.1.2",
-    "dst": "10.0.2.2",
+    **dict.fromkeys(("dev", "dev_setting", "parent"), "spare-peer"),
+    **dict.fromkeys(("port", "to"), "spare"),
+    **dict.fromkeys(("nat", "home"), "router"),
+    **dict.fromkeys(("dst", "remote"), "10.0.3.2"),
+    "src": "10.0.3.3",
+    "sport": 80,
     "ip": "ip",
     "ipv": "ipv4",
-    "bridge": "br0",
-    "port": "spare",
-    "iptables": "iptables",
-    "table": "filter",
+    "version": "-4",
+    "bridge": "br1",
+    "bond": "bond1",
+    "vxlan": "vx0",
+    "ipvlan": "iv0",
+    "table": "main",
     "setting": "net.ipv4.ip_forward",
+    "folder": "/sys/fs/cgroup",
+    "flow": "in_port(1),eth(),eth_type(0x0800),ipv4(src=10.0.1.2,dst=10.0.1.3,proto=17,frag=no)",
+    "listing": wording.Verbatim("nft list ruleset"),  # nftables.py makes it, and each form has a scenario
 }
-WORLD = """ip link add br0 up type bridge
-    ip link add spare up master br0 type veth peer name spare-peer
-    modprobe -a nf_conntrack nfnetlink_queue"""
+# Where a word means something else, by what the command has in it.
+OTHER_WORDS = {
+    "wg show": {"dev": "wg0"},
+    "{tool}": {"tool": "iptables-legacy", "table": "filter", "chain": "INPUT"},
+    "--Lc": {"tool": "ebtables-legacy"},
+}
+WORLD = """modprobe -a nf_conntrack ip_vs
+    ip link add br1 up type bridge; ip link add spare up master br1 type veth peer name spare-peer
+    ip link set spare-peer up; ip address add 10.0.3.1/24 dev spare-peer
+    ip link add bond1 type bond; ip link add vx0 type vxlan id 1 dstport 4789
+    ip link add iv0 link spare-peer type ipvlan; ip link add wg0 type wireguard"""
 
 # Each would leave a file behind if the shell read it. A device's name has at most 15 bytes.
 DEVICE = ";>a`>b`$(>c)'\x1b"
@@ -36,23 +52,22 @@ NAMESPACE = "n; >d `>e` $(>f) '\"\x1b[2J\n>g"
 CHAIN = "C;>h`>i`$(>j)'"
 
 
-def in_router(_):
-    return ["ip", "netns", "exec", "router"]
+def filled_in(command):
+    words = dict(WORDS)
+    for piece, others in OTHER_WORDS.items():
+        words.update(others if piece in command else {})
+    return wording.commands(command, words, "router", lambda name: ["ip", "netns", "exec", name])
 
 
 @pytest.mark.quick_on("6.12")
 def test_the_check_of_every_cause_runs(net):
     """Also of those that no scenario reaches."""
-    net.router.run(WORLD)
-    checks = {
-        wording.commands(command, WORDS, "router", in_router): cause.subcause or cause.name
-        for cause in CAUSES
-        if cause.check
-        for command in cause.check.split("; ")
-    }
+    checks = {filled_in(command) for cause in CAUSES if cause.check for command in cause.check.split("; ")}
+    with set_up("ovs-drop-flow"):  # for its daemon
+        net.router.run(WORLD)
+        failures = [failure for check in sorted(checks) for failure in paste(check)[1]]
 
-    failed = {(cause, check): failures for check, cause in checks.items() if (failures := paste(check)[1])}
-    assert checks and not failed, "\n".join(map(str, failed.items()))
+    assert checks and not failures, "\n".join(map(str, failures))
 
 
 @pytest.mark.quick_on("6.1")
