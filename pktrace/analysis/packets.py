@@ -105,6 +105,7 @@ class Builder:
             or first.changes
             or first.links
             or first.verdict.subcause
+            or first.verdict.evidence
         ):
             for review in REVIEWERS:
                 review(packets, self._surroundings)

@@ -63,6 +63,7 @@ class Trail(Protocol):
     arrival: Arrival | None
     programs: dict[int, Program]  # by hop
     sightings: list[Sighting]
+    links: list[tuple[str, int]]  # their kinds, and the kernel's ids
 
 
 class Surroundings(Protocol):
@@ -99,6 +100,7 @@ class Case:
         alive: bool = False,
         complete: bool = True,
         is_copy: bool = False,
+        is_solicitation: bool = False,
         error: int = 0,
     ) -> None:
         self.trail, self.functions, self.arrival = trail, trail.functions, trail.arrival
@@ -116,6 +118,7 @@ class Case:
         self.alive = alive
         self.complete = complete  # no event of this packet was lost
         self.is_copy = is_copy  # a clone, copy, segment or fragment of another
+        self.is_solicitation = is_solicitation  # a request for a followed packet's next hop, or its reply
         self.error = error  # the errno, if this is a call that failed before there was a packet
         self.consulted: list[Fact] = []
         self.used_headers = self.used_surroundings = False

@@ -1,6 +1,23 @@
 """Network devices: how packets pass between them and the stack, with the offloads on the way."""
 
-from pktrace.subsystems.declarations import CUTS, HELPERS, URGENT, VALUED, Cause, return_codes, role, stage
+from __future__ import annotations
+
+from pktrace.subsystems.case import Case
+from pktrace.subsystems.declarations import (
+    CUTS,
+    DROP,
+    HELPERS,
+    URGENT,
+    VALUED,
+    Cause,
+    Diagnosis,
+    Evidence,
+    NameSet,
+    return_codes,
+    role,
+    stage,
+)
+from pktrace.subsystems.rules import explains
 
 # These gates are tracepoints, which see each packet of a list, and which no probe can hide.
 TRACEPOINT_GATES = {
@@ -34,6 +51,20 @@ HELPERS.add("""eth_type_trans eth_header* eth_gro_* *_pick_tx *_select_queue *_f
     enqueue_to_backlog netif_receive_skb_* dev_hard_start_xmit net_dev_start_xmit dev_gro_receive
     *_gro_complete gro_receive_skb""")
 
+RECEIVED = NameSet("netif_receive_skb")
+PACKET_OTHERHOST = 3
+FRAME_OVERHEAD = 18  # a frame may exceed the MTU by its Ethernet header and one VLAN tag
+STATE = Evidence(
+    DROP,
+    dev_up="skb.dev.flags & 0x1",
+    dev_no_carrier="skb.dev.state & 0x4",
+    dev_kind="skb.dev.rtnl_link_ops.kind as string?",
+)
+SIZE = Evidence(DROP, dev_mtu="skb.dev.mtu")
+ADDRESS = Evidence(
+    DROP, dev_address="skb.dev.dev_addr as mac", dev_kind="skb.dev.rtnl_link_ops.kind as string?"
+)
+
 Cause(
     "backlog-full",
     "because the CPU's backlog is full",
@@ -48,7 +79,7 @@ Cause(
     "ip -s link show dev {dev}",
     reasons="FULL_RING",
 )
-Cause(
+DOWN = Cause(
     "device-down",
     "because {dev} is down",
     "The device or its peer is down, or has no carrier.",
@@ -56,14 +87,14 @@ Cause(
     reasons="DEV_READY",
     places="noop_enqueue",
 )
-Cause(
+PEER_REFUSED = Cause(
     "peer-refused",
     "by the other end of {dev}",
     "The peer is down, or its MTU is too small.",
     "ip -s link show dev {dev}",
     places="veth_xmit __dev_forward_skb2 __dev_forward_skb",
 )
-Cause(
+OTHER_HOST = Cause(
     "other-host",
     "because it is for another host",
     "Its Ethernet address is not that of {dev}, or its VLAN has no device.",
@@ -77,3 +108,72 @@ Cause(
     "cat /proc/net/ptype",
     reasons="UNHANDLED_PROTO IP_NOPROTO",
 )
+
+SET_DOWN = DOWN.variant("set-down", "It is switched off. To turn it on: `ip link set dev {dev} up`.")
+NO_CARRIER = DOWN.variant("no-carrier", "{dev} has no carrier{why}.", "ip -d link show dev {dev}")
+STARTING = DOWN.variant(
+    "not-ready",
+    "Its link has only just come up, or it is dormant, and its queue is not active yet.",
+    headline="because {dev} is not ready",
+)
+WRONG_ADDRESS = OTHER_HOST.variant(
+    "wrong-address", "The {frame} is for {wanted}, but {dev} in {netns} has {address}{others}."
+)
+MARKED_EARLIER = OTHER_HOST.variant(
+    "marked-earlier",
+    "The frame has the address of {dev}, {address}, but it was marked as another host's before it got there.",
+)
+
+_NO_CARRIER_MEANS = {
+    "bridge": ": none of its ports is forwarding",
+    "bond": ": too few of its ports are up",
+    "tun": ": no program has it open",
+    **dict.fromkeys(("vlan", "macvlan", "macvtap", "ipvlan"), ": its parent device is down or has none"),
+}
+_TUNNELS = ("vxlan", "geneve", "gretap", "ip6gretap", "erspan")
+_MACVLAN = NameSet("macvlan_handle_frame")
+
+
+def was_not_ready(case: Case) -> bool:
+    """The kernel stops a device by giving it the qdisc noop."""
+    is_noop = case.reason != "QUEUE_PURGE" and "noop_enqueue" in case.tail
+    return is_noop or (
+        case.reason == "DEV_READY" and case.place in ("__dev_queue_xmit", "enqueue_to_backlog")
+    )
+
+
+@explains(rank=-1)
+def for_being_down(case: Case) -> Diagnosis | None:
+    if not was_not_ready(case) or not (seen := case.last(STATE)):
+        return None
+    if not seen.dev_up:
+        return SET_DOWN(inferred=case.reason != "DEV_READY")
+    return NO_CARRIER(why=_NO_CARRIER_MEANS.get(seen.dev_kind, "")) if seen.dev_no_carrier else STARTING()
+
+
+def is_too_long(case: Case, mtu: int) -> bool:
+    return bool(case.headers and case.headers.length > mtu + FRAME_OVERHEAD)
+
+
+def link_destination(case: Case) -> str | None:
+    return case.headers.frame[:6].hex(":") if case.headers and case.headers.has_link else None
+
+
+def is_for_a_group(case: Case) -> bool:
+    return bool(case.headers and case.headers.has_link and case.headers.frame[0] & 1)
+
+
+@explains(reasons="OTHERHOST", rank=1)
+def for_its_link_address(case: Case) -> Diagnosis | None:
+    if not (seen := case.last(ADDRESS)) or not (wanted := link_destination(case)) or is_for_a_group(case):
+        return None
+    if wanted == seen.dev_address:
+        return MARKED_EARLIER(inferred=False, address=wanted) if case.complete else None
+    has_macvlans = case.latest(_MACVLAN, case.latest(RECEIVED) or 0) is not None
+    return WRONG_ADDRESS(
+        inferred=False,
+        frame="inner frame" if seen.dev_kind in _TUNNELS else "frame",
+        wanted=wanted,
+        address=seen.dev_address,
+        others=", and no macvlan device on it that is up has that address" if has_macvlans else "",
+    )

@@ -14,7 +14,7 @@ NO_TARGET = Cause(
     "bridge link; bridge fdb",
     reasons="NO_TX_TARGET VXLAN_NO_REMOTE",
 )
-Cause(
+UNKNOWN_VNI = Cause(
     "unknown-vni",
     "for an unknown VNI",
     "No VXLAN device has its number.",

@@ -1,0 +1,54 @@
+"""ipvlan devices."""
+
+from __future__ import annotations
+
+from pktrace.subsystems.case import Case
+from pktrace.subsystems.declarations import NO_REASON, Cause, Diagnosis, Evidence, NameSet
+from pktrace.subsystems.device import is_for_a_group
+from pktrace.subsystems.routing import NO_ROUTE
+from pktrace.subsystems.rules import explains
+
+_PRIVATE_DATA = "dev.priv(ipvl_dev)"
+TRANSMIT = Evidence(
+    "ipvlan_start_xmit",
+    ipvlan="dev.name",
+    parent=f"{_PRIVATE_DATA}.phy_dev.name",
+    layer_3=f"{_PRIVATE_DATA}.port.mode",
+    private=f"{_PRIVATE_DATA}.port.flags & 0x1",
+)
+_WAYS_ON = NameSet("ipvlan_multicast_enqueue skb_clone __dev_queue_xmit __ip_local_out __ip6_local_out")
+
+PRIVATE = Cause(
+    "ipvlan-private",
+    "by the ipvlan device {ipvlan}",
+    "{dst} belongs to another ipvlan device on {parent}, and in private mode they cannot reach each other.",
+    "ip -d link show dev {ipvlan}",
+)
+NO_MULTICAST = Cause(
+    "ipvlan-multicast",
+    "by the ipvlan device {ipvlan}",
+    "In the modes l3 and l3s it sends no broadcast or multicast.",
+    "in home: ip -d link show dev {ipvlan}",
+)
+PARENT_HAS_NO_ROUTE = NO_ROUTE.variant(
+    "ipvlan-parent",
+    "In the modes l3 and l3s, {ipvlan} sends by the routes of its parent, {parent} in {netns}, "
+    "and none leads to {dst} through that device.",
+    "{ip} route show dev {parent}",
+)
+
+
+@explains(near="ipvlan_start_xmit", reasons=NO_REASON, needs=[TRANSMIT], silent=True)
+def on_its_way_out(case: Case) -> Diagnosis | None:
+    if case.alive or not (seen := case.last(TRANSMIT)):
+        return None
+    words = {"ipvlan": seen.ipvlan, "parent": seen.parent}
+    if not case.drop:
+        is_kept_apart = seen.private and not is_for_a_group(case) and case.lacks(_WAYS_ON, seen.at)
+        return PRIVATE(**words) if is_kept_apart else None
+    if not seen.layer_3 or not case.place.startswith("ipvlan_"):
+        return None
+    if is_for_a_group(case):
+        return NO_MULTICAST(home=case.at(seen.at).netns, **words)
+    is_ip = case.flow.dst and case.flow.proto != "arp"
+    return PARENT_HAS_NO_ROUTE(**words) if is_ip and case.dev == seen.parent else None
