@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import socket
 import struct
-from typing import NamedTuple, Optional
+from typing import NamedTuple
 
 from pktrace.kernel.host import read_text
 from pktrace.model import Verdict
@@ -75,7 +75,7 @@ PROXY_SAME_DEVICE = Reason(
 class Standing(NamedTuple):
     """The settings are those in force on the device, from its own and from `all`."""
 
-    owner: Optional[str]  # the device that has the address
+    owner: str  # the device that has the address, or nothing
     has_sender: bool
     forwarding: bool
     settings: dict[str, int]
@@ -105,7 +105,7 @@ def arp_standing(dev: str, target: str, sender: str) -> Standing | None:
     names = ("accept_local", "arp_filter", "arp_ignore", "proxy_arp", "proxy_arp_pvlan", "rp_filter")
     try:
         return Standing(
-            owner=dev if dev in owners else next(iter(owners), None),
+            owner=dev if dev in owners else next(iter(owners), ""),
             has_sender=any(address == sender for address, _ in addresses),
             forwarding=bool(setting(dev, "forwarding")),
             settings={name: max(setting("all", name), setting(dev, name)) for name in names},
@@ -115,7 +115,7 @@ def arp_standing(dev: str, target: str, sender: str) -> Standing | None:
 
 
 class Device(NamedTuple):
-    vrf: Optional[str]
+    vrf: str
     scopes: dict[str, str]  # by address, with its prefix length
 
 
@@ -124,7 +124,7 @@ def ipv4_device(name: str) -> Device | None:
     if not (rows := rows_of("ip", "-d", "address", "show", "dev", name)):
         return None
     row, kinds = rows[0], part_of(rows[0], "linkinfo")
-    vrf = name if kinds.get("info_kind") == "vrf" else None
+    vrf = name if kinds.get("info_kind") == "vrf" else ""
     addresses = (each for each in rows_in(row.get("addr_info")) if each.get("family") == "inet")
     return Device(
         vrf=str(row.get("master")) if kinds.get("info_slave_kind") == "vrf" else vrf,

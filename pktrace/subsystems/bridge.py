@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
+from typing import Any
 
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
@@ -48,7 +49,7 @@ INGRESS = Evidence(
     vlan_protocol="br.vlan_proto?",
 )
 # What the bridge knows of a frame when it picks the ports for it.
-FRAME = {
+FRAME: dict[str, Any] = {
     "port": "skb.dev.name",
     "from_isolated": "skb.cb(br_input_skb_cb).src_port_isolated?",
     "filtered": "skb.cb(br_input_skb_cb).vlan_filtered?",

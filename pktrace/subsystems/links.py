@@ -64,7 +64,7 @@ def routes_towards(address: str) -> Routes | None:
 
 class Whereabouts(NamedTuple):
     name: str
-    way_in: Optional[list[str]]
+    way_in: Optional[list[str]]  # noqa: UP045 (typed.py evaluates it)
 
 
 @question(Whereabouts)

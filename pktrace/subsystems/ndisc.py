@@ -96,7 +96,8 @@ def why_it_was_ignored(case: Case, verdict: Verdict) -> Verdict | None:
         reason = DUPLICATE if flags & _DUPLICATE else TENTATIVE if flags & _TENTATIVE else NO_REPLY
         return ignored(case, verdict, reason, words)
     # An entry joins the group, so that the solicitation gets this far.
-    is_proxy = (standing.proxy_ndp or case.last(RECEIVE)) and case.ask(has_proxy_entry, case.dev, target)
+    may_be_proxy = standing.proxy_ndp or case.last(RECEIVE) is not None
+    is_proxy = case.ask(has_proxy_entry, case.dev, target) if may_be_proxy else None
     if is_proxy and standing.proxy_ndp and standing.forwarding:
         return None  # a copy is answered after a delay
     if is_proxy:
