@@ -72,6 +72,7 @@ INLINE void record_drop(void *ctx, u64 skb, u64 location, u32 reason, u64 functi
 	if (log) {
 		if (!hops_so_far(log))
 			record_hop(log, skb, function);
+		log->fingerprint &= ~1ULL;	/* its link addresses may have changed since they were noted */
 		note_headers(log, skb, ANYWHERE);
 		note_drop(log, skb, location, reason);
 		send_dropping_rule(log);

@@ -197,18 +197,15 @@ def _arp_ignore(case: Case, level: int, standing: Standing, target: str, owner: 
         return "so it answers no request"
     if level in (1, 2) and standing.owner != case.dev:
         return f"and {target} is an address of {standing.owner}, not of {case.dev}"
-    scopes = (
-        {name: scope for name, scope in owner.scopes.items() if name.startswith(f"{target}/")}
-        if owner
-        else {}
-    )
-    if level == 3 and set(scopes.values()) == {"host"}:
+    scopes = owner.scopes if owner else {}
+    if level == 3 and {scope for name, scope in scopes.items() if name.startswith(f"{target}/")} == {"host"}:
         return f"and {target} has the scope host"
     if level == 2 and scopes:
         with contextlib.suppress(ValueError):
-            sender = ipaddress.ip_address(case.flow.src or "")
-            if not any(sender in ipaddress.ip_network(name, strict=False) for name in scopes):
-                return f"and {sender} is outside {min(scopes)}"
+            both = [ipaddress.ip_address(each or "") for each in (case.flow.src, target)]
+            subnets = (ipaddress.ip_network(name, strict=False) for name in scopes)
+            if not any(all(each in subnet for each in both) for subnet in subnets):
+                return f"and no subnet of {case.dev} has both {both[0]} and {target}"
     return None
 
 

@@ -17,10 +17,10 @@ from pktrace.subsystems.declarations import (
     question,
     stage,
 )
-from pktrace.subsystems.device import SIZE, is_for_a_group, is_too_long
+from pktrace.subsystems.device import SIZE, is_too_long
 from pktrace.subsystems.links import rows_in, rows_of
 from pktrace.subsystems.routing import TOO_BIG
-from pktrace.subsystems.rules import explains, routine
+from pktrace.subsystems.rules import explains
 from pktrace.subsystems.tunnels import NO_TARGET
 from pktrace.subsystems.wording import Verbatim
 
@@ -70,6 +70,8 @@ PASSED_ON = NameSet("br_handle_vlan")
 COPIED = NameSet("skb_clone")
 # These follow the check of a locked port. After a tail call, their drops have the same place as that.
 _ADMITTED = NameSet("br_multicast_rcv br_forward br_flood br_pass_frame_up")
+# Where a frame is measured, and by how much less it may exceed the MTU: br_netfilter leaves no room for a tag.
+_LEAVES = {"br_dev_queue_push_xmit": 0, "br_nf_dev_queue_xmit": 4, "br_nf_ip_fragment": 4}
 _STATES = ("disabled", "listening", "learning", "forwarding", "blocking")
 _FORWARDING = _STATES.index("forwarding")
 
@@ -119,8 +121,8 @@ LOCKED = Cause(
 )
 PORT_MTU = TOO_BIG.variant(
     "bridge-port",
-    "It is too large for the MTU ({limit}) of the bridge's port {dev}. A bridge neither fragments nor sends "
-    "an ICMP error, so give all its ports the same MTU.",
+    "It is too large for the MTU ({limit}) of the bridge's port {dev}. A bridge sends no ICMP error, "
+    "so give all its ports the same MTU.",
     "bridge link",
 )
 
@@ -218,21 +220,18 @@ def behind_a_promiscuous_bridge(case: Case) -> Diagnosis | None:
     return None
 
 
-def refused_by_the_bridge_itself(case: Case) -> Diagnosis | None:
+@explains(near="br_pass_frame_up", reasons=NO_REASON, needs=[INGRESS], rank=1)
+def for_the_vlans_of_the_bridge_itself(case: Case) -> Diagnosis | None:
     seen = case.last(INGRESS) if case.place == "br_pass_frame_up" else None
     if seen and (vid := _vlan_of(seen)):
         return _for_the_vlan(case, VLAN, seen.bridge, seen.bridge, vid)
     return None
 
 
-@routine
-def flooded_to_a_bridge_outside_its_vlan(case: Case, diagnosis: Diagnosis) -> bool:
-    return diagnosis.cause is VLAN_OF_BRIDGE and case.place == "br_pass_frame_up" and is_for_a_group(case)
-
-
-@explains(near="br_dev_queue_push_xmit", reasons=NO_REASON)
+@explains(near=" ".join(_LEAVES), reasons=NO_REASON)
 def for_the_mtu_of_its_port(case: Case) -> Diagnosis | None:
-    seen = case.last(SIZE) if case.place == "br_dev_queue_push_xmit" else None
-    return (
-        PORT_MTU(mtu=seen.dev_mtu, limit=seen.dev_mtu) if seen and is_too_long(case, seen.dev_mtu) else None
-    )
+    if case.place not in _LEAVES or not (seen := case.last(SIZE)):
+        return None
+    if is_too_long(case, seen.dev_mtu - _LEAVES[case.place]):
+        return PORT_MTU(mtu=seen.dev_mtu, limit=seen.dev_mtu)
+    return None

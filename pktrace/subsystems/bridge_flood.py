@@ -10,7 +10,7 @@ from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import NO_REASON, Diagnosis, Evidence, question
 from pktrace.subsystems.device import link_destination
 from pktrace.subsystems.links import listed, part_of, rows_of
-from pktrace.subsystems.rules import explains
+from pktrace.subsystems.rules import explains, routine
 from pktrace.subsystems.tunnels import NO_TARGET
 
 FLOOD = Evidence("br_flood", bridge="br.dev.name", kind="pkt_type", **bridge.FRAME)
@@ -28,6 +28,11 @@ NO_LISTENER = NO_TARGET.variant(
     "{bridge} snoops on multicast, and no port that could take it has a listener for {dst}.",
     "bridge -d mdb show dev {bridge}",
     headline=bridge.BY_BRIDGE,
+)
+OWN_COPY = bridge.VLAN.variant(
+    "own-copy",
+    "{ports}The device {bridge} itself is not in VLAN {vid}, so its own stack does not get what is flooded there.",
+    "bridge vlan show",
 )
 
 
@@ -107,8 +112,16 @@ def for_lack_of_a_listener(case: Case) -> Diagnosis | None:
     return NO_LISTENER(inferred=case.reason == NO_REASON, bridge=seen.bridge)
 
 
-@explains(near="br_pass_frame_up", reasons=NO_REASON, needs=[bridge.INGRESS])
-def for_the_vlans_of_the_bridge_itself(case: Case) -> Diagnosis | None:
+@explains(near="br_pass_frame_up", reasons=NO_REASON, needs=[FLOOD])
+def as_the_copy_for_the_bridge_itself(case: Case) -> Diagnosis | None:
     """The bridge's own stack gets a flooded frame last, so this one can tell of the ports."""
-    found = bridge.refused_by_the_bridge_itself(case)
-    return found._replace(more=left_out(case)) if found else None
+    seen = case.last(FLOOD) if case.place == "br_pass_frame_up" else None
+    if not seen or not seen.filtered:
+        return None
+    ports = left_out(case)
+    return OWN_COPY(bridge=seen.bridge, vid=seen.vid, ports=ports and f"{ports} ")
+
+
+@routine
+def flooded_to_a_bridge_outside_its_vlan(case: Case, diagnosis: Diagnosis) -> bool:
+    return diagnosis.cause is OWN_COPY

@@ -75,7 +75,6 @@ ISOLATE = "bridge link set dev left isolated on; bridge link set dev right isola
             "left of br0, its way in, is in the state listening",
         ),
         (ISOLATE, "no-target", "isolated", "Ports left and right of br0 are both isolated"),
-        ("ip link set right mtu 1300", "too-big", "bridge-port", "MTU (1300) of the bridge's port right"),
         *(
             pytest.param(*each, marks=rare)
             for each in [
@@ -105,9 +104,20 @@ ISOLATE = "bridge link set dev left isolated on; bridge link set dev right isola
 def test_a_port_that_does_not_forward(net, scene, setup, cause, subcause, words):
     bridge_them(net)
     net.router.run(setup)
-    net.client.send(PEER, scene.port, bytes(1400))
+    net.client.send(PEER, scene.port)
 
     assert not explained(scene, cause, subcause, "router", words)["routine"]
+
+
+@pytest.mark.parametrize("calls_iptables", [0, 1])
+def test_the_way_out_has_a_smaller_mtu(net, scene, calls_iptables):
+    bridge_them(net)
+    net.router.sysctl("net.bridge.bridge-nf-call-iptables", calls_iptables)
+    net.router.run("ip link set right mtu 1300")
+    net.client.send(PEER, scene.port, bytes(1400))
+
+    verdict = explained(scene, "too-big", "bridge-port", "router", "MTU (1300) of the bridge's port right")
+    assert verdict["mtu"] == 1300
 
 
 def test_the_way_out_is_no_member_of_the_vlan(net, scene):

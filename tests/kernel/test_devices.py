@@ -61,11 +61,12 @@ def test_a_tap_device_that_no_program_has_open(net, scene):
 @rare
 def test_the_parent_of_a_macvlan_device_is_down(net, scene):
     net.router.run(f"""ip link add wire up type dummy; ip link add link wire name child up type macvlan
-        ip address add 10.0.5.1/24 dev child; ip neigh add 10.0.5.2 lladdr {MAC} dev child; ip link set wire down""")
-    wait_until(lambda: "LOWERLAYERDOWN" in net.router.run("ip link show dev child"))
+        ip address add 10.0.5.1/24 dev child; ip neigh add 10.0.5.2 lladdr {MAC} dev child
+        ip link set wire down""")
     net.client.send("10.0.5.2", scene.port)
 
-    explained(scene, "device-down", "no-carrier", "router", "child has no carrier: its parent device is down")
+    verdict = explained(scene, "device-down", "set-down", "router", "ip link set dev wire up")
+    assert verdict["headline"] == "because wire is down"
 
 
 @pytest.mark.parametrize("has_macvlan", [False, pytest.param(True, marks=rare)])
@@ -186,6 +187,6 @@ def test_the_two_ends_of_a_vxlan_disagree(net, scene, vni, address, cause, subca
 )
 def test_a_vxlan_device_that_cannot_reach_its_remote(net, scene, remote, cause, subcause, words):
     add_vxlan(net.router, 1, f"id 1 dstport 4789 {remote}")
-    net.router.send("10.244.0.2", scene.port)
+    net.client.send("10.244.0.2", scene.port)
 
     explained(scene, cause, subcause, "router", words)

@@ -93,7 +93,11 @@ NO_WAY_BACK = "ip link add other up type dummy; ip route add 10.0.2.1 dev other"
             pytest.param(*each, marks=rare)
             for each in [
                 (f"{ON_LO}; {NO_WAY_BACK}", ("eth0.arp_filter", 1), "arp_filter is on"),
-                (f"ip address add {NOBODY}/32 dev eth0", ("eth0.arp_ignore", 2), "10.0.2.1 is outside"),
+                (
+                    f"ip -4 address flush dev eth0; ip address add {NOBODY}/32 dev eth0",
+                    ("eth0.arp_ignore", 2),
+                    "no subnet of eth0 has both",
+                ),
                 (f"{ON_LO} scope host", ("eth0.arp_ignore", 3), "has the scope host"),
                 (f"{ON_LO}; ip address add 10.0.2.1/32 dev lo", None, "10.0.2.1, which is also an address"),
                 (f"{ON_LO}; ip link set eth0 arp off", None, "ARP is off on eth0"),
@@ -154,7 +158,7 @@ def tag(namespace, address):
     ("member", "subcause", "words"),
     [
         ("right", "request-dropped", "VLAN 20 is not allowed on port left of br0"),
-        ("left", "no-owner", "right is not in VLAN 20"),
+        ("left", "request-dropped", "right is not in VLAN 20"),
     ],
 )
 def test_a_bridge_port_that_is_not_in_the_vlan(net, scene, member, subcause, words):
