@@ -50,7 +50,6 @@ INGRESS = Evidence(
 )
 # What the bridge knows of a frame when it picks the ports for it.
 FRAME: dict[str, Any] = {
-    "port": "skb.dev.name",
     "from_isolated": "skb.cb(br_input_skb_cb).src_port_isolated?",
     "filtered": "skb.cb(br_input_skb_cb).vlan_filtered?",
     "vid": "skb.vlan_tci & 0xfff?",
@@ -60,6 +59,7 @@ FRAME: dict[str, Any] = {
 FORWARD = Evidence(
     "br_forward",
     bridge="to.br.dev.name",
+    port="skb.dev.name",
     to="to.dev.name",
     hairpin="to.flags & 0x1",
     state="to.state?",
@@ -70,7 +70,7 @@ PASSED_ON = NameSet("br_handle_vlan")
 COPIED = NameSet("skb_clone")
 # These follow the check of a locked port. After a tail call, their drops have the same place as that.
 _ADMITTED = NameSet("br_multicast_rcv br_forward br_flood br_pass_frame_up")
-# Where a frame is measured, and by how much less it may exceed the MTU: br_netfilter leaves no room for a tag.
+# Where a frame is measured, and how many bytes stricter: br_netfilter leaves no room for a VLAN tag.
 _LEAVES = {"br_dev_queue_push_xmit": 0, "br_nf_dev_queue_xmit": 4, "br_nf_ip_fragment": 4}
 _STATES = ("disabled", "listening", "learning", "forwarding", "blocking")
 _FORWARDING = _STATES.index("forwarding")

@@ -13,7 +13,7 @@ from pktrace.subsystems.links import listed, part_of, rows_of
 from pktrace.subsystems.rules import explains, routine
 from pktrace.subsystems.tunnels import NO_TARGET
 
-FLOOD = Evidence("br_flood", bridge="br.dev.name", kind="pkt_type", **bridge.FRAME)
+FLOOD = Evidence("br_flood", bridge="br.dev.name", port="skb.dev.name", kind="pkt_type", **bridge.FRAME)
 SNOOPED = Evidence("br_multicast_flood", bridge="brmctx.br.dev.name", also_local="local_rcv")
 _FLAGS = {"BR_PKT_UNICAST": "flood", "BR_PKT_MULTICAST": "mcast_flood", "BR_PKT_BROADCAST": "bcast_flood"}
 
@@ -31,7 +31,7 @@ NO_LISTENER = NO_TARGET.variant(
 )
 OWN_COPY = bridge.VLAN.variant(
     "own-copy",
-    "{ports}The device {bridge} itself is not in VLAN {vid}, so its own stack does not get what is flooded there.",
+    "{ports}The device {bridge} itself is not in VLAN {vid}, so its own stack gets no copy.",
     "bridge vlan show",
 )
 

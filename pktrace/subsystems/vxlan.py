@@ -5,10 +5,9 @@ from __future__ import annotations
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import NO_REASON, Cause, Diagnosis, Evidence, NameSet, question
 from pktrace.subsystems.device import ADDRESS, link_destination
-from pktrace.subsystems.links import listed, part_of, routes_towards, rows_of
-from pktrace.subsystems.routing import NO_ROUTE
+from pktrace.subsystems.links import listed, part_of, rows_of
 from pktrace.subsystems.rules import explains
-from pktrace.subsystems.tunnels import NO_TARGET, UNKNOWN_VNI
+from pktrace.subsystems.tunnels import NO_TARGET, UNKNOWN_VNI, for_the_way_to
 
 TRANSMIT = Evidence("vxlan_xmit", vxlan="dev.name", external="dev.priv(vxlan_dev).cfg.flags & 0x2000")
 REMOTE = Evidence("vxlan_xmit_one", vxlan="dev.name", family="rdst.remote_ip.sa.sa_family")
@@ -30,21 +29,6 @@ NO_REMOTE = NO_TARGET.variant(
     "{vxlan} has no remote for {address}, and no default one.",
     "bridge fdb show dev {vxlan}",
     headline="by the tunnel {vxlan}",
-)
-NO_WAY_TO_REMOTE = NO_ROUTE.variant(
-    "tunnel-remote",
-    "No route leads to {remote}, the remote end of {vxlan}.",
-    "ip {version} route show match {remote}",
-)
-LOOP = NO_ROUTE.variant(
-    "tunnel-loop",
-    "The route to {remote}, the remote end of {vxlan}, leads into {vxlan} itself.",
-    "ip route get {remote}",
-)
-BAD_SOURCE = NO_ROUTE.variant(
-    "tunnel-source",
-    "No route leads to {remote}, the remote end of {vxlan}, from the local address and device that it has.",
-    "ip -d link show dev {vxlan}; ip address",
 )
 OTHER_VNI = UNKNOWN_VNI.variant("other-vni", "It has VNI {vni}, and on UDP port {udp_port} {known}.")
 OWN_ADDRESS = Cause(
@@ -78,21 +62,11 @@ def for_lack_of_a_remote(case: Case) -> Diagnosis | None:
 
 @explains(near="vxlan_xmit_one", reasons=f"{NO_REASON} IP_OUTNOROUTES", needs=[REMOTE], rank=-1)
 def for_the_way_to_its_remote(case: Case) -> Diagnosis | None:
-    """The kernel's reason is about the outer packet, which does not exist yet."""
     seen = case.last(REMOTE) if case.place.startswith("vxlan_xmit") else None
     if not seen or seen.family not in REMOTE_ADDRESS or not (to := case.last(REMOTE_ADDRESS[seen.family])):
         return None
     remote = to.remote_ipv4 if seen.family == 2 else to.remote_ipv6
-    routes, is_said = case.ask(routes_towards, remote), case.reason != NO_REASON
-    if routes and routes.devices == [seen.vxlan]:
-        return LOOP(vxlan=seen.vxlan, remote=remote)
-    if routes and routes.exist and is_said:
-        return BAD_SOURCE(vxlan=seen.vxlan, remote=remote)
-    if is_said or (routes and not routes.exist):
-        return NO_WAY_TO_REMOTE(
-            inferred=not is_said, version="-6" if ":" in remote else "-4", vxlan=seen.vxlan, remote=remote
-        )
-    return None
+    return for_the_way_to(case, remote, seen.vxlan)
 
 
 @explains(near="vxlan_rcv", reasons=f"{NO_REASON} VXLAN_VNI_NOT_FOUND", needs=[RECEIVE, _UNWRAPPED])

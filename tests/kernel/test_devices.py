@@ -1,4 +1,4 @@
-"""Frames that a device loses: veth, VLAN devices, bonds, macvlan, ipvlan and VXLAN."""
+"""Frames that a device loses: veth, VLAN devices, bonds, macvlan, ipvlan and tunnels."""
 
 import subprocess
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.kernel.support import wait_until
 
-MODULES = "8021q bonding macvlan ipvlan vxlan"
+MODULES = "8021q bonding macvlan ipvlan vxlan geneve ip_gre"
 SERVER = "10.0.2.2"
 MAC = "02:00:00:00:00:02"
 rare = pytest.mark.quick_on("6.12")
@@ -190,3 +190,27 @@ def test_a_vxlan_device_that_cannot_reach_its_remote(net, scene, remote, cause, 
     net.client.send("10.244.0.2", scene.port)
 
     explained(scene, cause, subcause, "router", words)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause", "subcause"),
+    [("gre", "no-route", "tunnel-remote"), ("geneve id 1", "tunnel-failed", None)],
+)
+def test_no_route_leads_to_the_remote_of_another_tunnel(net, scene, kind, cause, subcause):
+    net.router.run(f"""ip link add far up arp off type {kind} remote 10.0.9.9
+        ip address add 10.244.0.1/24 dev far""")
+    net.client.send("10.244.0.2", scene.port)
+
+    explained(scene, cause, subcause, "router", "10.0.9.9")
+
+
+def test_a_geneve_tunnel_that_works_loses_nothing(net, scene):
+    for namespace, number, remote in ((net.client, 1, SERVER), (net.server, 2, "10.0.1.2")):
+        namespace.run(f"""ip link add far up type geneve id 1 remote {remote}
+            ip address add 10.244.0.{number}/24 dev far""")
+    receiver = net.server.bound("10.244.0.2", scene.port)
+    net.client.send("10.244.0.2", scene.port)
+    receiver.recv(100)
+
+    scene.with_verdict("delivered")
+    assert "dropped" not in [packet["verdict"]["kind"] for packet in scene.packets()]
