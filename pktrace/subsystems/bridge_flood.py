@@ -99,7 +99,7 @@ def for_lack_of_a_port(case: Case) -> Diagnosis | None:
     seen = case.last(FLOOD)
     if not seen or seen.also_local or not case.lacks(bridge.PASSED_ON, seen.at):
         return None
-    address = link_destination(case) or "its destination"
+    address = (seen.port != seen.bridge and link_destination(case)) or case.say("{dst}")
     return NOBODY(inferred=case.reason == NO_REASON, bridge=seen.bridge, address=address, more=left_out(case))
 
 

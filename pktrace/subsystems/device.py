@@ -156,6 +156,7 @@ def is_too_long(case: Case, mtu: int) -> bool:
 
 
 def link_destination(case: Case) -> str | None:
+    """Only for a frame that was received. One that is being sent may still show that of its last link."""
     return case.headers.frame[:6].hex(":") if case.headers and case.headers.has_link else None
 
 

@@ -90,7 +90,9 @@ def why_it_was_ignored(case: Case, verdict: Verdict) -> Verdict | None:
     if not (target := target_of(case.headers)) or not went_unanswered(case):
         return None
     if not (standing := case.ask(ndisc_standing, case.dev, target)):
-        return None
+        return (
+            ignored(case, verdict, NOT_ITS_OWN, {}) if case.drop and not_meant_for_this_host(case) else None
+        )
     words = {"target": target, "owner": min(standing.owners, default="")}
     if (flags := standing.owners.get(case.dev)) is not None:
         reason = DUPLICATE if flags & _DUPLICATE else TENTATIVE if flags & _TENTATIVE else NO_REPLY

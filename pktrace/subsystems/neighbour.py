@@ -125,10 +125,7 @@ def target_of(headers: Headers | None) -> str | None:
 
 def went_unanswered(case: Case) -> bool:
     """Replies are seen only to the requests that a followed packet has caused."""
-    if not case.is_solicitation or any(kind == "answered-by" for kind, _ in case.trail.links):
-        return False
-    case.require_complete()
-    return True
+    return case.is_solicitation and not any(kind == "answered-by" for kind, _ in case.trail.links)
 
 
 class Reason(NamedTuple):
@@ -143,6 +140,8 @@ def ignored(
     case: Case, verdict: Verdict, reason: Reason, words: Mapping[str, object], more: str = ""
 ) -> Verdict:
     """The verdict of a request or a reply that a host received and did not act on, which is no drop."""
+    if reason.subcause == "no-reply":  # the others rest on a setting, and this only on what was not seen
+        case.require_complete()
     return verdict._replace(
         kind="delivered",
         cause="kernel",

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import NO_REASON, Cause, Diagnosis, Evidence, NameSet, question
-from pktrace.subsystems.device import ADDRESS, link_destination
+from pktrace.subsystems.device import ADDRESS
 from pktrace.subsystems.links import listed, part_of, rows_of
 from pktrace.subsystems.rules import explains
 from pktrace.subsystems.tunnels import NO_TARGET, UNKNOWN_VNI, for_the_way_to
 
-TRANSMIT = Evidence("vxlan_xmit", vxlan="dev.name", external="dev.priv(vxlan_dev).cfg.flags & 0x2000")
+TRANSMIT = Evidence(
+    "vxlan_xmit",
+    vxlan="dev.name",
+    frame_for="skb.data as mac",
+    external="dev.priv(vxlan_dev).cfg.flags & 0x2000",
+)
 REMOTE = Evidence("vxlan_xmit_one", vxlan="dev.name", family="rdst.remote_ip.sa.sa_family")
 REMOTE_ADDRESS = {
     2: Evidence("vxlan_xmit_one", remote_ipv4="rdst.remote_ip.sin.sin_addr as ipv4"),
@@ -55,9 +60,9 @@ def vxlan_devices(udp_port: int) -> dict[str, int] | None:
 @explains(near="vxlan_xmit", reasons=f"{NO_REASON} NO_TX_TARGET VXLAN_NO_REMOTE", needs=[TRANSMIT])
 def for_lack_of_a_remote(case: Case) -> Diagnosis | None:
     seen = case.last(TRANSMIT) if case.place == "vxlan_xmit" else None
-    if not seen or (seen.external and case.reason == NO_REASON) or not (address := link_destination(case)):
+    if not seen or (seen.external and case.reason == NO_REASON):
         return None
-    return NO_REMOTE(inferred=case.reason == NO_REASON, vxlan=seen.vxlan, address=address)
+    return NO_REMOTE(inferred=case.reason == NO_REASON, vxlan=seen.vxlan, address=seen.frame_for)
 
 
 @explains(near="vxlan_xmit_one", reasons=f"{NO_REASON} IP_OUTNOROUTES", needs=[REMOTE], rank=-1)

@@ -57,7 +57,7 @@ def bridge_them(net, options="", known=True):
     address = address_of(net.server, "eth0")
     net.router.run(f"""ip link add br0 up type bridge {options}
         ip link set left master br0; ip link set right master br0
-        {f"bridge fdb add {address} dev right master static" if known else ""}""")
+        {f"bridge fdb replace {address} dev right master static" if known else ""}""")
     net.client.run(f"ip address add 10.0.3.1/24 dev eth0; ip neigh add {PEER} lladdr {address} dev eth0")
     net.server.run(f"ip address add {PEER}/24 dev eth0")
 
@@ -122,7 +122,7 @@ def test_the_way_out_has_a_smaller_mtu(net, scene, calls_iptables):
 
 def test_the_way_out_is_no_member_of_the_vlan(net, scene):
     bridge_them(net, "vlan_filtering 1", known=False)
-    net.router.run(f"""bridge fdb add {address_of(net.server, "eth0")} dev right master static vlan 1
+    net.router.run(f"""bridge fdb replace {address_of(net.server, "eth0")} dev right master static vlan 1
         bridge vlan del dev right vid 1""")
     net.client.send(PEER, scene.port)
 
