@@ -28,7 +28,7 @@ VERDICTS = dict(enumerate(("NF_DROP", "NF_ACCEPT", "NF_STOLEN", "NF_QUEUE", "NF_
 HOOK = NameSet("nf_hook_slow")
 HOOK_USERS = NameSet("nf_hook_slow")  # what runs in a hook; the last of these before a drop has made it
 HOOK_REASONS = f"NETFILTER_DROP {NO_REASON}"
-_HOOK_PLACES = NameSet("nf_hook_slow nf_queue nf_reinject nfqnl_reinject")
+_QUEUE_PLACES = NameSet("nf_queue nf_reinject nfqnl_reinject")  # the last two also run the rest of the hook
 _BRIDGED = NameSet("br_nf_pre_routing* br_nf_forward br_nf_forward_ip br_nf_forward_arp br_nf_post_routing")
 _ROUTED = NameSet("ip_rcv ipv6_rcv ip_forward ip6_forward ip_local_deliver ip6_input ip_output ip6_output")
 _SECURITY = NameSet("selinux_ip* apparmor_ip* smack_ip*")
@@ -66,10 +66,12 @@ def hook_name(family: str, hook: int) -> str:
 
 def hook_user(case: Case) -> str | None:
     """The function that ran last in the hook that dropped the packet; None if no hook did."""
-    if case.reason != "NETFILTER_DROP" and not (case.reason == NO_REASON and case.place in _HOOK_PLACES):
+    is_in_a_hook = case.place in HOOK or case.place in _QUEUE_PLACES
+    if case.reason != "NETFILTER_DROP" and not (case.reason == NO_REASON and is_in_a_hook):
         return None
-    at = case.latest(HOOK_USERS)
-    return "nf_hook_slow" if at is None else case.functions[at]
+    if (at := case.latest(HOOK_USERS)) is not None:
+        return case.functions[at]
+    return "nf_queue" if case.place in _QUEUE_PLACES else "nf_hook_slow"
 
 
 def ran_last(case: Case, functions: NameSet) -> str | None:
