@@ -98,7 +98,8 @@ class Collector:
             poller.register(tracer.ring.descriptor, select.EPOLLIN | select.EPOLLET)
             poller.register(self._rung, select.EPOLLIN)
             while self._deadline is None or time.monotonic() < self._deadline:
-                sync, busy = self._sync_wanted, not tracer.ring.is_empty()
+                # Logs that come back from the detour need one more tick, as those from the ring do.
+                sync, busy = self._sync_wanted, not tracer.ring.is_empty() or bool(self._detour.oldest_time)
                 yield from self._drain()
                 syncing = sync != self._sync_done
                 if syncing or time.monotonic() - swept_at >= SWEEP_SECONDS:
