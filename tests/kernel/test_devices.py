@@ -44,7 +44,7 @@ def test_the_two_ends_of_a_veth_have_different_mtus(net, scene):
 def test_the_other_end_of_a_veth_is_down(net, scene):
     net.router.run(f"ip neigh replace {SERVER} lladdr {MAC} dev right")
     net.server.run("ip link set eth0 down")
-    wait_until(lambda: "state DOWN" in net.router.run("ip link show dev right"))
+    wait_until(lambda: "state UP" not in net.router.run("ip link show dev right"))
     net.client.send(SERVER, scene.port)
 
     explained(scene, "device-down", "peer-down", "router", "eth0 in server, the other end of right, is down")
