@@ -201,6 +201,7 @@ def _refusal(case: Case, seen: SimpleNamespace) -> Diagnosis | None:
     if seen.isolated and seen.from_isolated:
         return ISOLATED(bridge=seen.bridge, port=seen.port, to=seen.to)
     if seen.filtered and not seen.offloaded:
+        case.require_complete()  # the others are seen, and this is what remains
         return _for_the_vlan(case, VLAN_OUT, seen.bridge, seen.to, seen.vid)
     return None
 
@@ -208,7 +209,9 @@ def _refusal(case: Case, seen: SimpleNamespace) -> Diagnosis | None:
 @explains(near="br_forward", reasons=NO_REASON, needs=[FORWARD, PASSED_ON])
 def on_its_way_out(case: Case) -> Diagnosis | None:
     seen = case.last(FORWARD)
-    return _refusal(case, seen) if seen and not seen.also_local and case.lacks(PASSED_ON, seen.at) else None
+    if not seen or seen.also_local or case.latest(PASSED_ON, seen.at) is not None:
+        return None
+    return _refusal(case, seen)
 
 
 @explains(reasons="OTHERHOST", rank=-1)

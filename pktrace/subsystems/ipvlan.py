@@ -16,6 +16,7 @@ TRANSMIT = Evidence(
     layer_3=f"{_PRIVATE_DATA}.port.mode",
     private=f"{_PRIVATE_DATA}.port.flags & 0x1",
 )
+_LOOKUPS = NameSet("ipvlan_get_L3_hdr")
 _WAYS_ON = NameSet("ipvlan_multicast_enqueue skb_clone __dev_queue_xmit __ip_local_out __ip6_local_out")
 
 PRIVATE = Cause(
@@ -44,7 +45,10 @@ def on_its_way_out(case: Case) -> Diagnosis | None:
         return None
     words = {"ipvlan": seen.ipvlan, "parent": seen.parent}
     if not case.drop:
-        is_kept_apart = seen.private and not is_for_a_group(case) and case.lacks(_WAYS_ON, seen.at)
+        was_looked_up = case.functions[-1] == "consume_skb" and case.functions[-2] in _LOOKUPS
+        is_kept_apart = (
+            seen.private and not is_for_a_group(case) and (was_looked_up or case.lacks(_WAYS_ON, seen.at))
+        )
         return PRIVATE(**words) if is_kept_apart else None
     if not seen.layer_3 or not case.place.startswith("ipvlan_"):
         return None

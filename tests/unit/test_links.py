@@ -2,6 +2,7 @@
 
 import pytest
 
+from pktrace import abi
 from pktrace.subsystems import links
 from tests.unit.streams import verdict_of
 
@@ -45,3 +46,14 @@ def test_a_device_that_is_up_but_not_started_is_not_called_down():
 def test_the_devices_that_the_routes_to_an_address_lead_through(monkeypatch, output, expected):
     monkeypatch.setattr(links, "run_tool", lambda *_: output)
     assert links.routes_towards.ask("10.0.0.1") == expected
+
+
+def test_a_cause_that_was_seen_stands_although_events_were_lost():
+    port = {"bridge": "br0", "port": "left", "to": "left", "hairpin": 0}
+    drop, lost = ("NOT_SPECIFIED", "br_handle_frame_finish"), abi.PACKET_INCOMPLETE
+    verdict = verdict_of("br_handle_frame_finish br_forward", drop, flags=lost, seen={"br_forward": port})
+    assert verdict.subcause == "hairpin-off"
+
+    device = {"ipvlan": "child", "parent": "wire", "layer_3": 1, "private": 1}
+    path = "net_dev_start_xmit ipvlan_start_xmit ipvlan_queue_xmit ipvlan_get_L3_hdr consume_skb"
+    assert verdict_of(path, flags=lost, seen={"ipvlan_start_xmit": device}).cause == "ipvlan-private"
