@@ -239,6 +239,7 @@ class Tick:
     time_ns: int
     sync: int = 0  # the number that Collector.sync returned, if this tick answers one
     missed: int = 0  # events and packets lost or left out by --sample so far
+    overflowed: int = 0  # those of them that did not fit the ring or the table
 
 
 @dataclass

@@ -147,7 +147,10 @@ class Gatherer:
 
     def _clock(self, status: Status) -> Tick:
         assert self._start
-        return Tick(checked_time(status.time + self._start.clock_offset), status.sync, sum(self._counters))
+        counted, time_ns = self._counters, checked_time(status.time + self._start.clock_offset)
+        return Tick(
+            time_ns, status.sync, sum(counted), counted.ring_full + counted.table_full + counted.events
+        )
 
     def _remaining(self, alive: set[int] | None) -> Gathered:
         held, self._held_longer, self._held_lately = self._held_longer + self._held_lately, [], []

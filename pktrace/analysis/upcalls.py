@@ -126,7 +126,7 @@ class Upcalls:
 
     def _expire(self, event: Tick | Summary) -> None:
         if isinstance(event, Tick):
-            self._now, self._missed = event.time_ns, event.missed
+            self._now, self._missed = event.time_ns, event.overflowed
         is_last = isinstance(event, Summary) or bool(event.sync)
         is_watched = COMES_BACK in self._tables.with_evidence and COMES_BACK not in self._tables.untraced
         due = [end for end in self._open if is_last or self._now - end.time_ns > PATIENCE_NS]
@@ -134,7 +134,8 @@ class Upcalls:
             if end.is_up and (reply := _as_reply(end.packet.last_headers)):
                 self._pair_by(end, _identity(reply))
         for end in filter(self._open.__contains__, due):
-            if end.is_up and is_watched and end.missed == self._missed and end.packet.complete:
+            # Probes that an interrupt skipped do not matter: a packet comes back in the daemon's own call.
+            if end.is_up and is_watched and end.missed == self._missed:
                 is_overdue = self._now - end.time_ns > LAST_PATIENCE_NS
                 end.packet.verdict = openvswitch.not_back(end.packet.verdict, is_overdue)
             self._close(end)

@@ -73,7 +73,7 @@ def test_a_stranger_that_was_followed_for_its_likeness_is_not_shown():
 
 def test_no_drop_is_claimed_without_grounds():
     assert kinds(run(up(1), Tick(SECOND // 10))) == [[(1, "pending")]]
-    assert kinds(run(up(1), Tick(9 * SECOND, missed=1))) == [[(1, "consumed")]]
+    assert kinds(run(up(1), Tick(9 * SECOND, overflowed=1))) == [[(1, "consumed")]]
     assert kinds(run(up(1), Tick(9 * SECOND), watched=False)) == [[(1, "consumed")]]
     assert kinds(run(up(1, subcause=WANTED), Tick(9 * SECOND))) == [[(1, "consumed")]]
 
