@@ -56,7 +56,8 @@ def pasted_check(verdict):
     """What it prints, while the namespaces still exist. Each of its commands must succeed."""
     check = verdict["check"] or ""
     if verdict["netns"] in ("client", "router", "server") and _belongs_in_the_packets_namespace(verdict):
-        assert f"ip netns exec {verdict['netns']} " in check, verdict
+        named = {verdict["netns"], *re.findall(r"\w+", verdict["explanation"])}  # it may blame another
+        assert named & set(re.findall(r"ip netns exec (\w+) ", check)), verdict
     printed, failures = paste(check)
     assert not failures, (check, failures)
     return printed

@@ -50,9 +50,15 @@ def trace(name, *options):
     return result, records
 
 
+def verdict_of(record):
+    if record["type"] == "call":
+        return {**record["verdict"], "call": "{call} by {process[comm]}: {errno}".format(**record)}
+    return record["verdict"]
+
+
 def losses(records, *, routine=False):
     """The verdicts of the drops and the failed calls."""
-    verdicts = [record["verdict"] for record in records if record["type"] in ("packet", "call")]
+    verdicts = [verdict_of(record) for record in records if record["type"] in ("packet", "call")]
     return [each for each in verdicts if each["kind"] in ("dropped", "failed") and each["routine"] == routine]
 
 

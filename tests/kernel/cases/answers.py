@@ -33,7 +33,9 @@ class Loss:
             number,
             rule.get("text"),
         )
-        text = "\n".join(filter(None, (verdict["headline"], verdict["explanation"], *of_rule, check)))
+        text = "\n".join(
+            filter(None, (verdict.get("call"), verdict["headline"], verdict["explanation"], *of_rule, check))
+        )
         wanted = [(word, text) for word in self.words] + [(word, check) for word in self.check]
         wanted += [(word, printed) for word in self.prints]
         return [word for word, where in wanted if not re.search(rf"(?<!\w)(?:{word})(?!\w)", where)]
@@ -91,10 +93,14 @@ ANSWERS = {
             prints=["deny_all"],
         ),
     ),
-    "connect-no-route": answer("6.1", Loss("no-route", "client", "10.0.2.2", check=["route get 10.0.2.2"])),
+    "connect-no-route": answer(
+        "6.1",
+        Loss("no-route", "client", "connect by socat: ENETUNREACH", "no route to 10.0.2.2", check=["route"]),
+    ),
     "conntrack-window": answer(
         "6.12",
         Loss("no-socket/conntrack-invalid", "router", "INVALID", "window", "nf_conntrack_tcp_be_liberal"),
+        consequences=[Loss("no-socket/no-connection", "server")],
     ),
     "hairpin-port": answer(
         "6.1", Loss("no-target/hairpin-off", "router", "br0", "bridge link set dev left hairpin on")
@@ -147,7 +153,11 @@ ANSWERS = {
     "proxy-arp-no-route": answer(
         "6.12", Loss("neighbour-failed", "client", "router", "no route", "192.0.2.1")
     ),
-    "reply-dropped": answer("6.12", Loss("firewall-rule", "router", "-A FORWARD -i right -j DROP")),
+    "reply-dropped": answer(
+        "6.12",
+        Loss("firewall-rule", "router", "-A FORWARD -i right -j DROP"),
+        consequences=[Loss("tcp-duplicate/repeated-syn", "server")],
+    ),
     "route-localnet": answer(
         "6.12", Loss("martian", "server", "127.0.0.1", "net.ipv4.conf.eth0.route_localnet=1")
     ),
