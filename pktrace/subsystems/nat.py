@@ -21,7 +21,7 @@ _WITH_AN_ENTRY = NameSet("nf_nat_inet_fn")
 _NEEDS_AN_ADDRESS = NameSet(
     "nf_nat_masquerade_ipv4 nf_nat_masquerade_ipv6 nf_nat_redirect_ipv4 nf_nat_redirect_ipv6"
 )
-_IN_AN_ERROR = NameSet("nf_nat_icmp*_reply_translation nf_ip_checksum nf_ip6_checksum")
+_IN_AN_ERROR = NameSet("nf_nat_icmp*_reply_translation nf_ip_checksum nf_ip6_checksum __skb_checksum*")
 _REROUTING = NameSet("ip_route_me_harder ip6_route_me_harder")
 _TARGETS = ("DNAT", "SNAT", "MASQUERADE", "REDIRECT", "NETMAP")
 _IP_LAYER = NameSet("ip_rcv ipv6_rcv ip_rcv_core ip6_rcv_core ip_output ip6_output")

@@ -58,7 +58,7 @@ Cause(
     "host: dmesg; host: cat /proc/meminfo",
     reasons="NOMEM PFMEMALLOC",
 )
-Cause(
+PURGED = Cause(
     "purged",
     "with the rest of its queue",
     "The socket or device that held it went away.",

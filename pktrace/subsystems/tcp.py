@@ -15,7 +15,7 @@ from pktrace.subsystems.declarations import (
     stage,
 )
 from pktrace.subsystems.rules import excuses, explains, routine
-from pktrace.subsystems.skb import CLEANUP_REASONS
+from pktrace.subsystems.skb import CLEANUP_REASONS, PURGED
 from pktrace.subsystems.sockets import CLOSED, NO_SOCKET
 
 COALESCED = "kfree_skb_partial"  # the last hop of a segment whose data has joined the one before
@@ -53,6 +53,11 @@ INVALID = Cause(
     reasons="""TCP_FLAGS TCP_INVALID_SEQUENCE TCP_INVALID_END_SEQUENCE TCP_INVALID_ACK_SEQUENCE
     TCP_INVALID_SYN TCP_OVERWINDOW TCP_ACK_UNSENT_DATA TCP_RFC7323_PAWS TCP_RFC7323_TW_PAWS TCP_RFC7323_TSECR
     TCP_MINTTL""",
+)
+PURGED.variant(
+    "out-of-order",
+    "It waited for earlier data that never came, until its connection was closed.",
+    places="skb_rbtree_purge",
 )
 Cause(
     "tcp-authentication",

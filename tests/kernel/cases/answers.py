@@ -127,6 +127,7 @@ ANSWERS = {
         "6.1",
         Loss("too-big", "router", "1300"),
         Loss("firewall-rule", "router", "-A OUTPUT -p icmp -j DROP"),
+        consequences=[Loss("purged/out-of-order", "client")],
     ),
     "nat-loopback": answer(
         "6.12", Loss("no-socket/nat-bypassed", "client", "10.0.1.3", "198.51.100.1", "router", "SNAT")
