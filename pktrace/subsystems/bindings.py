@@ -88,7 +88,9 @@ def ports_bound_elsewhere(proto: str) -> Ports:
 
 @question(Bindings)
 def sockets_on_port(proto: str, port: int) -> Bindings:
-    sockets = {each.inode: each for each in _bound(proto) if each.port == port}
+    found = sorted((each for each in _bound(proto) if each.port == port), key=lambda each: bool(each.peer))
+    # Before `ss`, whose first run is slow enough for a short-lived process to be gone.
+    sockets = {each.inode: each for each in _with_owners(found[:_MAX_SOCKETS]).sockets}
     states = "--listening" if proto == "tcp" else "--all"
     listing = run_tool("ss", "-Hne", f"--{proto}", states, "sport", "=", f":{port}") or ""
     # Only `ss` knows the device, and whether a socket for IPv6 takes IPv4.
@@ -98,7 +100,7 @@ def sockets_on_port(proto: str, port: int) -> Bindings:
             sockets[known.inode] = known._replace(
                 device=row[1] or "", ipv6_only=only[1] == "1" if only else None
             )
-    return _with_owners(sorted(sockets.values(), key=lambda each: each.peer is not None)[:_MAX_SOCKETS])
+    return Bindings(list(sockets.values()))
 
 
 @question(Bindings)

@@ -71,13 +71,15 @@ def _obstacle(case: Case, socket: Binding) -> Cause:
     if socket.address not in (*_ANY, flow.dst):
         return OTHER_ADDRESS
     dev = arrival_device(case)
-    if socket.device is None or (vrf := case.ask(fib.vrf_of, dev)) is None:
+    may_be_ipv6_only = may_be_dual and not case.is_ipv6 and socket.ipv6_only is None
+    if may_be_ipv6_only or (vrf := case.ask(fib.vrf_of, dev)) is None:
         return NO_SOCKET
-    if socket.device not in ("", dev, vrf.name):
+    if socket.device not in (None, "", dev, vrf.name):
         return OTHER_DEVICE
+    # Even if its device is unknown, a socket in the VRF would have got the packet.
     if vrf.name and not socket.device and case.ask(fib.net_setting, f"ipv4/{flow.proto}_l3mdev_accept") == 0:
         return OUTSIDE_THE_VRF
-    return NO_SOCKET if is_multicast(flow.dst) else BOUND_SINCE
+    return NO_SOCKET if socket.device is None or is_multicast(flow.dst) else BOUND_SINCE
 
 
 def _by_the_nearest(case: Case, sockets: list[Binding]) -> Diagnosis:

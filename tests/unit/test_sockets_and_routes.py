@@ -56,3 +56,13 @@ def test_a_route_is_named_only_if_it_gives_the_error_that_the_packet_met(kind, s
 def test_odd_output_of_ip_is_no_answer(monkeypatch, output):
     monkeypatch.setattr(fib, "run_tool", lambda *_: output)
     assert (fib.routing_rules.ask(4), fib.routes_to.ask("10.0.2.2")) == (None, None)
+
+
+def test_a_listener_that_was_gone_before_ss_ran_is_still_outside_the_vrf():
+    answers = {
+        (bindings.bound_ports, "udp"): Ports([80]),
+        (bindings.sockets_on_port, "udp", 80): Bindings([Binding("0.0.0.0", 80, inode=1, device=None)]),
+        (fib.vrf_of, "eth0"): Vrf("blue", "10"),
+        (fib.net_setting, "ipv4/udp_l3mdev_accept"): 0,
+    }
+    assert without_socket(answers).subcause == "outside-vrf"
