@@ -1,5 +1,7 @@
 """Asks the host which sockets are bound to a port."""
 
+# typed.py evaluates the annotations of answers, also on Python 3.9.
+# ruff: noqa: UP045
 from __future__ import annotations
 
 import contextlib
@@ -44,7 +46,7 @@ def _endpoint(text: str) -> tuple[str, int]:
 
 
 def _bound(proto: str) -> Iterator[Binding]:
-    """Raises OSError if /proc does not say. Listeners come first, so a busy host's connections are not read."""
+    """Raises OSError if /proc does not say. Listeners come first, so connections need not be read."""
     for name in (proto, f"{proto}6"):
         absent = (FileNotFoundError,) if name != proto else ()  # a kernel without IPv6
         with contextlib.suppress(*absent), open(f"/proc/thread-self/net/{name}") as table:

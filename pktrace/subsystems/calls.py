@@ -51,7 +51,8 @@ NO_FREE_PORT = Cause(
 )
 PORT_TAKEN = NO_FREE_PORT.variant(
     "bound-port",
-    "The socket is bound to port {sport}, which already has a connection to {dst} {port}, perhaps in TIME-WAIT.",
+    "The socket is bound to port {sport}, which already has a connection to {dst} {port}, "
+    "perhaps in TIME-WAIT.",
     "ss -tan sport = :{sport}",
 )
 NO_SOURCE = Cause(
@@ -128,9 +129,11 @@ def for_its_route(case: Case) -> Diagnosis | None:
     flow, error, connects = case.flow, case.error, name_of(case) == "connect"
     if error == errno.EINVAL and connects and not socket.bound_ifindex and routing.is_link_local(flow.dst):
         return NO_SCOPE()
-    if error == errno.EACCES and not case.is_ipv6 and not socket.may_broadcast and flow.proto != "tcp":
-        if flow.dst == "255.255.255.255" or fib.local_type(case, flow.dst) == "broadcast":
-            return BROADCAST()
+    may_lack_flag = error == errno.EACCES and not (
+        case.is_ipv6 or socket.may_broadcast or flow.proto == "tcp"
+    )
+    if may_lack_flag and (flow.dst == "255.255.255.255" or fib.local_type(case, flow.dst) == "broadcast"):
+        return BROADCAST()
     decision = None  # a socket's device restricts the lookup in ways that `decide` does not know
     if not socket.bound_ifindex:
         decision = fib.decide(case, fib.Lookup(flow, iif="lo", mark=case.mark, uid=socket.uid))

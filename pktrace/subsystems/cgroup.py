@@ -19,9 +19,9 @@ from pktrace.subsystems.sockets import FILTERED
 CALL_HOOK = "__cgroup_bpf_run_filter_sock_addr"
 _PACKET_HOOK = "__cgroup_bpf_run_filter_skb"  # called only for a socket whose cgroup has a program
 _NODE = "sk.sk_cgrp_data.cgroup.kn"
-_FIELDS = {"hook": "atype", "cgroup_id": f"{_NODE}.id?", "cgroup": f"{_NODE}.name as string?"}
 AT_CALL, AT_PACKET = (
-    Evidence(function, module="", asks=False, **_FIELDS) for function in (CALL_HOOK, _PACKET_HOOK)
+    Evidence(function, hook="atype", cgroup_id=f"{_NODE}.id?", cgroup=f"{_NODE}.name as string?")
+    for function in (CALL_HOOK, _PACKET_HOOK)
 )
 _AFTER_INGRESS = NameSet("security_sock_rcv_skb")
 # With bpftool's word for each, and its number in enum bpf_attach_type.

@@ -4,6 +4,8 @@
 rules and its routes to the address.
 """
 
+# typed.py evaluates the annotations of answers, also on Python 3.9.
+# ruff: noqa: UP045
 from __future__ import annotations
 
 import errno
@@ -285,9 +287,9 @@ def _walk(rules: list[RoutingRule], routes: list[Route], lookup: Lookup, vrf: Vr
         if rule.action != "lookup":
             raise _Undecidable
         route = _best(routes, table := rule.target or vrf.table, lookup.flow.src)
-        if route and route.type != "throw":
-            if route.type in _ROUTE_ERRORS or route.length > rule.suppressed_length:
-                return Decision(rule, route, vrf="" if rule.target else vrf.name)
+        is_suppressed = route and route.type not in _ROUTE_ERRORS and route.length <= rule.suppressed_length
+        if route and route.type != "throw" and not is_suppressed:
+            return Decision(rule, route, vrf="" if rule.target else vrf.name)
         searched.append(table)
     usable = (route.table for route in routes if route.type == "unicast" and route.table not in searched)
     return Decision(None, None, tuple(dict.fromkeys(searched)), tuple(dict.fromkeys(usable)))

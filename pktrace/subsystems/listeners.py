@@ -31,7 +31,8 @@ OTHER_ADDRESS = NO_SOCKET.variant(
 )
 OTHER_PEER = NO_SOCKET.variant(
     "other-peer",
-    "{owner} has {proto} {port} in {netns}, but is connected to {peer}, and this came from {src} port {sport}.",
+    "{owner} has {proto} {port} in {netns}, but is connected to {peer}, "
+    "and this came from {src} port {sport}.",
     "ss -anup",
     headline="because the port's socket is connected to another peer",
 )
@@ -111,7 +112,8 @@ def _by_the_host(case: Case) -> Diagnosis | None:
     elsewhere = case.ask(bindings.ports_bound_elsewhere, proto)
     # A broadcast or multicast reaches those who want it as well as those who do not.
     if elsewhere and port in elsewhere.ports and case.reason != NO_REASON:
-        if (found := case.ask(bindings.sockets_elsewhere, proto, port)) and found.sockets:
+        found = case.ask(bindings.sockets_elsewhere, proto, port)
+        if found and found.sockets:
             return OTHER_NAMESPACE(owner=found.sockets[0].owner, there=found.sockets[0].netns)
     return (NO_LISTENER if proto == "tcp" else CLOSED_PORT)()
 
