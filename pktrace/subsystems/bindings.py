@@ -1,5 +1,7 @@
 """Asks the host which sockets are bound to a port."""
 
+# typed.py evaluates the annotations of answers, also on Python 3.9.
+# ruff: noqa: UP045
 from __future__ import annotations
 
 import contextlib
@@ -44,7 +46,7 @@ def _endpoint(text: str) -> tuple[str, int]:
 
 
 def _bound(proto: str) -> Iterator[Binding]:
-    """Raises OSError if /proc does not say. Listeners come first, so a busy host's connections are not read."""
+    """Raises OSError if /proc does not say. Listeners come first, so connections need not be read."""
     for name in (proto, f"{proto}6"):
         absent = (FileNotFoundError,) if name != proto else ()  # a kernel without IPv6
         with contextlib.suppress(*absent), open(f"/proc/thread-self/net/{name}") as table:
@@ -88,7 +90,9 @@ def ports_bound_elsewhere(proto: str) -> Ports:
 
 @question(Bindings)
 def sockets_on_port(proto: str, port: int) -> Bindings:
-    sockets = {each.inode: each for each in _bound(proto) if each.port == port}
+    found = sorted((each for each in _bound(proto) if each.port == port), key=lambda each: bool(each.peer))
+    # Before `ss`, whose first run is slow enough for a short-lived process to be gone.
+    sockets = {each.inode: each for each in _with_owners(found[:_MAX_SOCKETS]).sockets}
     states = "--listening" if proto == "tcp" else "--all"
     listing = run_tool("ss", "-Hne", f"--{proto}", states, "sport", "=", f":{port}") or ""
     # Only `ss` knows the device, and whether a socket for IPv6 takes IPv4.
@@ -98,7 +102,7 @@ def sockets_on_port(proto: str, port: int) -> Bindings:
             sockets[known.inode] = known._replace(
                 device=row[1] or "", ipv6_only=only[1] == "1" if only else None
             )
-    return _with_owners(sorted(sockets.values(), key=lambda each: each.peer is not None)[:_MAX_SOCKETS])
+    return Bindings(list(sockets.values()))
 
 
 @question(Bindings)
