@@ -114,6 +114,12 @@ NOT_SUBSCRIBED = Cause(
     "ip maddr show dev {dev}",
     places="ip6_mc_input",
 )
+LINK_BROADCAST = Cause(
+    "link-broadcast",
+    "because it came in a broadcast frame",
+    "Its route says to forward it, but its frame was for {frame}, and only unicast frames are forwarded.",
+    "{ip} route show table all match {dst}",
+)
 
 
 ON_ONE_DEVICE = FORWARDING_OFF.variant(
@@ -219,6 +225,18 @@ def by_its_route(case: Case) -> Diagnosis | None:
             return refusal(decision.error, decision)
         return refusal(errno.ENETUNREACH, decision, inferred=False)
     return None
+
+
+@explains(near="ip_forward ip6_forward", reasons=NO_REASON)
+def for_coming_as_a_broadcast(case: Case) -> Diagnosis | None:
+    """The first thing that forwarding checks."""
+    if case.place not in ("ip_forward", "ip6_forward") or not (headers := case.headers):
+        return None
+    return (
+        LINK_BROADCAST(frame=headers.frame[:6].hex(":"))
+        if headers.has_link and headers.frame[0] & 1
+        else None
+    )
 
 
 @explains(near="ip_forward ip6_forward", reasons="IP_INHDR", needs=[SENDS_ERROR])
