@@ -180,6 +180,15 @@ def by_a_policy(case: Case) -> Diagnosis | None:
     )
 
 
+@explains(near="__xfrm_policy_check", reasons=NO_REASON, needs=[_INPUT], rank=-1)
+def by_a_forwarding_policy(case: Case) -> Diagnosis | None:
+    """IPv6 gives no reason here, and has other drops in the same function."""
+    policy = _policy(case, "fwd") if case.place == "ip6_forward" else None
+    if policy and policy.protects and case.lacks(_INPUT, case.netns_hop):
+        return IN_THE_CLEAR(policy=policy.text)
+    return BLOCKED(policy=policy.text) if policy and policy.blocks else None
+
+
 @explains(near="dst_discard_out", reasons=NO_REASON, rank=-1)
 def while_its_tunnel_is_down(case: Case) -> Diagnosis | None:
     """A socket whose policy has no state yet gets a route that discards."""

@@ -23,6 +23,7 @@ from pktrace.subsystems.declarations import (
 )
 from pktrace.subsystems.links import listed
 from pktrace.subsystems.rules import Memory, describes, explains, reviews
+from pktrace.subsystems.skb import PURGED
 
 SOLICITS = NameSet("arp_solicit ndisc_solicit")
 
@@ -70,6 +71,12 @@ QUEUE_FULL = Cause(
     _SHOW + "; sysctl net.{ipv}.neigh.{dev_setting}.unres_qlen_bytes",
     reasons="NEIGH_QUEUEFULL",
 )
+ABANDONED = PURGED.variant(
+    "neighbour",
+    "It still waited for the link address of {next_hop} when that entry was removed, as happens when "
+    "{dev} goes down.",
+    _SHOW,
+)
 Cause(
     "neighbour-table-full",
     "because the neighbour table is full",
@@ -99,6 +106,11 @@ def for_lack_of_an_answer(case: Case) -> Diagnosis | None:
 def for_a_full_queue(case: Case) -> Diagnosis | None:
     next_hop = _next_hop(case)
     return QUEUE_FULL(inferred=False, more=f"The next hop is {next_hop}.") if next_hop else None
+
+
+@explains(near="neigh_destroy", reasons="QUEUE_PURGE")
+def with_its_entry(case: Case) -> Diagnosis | None:
+    return ABANDONED(inferred=False, next_hop=next_hop) if (next_hop := _next_hop(case)) else None
 
 
 @describes(near=_WAITS)
@@ -251,10 +263,16 @@ def _drop(subject: str, verdict: Verdict) -> str:
 def _of_the_request(name: str, verdicts: Sequence[Verdict]) -> Account | None:
     """A flooded request ends in many ways. Unless one is at the owner of the address, all are told."""
     received = [each for each in verdicts if each.cause == "kernel"]
+    drops = sorted((each for each in verdicts if each.kind == "dropped"), key=lambda each: each.routine)
+    # That a bridge keeps no copy for itself matters only if the request got nowhere else.
+    drops = [each for each in drops if each.subcause != "own-copy"] or drops
     if owner := next((each for each in received if each.subcause not in (None, OTHER_ADDRESS)), None):
         text = f"The {name} reached {owner.netns} on {owner.dev}, and was not answered. {owner.explanation}"
+        if owner.subcause in ("other-device", "other-vrf") and drops and not drops[0].routine:
+            return Account(
+                REQUEST_DROPPED, f"{_drop(f'A copy of the {name}', drops[0])} {text}", drops[0].check
+            )
         return Account(REQUEST_IGNORED, text, owner.check)
-    drops = sorted((each for each in verdicts if each.kind == "dropped"), key=lambda each: each.routine)
     sent = [f"{each.netns} through {each.dev}" for each in verdicts if each.kind == "sent"]
     bystanders = list(dict.fromkeys(str(each.netns) for each in received if each.subcause))
     unexplained = list(dict.fromkeys(str(each.netns) for each in received if not each.subcause))

@@ -11,10 +11,11 @@ from pktrace.subsystems.declarations import (
     Cause,
     Diagnosis,
     Evidence,
+    NameSet,
     stage,
 )
 from pktrace.subsystems.links import routes_towards
-from pktrace.subsystems.routing import NO_ROUTE
+from pktrace.subsystems.routing import NO_ROUTE, TOO_BIG
 from pktrace.subsystems.rules import explains
 
 stage("network", "vxlan_rcv geneve_udp_encap_recv")
@@ -30,6 +31,8 @@ GENEVE = Evidence(
     remote=f"{_GENEVE}.key.u.ipv4.dst as ipv4",
     over_ipv6=f"{_GENEVE}.mode & 0x2",
 )
+_ERROR_SENT = NameSet("__icmp_send icmp_ndo_send icmp6_send icmpv6_ndo_send")
+_LINK_FAILURE = NameSet("ipv4_link_failure ip6_link_failure")
 _PER_PACKET = "0.0.0.0"  # the remote of a tunnel that gets it from each packet's route
 
 NO_TARGET = Cause(
@@ -61,6 +64,12 @@ BAD_SOURCE = NO_ROUTE.variant(
     "No route leads to {remote}, the remote end of {tunnel}, from the local address and device that it has.",
     "ip -d link show dev {tunnel}; ip address",
 )
+TOO_BIG_WRAPPED = TOO_BIG.variant(
+    "tunnel",
+    "With the headers of {tunnel} it would exceed the MTU of the way to {remote}, and it may not be "
+    "fragmented.",
+    "ip link show dev {tunnel}; ip route show cache",
+)
 NOT_WRAPPED = Cause(
     "tunnel-failed",
     "by the tunnel {tunnel}",
@@ -80,6 +89,19 @@ def for_the_way_to(case: Case, remote: str, tunnel: str) -> Diagnosis | None:
         version = "-6" if ":" in remote else "-4"
         return NO_WAY_TO_REMOTE(inferred=not is_said, version=version, tunnel=tunnel, remote=remote)
     return None
+
+
+@explains(near="ip_tunnel_xmit", reasons=NO_REASON, needs=[IP_TUNNEL, _LINK_FAILURE])
+def too_large_to_be_wrapped(case: Case) -> Diagnosis | None:
+    """The tunnel's only other error to the sender is that of a link failure."""
+    seen = case.last(IP_TUNNEL, case.netns_hop)
+    if not seen or case.place != "ip_tunnel_xmit" or case.latest(_ERROR_SENT, seen.at) is None:
+        return None
+    return (
+        TOO_BIG_WRAPPED(tunnel=seen.tunnel, remote=seen.remote)
+        if case.lacks(_LINK_FAILURE, seen.at)
+        else None
+    )
 
 
 @explains(near="ip_tunnel_xmit", reasons=NO_REASON, needs=[IP_TUNNEL])

@@ -8,7 +8,7 @@ import pytest
 
 from tests.kernel.support import SERIES, brief
 
-MODULES = "sch_tbf sch_netem sch_htb sch_fq sch_fq_codel"
+MODULES = "sch_tbf sch_netem sch_htb sch_fq sch_fq_codel cls_matchall act_gact act_mirred"
 SERVER = "10.0.2.2"
 SLOW = "root handle 1: tbf rate 8kbit burst 1100"
 SO_TXTIME = 61
@@ -97,3 +97,24 @@ def test_a_qdisc_that_is_removed_with_packets_in_it(net, scene):
     net.client.send(SERVER, scene.port)
     net.router.run("tc qdisc del dev right root")
     assert dropped(scene)[0] == "reset"
+
+
+def filter_in_a_qdisc(net, action):
+    net.router.run(f"""ip link add other up type dummy; tc qdisc add dev right root handle 1: fq_codel
+        tc filter add dev right parent 1: protocol ip matchall action {action}""")
+
+
+def test_a_filter_that_drops_is_no_full_queue(net, scene):
+    filter_in_a_qdisc(net, "drop")
+    net.client.send(SERVER, scene.port)
+
+    verdict = scene.with_verdict("dropped")[0]["verdict"]
+    assert (verdict["cause"], verdict["dev"]) == ("tc-action", "right")
+
+
+def test_a_filter_that_redirects_drops_nothing(net, scene):
+    filter_in_a_qdisc(net, "mirred egress redirect dev other")
+    net.client.send(SERVER, scene.port)
+
+    original, clone = scene.at_least(2)
+    assert (original["verdict"]["cause"], clone["verdict"]["dev"]) == ("redirected", "other"), brief(original)
