@@ -204,6 +204,14 @@ def test_no_route_leads_to_the_remote_of_another_tunnel(net, scene, kind, cause,
     explained(scene, cause, subcause, "router", "10.0.9.9")
 
 
+def test_a_packet_that_fits_the_tunnel_but_not_the_way_to_its_remote(net, scene):
+    net.router.run(f"""ip link add far up mtu 1500 type gre remote {SERVER}; ip link set far mtu 1500
+        ip address add 10.244.0.1/24 dev far""")
+    net.client.send("10.244.0.2", scene.port, bytes(1472))
+
+    explained(scene, "too-big", "tunnel", "router", "headers of far")
+
+
 def test_a_geneve_tunnel_that_works_loses_nothing(net, scene):
     for namespace, number, remote in ((net.client, 1, SERVER), (net.server, 2, "10.0.1.2")):
         namespace.run(f"""ip link add far up type geneve id 1 remote {remote}

@@ -114,3 +114,10 @@ def test_an_interface_without_a_policy(net, scene):
     net.client.run("ip link add ipsec0 up type xfrm dev eth0 if_id 7; ip route add 10.0.2.0/24 dev ipsec0")
     net.client.send(SERVER, scene.port)
     assert said(scene, "ipsec", "client")[0] == "interface"
+
+
+def test_a_policy_that_blocks_forwarding_over_ipv6(net, scene):
+    net.router.run("ip xfrm policy add dst fd00:2::2 dir fwd action block")
+    net.client.send("fd00:2::2", scene.port)
+
+    assert scene.dropped("ipsec-policy", "router")["verdict"]["subcause"] == "blocked"
