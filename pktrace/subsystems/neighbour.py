@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pktrace.model import Headers, Packet, Verdict
+from pktrace.subsystems.bridge_flood import left_out
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     NO_REASON,
@@ -46,6 +47,7 @@ NEXT_HOP = {
     10: Evidence(_WAITS, next_hop_ipv6="neigh.primary_key as ipv6"),
 }
 OTHER_ADDRESS = "other-address"  # the subcause of a request at a host that it was not meant for
+_ON_ANOTHER_DEVICE = ("other-device", "other-vrf")
 _REQUEST_LIFE_NS = 5_000_000_000  # one that came longer before a packet was not on its behalf
 
 _SHOW = "ip neigh show dev {dev}"
@@ -154,6 +156,8 @@ def ignored(
     """The verdict of a request or a reply that a host received and did not act on, which is no drop."""
     if reason.subcause == "no-reply":  # the others rest on a setting, and this only on what was not seen
         case.require_complete()
+    # A bridge's own stack gets each flooded request, and is seldom the one that it was meant for.
+    ports = left_out(case) if reason.subcause in _ON_ANOTHER_DEVICE else ""
     return verdict._replace(
         kind="delivered",
         cause="kernel",
@@ -161,7 +165,7 @@ def ignored(
         inferred=True,
         headline="to the kernel, which "
         + ("does not have that address" if reason.subcause == OTHER_ADDRESS else "ignored it"),
-        explanation=" ".join(filter(None, (case.say(reason.explanation, **words), more))),
+        explanation=" ".join(filter(None, (ports, case.say(reason.explanation, **words), more))),
         check=case.command(reason.check, **words),
     )
 
@@ -266,9 +270,10 @@ def _of_the_request(name: str, verdicts: Sequence[Verdict]) -> Account | None:
     drops = sorted((each for each in verdicts if each.kind == "dropped"), key=lambda each: each.routine)
     # That a bridge keeps no copy for itself matters only if the request got nowhere else.
     drops = [each for each in drops if each.subcause != "own-copy"] or drops
-    if owner := next((each for each in received if each.subcause not in (None, OTHER_ADDRESS)), None):
+    owners = (each for each in received if each.subcause not in (None, OTHER_ADDRESS))
+    if owner := min(owners, key=lambda each: each.subcause in _ON_ANOTHER_DEVICE, default=None):
         text = f"The {name} reached {owner.netns} on {owner.dev}, and was not answered. {owner.explanation}"
-        if owner.subcause in ("other-device", "other-vrf") and drops and not drops[0].routine:
+        if owner.subcause in _ON_ANOTHER_DEVICE and drops and not drops[0].routine:
             return Account(
                 REQUEST_DROPPED, f"{_drop(f'A copy of the {name}', drops[0])} {text}", drops[0].check
             )

@@ -36,7 +36,7 @@ HELPERS.add("bpf_*")
 TC_ACTION = Cause(
     "tc-action",
     "by a tc filter on {dev}",
-    "A filter's action dropped it.",
+    "",
     "tc -s filter show dev {dev} ingress; tc -s filter show dev {dev} egress",
     reasons="TC_INGRESS TC_EGRESS TC_COOKIE_ERROR TC_CHAIN_NOTFOUND TC_RECLASSIFY_LOOP",
 )

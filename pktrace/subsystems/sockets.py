@@ -44,14 +44,14 @@ Cause(
     "protocol-memory",
     "for lack of socket memory",
     "The protocol or the cgroup is at its limit.",
-    "cat /proc/net/sockstat; sysctl net.ipv4.tcp_mem net.ipv4.udp_mem",
+    "cat /proc/net/sockstat; host: sysctl net.ipv4.tcp_mem net.ipv4.udp_mem",
     reasons="PROTO_MEM",
 )
 FILTERED = Cause(
     "socket-filter",
     "by a socket's filter",
     "A socket filter, a cgroup program or a security module refused it.",
-    "ss -ab; bpftool cgroup tree",
+    "ss -ab; host: bpftool cgroup tree",
     reasons="SOCKET_FILTER BPF_CGROUP_EGRESS SECURITY_HOOK",
 )
 CLOSED = Cause(
