@@ -52,7 +52,9 @@ class Ending(NamedTuple):
 
 
 def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
-    if ending.how in (END_LOST, abi.END_REUSED) and case.stage:
+    # A router that has put a datagram together sends it on in the same buffers, as new fragments.
+    is_cut_again = ending.how == abi.END_REUSED and case.stage == "reassembly" and case.complete
+    if ending.how in (END_LOST, abi.END_REUSED) and case.stage and not is_cut_again:
         return _outcome(case, "end-lost", explanation="Its end was not seen, because an event was lost.")
     dropped = case.drop
     if dropped and any(excuse(case) for excuse in EXCUSES):

@@ -6,7 +6,8 @@ MADE_WHOLE = "inet_frag_reasm_finish"
 
 role("FRAGMENT", "ip_copy_metadata ip6_copy_metadata", (1, 0))
 role("REASSEMBLE", "inet_frag_reasm_prepare")
-stage("reassembly", "ip_defrag ipv6_frag_rcv nf_ct_frag6_gather inet_frag_queue_insert")
+# Not nf_ct_frag6_gather, which every tracked IPv6 packet passes.
+stage("reassembly", "ip_defrag ipv6_frag_rcv inet_frag_queue_insert")
 CUTS.add("ip_do_fragment ip6_fragment")
 MILESTONES.add("ip_do_fragment ip6_fragment")
 HELPERS.add("ip_frag_init ip_fraglist_* ip6_fraglist_*")

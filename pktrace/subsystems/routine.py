@@ -242,11 +242,12 @@ def as_the_same_probe_again(packets: Sequence[Packet], memory: Memory) -> None:
             and headers
             and _is_bare_ack(headers)
         ):
-            key = ("probe", verdict.netns, headers.flow, headers.tcp_seq)
+            key, seq = ("probe", verdict.netns, headers.flow), headers.tcp_seq or 0
             if verdict.subcause == PROBE.subcause:
-                memory.keep(key, verdict)
-            elif isinstance(earlier := memory.recall(key), Verdict):
-                packet.verdict = earlier
+                memory.keep(key, (seq, verdict._replace(evidence=())))
+            elif not verdict.evidence and isinstance(earlier := memory.recall(key), tuple):
+                # The window may have opened a little in between.
+                packet.verdict = earlier[1] if (seq - earlier[0]) % (1 << 32) < 1 << 20 else verdict
 
 
 # Error queues.

@@ -37,7 +37,7 @@ Cause(
     "receive-buffer-full",
     "because the receive buffer is full",
     "The process does not read as fast as packets arrive.",
-    "ss -ntuam; sysctl net.core.rmem_default net.core.rmem_max",
+    "ss -ntuam; host: sysctl net.core.rmem_default net.core.rmem_max",
     reasons="SOCKET_RCVBUFF SOCKET_BACKLOG TCP_ZEROWINDOW TCP_OFO_DROP TCP_OFO_QUEUE_PRUNE",
 )
 Cause(

@@ -8,7 +8,7 @@ import pytest
 
 from tests.kernel.support import brief, functions, passes_through, places, wait_until
 
-MODULES = "bridge vxlan wireguard esp4 nft_nat nft_masq nft_chain_nat"
+MODULES = "bridge vxlan wireguard esp4 nft_nat nft_masq nft_chain_nat nft_ct"
 SERVER = "10.0.2.2"
 UDP_SEGMENT = 103
 
@@ -179,6 +179,16 @@ def test_a_large_datagram_is_fragmented_and_put_together(net, scene, address):
         [{"kind": "merged-into", "id": whole["id"]}]
     ] * 2
     assert max(hop["len"] for hop in whole["hops"]) > 4096
+
+
+@pytest.mark.parametrize("address", [SERVER, "fd00:2::2"])
+def test_a_router_that_tracks_connections_puts_fragments_together_and_cuts_them_again(net, scene, address):
+    net.warm_up(address)
+    net.router.nft("table inet t { chain c { type filter hook forward priority 0; ct state new; }; }")
+    exchange(net, scene.port, address, payload=bytes(4096))
+
+    packets = scene.at_least(5)
+    assert set(kinds(packets)) - {"split"} == {"delivered", "merged"}, list(map(brief, packets))
 
 
 def test_a_retransmission_is_tied_to_the_first_attempt(net, scene):

@@ -8,6 +8,9 @@ import pytest
 from tests.kernel.support import brief, tracing, wait_until
 
 MODULES = "openvswitch 8021q vxlan"
+# On 6.1 the module switches connection tracking on in every namespace, also for the other scenarios.
+# Its case runs there by itself, in `./check field`.
+pytestmark = pytest.mark.kernels("6.12", "7.3")
 SERVER, SERVER6 = "10.0.1.3", "fd00:1::3"
 
 
@@ -114,7 +117,7 @@ def test_the_check_fits_ipv6_a_vlan_tcp_and_a_tunnel(net, scene, switch):
         assert f"priority {priority}" in checked(verdict), verdict
 
 
-@pytest.mark.quick_on("6.1")
+@pytest.mark.quick_on("6.12")
 def test_a_port_with_a_small_mtu_a_meter_and_a_port_that_is_down(net, scene, switch):
     switch.run("ip link set right mtu 1300")
     switch.run("ovs-ofctl -O OpenFlow13 add-meter br0 meter=1,pktps,band=type=drop,rate=1")
@@ -156,7 +159,7 @@ def test_a_daemon_that_has_died(net, scene, switch):
     assert scene.dropped("openvswitch", "router")["verdict"]["subcause"] == "upcall-failed"
 
 
-@pytest.mark.quick_on("6.1")
+@pytest.mark.quick_on("6.12")
 def test_drops_only_shows_both_drops_and_no_packet_that_came_back(net, switch):
     switch.rules("udp,tp_dst=8,actions=drop", "udp,tp_dst=9,actions=output:right")
     net.server.bound(SERVER, 9)  # and never read, so that the packet is still alive at the end

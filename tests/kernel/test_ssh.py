@@ -90,7 +90,7 @@ def send_one(namespace, address="10.0.2.2"):
 def test_a_far_trace_leaves_out_its_own_connection(module_net, ssh_env):
     with json_trace("--ssh", "far", "tcp or udp", env=ssh_env) as (process, records):
         send_one(module_net.client)
-        first = next(packets_in(records))
+        first = next(packet for packet in packets_in(records) if packet["matched"])
         process.send_signal(signal.SIGINT)
         *rest, summary = records
         assert process.wait(60) == 0
