@@ -55,7 +55,7 @@ FIREWALL = Cause(
 BY_SECURITY = FIREWALL.variant(
     "security-module",
     "The netfilter hook of a security module, {function}, refused it.",
-    "host: journalctl --no-pager --lines 20 _TRANSPORT=audit",
+    "host: dmesg",
     headline="by a security module",
 )
 

@@ -40,7 +40,7 @@ OTHER_WORDS = {
     "{tool}": {"tool": "iptables-legacy", "table": "filter", "chain": "INPUT"},
     "--Lc": {"tool": "ebtables-legacy"},
 }
-WORLD = """modprobe -a nf_conntrack ip_vs
+WORLD = """modprobe -a nf_conntrack ip_vs nfnetlink_queue
     ip link add br1 up type bridge; ip link add spare up master br1 type veth peer name spare-peer
     ip link set spare-peer up; ip address add 10.0.3.1/24 dev spare-peer
     ip link add bond1 type bond; ip link add vx0 type vxlan id 1 dstport 4789
