@@ -19,9 +19,18 @@ COMMON_MODULES = "veth tun nf_tables"
 LATE_MODULE = "ipip"  # a file of scenarios names all others that it needs in its MODULES
 
 
+def is_covered_elsewhere(item):
+    """In a quick run, a subsystem's scenario without limits runs plain on 7.3, and combined on 6.1."""
+    if "scene" not in item.fixturenames or item.path.stem in ("test_fates", "test_lineage"):
+        return False
+    is_plain = item.callspec.params["trace"] == ""
+    has_limits = any(mark.name in ("kernels", "quick_on") for mark in item.iter_markers())
+    return is_plain and not has_limits and SERIES != "7.3"
+
+
 def runs_here(item):
     limits = [*item.iter_markers("kernels"), *(item.iter_markers("quick_on") if QUICK else ())]
-    return all(SERIES in mark.args for mark in limits)
+    return all(SERIES in mark.args for mark in limits) and not (QUICK and is_covered_elsewhere(item))
 
 
 @pytest.hookimpl(trylast=True)
