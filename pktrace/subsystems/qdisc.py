@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from pktrace.kernel.host import run_tool
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     DROP,
@@ -20,6 +19,7 @@ from pktrace.subsystems.declarations import (
     stage,
 )
 from pktrace.subsystems.device import TRANSMIT_CODES
+from pktrace.subsystems.links import rows_of
 from pktrace.subsystems.reasons import SENTENCES
 from pktrace.subsystems.rules import explains
 
@@ -122,10 +122,8 @@ class Queue(NamedTuple):
 
 @question(Queue)
 def qdisc_of_kind(device: str, kind: str) -> Queue | None:
-    import json
-
     try:
-        listed = json.loads(run_tool("tc", "-j", "qdisc", "show", "dev", device, "invisible") or "")
+        listed = rows_of("tc", "qdisc", "show", "dev", device, "invisible") or []
         alike = [each for each in listed if each["kind"] == kind]
         settings = [_settings(each.get("options", {})) for each in alike]
         shared = {

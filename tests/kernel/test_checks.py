@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from pktrace.subsystems import wording
+from pktrace.subsystems import qdisc, wording
 from pktrace.subsystems.declarations import CAUSES
 from tests.kernel.pasting import paste, pasted_check
 from tests.kernel.test_cases import set_up
@@ -59,10 +59,16 @@ def filled_in(command):
     return wording.commands(command, words, "router", lambda name: ["ip", "netns", "exec", name])
 
 
-@pytest.mark.quick_on("6.12")
+@pytest.mark.kernels("7.3")
+def test_the_check_of_a_cause_that_older_kernels_lack_runs():
+    assert not paste(filled_in(qdisc.CONTENDED.check))[1]
+
+
+@pytest.mark.kernels("6.12")
 def test_the_check_of_every_cause_runs(net):
     """Also of those that no scenario reaches."""
-    checks = {filled_in(command) for cause in CAUSES if cause.check for command in cause.check.split("; ")}
+    causes = (cause for cause in CAUSES if cause.check and cause is not qdisc.CONTENDED)
+    checks = {filled_in(command) for cause in causes for command in cause.check.split("; ")}
     with set_up("ovs-drop-flow"):  # for its daemon
         net.router.run(WORLD)
         failures = [failure for check in sorted(checks) for failure in paste(check)[1]]
