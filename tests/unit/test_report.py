@@ -58,6 +58,18 @@ def test_a_filter_picks_from_the_recording(packets):
     assert packets(SAMPLE, "udp port 1") == []
 
 
+def test_format_2_keeps_evidence_rules_and_context(packets):
+    """The sample is the case hairpin-port on Linux 7.3."""
+    found = packets(SAMPLE.with_name("v2.pktrace"))
+    drops = [packet for packet in found if packet["verdict"]["kind"] == "dropped"]
+
+    assert (len(found), len(drops), "solicitation" in {packet["context"] for packet in found}) == (5, 2, True)
+    for packet in drops:
+        assert (packet["verdict"]["cause"], packet["verdict"]["subcause"]) == ("no-target", "hairpin-off")
+        assert {"function": "br_forward", "name": "hairpin", "value": 0} in packet["verdict"]["evidence"]
+        assert packet["changes"][0]["rule"]["text"] == "ip daddr 10.96.0.10 dnat to 10.0.1.2"
+
+
 def test_drops_keeps_every_drop_and_little_else(packets):
     def drops(found):
         return [packet for packet in found if packet["verdict"]["kind"] == "dropped"]
