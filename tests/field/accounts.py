@@ -20,6 +20,7 @@ DOCUMENTED = {
     ("delivered", "kernel"),
     ("merged", "reassembled"),
     ("merged", "gro"),
+    ("consumed", "redirected"),
 }
 
 

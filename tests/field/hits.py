@@ -15,6 +15,7 @@ _RUN = re.compile(
 _FREES_OTHER_SKBS = re.compile(
     r"_*netlink_\w+|vrf_fib_rule|unix_\w+|napi_get_frags_check|skb_queue_purge_reason"
 )
+_FREES_EMPTY_SKBS = ("igmpv3_newpack",)  # it finds no route before it has written a byte
 
 
 class Hit(NamedTuple):
@@ -26,7 +27,9 @@ class Hit(NamedTuple):
     @property
     def is_network_packet(self):
         """An IP packet has no protocol before ip_output either, so the place decides as well."""
-        return bool(self.protocol) or not _FREES_OTHER_SKBS.fullmatch(self.place)
+        return bool(self.protocol) or not (
+            _FREES_OTHER_SKBS.fullmatch(self.place) or self.place in _FREES_EMPTY_SKBS
+        )
 
 
 class Run(NamedTuple):
