@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 from collections.abc import Iterator, Set
 
 from pktrace.kernel.host import read_text
@@ -48,20 +49,19 @@ def ssh_connection() -> Connection | None:
         return None
 
 
+def parse_endpoint(text: str) -> tuple[str, int]:
+    """From /proc/net/tcp and its like. An IPv4 address that is mapped into IPv6 comes back as IPv4."""
+    words, _, port = text.partition(":")
+    raw = b"".join(bytes.fromhex(words[at : at + 8])[::-1] for at in range(0, len(words), 8))
+    address = socket.inet_ntop(socket.AF_INET if len(raw) == 4 else socket.AF_INET6, raw)
+    return address.removeprefix("::ffff:") if "." in address else address, int(port, 16)
+
+
 def _established() -> Iterator[Connection]:
-    from ipaddress import ip_address
-
-    def endpoint(text: str) -> tuple[str, int]:
-        words, _, port = text.partition(":")
-        address = ip_address(
-            b"".join(bytes.fromhex(words[at : at + 8])[::-1] for at in range(0, len(words), 8))
-        )
-        return str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)
-
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         for _, local, remote, state, *_ in map(str.split, read_text(table).splitlines()[1:]):
             if state == "01":
-                yield (*endpoint(remote), *endpoint(local))
+                yield (*parse_endpoint(remote), *parse_endpoint(local))
 
 
 def current_connections(inherited: Connection) -> list[Connection]:

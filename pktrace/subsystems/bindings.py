@@ -6,7 +6,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import socket
 from collections.abc import Iterator
 from typing import NamedTuple, Optional
 
@@ -38,13 +37,6 @@ class Ports(NamedTuple):
     ports: list[int]
 
 
-def _endpoint(text: str) -> tuple[str, int]:
-    words, _, port = text.partition(":")
-    raw = b"".join(bytes.fromhex(words[at : at + 8])[::-1] for at in range(0, len(words), 8))
-    address = socket.inet_ntop(socket.AF_INET if len(raw) == 4 else socket.AF_INET6, raw)
-    return address.removeprefix("::ffff:") if "." in address else address, int(port, 16)
-
-
 def _bound(proto: str) -> Iterator[Binding]:
     """Raises OSError if /proc does not say. Listeners come first, so connections need not be read."""
     for name in (proto, f"{proto}6"):
@@ -54,8 +46,10 @@ def _bound(proto: str) -> Iterator[Binding]:
             for row in map(str.split, table):
                 if proto == "tcp" and row[3] != _LISTEN:
                     break
-                peer = _endpoint(row[2])
-                yield Binding(*_endpoint(row[1]), inode=int(row[9]), peer=peer if peer[1] else None)
+                peer = processes.parse_endpoint(row[2])
+                yield Binding(
+                    *processes.parse_endpoint(row[1]), inode=int(row[9]), peer=peer if peer[1] else None
+                )
 
 
 def _bound_elsewhere(proto: str) -> Iterator[tuple[int, Binding]]:
