@@ -10,6 +10,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Union
 
 
+class HostNamespace(str):
+    """The name of the host's own namespace. Scripts get the string, its inode, and people the word `host`."""
+
+
+def spoken(netns: str | None) -> str | None:
+    """A namespace as sentences and text name it."""
+    return "host" if isinstance(netns, HostNamespace) else netns
+
+
 class Flow(NamedTuple):
     """A packet's addresses. `proto` is lower case: tcp, udp, icmp, icmpv6, arp, esp, ..."""
 
@@ -18,6 +27,16 @@ class Flow(NamedTuple):
     sport: int | None = None
     dst: str | None = None
     dport: int | None = None
+
+
+class Dns(NamedTuple):
+    """A DNS message's header, and its question if that was recorded."""
+
+    id: int
+    name: str | None = None  # ends in "..." if it was too long to record
+    type: str | None = None  # A, AAAA, ...
+    result: str | None = None  # NOERROR, NXDOMAIN, ...; None in a query
+    answers: int = 0
 
 
 class Headers(NamedTuple):
@@ -36,6 +55,8 @@ class Headers(NamedTuple):
     payload_length: int = 0  # after the transport header
     tunnel: str | None = None  # vxlan, geneve, gre, ipip
     inner: Flow | None = None  # the flow inside that tunnel
+    transport_at: int = 0  # where the transport header starts in `frame`, if there is one
+    dns: Dns | None = None
 
 
 class Process(NamedTuple):
@@ -213,6 +234,83 @@ class Call:
         return self.headers.flow if self.headers else None
 
 
+class Stop(NamedTuple):
+    """A place on a conversation's way."""
+
+    host: str
+    netns: str | None
+    dev: str | None
+    note: str = ""  # what was done to the packet there: "DNAT to 10.0.2.2:80", "into vxlan"
+
+
+class Way(NamedTuple):
+    """The packets of one direction that went the same way, and were all lost or all not."""
+
+    direction: str  # there or back
+    what: str  # SYN, SYN-ACK, query, request, ...; empty if they were of several sorts
+    packets: int
+    places: tuple[Stop, ...]
+    fate: str  # a verdict's kind, or never-arrived
+
+
+class Step(NamedTuple):
+    """A packet as a rung of its conversation's ladder."""
+
+    id: int
+    time_ns: int  # since the conversation began
+    duration_ns: int  # until its last hop
+    direction: str
+    what: str  # "SYN", "78 bytes", "port-unreachable"
+    fate: str
+
+
+@dataclass
+class Conversation:
+    """A TCP connection, an exchange over UDP, a ping, or a DNS query."""
+
+    id: int
+    flow: Flow  # as the side that began it sent it
+    outcome: str  # completed, open, refused, reset, never-connected, stalled, unanswered
+    packets: int  # not counting clones and pieces
+    retransmissions: int
+    time_ns: int
+    duration_ns: int
+    client: Process | None = None
+    server: Process | None = None
+    dns: Dns | None = None
+    ways: tuple[Way, ...] = ()
+    troubled: bool = False  # a finding is about it
+    steps: tuple[Step, ...] = ()  # its first packets, by time; not in JSON
+
+
+@dataclass
+class Finding:
+    """One cause of trouble, with all that followed from it."""
+
+    cause: str  # a verdict's, or one of those that need no drop
+    netns: str | None
+    headline: str  # a sentence without its full stop
+    explanation: str = ""
+    check: str | None = None
+    rule: Rule | None = None
+    packets: int = 0  # that it befell, not counting its consequences
+    examples: tuple[int, ...] = ()  # the ids of the first of them
+    conversations: tuple[int, ...] = ()  # the ids of the first that it troubled
+    subcause: str | None = None
+    host: str = ""
+    calls: int = 0  # that failed for it before there was a packet
+
+
+@dataclass
+class Conclusion:
+    """What a whole trace comes to."""
+
+    findings: Sequence[Finding] = ()  # the root cause first
+    conversations: Sequence[Conversation] = ()  # a few hundred at most, the troubled ones first
+    conversation_count: int = 0
+    caveats: Sequence[str] = ()  # sentences on what could not be judged, each with its remedy
+
+
 @dataclass
 class Header:
     """Tracing is on."""
@@ -244,6 +342,9 @@ class Tick:
     sync: int = 0  # the number that Collector.sync returned, if this tick answers one
     missed: int = 0  # events and packets lost or left out by --sample so far
     overflowed: int = 0  # those of them that did not fit the ring or the table
+    host: str = ""
+    host_time_ns: int = 0  # on that host's own clock
+    busy_ns: int = 0  # the CPU time that pktrace has used there, divided by the number of CPUs
 
 
 @dataclass
@@ -272,6 +373,7 @@ class Summary:
     routine_drops: int = 0  # of the dropped in `verdicts`
     calls: int = 0  # that failed
     routine_calls: int = 0  # of those
+    conclusion: Conclusion = field(default_factory=Conclusion)
 
 
 Event = Union[Header, Notice, Family, Call, Tick, Summary]

@@ -85,12 +85,13 @@ def _hops(packet: Packet, functions: FunctionFilter | None) -> str:
 def _headers(headers: Headers | None) -> str:
     if headers is None:
         return "null"
-    flow, frame, has_link, length, info, vlan, ttl, ip_id, seq, ack, payload_length, tunnel, inner = headers
+    flow, frame, has_link, length, info, vlan, ttl, ip_id, seq, ack, payload, tunnel, inner, _, dns = headers
     numbers = f'"vlan": {vlan}, "ttl": {ttl}, "ip_id": {ip_id}, "tcp_seq": {seq}, "tcp_ack": {ack}'
     return (
         f'{{"flow": {_shared(flow)}, "frame": "{frame.hex()}", "has_link": {_BOOLEANS[bool(has_link)]}, '
         f'"length": {length}, "info": {_shared(info)}, {numbers.replace("None", "null")}, '
-        f'"payload_length": {payload_length}, "tunnel": {_shared(tunnel)}, "inner": {_shared(inner)}}}'
+        f'"payload_length": {payload}, "tunnel": {_shared(tunnel)}, "inner": {_shared(inner)}, '
+        f'"dns": {_encode(plain(dns)) if dns else "null"}}}'
     )
 
 
