@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Union
 
+HOST = "host"
+
 
 class HostNamespace(str):
     """The name of the host's own namespace. Scripts get the string, its inode, and people the word `host`."""
@@ -16,7 +18,7 @@ class HostNamespace(str):
 
 def spoken(netns: str | None) -> str | None:
     """A namespace as sentences and text name it."""
-    return "host" if isinstance(netns, HostNamespace) else netns
+    return HOST if isinstance(netns, HostNamespace) else netns
 
 
 class Flow(NamedTuple):
@@ -373,6 +375,7 @@ class Summary:
     routine_drops: int = 0  # of the dropped in `verdicts`
     calls: int = 0  # that failed
     routine_calls: int = 0  # of those
+    host_namespaces: frozenset[str] = frozenset()  # as `device_drops` names them; not in JSON
     conclusion: Conclusion = field(default_factory=Conclusion)
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from pktrace.analysis.relevance import context_of
 from pktrace.errors import UsageError
-from pktrace.model import Event, Family, Header, Leg, Summary, Verdict
+from pktrace.model import Event, Family, Header, Leg, Summary, Verdict, spoken
 
 MAX_EXAMPLES = 5
 _REMEMBERED = 16384  # packets whose facts a later family may need
@@ -134,6 +134,7 @@ def _is_named(expectation: Expectation, legs: tuple[Leg, ...], verdict: Verdict)
         names = [verdict.dev, *(leg.dev for leg in legs)]
     elif expectation.test == "netns":
         names = [verdict.netns, *(leg.netns for leg in legs)]
+        names += [spoken(name) for name in names]
     else:
         return _names_function(pattern, (function for leg in legs for function in leg.functions))
     return any(name == pattern or fnmatchcase(name, pattern) for name in names if name)

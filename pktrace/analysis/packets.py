@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pktrace import abi
 from pktrace.analysis import headers as header_bytes
@@ -27,6 +28,7 @@ from pktrace.model import (
     Leg,
     Link,
     Packet,
+    Summary,
     Verdict,
 )
 from pktrace.stream.records import Names, Start
@@ -63,6 +65,8 @@ class Builder:
             self._tables.add(item)
         elif isinstance(item, RuleMet):
             self._judge.learn_rule(item.event)
+        elif isinstance(item, Summary) and self._tables.host_netns and not self._tables.is_host_name_taken:
+            return [replace(item, host_namespaces=frozenset([self._tables.host_netns]))]
         else:
             return [self._start(item) if isinstance(item, Start) else item]
         return []
@@ -71,6 +75,8 @@ class Builder:
         self._host, self._clock_offset, self._drops_only = start.host, start.clock_offset, start.drops_only
         self._tables.add(start.names)
         self._tables.has_evidence = start.has_evidence
+        self._tables.host_netns = start.host_netns
+        self._tables.is_host_name_taken |= start.is_host_name_taken
         self._details = Details(start.details, start.fields, self._tables)
         return Header(
             host=start.host,

@@ -141,7 +141,7 @@ class Story:
 def _place(start: int, note: abi.PlaceNote, tables: Tables) -> Place:
     return Place(
         start=start,
-        netns=tables.namespaces.get(note.netns_cookie) or (str(note.netns) if note.netns else None),
+        netns=tables.namespace(note.netns, note.netns_cookie),
         netns_inode=note.netns or None,
         netns_cookie=note.netns_cookie,
         dev=text(note.dev) or None,

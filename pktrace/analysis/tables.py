@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from pktrace.model import Process
+from pktrace.kernel.namespaces import is_host
+from pktrace.model import HOST, HostNamespace, Process
 from pktrace.stream.records import EvidenceLayout, Names, Traced
 
 K = TypeVar("K")
@@ -34,6 +35,8 @@ class Tables:
         self.enums: dict[str, dict[int, str]] = {}
         self.symbols: dict[int, str] = {}
         self.namespaces: Recent[int, str] = Recent(1 << 16)  # by cookie
+        self.host_netns: str | None = None
+        self.is_host_name_taken = False  # by a namespace or a container that the user has called so
         self.owners: Recent[int, Process] = Recent(1 << 14)  # by socket inode
         self.rules: Recent[str, str] = Recent(1 << 14)
         self.has_evidence = False
@@ -56,6 +59,7 @@ class Tables:
         self.untraced.update(names.untraced or {})
         for cookie, name in (names.namespaces or {}).items():
             self.namespaces.keep(cookie, name)
+            self.is_host_name_taken |= name == HOST
         for inode, owner in (names.sockets or {}).items():
             self.owners.keep(inode, Process(*owner))
         for key, text in (names.rules or {}).items():
@@ -65,6 +69,13 @@ class Tables:
         for key, answer in (names.answers or {}).items():
             self.answers.keep(key, answer)
             self.answers_added += 1
+
+    def namespace(self, inode: int, cookie: int) -> str | None:
+        name = self.namespaces.get(cookie) or (str(inode) if inode else None)
+        if name and is_host(inode, cookie):
+            self.host_netns = name
+            return name if self.is_host_name_taken else HostNamespace(name)
+        return name
 
     def function(self, number: int) -> Traced:
         return self.functions.get(number) or Traced(f"function-{number}")

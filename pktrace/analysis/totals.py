@@ -68,4 +68,5 @@ def sum_of(named: list[tuple[str, Summary]], remarks: list[str]) -> Summary:
         routine_drops=sum(part.routine_drops for part in parts),
         calls=sum(part.calls for part in parts),
         routine_calls=sum(part.routine_calls for part in parts),
+        host_namespaces=frozenset(name for part in parts for name in part.host_namespaces),
     )

@@ -16,7 +16,7 @@ from pktrace.collect.memory import BATCH_BYTES
 from pktrace.collect.names import Lookups
 from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
-from pktrace.kernel import host
+from pktrace.kernel import host, namespaces
 from pktrace.stream.records import RING_HEADER, Kind, Message, Names, Record, Start, Status
 
 GRACE_SECONDS = 0.3  # for packets in flight after a command has ended
@@ -134,6 +134,7 @@ class Collector:
 
     def _description(self) -> Start:
         request, tracer, system = self._request, self._tracer, os.uname()
+        directory, own = namespaces.Directory(), namespaces.host_inode()
         return Start(
             host=system.nodename,
             kernel=system.release,
@@ -148,6 +149,8 @@ class Collector:
             fields=tracer.fields,
             names=tracer.take_names(),
             has_evidence=True,
+            host_netns=(directory.name(own) or str(own)) if own else None,
+            is_host_name_taken=directory.is_host_name_taken(),
         )
 
     def _news(self) -> Iterator[Record]:

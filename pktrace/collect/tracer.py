@@ -22,6 +22,7 @@ from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.compile import compile_filter
 from pktrace.kernel import bpf, host, libbpf, namespaces, processes, x86
 from pktrace.kernel.symbols import VMLINUX
+from pktrace.model import HOST
 from pktrace.stream.records import Counts, Names, Traced
 from pktrace.subsystems import calls, device, programs, skb
 from pktrace.subsystems.declarations import DROP, VALUED
@@ -110,7 +111,12 @@ class Tracer:
         self.refresh_namespaces()
         for index, (kind, text) in enumerate(self._filter.needs.namespaces):
             if not any(bits >> index & 1 for bits in self._netns_sets.values()):
-                self.notices.append(f"There is no {kind} {text!r} now. It will be traced if it appears.")
+                self.notices.append(
+                    "The host's own namespace cannot be seen from this container, so `host` matches nothing. "
+                    "Start the container with --pid=host, or give the namespace's inode."
+                    if (kind, text) == ("netns", HOST)
+                    else f"There is no {kind} {text!r} now. It will be traced if it appears."
+                )
             elif kind != "netns" and self._netns_sets.get(namespaces.host_inode(), 0) >> index & 1:
                 self.notices.append(
                     f"The {kind} {text!r} uses the host's network, so the host's packets match too."

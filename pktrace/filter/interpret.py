@@ -18,7 +18,7 @@ from pktrace.filter.protocols import ETHER_TYPE_AT, VLAN_TAG_SIZE, VLAN_TYPES
 from pktrace.filter.run_classic import run_classic
 from pktrace.filter.tree import Leaf, Node, Tree
 from pktrace.kernel.fields import Field
-from pktrace.model import Headers, Packet, Process
+from pktrace.model import Headers, Packet, Process, spoken
 
 _MARK = Field(
     pointers=(), offset=0, size=4, shift=0, bits=0, signed=False, kind="int", big_endian=False, names={}
@@ -173,7 +173,8 @@ class _Evaluation:
         snapshot, sender = self._snapshot, self._sender
         if isinstance(node, tree.Namespace):
             names = (snapshot.netns, str(snapshot.netns_inode))
-            return None if snapshot.netns is None else _netns_name(node.text) in names
+            is_named = _netns_name(node.text) in names or node.text == spoken(snapshot.netns)
+            return None if snapshot.netns is None else is_named
         if isinstance(node, tree.SkbField):
             mask = classic.WORD if node.mask is None else node.mask
             return ranges.contains(number_ranges(node, _MARK), snapshot.mark & mask)

@@ -5,14 +5,23 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import re
+import socket
+import sys
 from collections.abc import Iterator, Sequence
 
 from pktrace.kernel import containers
+from pktrace.model import HOST
 
 NAMED = "/run/netns"
 OWN = "/proc/thread-self/ns/net"
 _CLONE_NEWNET = 0x40000000
 _LOWEST_INODE = 0xE0000000  # of a namespace, and far above any pid
+_HOST_INODE, _HOST_INODE_SINCE = 0xEFFFFFF9, (6, 18)  # fixed since that kernel
+_HOST_COOKIE = 1  # before it
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC
+_SO_NETNS_COOKIE = 71
+_INIT = "/proc/1/ns/net"
 
 
 def _inode(path: str) -> int:
@@ -26,8 +35,26 @@ def own_inode() -> int:
     return _inode(OWN)
 
 
+def init_inode() -> int:
+    """Where process 1 is, and so root's shell. In a container that need not be the host's namespace."""
+    return _inode(_INIT)
+
+
+def is_host(inode: int, cookie: int) -> bool:
+    """Whether it is the namespace that the kernel started with."""
+    return inode == _HOST_INODE or cookie == _HOST_COOKIE
+
+
 def host_inode() -> int:
-    return _inode("/proc/1/ns/net")
+    """0 if a container hides it."""
+    if _inode("/proc/1/ns/pid") == _FIRST_PID_NAMESPACE:
+        return init_inode()
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= _HOST_INODE_SINCE:
+        return _HOST_INODE
+    with contextlib.suppress(OSError), entered(_INIT, init_inode()), socket.socket(socket.AF_UNIX) as asker:
+        cookie = int.from_bytes(asker.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8), sys.byteorder)
+        return init_inode() if cookie == _HOST_COOKIE else 0
+    return 0
 
 
 def named() -> dict[int, str]:
@@ -89,20 +116,34 @@ class Directory:
         """The words that run a command there, from the host's own namespace."""
         if inode in self.named:
             return ["ip", "netns", "exec", self.named[inode]]
-        if inode == host_inode():
+        if inode == init_inode():
             return []
         return ["nsenter", f"--net=/proc/{self._pids()[inode]}/ns/net"] if inode in self._pids() else None
 
     def name(self, inode: int) -> str | None:
         name = self.named.get(inode)
         # A container runtime's made-up name says less than the pod's.
-        if (name is None and inode != host_inode()) or (name or "").startswith(("cni-", "netns-")):
+        if (name is None and inode != init_inode()) or (name or "").startswith(("cni-", "netns-")):
             pid = self._pids().get(inode)
             return (containers.identify(pid).name() if pid else None) or name
         return name
 
+    def spoken(self, inode: int) -> str:
+        """Its name in a sentence."""
+        if inode == host_inode() and not self.is_host_name_taken():
+            return HOST
+        return self.name(inode) or str(inode)
+
+    def is_host_name_taken(self) -> bool:
+        """Whether `ip netns` calls another namespace `host`, which then keeps the name."""
+        return _inode(f"{NAMED}/{HOST}") not in (0, host_inode())
+
     def find(self, kind: str, text: str) -> set[int]:
         """The inodes that a filter's `netns`, `container` or `pod` stands for."""
+        found = self._find(kind, text)
+        return {host_inode()} - {0} if not found and (kind, text) == ("netns", HOST) else found
+
+    def _find(self, kind: str, text: str) -> set[int]:
         if kind == "netns":
             if inode := _inode(text if "/" in text else f"{NAMED}/{text}"):
                 return {inode}

@@ -134,7 +134,8 @@ class FlatOutput:
             inline, below = detail_parts(hop) if hop.detail else ("", [])
             function = f"{_word(hop.function)}{result_text(hop)}{inline}"
             if number == untold[-1]:
-                function += f"  {phrases.verdict_text(packet.verdict)}"
+                netns = packet.verdict.netns and str(packet.verdict.netns)  # as in its column, not `host`
+                function += f"  {phrases.verdict_text(packet.verdict._replace(netns=netns))}"
                 function += "" if packet.complete else ", INCOMPLETE"
             cells = self._cells(packet, hop, hop.offset_ns - previous_ns, *flows[number])
             previous_ns = hop.offset_ns

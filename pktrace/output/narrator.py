@@ -259,7 +259,7 @@ class Narrator:
                 continue
             what, before, after = phrases.change_parts(change)
             netns = next((leg.netns for leg in reversed(packet.legs) if leg.start <= change.hop), None)
-            label = f"{what} in {printable(netns)}:" if netns else f"{what}:"
+            label = f"{what} in {phrases.place_text(netns)}:" if netns else f"{what}:"
             if len(f"{label} {before} → {after}") <= room:
                 lines.append(f"{label} {before} → {after}")
             else:

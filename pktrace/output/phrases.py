@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import groupby
 
 from pktrace.model import (
+    HOST,
     Call,
     Change,
     Flow,
@@ -21,6 +22,7 @@ from pktrace.model import (
     Socket,
     Summary,
     Verdict,
+    spoken,
 )
 from pktrace.output.base import Cache
 from pktrace.output.safe import printable
@@ -91,8 +93,8 @@ def packet_text(headers: Headers | None) -> str:
     return _packet_texts.get(key) or _packet_texts.keep(key, flow_text(headers.flow) + content_text(headers))
 
 
-def place_text(netns: str | None, dev: str | None) -> str:
-    return printable(" ".join(name for name in (netns, dev) if name)) or "-"
+def place_text(netns: str | None, dev: str | None = None) -> str:
+    return printable(" ".join(name for name in (spoken(netns), dev) if name)) or "-"
 
 
 def places_text(legs: Iterable[Leg]) -> str:
@@ -187,7 +189,7 @@ def verdict_text(verdict: Verdict) -> str:
     """`DROPPED in router by the firewall (NETFILTER_DROP)`"""
     parts = [kind_text(verdict)]
     if verdict.netns:
-        parts.append(f"in {verdict.netns}")
+        parts.append(f"in {spoken(verdict.netns)}")
     if verdict.headline:
         parts.append(verdict.headline)
     elif verdict.socket:
@@ -272,7 +274,8 @@ def summary_remarks(summary: Summary) -> list[str]:
     if summary.unsampled:
         remarks.append(f"--sample left out {counted(summary.unsampled, 'matching packet')}.")
     remarks += [
-        f"{counter} rose by {rise:,} during the trace; frames that a device drops may never become packets."
+        f"{' '.join(HOST if word in summary.host_namespaces else word for word in counter.split(' '))} rose "
+        f"by {rise:,} during the trace; frames that a device drops may never become packets."
         for counter, rise in summary.device_drops.items()
     ]
     if failed := summary.calls - summary.routine_calls:

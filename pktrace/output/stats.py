@@ -68,7 +68,7 @@ def _cause(verdict: Verdict) -> str:
 
 def _drops(tally: Tally, top: int) -> list[str]:
     common = tally.drops.counts.most_common(top)
-    rows = [(f"{number:,}", printable(drop.netns or "-"), _cause(drop)) for drop, number in common]
+    rows = [(f"{number:,}", phrases.place_text(drop.netns), _cause(drop)) for drop, number in common]
     table = _table("Drop causes", ("packets", "netns", "cause"), rows, 1)
     return table + _rest(tally.drops, sum(number for _, number in common))
 
@@ -80,7 +80,11 @@ def _calls(tally: Tally, top: int) -> list[str]:
         verdict = each.first.verdict
         cause = _cause(verdict) + (" (routine)" if verdict.routine else "")
         rows.append(
-            (f"{each.count:,}", printable(verdict.netns or "-"), f"{cause}\n{phrases.call_text(each.first)}")
+            (
+                f"{each.count:,}",
+                phrases.place_text(verdict.netns),
+                f"{cause}\n{phrases.call_text(each.first)}",
+            )
         )
     more = tally.calls.total - sum(each.count for each in common)
     table = _table("Failed calls", ("calls", "netns", "cause, and the first call"), rows, 1)
@@ -107,7 +111,7 @@ def _steps(tally: Tally, top: int) -> list[str]:
     rows = []
     for step, times in slowest:
         spans = [duration(span, fine=True) for span in (*map(times.percentile, _PERCENTILES), times.largest)]
-        name = f"{printable(step.netns or '-')}: {printable(step.function)}"
+        name = f"{phrases.place_text(step.netns)}: {printable(step.function)}"
         rows.append((f"{times.count:,}", *spans, f"{name}\n> {printable(step.next_function)}"))
     headings = ("count", *(f"p{percent}" for percent in _PERCENTILES), "max", "step")
     cut = [] if tally.steps_exact else [f"Only the first {MAX_STEPS:,} different steps were timed."]

@@ -109,6 +109,8 @@ class Start(NamedTuple):
     fields: list[Value]
     names: Names
     has_evidence: bool = False  # not in format 1
+    host_netns: Optional[str] = None  # the name or inode of the host's own namespace, if that is in view
+    is_host_name_taken: bool = False  # another namespace is called `host`
 
 
 class Status(NamedTuple):

@@ -55,7 +55,7 @@ def _bound(proto: str) -> Iterator[Binding]:
 def _bound_elsewhere(proto: str) -> Iterator[tuple[int, Binding]]:
     """Each with its namespace."""
     directory = namespaces.Directory()
-    inodes = dict.fromkeys([namespaces.host_inode(), *directory.named, *namespaces.first_processes()])
+    inodes = dict.fromkeys([namespaces.init_inode(), *directory.named, *namespaces.first_processes()])
     for inode in [each for each in inodes if each not in (0, namespaces.own_inode())][:_MAX_NAMESPACES]:
         found = []
         with contextlib.suppress(OSError), namespaces.entered(directory.path(inode) or "", inode):
@@ -101,11 +101,6 @@ def sockets_on_port(proto: str, port: int) -> Bindings:
 
 @question(Bindings)
 def sockets_elsewhere(proto: str, port: int) -> Bindings:
-    directory, host = namespaces.Directory(), namespaces.host_inode()
+    directory = namespaces.Directory()
     found = [(inode, each) for inode, each in _bound_elsewhere(proto) if each.port == port][:_MAX_SOCKETS]
-    return _with_owners(
-        [
-            each._replace(netns=directory.name(inode) or ("host" if inode == host else str(inode)))
-            for inode, each in found
-        ]
-    )
+    return _with_owners([each._replace(netns=directory.spoken(inode)) for inode, each in found])

@@ -71,5 +71,4 @@ class Whereabouts(NamedTuple):
 def namespace_of_inode(inode: int) -> Whereabouts:
     """For one that no followed packet has entered."""
     directory = namespaces.Directory()
-    name = directory.name(inode) or ("host" if inode == namespaces.host_inode() else str(inode))
-    return Whereabouts(name, directory.way_in(inode))
+    return Whereabouts(directory.spoken(inode), directory.way_in(inode))

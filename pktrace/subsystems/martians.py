@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pktrace.model import Flow
+from pktrace.model import Flow, spoken
 from pktrace.subsystems import fib
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import NO_REASON, Cause, Diagnosis, NameSet
@@ -85,7 +85,7 @@ def _own_source(case: Case) -> Diagnosis:
     remedy = "To accept it:"
     for gateway, before, after in redirections(case):
         if before.src == after.src == after.dst and gateway != case.netns:
-            remedy = f"{gateway} rewrote only its destination {before.dst}: add SNAT there, or run"
+            remedy = f"{spoken(gateway)} rewrote only its destination {before.dst}: add SNAT there, or run"
     return OWN_SOURCE(dev=arrival_device(case), remedy=remedy)
 
 

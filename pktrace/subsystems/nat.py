@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pktrace.model import Change, Flow, Packet, Rule
+from pktrace.model import Change, Flow, Packet, Rule, spoken
 from pktrace.subsystems import conntrack
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import HELPERS, Cause, Diagnosis, NameSet, return_codes
@@ -198,7 +198,7 @@ def missed_its_translation(case: Case) -> Diagnosis | None:
         _endpoint(case.flow.src, case.flow.sport),
         _endpoint(known.before.dst, known.before.dport),
     )
-    reset = reset and f", so {case.netns} resets it"
+    reset = reset and f", so {spoken(case.netns)} resets it"
     return BYPASSED(nat=known.netns, by=by, source=source, called=called, reset=reset)
 
 

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pktrace.model import Headers, Packet, Verdict
+from pktrace.model import Headers, Packet, Verdict, spoken
 from pktrace.subsystems.bridge_flood import left_out
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
@@ -258,7 +258,9 @@ def _macvlan_note(facts: dict[str, Any]) -> str:
 
 def _drop(subject: str, verdict: Verdict) -> str:
     rule = verdict.rule
-    where = f"{subject} was dropped in {verdict.netns} {verdict.headline or f'in {verdict.function}'}."
+    where = (
+        f"{subject} was dropped in {spoken(verdict.netns)} {verdict.headline or f'in {verdict.function}'}."
+    )
     by_rule = rule and rule.chain and f"That is in chain {rule.chain} of table {rule.table}"
     by_rule = by_rule and rule and (f"{by_rule}: {rule.text}" if rule.text else f"{by_rule}.")
     return " ".join(filter(None, (where, verdict.explanation, by_rule)))
@@ -272,15 +274,16 @@ def _of_the_request(name: str, verdicts: Sequence[Verdict]) -> Account | None:
     drops = [each for each in drops if each.subcause != "own-copy"] or drops
     owners = (each for each in received if each.subcause not in (None, OTHER_ADDRESS))
     if owner := min(owners, key=lambda each: each.subcause in _ON_ANOTHER_DEVICE, default=None):
-        text = f"The {name} reached {owner.netns} on {owner.dev}, and was not answered. {owner.explanation}"
+        place = f"{spoken(owner.netns)} on {owner.dev}"
+        text = f"The {name} reached {place}, and was not answered. {owner.explanation}"
         if owner.subcause in _ON_ANOTHER_DEVICE and drops and not drops[0].routine:
             return Account(
                 REQUEST_DROPPED, f"{_drop(f'A copy of the {name}', drops[0])} {text}", drops[0].check
             )
         return Account(REQUEST_IGNORED, text, owner.check)
-    sent = [f"{each.netns} through {each.dev}" for each in verdicts if each.kind == "sent"]
-    bystanders = list(dict.fromkeys(str(each.netns) for each in received if each.subcause))
-    unexplained = list(dict.fromkeys(str(each.netns) for each in received if not each.subcause))
+    sent = [f"{spoken(each.netns)} through {each.dev}" for each in verdicts if each.kind == "sent"]
+    bystanders = list(dict.fromkeys(str(spoken(each.netns)) for each in received if each.subcause))
+    unexplained = list(dict.fromkeys(str(spoken(each.netns)) for each in received if not each.subcause))
     drops = [each for each in drops if not each.routine] or drops[:1]
     is_alone = len(drops) + len(sent) + len(received) == 1
     subject = f"The {name}" if is_alone else f"A copy of the {name}"
@@ -305,7 +308,7 @@ def _of_the_reply(
     received = [each for each in verdicts if each.cause == "kernel" and each.netns == netns]
     if any(each.dev == dev and not each.subcause for each in received):
         return None
-    subject = f"{owner} answered, but the reply"
+    subject = f"{spoken(owner)} answered, but the reply"
     if received:
         why = received[0].explanation or f"The request had gone out on {dev}."
         return Account(REPLY_LOST, f"{subject} was ignored on {received[0].dev}. {why}", received[0].check)
@@ -313,5 +316,5 @@ def _of_the_reply(
         return Account(REPLY_LOST, _drop(subject, drops[0]), drops[0].check)
     if astray := next((each for each in verdicts if each.kind in ("sent", "delivered")), None):
         way = "left {0} through {1}" if astray.kind == "sent" else "went to {1} in {0}"
-        return Account(REPLY_LOST, f"{subject} {way.format(astray.netns, astray.dev)}.")
+        return Account(REPLY_LOST, f"{subject} {way.format(spoken(astray.netns), astray.dev)}.")
     return None

@@ -10,6 +10,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Callable, Optional
 
+from pktrace.model import HOST, HostNamespace
+
 WayIn = Callable[
     [Optional[str]], Optional[Sequence[str]]
 ]  # from a namespace's name to the words that enter it
@@ -50,9 +52,13 @@ def commands(template: str, words: Mapping[str, object], netns: str | None, way_
     return "; ".join(filled) or None
 
 
+def _said(word: object) -> str:
+    return HOST if isinstance(word, HostNamespace) else str(word)
+
+
 def sentence(template: str, words: Mapping[str, object], netns: str | None, way_in: WayIn) -> str:
     pieces = template.split("`")
-    pieces[::2] = [_WORD.sub(lambda word: str(words[word[1]]), piece) for piece in pieces[::2]]
+    pieces[::2] = [_WORD.sub(lambda word: _said(words[word[1]]), piece) for piece in pieces[::2]]
     pieces[1::2] = [
         commands(piece, words, netns, lambda name: way_in(name) or ()) or "" for piece in pieces[1::2]
     ]

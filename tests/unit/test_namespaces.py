@@ -163,3 +163,14 @@ def test_a_link_that_a_stopped_container_left_is_no_namespace(host):
 
 def test_a_pid_that_does_not_exist_is_no_namespace():
     assert Directory().find("netns", "4242") == set()
+
+
+def test_host_is_the_hosts_own_namespace_unless_another_is_called_so(host, monkeypatch):
+    own = host.inode("host")
+    host.write("/proc/1/ns/pid")
+    monkeypatch.setattr(namespaces, "_FIRST_PID_NAMESPACE", os.stat(host.path("/proc/1/ns/pid")).st_ino)
+    assert (Directory().find("netns", "host"), Directory().spoken(own)) == ({own}, "host")
+    assert Directory().find("container", "host") == set()
+
+    host.link("/run/netns/host", "router")
+    assert (Directory().find("netns", "host"), Directory().spoken(own)) == ({host.inode("router")}, str(own))
