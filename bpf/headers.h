@@ -6,6 +6,7 @@
 #include "log.h"
 
 #define EXTENSIONS_MAX 6
+#define LABELS_MAX 40
 #define PORT_DNS 53
 #define PORT_VXLAN 4789
 #define PORT_VXLAN_LINUX 8472
@@ -35,6 +36,35 @@ GLOBAL int skip_ipv6_extension(struct scratch *scratch)
 	layers->protocol = BYTE(view, at);
 	layers->transport = at + size;
 	return layers->fragmented != 2;
+}
+
+/* Takes in the next label of a DNS name, and after the last, the question's type. False at the end. */
+GLOBAL int add_dns_label(struct scratch *scratch)
+{
+	if (!scratch || scratch->layers.end >= scratch->view.captured)
+		return false;
+	u32 size = BYTE(&scratch->view, scratch->layers.end);
+
+	if (size > 63)
+		return false;
+	scratch->layers.end += size ? 1 + size : 3;
+	return size;
+}
+
+/* After parse_layers. The question is the only payload that is recorded unasked: answers stay out. */
+GLOBAL int add_dns_question(struct scratch *scratch)
+{
+	if (!scratch)
+		return 0;
+	struct layers *layers = &scratch->layers;
+	u32 at = layers->transport;
+
+	if (layers->protocol != IPPROTO_UDP || BIG16(&scratch->view, at + 8 + 4) != 1)
+		return 0;
+#pragma nounroll
+	for (int labels = 0; labels < LABELS_MAX && add_dns_label(scratch); labels++)
+		;
+	return 0;
 }
 
 GLOBAL int parse_transport(struct scratch *scratch)
@@ -172,6 +202,8 @@ GLOBAL int note_view(struct log *log, struct scratch *scratch)
 		return 0;
 	if (scratch->layers.inner)
 		parse_layers(scratch, scratch->layers.inner, scratch->layers.inner_type);
+	if (SETTING(DNS_NAMES) && scratch->layers.end == scratch->layers.transport + 8 + 12)
+		add_dns_question(scratch);
 
 	u64 captured = at_most(min(scratch->layers.end, view->captured), HEADERS_MAX);
 	u64 size = (offsetof(struct headers_note, frame) + captured + 7) & ~7;

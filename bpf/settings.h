@@ -37,6 +37,7 @@ enum setting {
 	SET_SAMPLE,
 	SET_DROPS_ONLY,
 	SET_SNAPLEN,
+	SET_DNS_NAMES,
 	SET_RETURNS,
 	SET_DETAILS,	/* bit N: enum detail N */
 	SET_SHOWN_FIELDS,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Union
+from typing import Callable, NamedTuple, Union
 
 HOST = "host"
 
@@ -327,6 +327,11 @@ class Header:
     returns: bool = False
     drops_only: bool = False
     functions: frozenset[str] = frozenset()  # the names that hops can have, as of the start
+    filter_tree: object = field(default=None, compare=False, repr=False)  # as typed.plain gives it
+    # The words that run a command in a namespace, or None if it cannot be entered.
+    way_in: Callable[[str | None], Sequence[str] | None] = field(
+        default=lambda _netns: None, compare=False, repr=False
+    )
 
 
 @dataclass
@@ -346,6 +351,7 @@ class Tick:
     overflowed: int = 0  # those of them that did not fit the ring or the table
     host: str = ""
     host_time_ns: int = 0  # on that host's own clock
+    unsampled: int = 0  # those of `missed` that --sample left out
     busy_ns: int = 0  # the CPU time that pktrace has used there, divided by the number of CPUs
 
 

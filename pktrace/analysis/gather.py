@@ -149,7 +149,14 @@ class Gatherer:
         assert self._start
         counted, time_ns = self._counters, checked_time(status.time + self._start.clock_offset)
         return Tick(
-            time_ns, status.sync, sum(counted), counted.ring_full + counted.table_full + counted.events
+            time_ns=time_ns,
+            sync=status.sync,
+            missed=sum(counted),
+            overflowed=counted.ring_full + counted.table_full + counted.events,
+            host=self._start.host,
+            host_time_ns=time_ns,
+            unsampled=counted.unsampled,
+            busy_ns=status.busy,
         )
 
     def _remaining(self, alive: set[int] | None) -> Gathered:

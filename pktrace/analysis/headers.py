@@ -6,6 +6,7 @@ import socket
 from functools import lru_cache
 from struct import Struct
 
+from pktrace.analysis import dns
 from pktrace.model import Flow, Headers
 
 _IPV4 = Struct(">BxHHHBB2x8s")
@@ -63,6 +64,7 @@ _ICMP6 |= {134: "router-advertisement", 135: "neighbour-solicitation", 136: "nei
 _ICMP6 |= {137: "redirect", 143: "mld-report"}
 _UNREACHABLE6 = {0: "network-unreachable", 1: "communication-prohibited", 3: "host-unreachable"}
 _UNREACHABLE6 |= {4: "port-unreachable"}
+_ERRORS = {*_UNREACHABLE.values(), "dest-unreach", "time-exceeded", "parameter-problem", "packet-too-big"}
 _TCP_FLAGS = ["".join(flag for bit, flag in enumerate("FSRPAUEC") if byte >> bit & 1) for byte in range(256)]
 
 
@@ -84,6 +86,30 @@ def _word(frame: bytes, at: int) -> int:
 def decode(frame: bytes, length: int, has_link: bool) -> Headers:
     """`frame` is the start of an Ethernet frame of `length` bytes. Any bytes will do."""
     return _decode(frame, length, has_link, 0, _ETHERNET, outermost=True)
+
+
+def inner(outer: Headers) -> Headers:
+    """Those of the packet inside its tunnel, in the same frame."""
+    protocol = next((number for number, name in _PROTOCOLS.items() if name == outer.flow.proto), 0)
+    found = _tunnel(outer.frame, outer.transport_at, protocol, outer.flow.dport)
+    return (
+        _decode(outer.frame, outer.length, outer.has_link, found[1], found[2], outermost=False)
+        if found
+        else outer
+    )
+
+
+def is_error(headers: Headers) -> bool:
+    return headers.flow.proto in ("icmp", "icmpv6") and headers.info.partition(",")[0] in _ERRORS
+
+
+def quoted(error: Headers) -> Headers | None:
+    """Those of the packet that an ICMP error is about; None for any other packet."""
+    if not is_error(error):
+        return None
+    kind = _IP if error.flow.proto == "icmp" else _IP6
+    found = _decode(error.frame, error.length, False, error.transport_at + 8, kind, outermost=False)
+    return found if found.flow.dst else None
 
 
 def is_same_packet(one: bytes, other: bytes) -> bool:
@@ -136,10 +162,27 @@ def _decode(frame: bytes, length: int, has_link: bool, at: int, kind: int, outer
         info, payload = _icmp_info(frame, at, protocol), payload - 8
     if more and not offset and protocol != 6:
         info = f"{info}, first fragment" if info else "first fragment"
-    if outermost and not offset and (found := _tunnel(frame, at, protocol, flow.dport)):
+    message = None
+    if protocol == 17 and dns.PORT in (flow.sport, flow.dport):
+        message = dns.decode(frame[at + 8 :])
+    elif outermost and not offset and (found := _tunnel(frame, at, protocol, flow.dport)):
         tunnel, inner = found[0], _decode(frame, length, has_link, found[1], found[2], outermost=False).flow
     return Headers(
-        flow, frame, has_link, length, info, vlan, ttl, ip_id, seq, ack, max(payload, 0), tunnel, inner
+        flow,
+        frame,
+        has_link,
+        length,
+        info,
+        vlan,
+        ttl,
+        ip_id,
+        seq,
+        ack,
+        max(payload, 0),
+        tunnel,
+        inner,
+        at,
+        message,
     )
 
 

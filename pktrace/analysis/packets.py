@@ -89,6 +89,8 @@ class Builder:
             returns=start.returns,
             drops_only=start.drops_only,
             functions=frozenset(self._tables.names),
+            filter_tree=start.filter_tree,
+            way_in=self._surroundings.way_in,
         )
 
     def _public_id(self, number: int) -> int:

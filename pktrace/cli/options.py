@@ -90,7 +90,8 @@ GROUPS = {
         Option("-v --verbose", "one line per hop, with its fields", of=ALL),
         Option("--json --output-json", "JSON lines", of=ALL),
         Option("--flat", "one line per event, as pwru prints", of=ALL),
-        Option("-q --quiet", "print no packets, only the summary", of=ALL),
+        Option("--brief", "print no packets, only conversations and findings", of=ALL),
+        Option("-q --quiet", "print only the findings and the summary", of=ALL),
         Option("--stats", "tables of flows, verdicts, causes, paths and slow steps", of=ALL),
         Option("--interval SECONDS", "print those tables this often", values.seconds, of=ALL),
         Option("--pcapng FILE", "also write a capture for Wireshark", of=ALL),
@@ -118,6 +119,7 @@ GROUPS = {
     "Recording": (
         Option("-w --write FILE", "keep a recording"),
         _number("--snaplen BYTES", "keep this much of each packet", "snaplen"),
+        Option("--no-dns-names", "do not record the name that a DNS query asks for"),
         Option("--rotate-size SIZE", "start a new part of the recording at this size", values.size),
         Option("--rotate-total SIZE", "delete the oldest parts to stay under this size", values.size),
     ),

@@ -95,6 +95,10 @@ def _unknown(flag: str) -> UsageError:
 def _check_together(options: argparse.Namespace) -> None:
     if options.json and options.flat:
         raise UsageError("--json and --flat are two formats for the same output. Give one of them.")
+    if options.brief and options.flat:
+        raise UsageError(
+            "--brief leaves out the packets, which are all that --flat prints. Give one of them."
+        )
     if options.json and (options.stats or options.interval):
         raise UsageError(
             "Tables cannot go among JSON lines. Keep a recording with -w FILE, "

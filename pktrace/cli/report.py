@@ -36,7 +36,7 @@ def main(options: Namespace) -> int:
 
     stops: set[str] = set()
     with RecordingReader(path) as reader:
-        views = Views(options, stops.add, matches=matches, drops=options.drops)
+        views = Views(options, stops.add, matches=matches, tree=tree, drops=options.drops)
         with contextlib.closing(views):
             try:
                 return views.finish(_replay(reader, options, views, stops))
@@ -60,7 +60,7 @@ def _replay(reader: RecordingReader, options: Namespace, views: Views, stops: se
 def _prints_to_terminal(options: Namespace) -> bool:
     """If so, a progress line would get between the packets. A pipe counts, as it may lead to a pager."""
     tables = options.stats and not (options.verbose or options.flat or options.interval)
-    elsewhere = options.quiet or tables or options.output_file or stdout_is_taken(options)
+    elsewhere = options.quiet or options.brief or tables or options.output_file or stdout_is_taken(options)
     return not elsewhere and not os.path.isfile("/proc/self/fd/1")
 
 

@@ -84,6 +84,7 @@ def build_request(options: Namespace) -> Request:
         drops_only=_needs_only_drops(options),
         sample=options.sample,
         snaplen=options.snaplen,
+        dns_names=not options.no_dns_names,
         ring_mib=options.ring_size,
         max_packets=options.max_packets,
         details=details(options),

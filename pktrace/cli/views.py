@@ -11,13 +11,15 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING, BinaryIO, Callable, TextIO
 
+from pktrace.analysis.conclusions import Concluder
 from pktrace.analysis.relevance import without_routine
 from pktrace.cli.hints import nothing_matched
 from pktrace.cli.parser import stdout_is_taken
 from pktrace.cli.requests import details, skips_routine
 from pktrace.errors import TraceBroke
-from pktrace.model import Call, Event, Family, Header, Packet, Summary
+from pktrace.model import Call, Conversation, Event, Family, Header, Packet, Summary
 from pktrace.output.base import FunctionFilter, Output
+from pktrace.output.ending import Ending, Screen
 from pktrace.output.phrases import counted
 from pktrace.output.text import TextOutput
 from pktrace.session.outlet import Outlet, say
@@ -26,6 +28,7 @@ from pktrace.stream.recording import reserve_file
 
 if TYPE_CHECKING:
     from pktrace.analysis.expect import Checker
+    from pktrace.filter.tree import Tree
     from pktrace.output.html import HtmlOutput
     from pktrace.output.latest import LatestDrops
 
@@ -65,8 +68,8 @@ class _WithoutRoutine:
 class Views:
     """Calls `stop` with a reason when a count is reached or an output fails.
 
-    `matches` and `drops` select packets. Paths are checked at once, but no file is replaced before
-    `create_files`, `finish` or the first write to it.
+    `matches`, which runs `tree`, and `drops` select packets. Paths are checked at once, but no file is
+    replaced before `create_files`, `finish` or the first write to it.
     """
 
     def __init__(
@@ -75,6 +78,7 @@ class Views:
         stop: Callable[[str], None],
         *,
         matches: Callable[[Packet], bool] | None = None,
+        tree: Tree | None = None,
         drops: bool = False,
     ) -> None:
         self._options = options
@@ -87,6 +91,7 @@ class Views:
         self._latest: LatestDrops | None = None
         self._page: HtmlOutput | None = None
         self._functions: FunctionFilter | None = None
+        self._on_conversation: Callable[[Conversation], None] | None = None
         if pattern := options.filter_func:
             self._functions = lru_cache(maxsize=8192)(lambda name: bool(pattern.fullmatch(name)))
 
@@ -106,7 +111,10 @@ class Views:
             outputs = list(map(_WithoutRoutine, outputs))
         if options.json:  # it says what is routine in any case
             outputs.insert(0, self._json_output())
-        self._handlers = [output.handle for output in outputs]
+        self._concluder = Concluder(
+            all_drops=options.all_drops, filters=[tree] if tree else [], on_conversation=self._on_conversation
+        )
+        self._handlers = [output.handle for output in (*outputs, self._concluder)]
 
     def create_files(self) -> None:
         for outlet in self._outlets:
@@ -127,6 +135,9 @@ class Views:
         self.create_files()
         if self._selection:
             summary = self._selection.recount(summary)
+        summary.conclusion = self._concluder.conclude(
+            summary, cut_short=bool(self._selection and self._selection.full)
+        )
         for handle in self._handlers:
             handle(summary)
         self.flush()
@@ -205,7 +216,7 @@ class Views:
         if options.on_failure:
             return outputs
         printer = self._flat_output() if flat else self._text_output()
-        silent = options.quiet or (tables and not flat and not options.verbose)
+        silent = options.quiet or options.brief or (tables and not flat and not options.verbose)
         if silent or (stdout_is_taken(options) and not options.output_file):
             printer = _WithoutPackets(printer)
         return [*outputs, printer]
@@ -214,7 +225,23 @@ class Views:
         from pktrace.output.json_lines import JsonOutput
 
         lines = JsonOutput(self._data, self._functions)
-        return _WithoutPackets(lines) if self._options.quiet else lines
+        self._on_conversation = None if self._options.quiet else lines.write_conversation
+        return _WithoutPackets(lines) if self._options.quiet or self._options.brief else lines
+
+    def _ending(self) -> Ending:
+        options, data, status = self._options, self._data, self._status
+        aside = Screen(status, _width(status), wants_color(options.color, status))
+        is_for_people = not (options.json or options.quiet or options.flat or options.output_limit_lines)
+        if not is_for_people or (stdout_is_taken(options) and not options.output_file):
+            return Ending(aside)
+        main = Screen(
+            data,
+            _width(data),
+            wants_color(options.color, data),
+            with_conversations=True,
+            is_after_packets=not options.brief,
+        )
+        return Ending(main, aside) if options.output_file not in (None, "-") else Ending(main)
 
     def _text_output(self) -> Output:
         options, data = self._options, self._data
@@ -226,6 +253,7 @@ class Views:
             width=_width(data),
             functions=self._functions,
             timestamp=options.timestamp or "absolute",
+            ending=self._ending(),
         )
 
     def _flat_output(self) -> Output:
@@ -242,6 +270,7 @@ class Views:
             tunnel=options.output_tunnel,
             functions=self._functions,
             max_lines=options.output_limit_lines or None,
+            ending=self._ending(),
         )
         self._is_full = lambda: output.full
         return output

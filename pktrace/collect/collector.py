@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from pktrace import abi
+from pktrace import abi, typed
 from pktrace.collect.detour import Detour
 from pktrace.collect.memory import BATCH_BYTES
 from pktrace.collect.names import Lookups
@@ -53,6 +53,7 @@ class Collector:
             self._lookups = Lookups()
             self._tracer.start(self._progress, lambda: self._deadline is not None)
             self._counted_at = self._told_at = self._kernel_time()
+            self._busy_before = host.share_of_cpus_ns()
             self._skipped, self._serial = self._tracer.misses(), 0
             self._stack = stack.pop_all()
         return self
@@ -149,6 +150,7 @@ class Collector:
             fields=tracer.fields,
             names=tracer.take_names(),
             has_evidence=True,
+            filter_tree=typed.plain(request.filter, tagged=True),
             host_netns=(directory.name(own) or str(own)) if own else None,
             is_host_name_taken=directory.is_host_name_taken(),
         )
@@ -230,7 +232,8 @@ class Collector:
         counters: dict[str, Any] = {
             name: shared.counter(name) for name in ("ring_full", "table_full", "events", "unsampled")
         }
-        return Record.of(kind, Status(time=self._told_at, misses=self._misses, **counters, **more))
+        busy = host.share_of_cpus_ns() - self._busy_before
+        return Record.of(kind, Status(time=self._told_at, busy=busy, misses=self._misses, **counters, **more))
 
     def _finish(self) -> Iterator[Record]:
         tracer = self._tracer

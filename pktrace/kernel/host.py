@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import struct
+import time
 
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.kernel import bpf, x86
@@ -16,6 +17,7 @@ LOCKDOWN = "/sys/kernel/security/lockdown"
 RETURN_ZERO = bpf.Code(struct.pack("<QQ", 0xB7, 0x95))
 
 _CAP_SYS_ADMIN = 1 << 21
+_tools_seconds = 0.0  # of CPU time
 _FIRST_USER_NAMESPACE = 0xEFFFFFFD  # its inode is fixed
 _READ_KERNEL = 113
 # bpf_probe_read_kernel(stack, 8, 0), which lockdown takes away.
@@ -156,6 +158,8 @@ def run_tool(name: str, *arguments: str) -> str | None:
 
     if (path := find_tool(name)) is None:
         return None
+    global _tools_seconds
+    before = sum(os.times()[2:4])
     try:
         result = subprocess.run(
             [path, *arguments],
@@ -167,4 +171,10 @@ def run_tool(name: str, *arguments: str) -> str | None:
         )
     except (subprocess.TimeoutExpired, ValueError):
         return None
+    _tools_seconds += sum(os.times()[2:4]) - before
     return result.stdout.decode(errors="backslashreplace") if result.returncode == 0 else None
+
+
+def share_of_cpus_ns() -> int:
+    """The CPU time of this process and of the tools that it has run, divided among the CPUs."""
+    return int((time.process_time() + _tools_seconds) * 1e9) // (os.cpu_count() or 1)

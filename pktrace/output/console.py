@@ -6,13 +6,17 @@ from typing import TextIO
 
 from pktrace.model import Event, Header, Notice, Summary
 from pktrace.output import phrases
+from pktrace.output.base import Output
 from pktrace.output.safe import printable
 
 BATCH = 256
 
 
 class Console:
-    def __init__(self, stream: TextIO, status_stream: TextIO | None) -> None:
+    """`ending` writes what stands between the data and the summary."""
+
+    def __init__(self, stream: TextIO, status_stream: TextIO | None, ending: Output | None = None) -> None:
+        self._ending = ending
         self.pending: list[str] = []
         self.hosts = 0
         self._stream = stream
@@ -37,6 +41,8 @@ class Console:
         """Flushes, and says what an event other than a Family has to say."""
         try:
             self.flush()  # first, which keeps the order where both streams are one terminal
+            if self._ending:
+                self._ending.handle(event)
         finally:
             if isinstance(event, Header):
                 self.hosts += 1

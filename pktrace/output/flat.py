@@ -7,7 +7,7 @@ from typing import TextIO
 
 from pktrace.model import Call, Event, Family, Flow, Hop, Packet, Verdict
 from pktrace.output import phrases
-from pktrace.output.base import Cache, FunctionFilter
+from pktrace.output.base import Cache, FunctionFilter, Output
 from pktrace.output.console import Console
 from pktrace.output.hop_lines import detail_parts, result_text
 from pktrace.output.narrator import Narrator
@@ -63,8 +63,9 @@ class FlatOutput:
         tunnel: bool = False,
         functions: FunctionFilter | None = None,
         max_lines: int | None = None,
+        ending: Output | None = None,
     ) -> None:
-        self._console = Console(stream, status_stream)
+        self._console = Console(stream, status_stream, ending)
         self._timestamp = check_timestamp_style(timestamp)
         self._meta = meta
         self._flow = flow or tcp_flags

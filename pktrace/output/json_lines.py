@@ -6,7 +6,20 @@ import json
 from functools import lru_cache
 from typing import Any, TextIO
 
-from pktrace.model import Call, Event, Family, Header, Headers, Hop, Notice, Packet, Summary, Tick
+from pktrace.model import (
+    Call,
+    Conversation,
+    Event,
+    Family,
+    Finding,
+    Header,
+    Headers,
+    Hop,
+    Notice,
+    Packet,
+    Summary,
+    Tick,
+)
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.times import iso_time
 
@@ -145,6 +158,27 @@ def _call(call: Call) -> dict[str, object]:
     }
 
 
+def _conversation(conversation: Conversation) -> dict[str, object]:
+    fields = (
+        "id",
+        "flow",
+        "outcome",
+        "packets",
+        "retransmissions",
+        "duration_ns",
+        "client",
+        "server",
+        "dns",
+        "ways",
+    )
+    values = {name: plain(getattr(conversation, name)) for name in fields}
+    return {"type": "conversation", **values, "time": iso_time(conversation.time_ns)}
+
+
+def _finding(finding: Finding) -> dict[str, object]:
+    return {"type": "finding", **{name: plain(value) for name, value in vars(finding).items()}}
+
+
 def _summary(summary: Summary) -> dict[str, object]:
     lost = summary.lost
     return {
@@ -161,6 +195,9 @@ def _summary(summary: Summary) -> dict[str, object]:
         "unsampled": summary.unsampled,
         "device_drops": dict(summary.device_drops),
         "remarks": list(summary.remarks),
+        "conversations": summary.conclusion.conversation_count,
+        "findings": len(summary.conclusion.findings),
+        "caveats": list(summary.conclusion.caveats),
         "stop_reason": summary.stop_reason,
         "command_exit": summary.command_exit,
     }
@@ -195,8 +232,13 @@ class JsonOutput:
             self._write(_call(event))
         else:
             self._start()
+            for finding in event.conclusion.findings:
+                self._write(_finding(finding))
             self._write(_summary(event))
             self._stream.flush()
+
+    def write_conversation(self, conversation: Conversation) -> None:
+        self._write(_conversation(conversation))
 
     def _start(self) -> None:
         self._started = True

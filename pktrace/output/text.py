@@ -7,7 +7,7 @@ from typing import TextIO
 
 from pktrace.analysis.relevance import has_drop, is_quiet_solicitation
 from pktrace.model import Call, Event, Family, Header, Summary
-from pktrace.output.base import FunctionFilter
+from pktrace.output.base import FunctionFilter, Output
 from pktrace.output.console import BATCH, Console
 from pktrace.output.narrator import Narrator
 from pktrace.output.phrases import counted
@@ -34,8 +34,9 @@ class TextOutput:
         width: int = 80,
         functions: FunctionFilter | None = None,
         timestamp: str = "absolute",
+        ending: Output | None = None,
     ) -> None:
-        self._console = Console(stream, status_stream)
+        self._console = Console(stream, status_stream, ending)
         self._verbose = verbose
         self._drops_only = False
         self._solicitations = 0  # that were left out

@@ -109,6 +109,7 @@ class Start(NamedTuple):
     fields: list[Value]
     names: Names
     has_evidence: bool = False  # not in format 1
+    filter_tree: Any = None  # nor is this
     host_netns: Optional[str] = None  # the name or inode of the host's own namespace, if that is in view
     is_host_name_taken: bool = False  # another namespace is called `host`
 
@@ -123,6 +124,7 @@ class Status(NamedTuple):
     events: int
     unsampled: int
     sync: int = 0
+    busy: int = 0  # pktrace's CPU time since the start, divided by the number of CPUs
     gap: Optional[tuple[int, int]] = None  # the kernel skipped probes between these times
     gone: Optional[list[int]] = None  # waiting packets whose end was lost
     # Only at the end:

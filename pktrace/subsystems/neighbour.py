@@ -34,17 +34,17 @@ stage("neighbour", "neigh_resolve_output __neigh_event_send")
 stage("kernel", "arp_rcv arp_process ndisc_rcv")
 URGENT.add("arp_*")
 
-_WAITS = "__neigh_event_send"  # only while the link address is unknown or stale
+WAITS = "__neigh_event_send"  # only while the link address is unknown or stale
 ENTRY = Evidence(
-    _WAITS,
+    WAITS,
     family="neigh.tbl.family",
     asked_on="neigh.dev.name",
     asked_on_kind="neigh.dev.rtnl_link_ops.kind as string?",
     has_macvlans="neigh.dev.priv_flags & 0x100?",
 )
 NEXT_HOP = {
-    2: Evidence(_WAITS, next_hop_ipv4="neigh.primary_key as ipv4"),
-    10: Evidence(_WAITS, next_hop_ipv6="neigh.primary_key as ipv6"),
+    2: Evidence(WAITS, next_hop_ipv4="neigh.primary_key as ipv4"),
+    10: Evidence(WAITS, next_hop_ipv6="neigh.primary_key as ipv6"),
 }
 OTHER_ADDRESS = "other-address"  # the subcause of a request at a host that it was not meant for
 _ON_ANOTHER_DEVICE = ("other-device", "other-vrf")
@@ -115,7 +115,7 @@ def with_its_entry(case: Case) -> Diagnosis | None:
     return ABANDONED(inferred=False, next_hop=next_hop) if (next_hop := _next_hop(case)) else None
 
 
-@describes(near=_WAITS)
+@describes(near=WAITS)
 def while_it_waits(case: Case, verdict: Verdict) -> Verdict | None:
     if verdict.cause != "awaiting-neighbour" or not (next_hop := _next_hop(case)):
         return None
@@ -124,6 +124,13 @@ def while_it_waits(case: Case, verdict: Verdict) -> Verdict | None:
             "Nobody on {dev} has given the link address of {next_hop} yet.", next_hop=next_hop
         )
     )
+
+
+def awaited_in_vain(verdict: Verdict) -> str | None:
+    """The next hop that it waited for, unless the request for that is known to have got through."""
+    if verdict.subcause in (REQUEST_IGNORED.subcause, REQUEST_SENT.subcause, NO_OWNER.subcause):
+        return None
+    return next((str(fact.value) for fact in verdict.evidence if fact.name.startswith("next_hop_ip")), None)
 
 
 def target_of(headers: Headers | None) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pktrace.subsystems.case import Case
@@ -184,7 +185,7 @@ def _described(cause: Cause, kind: str, queue: Queue | None) -> str:
 def by_a_qdisc(case: Case) -> Diagnosis | None:
     if case.reason in CONTENDED.reasons or (case.reason == NO_REASON and case.stage != "qdisc"):
         return None
-    kinds = [_ENQUEUE[name] for name in case.functions[case.latest(_QUEUE) :] if name in _ENQUEUE]
+    kinds = kinds_in(case.functions[case.latest(_QUEUE) :])
     path, inferred = " > ".join(dict.fromkeys(kinds)) or "(unknown)", case.reason == NO_REASON
     lead = SENTENCES[case.reason] if case.reason in _DETAILS else ""
     if not kinds or not case.dev or not case.complete or kinds[-1] == "noop":
@@ -197,3 +198,8 @@ def by_a_qdisc(case: Case) -> Diagnosis | None:
     if kinds[-2:] == ["tbf", "bfifo"] and which == kind:
         which = "tbf's queue"
     return cause(inferred=inferred, qdisc=path, which=which, limit=_described(cause, kind, queue))
+
+
+def kinds_in(functions: Sequence[str]) -> list[str]:
+    """The qdiscs that these hops put a packet into, the outermost first."""
+    return [_ENQUEUE[name] for name in functions if name in _ENQUEUE]

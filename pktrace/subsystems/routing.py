@@ -33,6 +33,9 @@ role("HEADERS", "ip_forward ip6_forward ip_local_deliver ip6_input ip_finish_out
 role("HEADERS", "udpv6_rcv tcp_v6_rcv icmpv6_rcv")
 # Their second skb is an earlier packet of the batch, which only lends its route.
 NO_SECOND_SKB = NameSet("ip_route_use_hint ip_rcv_finish_core")
+# At these, a packet's device is the one that routing knows it by, and no port of a bridge or a bond.
+TAKES_IN = NameSet("ip_forward ip6_forward ip_local_deliver ip6_input")
+ROUTES_OUT = NameSet("ip_finish_output2 ip6_finish_output2")
 stage(
     "network",
     """ip_rcv ip_rcv_core ipv6_rcv ip6_rcv_core __ip_local_out __ip6_local_out ip_output ip6_output ip_forward

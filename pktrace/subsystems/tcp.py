@@ -19,6 +19,9 @@ from pktrace.subsystems.skb import CLEANUP_REASONS, PURGED
 from pktrace.subsystems.sockets import CLOSED, NO_SOCKET
 
 COALESCED = "kfree_skb_partial"  # the last hop of a segment whose data has joined the one before
+OUT_OF_ORDER = "tcp_data_queue_ofo"
+# The causes and subcauses of drops that mostly follow from an earlier loss, or from the connection's end.
+AFTERMATH = ("tcp-duplicate", "tcp-invalid", "socket-closed", "no-connection", "out-of-order")
 SENDS_RESET = NameSet("tcp_v4_send_reset tcp_v6_send_reset")
 KNOWS_THE_HANDSHAKE = NameSet("tcp_check_req tcp_v4_syn_recv_sock tcp_v6_syn_recv_sock")
 _HANDS_TO_SOCKET = NameSet("tcp_v4_do_rcv tcp_v6_do_rcv")
@@ -28,7 +31,7 @@ role("SOCKET", "tcp_v4_do_rcv tcp_v6_do_rcv tcp_check_req tcp_timewait_state_pro
 role("ANSWER", "tcp_v4_send_reset tcp_v6_send_reset")
 role("COALESCE", "skb_try_coalesce", (1, 0))
 stage("socket", "tcp_v4_do_rcv tcp_v6_do_rcv tcp_add_backlog tcp_check_req tcp_timewait_state_process")
-stage("queued", "tcp_queue_rcv tcp_data_queue_ofo")
+stage("queued", f"tcp_queue_rcv {OUT_OF_ORDER}")
 VALUED[COALESCED] = "a packet that is coalesced may pass its identity on to another"
 URGENT.add("tcp_*")
 HELPERS.add("""tcp_filter *_inbound_hash *_md5_* tcp_ao_* psp_* *_fill_cb *_restore_cb *_parse_options

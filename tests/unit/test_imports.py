@@ -15,7 +15,7 @@ OLDEST_PYTHON = (3, 9)
 
 # A part may import itself and the parts of earlier layers.
 LAYERS = [
-    {"errors", "typed", "version"},
+    {"errors", "typed", "version", "words"},
     {"forms", "model"},
     {"abi"},
     {"kernel", "stream"},

@@ -1,0 +1,187 @@
+"""From a trace's packets to its conversations and findings, in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Callable
+
+from pktrace.analysis import headers as header_bytes
+from pktrace.analysis.conversations import closing, losses
+from pktrace.analysis.conversations.hosts import DROPS_ONLY, Hosts
+from pktrace.analysis.conversations.index import Index
+from pktrace.analysis.conversations.ledger import Ledger
+from pktrace.analysis.conversations.talk import MAX_STEPS, Talk
+from pktrace.analysis.conversations.troubles import Trouble
+from pktrace.analysis.conversations.waits import SHORTEST_NS
+from pktrace.model import Call, Conclusion, Conversation, Event, Family, Header, Packet, Summary, Tick
+from pktrace.words import counted
+
+if TYPE_CHECKING:
+    from pktrace.filter.tree import Tree
+
+MAX_OPEN = 8192  # conversations
+MAX_KEPT = 100  # of the troubled ones, and of the others
+_FIRST_SWEEP = 1024
+_MAX_HELD = 4096
+_MAX_HARMLESS = 2
+
+
+class Concluder:
+    """`filters` have narrowed the trace further. `on_conversation` gets each conversation once."""
+
+    def __init__(
+        self,
+        *,
+        all_drops: bool = False,
+        filters: Sequence[Tree] = (),
+        on_conversation: Callable[[Conversation], None] | None = None,
+    ) -> None:
+        self._hosts, self._ledger = Hosts(filters), Ledger()
+        self._index = Index(self._hosts, self._close, self._add_unplaced)
+        self._index.all_drops = self._all_drops = all_drops
+        self._sides, self._talks = self._index.sides, self._index.talks
+        self._on_conversation = on_conversation
+        # An ICMP error ends before the packet that caused it, and one that is alive needs the clock.
+        self._held: list[list[Packet]] = []
+        self._troubled: list[Conversation] = []
+        self._healthy: list[Conversation] = []
+        self._harmless: dict[object, Trouble] = {}
+        self._count = self._forgotten = 0
+        self._next_sweep = _FIRST_SWEEP
+
+    def handle(self, event: Event) -> None:
+        if isinstance(event, Family):
+            if event.waiting:
+                return
+            packets = event.packets
+            packet = packets[0]
+            headers = packet.headers
+            # Most packets of a busy trace are datagrams like the one before, and are only counted.
+            if (
+                headers
+                and (side := self._sides.get(headers.flow))
+                and packet.verdict is side.verdict
+                and packet.legs is side.legs
+                and side.packets > MAX_STEPS
+                and not side.tcp
+                and len(packets) == 1
+                and not headers.info
+                and packet.offsets_ns[-1] < SHORTEST_NS
+            ):
+                side.packets += 1
+                side.route.packets += 1
+                side.last_ns = packet.time_ns
+            elif _must_wait(packets) and len(self._held) < _MAX_HELD:
+                self._held.append(packets)
+            else:
+                self._add(packets)
+        elif isinstance(event, Tick):
+            self._hosts.tick(event)
+            held, self._held = self._held, []
+            for packets in held:
+                if packets[0].time_ns < self._hosts[packets[0].host].now_ns:
+                    self._add(packets)
+                else:
+                    self._held.append(packets)
+        elif isinstance(event, Call):
+            if self._all_drops or not event.verdict.routine:
+                self._ledger.add(losses.of_call(event))
+        elif isinstance(event, Header):
+            self._hosts.start(event)
+
+    def conclude(self, summary: Summary, *, cut_short: bool = False) -> Conclusion:
+        """With `cut_short`, later packets were kept from it."""
+        self._hosts.end(summary, cut_short)
+        while self._held:
+            self._add(self._held.pop(0))
+        for talk in list(self._talks):
+            self._close(talk)
+        findings = self._ledger.findings()
+        kept = self._troubled + self._healthy
+        # A name that a later search domain resolved troubles nobody.
+        named = {number for finding in findings for number in finding.conversations}
+        kept = [replace(each, troubled=each.id in named) if _is_unknown_name(each) else each for each in kept]
+        ranks = {
+            number: rank
+            for rank, finding in reversed(list(enumerate(findings)))
+            for number in finding.conversations
+        }
+        kept.sort(key=lambda each: (not each.troubled, ranks.get(each.id, len(findings)), each.time_ns))
+        return Conclusion(findings, kept, self._count, self._caveats())
+
+    def _add(self, packets: Sequence[Packet]) -> None:
+        headers = packets[0].headers
+        if headers and headers.flow.sport is None and (quoted := header_bytes.quoted(headers)):
+            self._index.add_error(packets, quoted)
+        else:
+            self._index.add(packets)
+        if len(self._talks) >= self._next_sweep:
+            self._sweep()
+
+    def _add_unplaced(self, trouble: Trouble) -> None:
+        losses.name_subject(trouble, None, is_reply=False)
+        self._ledger.add(trouble)
+
+    def _sweep(self) -> None:
+        """Closes those that have ended, and if that makes too little room, those that are idle longest."""
+        talks = sorted(self._talks, key=lambda talk: talk.last_ns)
+        for talk in talks[: len(talks) * 3 // 4]:  # the last ACKs of the newest may still come
+            if talk.has_ended():
+                self._close(talk)
+        if len(self._talks) > MAX_OPEN * 3 // 4:
+            for talk in [each for each in talks if each in self._talks][: len(self._talks) - MAX_OPEN // 2]:
+                self._forgotten += bool(talk.id)
+                self._close(talk, judges_silence=False)
+        self._next_sweep = min(max(2 * len(self._talks), _FIRST_SWEEP), MAX_OPEN)
+
+    def _close(self, talk: Talk, judges_silence: bool = True) -> None:
+        self._index.remove(talk)
+        conversation, troubles, harmless = closing.close(talk, self._hosts, judges_silence=judges_silence)
+        talk.dissolve()
+        for trouble in troubles:
+            if conversation and trouble.subcause == "nxdomain":
+                self._ledger.add_unknown_name(trouble, conversation)
+            else:
+                self._ledger.add(trouble)
+        for trouble in harmless:
+            if known := self._harmless.get(trouble.key):
+                known.absorb(trouble)
+            elif len(self._harmless) < _MAX_HARMLESS:
+                self._harmless[trouble.key] = trouble
+        if conversation:
+            self._count += 1
+            self._ledger.learn_of_lookup(conversation)
+            kept = self._troubled if conversation.troubled else self._healthy
+            if len(kept) < MAX_KEPT:
+                kept.append(conversation)
+            if self._on_conversation:
+                self._on_conversation(conversation)
+
+    def _caveats(self) -> list[str]:
+        caveats = [DROPS_ONLY] if self._hosts.blindness == DROPS_ONLY else list(self._hosts.caveats)
+        caveats += [
+            f"No finding, as TCP got over it: {each.headline} ({counted(each.packets, 'packet')})."
+            for each in self._harmless.values()
+        ]
+        if self._forgotten:
+            caveats.append(
+                f"More than {MAX_OPEN:,} conversations were open at once, so {self._forgotten:,} were "
+                "forgotten before they ended. Their drops count, but not their silence. Narrow the filter."
+            )
+        if self._ledger.left_out:
+            caveats.append(
+                f"{self._ledger.left_out:,} packets and calls had still other causes. Narrow the filter."
+            )
+        return caveats
+
+
+def _must_wait(packets: Sequence[Packet]) -> bool:
+    headers = packets[0].headers
+    if headers and headers.flow.sport is None and header_bytes.is_error(headers):
+        return True
+    return any(packet.verdict.unread or packet.verdict.kind == "pending" for packet in packets)
+
+
+def _is_unknown_name(conversation: Conversation) -> bool:
+    return bool(conversation.troubled and conversation.dns and conversation.dns.result == "NXDOMAIN")

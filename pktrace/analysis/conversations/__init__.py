@@ -1,0 +1,1 @@
+"""Groups packets into conversations, and finds what went wrong in each."""
