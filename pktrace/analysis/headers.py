@@ -165,7 +165,7 @@ def _decode(frame: bytes, length: int, has_link: bool, at: int, kind: int, outer
     message = None
     if protocol == 17 and dns.PORT in (flow.sport, flow.dport):
         message = dns.decode(frame[at + 8 :])
-    elif outermost and not offset and (found := _tunnel(frame, at, protocol, flow.dport)):
+    if outermost and not offset and (found := _tunnel(frame, at, protocol, flow.dport)):
         tunnel, inner = found[0], _decode(frame, length, has_link, found[1], found[2], outermost=False).flow
     return Headers(
         flow,

@@ -67,6 +67,26 @@ def described(verdicts):
     return "\n".join([*dict.fromkeys(str([verdict[field] for field in fields]) for verdict in verdicts)][:8])
 
 
+def of_type(records, kind):
+    return [record for record in records if record["type"] == kind]
+
+
+def assert_is_the_only_finding(answer, records):
+    expected, findings = answer.finding or answer.losses[0], of_type(records, "finding")
+    assert len(findings) == 1 and expected.is_like(findings[0]), findings
+    # A failed call's name and error are in its headline.
+    finding = {
+        **findings[0],
+        "call": next((verdict_of(each)["call"] for each in of_type(records, "call")), None),
+    }
+    assert not expected.lacking_in(finding, pasted_check(finding) if expected.prints else ""), finding
+    if answer.outcome:
+        [conversation] = [
+            each for each in of_type(records, "conversation") if each["id"] in finding["conversations"]
+        ]
+        assert conversation["outcome"] == answer.outcome, conversation
+
+
 @pytest.mark.parametrize("name", cases(healthy=False))
 def test_a_fault_gets_its_answer_and_no_other(net, name):
     answer = ANSWERS[name]
@@ -79,6 +99,7 @@ def test_a_fault_gets_its_answer_and_no_other(net, name):
             assert its, f"no {loss} among:\n{described(found)}\n{result.stderr}"
             lacking = loss.lacking_in(its[0], printed := pasted_check(its[0]))
             assert not lacking, f"{lacking} not in {described(its[:1])}\n{printed}"
+        assert_is_the_only_finding(answer, records)
     known = (*answer.losses, *answer.consequences)
     others = [verdict for verdict in found if not any(loss.is_like(verdict) for loss in known)]
     assert not others, described(others)
@@ -92,4 +113,6 @@ def test_a_healthy_network_raises_no_alarm(net, name):
     assert not losses(records), described(losses(records))
     assert (records[-1]["command_exit"], result.returncode) == (0, 0), result.stderr
     assert records[-1]["verdicts"]["delivered"]
+    assert not of_type(records, "finding")
+    assert [each["outcome"] for each in of_type(records, "conversation")] == ["completed"]
     assert losses(records, routine=True) or not ANSWERS[name].has_routine_drops

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from pktrace.analysis.conversations import losses, waits, ways
 from pktrace.analysis.conversations.hosts import Hosts
+from pktrace.analysis.conversations.sent import what
 from pktrace.analysis.conversations.symptoms import Symptoms
-from pktrace.analysis.conversations.talk import Side, Talk, what
+from pktrace.analysis.conversations.talk import Side, Talk
 from pktrace.analysis.conversations.troubles import Rank, Trouble
 from pktrace.model import Conversation, Dns, Flow, Step, Way, spoken
 from pktrace.words import counted

@@ -8,16 +8,14 @@ from typing import Any, Callable
 from pktrace.analysis import headers as header_bytes
 from pktrace.analysis.conversations import losses, waits, ways
 from pktrace.analysis.conversations.hosts import Hosts
+from pktrace.analysis.conversations.sent import Sent, is_request, what
 from pktrace.analysis.conversations.talk import (
     MAX_PINGS,
     MAX_STEPS,
     MAX_WAYS,
     Route,
-    Sent,
     Side,
     Talk,
-    is_request,
-    what,
 )
 from pktrace.analysis.conversations.troubles import Trouble, Wait
 from pktrace.analysis.tables import Recent
@@ -100,7 +98,7 @@ class Index:
                 del self.sides[key]
 
     def _side(self, keys: Sequence[Key], kind: str, is_lost: bool = False) -> Side:
-        """NAT may give a new conversation an older one's addresses. It takes them if its packet gets through."""
+        """NAT may give a new conversation an older one's addresses. It takes them unless it is dropped."""
         side = self.sides.get(keys[0])
         if side and len(keys) == 1:
             return side
@@ -158,8 +156,10 @@ class Index:
             talk.id = self._last_id = self._last_id + 1
         if root.links and any(link.kind == "continues" for link in root.links):
             return  # it was counted on the host that it came from
-        side.packets += 1
-        side.lost += sent.is_lost
+        # Through a VPN or a virtual machine, a packet that left this host may come into it again.
+        is_seen_again = bool(side.first and side.first.is_local and not sent.is_local)
+        side.packets += not is_seen_again
+        side.lost = min(side.lost + sent.is_lost, side.packets)
         side.sender = side.sender or sent.sender
         if not side.first or sent.time_ns < side.first.time_ns:
             side.first = sent
@@ -178,9 +178,8 @@ class Index:
             is_resent |= side.tcp.syns > 1 and "S" in sent.headers.info
         elif talk.kind == "ping":
             _pair_ping(talk, sent)
-        talk.retransmissions += is_resent or (
-            talk.kind == "dns" and side.packets > 1 and bool(is_request(sent.headers))
-        )
+        is_resent |= talk.kind == "dns" and side.packets > 1 and bool(is_request(sent.headers))
+        talk.retransmissions += is_resent and not is_seen_again
         self._add_route(side, line, sent)
         if (
             not side.routing

@@ -85,10 +85,10 @@ def _fold_neighbours(troubles: Iterable[Trouble]) -> list[Trouble]:
 
 
 def _consequences(trouble: Trouble) -> str:
-    parts = [
-        f"{counted(number, _NOUNS[kind]) if number > 1 else f'the {_NOUNS[kind]}'} {_OUTCOMES[outcome][number > 1]}"
-        for (kind, outcome), number in trouble.outcomes.most_common()
-    ]
+    parts = []
+    for (kind, outcome), number in trouble.outcomes.most_common():
+        subject = counted(number, _NOUNS[kind]) if number > 1 else f"the {_NOUNS[kind]}"
+        parts.append(f"{subject} {_OUTCOMES[outcome][number > 1]}")
     parts += (
         [f"{counted(trouble.retransmissions, 'packet')} had to be sent again"]
         if trouble.retransmissions

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from pktrace.analysis.conversations.talk import Sent
+from pktrace.analysis.conversations.sent import Sent
 
 FULL_SIZE = 1200  # a segment of this payload or more may not fit a tunnel on its way
 _SEQUENCE = 1 << 32

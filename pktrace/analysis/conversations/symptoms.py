@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from pktrace.analysis.conversations.hosts import Hosts
 from pktrace.analysis.conversations.segments import FULL_SIZE, Segments, ahead
-from pktrace.analysis.conversations.talk import Sent, Side
+from pktrace.analysis.conversations.sent import Sent
+from pktrace.analysis.conversations.talk import Side
 from pktrace.analysis.conversations.troubles import Rank, Trouble
 from pktrace.model import Dns, Flow, spoken
 from pktrace.words import counted, endpoint, span

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any, Callable, NamedTuple
 
 from pktrace.analysis.conversations.segments import Segments
+from pktrace.analysis.conversations.sent import Sent, is_request
 from pktrace.analysis.conversations.troubles import Trouble, Wait
 from pktrace.model import Flow, Headers, Leg, Process, Stop, Verdict
 
@@ -17,26 +18,6 @@ MAX_WAYS = 6
 MAX_TROUBLES = 16
 MAX_PINGS = 256  # that await their replies
 NEVER = 1 << 63
-
-
-class Sent(NamedTuple):
-    """One packet with its clones and pieces, as far as its conversation needs it."""
-
-    id: int
-    host: str
-    time_ns: int
-    end_ns: int
-    headers: Headers  # inside any tunnel
-    verdict: Verdict  # of the relative that says most
-    sender: Process | None
-    is_local: bool  # a traced kernel made it
-    is_answer: bool  # to a packet that a traced kernel could not deliver
-    first_leg: Leg | None
-    is_lost: bool
-
-    @property
-    def fate(self) -> str:
-        return "never-arrived" if self.verdict.cause == "never-arrived" else self.verdict.kind
 
 
 class Route:
@@ -151,17 +132,6 @@ class Talk:
         self.steps.clear()
 
 
-def is_request(headers: Headers) -> bool | None:
-    """None if the packet does not say."""
-    if headers.dns:
-        return headers.dns.result is None
-    if headers.info.startswith("echo"):
-        return headers.info.startswith("echo-request")
-    if headers.tcp_seq is not None and "S" in headers.info:
-        return "A" not in headers.info
-    return None
-
-
 def _lateness(side: Side) -> tuple[int, int]:
     for first, sign in ((side.first, -1), (side.other.first, 1)):
         if first and (asks := is_request(first.headers)) is not None:
@@ -171,15 +141,3 @@ def _lateness(side: Side) -> tuple[int, int]:
         flow = first.headers.flow
         return (0 if ((flow.sport or 0) > (flow.dport or 0)) == bool(side.first) else 1), 0
     return 0, side.first.time_ns if side.first else NEVER
-
-
-def what(headers: Headers) -> str:
-    """A packet's part in its conversation."""
-    if headers.tcp_seq is None:
-        if headers.dns:
-            return "answer" if headers.dns.result else "query"
-        return headers.info.partition(",")[0].removeprefix("echo-") or "datagram"
-    flags = headers.info
-    if "S" in flags:
-        return "SYN-ACK" if "A" in flags else "SYN"
-    return "RST" if "R" in flags else "data" if headers.payload_length else "FIN" if "F" in flags else "ACK"

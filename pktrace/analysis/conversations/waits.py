@@ -7,7 +7,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from pktrace.analysis.conversations.hosts import Host, Hosts
-from pktrace.analysis.conversations.talk import MAX_STEPS, Sent, Side
+from pktrace.analysis.conversations.sent import Sent
+from pktrace.analysis.conversations.talk import MAX_STEPS, Side
 from pktrace.analysis.conversations.troubles import Rank, Trouble, Wait
 from pktrace.model import Leg, Packet, spoken
 from pktrace.subsystems import neighbour, qdisc, tcp

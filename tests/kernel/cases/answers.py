@@ -1,7 +1,7 @@
 """What a user needs to be told in each case."""
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 
 class Loss:
@@ -46,6 +46,8 @@ class Answer(NamedTuple):
     losses: tuple = ()
     consequences: tuple = ()  # may be shown too
     has_routine_drops: bool = False
+    finding: Optional[Loss] = None  # if it is not the first of the losses
+    outcome: Optional[str] = None  # of the finding's conversation
 
 
 def answer(quick_on, *losses, **more):
@@ -102,6 +104,9 @@ ANSWERS = {
         Loss("no-socket/conntrack-invalid", "router", "INVALID", "window", "nf_conntrack_tcp_be_liberal"),
         consequences=[Loss("no-socket/no-connection", "server")],
     ),
+    "dns-refused": answer(
+        "6.12", finding=Loss("dns-error", "server", r"app\.test \(A\)", "REFUSED"), outcome="completed"
+    ),
     "hairpin-port": answer(
         "6.1", Loss("no-target/hairpin-off", "router", "br0", "bridge link set dev left hairpin on")
     ),
@@ -128,9 +133,14 @@ ANSWERS = {
         Loss("too-big", "router", "1300"),
         Loss("firewall-rule", "router", "-A OUTPUT -p icmp -j DROP"),
         consequences=[Loss("purged/out-of-order", "client")],
+        finding=Loss("too-big", "router", "1300", "stalled", "ICMP", "-A OUTPUT -p icmp -j DROP"),
+        outcome="stalled",
     ),
     "nat-loopback": answer(
         "6.12", Loss("no-socket/nat-bypassed", "client", "10.0.1.3", "198.51.100.1", "router", "SNAT")
+    ),
+    "netem-delay": answer(
+        "6.1", finding=Loss("delay/qdisc", "router", r"3\d\d ms", "netem", "right", prints=["delay 300ms"])
     ),
     "nfqueue-no-listener": answer(
         "6.1",
@@ -158,6 +168,8 @@ ANSWERS = {
         "6.12",
         Loss("firewall-rule", "router", "-A FORWARD -i right -j DROP"),
         consequences=[Loss("tcp-duplicate/repeated-syn", "server")],
+        finding=Loss("firewall-rule", "router", "reply", "SYN had arrived", "-A FORWARD -i right -j DROP"),
+        outcome="never-connected",
     ),
     "route-localnet": answer(
         "6.12", Loss("martian", "server", "127.0.0.1", "net.ipv4.conf.eth0.route_localnet=1")
@@ -189,5 +201,8 @@ ANSWERS = {
     "vtep-mac": answer("6.1", Loss("other-host", "server", "02:00:00:00:00:02", "vx0", "02:00:00:00:00:99")),
     "wireguard-source": answer(
         "6.12", Loss("wireguard", "server", "wg0", "10.9.0.1", "AllowedIPs", prints=["10.9.0.7/32"])
+    ),
+    "zero-window": answer(
+        "6.1", finding=Loss("zero-window", "server", "socat", "did not read"), outcome="stalled"
     ),
 }

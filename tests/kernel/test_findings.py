@@ -1,0 +1,331 @@
+"""Faults without a drop, and healthy traffic that looks like them. They share one trace, a port each.
+
+The pauses here are the faults themselves.
+"""
+
+import contextlib
+import errno
+import json
+import socket
+import struct
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from socket import IPPROTO_TCP, SO_LINGER, SOCK_STREAM, SOL_SOCKET
+
+import pytest
+
+from tests.kernel.answers import SERVER, connect
+from tests.kernel.outside import FAR, Outside, with_ttl
+from tests.kernel.pasting import assert_check_works
+from tests.kernel.support import pktrace, tracing
+
+# The module never skips a probe, which would keep silence from being judged.
+pytestmark = pytest.mark.kernels("6.1")
+PAUSE = 2.5
+ABORT = (SOL_SOCKET, SO_LINGER, struct.pack("ii", 1, 0))
+SCENARIOS = {}
+
+
+def scenario(outcome, cause=None, *words):
+    """`cause` is that of its one finding, with the subcause after a slash; None if it is healthy."""
+
+    def register(play):
+        SCENARIOS[play.__name__] = (7000 + len(SCENARIOS), play, outcome, cause, words)
+        return play
+
+    return register
+
+
+def connected(net, port, *, namespace=None, address=SERVER):
+    listener = (namespace or net.server).bound(address, port, SOCK_STREAM)
+    listener.listen()
+    client = net.client.socket(kind=SOCK_STREAM)
+    client.connect((address, port))
+    server = listener.accept()[0]
+    net.kept.append(server)
+    return client, server
+
+
+def afar(net, port):
+    return connected(net, port, namespace=net.far, address=FAR)
+
+
+def exchange(client, server, size=2, pause=0):
+    client.sendall(b"?")
+    server.recv(1)
+    time.sleep(pause)
+    server.sendall(b"x" * size)
+    server.shutdown(socket.SHUT_WR)
+    while client.recv(65536):
+        pass
+    client.close()
+    assert not server.recv(1)
+
+
+@scenario("reset", "reset/unread", "python", "server", "without reading")
+def the_server_closes_without_reading(net, port):
+    client, server = connected(net, port)
+    client.send(b"?")
+    server.recv(1, socket.MSG_PEEK | socket.MSG_TRUNC)
+    client.send(b"more")
+    time.sleep(0.1)
+    server.close()
+    pytest.raises(ConnectionResetError, client.recv, 1)
+
+
+@scenario("reset", "reset/application", "python", "server", "SO_LINGER")
+def the_server_aborts(net, port):
+    client, server = connected(net, port)
+    client.send(b"?")
+    server.recv(1)
+    server.setsockopt(*ABORT)
+    server.close()
+    pytest.raises(ConnectionResetError, client.recv, 1)
+
+
+@scenario("reset", "reset/keepalive", "kernel in client", "keepalives")
+def the_peer_vanishes_from_an_idle_connection(net, port):
+    client, _ = afar(net, port)
+    net.outside.faults[port] = lambda _packet: None
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
+        client.setsockopt(IPPROTO_TCP, option, 1)
+    client.setsockopt(SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    assert pytest.raises(OSError, client.recv, 1).value.errno == errno.ETIMEDOUT
+
+
+@scenario("reset", "reset/middlebox", "TTL 250")
+def a_reset_comes_from_nearer_than_the_peer(net, port):
+    client, server = afar(net, port)
+    client.send(b"?")
+    server.recv(1)
+    net.outside.faults[port] = lambda packet: with_ttl(packet, 250) if packet[33] & 4 else packet
+    server.setsockopt(*ABORT)
+    server.close()
+    pytest.raises(ConnectionResetError, client.recv, 1)
+
+
+@scenario("refused", "refused/remote", FAR, "nothing listens")
+def nothing_listens_afar(net, port):
+    pytest.raises(ConnectionRefusedError, net.client.socket(kind=SOCK_STREAM).connect, (FAR, port))
+
+
+@scenario("never-connected", "icmp-error/host-prohibited", FAR)
+def a_firewall_afar_rejects(net, port):
+    net.far.nft(
+        f"table ip t{port} {{ chain c {{ type filter hook input priority 0; "
+        f"tcp dport {port} reject with icmp type host-prohibited; }}; }}"
+    )
+    pytest.raises(OSError, net.client.socket(kind=SOCK_STREAM).connect, (FAR, port))
+
+
+@scenario("never-connected", "unanswered", "left client through wan0")
+def a_syn_leaves_and_nothing_comes_back(net, port):
+    net.outside.faults[port] = lambda _packet: None
+    connect(net.client, FAR, port)
+    time.sleep(PAUSE)
+
+
+def too_large(packet):
+    return packet if len(packet) <= 1300 else None
+
+
+@scenario("stalled", "full-size-stall", "MTU", "never acknowledged")
+def an_upload_meets_a_black_hole(net, port):
+    net.outside.faults[port] = too_large
+    client, _ = afar(net, port)
+    client.send(b"x" * 2896)
+    time.sleep(PAUSE)
+
+
+@scenario("stalled", "full-size-stall", "MTU", "never came")
+def a_download_meets_a_black_hole(net, port):
+    net.outside.faults[port] = too_large
+    _, server = afar(net, port)
+    server.setsockopt(IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    server.send(b"x" * 3000)
+    time.sleep(PAUSE)
+
+
+@scenario("stalled", "stalled", "never acknowledged")
+def the_peer_vanishes_from_a_busy_connection(net, port):
+    client, _ = afar(net, port)
+    net.outside.faults[port] = lambda _packet: None
+    client.send(b"?")
+    time.sleep(PAUSE)
+
+
+@scenario("completed", "delay/application", "python", "server", "to reply")
+def the_application_is_slow(net, port):
+    exchange(*connected(net, port), pause=PAUSE)
+
+
+@scenario("completed", "delay/application", "acknowledged")
+def an_application_afar_is_slow(net, port):
+    exchange(*afar(net, port), pause=PAUSE)
+
+
+@scenario("open", "delay/socket", "python", "server")
+def a_datagram_is_read_late(net, port):
+    receiver = net.server.bound(SERVER, port)
+    net.client.send(SERVER, port)
+    time.sleep(PAUSE)
+    receiver.recv(100)
+
+
+@scenario("open", "delay/neighbour", "right", "router")
+def the_first_arp_request_is_not_answered(net, port):
+    receiver = net.server.bound("0.0.0.0", port)
+    net.client.send("10.0.2.77", port)
+    net.server.run("sleep 0.5; ip address add 10.0.2.77/24 dev eth0")
+    receiver.recv(100)
+
+
+@scenario("completed", "asymmetric-route", "eth0", "direct")
+def the_replies_take_a_short_cut(net, port):
+    net.client.run(
+        "ip link add direct up type veth peer name direct netns server; ip address add 10.0.8.1/24 dev direct"
+    )
+    net.server.run(
+        f"""ip link set direct up; ip address add 10.0.8.2/24 dev direct
+        ip route add default via 10.0.8.1 table 8; ip rule add sport {port} table 8"""
+    )
+    exchange(*connected(net, port))
+
+
+@scenario("completed")
+def a_download_goes_well(net, port):
+    client, server = connected(net, port)
+    exchange(client, server, size=30_000)
+
+
+@scenario("completed")
+def path_mtu_discovery_works(net, port):
+    net.server.run("ip address add 10.0.2.88/24 dev eth0")
+    net.router.run("ip route add 10.0.2.88 dev right mtu lock 1300")
+    client, server = connected(net, port, address="10.0.2.88")
+    exchange(server, client, size=6000)
+
+
+@scenario("reset")
+def a_health_check_only_connects(net, port):
+    client, _ = connected(net, port)
+    client.setsockopt(*ABORT)
+    client.close()
+
+
+@scenario("open")
+def syslog_gets_no_reply(net, port):
+    net.far.bound(FAR, port)
+    net.client.send(FAR, port)
+
+
+def question(name, number):
+    labels = b"".join(bytes([len(label)]) + label for label in name.encode().split(b"."))
+    return struct.pack(">6H", number, 0x100, 1, 0, 0, 0) + labels + b"\0\0\x1c\0\x01"
+
+
+def look_up_names(net):
+    """Over one socket, so that only their ids tie the answers to the queries."""
+    server, client = net.server.bound("fd00:2::2", 53), net.client.socket(socket.AF_INET6)
+    results = {"db.corp.test": 3, "db.test": 0, "typo.test": 3, "broken.test": 2}
+    for number, name in enumerate(results):
+        client.sendto(question(name, number), ("fd00:2::2", 53))
+    queries = [server.recvfrom(512) for _ in results]
+    for (query, sender), result in reversed(list(zip(queries, results.values()))):
+        server.sendto(query[:2] + bytes([0x81, result]) + query[4:] + b"SECRET", sender)
+        client.recv(512)
+    net.outside.faults[53] = lambda _packet: None
+    net.client.send(FAR, 53, question("lost.test", 9))
+    net.client.run("ping -q -c2 -i0.2 -W1 10.0.7.9", check=False)
+
+
+@pytest.fixture(scope="module")
+def recording(module_net, tmp_path_factory):
+    net, path = module_net, tmp_path_factory.mktemp("findings") / "all.pktrace"
+    subprocess.run(["modprobe", "-a", "nft_reject_ipv4"], check=True)
+    net.far, net.kept = net.add("far"), []
+    net.warm_up(SERVER, "fd00:2::2")
+    with contextlib.closing(Outside(net.client, net.far)) as net.outside:
+        with tracing("--filter-netns", "client", "-q", "-w", path), ThreadPoolExecutor(3) as pool:
+            look_up_names(net)
+            for played in [pool.submit(play, net, port) for port, play, *_ in SCENARIOS.values()]:
+                played.result()
+        for each in net.kept:
+            each.close()
+    return path
+
+
+def report(recording, *options):
+    records = [
+        json.loads(line)
+        for line in pktrace("report", recording, "--json", "--brief", *options).stdout.splitlines()
+    ]
+    findings = [each for each in records if each["type"] == "finding"]
+    conversations = [each for each in records if each["type"] == "conversation"]
+    for each in conversations:
+        each["findings"] = [finding for finding in findings if each["id"] in finding["conversations"]]
+    return conversations
+
+
+@pytest.fixture(scope="module")
+def conversations(recording):
+    return report(recording)
+
+
+def causes(conversation):
+    return ["/".join(filter(None, (each["cause"], each["subcause"]))) for each in conversation["findings"]]
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_conversation_has_its_outcome_and_its_one_finding(conversations, name):
+    port, _, outcome, cause, words = SCENARIOS[name]
+    [conversation] = [each for each in conversations if each["flow"]["dport"] == port]
+
+    assert (conversation["outcome"], causes(conversation)) == (outcome, [cause] if cause else []), (
+        conversation
+    )
+    for finding in conversation["findings"]:
+        assert all(word in f"{finding['headline']} {finding['explanation']}" for word in words), finding
+        assert_check_works(finding)
+
+
+def test_each_lookup_has_its_own_result_and_a_search_domain_is_no_fault(conversations, recording):
+    lookups = {
+        each["dns"]["name"]: (each["dns"]["type"], each["dns"]["result"], causes(each))
+        for each in conversations
+        if each["dns"]
+    }
+
+    assert lookups == {
+        "db.corp.test": ("AAAA", "NXDOMAIN", []),
+        "db.test": ("AAAA", "NOERROR", []),
+        "typo.test": ("AAAA", "NXDOMAIN", ["dns-error/nxdomain"]),
+        "broken.test": ("AAAA", "SERVFAIL", ["dns-error/servfail"]),
+        "lost.test": ("AAAA", None, ["unanswered"]),
+    }
+    assert b"SECRET".hex() not in pktrace("report", recording, "--json", "port 53").stdout
+
+
+def test_silence_is_a_finding_only_if_the_filter_would_show_the_reply(conversations, recording):
+    def of_the_ping(found):
+        [ping] = [each for each in found if each["flow"]["dst"] == "10.0.7.9"]
+        return ping["outcome"], causes(ping)
+
+    assert of_the_ping(conversations) == ("unanswered", ["unanswered"])
+    assert of_the_ping(report(recording, "dst host 10.0.7.9")) == ("open", [])
+
+
+def test_the_name_in_a_query_can_be_kept_out(module_net):
+    with tracing("--no-dns-names", "udp port 53") as trace:
+        module_net.client.send(SERVER, 53, question("private.test", 1))
+        trace.wait_for(lambda packets: packets)
+
+    assert trace.packets[0]["headers"]["dns"] == {
+        "id": 1,
+        "name": None,
+        "type": None,
+        "result": None,
+        "answers": 0,
+    }
+    assert b"private".hex() not in json.dumps(trace.records)
