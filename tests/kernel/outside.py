@@ -1,4 +1,4 @@
-"""A network that the trace cannot see into: two tun devices, and a thread that carries packets between them."""
+"""A network that the trace cannot see into: a thread that carries packets between two tun devices."""
 
 import fcntl
 import os

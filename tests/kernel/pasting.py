@@ -4,6 +4,7 @@ import re
 import subprocess
 from typing import NamedTuple
 
+from pktrace.analysis.conversations.symptoms import WITHOUT_A_DROP
 from pktrace.subsystems.declarations import CAUSES
 
 # Names each command that fails, after what that command has said.
@@ -44,6 +45,8 @@ def paste(check):
 
 
 def _belongs_in_the_packets_namespace(verdict):
+    if verdict["cause"] in WITHOUT_A_DROP:
+        return verdict["check"]
     [template] = {
         cause.check
         for cause in CAUSES

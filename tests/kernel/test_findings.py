@@ -6,6 +6,7 @@ The pauses here are the faults themselves.
 import contextlib
 import errno
 import json
+import select
 import socket
 import struct
 import subprocess
@@ -35,6 +36,11 @@ def scenario(outcome, cause=None, *words):
         return play
 
     return register
+
+
+def assert_fails(error, call, *arguments):
+    with pytest.raises(OSError, match=f"Errno {error}"):
+        call(*arguments)
 
 
 def connected(net, port, *, namespace=None, address=SERVER):
@@ -67,11 +73,9 @@ def exchange(client, server, size=2, pause=0):
 def the_server_closes_without_reading(net, port):
     client, server = connected(net, port)
     client.send(b"?")
-    server.recv(1, socket.MSG_PEEK | socket.MSG_TRUNC)
-    client.send(b"more")
-    time.sleep(0.1)
+    select.select([server], [], [])
     server.close()
-    pytest.raises(ConnectionResetError, client.recv, 1)
+    assert_fails(errno.ECONNRESET, client.recv, 1)
 
 
 @scenario("reset", "reset/application", "python", "server", "SO_LINGER")
@@ -81,7 +85,7 @@ def the_server_aborts(net, port):
     server.recv(1)
     server.setsockopt(*ABORT)
     server.close()
-    pytest.raises(ConnectionResetError, client.recv, 1)
+    assert_fails(errno.ECONNRESET, client.recv, 1)
 
 
 @scenario("reset", "reset/keepalive", "kernel in client", "keepalives")
@@ -91,7 +95,7 @@ def the_peer_vanishes_from_an_idle_connection(net, port):
     for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
         client.setsockopt(IPPROTO_TCP, option, 1)
     client.setsockopt(SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    assert pytest.raises(OSError, client.recv, 1).value.errno == errno.ETIMEDOUT
+    assert_fails(errno.ETIMEDOUT, client.recv, 1)
 
 
 @scenario("reset", "reset/middlebox", "TTL 250")
@@ -102,12 +106,12 @@ def a_reset_comes_from_nearer_than_the_peer(net, port):
     net.outside.faults[port] = lambda packet: with_ttl(packet, 250) if packet[33] & 4 else packet
     server.setsockopt(*ABORT)
     server.close()
-    pytest.raises(ConnectionResetError, client.recv, 1)
+    assert_fails(errno.ECONNRESET, client.recv, 1)
 
 
 @scenario("refused", "refused/remote", FAR, "nothing listens")
 def nothing_listens_afar(net, port):
-    pytest.raises(ConnectionRefusedError, net.client.socket(kind=SOCK_STREAM).connect, (FAR, port))
+    assert_fails(errno.ECONNREFUSED, net.client.socket(kind=SOCK_STREAM).connect, (FAR, port))
 
 
 @scenario("never-connected", "icmp-error/host-prohibited", FAR)
@@ -116,7 +120,7 @@ def a_firewall_afar_rejects(net, port):
         f"table ip t{port} {{ chain c {{ type filter hook input priority 0; "
         f"tcp dport {port} reject with icmp type host-prohibited; }}; }}"
     )
-    pytest.raises(OSError, net.client.socket(kind=SOCK_STREAM).connect, (FAR, port))
+    assert_fails(errno.EHOSTUNREACH, net.client.socket(kind=SOCK_STREAM).connect, (FAR, port))
 
 
 @scenario("never-connected", "unanswered", "left client through wan0")
@@ -247,7 +251,7 @@ def recording(module_net, tmp_path_factory):
     net.far, net.kept = net.add("far"), []
     net.warm_up(SERVER, "fd00:2::2")
     with contextlib.closing(Outside(net.client, net.far)) as net.outside:
-        with tracing("--filter-netns", "client", "-q", "-w", path), ThreadPoolExecutor(3) as pool:
+        with tracing('netns != "far"', "-q", "-w", path), ThreadPoolExecutor(3) as pool:
             look_up_names(net)
             for played in [pool.submit(play, net, port) for port, play, *_ in SCENARIOS.values()]:
                 played.result()
@@ -304,7 +308,7 @@ def test_each_lookup_has_its_own_result_and_a_search_domain_is_no_fault(conversa
         "broken.test": ("AAAA", "SERVFAIL", ["dns-error/servfail"]),
         "lost.test": ("AAAA", None, ["unanswered"]),
     }
-    assert b"SECRET".hex() not in pktrace("report", recording, "--json", "port 53").stdout
+    assert b"broken" in recording.read_bytes() and b"SECRET" not in recording.read_bytes()
 
 
 def test_silence_is_a_finding_only_if_the_filter_would_show_the_reply(conversations, recording):
@@ -319,9 +323,9 @@ def test_silence_is_a_finding_only_if_the_filter_would_show_the_reply(conversati
 def test_the_name_in_a_query_can_be_kept_out(module_net):
     with tracing("--no-dns-names", "udp port 53") as trace:
         module_net.client.send(SERVER, 53, question("private.test", 1))
-        trace.wait_for(lambda packets: packets)
+        [query] = trace.wait_for(lambda _: trace.matched)
 
-    assert trace.packets[0]["headers"]["dns"] == {
+    assert query["headers"]["dns"] == {
         "id": 1,
         "name": None,
         "type": None,

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from scapy.layers.dns import DNS, DNSQR, dnsqtypes
 from scapy.layers.inet import ICMP, IP, TCP, UDP, IPOption_NOP, fragment, icmpcodes, icmptypes
 from scapy.layers.inet6 import (
     ICMPv6DestUnreach,
@@ -20,8 +21,8 @@ from scapy.layers.inet6 import (
 from scapy.layers.l2 import ARP, GRE, Dot1AD, Dot1Q, Ether
 from scapy.layers.vxlan import VXLAN
 
-from pktrace.analysis.headers import decode
-from pktrace.model import Flow
+from pktrace.analysis.headers import decode, quoted
+from pktrace.model import Dns, Flow
 
 LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
 V4, V6 = IP(src="10.0.1.2", dst="10.0.2.2"), IPv6(src="fd00:1::2", dst="fd00:2::2")
@@ -157,3 +158,30 @@ def test_any_bytes_will_do():
         headers = decode(frame, length, False)
         assert headers.flow.proto
         assert 0 <= headers.payload_length <= length
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_dns_message_is_read_as_scapy_builds_it_and_may_be_cut_anywhere(seed):
+    rng = random.Random(seed)
+    name = ".".join("x" * rng.randint(1, 63) for _ in range(rng.randint(1, 3)))
+    kind, result = (
+        rng.choice([1, 2, 5, 6, 12, 15, 16, 28, 33, 35, 43, 48, 52, 257]),
+        rng.choice([None, 0, 2, 3, 5]),
+    )
+    message = DNS(id=seed, qr=result is not None, rcode=result or 0, qd=DNSQR(qname=name, qtype=kind))
+    frame = bytes(LINK / rng.choice([V4, V6]) / UDP(sport=53, dport=9) / message)
+    results = {0: "NOERROR", 2: "SERVFAIL", 3: "NXDOMAIN", 5: "REFUSED"}
+
+    assert decode(frame, len(frame), True).dns == Dns(seed, name, dnsqtypes[kind], results.get(result))
+    for size in range(len(frame) - 2):
+        cut = decode(frame[:size], len(frame), True).dns
+        assert not cut or not cut.name or (cut.name.endswith("...") and name.startswith(cut.name.rstrip(".")))
+
+
+@pytest.mark.parametrize(
+    ("error", "network"), [(V4 / ICMP(type=3, code=3), V4), (V6 / ICMPv6DestUnreach(), V6)]
+)
+def test_an_error_quotes_the_flow_that_it_is_about(error, network):
+    frame = bytes(LINK / error / network / UDP(sport=7, dport=9))
+
+    assert quoted(decode(frame, len(frame), True)).flow == Flow("udp", network.src, 7, network.dst, 9)

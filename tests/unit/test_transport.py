@@ -27,7 +27,13 @@ def test_the_collector_is_shipped_in_memory_and_told_to_leave_nothing(cli):
     result = cli.run("--via", "env", "-w", "r", "--json", "udp", "--", "true", plan="dropped")
 
     records, facts = json_lines(result.stdout), cli.collector_facts()
-    assert [record["type"] for record in records] == ["header", "packet", "summary"]
+    assert [record["type"] for record in records] == [
+        "header",
+        "packet",
+        "conversation",
+        "finding",
+        "summary",
+    ]
     assert facts["file"] == "/<shipped>/pktrace/collect/collector.py"
     assert bytes.fromhex(facts["object"]) == bytes(range(256))
     assert (facts["cache"], records[0]["filter"], facts["grace"]) == (False, "udp", 0.3)

@@ -64,13 +64,18 @@ def close(talk: Talk, hosts: Hosts, *, judges_silence: bool) -> Closed:
         each for each in troubles if client.tcp and outcome not in FAILED and _is_harmless(each, client)
     ]
     troubles = _fold_alike([each for each in troubles if each not in harmless])
-    for dependent in filter(None, (stall, error, reset, silence, symptoms.asymmetry())):
-        _fold_or_add(dependent, troubles, outcome)
+    dependents = filter(None, (stall, error, reset, silence, symptoms.asymmetry()))
+    blamed = [_fold_or_add(dependent, troubles, outcome) for dependent in dependents]
     troubles = _fold_echoes(troubles)
     _tell_of_the_requests(client, troubles)
     for trouble in troubles:
         trouble.conversations = [talk.id] if talk.id else []
-        if trouble.rank == Rank.LOSS and outcome == "completed":
+        went_on = all(
+            side.last and not side.last.is_lost and side.last_ns > trouble.last_ns for side in talk.sides
+        )
+        if trouble.rank == Rank.LOSS and (
+            outcome == "completed" or (went_on and outcome == "reset" and trouble not in blamed)
+        ):
             trouble.rank = Rank.SURVIVED
     if root := min(troubles, key=lambda each: (each.rank, each.time_ns), default=None):
         root.retransmissions = talk.retransmissions if root.rank != Rank.SLOW else 0
@@ -194,8 +199,8 @@ def _fold_alike(troubles: list[Trouble]) -> list[Trouble]:
     return roots
 
 
-def _fold_or_add(dependent: Trouble, roots: list[Trouble], outcome: str) -> None:
-    """A symptom stands by itself unless something was seen that accounts for it."""
+def _fold_or_add(dependent: Trouble, roots: list[Trouble], outcome: str) -> Trouble:
+    """A symptom stands by itself unless something was seen that accounts for it. Returns its cause."""
     for root in roots:
         is_loss = root.rank == Rank.LOSS or (root.is_a_drop and dependent.is_an_answer)
         if dependent.cause in ("reset", "refused"):
@@ -217,8 +222,9 @@ def _fold_or_add(dependent: Trouble, roots: list[Trouble], outcome: str) -> None
             root.led_to(dependent.cause, "Smaller packets got through, and full-size segments did not.")
         elif dependent.cause == "reset" or (dependent.cause == "refused" and root.cause != "no-socket"):
             root.led_to(dependent.cause, f"Then the connection {dependent.after}.")
-        return
+        return root
     roots.append(dependent)
+    return dependent
 
 
 def _fold_echoes(troubles: list[Trouble]) -> list[Trouble]:

@@ -13,6 +13,10 @@ from pktrace.analysis.conversations.troubles import Rank, Trouble
 from pktrace.model import Dns, Flow, spoken
 from pktrace.words import counted, endpoint, span
 
+WITHOUT_A_DROP = (
+    *("zero-window", "full-size-stall", "stalled", "reset", "refused", "icmp-error", "dns-error"),
+    *("unanswered", "asymmetric-route", "delay"),
+)
 PATIENCE_NS = 900_000_000  # just under the second that clients wait before they try again or give up
 _NTP = 123
 _TO_MANY = re.compile(r"(22[4-9]|23[0-9])\..*|.*\.255|ff..:.*")
@@ -161,6 +165,7 @@ class Symptoms:
                 if seq
                 else f"{counted(size, 'byte')} from {source} never came, though later ones did."
             )
+        trouble.key = (trouble.key, seq is None)
         self._check(trouble, "ss -tin; ip route get {target}", target=target)
         return trouble
 
@@ -206,7 +211,7 @@ class Symptoms:
                     f"The reset has TTL {sent.headers.ttl}, and the other packets from that address {usual}."
                 )
                 return "middlebox", "something on the way, it seems", f"{why} Look for a firewall or a proxy."
-            why = "The reset came from outside the traced host. Trace there to learn who sent it, and why."
+            why = "The reset came from beyond what was traced. Trace there to learn who sent it, and why."
             return "remote", self._address(side), why
         if sent.is_answer:
             return (
@@ -249,9 +254,7 @@ class Symptoms:
             "The query for" if dns.name else "A query",
             f"was answered with {dns.result} by {self._flow.dst}",
         )
-        trouble = self._trouble(
-            "dns-error", answer, before, after, self._home(self._server) or answer.verdict.netns
-        )
+        trouble = self._trouble("dns-error", answer, before, after, answer.verdict.netns)
         trouble.subjects = {f"{dns.name} ({dns.type})" if dns.type else dns.name: None} if dns.name else {}
         trouble.subcause = str(dns.result).lower()
         trouble.explanation = (

@@ -105,7 +105,7 @@ ANSWERS = {
         consequences=[Loss("no-socket/no-connection", "server")],
     ),
     "dns-refused": answer(
-        "6.12", finding=Loss("dns-error", "server", r"app\.test \(A\)", "REFUSED"), outcome="completed"
+        "6.12", finding=Loss("dns-error", "client", r"app\.test \(A\)", "REFUSED"), outcome="completed"
     ),
     "hairpin-port": answer(
         "6.1", Loss("no-target/hairpin-off", "router", "br0", "bridge link set dev left hairpin on")

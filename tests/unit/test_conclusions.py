@@ -1,0 +1,240 @@
+"""Conversations and findings, from packets that scapy builds. tests/kernel/test_findings.py has real ones."""
+
+import random
+import tracemalloc
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from scapy.layers.inet import ICMP, IP, TCP, UDP
+from scapy.layers.l2 import Ether
+
+from pktrace import typed
+from pktrace.analysis import conclusions
+from pktrace.analysis.conclusions import Concluder
+from pktrace.analysis.conversations.symptoms import WITHOUT_A_DROP
+from pktrace.analysis.headers import decode
+from pktrace.filter.parse import parse
+from pktrace.model import Family, Link, Lost, Tick
+from pktrace.output.conversations import conversations_text
+from pktrace.output.findings import findings_text
+from pktrace.session.events import read_events
+from tests.unit import builders as b
+
+SECOND = 1_000_000_000
+LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
+THERE, BACK = IP(src="10.0.1.2", dst="10.0.2.2"), IP(src="10.0.2.2", dst="10.0.1.2")
+OUT = b.legs("client eth0: __ip_local_out ip_output net_dev_start_xmit")
+IN = b.legs("client eth0: netif_receive_skb ip_rcv tcp_v4_do_rcv")
+
+
+def sent(number, layers, seconds=0.0, verdict=None, **fields):
+    frame, is_out = bytes(LINK / layers), layers.src == THERE.src
+    return b.family(
+        number,
+        OUT if is_out else IN,
+        verdict or (b.SENT if is_out else b.DELIVERED),
+        headers=decode(frame, len(frame), True),
+        time_ns=b.START_NS + int(seconds * SECOND),
+        **fields,
+    )
+
+
+def up(flags, seq, ack=0, sport=40000):
+    return THERE / TCP(sport=sport, dport=80, flags=flags, seq=seq, ack=ack)
+
+
+def down(flags, seq, ack):
+    return BACK / TCP(sport=80, dport=40000, flags=flags, seq=seq, ack=ack)
+
+
+def conclude(events, text="", *, seconds=5, tick=None, header=None, **summary):
+    tree = typed.plain(parse(text), tagged=True) if text else None
+    concluder = Concluder()
+    end = Tick(b.START_NS + int(seconds * SECOND), **(tick or {}))
+    b.play(
+        concluder,
+        [replace(b.header(), **{"filter": text, "filter_tree": tree, **(header or {})}), *events, end],
+    )
+    return concluder.conclude(b.summary(**summary))
+
+
+def causes(conclusion):
+    return [finding.cause for finding in conclusion.findings]
+
+
+SYNS = [sent(1, up("S", 1)), sent(2, up("S", 1), 1)]
+PING = [sent(1, THERE / ICMP(id=7, seq=1))]
+REQUEST = [up("S", 0), down("SA", 0, 1), up("A", 1, 1), up("PA", 1, 1) / "GET", down("A", 1, 4)]
+RESPONSE = [down("PA", 1, 4) / "ok", down("FA", 3, 4), up("FA", 4, 4), down("A", 4, 5)]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_healthy_connection_completes_in_whatever_order_its_packets_end(seed):
+    families = [sent(n, layers, n / 100) for n, layers in enumerate(REQUEST + RESPONSE, 1)]
+    random.Random(seed).shuffle(families)
+
+    conclusion = conclude(families)
+
+    [conversation] = conclusion.conversations
+    assert (conversation.outcome, conversation.flow.dport, conversation.packets) == ("completed", 80, 9)
+    assert [step.id for step in conversation.steps] == list(range(1, 10))
+    assert not conclusion.findings
+
+
+@pytest.mark.parametrize(
+    "text", ["", "tcp port 80", "host 10.0.2.2", "tcp[tcpflags] & (tcp-syn|tcp-rst) != 0", "TCP()"]
+)
+def test_silence_is_a_finding_where_the_filter_shows_replies(text):
+    conclusion = conclude(SYNS, text)
+
+    assert causes(conclusion) == ["unanswered"]
+    assert (conclusion.conversations[0].outcome, conclusion.conversations[0].retransmissions) == (
+        "never-connected",
+        1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("events", "text"),
+    [
+        (SYNS, "dst port 80"),
+        (SYNS, "src host 10.0.1.2"),
+        (SYNS, "tcp[tcpflags] == tcp-syn"),
+        (SYNS, "less 100"),
+        (SYNS, "TCP(dport=80)"),
+        (PING, "icmp[icmptype] == icmp-echo"),
+    ],
+)
+def test_silence_is_no_finding_under_a_filter_that_may_hide_the_reply(events, text):
+    conclusion = conclude(events, text)
+
+    assert (causes(conclusion), conclusion.conversations[0].outcome) == ([], "open")
+    assert "filter" in conclusion.caveats[0]
+
+
+@pytest.mark.parametrize(
+    "blindness",
+    [
+        {"unsampled": 1},
+        {"lost": Lost(packets=1)},
+        {"lost": Lost(events=1), "tick": {"missed": 1}},
+        {"stop_reason": "count"},
+        {"header": {"drops_only": True}},
+        {"header": {"filter": "dst port 80"}},  # as format 1 has it
+    ],
+)
+def test_silence_is_no_finding_in_a_trace_that_may_lack_the_reply(blindness):
+    conclusion = conclude(SYNS, **blindness)
+
+    assert not conclusion.findings and len(conclusion.caveats) == 1
+
+
+def test_silence_needs_time_and_a_protocol_that_replies():
+    assert causes(conclude(PING)) == ["unanswered"]
+    assert not causes(conclude(PING, seconds=0.5))
+    assert not causes(conclude([sent(1, THERE / UDP(sport=9, dport=514))]))
+    assert not causes(conclude([sent(1, IP(src=THERE.src, dst="224.0.0.1") / ICMP())]))
+
+
+def test_time_that_pktrace_took_is_no_finding():
+    families = [
+        sent(n, layers, n / 100 + 2 * (n > len(REQUEST))) for n, layers in enumerate(REQUEST + RESPONSE, 1)
+    ]
+
+    assert causes(conclude(families)) == ["delay"]
+    assert not causes(conclude(families, tick={"busy_ns": 2 * SECOND}))
+
+
+def test_a_loss_that_a_connection_got_over_is_not_blamed_for_its_later_reset():
+    lost = sent(1, up("S", 0), verdict=b.FIREWALLED)
+    rest = [sent(n, layers, 1 + n / 100) for n, layers in enumerate([*REQUEST, down("R", 1, 4)], 2)]
+
+    conclusion = conclude([lost, *rest])
+
+    assert causes(conclusion) == ["reset", "firewall-rule"]
+    assert "As a result the connection was reset" not in conclusion.findings[1].explanation
+
+
+def test_one_rule_is_one_finding_and_outranks_what_is_only_slow():
+    scan = [sent(n, up("S", 1, sport=n), verdict=b.FIREWALLED) for n in range(100, 400)]
+    slow = [
+        sent(n, layers, n / 100 + 2 * (n > len(REQUEST))) for n, layers in enumerate(REQUEST + RESPONSE, 1)
+    ]
+
+    conclusion = conclude(slow + scan)
+
+    assert [(each.cause, each.packets) for each in conclusion.findings] == [
+        ("firewall-rule", 300),
+        ("delay", 1),
+    ]
+    assert "300 connections were never made" in conclusion.findings[0].explanation
+    assert conversations_text(conclusion).endswith("And 291 more conversations. --json has them all.\n")
+
+
+def test_an_error_that_ends_before_its_cause_joins_that_conversation():
+    datagram = THERE / UDP(sport=9, dport=514)
+    error = sent(2, BACK / ICMP(type=3, code=3) / datagram, 0.01, links=(Link("answers", 1),))
+
+    conclusion = conclude([error, sent(1, datagram, verdict=b.FIREWALLED)])
+
+    assert ([each.outcome for each in conclusion.conversations], causes(conclusion)) == (
+        ["refused"],
+        ["firewall-rule"],
+    )
+
+
+def test_a_port_that_is_used_again_begins_a_new_conversation():
+    families = [sent(n, layers, n / 100) for n, layers in enumerate([*REQUEST, *RESPONSE, up("S", 9999)], 1)]
+
+    assert [each.outcome for each in conclude(families, seconds=0.2).conversations] == ["completed", "open"]
+
+
+def test_memory_is_bounded_and_it_says_what_it_forgot(monkeypatch):
+    monkeypatch.setattr(conclusions, "MAX_OPEN", 1024)
+    [packet] = sent(1, up("S", 1), verdict=b.FIREWALLED).packets
+    concluder, sizes = Concluder(), []
+    concluder.handle(b.header())
+    tracemalloc.start()
+    for number in range(12_000):
+        headers = packet.headers._replace(flow=packet.flow._replace(sport=number))
+        concluder.handle(Family([replace(packet, id=number, headers=headers, last_headers=headers)]))
+        if number in (3_999, 11_999):
+            sizes.append(tracemalloc.get_traced_memory()[1])
+    tracemalloc.stop()
+
+    conclusion = concluder.conclude(b.summary())
+
+    assert sizes[1] < 1.1 * sizes[0]
+    assert (conclusion.conversation_count, conclusion.findings[0].packets) == (12_000, 12_000)
+    assert "forgotten" in conclusion.caveats[0]
+
+
+def test_a_recording_of_format_1_has_findings():
+    *events, summary = read_events(str(Path(__file__).with_name("samples") / "v1.pktrace"))
+    drops = [
+        p for each in events if isinstance(each, Family) for p in each.packets if p.verdict.kind == "dropped"
+    ]
+
+    conclusion = b.play(Concluder(), events).conclude(summary)
+
+    assert conclusion.conversations
+    assert (
+        {each.verdict.cause for each in drops if not each.verdict.routine} <= set(causes(conclusion)) != set()
+    )
+
+
+def test_text_from_the_host_stays_text():
+    conclusion = conclude(
+        [b.hostile_family(), sent(2, up("S", 1), verdict=b.hostile_family().packets[0].verdict)]
+    )
+
+    text = conversations_text(conclusion, name_hosts=True) + findings_text(conclusion, name_hosts=True)
+
+    assert conclusion.findings and not b.controls(text)
+
+
+def test_the_manual_has_every_cause_without_a_drop():
+    manual = (Path(__file__).parents[2] / "docs/findings.md").read_text()
+
+    assert [cause for cause in WITHOUT_A_DROP if f"| `{cause}` |" not in manual] == []
