@@ -11,9 +11,11 @@ from pktrace.output.times import duration
 
 _MAX_NESTING = 24
 _ETHERNET_HEADER = 14
+_OPTION_NAMES: dict[str | int, str] = {"SAckOK": "sackOK", "TFO": "fastopen", 30: "mptcp"}
 
 
-def _layers(headers: Headers) -> str:
+def _layers(headers: Headers) -> tuple[str, list[str]]:
+    """Their summary, and TCP's window and options."""
     # Imported here because scapy takes long to load. Importing a layer binds it to Ethernet.
     import scapy.layers.inet
     import scapy.layers.inet6
@@ -22,18 +24,35 @@ def _layers(headers: Headers) -> str:
     if headers.tunnel == "vxlan":
         import scapy.layers.vxlan
     if len(headers.frame) < _ETHERNET_HEADER:
-        return "(too short to decode)"
+        return "(too short to decode)", []
     try:
         frame = scapy.layers.l2.Ether(headers.frame)
-        return str((frame if headers.has_link else frame.payload).summary())
+        tcp = frame.getlayer(scapy.layers.inet.TCP) if headers.tcp_seq is not None else None
+        summary = str((frame if headers.has_link else frame.payload).summary())
+        return summary, [] if tcp is None else _tcp_fields(tcp.window, tcp.options)
     except Exception:  # scapy raises all sorts on a header that is cut off or malformed
-        return "(malformed)"
+        return "(malformed)", []
 
 
-def header_line(headers: Headers) -> str:
+def _tcp_fields(window: int, options: Sequence[tuple[str | int, object]]) -> list[str]:
+    """The window is the header's number, which the handshake's `wscale` shifts."""
+    fields = [f"win {window}"]
+    for kind, value in options:
+        if kind == "SAck" and isinstance(value, tuple):
+            fields += [f"sack {left}-{right}" for left, right in zip(value[::2], value[1::2])]
+        elif kind == "Timestamp" and isinstance(value, tuple):
+            fields.append("ts {} echo {}".format(*value))
+        elif kind not in ("NOP", "EOL"):  # of cookies and signatures, only that they are there
+            name = _OPTION_NAMES.get(kind) or (f"option {kind}" if isinstance(kind, int) else kind.lower())
+            fields.append(f"{name} {value}" if isinstance(value, int) else name)
+    return fields
+
+
+def header_lines(headers: Headers) -> list[str]:
     numbers = {"ttl": headers.ttl, "id": headers.ip_id, "seq": headers.tcp_seq, "ack": headers.tcp_ack}
     fields = [f"{name} {number}" for name, number in numbers.items() if number is not None]
-    return printable(", ".join([_layers(headers), *fields]))
+    layers, tcp_fields = _layers(headers)
+    return [printable(", ".join(parts)) for parts in ([layers, *fields], tcp_fields) if parts]
 
 
 def result_text(hop: Hop) -> str:

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from pktrace.model import Call, Family, Leg, Packet, Process, Program, Verdict
+from pktrace.model import Call, Change, Family, Leg, Packet, Process, Program, Verdict
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
-from pktrace.output.hop_lines import header_line, hop_lines
-from pktrace.output.landmarks import Outline, outline
+from pktrace.output.hop_lines import header_lines, hop_lines
+from pktrace.output.landmarks import Outline, is_cut_short, outline, outline_to
 from pktrace.output.layout import DIM, INDENT, RED, YELLOW, Branch, fill, paint, tree, verdict_color, wrap
 from pktrace.output.safe import printable
 from pktrace.output.times import SECOND_NS, check_timestamp_style, duration, time_of_day
 
 _MAX_PLACE_WIDTH = 20
+_MIN_OFFSET_WIDTH = 8
 _MIN_ROOM = 30
+_MIN_SHARED_LEGS = 3
 _MAX_WAITING = 65536
 _INCOMPLETE = "INCOMPLETE: events were lost, so hops may be missing"
 
 
-class First(NamedTuple):
+@dataclass
+class First:
     """The first packet that had some path and verdict."""
 
     sender: Process | None
     note: str  # "as #3, DROPPED"
     painted: str
+    with_sender: First | None = None  # if it had none, as a SYN-ACK: the first like it that had one
+
+    def like(self, packet: Packet) -> First:
+        later = self.with_sender
+        return later if later and later.sender == packet.sender else self
 
 
 class _Repeat(NamedTuple):
@@ -50,6 +59,25 @@ def _legs_from(legs: tuple[Leg, ...], first_hop: int) -> tuple[Leg, ...]:
     )
 
 
+def _path_key(packet: Packet, shown: tuple[Leg, ...]) -> object:
+    return packet.host, tuple((leg.netns, leg.dev, leg.functions) for leg in shown), packet.programs
+
+
+def _netns_at(packet: Packet, hop: int) -> str | None:
+    return next((leg.netns for leg in reversed(packet.legs) if leg.start <= hop), None)
+
+
+def _changes_key(packet: Packet) -> object:
+    return packet.host, *((each.before, each.after, _netns_at(packet, each.hop)) for each in packet.changes)
+
+
+def _without_soliciting_clones(packets: list[Packet]) -> list[Packet]:
+    """The kernel clones a packet only to read from it which address to ask for."""
+    parents = {packet.parent for packet in packets}
+    others = [each for each in packets[1:] if each.verdict.cause != "solicited" or each.id in parents]
+    return [packets[0], *others]
+
+
 class Narrator:
     """Remembers what it has printed, and refers back to it."""
 
@@ -71,15 +99,19 @@ class Narrator:
         self._previous_ns: Cache[str, int] = Cache()
         # Keyed by identity: the analyzer interns paths and verdicts, and hashing a path is costly.
         self._repeats: Cache[tuple[int, int], _Repeat] = Cache()
-        self._outlines: Cache[tuple[int, str | None], tuple[tuple[Leg, ...], Outline]] = Cache()
+        self._outlines: Cache[int, tuple[tuple[Leg, ...], Outline]] = Cache()
         # Keyed by what was printed, so that paths that differ only in hidden hops count as the same.
         self._endings: Cache[object, First] = Cache()
         self._paths: Cache[object, int] = Cache()
+        self._approaches: Cache[object, int] = Cache()  # paths without their last row
+        self._changes_told: Cache[object, tuple[int, tuple[Change, ...]]] = Cache()
         self._calls: Cache[object, int] = Cache()  # when each sort first failed
         self.announced: Cache[int, tuple[int, Verdict, bool]] = Cache(_MAX_WAITING)
 
     def tell(self, family: Family) -> str:
         packets = family.packets
+        if len(packets) > 1 and not self._verbose and not self._functions:
+            packets = _without_soliciting_clones(packets)
         lines: list[str] = []
         changed = self._changed(family) if family.waiting or self.announced else None
         for branch in tree(packets if changed is None else [each for each in packets if each.id in changed]):
@@ -101,7 +133,7 @@ class Narrator:
         """The packet that was printed in full with this one's path and verdict."""
         known = self._repeats.get((id(packet.legs), id(packet.verdict)))
         if known and known.host == packet.host and known.programs == packet.programs:
-            return known.first
+            return known.first.like(packet)
         return None
 
     def _changed(self, family: Family) -> dict[int, int | None]:
@@ -124,7 +156,7 @@ class Narrator:
         if self._verbose:
             body = self._hops(branch, first_hop or 0) + self._verdict(packet.verdict, room)
         elif first_hop is not None:
-            rest = outline(_legs_from(packet.legs, first_hop), packet.verdict.function, self._functions)
+            rest = outline_to(packet.verdict, _legs_from(packet.legs, first_hop), self._functions)
             body = self._path(branch, rest, room) + self._verdict(packet.verdict, room)
         else:
             first = self.first_alike(packet)
@@ -132,12 +164,22 @@ class Narrator:
                 earliest, body = self._first_and_lines(branch, room)
                 repeat = _Repeat(packet.legs, packet.verdict, packet.host, packet.programs, earliest)
                 self._repeats.keep((id(packet.legs), id(packet.verdict)), repeat)
-                first = None if body else earliest
+                first = None if body else earliest.like(packet)
+            if first and packet.sender and not (first.sender or first.with_sender):
+                first.with_sender = self._as_first(packet)
+        changed_as = None
         if packet.changes:
-            body = self._changes(packet, first_hop or 0, room) + body
-        if not packet.complete:
+            is_brief = not self._verbose and first_hop is None and (first or not is_cut_short(packet.verdict))
+            changed_as = self._changed_as(packet) if is_brief else None
+            if not changed_as:
+                self._changes_told.keep(_changes_key(packet), (packet.id, packet.changes))
+                body = self._changes(packet, first_hop or 0, room) + body
+        if first and not packet.complete:
+            flag = self._paint("INCOMPLETE", YELLOW)
+            first = First(first.sender, f"{first.note}, INCOMPLETE", f"{first.painted}, {flag}")
+        elif not packet.complete:
             body.append(self._paint(_INCOMPLETE, YELLOW))
-        lines = self._head(branch, first, continued=first_hop is not None)
+        lines = self._head(branch, first, changed_as, continued=first_hop is not None)
         if body:
             lines += [branch.body + line for line in body]
         return lines
@@ -145,38 +187,62 @@ class Narrator:
     def _first_and_lines(self, branch: Branch, room: int) -> tuple[First, list[str]]:
         """The first packet with this path and verdict and, if that is this packet, the lines for them."""
         packet, verdict = branch.packet, branch.packet.verdict
-        shown = self._outline(packet)
-        path = (
-            packet.host,
-            tuple((leg.netns, leg.dev, leg.functions) for leg in shown.legs),
-            packet.programs,
+        steady = self._outline(packet)
+        ended_early = is_cut_short(verdict)
+        key = (
+            _path_key(packet, steady.legs),
+            verdict.function if ended_early else None,
+            phrases.verdict_text(verdict),
+            *phrases.verdict_details(verdict, evidence=False),
         )
-        key = (path, phrases.verdict_text(verdict), *phrases.verdict_details(verdict))
         first = self._endings.get(key)
         if first:
             return first, []
-        if shown.legs and path in self._paths:
-            lines = [f"path as #{self._paths[path]}"]
+        shown = outline_to(verdict, packet.legs, self._functions) if ended_early else steady
+        ending = self._verdict(verdict, room)
+        if same := self._paths.get(_path_key(packet, shown.legs)) if shown.legs else None:
+            note = f"path as #{same}"
+            if ended_early or len(ending) > 1 or len(phrases.verdict_text(verdict) + note) + 2 > room:
+                lines = [note, *ending]
+            else:
+                lines = [f"{ending[0]}, {note}"]
         else:
-            self._paths.keep(path, packet.id)
-            lines = self._path(branch, shown, room)
+            lines = self._new_path(branch, shown, room)
             lines += [phrases.program_text(each) for each in packet.programs if each != verdict.program]
+            lines += ending
+        return self._endings.keep(key, self._as_first(packet)), lines
+
+    def _as_first(self, packet: Packet) -> First:
+        verdict = packet.verdict
         kind = phrases.kind_text(verdict) + (", NEVER ARRIVED" if verdict.cause == "never-arrived" else "")
         kind += " (routine)" if verdict.routine else ""
         note = f"as #{packet.id}, "
-        first = First(packet.sender, note + kind, note + self._paint(kind, verdict_color(verdict)))
-        return self._endings.keep(key, first), lines + self._verdict(verdict, room)
+        return First(packet.sender, note + kind, note + self._paint(kind, verdict_color(verdict)))
+
+    def _new_path(self, branch: Branch, shown: Outline, room: int) -> list[str]:
+        """Only its last row, if the many before that have been printed."""
+        packet, before = branch.packet, shown.legs[:-1]
+        self._paths.keep(_path_key(packet, shown.legs), packet.id)
+        if len(before) < _MIN_SHARED_LEGS:
+            return self._path(branch, shown, room)
+        key = _path_key(packet, before)
+        if key not in self._approaches:
+            self._approaches.keep(key, packet.id)
+            return self._path(branch, shown, room)
+        place = phrases.place_text(before[-1].netns, before[-1].dev)
+        return [
+            f"path as #{self._approaches[key]} through {place}, then",
+            *self._path(branch, Outline(shown.legs[-1:], 0), room),
+        ]
 
     def _outline(self, packet: Packet) -> Outline:
-        legs, function = packet.legs, packet.verdict.function
-        known = self._outlines.get((id(legs), function))
-        if known is None:
-            known = self._outlines.keep(
-                (id(legs), function), (legs, outline(legs, function, self._functions))
-            )
-        return known[1]
+        legs = packet.legs
+        known = self._outlines.get(id(legs))
+        return (known or self._outlines.keep(id(legs), (legs, outline(legs, self._functions))))[1]
 
-    def _head(self, branch: Branch, first: First | None, *, continued: bool) -> list[str]:
+    def _head(
+        self, branch: Branch, first: First | None, changed_as: str | None, *, continued: bool
+    ) -> list[str]:
         packet, parent = branch.packet, branch.parent
         headers = packet.headers
         line = f"{branch.head}#{packet.id}  "
@@ -197,6 +263,8 @@ class Narrator:
             notes += map(phrases.link_text, packet.links)
         if packet.context and (why := phrases.context_text(packet)):
             notes.append(why)
+        if changed_as:
+            notes.append(changed_as)
         lines = [line]
         for note in notes:
             if len(lines[-1]) + len(note) + 2 <= self._width:
@@ -227,13 +295,15 @@ class Narrator:
         packet = branch.packet
         places = [phrases.place_text(leg.netns, leg.dev) for leg in shown.legs]
         place_width = min(max(map(len, places), default=0), _MAX_PLACE_WIDTH)
+        start_ns = packet.time_ns - branch.root.time_ns
+        offsets = [f"+{duration(start_ns + packet.offsets_ns[leg.start])}" for leg in shown.legs]
+        offset_width = max([_MIN_OFFSET_WIDTH, *map(len, offsets)])
         lines = []
-        for leg, place in zip(shown.legs, places):
+        for leg, place, offset in zip(shown.legs, places, offsets):
             if len(place) > place_width:
                 lines.append(place)
                 place = ""
-            offset = f"+{duration(packet.time_ns - branch.root.time_ns + packet.offsets_ns[leg.start])}"
-            label = f"{place:{place_width}} {offset:>8}  "
+            label = f"{place:{place_width}} {offset:>{offset_width}}  "
             rows = fill([printable(name) for name in leg.functions], " > ", room - len(label))
             lines += [label + rows[0], *(" " * len(label) + row for row in rows[1:])]
         if shown.hidden:
@@ -241,7 +311,9 @@ class Narrator:
             if lines and len(lines[-1]) + len(note) < room:
                 lines[-1] += " " + self._paint(note, DIM)
             else:
-                lines.append((" " * (place_width + 11) if lines else "") + self._paint(note, DIM))
+                lines.append(
+                    (" " * (place_width + offset_width + 3) if lines else "") + self._paint(note, DIM)
+                )
         return lines
 
     def _hops(self, branch: Branch, first_hop: int) -> list[str]:
@@ -249,8 +321,19 @@ class Narrator:
         hops = list(packet.hops)[first_hop:]
         if self._functions:
             hops = [hop for hop in hops if self._functions(hop.function)]
-        lines = [header_line(packet.headers)] if packet.headers and not first_hop else []
+        lines = header_lines(packet.headers) if packet.headers and not first_hop else []
         return [*lines, *hop_lines(hops, packet.time_ns - branch.root.time_ns)]
+
+    def _changed_as(self, packet: Packet) -> str | None:
+        """`rewritten as #1`, if that had the same changes, by the same rules or the entries that they made."""
+        major = next((change for change in packet.changes if change.kind != "mark"), None)
+        if major is None or not (told := self._changes_told.get(_changes_key(packet))):
+            return None
+        number, changes = told
+        for now, then in zip(packet.changes, changes):
+            if now.author != "conntrack-entry" and (now.author, now.rule) != (then.author, then.rule):
+                return None
+        return f"{phrases.change_parts(major)[0]} as #{number}"
 
     def _changes(self, packet: Packet, first_hop: int, room: int) -> list[str]:
         lines = []
@@ -258,7 +341,7 @@ class Narrator:
             if change.hop < first_hop:
                 continue
             what, before, after = phrases.change_parts(change)
-            netns = next((leg.netns for leg in reversed(packet.legs) if leg.start <= change.hop), None)
+            netns = _netns_at(packet, change.hop)
             label = f"{what} in {phrases.place_text(netns)}:" if netns else f"{what}:"
             if len(f"{label} {before} → {after}") <= room:
                 lines.append(f"{label} {before} → {after}")
@@ -283,7 +366,7 @@ class Narrator:
             return lines
         if verdict.explanation and (self._verbose or color in (RED, YELLOW) or verdict.inferred):
             lines += wrap(printable(verdict.explanation), room, "  ", "  ")
-        for line in phrases.evidence_lines(verdict):
+        for line in phrases.evidence_lines(verdict) if self._verbose else ():
             lines += wrap(line, room, "  ", "    ")
         if verdict.check:
             lines.append(f"  check: {printable(verdict.check)}")

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from pktrace.model import Event, Family, Header, Headers, Leg, Packet, Summary, Tick
 from pktrace.output import phrases
 from pktrace.output.base import Cache
-from pktrace.output.landmarks import join_unplaced, outline
+from pktrace.output.landmarks import join_unplaced, outline_to
 from pktrace.output.safe import printable
 from pktrace.version import VERSION
 
@@ -66,7 +66,7 @@ def _story(packet: Packet) -> str:
     lines = [phrases.verdict_text(packet.verdict), *phrases.verdict_details(packet.verdict)]
     lines += [
         f"{phrases.place_text(leg.netns, leg.dev)}: {printable(' > '.join(leg.functions))}"
-        for leg in outline(packet.legs, packet.verdict.function).legs
+        for leg in outline_to(packet.verdict, packet.legs).legs
     ]
     return "\n".join(lines)
 

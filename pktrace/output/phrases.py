@@ -10,6 +10,7 @@ from pktrace.model import (
     HOST,
     Call,
     Change,
+    Dns,
     Flow,
     Header,
     Headers,
@@ -68,6 +69,15 @@ def flow_text(flow: Flow | None) -> str:
     return f"{proto} {endpoint(flow.src, flow.sport)} > {endpoint(flow.dst, flow.dport)}"
 
 
+def dns_text(dns: Dns) -> str:
+    """`A? example.com` for a query, and `A example.com: NXDOMAIN` for its answer."""
+    kind = dns.type or "DNS"
+    if dns.result is None:
+        return printable(f"{kind}? {dns.name}" if dns.name else "DNS query")
+    result = counted(dns.answers, "answer") if dns.result == "NOERROR" else dns.result
+    return printable(f"{kind} {dns.name}: {result}" if dns.name else f"DNS reply: {result}")
+
+
 def content_text(headers: Headers | None) -> str:
     """What follows the flow on a packet's first line: ` [PA] 78 bytes`."""
     if headers is None:
@@ -78,6 +88,8 @@ def content_text(headers: Headers | None) -> str:
         text = f" [{info}]" if headers.flow.proto == "tcp" else f" {info}"
     if headers.payload_length:
         text += f" {counted(headers.payload_length, 'byte')}"
+    if headers.dns:
+        text += f", {dns_text(headers.dns)}"
     if headers.vlan is not None:
         text += f", vlan {headers.vlan}"
     if headers.inner:
@@ -89,6 +101,8 @@ def packet_text(headers: Headers | None) -> str:
     if headers is None:
         return flow_text(None)
     # Only the fields that are shown: the others differ from each packet to the next.
+    if headers.dns:
+        return flow_text(headers.flow) + content_text(headers)
     key = (headers.flow, headers.info, headers.payload_length, headers.vlan, headers.tunnel, headers.inner)
     return _packet_texts.get(key) or _packet_texts.keep(key, flow_text(headers.flow) + content_text(headers))
 
@@ -225,7 +239,7 @@ def evidence_lines(verdict: Verdict) -> list[str]:
     ]
 
 
-def verdict_details(verdict: Verdict) -> list[str]:
+def verdict_details(verdict: Verdict, *, evidence: bool = True) -> list[str]:
     """The lines under a verdict, unwrapped."""
     lines = []
     if verdict.rule:
@@ -234,7 +248,7 @@ def verdict_details(verdict: Verdict) -> list[str]:
         lines.append(program_text(verdict.program))
     if verdict.explanation:
         lines.append(printable(verdict.explanation))
-    lines += evidence_lines(verdict)
+    lines += evidence_lines(verdict) if evidence else ()
     if verdict.check:
         lines.append(f"check: {printable(verdict.check)}")
     return lines

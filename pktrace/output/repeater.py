@@ -65,6 +65,7 @@ class Repeater:
             or packet.programs
             or headers.inner is not None
             or headers.vlan is not None
+            or headers.dns
         ):
             line = self._learn(packet, key)
             if line is None:
@@ -80,7 +81,7 @@ class Repeater:
         if first is None or packet.sender not in (None, first.sender):
             return None
         line, headers = _Line(packet, first, self._width), packet.headers
-        if headers and not packet.programs and headers.inner is None and headers.vlan is None:
+        if headers and not (packet.programs or headers.inner or headers.dns) and headers.vlan is None:
             self._lines.keep(key, line)
         return line
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import TextIO
 
 from pktrace.analysis.relevance import has_drop, is_quiet_solicitation
-from pktrace.model import Call, Event, Family, Header, Summary
+from pktrace.model import Call, Event, Family, Header, Summary, Tick
 from pktrace.output.base import FunctionFilter, Output
 from pktrace.output.console import BATCH, Console
 from pktrace.output.narrator import Narrator
+from pktrace.output.order import SendOrder, Told
 from pktrace.output.phrases import counted
 from pktrace.output.repeater import Repeater
 
@@ -39,6 +40,8 @@ class TextOutput:
         self._console = Console(stream, status_stream, ending)
         self._verbose = verbose
         self._drops_only = False
+        self._order = SendOrder()
+        self._is_flood = False  # since the last tick
         self._solicitations = 0  # that were left out
         self._pending = self._console.pending  # used directly, which saves a call for each packet
         self._narrator = Narrator(
@@ -50,14 +53,19 @@ class TextOutput:
         if isinstance(event, Family):
             if (self._drops_only or event.packets[0].context) and self._leaves_out(event):
                 return
+            if self._order.holds:
+                self._tell(self._order.add(event))
+                return
             repeater, pending = self._repeater, self._pending
             pending.append((repeater is not None and repeater.tell(event)) or self._narrator.tell(event))
             if len(pending) >= BATCH:
+                self._is_flood = True
                 self._console.drain()
         elif isinstance(event, Call):
             if not (self._drops_only and event.verdict.routine):
-                self._console.write(self._narrator.tell_call(event))
+                self._tell(self._order.add(event) if self._order.holds else [event])
         else:
+            self._keep_order(event)
             if isinstance(event, Header):
                 self._drops_only = event.drops_only
             elif isinstance(event, Summary) and self._solicitations:
@@ -68,6 +76,23 @@ class TextOutput:
             if self._console.hosts > 1:
                 self._narrator.name_hosts = True
                 self._repeater = None
+
+    def _keep_order(self, event: Event) -> None:
+        if isinstance(event, Tick):
+            self._tell(self._order.tick(event, is_flood=self._is_flood))
+            self._is_flood = False
+        elif isinstance(event, Header):
+            self._tell(self._order.add_host())
+        elif isinstance(event, Summary):
+            self._tell(self._order.release())
+
+    def _tell(self, events: list[Told]) -> None:
+        narrator, repeater = self._narrator, self._repeater
+        for event in events:
+            if isinstance(event, Call):
+                self._console.write(narrator.tell_call(event))
+            else:
+                self._console.write((repeater is not None and repeater.tell(event)) or narrator.tell(event))
 
     def _leaves_out(self, family: Family) -> bool:
         if self._drops_only:

@@ -8,6 +8,7 @@ from typing import Any
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     HELPERS,
+    INCIDENTAL,
     MILESTONES,
     NO_REASON,
     Cause,
@@ -27,6 +28,8 @@ from pktrace.subsystems.wording import Verbatim
 stage("network", "br_handle_frame br_handle_frame_finish br_dev_xmit")
 MILESTONES.add("br_handle_frame br_dev_xmit")
 HELPERS.add("br_allowed_* br_do_* nbp_switchdev_* br_handle_vlan")
+INCIDENTAL.add("""br_handle_frame_finish br_switchdev_* br_multicast_count br_mdb_* br_dev_queue_push_xmit
+    br_handle_egress_* maybe_deliver br_pass_frame_up br_multicast_rcv *_mc_check_*""")
 NO_TARGET.reasons.add("BRIDGE_INGRESS_STP_STATE")
 NO_TARGET.places.add("br_flood br_forward")
 

@@ -41,6 +41,10 @@ class NameSet:
 # What functions mean. Each subsystem adds its own.
 
 HELPERS = NameSet()  # say nothing of a packet's way, so text hides them; leading underscores are ignored
+# Text shows these only where they led to a drop: they come and go with caches, timing and a connection's
+# state, or only hand the packet on. Leading underscores are ignored.
+INCIDENTAL = NameSet()
+LANDMARKS = NameSet()  # are not incidental, whatever its patterns say
 MILESTONES = NameSet()  # only the configuration decides on them, so `diff` compares them
 READS = NameSet()  # a process reads the packet
 CUTS = NameSet()  # cut a packet into segments or fragments

@@ -7,6 +7,7 @@ from pktrace.subsystems.declarations import (
     CUTS,
     DROP,
     HELPERS,
+    INCIDENTAL,
     URGENT,
     VALUED,
     Cause,
@@ -50,6 +51,7 @@ HELPERS.add("""eth_type_trans eth_header* eth_gro_* *_pick_tx *_select_queue *_f
     validate_xmit_* get_rps_cpu *_xmit_check is_skb_forwardable dev_forward_skb* netif_rx_internal
     enqueue_to_backlog netif_receive_skb_* dev_hard_start_xmit net_dev_start_xmit dev_gro_receive
     *_gro_complete gro_receive_skb""")
+INCIDENTAL.add("dev_queue_xmit netif_rx netif_receive_skb *_gro_receive gro_cells_receive *_hard_header")
 
 RECEIVED = NameSet("netif_receive_skb")
 PACKET_OTHERHOST = 3

@@ -10,6 +10,7 @@ from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     DROP,
     HELPERS,
+    INCIDENTAL,
     MILESTONES,
     NO_REASON,
     UNWRAPS,
@@ -28,6 +29,8 @@ WRAPS.add("*xfrm_output*")
 UNWRAPS.add("*xfrm_input*")
 MILESTONES.add("xfrm_output xfrm_input")
 HELPERS.add("*_policy_check* *xfrm_decode_session")
+INCIDENTAL.add("""*decode_session* xfrm_replay_* xfrm_parse_spi xfrm_dev_offload_ok *_rcv_cb secpath_set
+    esp*_output_* esp*_input_done2""")
 
 _INPUT = NameSet("xfrm_input")
 _FROM_UDP = NameSet("xfrm4_udp_encap_rcv xfrm6_udp_encap_rcv")

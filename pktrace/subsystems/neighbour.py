@@ -13,6 +13,7 @@ from pktrace.model import Headers, Packet, Verdict, spoken
 from pktrace.subsystems.bridge_flood import left_out
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
+    INCIDENTAL,
     NO_REASON,
     URGENT,
     Cause,
@@ -33,6 +34,7 @@ role("RESOLVE", "arp_process ndisc_rcv")
 stage("neighbour", "neigh_resolve_output __neigh_event_send")
 stage("kernel", "arp_rcv arp_process ndisc_rcv")
 URGENT.add("arp_*")
+INCIDENTAL.add("neigh_* *_neigh_lookup")
 
 WAITS = "__neigh_event_send"  # only while the link address is unknown or stale
 ENTRY = Evidence(

@@ -8,6 +8,7 @@ from pktrace.model import Rule
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     HELPERS,
+    INCIDENTAL,
     MILESTONES,
     NO_REASON,
     URGENT,
@@ -44,6 +45,8 @@ return_codes("selinux_ip_* apparmor_ip_postroute", VERDICTS, 0xFF)
 MILESTONES.add("nf_hook_slow")
 URGENT.add("nf_*")
 HELPERS.add("nf_route_table_* ip_sabotage_in")
+INCIDENTAL.add("""nf_hook_slow nf_xfrm_me_harder *_route_me_harder nf_ip6_check_* br_nf_* brnf_* nf_bridge_*
+    br_validate_* setup_pre_routing""")
 
 FIREWALL = Cause(
     "firewall",

@@ -8,6 +8,7 @@ from pktrace.model import Verdict
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     HELPERS,
+    INCIDENTAL,
     MILESTONES,
     NO_REASON,
     Cause,
@@ -42,6 +43,7 @@ ORIGINS.add(COMES_BACK)
 MILESTONES.add("ovs_vport_receive")
 HELPERS.add("""ovs_flow_key_extract ovs_flow_key_update* key_extract* ovs_flow_stats_update ovs_ct_fill_key
     ovs_ct_update_key ovs_vport_find_upcall_portid ovs_nla_* parse_vlan* ovs_ct_put_key""")
+INCIDENTAL.add("ovs_dp_process_packet do_execute_actions netdev_frame_hook *hdr_ok")
 
 # The datapath's own reading of the packet, which is what ofproto/trace takes.
 KEY = Evidence(

@@ -9,6 +9,7 @@ from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     DROP,
     HELPERS,
+    INCIDENTAL,
     MILESTONES,
     NO_REASON,
     Cause,
@@ -33,6 +34,7 @@ stage("qdisc", " ".join(("dev_qdisc_enqueue", *_ENQUEUE)))
 return_codes(" ".join(("dev_qdisc_enqueue", *_ENQUEUE)), TRANSMIT_CODES, 0x0F)
 MILESTONES.add("tbf_enqueue htb_enqueue netem_enqueue hfsc_enqueue cake_enqueue")  # those that shape
 HELPERS.add("qdisc_pkt_len_* dev_qdisc_enqueue")
+INCIDENTAL.add("sch_direct_xmit qdisc_cap_*")
 
 QDISC = Cause(
     "qdisc",

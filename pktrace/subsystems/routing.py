@@ -10,6 +10,7 @@ from pktrace.subsystems import fib
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     HELPERS,
+    INCIDENTAL,
     MILESTONES,
     NO_REASON,
     URGENT,
@@ -49,6 +50,9 @@ HELPERS.add("""*_options *_find_hdr *_skip_exthdr ipv4_dst_check *_dst_hoplimit 
     *_rcv_finish_core *_forward_finish *_deliver_finish ip6_input_finish *_protocol_deliver_rcu
     ip_finish_output ip6_finish_output ip_route_input_slow ip_route_input_rcu *mkroute_input ip_route_use_hint
     *fib_validate_source fib6_* ip6_pol_route* ip6_route_input_lookup fib_select_path""")
+INCIDENTAL.add("""ip_route_input* ip6_route_input ip6_route_lookup ip6_multipath_* *_finish_output2
+    ip_local_deliver ip6_input fib_compute_spec_dst ip6_parse_tlv ipv6_parse_hopopts ipv6_opt_accepted
+    mroute6_is_socket""")
 
 ROUTES_IPV4 = "ip_route_input_noref"
 AFTER_ROUTING = NameSet("ip_rcv_finish_core ip_rcv_finish ip_rcv ip_list_rcv_finish ip_sublist_rcv")

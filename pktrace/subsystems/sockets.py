@@ -3,7 +3,17 @@
 from __future__ import annotations
 
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import HELPERS, NO_REASON, READS, URGENT, Cause, NameSet, role, stage
+from pktrace.subsystems.declarations import (
+    HELPERS,
+    INCIDENTAL,
+    NO_REASON,
+    READS,
+    URGENT,
+    Cause,
+    NameSet,
+    role,
+    stage,
+)
 from pktrace.subsystems.rules import excuses
 from pktrace.subsystems.skb import CLEANUP_REASONS, FREES_OF_PARTS
 
@@ -23,6 +33,8 @@ HELPERS.add("""security_* selinux_* apparmor_* aa_* smack_* netlbl_* cgroup_bpf_
     *_queue_rcv_one_skb *_early_demux raw_local_deliver raw6_local_deliver raw_v4_input *_lib_lookup*
     *_lookup_listener *_lhash2_lookup *_lookup_reuseport *_lookup_run_sk_lookup *_steal_sock
     *_sk_rx_dst_set""")
+INCIDENTAL.add("""*_queue_rcv_skb sock_queue_rcv_skb_reason udp_enqueue_schedule_skb udp4_lib_rcv udp6_lib_rcv
+    *_recv_ctl""")
 
 NO_SOCKET = Cause(
     "no-socket",

@@ -5,6 +5,8 @@ from __future__ import annotations
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     HELPERS,
+    INCIDENTAL,
+    LANDMARKS,
     NO_REASON,
     URGENT,
     VALUED,
@@ -41,6 +43,8 @@ HELPERS.add("""tcp_filter *_inbound_hash *_md5_* tcp_ao_* psp_* *_fill_cb *_rest
     tcp_clean_rtx_queue tcp_rbtree_insert tcp_openreq_init* tcp_try_fastopen tcp_fastopen_*
     tcp_rcv_fastopen_synack *_route_req *_accecn_* tcp_finish_connect tcp_wmem_free_skb tcp_stream_alloc_skb
     tcp_create_openreq_child tcp_try_rmem_schedule""")
+INCIDENTAL.add("tcp_* cookie_v*_check *_send_unicast_reply")
+LANDMARKS.add("tcp_v4_rcv tcp_v6_rcv tcp_v4_send_reset tcp_v6_send_reset tcp_reset tcp_v4_err tcp_v6_err")
 
 DUPLICATE = Cause(
     "tcp-duplicate",

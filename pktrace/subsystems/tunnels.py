@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
+    INCIDENTAL,
     MILESTONES,
     NO_REASON,
     UNWRAPS,
@@ -22,6 +23,7 @@ stage("network", "vxlan_rcv geneve_udp_encap_recv")
 WRAPS.add("*encap* *tunnel_xmit* *xmit_skb* vxlan_xmit* geneve_xmit*")
 UNWRAPS.add("*tunnel_rcv* vxlan_rcv *encap_recv* gro_cells*")
 MILESTONES.add("vxlan_xmit vxlan_rcv geneve_xmit ip_tunnel_xmit ip_tunnel_rcv")
+INCIDENTAL.add("*_handle_offloads *_dst_lookup encap_bypass_if_local vxlan_xmit_one *_parse_protocol")
 
 IP_TUNNEL = Evidence("ip_tunnel_xmit", tunnel="dev.name", remote="tnl_params.daddr as ipv4")
 _GENEVE = "dev.priv(geneve_dev).cfg.info"

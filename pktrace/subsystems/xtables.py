@@ -12,6 +12,7 @@ from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     FROM_ROLE,
     HELPERS,
+    INCIDENTAL,
     Cause,
     Diagnosis,
     Evidence,
@@ -59,6 +60,7 @@ HOOK_USERS.add("ipt_do_table ip6t_do_table arpt_do_table ebt_do_table")
 role("XTABLES", "ipt_do_table ip6t_do_table")
 return_codes("ipt_do_table ip6t_do_table arpt_do_table ebt_do_table *table_*_hook", VERDICTS, 0xFF)
 HELPERS.add("*_mt *_mt_v* *table_*_hook")
+INCIDENTAL.add("ipt_do_table ip6t_do_table xt_* *_tg *_tg_v* *_match")
 
 LEGACY = Cause(
     "firewall-legacy",

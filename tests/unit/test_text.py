@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pktrace.errors import UsageError
-from pktrace.model import Change, Family, Link, Lost, Notice, Process, Program, Tick
+from pktrace.model import Change, Dns, Family, Link, Lost, Notice, Process, Program, Tick
 from pktrace.output.latest import LatestDrops
 from pktrace.output.narrator import Narrator
 from pktrace.output.safe import printable
@@ -112,8 +112,8 @@ def test_verbose_has_every_hop_with_its_result_and_the_decoded_headers():
 
     assert "IP / TCP 10.0.1.2:40312 > 10.0.2.2:" in lines[1]
     assert sum("cpu0" in line for line in lines) == 6
-    assert lines[6].endswith("nf_hook_slow = -EPERM (1.5 µs)")
-    assert [line.strip() for line in lines[7:9]] == ["stack:", "ip_forward"]
+    assert lines[7].endswith("nf_hook_slow = -EPERM (1.5 µs)")
+    assert [line.strip() for line in lines[8:10]] == ["stack:", "ip_forward"]
 
 
 def test_a_function_filter_narrows_the_path_and_keeps_the_verdict():
@@ -161,6 +161,9 @@ ODDITIES = [
     {"programs": (Program("tc", "guard", 4, "TC_ACT_OK"),)},
     {"headers": None},
     {"headers": b.headers(vlan=7)},
+    {"headers": b.headers(dns=Dns(1, "a.example", "A"))},
+    {"headers": b.headers(dns=Dns(2, "b.example", "A"))},
+    {"sender": b.CURL},
     {"headers": b.headers(tunnel="vxlan", inner=b.DNS)},
     {"headers": b.headers(info="PA", payload=78)},
 ]
@@ -186,7 +189,8 @@ def test_the_short_cut_for_repeats_prints_what_the_narrator_would(choices, width
         for number, (path, verdict, odd, gap_ns) in enumerate(choices, start=90)
     ]
     narrator = Narrator(width=width, color=True)
-    assert text(*families, width=width, color=True) == "".join(map(narrator.tell, families))
+    in_order = sorted(families, key=lambda family: family.packets[0].time_ns)
+    assert text(*families, width=width, color=True) == "".join(map(narrator.tell, in_order))
 
 
 def test_default_text_needs_neither_hops_nor_heavy_imports():
