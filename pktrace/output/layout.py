@@ -80,6 +80,10 @@ def paint(text: str, color: str | None) -> str:
     return f"\x1b[{color}m{text}\x1b[0m" if color else text
 
 
+def unpainted(text: str) -> str:
+    return re.sub("\x1b\\[[0-9;]*m", "", text)
+
+
 def verdict_color(verdict: Verdict) -> str:
     if verdict.routine:
         return DIM

@@ -10,7 +10,19 @@ from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.hop_lines import header_lines, hop_lines
 from pktrace.output.landmarks import Outline, is_cut_short, outline, outline_to
-from pktrace.output.layout import DIM, INDENT, RED, YELLOW, Branch, fill, paint, tree, verdict_color, wrap
+from pktrace.output.layout import (
+    DIM,
+    INDENT,
+    RED,
+    YELLOW,
+    Branch,
+    fill,
+    paint,
+    tree,
+    unpainted,
+    verdict_color,
+    wrap,
+)
 from pktrace.output.safe import printable
 from pktrace.output.times import SECOND_NS, check_timestamp_style, duration, time_of_day
 
@@ -44,9 +56,6 @@ class _Repeat(NamedTuple):
     host: str
     programs: tuple[Program, ...]
     first: First
-
-
-_NO_FIRST = First(None, "", "")
 
 
 def _legs_from(legs: tuple[Leg, ...], first_hop: int) -> tuple[Leg, ...]:
@@ -102,7 +111,7 @@ class Narrator:
         self._outlines: Cache[int, tuple[tuple[Leg, ...], Outline]] = Cache()
         # Keyed by what was printed, so that paths that differ only in hidden hops count as the same.
         self._endings: Cache[object, First] = Cache()
-        self._paths: Cache[object, int] = Cache()
+        self._paths: Cache[object, tuple[int, Process | None]] = Cache()
         self._approaches: Cache[object, int] = Cache()  # paths without their last row
         self._changes_told: Cache[object, tuple[int, tuple[Change, ...]]] = Cache()
         self._calls: Cache[object, int] = Cache()  # when each sort first failed
@@ -152,6 +161,7 @@ class Narrator:
         packet = branch.packet
         room = max(self._width - len(branch.body), _MIN_ROOM)
         first = None
+        implied: Process | None = None  # the sender of the packet that it refers to
         body: list[str] = []
         if self._verbose:
             body = self._hops(branch, first_hop or 0) + self._verdict(packet.verdict, room)
@@ -161,7 +171,7 @@ class Narrator:
         else:
             first = self.first_alike(packet)
             if first is None:
-                earliest, body = self._first_and_lines(branch, room)
+                earliest, body, implied = self._first_and_lines(branch, room)
                 repeat = _Repeat(packet.legs, packet.verdict, packet.host, packet.programs, earliest)
                 self._repeats.keep((id(packet.legs), id(packet.verdict)), repeat)
                 first = None if body else earliest.like(packet)
@@ -178,14 +188,31 @@ class Narrator:
             flag = self._paint("INCOMPLETE", YELLOW)
             first = First(first.sender, f"{first.note}, INCOMPLETE", f"{first.painted}, {flag}")
         elif not packet.complete:
-            body.append(self._paint(_INCOMPLETE, YELLOW))
-        lines = self._head(branch, first, changed_as, continued=first_hop is not None)
+            self._mark_incomplete(packet.verdict, body, room)
+        lines = self._head(branch, first, changed_as, implied, continued=first_hop is not None)
         if body:
             lines += [branch.body + line for line in body]
         return lines
 
-    def _first_and_lines(self, branch: Branch, room: int) -> tuple[First, list[str]]:
-        """The first packet with this path and verdict and, if that is this packet, the lines for them."""
+    def _mark_incomplete(self, verdict: Verdict, body: list[str], room: int) -> None:
+        """Where all went well the word will do: a notice has just explained it."""
+        is_plain = verdict.kind in ("delivered", "sent") and not (
+            self._verbose or phrases.is_trouble(verdict)
+        )
+        if (
+            is_plain
+            and not (verdict.explanation or verdict.check)
+            and len(unpainted(body[-1]) + ", INCOMPLETE") <= room
+        ):
+            body[-1] += f", {self._paint('INCOMPLETE', YELLOW)}"
+        else:
+            body.append(self._paint(_INCOMPLETE, YELLOW))
+
+    def _first_and_lines(self, branch: Branch, room: int) -> tuple[First, list[str], Process | None]:
+        """The first packet with this path and verdict and, if that is this packet, the lines for them.
+
+        The third value is the sender that those lines imply.
+        """
         packet, verdict = branch.packet, branch.packet.verdict
         steady = self._outline(packet)
         ended_early = is_cut_short(verdict)
@@ -197,11 +224,11 @@ class Narrator:
         )
         first = self._endings.get(key)
         if first:
-            return first, []
+            return first, [], None
         shown = outline_to(verdict, packet.legs, self._functions) if ended_early else steady
-        ending = self._verdict(verdict, room)
+        ending, implied = self._verdict(verdict, room), None
         if same := self._paths.get(_path_key(packet, shown.legs)) if shown.legs else None:
-            note = f"path as #{same}"
+            note, implied = f"path as #{same[0]}", same[1]
             if ended_early or len(ending) > 1 or len(phrases.verdict_text(verdict) + note) + 2 > room:
                 lines = [note, *ending]
             else:
@@ -210,7 +237,7 @@ class Narrator:
             lines = self._new_path(branch, shown, room)
             lines += [phrases.program_text(each) for each in packet.programs if each != verdict.program]
             lines += ending
-        return self._endings.keep(key, self._as_first(packet)), lines
+        return self._endings.keep(key, self._as_first(packet)), lines, implied
 
     def _as_first(self, packet: Packet) -> First:
         verdict = packet.verdict
@@ -222,7 +249,7 @@ class Narrator:
     def _new_path(self, branch: Branch, shown: Outline, room: int) -> list[str]:
         """Only its last row, if the many before that have been printed."""
         packet, before = branch.packet, shown.legs[:-1]
-        self._paths.keep(_path_key(packet, shown.legs), packet.id)
+        self._paths.keep(_path_key(packet, shown.legs), (packet.id, packet.sender))
         if len(before) < _MIN_SHARED_LEGS:
             return self._path(branch, shown, room)
         key = _path_key(packet, before)
@@ -241,10 +268,16 @@ class Narrator:
         return (known or self._outlines.keep(id(legs), (legs, outline(legs, self._functions))))[1]
 
     def _head(
-        self, branch: Branch, first: First | None, changed_as: str | None, *, continued: bool
+        self,
+        branch: Branch,
+        first: First | None,
+        changed_as: str | None,
+        implied: Process | None,
+        *,
+        continued: bool,
     ) -> list[str]:
         packet, parent = branch.packet, branch.parent
-        headers = packet.headers
+        headers, like = packet.headers, parent or first
         line = f"{branch.head}#{packet.id}  "
         notes = []
         if packet.parent is not None:
@@ -257,7 +290,7 @@ class Narrator:
             line += f"{notes.pop()}: {phrases.packet_text(headers)}"
         if continued:
             notes.append("continued")
-        elif packet.sender and packet.sender != (parent or first or _NO_FIRST).sender:
+        elif packet.sender and packet.sender != (like.sender if like else implied):
             notes.append(f"from {phrases.process_text(packet.sender)}")
         if packet.links:
             notes += map(phrases.link_text, packet.links)

@@ -74,7 +74,8 @@ def dns_text(dns: Dns) -> str:
     kind = dns.type or "DNS"
     if dns.result is None:
         return printable(f"{kind}? {dns.name}" if dns.name else "DNS query")
-    result = counted(dns.answers, "answer") if dns.result == "NOERROR" else dns.result
+    answers = counted(dns.answers, "answer") if dns.answers else "no data"
+    result = answers if dns.result == "NOERROR" else dns.result
     return printable(f"{kind} {dns.name}: {result}" if dns.name else f"DNS reply: {result}")
 
 

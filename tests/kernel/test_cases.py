@@ -107,12 +107,17 @@ def test_a_fault_gets_its_answer_and_no_other(net, name):
 
 
 @pytest.mark.parametrize("name", cases(healthy=True))
-def test_a_healthy_network_raises_no_alarm(net, name):
+def test_a_healthy_network_raises_no_alarm(net, name, tmp_path):
     with set_up(name):
-        result, records = trace(name, "--expect", "no-drops")
+        result, records = trace(name, "--expect", "no-drops", "-w", tmp_path / "trace")
     assert not losses(records), described(losses(records))
     assert (records[-1]["command_exit"], result.returncode) == (0, 0), result.stderr
     assert records[-1]["verdicts"]["delivered"]
     assert not of_type(records, "finding")
     assert [each["outcome"] for each in of_type(records, "conversation")] == ["completed"]
     assert losses(records, routine=True) or not ANSWERS[name].has_routine_drops
+    if name == "healthy-http":
+        report = pktrace("report", tmp_path / "trace")
+        # A loss has notices of its own, which a healthy trace does not.
+        text = report.stdout + report.stderr if records[-1]["complete"] else report.stdout
+        assert len(text.splitlines()) <= 45, text

@@ -24,7 +24,7 @@ from pktrace.analysis.pipeline import Pipeline
 from pktrace.collect.collector import GRACE_SECONDS, Collector
 from pktrace.collect.request import Request
 from pktrace.filter.parse import parse
-from pktrace.model import Family, Summary
+from pktrace.model import Family, Summary, spoken
 from tests.kernel.support import wait_until
 from tests.unit.filter_cases import random_expression, random_frame, random_pcap_filters
 from tests.unit.filter_machine import without_tags
@@ -311,3 +311,15 @@ def test_a_c_condition_uses_the_kernels_macros(net):
                 sender.setsockopt(socket.IPPROTO_UDP, UDP_SEGMENT, segment)
                 sender.sendto(bytes(2 * segment + 1), (SERVER, port))
     assert {packet.flow.dport for packet in packets} == {3}
+
+
+@pytest.mark.quick_on("6.1")
+def test_host_is_the_namespace_that_the_kernel_started_with(net):
+    with matching("UDP.dport == 7 and netns == host") as packets:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+            sender.sendto(b"x", ("127.0.0.1", 7))
+        with net.client.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+            sender.sendto(b"x", (SERVER, 7))
+    [verdict] = (packet.verdict for packet in packets)
+    assert verdict.netns == str(os.stat("/proc/1/ns/net").st_ino)
+    assert (spoken(verdict.netns), verdict.explanation) == ("host", "Nothing is bound to UDP port 7 in host.")
