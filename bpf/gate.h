@@ -12,6 +12,7 @@
 #define ICMPV6_SOLICITATION 135
 #define ICMPV6_ADVERTISEMENT 136
 #define CONTEXT_FLAGS (PACKET_REPLY | PACKET_SOLICITATION | PACKET_RETURNED)
+#define BOUND_FOR_CONTAINER 0x100	/* beyond the flags of a packet_event */
 
 /* The loader replaces this body with the user's filter. */
 GLOBAL int filter(struct view *view)
@@ -84,7 +85,48 @@ INLINE bool view_matches(struct scratch *scratch)
 	return filter(&scratch->view) || (SETTING(INNER) && unwrap(scratch) && filter(&scratch->view));
 }
 
-/* PACKET_MATCHED, PACKET_REPLY or 0. */
+/* The filter's containers and pods that have the view's destination address, as bits of netns_sets. */
+GLOBAL int containers_at_destination(struct scratch *scratch)
+{
+	if (!scratch)
+		return 0;
+	struct view *view = &scratch->view;
+	struct address address = { { 0, 0, 0xffff0000 } };
+
+	parse_layers(scratch, 0, ETH_P_TEB);
+	u32 network = scratch->layers.network, type = scratch->layers.type;
+	if (type == ETH_P_IP && network + 20 <= view->captured)
+		address.words[3] = RAW(u32, view, network + 16);
+	else if (type == ETH_P_IPV6 && network + 40 <= view->captured)
+		bpf_probe_read_kernel(&address, sizeof(address), &BYTE(view, network + 24));
+	else
+		return 0;
+	u32 *sets = bpf_map_lookup_elem(&destinations, &address);
+	return sets ? *sets : 0;
+}
+
+/* Whether the filter would pick the packet if it were in those containers already. */
+GLOBAL int would_match_in(struct scratch *scratch, u32 containers)
+{
+	if (!scratch || !containers)
+		return false;
+	u32 sets = scratch->view.netns_sets;
+
+	scratch->view.netns_sets |= containers;
+	int matches = filter(&scratch->view);
+	scratch->view.netns_sets = sets;
+	return matches;
+}
+
+INLINE void note_if_bound(struct log *log, u32 flags)
+{
+	if (SETTING(DESTINATIONS) && flags & BOUND_FOR_CONTAINER) {
+		log->is_bound = true;
+		note_link(log, NOTE_BOUND, 0);
+	}
+}
+
+/* PACKET_MATCHED, PACKET_REPLY, BOUND_FOR_CONTAINER or 0. */
 GLOBAL int match_skb(struct scratch *scratch, u64 skb, u32 where)
 {
 	if (!scratch)
@@ -106,19 +148,29 @@ GLOBAL int match_skb(struct scratch *scratch, u64 skb, u32 where)
 		view->pid = owner.pid;
 		__builtin_memcpy(view->comm, owner.comm, sizeof(owner.comm));
 	}
+	u32 containers = SETTING(DESTINATIONS) ? containers_at_destination(scratch) : 0;
+	bool is_bound = SETTING(DESTINATIONS) && would_match_in(scratch, containers);
+
 	if (view_matches(scratch))
 		return PACKET_MATCHED;
-	if (!SETTING(CONNTRACK) && !is_reply_through(skb, IPS_NAT_MASK))
-		return 0;
-	if (!untranslate(scratch, skb) || !filter(view))
-		return 0;
-	return SETTING(CONNTRACK) ? PACKET_MATCHED : PACKET_REPLY;
+	if (SETTING(DESTINATIONS) && SETTING(INNER) && !is_bound) {
+		containers |= containers_at_destination(scratch);
+		is_bound = would_match_in(scratch, containers);
+	}
+	if ((SETTING(CONNTRACK) || is_reply_through(skb, IPS_NAT_MASK)) && untranslate(scratch, skb) && filter(view))
+		return SETTING(CONNTRACK) ? PACKET_MATCHED : PACKET_REPLY;
+	/* The rest of the filter may name the published port. */
+	if (SETTING(DESTINATIONS) && containers && !is_bound && translation_of(skb) && untranslate(scratch, skb))
+		is_bound = would_match_in(scratch, containers);
+	return is_bound ? BOUND_FOR_CONTAINER : 0;
 }
 
 /* A packet that is followed for context may come to match by itself. */
 INLINE void match_again(struct log *log, u64 skb, u32 where)
 {
-	if (unlikely(log->event.flags & CONTEXT_FLAGS) && !(log->event.flags & PACKET_MATCHED)) {
+	bool is_context = log->event.flags & CONTEXT_FLAGS || (SETTING(DESTINATIONS) && log->is_bound);
+
+	if (unlikely(is_context) && !(log->event.flags & PACKET_MATCHED)) {
 		struct scratch *scratch = claim_scratch();
 
 		if (scratch) {
@@ -262,6 +314,7 @@ GLOBAL int admit(u64 skb, u32 where, u32 flags, u32 cause_slot)
 	struct log *log = log_at(slot);
 	if (!log)
 		return NO_SLOT;
+	note_if_bound(log, flags);
 	if (cause) {
 		stop_awaiting_answer(cause);
 		log->is_answer = true;

@@ -57,6 +57,8 @@ GLOBAL int record_birth(u64 skb, u64 born, u32 relation)
 		return 0;
 	}
 	child->net = parent->net;
+	if (SETTING(DESTINATIONS))
+		child->is_bound = parent->is_bound && !(parent->event.flags & PACKET_MATCHED);
 	if (SETTING(DROPS_ONLY)) {
 		inherit_log(child, parent);
 	} else {

@@ -30,6 +30,7 @@ enum setting {
 	SET_EXHAUSTIVE,
 	SET_INNER,
 	SET_CONNTRACK,
+	SET_DESTINATIONS,	/* it names a container, so what is bound for that is followed too */
 
 	/* Of the trace. */
 	SET_SLOT_MASK,

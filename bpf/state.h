@@ -53,6 +53,7 @@ struct log {
 	u8 is_answer;
 	u8 is_tagged;
 	u8 listener_is_full;	/* the kernel does not report that as a drop */
+	u8 is_bound;		/* for a container that the filter names; like CONTEXT_FLAGS, which has no bit left */
 	u8 at_risk;		/* until the next gate, it may be dropped by a call that says all is well */
 
 	struct packet_event event;
@@ -129,6 +130,7 @@ struct query { u64 address; u8 memory[16]; char name[64]; };
 struct rule_query { u64 handle; u32 digest, is_current; };
 struct rule_home { u64 net, chain; };
 struct call { u64 place, cookie; };
+struct address { u32 words[4]; };	/* IPv4 is mapped into IPv6 */
 
 MAP(logs, BPF_MAP_TYPE_ARRAY, 1, BPF_F_MMAPABLE, u32, struct log);
 MAP(scratches, BPF_MAP_TYPE_PERCPU_ARRAY, SCRATCH_LEVELS, 0, u32, struct scratch);
@@ -136,6 +138,7 @@ MAP(cpus, BPF_MAP_TYPE_PERCPU_ARRAY, 1, 0, u32, struct cpu);
 MAP(owners, BPF_MAP_TYPE_LRU_HASH, 8192, 0, u32, struct owner);		/* by socket inode */
 MAP(announced, BPF_MAP_TYPE_LRU_HASH, 4096, 0, struct seen, u8);
 MAP(netns_sets, BPF_MAP_TYPE_HASH, 1024, 0, u32, u32);			/* by inode, for the filter */
+MAP(destinations, BPF_MAP_TYPE_HASH, 1024, 0, struct address, u32);	/* the same sets, by a container's address */
 MAP(rule_chains, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u32, struct rule_home);	/* by a rule's digest */
 MAP(calls, BPF_MAP_TYPE_LRU_HASH, 2048, 0, struct call, u64);		/* between a pair of programs */
 MAP(upcalls, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u64, u64);			/* by flow, the last one's time << 8 | its context flags */

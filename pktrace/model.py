@@ -193,7 +193,7 @@ class Packet:
     changes: tuple[Change, ...] = ()
     sender: Process | None = None
     programs: tuple[Program, ...] = ()
-    context: str | None = None  # why it was followed before it matched, if ever: reply or solicitation
+    context: str | None = None  # why it was followed before it matched: reply, solicitation or container
     # Any object, shared by packets whose `hops` differ in nothing but `offset_ns`. JSON then skips `hops`.
     shape: object = field(default=None, compare=False, repr=False)
 

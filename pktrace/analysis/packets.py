@@ -13,6 +13,7 @@ from pktrace.analysis.gather import Gathered, Item, RuleMet
 from pktrace.analysis.hops import Hops
 from pktrace.analysis.judge import Judge
 from pktrace.analysis.logs import Log, checked_time, each_note
+from pktrace.analysis.relevance import went_astray
 from pktrace.analysis.story import Story
 from pktrace.analysis.surroundings import Recorded
 from pktrace.analysis.tables import Recent, Tables
@@ -117,6 +118,8 @@ class Builder:
         ):
             for review in REVIEWERS:
                 review(packets, self._surroundings)
+        if first.context == "container" and not _is_worth_showing(packets, waiting):
+            return None
         if self._drops_only and not any(
             packet.verdict.kind == "dropped" or packet.verdict.cause == "upcall" for packet in packets
         ):
@@ -187,7 +190,8 @@ class Builder:
             changes=changes,
             sender=story.sender,
             programs=tuple(story.programs.values()) if story.programs else (),
-            context=_CONTEXTS.get(log.flags & _CONTEXT_FLAGS),
+            context=_CONTEXTS.get(log.flags & _CONTEXT_FLAGS)
+            or ("container" if story.is_bound and not log.flags & abi.PACKET_MATCHED else None),
             shape=None if flows or log.extras else shape,
         )
 
@@ -203,6 +207,12 @@ class Builder:
             earlier = self._retransmissions.first_attempt(number, first, story.places[0].netns)
             links += [Link("retransmits", earlier)] if earlier else []
         return tuple(links)
+
+
+def _is_worth_showing(bound: list[Packet], waiting: bool) -> bool:
+    """Of a family that was followed on its way to a container."""
+    goes_on = any(packet.matched or packet.verdict.cause == "upcall" for packet in bound)
+    return goes_on or (not waiting and went_astray(bound))
 
 
 def _headers_of(log: Log) -> list[tuple[int, Headers]]:

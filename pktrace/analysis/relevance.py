@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
-from pktrace.model import Call, Event, Family, Flow, Summary, Verdict
+from pktrace.model import Call, Event, Family, Flow, Packet, Summary, Verdict
 
 _Event = TypeVar("_Event", bound=Event)
 
@@ -19,9 +19,14 @@ def has_drop(family: Family, *, all_drops: bool = False) -> bool:
 
 
 def context_of(family: Family) -> str | None:
-    """Why it was followed, if the filter picked none of it: reply or solicitation."""
+    """Why it was followed, if the filter picked none of it: reply, solicitation or container."""
     context = family.packets[0].context
     return context if context and not family.matched else None
+
+
+def went_astray(packets: Iterable[Packet]) -> bool:
+    """Whether a family that was bound for a container was dropped, got stuck, or left the host instead."""
+    return any(packet.verdict.kind in ("dropped", "pending", "sent", "unknown") for packet in packets)
 
 
 def is_quiet_solicitation(family: Family) -> bool:

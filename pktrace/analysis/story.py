@@ -39,6 +39,7 @@ class Story:
         self.programs: dict[int, Program] = {}  # by hop
         self.sightings: list[Sighting] = []
         self.rules: list[tuple[int, int]] = []  # the hop and the id of each that translated or queued it
+        self.is_bound = False  # followed on its way to the filter's container
         self.result = 0  # of a failed call
         self.socket: Socket | None = None  # once it is known for good
         self._first_hop = log.first_hop
@@ -72,6 +73,8 @@ class Story:
             self._read_evidence(hops - 1, notes, at, tables)
         elif kind == abi.NOTE_RESULT:
             self._read_result(abi.RESULT_NOTE.read(notes, at), tables)
+        elif kind == abi.NOTE_BOUND:
+            self.is_bound = True
         elif hops:
             self._read_note_on_hop(kind, hops - 1, notes, at)
 

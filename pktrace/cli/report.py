@@ -7,15 +7,19 @@ import os
 import time
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from pktrace.cli import requests
 from pktrace.cli.parser import destinations, stdout_is_taken
 from pktrace.cli.views import Views
 from pktrace.errors import UsageError
-from pktrace.model import Event, Family, Summary
+from pktrace.model import Event, Family, Notice, Summary
 from pktrace.session.events import recorded_events
 from pktrace.session.outlet import ProgressLine
 from pktrace.stream.recording import RecordingReader
+
+if TYPE_CHECKING:
+    from pktrace.filter.recorded_places import RecordedPlaces
 
 _PROGRESS_SECONDS = 0.25
 
@@ -28,30 +32,39 @@ def main(options: Namespace) -> int:
         with contextlib.suppress(OSError):
             if os.path.samefile(destination, path):
                 raise UsageError(f"{flag} would overwrite the recording itself. Name another file.")
-    matches = None
+    matches = is_bound = places = None
     if tree := requests.filter_tree(options, requests.filter_text(options, words)):
         from pktrace.filter.interpret import matcher
+        from pktrace.filter.recorded_places import RecordedPlaces
 
-        matches = matcher(tree)
+        places = RecordedPlaces(tree)
+        matches, is_bound = matcher(tree, places), matcher(tree, places, on_the_way=True)
 
     stops: set[str] = set()
     with RecordingReader(path) as reader:
-        views = Views(options, stops.add, matches=matches, tree=tree, drops=options.drops)
+        views = Views(options, stops.add, matches=matches, is_bound=is_bound, tree=tree, drops=options.drops)
         with contextlib.closing(views):
             try:
-                return views.finish(_replay(reader, options, views, stops))
+                return views.finish(_replay(reader, options, views, stops, places))
             except UsageError as error:
                 views.fail(str(error))
                 raise
 
 
-def _replay(reader: RecordingReader, options: Namespace, views: Views, stops: set[str]) -> Summary:
-    # --count reads on, because the losses and the command's exit code are at the end.
-    events = recorded_events(reader, lambda: min(stops - {"count"}, default=None))
+def _replay(
+    reader: RecordingReader, options: Namespace, views: Views, stops: set[str], places: RecordedPlaces | None
+) -> Summary:
+    def stopped() -> str | None:
+        """--count reads on, because the losses and the command's exit code are at the end."""
+        return min(stops - {"count"}, default=None)
+
+    events = recorded_events(reader, stopped, places.learn) if places else recorded_events(reader, stopped)
     if not _prints_to_terminal(options):
         events = with_progress(reader, events)
     for event in events:
         if isinstance(event, Summary):
+            for text in places.notices() if places and not stopped() else ():
+                views.handle(Notice(text))
             return event
         views.handle(event)
     raise AssertionError("a recording's events end with a summary")

@@ -68,8 +68,8 @@ class _WithoutRoutine:
 class Views:
     """Calls `stop` with a reason when a count is reached or an output fails.
 
-    `matches`, which runs `tree`, and `drops` select packets. Paths are checked at once, but no file is
-    replaced before `create_files`, `finish` or the first write to it.
+    `matches` and `is_bound`, which run `tree`, and `drops` select packets. Paths are checked at once, but no
+    file is replaced before `create_files`, `finish` or the first write to it.
     """
 
     def __init__(
@@ -78,6 +78,7 @@ class Views:
         stop: Callable[[str], None],
         *,
         matches: Callable[[Packet], bool] | None = None,
+        is_bound: Callable[[Packet], bool] | None = None,
         tree: Tree | None = None,
         drops: bool = False,
     ) -> None:
@@ -97,7 +98,9 @@ class Views:
 
         count = options.count or (options.json and options.output_limit_lines) or None
         narrows = count or matches or drops
-        selection = Selection(count=count, matches=matches, drops=drops, skips_routine=skips_routine(options))
+        selection = Selection(
+            count=count, matches=matches, is_bound=is_bound, drops=drops, skips_routine=skips_routine(options)
+        )
         self._selection = selection if narrows else None
         outputs = self._checkers()
         # Status that cannot be written is no reason to stop: the data may still have a reader.

@@ -18,7 +18,7 @@ from pktrace.subsystems import calls, device, programs
 from pktrace.subsystems.declarations import EVIDENCE
 
 _CACHE_FILE = "functions"
-_WITHOUT_SKB = (programs.LOADED_OR_UNLOADED, device.CAME_UP, *calls.SITES)
+_WITHOUT_SKB = (programs.LOADED_OR_UNLOADED, device.CAME_UP, *device.GOT_ADDRESS, *calls.SITES)
 
 
 class Entry(NamedTuple):

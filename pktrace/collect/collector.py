@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from pktrace import abi, typed
+from pktrace.collect.budget import SHARE
 from pktrace.collect.detour import Detour
 from pktrace.collect.memory import BATCH_BYTES
 from pktrace.collect.names import Lookups
@@ -23,6 +24,7 @@ GRACE_SECONDS = 0.3  # for packets in flight after a command has ended
 TICK_SECONDS = 0.1  # between visits to the ring while there is traffic
 SWEEP_SECONDS = 0.5  # a packet that is alive at two sweeps in a row is reported as waiting
 HEARTBEAT_SECONDS = 1.0
+LOOK_SECONDS = 0.25  # between searches for a container that is not there yet
 AFTER_UPCALL_NS = 4_000_000_000  # ticks go on for so long, because only time shows that it has not returned
 SETTLE_SECONDS = 0.02  # at the end, for packets that are being handled right now
 
@@ -94,6 +96,7 @@ class Collector:
         yield Record.of(Kind.START, start)
         yield from self._news()
         tracer, swept_at, serial = self._tracer, time.monotonic(), 0
+        look_at = 0.0
         # Edge-triggered: the ring counts as readable from its first record, long before it is worth a visit.
         with select.epoll() as poller:
             poller.register(tracer.ring.descriptor, select.EPOLLIN | select.EPOLLET)
@@ -106,6 +109,11 @@ class Collector:
                 if syncing or time.monotonic() - swept_at >= SWEEP_SECONDS:
                     yield from self._sweep(everything=syncing)
                     swept_at = time.monotonic()
+                if tracer.awaits_container and time.monotonic() >= look_at:
+                    started = time.monotonic()
+                    tracer.refresh_namespaces()
+                    yield from self._news()
+                    look_at = started + max(LOOK_SECONDS, (time.monotonic() - started) / SHARE)
                 if self._rescan_due:
                     self._rescan_due = host.modules_are_loading()
                     tracer.rescan()
@@ -125,6 +133,7 @@ class Collector:
             # A packet may have come just before the programs could know.
             if ring.is_empty() and self._announced.issuperset(shared.live()):
                 timeout = HEARTBEAT_SECONDS if self._request.heartbeat else -1.0
+                timeout = LOOK_SECONDS if self._tracer.awaits_container else timeout
         if self._deadline is not None:
             left = max(0.0, self._deadline - time.monotonic())
             timeout = left if timeout < 0 else min(timeout, left)
@@ -173,6 +182,7 @@ class Collector:
             self._rescan_due |= abi.EVENT_RESCAN in kinds
             if abi.EVENT_NAMESPACE in kinds:
                 tracer.refresh_namespaces()
+                yield from self._news()
             if tables := self._lookups.resolve(events):
                 yield self._names_record(Names(**tables))
             yield Record(Kind.EVENTS, self._without_held_logs(data, places) if places else data)

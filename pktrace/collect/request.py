@@ -71,6 +71,7 @@ class Request:
     modules: Optional[list[str]] = None  # None is every module
     kernel_btf: Optional[str] = None
     cache: bool = True
+    list_containers: bool = False  # for a recording
     heartbeat: bool = False  # a TICK about once a second, also while there is no traffic
 
     def __post_init__(self) -> None:

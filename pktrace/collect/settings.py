@@ -11,6 +11,7 @@ from pktrace.filter.compile import CompiledFilter
 from pktrace.kernel.btf import STRUCT, Btf
 from pktrace.kernel.fields import Field, resolve_field
 
+ADDRESSES_REACH = 62  # to the end of an IPv6 header behind two VLAN tags
 TUNNEL_REACH = 160  # the outer headers, for --inner
 _DETAILS = {
     "stack": abi.DETAIL_STACK,
@@ -47,8 +48,9 @@ def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str,
     skb, shared_info = (btf.find(name, STRUCT) for name in ("sk_buff", "skb_shared_info"))
     exhaustive = request.exhaustive or compiled.needs.exhaustive
     second_look = request.inner or request.conntrack
+    reach = max(compiled.reach, ADDRESSES_REACH if compiled.needs.destinations else 18)
     return {
-        "REACH": min(max(compiled.reach, 18) + TUNNEL_REACH * second_look, MAX_SNAPLEN),
+        "REACH": min(reach + TUNNEL_REACH * second_look, MAX_SNAPLEN),
         "SIMPLE_FILTER": not (any(compiled.needs) or exhaustive or second_look or request.non_skb_functions),
         "NEEDS_VLAN": compiled.needs.vlan,
         "NEEDS_LINK": compiled.needs.link,
@@ -57,6 +59,7 @@ def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str,
         "EXHAUSTIVE": exhaustive,
         "INNER": request.inner,
         "CONNTRACK": request.conntrack,
+        "DESTINATIONS": bool(compiled.needs.destinations),
         "SLOT_MASK": request.max_packets - 1,
         "RING_EIGHTH": request.ring_mib << 17,
         "SAMPLE": request.sample,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import struct
 from collections.abc import Iterable
 from typing import Callable
 
@@ -11,18 +10,19 @@ from pktrace.collect import backends, cache, facts, settings
 from pktrace.collect.catalogue import Catalogue
 from pktrace.collect.discovery import Function, module_btf
 from pktrace.collect.evidence import EvidenceTable, described
+from pktrace.collect.inventory import Inventory
 from pktrace.collect.links import Links
 from pktrace.collect.memory import Ring, Shared
 from pktrace.collect.names import Tables
+from pktrace.collect.places import Places
 from pktrace.collect.probes import WITH_RETURNS, Numbering
 from pktrace.collect.programs import Programs
 from pktrace.collect.request import Request
 from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.compile import compile_filter
-from pktrace.kernel import bpf, host, libbpf, namespaces, processes, x86
+from pktrace.kernel import bpf, host, libbpf, processes, x86
 from pktrace.kernel.symbols import VMLINUX
-from pktrace.model import HOST
 from pktrace.stream.records import Counts, Names, Traced
 from pktrace.subsystems import calls, device, programs, skb
 from pktrace.subsystems.declarations import DROP, VALUED
@@ -48,7 +48,7 @@ class Tracer:
         self.notices: list[str] = []
         self.functions: list[Function] = []
         self._modules: dict[str, str] = {}
-        self._netns_sets: dict[int, int] = {}
+        self._inventory = Inventory() if request.list_containers else None
         self._tracepoint_programs: list[int] = []
         self._started = False
 
@@ -59,6 +59,8 @@ class Tracer:
         sizes = settings.map_sizes(request)
         self.templates = templates = Templates(self._btf, sizes, request.kernel_btf)
         stack.callback(templates.close)
+        needs = self._filter.needs
+        self._places = Places(needs, templates.object.map_fd) if needs.place else None
         self.shared = Shared(templates, request.max_packets)
         stack.callback(self.shared.close)
         self.ring = Ring(templates.object.map_fd("ring"), sizes["ring"])
@@ -89,7 +91,6 @@ class Tracer:
             ends = ", ".join(f"{client} port {port}" for client, port, _, _ in own)
             self.notices.append(f"Your own ssh connection ({ends}) is left out. --keep-ssh includes it.")
         self._filter = compile_filter(request.filter, self._btf, exclude=own)
-        self._wanted_namespaces = [namespaces.pinned(*wanted) for wanted in self._filter.needs.namespaces]
 
     def discover(self) -> list[Function]:
         entries = self._catalogue.entries({VMLINUX: "", **host.live_modules()})
@@ -105,22 +106,11 @@ class Tracer:
             self._attach_modules()
         except bpf.Rejected as error:
             raise explain_rejection(error, bool(self._request.filter)) from None
+        self.refresh_namespaces()
         self._started = True
         self._check_coverage(interrupted())
         self._programs.attach_new()
-        self.refresh_namespaces()
-        for index, (kind, text) in enumerate(self._filter.needs.namespaces):
-            if not any(bits >> index & 1 for bits in self._netns_sets.values()):
-                self.notices.append(
-                    "The host's own namespace cannot be seen from this container, so `host` matches nothing. "
-                    "Start the container with --pid=host, or give the namespace's inode."
-                    if (kind, text) == ("netns", HOST)
-                    else f"There is no {kind} {text!r} now. It will be traced if it appears."
-                )
-            elif kind != "netns" and self._netns_sets.get(namespaces.host_inode(), 0) >> index & 1:
-                self.notices.append(
-                    f"The {kind} {text!r} uses the host's network, so the host's packets match too."
-                )
+        self.notices += self._places.notices() if self._places else ()
         if self._use_cache and len(self._btf.index.found) > self._cached_lookups:
             cache.write_index(self._btf)
         self.shared.set("admitting", True)
@@ -187,7 +177,8 @@ class Tracer:
             for f in taking
             if f.symbols
         ]
-        signals = (programs.LOADED_OR_UNLOADED, device.CAME_UP if self._filter.needs.namespaces else "")
+        signals = [programs.LOADED_OR_UNLOADED, device.CAME_UP if self._filter.needs.namespaces else ""]
+        signals += device.GOT_ADDRESS if self._filter.needs.destinations else ()
         probes += [probe(f, "RESCAN") for f in found if f.name in signals and f.symbols]
         if not self._started:
             probes += [probe(function, "NO_SKB") for function in self._without_skb(self._modules)]
@@ -286,19 +277,14 @@ class Tracer:
         self.refresh_namespaces()
 
     def refresh_namespaces(self) -> None:
-        if not self._filter.needs.namespaces:
-            return
-        sets, table = (
-            namespaces.Directory().sets(self._wanted_namespaces),
-            self.templates.object.map_fd("netns_sets"),
-        )
-        for inode in self._netns_sets.keys() - sets.keys():
-            with contextlib.suppress(OSError, struct.error):
-                bpf.delete_from_map(table, struct.pack("I", inode))
-        for inode, bits in sets.items():
-            with contextlib.suppress(struct.error):  # a number too large to be an inode
-                bpf.update_map(table, struct.pack("I", inode), struct.pack("I", bits))
-        self._netns_sets = sets
+        if self._places:
+            self._places.refresh()
+        if self._inventory and ((changes := self._inventory.changes()) or not self._started):
+            self._tables.setdefault("containers", {}).update(changes)
+
+    @property
+    def awaits_container(self) -> bool:
+        return bool(self._places and self._places.awaits_container)
 
     def function_counts(self) -> Counts:
         skipped = self.backend.skipped

@@ -15,6 +15,7 @@ from pktrace.filter.dissect import Frame, Missing, NotCaptured
 from pktrace.filter.kernel_fields import number_ranges
 from pktrace.filter.needs import needs_of, reads_link, view_members
 from pktrace.filter.protocols import ETHER_TYPE_AT, VLAN_TAG_SIZE, VLAN_TYPES
+from pktrace.filter.recorded_places import RecordedPlaces, netns_name
 from pktrace.filter.run_classic import run_classic
 from pktrace.filter.tree import Leaf, Node, Tree
 from pktrace.kernel.fields import Field
@@ -24,6 +25,7 @@ _MARK = Field(
     pointers=(), offset=0, size=4, shift=0, bits=0, signed=False, kind="int", big_endian=False, names={}
 )
 _LOWEST_NETNS_INODE = 0xE0000000  # any pid is far below
+_NO_CONTAINERS: frozenset[tree.Namespace] = frozenset()
 _UNRECORDED = {"outbound": "the direction", "pkt_type": "the direction", "ifindex": "device numbers"}
 
 
@@ -37,15 +39,24 @@ class _Snapshot(NamedTuple):
     headers: Headers | None = None
 
 
-def matcher(parsed: Tree | None) -> Callable[[Packet], bool]:
-    """Raises UsageError if recordings lack what is tested. So does the result, past the snaplen."""
+def matcher(
+    parsed: Tree | None, places: RecordedPlaces | None = None, *, on_the_way: bool = False
+) -> Callable[[Packet], bool]:
+    """Raises UsageError if recordings lack what is tested. So does the result, past the snaplen.
+
+    Containers and pods need `places`. With `on_the_way`, it picks only packets that are bound for one, as if
+    they were in it.
+    """
     if parsed and parsed.where_c:
         raise _refusal("what --where-c reads")
     if not parsed or not (root := parsed.test):
         return lambda packet: True
     tests = list(tree.leaves(root))
     for test in tests:
-        if missing := _unrecorded(test):
+        if isinstance(test, tree.Namespace) and test.kind != "netns":
+            if not places:
+                raise _refusal(f"the namespace of each {test.kind}")
+        elif missing := _unrecorded(test):
             raise _refusal(missing)
     needs = needs_of(parsed)
     by_hop = any(
@@ -54,9 +65,13 @@ def matcher(parsed: Tree | None) -> Callable[[Packet], bool]:
     )
 
     def matches(packet: Packet) -> bool:
-        kept = None
+        kept, bound_for = None, _NO_CONTAINERS
+        if places:
+            places.see(packet)
+            if on_the_way and not (bound_for := places.bound_for(packet)):
+                return False
         for snapshot in dict.fromkeys(_snapshots(packet, by_hop=by_hop, by_leg=needs.place)):
-            evaluation = _Evaluation(parsed, snapshot, packet.sender, tagged=needs.vlan)
+            evaluation = _Evaluation(parsed, snapshot, packet.sender, places, bound_for, tagged=needs.vlan)
             answer = evaluation.answer(root)
             if answer:
                 return True
@@ -86,16 +101,10 @@ def _unrecorded(test: Leaf) -> str | None:
             return f"{test.path} (of the skb's fields, only skb.mark)"
         number_ranges(test, _MARK)
     if isinstance(test, tree.Namespace):
-        if test.kind != "netns":
-            return f"the namespace of each {test.kind}"
-        name = _netns_name(test.text)
+        name = netns_name(test.text)
         if "/" in name or (re.fullmatch("[0-9]{1,10}", name) and int(name) < _LOWEST_NETNS_INODE):
             return "the pids and paths of namespaces, only their names and inodes"
     return next((_UNRECORDED[member] for member in view_members(test) if member in _UNRECORDED), None)
-
-
-def _netns_name(text: str) -> str:
-    return re.sub("^(/var)?/run/netns/", "", text)
 
 
 def _snapshots(packet: Packet, *, by_hop: bool, by_leg: bool) -> Iterator[_Snapshot]:
@@ -129,7 +138,17 @@ def _filter_frame(headers: Headers, *, tagged: bool) -> Frame:
 class _Evaluation:
     """Three-valued: None is undecided."""
 
-    def __init__(self, parsed: Tree, snapshot: _Snapshot, sender: Process | None, *, tagged: bool) -> None:
+    def __init__(
+        self,
+        parsed: Tree,
+        snapshot: _Snapshot,
+        sender: Process | None,
+        places: RecordedPlaces | None,
+        bound_for: frozenset[tree.Namespace],
+        *,
+        tagged: bool,
+    ) -> None:
+        self._places, self._bound_for = places, bound_for
         self._headers, self._snapshot, self._sender = parsed.headers, snapshot, sender
         self._frame = _filter_frame(snapshot.headers, tagged=tagged) if snapshot.headers else None
         self.truncated = False  # a test needed bytes of the packet that were not recorded
@@ -172,8 +191,10 @@ class _Evaluation:
     def _metadata(self, node: Leaf) -> bool | None:
         snapshot, sender = self._snapshot, self._sender
         if isinstance(node, tree.Namespace):
+            if self._places and node.kind != "netns" and snapshot.netns:
+                return node in self._bound_for or self._places.is_home_of(node, snapshot.netns)
             names = (snapshot.netns, str(snapshot.netns_inode))
-            is_named = _netns_name(node.text) in names or node.text == spoken(snapshot.netns)
+            is_named = netns_name(node.text) in names or node.text == spoken(snapshot.netns)
             return None if snapshot.netns is None else is_named
         if isinstance(node, tree.SkbField):
             mask = classic.WORD if node.mask is None else node.mask

@@ -1,10 +1,11 @@
 """What the tracer has to provide for a filter. Each item costs time per packet."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, Optional
 
 from pktrace.filter import classic, tree
 from pktrace.filter.protocols import ETHER_TYPE_AT, OUTER_ETHER
-from pktrace.filter.tree import HeaderField, Leaf, Namespace, Pcap, Tree
+from pktrace.filter.tree import HeaderField, Leaf, Namespace, Node, Pcap, Tree
 
 MAX_NAMESPACES = 32  # the bits of view.netns_sets
 
@@ -19,12 +20,15 @@ class Needs(NamedTuple):
     exhaustive: bool  # running at every function, because what it tests can change between two gates
     namespaces: list[Namespace]  # in the order of the bits of view.netns_sets
     metadata: bool  # anything about the packet but its bytes and its length
+    destinations: int = 0  # those bits for the containers and pods whose packets are followed on their way in
+    devices: tuple[str, ...] = ()  # the patterns of device names
 
 
 def needs_of(parsed: Tree) -> Needs:
     tests = list(tree.leaves(parsed.test))
     members = {member for test in tests for member in view_members(test)}
-    namespaces = [test for test in tests if isinstance(test, Namespace)]
+    namespaces = list(dict.fromkeys(test for test in tests if isinstance(test, Namespace)))
+    wanted = list(_unnegated(parsed.test))
     on_ether = {header.layer for header in parsed.headers if header.parents == [OUTER_ETHER]}
     return Needs(
         vlan=bool(on_ether & {"Dot1Q", "Dot1AD"}) or any(map(_reads_vlan, tests)),
@@ -32,9 +36,27 @@ def needs_of(parsed: Tree) -> Needs:
         sender=bool(members & {"pid", "comm"}),
         link=any(map(reads_link, tests)),
         exhaustive=bool(parsed.where_c) or any(map(_is_mutable, tests)),
-        namespaces=list(dict.fromkeys(namespaces)),
+        namespaces=namespaces,
         metadata=bool(members - {"length"}) or any(isinstance(test, tree.Cgroup) for test in tests),
+        destinations=sum(
+            1 << n for n, test in enumerate(namespaces) if test.kind != "netns" and test in wanted
+        ),
+        devices=tuple(dict.fromkeys(name for test in wanted for name in _device_patterns(test))),
     )
+
+
+def _unnegated(node: Optional[Node], negated: bool = False) -> Iterator[Leaf]:
+    if isinstance(node, tree.Not):
+        yield from _unnegated(node.arg, not negated)
+    elif isinstance(node, tree.Group):
+        for arg in node.args:
+            yield from _unnegated(arg, negated)
+    elif node is not None and not negated:
+        yield node
+
+
+def _device_patterns(test: Leaf) -> list[str]:
+    return test.patterns if isinstance(test, tree.ViewText) and test.name == "dev" else []
 
 
 def view_members(test: Leaf) -> list[str]:

@@ -31,6 +31,17 @@ class Identity(NamedTuple):
     def is_pod(self, text: str) -> bool:
         return text in (self.pod, self.pod.partition("/")[2])
 
+    def is_called(self, kind: str, text: str) -> bool:
+        """With kind `netns`, a container or a pod will do."""
+        return (kind != "pod" and self.is_container(text)) or (kind != "container" and self.is_pod(text))
+
+
+def names_of(kind: str, identities: Iterable[Identity]) -> set[str]:
+    """What --container or --pod would take."""
+    return {
+        each.pod if kind == "pod" else each.container or each.container_id[:12] for each in identities
+    } - {""}
+
 
 def _listing(folder: str) -> list[str]:
     try:
@@ -68,15 +79,21 @@ def identify(pid: int) -> Identity:
     return from_cgroup(read_text(f"/proc/{pid}/cgroup"))
 
 
+def identify_all(pids: Iterable[int], known: dict[str, Identity]) -> dict[int, Identity]:
+    """Of those that are in a container. `known` keeps the work for next time, by cgroup."""
+    cgroups = {pid: read_text(f"/proc/{pid}/cgroup") for pid in pids}
+    current = {cgroup: known.get(cgroup) or from_cgroup(cgroup) for cgroup in set(cgroups.values())}
+    known.clear()
+    known.update(current)
+    return {pid: known[cgroup] for pid, cgroup in cgroups.items() if known[cgroup].name()}
+
+
 def select(pids: Iterable[int], kind: str, text: str) -> Iterator[int]:
-    """The processes of the container or pod that is so called. With kind `netns`, either will do."""
+    """The processes of the container or pod that is so called."""
     verdicts: dict[str, bool] = {}
     for pid in pids:
         cgroup = read_text(f"/proc/{pid}/cgroup")
         if cgroup not in verdicts:
-            identity = from_cgroup(cgroup)
-            verdicts[cgroup] = (kind != "pod" and identity.is_container(text)) or (
-                kind != "container" and identity.is_pod(text)
-            )
+            verdicts[cgroup] = from_cgroup(cgroup).is_called(kind, text)
         if verdicts[cgroup]:
             yield pid

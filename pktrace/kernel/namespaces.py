@@ -11,6 +11,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from pktrace.kernel import containers
+from pktrace.kernel.containers import Identity
+from pktrace.kernel.host import read_text
 from pktrace.model import HOST
 
 NAMED = "/run/netns"
@@ -153,6 +155,24 @@ class Directory:
                 return {int(text[6:])}
         pids = (int(entry) for entry in os.listdir("/proc") if entry.isdigit())
         return {_inode(f"/proc/{pid}/ns/net") for pid in containers.select(pids, kind, text)} - {0}
+
+    def containers(self, known: dict[str, Identity] | None = None) -> dict[int, set[Identity]]:
+        """By inode. `known` is for `identify_all`."""
+        pids = (int(entry) for entry in os.listdir("/proc") if entry.isdigit())
+        found: dict[int, set[Identity]] = {}
+        for pid, identity in containers.identify_all(pids, {} if known is None else known).items():
+            if inode := _inode(f"/proc/{pid}/ns/net"):
+                found.setdefault(inode, set()).add(identity)
+        return found
+
+    def devices(self) -> set[str]:
+        """The names in all namespaces."""
+        names: set[str] = set()
+        for inode in {*self.named, *self._pids()} - {0}:
+            with contextlib.suppress(OSError), entered(self.path(inode) or "", inode):
+                lines = read_text("/proc/thread-self/net/dev").splitlines()[2:]
+                names.update(line.rpartition(":")[0].strip() for line in lines)
+        return names
 
     def sets(self, wanted: Sequence[tuple[str, str]]) -> dict[int, int]:
         """For each inode, a bit for each of the wanted names that it has."""

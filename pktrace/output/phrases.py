@@ -122,6 +122,8 @@ def context_text(packet: Packet) -> str:
     """Why a packet is shown that the filter did not pick; empty if it did, or a link says why."""
     if packet.matched or packet.parent is not None:
         return ""
+    if packet.context == "container":
+        return "bound for the container"
     if packet.context == "reply":
         return "a reply that would match once translated back"
     asks = any(link.kind == "solicits-for" for link in packet.links)

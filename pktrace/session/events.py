@@ -47,12 +47,14 @@ def error_in(record: Record) -> PktraceError:
 
 
 def recorded_events(
-    reader: RecordingReader, stopped: Callable[[], str | None] = lambda: None
+    reader: RecordingReader,
+    stopped: Callable[[], str | None] = lambda: None,
+    on_record: Callable[[int, Record], None] = lambda _source, _record: None,
 ) -> Iterator[Event]:
     """The events that the live run showed, ending in a Summary. A reason from `stopped` ends them early."""
     from pktrace.session.selection import Selection
 
-    events = _all_recorded_events(reader, stopped)
+    events = _all_recorded_events(reader, stopped, on_record)
     count, skips_routine = reader.settings.families, reader.settings.skips_routine
     return Selection(count=count, skips_routine=skips_routine).over(events) if count else events
 
@@ -62,7 +64,9 @@ def read_events(path: str) -> Iterator[Event]:
         yield from recorded_events(reader)
 
 
-def _all_recorded_events(reader: RecordingReader, stopped: Callable[[], str | None]) -> Iterator[Event]:
+def _all_recorded_events(
+    reader: RecordingReader, stopped: Callable[[], str | None], on_record: Callable[[int, Record], None]
+) -> Iterator[Event]:
     analysis = Analysis(reader.settings.hosts)
     if reader.settings.part > 1:
         yield Notice(
@@ -76,11 +80,14 @@ def _all_recorded_events(reader: RecordingReader, stopped: Callable[[], str | No
             yield Notice(f"The recorded trace broke off. {error_in(record)}")
             continue
         with reader.refusing():
+            on_record(source, record)
             events = analysis.feed(source, record)
         yield from events
     with reader.refusing():
         events, summary = analysis.finish()
     yield from events
+    if reader.settings.part > 1:
+        summary.complete = False
     if early:
         summary.stop_reason = early
         yield summary

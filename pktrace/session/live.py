@@ -47,6 +47,8 @@ class Session:
         self.error: PktraceError | None = None  # why the trace broke off
         if self.hosts > 1:  # joining waits for every host's clock to move on
             request = replace(request, heartbeat=True)
+        if recording:
+            request = replace(request, list_containers=True)
         self._open = partial(_open_source, request, hosts, in_process, progress)
         self._recording = recording
         self._source: InProcess | Children | None = None

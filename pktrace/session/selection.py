@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Callable
 
-from pktrace.analysis.relevance import causes, context_of, flows, has_drop, request_flows
+from pktrace.analysis.relevance import causes, context_of, flows, has_drop, request_flows, went_astray
 from pktrace.analysis.totals import Totals
 from pktrace.errors import UsageError
 from pktrace.model import Call, Event, Family, Flow, Header, Leg, Packet, Summary
@@ -49,6 +49,7 @@ class Selection:
 
     A family is chosen when it ends, or sooner if its fate is known: a packet that lies unread on a socket
     must not hold up `--count 1`. With `skips_routine`, one whose drops are all routine is not counted.
+    `is_bound` tells a packet that is on its way to a container that the filter names.
     """
 
     def __init__(
@@ -56,12 +57,14 @@ class Selection:
         *,
         count: int | None = None,
         matches: Matcher | None = None,
+        is_bound: Matcher | None = None,
         drops: bool = False,
         skips_routine: bool = False,
     ) -> None:
         self._drops = drops
         self._room = count
         self._matches = matches
+        self._is_bound = is_bound
         self._skips_routine = skips_routine
         self._chosen_waiting: set[int] = set()
         self._chosen_lately: OrderedDict[int | Flow, None] = OrderedDict()
@@ -107,6 +110,9 @@ class Selection:
                     return []
                 self._room -= 1
             return self._choose(family)
+        if not family.matched and not self.full and self._missed_container(family):
+            packets[0].context = "container"
+            return self._choose(family)
         # Under --drops its cause may have stayed in the kernel.
         if context and not matches and not self.full and has_drop(family):
             return self._choose(family)
@@ -121,6 +127,13 @@ class Selection:
             if len(self._early_answers) > _REMEMBERED:
                 self._early_answers.popitem(last=False)
         return []
+
+    def _missed_container(self, family: Family) -> bool:
+        if not self._matches:
+            return family.packets[0].context == "container"
+        if not self._is_bound or family.waiting or not went_astray(family.packets):
+            return False
+        return any(_matches_if_recorded(self._is_bound, packet) for packet in family.packets)
 
     def _choose(self, family: Family) -> list[Event]:
         shown = [*self._totals.feed(family)] if self._is_shown(family) else []

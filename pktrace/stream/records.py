@@ -72,6 +72,14 @@ class EvidenceLayout(NamedTuple):
     result: Optional[str] = None  # the name for what the function returns
 
 
+class Tenants(NamedTuple):
+    """The containers in one namespace."""
+
+    netns: str
+    identities: list[tuple[str, str, str]]  # each one's id, name and pod
+    addresses: list[str]
+
+
 class Names(NamedTuple):
     """Additions to the tables that later records refer to."""
 
@@ -88,6 +96,7 @@ class Names(NamedTuple):
         None  # by a namespace's name: the words that run a command there
     )
     answers: Optional[dict[str, Any]] = None  # to the subsystems' questions, which know their types
+    containers: Optional[dict[int, Tenants]] = None  # by inode; only in a recording
 
 
 class Counts(NamedTuple):

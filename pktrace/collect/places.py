@@ -1,0 +1,93 @@
+"""Keeps the kernel up to date on the namespaces, containers and pods that the filter names."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator
+
+from pktrace.filter.needs import Needs
+from pktrace.filter.ranges import text_prefix
+from pktrace.filter.unknown import listing
+from pktrace.kernel import bpf, containers, namespaces
+from pktrace.model import HOST
+
+
+class Places:
+    """Bit N of a value in either map stands for the Nth of `needs.namespaces`."""
+
+    def __init__(self, needs: Needs, map_fd: Callable[[str], int]) -> None:
+        self._needs, self._map_fd = needs, map_fd
+        self._wanted = [namespaces.pinned(*wanted) for wanted in needs.namespaces]
+        self._sets: dict[int, int] = {}
+        self._written: dict[str, dict[bytes, int]] = {}
+
+    @property
+    def awaits_container(self) -> bool:
+        """Some runtimes start the process after its network, and then no probe says that it is there."""
+        return any(self._needs.destinations >> index & 1 for index in self._absent())
+
+    def _absent(self) -> list[int]:
+        indexes = range(len(self._wanted))
+        return [index for index in indexes if not any(bits >> index & 1 for bits in self._sets.values())]
+
+    def refresh(self) -> None:
+        if not self._wanted:
+            return
+        directory = namespaces.Directory()
+        self._sets = directory.sets(self._wanted)
+        inodes = {struct.pack("I", inode): bits for inode, bits in self._sets.items() if inode < 2**32}
+        self._write("netns_sets", inodes)
+        if self._needs.destinations:
+            self._write("destinations", self._destinations(directory))
+
+    def _destinations(self, directory: namespaces.Directory) -> dict[bytes, int]:
+        from pktrace.kernel.addresses import addresses_in, as_ipv6
+
+        found: dict[bytes, int] = {}
+        for inode, bits in self._sets.items():
+            if bits & self._needs.destinations and inode != namespaces.host_inode():
+                for key in map(as_ipv6, addresses_in(directory, inode)):
+                    found[key] = found.get(key, 0) | bits & self._needs.destinations
+        return found
+
+    def _write(self, name: str, entries: dict[bytes, int]) -> None:
+        for key in self._written.get(name, {}).keys() - entries.keys():
+            with contextlib.suppress(OSError):
+                bpf.delete_from_map(self._map_fd(name), key)
+        for key, bits in entries.items():
+            with contextlib.suppress(OSError):  # the map is full
+                bpf.update_map(self._map_fd(name), key, struct.pack("I", bits))
+        self._written[name] = entries
+
+    def notices(self) -> Iterator[str]:
+        absent, in_host = self._absent(), self._sets.get(namespaces.host_inode(), 0)
+        for index, (kind, text) in enumerate(self._needs.namespaces):
+            if index in absent and (kind, text) == ("netns", HOST):
+                yield (
+                    "The host's own namespace cannot be seen from this container, so `host` matches nothing. "
+                    "Start the container with --pid=host, or give the namespace's inode."
+                )
+            elif index in absent:
+                yield _not_there(kind, text, _names_of(kind))
+            elif kind != "netns" and in_host >> index & 1:
+                yield f"The {kind} {text!r} uses the host's network, so the host's packets match too."
+        devices = namespaces.Directory().devices() if self._needs.devices else set()
+        for pattern in self._needs.devices:
+            if not any(
+                f"{name}\0".encode(errors="replace").startswith(text_prefix(pattern)) for name in devices
+            ):
+                yield _not_there("device", pattern, devices)
+
+
+def _names_of(kind: str) -> set[str]:
+    directory = namespaces.Directory()
+    identities = [identity for found in directory.containers().values() for identity in found]
+    if kind == "netns":
+        return {HOST, *directory.named.values(), *(identity.name() or "" for identity in identities)}
+    return containers.names_of(kind, identities)
+
+
+def _not_there(kind: str, text: str, names: set[str]) -> str:
+    others = f"There are: {listing(text, names)}." if names else f"There is no {kind} at all."
+    return f"There is no {kind} {text!r} now. It will be traced if it appears. {others}"

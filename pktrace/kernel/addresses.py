@@ -1,0 +1,58 @@
+"""The addresses of a network namespace, from rtnetlink."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from collections.abc import Iterator
+
+from pktrace.kernel import namespaces
+
+_MESSAGE = struct.Struct("=IHHII")  # length, type, flags, sequence, port
+_ADDRESS = struct.Struct("=BBBBI")  # family, prefix length, flags, scope, device
+_ATTRIBUTE = struct.Struct("=HH")  # length, type
+_RTM_NEWADDR, _RTM_GETADDR, _DUMP_REQUEST = 20, 22, 0x301
+_IFA_ADDRESS, _IFA_LOCAL = 1, 2
+_SCOPE_LINK = 253
+
+
+def addresses_in(directory: namespaces.Directory, inode: int) -> list[str]:
+    """Without loopback and link-local ones, which do not tell namespaces apart. Empty if it has gone."""
+    try:
+        with namespaces.entered(directory.path(inode) or "", inode):
+            return sorted(set(own_addresses()))
+    except OSError:
+        return []
+
+
+def own_addresses() -> Iterator[str]:
+    for message in _dump():
+        family, _, _, scope, _ = _ADDRESS.unpack_from(message)
+        if family in (socket.AF_INET, socket.AF_INET6) and scope < _SCOPE_LINK:
+            attributes = dict(_parts(message[_ADDRESS.size :], _ATTRIBUTE))
+            # On a point-to-point link, IFA_ADDRESS is the other end's.
+            if packed := attributes.get(_IFA_LOCAL) or attributes.get(_IFA_ADDRESS):
+                yield socket.inet_ntop(family, packed)
+
+
+def as_ipv6(address: str) -> bytes:
+    return socket.inet_pton(socket.AF_INET6, address if ":" in address else f"::ffff:{address}")
+
+
+def _dump() -> Iterator[bytes]:
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as link:
+        size = _MESSAGE.size + _ADDRESS.size
+        link.send(_MESSAGE.pack(size, _RTM_GETADDR, _DUMP_REQUEST, 1, 0).ljust(size, b"\0"))
+        while True:
+            for kind, content in _parts(link.recv(1 << 16), _MESSAGE):
+                if kind != _RTM_NEWADDR:  # the end, or an error
+                    return
+                yield content
+
+
+def _parts(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
+    at = 0
+    while at + header.size <= len(data):
+        length, kind = header.unpack_from(data, at)[:2]
+        yield kind, data[at + header.size : at + length]
+        at += max(length, header.size) + 3 & ~3
