@@ -22,6 +22,7 @@ Usage: pktrace [OPTIONS] [FILTER] [-- COMMAND ...]
        pktrace doctor | functions | probe | report | diff | kmod | completion
 
   -f, --filter EXPR     pcap syntax or a scapy-style expression, as FILTER is
+  -i DEV                only on this device, in any namespace; -i any is all
   -v                    one line per hop; --returns adds return values
   --json                JSON lines; also --stats, --pcapng FILE, --html FILE
   -c, --count N         stop after N packets; also --duration SECONDS

@@ -65,11 +65,12 @@ GROUPS = {
     "Which packets": (
         Option("-f --filter EXPR", "pcap syntax or a scapy-style expression", str, repeats=True, of=SELECT),
         Option("-F --filter-file FILE", "read the filter from a file, which may have comments", of=SELECT),
+        Option("-i --interface DEV", "only packets on this device; 'any' is every one", of=SELECT),
         Option("--filter-ifname NAME", "only packets on this device", of=SELECT),
         Option("--filter-netns NETNS", "only packets in this namespace: name, path, pid, inode", of=SELECT),
         Option("--filter-mark MARK[/MASK]", "only packets with this mark", of=SELECT),
-        Option("--container NAME", "only packets in this container's namespace", of=SELECT),
-        Option("--pod NAME", "only packets in this pod's namespace", of=SELECT),
+        Option("--container NAME", "only packets in this container, or bound for it", of=SELECT),
+        Option("--pod NAME", "only packets in this pod, or bound for it", of=SELECT),
         Option("--where-c --filter-skb-expr EXPR", "a C condition on skb, compiled by bcc", of=TRACE),
         Option("--inner", "also match the packet inside a tunnel", of=TRACE),
         Option("--conntrack", "also match a packet's connection as it was before NAT", of=TRACE),
@@ -99,6 +100,7 @@ GROUPS = {
         Option("--output-file FILE", "write to a file instead of stdout", of=ALL),
         Option("--filter-func REGEX", "show only functions whose name matches", values.pattern, of=ALL),
         Option("--timestamp STYLE", "how times are printed", choices=TIMESTAMP_STYLES, of=ALL),
+        Option("-n --numeric", "as in tcpdump, -nn too; addresses and ports are always numbers", of=ALL),
         Option("--color WHEN", "colour", choices=("auto", "always", "never"), default="auto", of=ALL),
     ),
     "Detail at every hop": (
@@ -167,6 +169,24 @@ def options_of(command: str) -> list[Option]:
 
 _ROTATE = "Keep a recording instead: -w FILE --rotate-size 100M --rotate-total 1G."
 _INNER = "Give the inner packet's filter as the filter, and add --inner."
+
+_PAYLOAD = "For payloads, give --snaplen BYTES --pcapng FILE, and open that in Wireshark."
+
+# tcpdump's flags that pktrace lacks, each with what to do instead.
+TCPDUMP = {
+    "-A": _PAYLOAD,
+    "-X": _PAYLOAD,
+    "-x": _PAYLOAD,
+    "-D": "Every device is traced, in every namespace; -i DEV picks one.",
+    "-e": "For Ethernet addresses, give --pcapng FILE, and open that in Wireshark.",
+    "-l": "Leave it out: output is flushed as it comes.",
+    "-p": "Leave it out: no device is made promiscuous.",
+    "-Q": "Put 'inbound' or 'outbound' in the filter.",
+    "-r": "Read a recording with: pktrace report FILE",
+    "-s": "Headers are always kept. For more, give --snaplen BYTES.",
+    "-t": "--timestamp says how times are printed.",
+    "-U": "Leave it out: a recording is written as it comes.",
+}
 
 # pwru's flags that have no meaning here, each with what to do instead.
 REPLACED = {

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Callable, NoReturn
 
-from pktrace.cli.options import OPTIONS, REPLACED, Option, options_of
+from pktrace.cli.options import OPTIONS, REPLACED, TCPDUMP, Option, options_of
 from pktrace.errors import UsageError
 
 _BY_FLAG = {flag: option for option in options_of("trace") for flag in option.flags}
@@ -39,10 +40,10 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
             parser.add_argument(*option.flags, action="extend", type=_reader(option), default=[])
         else:
             parser.add_argument(*option.flags, type=_reader(option), default=option.default)
-    options, words = parser.parse_known_args(list(_without_go_booleans(argv[:end])))
+    options, words = parser.parse_known_args(list(_without_clusters(_without_go_booleans(argv[:end]))))
     for word in words:
         if word.startswith("-") and word != "-":
-            raise _unknown(word.partition("=")[0])
+            raise _unknown(word[:2] if word[:2] in TCPDUMP and len(word) < 7 else word.partition("=")[0])
     options.words, options.command, options.subcommand = words, argv[end + 1 :], subcommand
     options.output_tuple = "--output-tuple=false" not in argv[:end]  # the one switch that is on by default
     if options.command and subcommand != "trace":
@@ -80,11 +81,20 @@ def _without_go_booleans(argv: Sequence[str]) -> Iterator[str]:
             yield flag
 
 
+def _without_clusters(argv: Iterable[str]) -> Iterator[str]:
+    """-nni becomes -n -n -i. argparse does that too, but cannot name a letter that it does not know."""
+    for word in argv:
+        while re.match("-[a-zA-Z]{2}", word) and word[:2] in _BY_FLAG and not _BY_FLAG[word[:2]].value_name:
+            yield word[:2]
+            word = f"-{word[2:]}"
+        yield word
+
+
 def _unknown(flag: str) -> UsageError:
     if flag in REPLACED:
         return UsageError(f"pwru's {flag} is not an option of pktrace. {REPLACED[flag]}")
-    if flag in ("-i", "--interface"):
-        return UsageError(f"There is no option {flag}: every device is traced. For one, use --filter-ifname.")
+    if flag in TCPDUMP:
+        return UsageError(f"tcpdump's {flag} is not an option of pktrace. {TCPDUMP[flag]}")
     import difflib
 
     close = difflib.get_close_matches(flag, _BY_FLAG, n=1, cutoff=0.7)
@@ -114,6 +124,8 @@ def _check_together(options: argparse.Namespace) -> None:
     for flag, given, other, present in needs:
         if given and not present:
             raise UsageError(f"{flag} needs {other}. Add that, or leave out {flag}.")
+    if options.interface and options.filter_ifname:
+        raise UsageError("-i and --filter-ifname both pick the device. Give one of them.")
     if options.all_kmods and options.kmods:
         raise UsageError("--all-kmods and --kmods contradict each other. Give one of them.")
     if options.rotate_size and options.rotate_total and options.rotate_total < 2 * options.rotate_size:

@@ -87,7 +87,7 @@ def with_progress(reader: RecordingReader, events: Iterator[Event]) -> Iterator[
             elif time.monotonic() > due:
                 due = time.monotonic() + _PROGRESS_SECONDS
                 done = (
-                    f"{reader.position / reader.size:.0%}" if reader.size else f"{reader.position >> 20} MiB"
+                    f"{reader.consumed / reader.size:.0%}" if reader.size else f"{reader.position >> 20} MiB"
                 )
                 line.show(f"Reading, {done}: {reader.path}")
             yield event

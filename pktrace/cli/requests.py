@@ -32,7 +32,7 @@ def filter_text(options: Namespace, words: Sequence[str]) -> str:
 def _conditions(options: Namespace) -> dict[str, str]:
     conditions = {
         "where_c": options.where_c,
-        "ifname": options.filter_ifname,
+        "ifname": options.filter_ifname or (None if options.interface == "any" else options.interface),
         "netns": options.filter_netns,
         "mark": options.filter_mark,
         "container": options.container,

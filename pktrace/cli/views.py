@@ -109,7 +109,7 @@ class Views:
         path = options.output_file or "-"
         self._data = self._text(self._open(path), _encoding(sys.stdout) if path == "-" else "utf-8")
         outputs += self._printers() + self._files()
-        self._junit = self._text(self._open(options.junit)) if options.junit else None
+        self._junit = self._text(self._open(options.junit, reports_failure=True)) if options.junit else None
         if options.all_drops:
             outputs = list(map(_WithoutRoutine, outputs))
         if options.json:  # it says what is routine in any case
@@ -321,9 +321,13 @@ class Views:
         if self._header and summary.complete and not expected:
             self._status.write(nothing_matched(self._options, self._header, summary) + "\n")
 
-    def _open(self, path: str, *, private: bool = False) -> Outlet:
+    def _open(self, path: str, *, private: bool = False, reports_failure: bool = False) -> Outlet:
         name = "stdout" if path == "-" else path
-        self._outlets.append(Outlet(reserve_file(path), name, self._on_broken, private=private))
+        # A recording may turn out to be damaged when most of it has been read.
+        spares_old = self._options.subcommand == "report" and not reports_failure
+        self._outlets.append(
+            Outlet(reserve_file(path), name, self._on_broken, private=private, spares_old=spares_old)
+        )
         return self._outlets[-1]
 
     def _text(self, outlet: Outlet, encoding: str = "utf-8") -> TextIO:

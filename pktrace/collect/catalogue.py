@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 class Catalogue:
     def __init__(self, btf: Btf, read: ReadMemory, use_cache: bool) -> None:
         self._btf, self._read, self._use_cache = btf, read, use_cache
-        self._declared = crc32(repr(sorted(EVIDENCE.items())).encode())
+        self._declared = crc32(repr((sorted(EVIDENCE.items()), _WITHOUT_SKB)).encode())
         self._known = _read_cache(self._declared) if use_cache else {}
         self._base: Signatures | None = None
         self.without_btf: set[str] = set()

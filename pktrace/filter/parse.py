@@ -49,6 +49,22 @@ def parse(
 
 def _text_test(text: str, table: HeaderTable) -> Node:
     try:
+        return _in_either_language(text, table)
+    except UsageError:
+        from pktrace.filter import wireshark
+
+        if (found := wireshark.translate(text)) is None:
+            raise
+    if found.filter:
+        try:
+            _in_either_language(found.filter, HeaderTable())
+        except UsageError as error:  # such as one that contradicts itself
+            raise UsageError(f"{wireshark.refusal(text, found)}\nThat is a {error}") from None
+    raise UsageError(wireshark.refusal(text, found))
+
+
+def _in_either_language(text: str, table: HeaderTable) -> Node:
+    try:
         if is_scapy_style(text):
             from pktrace.filter.expression import parse_expression
 
@@ -63,7 +79,7 @@ def _text_test(text: str, table: HeaderTable) -> Node:
 def _device_test(name: str) -> Node:
     if not (name.isprintable() and re.fullmatch(rb"[^*\s/]{1,15}\*?|\*", name.encode())):
         raise UsageError(
-            f"--filter-ifname {excerpt(name)} is not a device's name, which has 1 to 15 characters. "
+            f"-i/--filter-ifname {excerpt(name)} is not a device's name, which has 1 to 15 characters. "
             "A * may end it, as in 'veth*'."
         )
     return ViewText("dev", [name])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 
 from pktrace.errors import UsageError
@@ -29,16 +30,22 @@ _LINK_NAMES = ("ether", "link")
 _BYTE_ACCESS = r"(\w+)\s*\[(?:\s*(0x[0-9a-f]+|[1-9]\d{0,9}|0)\s*(?::\s*([124])\s*)?\])?"
 _NAMES_VLAN = r"(?<![\w.-])(vlan|0x8100|0x88a8|0x9100)(?![\w.-])"
 
-# What to add to libpcap's reason, by a pattern that the reason or the filter contains.
-_ADVICE = (
+# What to add to libpcap's reason, by a pattern that it contains.
+_ADVICE_ON_REASON = (
     ("netmask not known", "Name the address instead, such as 'dst host 10.0.1.255'."),
     ("rejects all packets", "Its parts contradict each other; perhaps an 'and' should be an 'or'."),
-    ("unknown host", "Check the name, or give an address."),
+    ("unknown (ether )?(host|network)", "Check the name, or give an address."),
+    ("unknown port", "Check the name, or give a number."),
+    ("[Mm]ask syntax for networks only", "Write 'net' instead of 'host'."),
+    ("non-network bits", "Give the network's first address, or write 'host' without the mask."),
+)
+# A syntax error names nothing, so these patterns are for the filter.
+_ADVICE_ON_TEXT = (
     (r"\b(port|host|net)\s*=", "pcap syntax has no '=' there: write 'port 80'."),
     (",", "pcap syntax has no lists: write 'port 80 or 443'."),
     ("[\"']", "pcap syntax has no quotes: remove those inside the filter."),
-    ("", "Write it like 'tcp port 80 and host 10.0.0.1' (see man pcap-filter), or like TCP(dport=80)."),
 )
+_EXAMPLES = "Write it like 'tcp port 80 and host 10.0.0.1' (see man pcap-filter), or like TCP(dport=80)."
 
 
 def parse_pcap(text: str) -> Pcap:
@@ -54,8 +61,7 @@ def parse_pcap(text: str) -> Pcap:
         code = compile_in_pieces(text)
     except PcapSyntaxError as error:
         reason = str(error).replace("can't parse filter expression: ", "")
-        subject = text if reason == "syntax error" else reason
-        advice = next(advice for pattern, advice in _ADVICE if re.search(pattern, subject))
+        advice = _advice(text, reason)
         raise UsageError(f"bad filter {excerpt(text)}: libpcap says: {reason}. {advice}") from None
     _refuse_unrunnable(text, code)
     accesses = _byte_accesses(text)
@@ -66,6 +72,18 @@ def parse_pcap(text: str) -> Pcap:
         reads_link=_reads_link(code, accesses),
         mutable=any(_is_mutable(*access) for access in accesses),
     )
+
+
+def _advice(text: str, reason: str) -> str:
+    if found := re.fullmatch('non-network bits set in "(.*)"', reason):
+        from ipaddress import ip_interface
+
+        with contextlib.suppress(ValueError):
+            meant = ip_interface(found[1].replace(" mask ", "/"))
+            return f"Write 'net {meant.network}' for the network, or 'host {meant.ip}' for that address."
+    is_vague = reason.startswith(("syntax error", "illegal token", "illegal char"))
+    subject, table = (text, _ADVICE_ON_TEXT) if is_vague else (reason, _ADVICE_ON_REASON)
+    return next((advice for pattern, advice in table if re.search(pattern, subject)), _EXAMPLES)
 
 
 def _refuse_unrunnable(text: str, code: ClassicCode) -> None:

@@ -9,27 +9,39 @@ import os
 import select
 import sys
 import time
-from typing import Any, Callable, TextIO
+from typing import IO, Any, Callable, TextIO
 
 from pktrace.errors import PktraceError, TraceBroke
 from pktrace.output.safe import printable
 from pktrace.stream.recording import create_file
+
+_COPY_BYTES = 1 << 20
 
 
 class Outlet(io.RawIOBase):
     """An output that discards what is written once it has failed, and calls `on_broken` once.
 
     Without a descriptor, `name` is a path, and the file is created by `create` or by the first write.
+    With `spares_old`, only `create` replaces an old file. Until then, the data waits in a nameless one.
     """
 
     def __init__(
-        self, descriptor: int | None, name: str, on_broken: Callable[[Outlet], None], *, private: bool = False
+        self,
+        descriptor: int | None,
+        name: str,
+        on_broken: Callable[[Outlet], None],
+        *,
+        private: bool = False,
+        spares_old: bool = False,
     ) -> None:
         self.label = name
         self.descriptor = descriptor
         self.broken = False
         self.error: TraceBroke | None = None  # stays None for a closed pipe
         self._private = private
+        self._spool = (
+            _spool_beside(name) if spares_old and descriptor is None and os.path.isfile(name) else None
+        )
         self._on_broken = on_broken
         self._writing_since: float | None = None
 
@@ -39,6 +51,13 @@ class Outlet(io.RawIOBase):
     def create(self) -> int:
         if self.descriptor is None:
             self.descriptor = create_file(self.label, private=self._private)
+        if spool := self._spool:
+            self._spool = None
+            with spool:
+                spool.seek(0)
+                while data := spool.read(_COPY_BYTES):
+                    while data:
+                        data = data[self.write(data) :]
         return self.descriptor
 
     def fileno(self) -> int:
@@ -50,6 +69,8 @@ class Outlet(io.RawIOBase):
     def close(self) -> None:
         if not self.closed and self.descriptor is not None:
             os.close(self.descriptor)
+        if self._spool:
+            self._spool.close()
         super().close()
 
     def write(self, data: Any) -> int:
@@ -57,7 +78,7 @@ class Outlet(io.RawIOBase):
         try:
             while not self.broken:
                 try:
-                    return os.write(self.create(), data)
+                    return os.write(self._spool.fileno() if self._spool else self.create(), data)
                 except BlockingIOError:  # another process made the shared descriptor non-blocking
                     select.select([], [self], [])
         except OSError as error:
@@ -79,6 +100,15 @@ class Outlet(io.RawIOBase):
         os.close(nowhere)
         self.broken = True
         return True
+
+
+def _spool_beside(path: str) -> IO[bytes]:
+    """On the same disk if possible, because /tmp may be small."""
+    import tempfile
+
+    folder = os.path.dirname(os.path.realpath(path))
+    is_usable = os.access(folder, os.W_OK | os.X_OK)
+    return tempfile.TemporaryFile(buffering=0, dir=folder if is_usable else None)
 
 
 def discard_stdout() -> None:

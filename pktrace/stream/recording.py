@@ -9,6 +9,7 @@ import os
 import stat
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
 from pktrace import typed
@@ -24,6 +25,8 @@ _PASSING_TABLES = ("answers", "rules", "sockets")
 _RECENT_NAMES = 256
 _SIGNATURE = MAGIC + FORMAT_VERSION.to_bytes(4, "little")
 _CAPTURE_MAGICS = {"d4c3b2a1", "a1b2c3d4", "4d3cb2a1", "a1b23c4d", "0a0d0d0a"}
+_GZIP_MAGIC = b"\x1f\x8b"
+_UNPACKERS = {_GZIP_MAGIC: "zcat", b"\xfd7zXZ": "xzcat", b"\x28\xb5\x2f\xfd": "zstdcat", b"BZh": "bzcat"}
 _READ_SIZE = 1 << 16
 
 
@@ -205,20 +208,21 @@ _ROTATED = _envelope(Envelope.OUTCOME, Outcome("rotated")._asdict())
 
 
 class RecordingReader:
-    """Reads a recording once, a piece at a time. `-` is standard input."""
+    """Reads a recording once, a piece at a time, gzipped or not. `-` is standard input."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.outcome: Outcome | None = None  # after the last record, None means that the file was cut off
         self.size = 0  # 0 for a pipe
+        self.consumed = 0  # of that size
+        self._is_gzip = False
         self._decoder = Decoder()
         with self.refusing():
             self._file: BinaryIO = open(os.dup(0) if path == "-" else path, "rb", buffering=0)  # noqa: SIM115
         try:
             with self.refusing():
                 self.size = os.fstat(self._file.fileno()).st_size
-                self._check_signature()
-                self._frames = self._read_frames()
+                self._frames = self._read_frames(self._after_signature(self._content()))
                 self.settings = self._read_settings()
         except UsageError:
             self.close()
@@ -254,10 +258,22 @@ class RecordingReader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_signature(self) -> None:
-        start = b""
-        while len(start) < len(_SIGNATURE) and (more := self._file.read(len(_SIGNATURE) - len(start))):
-            start += more
+    def _pieces(self) -> Iterator[bytes]:
+        while data := self._file.read(_READ_SIZE):
+            self.consumed += len(data)
+            yield data
+
+    def _content(self) -> Iterator[bytes]:
+        start, rest = _split(self._pieces(), len(_GZIP_MAGIC))
+        self._is_gzip = start == _GZIP_MAGIC
+        if not self._is_gzip:
+            return chain([start], rest)
+        from pktrace.stream.gunzip import gunzip
+
+        return gunzip(chain([start], rest), _READ_SIZE)
+
+    def _after_signature(self, content: Iterator[bytes]) -> Iterator[bytes]:
+        start, rest = _split(content, len(_SIGNATURE))
         if len(start) < len(_SIGNATURE) and MAGIC.startswith(start[: len(MAGIC)]):
             raise self._empty()
         if not start.startswith(MAGIC):
@@ -268,9 +284,10 @@ class RecordingReader:
                 f"{self.path} is a recording of format {version}, and this pktrace reads up to format "
                 f"{FORMAT_VERSION}. Read it with a newer pktrace."
             )
+        return rest
 
-    def _read_frames(self) -> Iterator[Tagged]:
-        while data := self._file.read(_READ_SIZE):
+    def _read_frames(self, pieces: Iterator[bytes]) -> Iterator[Tagged]:
+        for data in pieces:
             self._decoder.feed(data)
             yield from self._decoder.frames()
 
@@ -295,9 +312,11 @@ class RecordingReader:
         try:
             yield
         except Malformed as damage:
+            head = f"head -c {self.position}"
+            first_part = f"zcat FILE | {head}" if self._is_gzip else f"{head} FILE"
             raise UsageError(
                 f"{self.path} is damaged near byte {self.position:,}: {damage}. Copy it again, or read the "
-                f"part before the damage: head -c {self.position} FILE | pktrace report -"
+                f"part before the damage: {first_part} | pktrace report -"
             ) from None
         except PermissionError:
             raise UsageError(
@@ -308,11 +327,20 @@ class RecordingReader:
             raise UsageError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
 
 
+def _split(pieces: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
+    """The first `size` bytes, or all if there are fewer, and the rest."""
+    start = b""
+    while len(start) < size and (more := next(pieces, None)) is not None:
+        start += more
+    return start[:size], chain([start[size:]], pieces)
+
+
 def _advice_for(start: bytes) -> str:
     if start[:4].hex() in _CAPTURE_MAGICS:
         return "It is a packet capture, which holds no paths; open it with Wireshark or tcpdump."
-    if start.startswith(b"\x1f\x8b"):
-        return "It is compressed; try: zcat FILE | pktrace report -"
+    for magic, tool in _UNPACKERS.items():
+        if start.startswith(magic):
+            return f"It is compressed; try: {tool} FILE | pktrace report -"
     if MAGIC[1:8] in start:
         return "It was one, but was changed as if it were text; copy it again in binary mode."
     return "Make one with pktrace -w FILE."

@@ -86,7 +86,11 @@ def test_each_condition_works_alone(flag):
     [
         ("--jsno", "Did you mean --json?"),
         ("docter", "Did you mean: pktrace doctor"),
-        ("-i eth0", "--filter-ifname"),
+        ("-i eth0 --filter-ifname lo", "Give one"),
+        ("-nnXi eth0", "tcpdump's -X"),
+        ("-s0", "--snaplen"),
+        ("-nnz", "no option -z"),
+        ("-nni", "expected one argument"),
         ("-c 0", "a whole number from 1"),
         ("-c", "expected one argument"),
         ("--duration nan", "a number of seconds"),

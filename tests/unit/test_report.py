@@ -1,16 +1,21 @@
 """`report` and `diff` on a recording of format 1 from a real kernel, whole and spoiled."""
 
+import gzip
 import json
 import random
 import shutil
+import subprocess
+import sys
+import zlib
 from pathlib import Path
 
 import pytest
 
+import pktrace
 from pktrace.analysis import judge as builder
 from pktrace.cli.main import main
-from pktrace.stream.recording import RecordingReader, RecordingWriter
-from pktrace.stream.records import Kind, Outcome, Record, Settings
+from pktrace.stream.recording import RecordingReader, RecordingWriter, Rotation
+from pktrace.stream.records import Kind, Names, Outcome, Record, Settings, Tenants
 
 SAMPLE = Path(__file__).parent / "samples/v1.pktrace"
 ODD_VALUES = [None, True, -1, 2**70, 1.5, "", "\x1b[2J", [], [None], {}, {"1": None}]
@@ -99,6 +104,112 @@ def test_a_recording_that_was_cut_off_says_so_and_proves_nothing(report, tmp_pat
     (tmp_path / "r").write_bytes(SAMPLE.read_bytes()[:-200])
     code, out, err = report(tmp_path / "r", "--expect", "not-through:no_such_function")
     assert (code, out[:1], "was cut off" in err) == (4, "#", True)
+
+
+@pytest.mark.parametrize(
+    ("habit", "meaning"),
+    [
+        ("-n", ""),
+        ("-nn -i any", ""),
+        ("-nni left", "--filter-ifname left"),
+        ("-ileft -n tcp", "--filter-ifname left tcp"),
+        ("-nnvi any tcp", "-v tcp"),
+        ("-nnc1", "-c 1"),
+    ],
+)
+def test_tcpdumps_flags(report, habit, meaning):
+    code, out, _ = said = report(SAMPLE, *habit.split())
+    assert code == 0 and "#" in out and said == report(SAMPLE, *meaning.split())
+
+
+def test_a_gzipped_recording_is_read_by_every_reader(report, tmp_path):
+    whole, packed = SAMPLE.read_bytes(), tmp_path / "r"
+    packed.write_bytes(gzip.compress(whole[:5]) + gzip.compress(whole[5:]) + bytes(10))
+    expected = report(SAMPLE, "--json")
+    assert report(packed, "--json") == expected
+    assert main(["diff", str(SAMPLE), str(packed)]) == 0
+    assert len(pktrace.read(packed).packets) == len(pktrace.read(SAMPLE).packets) > 0
+    command = [sys.executable, "-m", "pktrace", "report", "-", "--json"]
+    piped = subprocess.run(command, input=packed.read_bytes(), capture_output=True, check=True)
+    assert piped.stdout.decode() == expected[1]
+
+
+@pytest.mark.parametrize("share", [0, 0.002, 0.5, 0.9, 0.99])
+def test_a_gzipped_recording_that_was_cut_off_is_read_as_far_as_it_unpacks(report, tmp_path, share):
+    packed = gzip.compress(SAMPLE.read_bytes())
+    packed = packed[: 2 + int(len(packed) * share)]
+    (tmp_path / "r").write_bytes(zlib.decompressobj(31).decompress(packed))
+    expected = report(tmp_path / "r")
+    (tmp_path / "r").write_bytes(packed)
+    assert report(tmp_path / "r") == expected
+    assert "cut off" in expected[2] or "holds no trace" in expected[2]
+
+
+def test_damaged_gzip_is_refused(report, tmp_path):
+    packed = gzip.compress(SAMPLE.read_bytes())
+    (tmp_path / "r").write_bytes(packed[:-8] + bytes(8))
+    code, _, err = report(tmp_path / "r")
+    assert code == 2 and "damaged" in err and "zcat FILE | head -c" in err
+
+
+@pytest.mark.parametrize("flag", ["--output-file", "--pcapng", "--html"])
+def test_an_old_file_is_replaced_only_once_the_recording_has_been_read(report, tmp_path, flag):
+    (damaged := tmp_path / "damaged").write_bytes(SAMPLE.read_bytes()[:-1] + b"?")
+    (old := tmp_path / "old").write_text("precious")
+    assert report(damaged, "-v", flag, old)[0] == 2
+    assert old.read_text() == "precious"
+
+    assert report(SAMPLE, "-v", flag, old)[0] == report(SAMPLE, "-v", flag, new := tmp_path / "new")[0] == 0
+    assert old.read_bytes() == new.read_bytes()
+    assert set(tmp_path.iterdir()) == {damaged, old, new}
+
+
+def test_no_part_of_a_rotated_recording_proves_an_expectation(report, tmp_path):
+    """The drops are in the first part, and the last has a proper end."""
+    *records, end = sample_records()
+    tick = next(record for record in reversed(records) if record.kind == Kind.TICK)
+    writer = RecordingWriter(str(tmp_path / "r"), Settings(), Rotation(1 << 16, 1 << 30))
+    for record in [*records, *[tick] * 4000, end]:
+        writer.write(0, record)
+    writer.finish(Outcome("signal"))
+    codes = {part.name: report(part, "--expect", "none")[0] for part in tmp_path.iterdir()}
+    assert codes["r"] == 4 and set(codes.values()) == {1, 4}
+
+
+def with_containers(path, containers):
+    """The sample, as if these had been listed."""
+    start, *records = sample_records()
+    return rewrite(path, [start, Record.of(Kind.NAMES, Names(containers=containers)), *records])
+
+
+def test_report_finds_a_containers_packets_and_those_that_never_reached_it(report, packets, tmp_path):
+    web = Tenants("server", [("ab" * 32, "nginx", "shop/web-0")], ["10.0.2.2"])
+    recording = with_containers(tmp_path / "r", {1: web, 2: Tenants("other", [("", "db", "")], ["10.9.9.9"])})
+    arrived = {each["id"] for each in packets(SAMPLE, "--filter-netns", "server") if each["matched"]}
+    lost = {
+        each["id"]
+        for each in packets(SAMPLE)
+        if each["verdict"]["kind"] == "dropped"
+        and each["flow"]["dst"] == "10.0.2.2"
+        and each["id"] not in arrived
+    }
+    assert arrived and lost
+    for option in (["--container", "nginx"], ["--container", "abab"], ["--pod", "web-0"]):
+        found = packets(recording, *option)
+        assert {each["id"] for each in found if each["matched"]} == arrived
+        assert {each["id"] for each in found if each["context"] == "container"} == lost
+    assert packets(recording, "--container", "db") == packets(recording, "--pod", "web-0", "udp port 1") == []
+    assert not any(each["context"] == "container" for each in packets(recording, 'not pod == "web-0"'))
+    code, _, err = report(recording, "--container", "ngnix")
+    assert code == 0 and "no container 'ngnix' in the recording. It has: db, nginx." in err
+
+
+def test_a_name_that_is_not_in_the_recording_lists_those_that_are(report):
+    for option, wanted in (("--filter-netns", "router"), ("-i", "left"), ("--container", "router")):
+        code, _, err = report(SAMPLE, option, "nope")
+        assert code == 0 and wanted in err.partition("'nope' in the recording")[2]
+        code, out, err = report(SAMPLE, option, wanted)
+        assert code == 0 and "#" in out and "There is no" not in err
 
 
 def test_diff_exits_1_only_for_a_difference(capfd, tmp_path):
