@@ -14,6 +14,7 @@ from pktrace.filter.values import Domain, Value, suggestion, to_ranges
 # The member of struct view that each name in an expression stands for.
 NUMBERS = {"len": "length", "pid": "pid", "ifindex": "ifindex"}
 TEXTS = ("dev", "comm")
+_EITHER_END = {"port": ("sport", "dport"), "addr": ("src", "dst")}  # Wireshark has these
 NAMESPACES = ("netns", "container", "pod")
 METADATA = (*NUMBERS, *TEXTS, *NAMESPACES, "cgroup")
 
@@ -48,6 +49,10 @@ def find_field(placed: PlacedLayer, name: Token) -> LayerField:
     listing = f"These can be tested: {', '.join(testable)}."
     if name.text not in placed.layer.fields:
         advice = suggestion(name.text, placed.layer.fields, listing)
+        if (ends := _EITHER_END.get(name.text)) and ends[0] in testable:
+            advice = (
+                f"For either end, test both: {' or '.join(f'{placed.name}.{end} == ...' for end in ends)}."
+            )
         raise ParseError(name.position, f"{placed.name} has no field {name.text[:40]}. {advice}")
     if name.text not in testable:
         why = "it has no fixed place and size in the header"

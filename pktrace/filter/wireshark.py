@@ -17,10 +17,11 @@ from pktrace.filter.wireshark_fields import BY_PORT, FIELDS, PROTOCOLS, Field, S
 _TOKEN = re.compile(rf"{STRING}|\[[^][]*\]|[=!]==|[=!<>~]=|&&|\|\||\^\^|\.\.|(?:[\w:/-]|\.(?!\.))+|\S")
 _SYNONYMS = {"&&": "and", "||": "or", "!": "not", "^^": "xor", "~=": "!==", "bitwise_and": "&"}
 _SYNONYMS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "~": "matches"}
-_SYNONYMS |= {"any_eq": "==", "all_ne": "!=", "all_eq": "===", "any_ne": "!=="}
+_SYNONYMS |= {"any_eq": "==", "all_ne": "!=", "all_eq": "===", "any_ne": "!==", "=": "=="}
 _EQUALITIES = ("==", "!=", "===", "!==")
 _OPERATORS = (*_EQUALITIES, "<", "<=", ">", ">=", "contains", "matches")
 _PCAP_PROTOCOLS = {"eth": "ether", "ipv6": "ip6"}
+_ADDRESS_KINDS = {"ipv4": "an IPv4", "ipv6": "an IPv6", "mac": "an Ethernet"}
 _MAX_TOKENS = 2000
 
 
@@ -29,6 +30,10 @@ class _NotWireshark(Exception):
 
 
 class _NoEquivalent(Exception):
+    pass
+
+
+class _BadValue(Exception):
     pass
 
 
@@ -42,6 +47,7 @@ class Translation(NamedTuple):
     lacking: list[str]  # the conditions that have no equivalent
     by_port: list[str]  # the protocols for which their usual ports stand
     remarks: list[str]
+    bad_value: str = ""  # a sentence on one that its field cannot have
 
 
 def translate(text: str) -> Translation | None:
@@ -51,6 +57,8 @@ def translate(text: str) -> Translation | None:
         pcap, scapy = parser.whole().spelling
     except (_NotWireshark, RecursionError):
         return None
+    except _BadValue as error:
+        return Translation(None, [], [], [], bad_value=str(error))
     if not parser.is_wireshark:
         return None
     return Translation(
@@ -60,12 +68,14 @@ def translate(text: str) -> Translation | None:
 
 def refusal(text: str, found: Translation) -> str:
     start = f"bad filter {excerpt(' '.join(text.split()))}: it is a Wireshark display filter."
+    if found.bad_value:
+        return f"{start} {found.bad_value} With that, pktrace gives the equivalent."
     if found.filter is None:
         lacking, advice = ", ".join(map(excerpt, found.lacking[:3])), "Leave that out"
         if found.by_port:
             advice = f"Filter on the usual port instead ('{_usual_ports(found.by_port[0]).spelling.pcap}')"
         return (
-            f"{start} There is no equivalent here of {lacking}. {advice}, and apply the display filter in "
+            f"{start} pktrace knows no equivalent of {lacking}. {advice}, and apply the display filter in "
             "Wireshark to what --pcapng FILE writes (with --snaplen for payloads)."
         )
     lead = "The equivalent here is:"
@@ -226,9 +236,9 @@ def _number(text: str, field: Field) -> int:
     try:
         number = int(text, 8 if re.fullmatch("0[0-7]+", text) else 0)
     except ValueError:
-        raise _NoEquivalent from None
+        number = -1
     if not 0 <= number < 1 << field.bits:
-        raise _NoEquivalent
+        raise _BadValue(f"Write a number from 0 to {(1 << field.bits) - 1} in place of {excerpt(text)}.")
     return number
 
 
@@ -279,16 +289,16 @@ def _addresses(field: Field, operator: str, values: list[tuple[str, str]]) -> _T
 
 
 def _address(text: str, kind: str) -> str:
-    if text[0] in "\"'":
-        raise _NotWireshark
+    text = text.strip("\"'")
+    bad_value = _BadValue(f"Write {_ADDRESS_KINDS[kind]} address in place of {excerpt(text)}.")
     if kind == "mac":
         if not re.fullmatch("[0-9a-f]{2}([-:.][0-9a-f]{2}){5}", text.lower()):
-            raise _NoEquivalent
+            raise bad_value
         return re.sub("[-.]", ":", text.lower())
     try:
         network = (ipaddress.IPv4Network if kind == "ipv4" else ipaddress.IPv6Network)(text, strict=False)
     except ValueError:
-        raise _NoEquivalent from None
+        raise bad_value from None
     return str(network if network.num_addresses > 1 else network.network_address)
 
 

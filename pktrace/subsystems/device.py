@@ -27,7 +27,7 @@ TRACEPOINT_GATES = {
     "napi_gro_frags_entry": "GATE_FRAGS",
 }
 CAME_UP = "dev_activate"  # takes no skb
-GOT_ADDRESS = ("fib_add_ifaddr", "addrconf_join_solict")  # nor do these
+GOT_ADDRESS = ("fib_add_ifaddr", "ipv6_dev_mc_inc")  # nor do these; the second joins its multicast group
 TRANSMIT_CODES = dict(enumerate(("NET_XMIT_SUCCESS", "NET_XMIT_DROP", "NET_XMIT_CN")))
 
 role("GATE_TRANSMIT", "__dev_queue_xmit __dev_direct_xmit")  # packet sockets and AF_XDP bypass the queue

@@ -123,6 +123,7 @@ def tshark(path, *arguments):
     [
         ("tcp.port == 80", "tcp port 80"),
         ("TCP.port == 80", "tcp port 80"),
+        ("tcp.port = 80", "tcp port 80"),
         ("ip.addr == 10.0.0.1 && udp.dstport == 53", "ip host 10.0.0.1 and udp dst port 53"),
         ("tcp.flags.syn == 1", "TCP.flags.S"),
     ],
@@ -184,3 +185,15 @@ def test_a_mistake_in_our_own_languages_is_not_blamed_on_wireshark(text):
 def test_quotes_in_libpcaps_reason_are_not_taken_for_the_users(text, reason, advice):
     message = refusal(text)
     assert reason in message and advice in message and "quotes" not in message
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("tcp.port == 99999", "a number from 0 to 65535"),
+        ("ip.addr == fd00::1", "an IPv4 address"),
+        ("TCP.port == 80 and skb.mark == 1", "TCP.sport == ... or TCP.dport == ..."),
+    ],
+)
+def test_a_display_filter_with_a_mistake_is_not_given_another_meaning(text, advice):
+    assert advice in refusal(text)
