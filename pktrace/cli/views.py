@@ -68,8 +68,8 @@ class _WithoutRoutine:
 class Views:
     """Calls `stop` with a reason when a count is reached or an output fails.
 
-    `matches`, which runs `tree`, and `drops` select packets. Paths are checked at once, but no file is
-    replaced before `create_files`, `finish` or the first write to it.
+    `matches` and `is_bound`, which run `tree`, and `drops` select packets. Paths are checked at once, but no
+    file is replaced before `create_files`, `finish` or the first write to it.
     """
 
     def __init__(
@@ -78,6 +78,7 @@ class Views:
         stop: Callable[[str], None],
         *,
         matches: Callable[[Packet], bool] | None = None,
+        is_bound: Callable[[Packet], bool] | None = None,
         tree: Tree | None = None,
         drops: bool = False,
     ) -> None:
@@ -97,7 +98,9 @@ class Views:
 
         count = options.count or (options.json and options.output_limit_lines) or None
         narrows = count or matches or drops
-        selection = Selection(count=count, matches=matches, drops=drops, skips_routine=skips_routine(options))
+        selection = Selection(
+            count=count, matches=matches, is_bound=is_bound, drops=drops, skips_routine=skips_routine(options)
+        )
         self._selection = selection if narrows else None
         outputs = self._checkers()
         # Status that cannot be written is no reason to stop: the data may still have a reader.
@@ -106,7 +109,7 @@ class Views:
         path = options.output_file or "-"
         self._data = self._text(self._open(path), _encoding(sys.stdout) if path == "-" else "utf-8")
         outputs += self._printers() + self._files()
-        self._junit = self._text(self._open(options.junit)) if options.junit else None
+        self._junit = self._text(self._open(options.junit, reports_failure=True)) if options.junit else None
         if options.all_drops:
             outputs = list(map(_WithoutRoutine, outputs))
         if options.json:  # it says what is routine in any case
@@ -318,9 +321,13 @@ class Views:
         if self._header and summary.complete and not expected:
             self._status.write(nothing_matched(self._options, self._header, summary) + "\n")
 
-    def _open(self, path: str, *, private: bool = False) -> Outlet:
+    def _open(self, path: str, *, private: bool = False, reports_failure: bool = False) -> Outlet:
         name = "stdout" if path == "-" else path
-        self._outlets.append(Outlet(reserve_file(path), name, self._on_broken, private=private))
+        # A recording may turn out to be damaged when most of it has been read.
+        spares_old = self._options.subcommand == "report" and not reports_failure
+        self._outlets.append(
+            Outlet(reserve_file(path), name, self._on_broken, private=private, spares_old=spares_old)
+        )
         return self._outlets[-1]
 
     def _text(self, outlet: Outlet, encoding: str = "utf-8") -> TextIO:
