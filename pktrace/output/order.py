@@ -5,6 +5,7 @@ A SYN-ACK, for one, is freed only after the ACK that answers it has arrived.
 
 from __future__ import annotations
 
+from operator import itemgetter
 from typing import Union
 
 from pktrace.model import Call, Family, Tick
@@ -12,10 +13,6 @@ from pktrace.model import Call, Family, Tick
 MAX_HELD = 256  # more than this between two ticks is a flood, which nobody reads as it passes
 
 Told = Union[Family, Call]
-
-
-def _sent_ns(event: Told) -> int:
-    return event.time_ns if isinstance(event, Call) else event.packets[0].time_ns
 
 
 class SendOrder:
@@ -29,7 +26,7 @@ class SendOrder:
         self.holds = False
         self._overflowed = False  # since the last tick
         self._hosts = 0
-        self._held: list[Told] = []
+        self._held: list[tuple[int, Told]] = []
         self._tick_ns: int | None = None
 
     def add_host(self) -> list[Told]:
@@ -38,10 +35,11 @@ class SendOrder:
         self.holds = self._hosts == 1
         return self.release()
 
-    def add(self, event: Told) -> list[Told]:
-        self._held.append(event)
-        if len(self._held) < MAX_HELD:
-            return []
+    def add(self, sent_ns: int, event: Told) -> list[Told] | None:
+        held = self._held
+        held.append((sent_ns, event))
+        if len(held) < MAX_HELD:
+            return None
         self.holds, self._overflowed = False, True
         return self.release()
 
@@ -50,11 +48,11 @@ class SendOrder:
         before_ns, self._tick_ns = self._tick_ns, tick.time_ns
         self.holds = self._hosts == 1 and not is_flood and not self._overflowed
         self._overflowed = False
-        events = self.release()
-        if self.holds and before_ns is not None and not tick.sync:
-            self._held = [each for each in events if _sent_ns(each) > before_ns]
-        return events[: len(events) - len(self._held)]
+        return self.release(before_ns if self.holds and not tick.sync else None)
 
-    def release(self) -> list[Told]:
-        events, self._held = sorted(self._held, key=_sent_ns), []
-        return events
+    def release(self, until_ns: int | None = None) -> list[Told]:
+        """Those that were sent by then, or all."""
+        held = sorted(self._held, key=itemgetter(0))
+        due = [event for sent_ns, event in held if until_ns is None or sent_ns <= until_ns]
+        self._held = held[len(due) :]
+        return due

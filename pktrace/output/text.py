@@ -54,7 +54,8 @@ class TextOutput:
             if (self._drops_only or event.packets[0].context) and self._leaves_out(event):
                 return
             if self._order.holds:
-                self._tell(self._order.add(event))
+                if due := self._order.add(event.packets[0].time_ns, event):
+                    self._tell(due)
                 return
             repeater, pending = self._repeater, self._pending
             pending.append((repeater is not None and repeater.tell(event)) or self._narrator.tell(event))
@@ -63,7 +64,7 @@ class TextOutput:
                 self._console.drain()
         elif isinstance(event, Call):
             if not (self._drops_only and event.verdict.routine):
-                self._tell(self._order.add(event) if self._order.holds else [event])
+                self._tell((self._order.add(event.time_ns, event) or []) if self._order.holds else [event])
         else:
             self._keep_order(event)
             if isinstance(event, Header):
@@ -87,12 +88,14 @@ class TextOutput:
             self._tell(self._order.release())
 
     def _tell(self, events: list[Told]) -> None:
-        narrator, repeater = self._narrator, self._repeater
+        narrator, repeater, pending = self._narrator, self._repeater, self._pending
         for event in events:
-            if isinstance(event, Call):
-                self._console.write(narrator.tell_call(event))
+            if isinstance(event, Family):
+                pending.append((repeater is not None and repeater.tell(event)) or narrator.tell(event))
             else:
-                self._console.write((repeater is not None and repeater.tell(event)) or narrator.tell(event))
+                pending.append(narrator.tell_call(event))
+        if len(pending) >= BATCH:
+            self._console.drain()
 
     def _leaves_out(self, family: Family) -> bool:
         if self._drops_only:
