@@ -358,7 +358,7 @@ class Narrator:
         return [*lines, *hop_lines(hops, packet.time_ns - branch.root.time_ns)]
 
     def _changed_as(self, packet: Packet) -> str | None:
-        """`rewritten as #1`, if that had the same changes, by the same rules or the entries that they made."""
+        """`rewritten as #1`, if that had the same changes, by the same rules or by their entries."""
         major = next((change for change in packet.changes if change.kind != "mark"), None)
         if major is None or not (told := self._changes_told.get(_changes_key(packet))):
             return None
