@@ -1,33 +1,26 @@
-"""Where two traces part ways. pktrace/output/diff.py writes the result.
+"""Where two traces part ways, for each sort of packet. faults.py folds the result.
 
-Each trace is boiled down to the sorts of packet in it, and the routes that each sort took. Sorts are paired
-by what they have in common, so ephemeral ports, order and counts make no difference.
+Sorts are paired by what they have in common, so ephemeral ports, order and counts make no difference.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from difflib import SequenceMatcher
-from typing import Callable, NamedTuple
+from typing import TYPE_CHECKING, Callable, NamedTuple
 
-from pktrace.analysis.routes import Course, Route, RouteFinder, Step
-from pktrace.model import Event, Family, Headers, Summary
+from pktrace.analysis.conclusions import Concluder
+from pktrace.analysis.profiles import Profile, Sort, Way, profile_of
+from pktrace.analysis.routes import Course, Step, site_of
+from pktrace.model import Event
 from pktrace.subsystems.skb import BUFFER_WORK
 
-MAX_ROUTES = 16384
-_EPHEMERAL = 32768
+if TYPE_CHECKING:
+    from pktrace.filter.tree import Tree
+
 _MAX_ALIGNED = 256
 _HOUSEKEEPING = re.compile("neighbou?r|router-(sol|adv)|mld|listener|type[- ]1(3[0-7]|43)")
-
-
-class Sort(NamedTuple):
-    proto: str
-    role: str  # for TCP: open, accept, reset or data. Otherwise such as echo-request
-    src: str | None
-    dst: str | None
-    service: tuple[str, int] | None  # ("to", 80), ("from", 80)
 
 
 # Sorts that are left over from one round are paired more loosely in the next.
@@ -36,14 +29,6 @@ _ROUNDS: tuple[Callable[[Sort], object], ...] = (
     lambda sort: sort._replace(service=None),
     lambda sort: sort._replace(src=None, dst=None),
 )
-
-
-@dataclass
-class Way:
-    """The packets of one sort that took one route. `route` is the first of them."""
-
-    route: Route
-    packets: int = 0
 
 
 class Parting(NamedTuple):
@@ -59,82 +44,48 @@ class Difference(NamedTuple):
     parting: Parting | None = None
 
 
-@dataclass
-class Profile:
-    packets: int = 0  # that ended a route
-    unusable: int = 0  # of those: incomplete, or beyond MAX_ROUTES
-    complete: bool = False
-    sorts: dict[Sort, dict[object, Way]] = field(default_factory=dict)
-
-
 class Comparison(NamedTuple):
     differences: list[Difference]  # drops first
     alike: int  # sorts that went the same way in both
     good: Profile
     bad: Profile
-
-    @property
-    def differs(self) -> bool:
-        return bool(self.differences)
+    undecided: list[Sort]  # what looks like a difference there may be a gap in a trace
 
 
-def _sort(headers: Headers | None) -> Sort:
-    if headers is None:
-        return Sort("", "", None, None, None)
-    flow, role = headers.flow, headers.info
-    if role.startswith("fragment"):
-        role = "fragment"
-    elif flow.proto == "tcp":
-        # Timing decides which segment carries a FIN, and which a bare ACK.
-        role = "reset" if "R" in role else "data" if "S" not in role else "accept" if "A" in role else "open"
-    service = None
-    if flow.sport is not None and flow.dport is not None:
-        is_request = role == "open" or (role != "accept" and flow.dport <= flow.sport)
-        port = flow.dport if is_request else flow.sport
-        if port < _EPHEMERAL:
-            service = ("to" if is_request else "from", port)
-    return Sort(flow.proto, role, flow.src, flow.dst, service)
+class _Side(NamedTuple):
+    """What one trace has of a sort."""
+
+    ways: list[Way]
+    has_gaps: bool  # it may have had other ways too
+    drops_only: bool
+
+    def may_lack(self, way: Way) -> bool:
+        return self.has_gaps or (self.drops_only and not _is_dropped(way))
 
 
-def _profile(events: Iterable[Event]) -> Profile:
-    profile, finder, kept = Profile(), RouteFinder(), 0
-    for event in events:
-        if isinstance(event, Summary):
-            profile.complete = event.complete and not event.unsampled
-        elif isinstance(event, Family) and not event.waiting and event.matched:
-            for route in finder.routes(event):
-                profile.packets += 1
-                sort = _sort(route.headers)
-                key = (route.course.marks if route.complete else None, route.fate)
-                way = profile.sorts.get(sort, {}).get(key)
-                # Room is kept for drops, which a flood of healthy packets must not crowd out.
-                dropped = route.verdict.kind == "dropped"
-                if (
-                    way is None
-                    and kept < (MAX_ROUTES if dropped else MAX_ROUTES // 2)
-                    and (route.complete or dropped)
-                ):
-                    way = profile.sorts.setdefault(sort, {})[key] = Way(route)
-                    kept += 1
-                if way:
-                    way.packets += 1
-                else:
-                    profile.unusable += 1
-    return profile
+def _is_dropped(way: Way) -> bool:
+    return way.route.verdict.kind == "dropped"
 
 
-def _pool(profile: Profile, sorts: Iterable[Sort]) -> list[Way]:
+def _pool(profile: Profile, sorts: Sequence[Sort]) -> _Side:
     pooled: dict[object, Way] = {}
     for sort in sorts:
         for key, way in profile.sorts[sort].items():
-            pooled.setdefault(key, Way(way.route)).packets += way.packets
+            pool = pooled.setdefault(key, Way(way.route))
+            pool.packets += way.packets
+            pool.flows |= way.flows
     ways = list(pooled.values())
+    # An unusable packet may lack the headers that would have put it into this sort.
+    is_blurred = not profile.blurred.isdisjoint(sorts) if sorts else bool(profile.unusable)
     # A packet that the end of the trace caught in flight says nothing, unless all of its sort got stuck.
-    return [way for way in ways if way.route.verdict.kind != "pending" or way.route.verdict.cause] or ways
+    ended = [way for way in ways if way.route.verdict.kind != "pending" or way.route.verdict.cause]
+    return _Side(
+        ended if ended or is_blurred else ways, is_blurred or not profile.complete, profile.drops_only
+    )
 
 
-def _pairs(good: Profile, bad: Profile) -> Iterator[tuple[list[Way], list[Way]]]:
-    """The ways of each sort in both traces. One side is empty for a sort that has no counterpart."""
+def _pairs(good: Profile, bad: Profile) -> Iterator[tuple[Sort, _Side, _Side]]:
+    """Each sort in both traces. One side has no ways for a sort that has no counterpart."""
     left = (dict.fromkeys(good.sorts), dict.fromkeys(bad.sorts))
     for likeness in _ROUNDS:
         groups: dict[object, tuple[list[Sort], list[Sort]]] = {}
@@ -143,7 +94,7 @@ def _pairs(good: Profile, bad: Profile) -> Iterator[tuple[list[Way], list[Way]]]
                 groups.setdefault(likeness(sort), ([], []))[side].append(sort)
         for members in groups.values():
             if all(members) or likeness is _ROUNDS[-1]:
-                yield _pool(good, members[0]), _pool(bad, members[1])
+                yield (members[0] or members[1])[0], _pool(good, members[0]), _pool(bad, members[1])
                 for sorts, paired in zip(left, members):
                     for sort in paired:
                         del sorts[sort]
@@ -214,27 +165,55 @@ def _is_housekeeping(way: Way) -> bool:
     return proto in ("arp", "igmp") or (proto == "icmpv6" and bool(_HOUSEKEEPING.search(headers.info)))
 
 
-def _differences(good: list[Way], bad: list[Way]) -> list[Difference]:
-    if not good:
-        return [Difference("only-bad", None, way) for way in bad if not _is_housekeeping(way)]
-    if not bad:
-        return [Difference("only-good", way, None) for way in good if not _is_housekeeping(way)]
-    return [_parted(_closest(way, good), way) for way in _unmatched(bad, good)] or [
-        _parted(way, _closest(way, bad)) for way in _unmatched(good, bad)
-    ]
+def _may_be_one_drop(one: Way, other: Way) -> bool:
+    """Lost events leave the place of a drop and the kernel's reason, but may take its cause and its rule."""
+    if not (_is_dropped(one) and _is_dropped(other)) or (one.route.complete and other.route.complete):
+        return False
+    first, second = one.route.verdict, other.route.verdict
+    pairs = ((site_of(first)[0], site_of(second)[0]), (first.reason, second.reason))
+    return all(mine is None or theirs is None or mine == theirs for mine, theirs in pairs)
+
+
+def _differences(good: _Side, bad: _Side) -> list[Difference] | None:
+    """None if all that sets the sides apart may be a gap in one of them."""
+    new, gone = (
+        [way for way in _unmatched(side.ways, other.ways) if other.ways or not _is_housekeeping(way)]
+        for side, other in ((bad, good), (good, bad))
+    )
+    if not new and not gone:
+        return []
+    new = [way for way in new if not any(_may_be_one_drop(way, other) for other in good.ways)]
+    gone = [way for way in gone if not any(_may_be_one_drop(way, other) for other in bad.ways)]
+    if not (new and gone):  # a way that is merely absent proves something only in a trace without gaps
+        worked = not all(map(_is_dropped, good.ways))
+        new = [way for way in new if not good.may_lack(way) or (worked and _is_dropped(way))]
+        gone = [way for way in gone if not bad.may_lack(way)]
+    if not good.ways:
+        return [Difference("only-bad", None, way) for way in new] or None
+    if not bad.ways:
+        return [Difference("only-good", way, None) for way in gone] or None
+    found = [_parted(_closest(way, good.ways), way) for way in new]
+    return found or [_parted(way, _closest(way, bad.ways)) for way in gone] or None
 
 
 def _rank(difference: Difference) -> tuple[bool, bool]:
-    dropped = difference.bad is not None and difference.bad.route.verdict.kind == "dropped"
-    return difference.kind != "parted", not dropped
+    return difference.kind != "parted", not (difference.bad and _is_dropped(difference.bad))
 
 
-def compare(good: Iterable[Event], bad: Iterable[Event]) -> Comparison:
-    profiles = _profile(good), _profile(bad)
+def compare(
+    good: Iterable[Event], bad: Iterable[Event], *, all_drops: bool = False, filters: Sequence[Tree] = ()
+) -> Comparison:
+    """`filters` are those that have narrowed the events since they were recorded."""
+    one, other = (profile_of(each, Concluder(all_drops=all_drops, filters=filters)) for each in (good, bad))
     differences: list[Difference] = []
+    undecided = []
     alike = 0
-    for good_ways, bad_ways in _pairs(*profiles):
-        found = _differences(good_ways, bad_ways)
-        differences += found
-        alike += bool(good_ways and bad_ways and not found)
-    return Comparison(sorted(differences, key=_rank), alike, *profiles)
+    for sort, good_side, bad_side in _pairs(one, other):
+        found = _differences(good_side, bad_side)
+        if found is None or not (good_side.ways or bad_side.ways):
+            undecided.append(sort)
+        elif found:
+            differences += found
+        else:
+            alike += bool(good_side.ways and bad_side.ways)
+    return Comparison(sorted(differences, key=_rank), alike, one, other, undecided)

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
-from pktrace.model import Family, Headers, Leg, Packet, Verdict
+from pktrace.analysis.names import steady_chain, steady_device, steady_namespace
+from pktrace.model import Family, Finding, Headers, Leg, Packet, Verdict
 from pktrace.subsystems.declarations import MILESTONES
 
-# What container runtimes name anew each time.
-_GENERATED_NAME = re.compile(r"^(veth|cali|lxc|tap|br-|cni-|netns-|)[0-9a-f][0-9a-f-]{6,}$")
 _MAX_ANCESTORS = 32
 _MAX_CACHED = 1024
 
@@ -51,16 +48,16 @@ class Route(NamedTuple):
 
     @property
     def fate(self) -> tuple[object, ...]:
-        verdict, rule = self.verdict, self.verdict.rule
+        verdict = self.verdict
         if verdict.kind != "dropped":
-            return (verdict.kind, steady(verdict.netns), verdict.cause == "never-arrived")
-        return (verdict.kind, steady(verdict.netns), verdict.cause or verdict.reason, rule and rule[:3])
+            return (verdict.kind, steady_namespace(verdict.netns), verdict.cause == "never-arrived")
+        return (verdict.kind, verdict.cause or verdict.reason, *site_of(verdict))
 
 
-@lru_cache(maxsize=4096)
-def steady(name: str | None) -> str | None:
-    """`name` without what changes from boot to boot: an inode number, or a random suffix."""
-    return _GENERATED_NAME.sub(r"\1*", name) if name else None
+def site_of(fault: Verdict | Finding) -> tuple[object, ...]:
+    """The namespace and the firewall chain, as another run would have them too."""
+    rule = fault.rule
+    return (steady_namespace(fault.netns), rule and (rule.family, rule.table, steady_chain(rule.chain)))
 
 
 def _course(steps: list[Step]) -> Course:
@@ -71,10 +68,10 @@ def _course(steps: list[Step]) -> Course:
         moved = step.netns is not None and step.netns != netns
         if moved or (step.dev is not None and step.dev != dev):
             stay, netns, dev = stay + 1, step.netns or netns, step.dev
-            marks[stay, Mark(steady(netns), steady(dev), "")] = position
+            marks[stay, Mark(steady_namespace(netns), steady_device(dev), "")] = position
         function = step.function.partition(".")[0]
         if function in MILESTONES:
-            marks.setdefault((stay, Mark(steady(netns), steady(dev), function)), position)
+            marks.setdefault((stay, Mark(steady_namespace(netns), steady_device(dev), function)), position)
     return Course(tuple(steps), tuple(mark for _, mark in marks), tuple(marks.values()))
 
 
@@ -83,6 +80,8 @@ def _is_ending(packet: Packet, parents: set[int | None]) -> bool:
     if packet.verdict.kind in ("split", "merged") or any(
         link.kind == "continued-by" for link in packet.links
     ):
+        return False
+    if packet.verdict.cause == "solicited":  # a clone that is there only while the neighbour cache is cold
         return False
     return packet.id not in parents or packet.verdict.kind in ("delivered", "sent", "dropped")
 

@@ -7,10 +7,14 @@ import sys
 from collections.abc import Iterator
 
 from pktrace.analysis.diff import compare
+from pktrace.analysis.faults import fold
 from pktrace.analysis.relevance import without_routine
 from pktrace.cli.report import with_progress
 from pktrace.cli.views import wants_color
 from pktrace.errors import UsageError
+from pktrace.filter.interpret import matcher
+from pktrace.filter.parse import parse
+from pktrace.filter.tree import Tree
 from pktrace.model import Event
 from pktrace.output.diff import write_diff, write_diff_json
 from pktrace.session.events import recorded_events
@@ -22,7 +26,7 @@ from pktrace.stream.recording import RecordingReader
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="pktrace diff",
-        description="Pairs similar packets of two recordings, and shows where their paths first part.",
+        description="Shows the faults that only one of two recordings has, and where the paths part.",
         epilog="Exits 0 if the recordings are alike, 1 if they differ, and 2 if one cannot be read.",
         allow_abbrev=False,
     )
@@ -36,27 +40,23 @@ def main(argv: list[str]) -> int:
     if options.good == options.bad == "-":
         raise UsageError("Only one recording can come from stdin. Give the other as a file.")
 
+    tree = parse(options.filter) if options.filter else None
     with RecordingReader(options.good) as good, RecordingReader(options.bad) as bad:
-        comparison = compare(_events(good, options), _events(bad, options))
+        traces = (_events(reader, tree, options.all_drops) for reader in (good, bad))
+        account = fold(compare(*traces, all_drops=options.all_drops, filters=[tree] if tree else []))
     try:
         if options.json:
-            write_diff_json(sys.stdout, comparison)
+            write_diff_json(sys.stdout, account)
         else:
-            write_diff(sys.stdout, comparison, color=wants_color(options.color, sys.stdout))
+            write_diff(sys.stdout, account, color=wants_color(options.color, sys.stdout))
         sys.stdout.flush()
     except BrokenPipeError:  # `| head` must not turn a difference into success
         discard_stdout()
-    return int(comparison.differs)
+    return int(account.differs)
 
 
-def _events(reader: RecordingReader, options: argparse.Namespace) -> Iterator[Event]:
+def _events(reader: RecordingReader, tree: Tree | None, all_drops: bool) -> Iterator[Event]:
     events = with_progress(reader, recorded_events(reader))
-    if options.all_drops:
+    if all_drops:
         events = map(without_routine, events)
-    if not options.filter:
-        return events
-    from pktrace.filter.interpret import matcher
-    from pktrace.filter.parse import parse
-
-    tree = parse(options.filter)
     return Selection(matches=matcher(tree)).over(events) if tree else events

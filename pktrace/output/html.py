@@ -9,12 +9,13 @@ from importlib import resources
 from string import Template
 from typing import Any, TextIO
 
-from pktrace.model import Call, Event, Family, Header, Hop, Notice, Packet, Summary
+from pktrace.model import Call, Event, Family, Header, Hop, Notice, Packet, Summary, spoken
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.calls import CallCounter
 from pktrace.output.hop_lines import detail_parts, result_text
 from pktrace.output.landmarks import is_landmark, join_unplaced
+from pktrace.output.overview import overview
 from pktrace.output.safe import printable
 from pktrace.output.times import time_of_day
 
@@ -115,7 +116,8 @@ class HtmlOutput:
             host = f"{packet.host}: " if len(self._headers) > 1 else ""
             places = [(leg.netns, leg.dev) for leg in join_unplaced(packet.legs)] or [(verdict.netns, None)]
             stops = tuple(
-                (printable(host + (netns or "-")), printable(dev or "no device")) for netns, dev in places
+                (printable(host + (spoken(netns) or "-")), printable(dev or "no device"))
+                for netns, dev in places
             )
             why = (verdict.cause or verdict.reason) if phrases.is_trouble(verdict) else None
             label = printable(f"{verdict.kind}: {why}") if why else phrases.outcome_text(verdict)
@@ -174,7 +176,7 @@ class HtmlOutput:
 
     def _site(self, netns: str | None, dev: str | None, function: str) -> list[object]:
         return [
-            phrases.place_text(netns, dev),
+            phrases.place_text(spoken(netns), dev),
             printable(function),
             bool(self._functions or is_landmark(function)),
         ]
@@ -189,7 +191,8 @@ class HtmlOutput:
         }
 
     def _write(self, summary: Summary) -> None:
-        warnings = self._notices + phrases.summary_remarks(summary)
+        warnings = [*map(printable, summary.conclusion.caveats), *self._notices]
+        warnings += phrases.summary_remarks(summary)
         if self.left_out:
             warnings.append(
                 f"The page is full: the list lacks {phrases.counted(self.left_out, 'packet')}, "
@@ -200,6 +203,7 @@ class HtmlOutput:
         if more := self._calls.total - sum(each.count for each in calls):
             warnings.append(f"The page lacks {phrases.counted(more, 'failed call')} of further sorts.")
         trace = {
+            **overview(summary, name_hosts=len(self._headers) > 1),
             "calls": [self._call(each.first, each.count) for each in calls],
             "headers": self._headers,
             "summary": phrases.summary_text(summary),

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pktrace.analysis import diff
+from pktrace.analysis import profiles
 from pktrace.analysis.diff import compare
-from pktrace.model import Family, Flow, Verdict
+from pktrace.analysis.faults import fold
+from pktrace.analysis.names import steady_chain, steady_device, steady_namespace
+from pktrace.model import Dns, Family, Flow, HostNamespace, Leg, Link, Verdict
 from pktrace.output.diff import write_diff, write_diff_json
 from tests.unit import builders as b
 
@@ -23,7 +25,7 @@ def compared(good, bad, **summary):
 
 def written(comparison, write=write_diff):
     stream = io.StringIO()
-    write(stream, comparison)
+    write(stream, fold(comparison))
     return stream.getvalue()
 
 
@@ -81,7 +83,9 @@ def test_a_cold_cache_is_neither_a_difference_nor_the_place_of_one():
     def cold(path):
         return path.replace("ip_finish_output2", "ip_finish_output2 neigh_resolve_output eth_header")
 
-    assert not compared([b.family()], [b.family(1, cold(b.DELIVERED_PATH)), b.family(2, flow=ARP)]).differs
+    assert not compared(
+        [b.family()], [b.family(1, cold(b.DELIVERED_PATH)), b.family(2, flow=ARP)]
+    ).differences
     (difference,) = compared([b.family()], [b.family(1, cold(b.DROPPED_PATH), b.FIREWALLED)]).differences
     assert difference.parting.last_common.function == "ip_forward"
 
@@ -90,8 +94,8 @@ def test_names_that_change_with_each_boot_are_no_difference():
     def boot(inode, dev):
         return [b.family(1, f"{inode} eth0: ip_output | host {dev}: ip_rcv", Verdict("delivered", "host"))]
 
-    assert not compared(boot(4026532201, "veth1a2b3c4"), boot(4026532999, "vethffe0d12")).differs
-    assert compared(boot(4026532201, "eth1"), boot(4026532201, "eth2")).differs
+    assert not compared(boot(4026532201, "veth1a2b3c4"), boot(4026532999, "vethffe0d12")).differences
+    assert compared(boot(4026532201, "eth1"), boot(4026532201, "eth2")).differences
 
 
 @pytest.mark.parametrize("flow", [b.WEB._replace(dport=8080), b.WEB._replace(dst="10.0.2.9")])
@@ -105,7 +109,7 @@ def test_a_clone_is_compared_with_its_parents_path_up_to_the_cloning():
         rest = b.DELIVERED_PATH.partition("|")[2]
         return [Family([parent, b.packet(2, rest, parent=1, time_ns=b.START_NS + 600)])]
 
-    assert not compared(cloned("nf_hook_slow"), [b.family()]).differs
+    assert not compared(cloned("nf_hook_slow"), [b.family()]).differences
 
 
 def test_packets_of_one_trace_only_are_differences_and_come_after_the_parting():
@@ -116,8 +120,8 @@ def test_packets_of_one_trace_only_are_differences_and_come_after_the_parting():
 
 def test_a_packet_in_flight_at_the_end_counts_only_if_all_got_stuck():
     stuck = b.family(2, b.LEAVING, b.PENDING)
-    assert not compared([b.family()], [b.family(), stuck]).differs
-    assert compared([b.family()], [stuck]).differs
+    assert not compared([b.family()], [b.family(), stuck]).differences
+    assert compared([b.family()], [stuck]).differences
 
 
 def test_lost_events_are_said_and_invent_no_parting():
@@ -132,7 +136,7 @@ def test_lost_events_are_said_and_invent_no_parting():
 
 
 def test_memory_is_bounded_and_a_late_drop_still_found(monkeypatch):
-    monkeypatch.setattr(diff, "MAX_ROUTES", 20)
+    monkeypatch.setattr(profiles, "MAX_ROUTES", 20)
     scan = [b.family(port, "a b: c", flow=b.DNS._replace(dport=port)) for port in range(100)]
 
     comparison = compared([b.family(), *scan], [*scan, b.dropped()])
@@ -148,3 +152,197 @@ def test_hostile_names_stay_text(write):
     text = written(compared([healthy], [hostile]), write)
     assert "onerror" in text
     assert b.controls(text) == set()
+
+
+GENERATED_DEVICES = [
+    ("eni1a2b3c4d5e6", "eni09f8e7d6c5b"),
+    ("cali1a2b3c4d5e6", "califfe0d12aa01"),
+    ("lxc1a2b3c4d5e6f", "lxc00e0d12aa01b"),
+    ("gke1a2b3c4d5e6", "gkeffe0d12aa01"),
+    ("azv1a2b3c4d5e6", "azvffe0d12aa01"),
+    ("br-1a2b3c4d5e6f", "br-ffe0d12aa01b"),
+    ("tap1a2b3c4d-5e", "tapffe0d12a-a0"),
+    ("qvo1a2b3c4d-5e", "qvoffe0d12a-a0"),
+    ("vethK3XQ9A", "vethBW20PL"),
+    ("1a2b3c4d5e6f_h", "ffe0d12aa01b_h"),
+    ("coredns--3a2b1c", "coredns--90ffe1"),
+]
+GENERATED_NAMESPACES = [
+    ("cni-0f8fad5b-d9cb-469f-a165-70867728950e", "cni-7c9e6679-7425-40de-944b-e07fc1f90ae7"),
+    ("qrouter-0f8fad5b-d9cb-469f-a165-70867728950e", "qrouter-7c9e6679-7425-40de-944b-e07fc1f90ae7"),
+    ("shop/web-7d4b9c6f5d-x2k9p", "shop/web-5c8f7b9d4-qwzbm"),
+    ("kube-system/kube-proxy-x7k2p", "kube-system/kube-proxy-bqwzm"),
+    ("shop/backup-29012345-x7k2p", "shop/backup-29012405-24567"),
+    ("shop/train-3-x7k2p", "shop/train-3-bqwzm"),
+    (f"shop/{'a' * 52}-7d4b9x2k9p", f"shop/{'a' * 52}-5c8f7qwzbm"),
+    ("pod-0f8fad5b", "pod-7c9e6679"),
+    ("1a2b3c4d5e6f", "ffe0d12aa01b"),
+]
+OTHER_DEVICES = [("eni1a2b3c4d5e6", "cali1a2b3c4d5e6"), ("veth0", "veth1"), ("br-int", "br-ex")]
+OTHER_DEVICES += [("vlan100", "vlan200"), ("enp0s31f6", "enp0s31f7"), ("lxc_health", "lxcbr0")]
+OTHER_NAMESPACES = [
+    ("shop/db-0", "shop/db-1"),
+    ("db-1234", "db-1235"),
+    ("shop/db-24567", "shop/db-24568"),
+    ("shop/web-front", "shop/web-cache"),
+    ("shop/proxy-https", "shop/proxy-pgsql"),
+    ("shop/web-7d4b9c6f5d-x2k9p", "shop/api-7d4b9c6f5d-x2k9p"),
+    ("shop/web-7d4b9c6f5d-x2k9p", "test/web-7d4b9c6f5d-x2k9p"),
+    ("shop/train-3-x7k2p", "shop/train-4-x7k2p"),
+    ("kube-system/etcd-node1", "kube-system/etcd-node2"),
+    ("shop-web-1", "shop-web-2"),
+]
+
+
+@pytest.mark.parametrize(
+    ("steady", "same", "other"),
+    [
+        (steady_device, GENERATED_DEVICES, OTHER_DEVICES),
+        (steady_namespace, GENERATED_NAMESPACES, OTHER_NAMESPACES),
+        (
+            steady_chain,
+            [("cali-tw-cali1a2b3c4d5e6", "cali-tw-califfe0d12aa01")],
+            [("cali-tw-cali1a2b3c4d5e6", "cali-fw-cali1a2b3c4d5e6")],
+        ),
+    ],
+)
+def test_only_the_generated_part_of_a_name_is_passed_over(steady, same, other):
+    assert [pair for pair in same if steady(pair[0]) != steady(pair[1])] == []
+    assert [pair for pair in other if steady(pair[0]) == steady(pair[1])] == []
+
+
+def test_a_redeployed_pod_with_the_same_fault_is_no_difference():
+    def deployed(pod, dev):
+        rule = b.FIREWALLED.rule._replace(chain=f"cali-tw-{dev}")
+        verdict = b.FIREWALLED._replace(netns=pod, rule=rule)
+        return [b.family(1, f"node {dev}: ip_output | {pod} eth0: ip_rcv nf_hook_slow", verdict)]
+
+    before = deployed("shop/web-7d4b9c6f5d-x2k9p", "cali1a2b3c4d5e6")
+    account = fold(compared(before, deployed("shop/web-5c8f7b9d4-qwzbm", "califfe0d12aa01")))
+
+    assert (account.faults, [each.cause for each in account.shared]) == ([], ["firewall-rule"])
+
+
+def test_a_clone_that_only_asks_for_the_next_hop_is_no_difference():
+    asked = Verdict("consumed", "client", cause="solicited")
+    cold = Family([b.packet(1), b.packet(2, "client eth0: arp_solicit", asked, parent=1, relation="clone")])
+    assert not compared([b.family()], [cold]).differences
+
+
+HOME = "server eth0: ip_output | router right: ip_forward | client eth0: ip_local_deliver"
+AT_CLIENT = Verdict("delivered", "client")
+
+
+def answer(number, flow=b.WEB, info="SA", **more):
+    back = Flow(flow.proto, flow.dst, flow.dport, flow.src, flow.sport)
+    seen = b.headers(back, info, **more)
+    return b.family(number, HOME, AT_CLIENT, headers=seen, time_ns=b.START_NS + number * 100_000)
+
+
+def connection(first, flow=b.WEB):
+    ack = b.family(first + 2, headers=b.headers(flow, "A", seq=1001), time_ns=b.START_NS + 10**6)
+    return [b.family(first, flow=flow), answer(first + 1, flow, tcp_ack=1001), ack]
+
+
+def lookup(result):
+    query = Dns(7, "app.test", "A")
+    asked = b.family(1, headers=b.headers(b.DNS, payload=26, dns=query))
+    return [asked, answer(2, b.DNS, "", payload=26, dns=query._replace(result=result))]
+
+
+def folded(good, bad, **summary):
+    """Each fault's side, its finding's cause, and how many sorts it has changed."""
+    faults = fold(compared(good, bad, **summary)).faults
+    return [(f.side, f.finding and f.finding.cause, bool(f.lead) + len(f.others)) for f in faults]
+
+
+@pytest.mark.parametrize("error_first", [True, False])
+def test_missing_replies_and_an_icmp_error_are_part_of_the_drop(error_first):
+    error = b.headers(Flow("icmp", "10.0.1.1", None, "10.0.1.2", None), "port-unreachable")
+    told = b.family(2, HOME, AT_CLIENT, headers=error, links=(Link("answers", 1),))
+    broken = [told, b.dropped(1)] if error_first else [b.dropped(1), told]
+
+    assert folded(connection(1), broken) == [("bad", "firewall-rule", 4)]
+    assert folded(broken, connection(1)) == [("good", "firewall-rule", 4)]
+    _, *records, summary = map(
+        json.loads, written(compared(connection(1), broken), write_diff_json).splitlines()
+    )
+    assert [(each["type"], each["fault"]) for each in records] == [*[("difference", 1)] * 4, ("finding", 1)]
+    assert (summary["differences"], summary["faults"]) == (4, 1)
+
+
+def test_two_rules_of_one_chain_are_two_differences():
+    other = b.WEB._replace(dport=443)
+    second = b.FIREWALLED._replace(rule=b.FIREWALLED.rule._replace(handle=8, text="tcp dport 443 drop"))
+    broken = [b.dropped(1), b.family(2, b.DROPPED_PATH, second, flow=other)]
+
+    assert folded([*connection(1), *connection(4, other)], broken) == [("bad", "firewall-rule", 3)] * 2
+
+
+def test_the_hook_that_came_with_a_rule_is_part_of_its_drop_but_another_route_is_not():
+    def others(path):
+        return [b.family(port, path, flow=b.DNS._replace(dport=port)) for port in (514, 515)]
+
+    good = [b.family(), *others(b.DELIVERED_PATH)]
+    hooked = b.DELIVERED_PATH.replace("ip_forward ", "ip_forward nf_hook_slow ")
+
+    assert folded(good, [b.dropped(), *others(hooked)]) == [("bad", "firewall-rule", 3)]
+    assert folded(good, [b.dropped(), *others(ELSEWHERE)]) == [("bad", "firewall-rule", 1), ("bad", None, 2)]
+
+
+def test_a_dns_error_is_a_difference_and_the_connection_that_it_prevented_is_part_of_it():
+    assert folded(lookup("NOERROR"), lookup("REFUSED")) == [("bad", "dns-error", 0)]
+    assert folded([*lookup("NOERROR"), *connection(3)], lookup("REFUSED")) == [("bad", "dns-error", 3)]
+    assert folded(lookup("REFUSED"), lookup("REFUSED")) == []
+
+
+def test_a_call_that_failed_explains_the_missing_connection():
+    assert folded(connection(1), [b.call()]) == [("bad", "no-route", 3)]
+
+
+def test_a_conversation_that_one_trace_lacks_is_one_difference():
+    assert folded([*connection(1), b.family(4, flow=b.DNS)], [b.family(flow=b.DNS)]) == [("good", None, 3)]
+
+
+VAGUE = b.FIREWALLED._replace(cause="firewall", rule=None)
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize(
+    ("whole", "gapped"),
+    [
+        ([b.family()], b.trace(b.family(1, "server eth0: tcp_v4_rcv", complete=False))),
+        ([b.family()], b.trace(complete=False)),
+        ([b.family()], b.trace(unsampled=1)),
+        ([b.family()], [b.header(drops_only=True), b.summary()]),
+        ([b.dropped()], b.trace(b.family(1, "router left: nf_hook_slow", VAGUE, complete=False))),
+        ([b.family(), b.family(2, ELSEWHERE)], b.trace(b.family(), b.family(2, b.LEAVING, complete=False))),
+        (lookup("REFUSED"), b.trace(complete=False)),
+    ],
+)
+def test_a_gap_in_a_trace_is_no_difference_and_no_proof_of_likeness(whole, gapped, swap):
+    traces = [b.trace(*whole), gapped]
+    comparison = compare(*(reversed(traces) if swap else traces))
+
+    assert (comparison.differences, fold(comparison).faults) == ([], [])
+    assert "Cannot compare" in written(comparison)
+    assert written(comparison).endswith("The traces cannot be compared.\n")
+
+
+def test_a_gap_elsewhere_hides_no_fault():
+    good = b.trace(*lookup("NOERROR"), b.family(3, b.LEAVING, complete=False), complete=False)
+    assert [each.finding.cause for each in fold(compare(good, b.trace(*lookup("REFUSED")))).faults] == [
+        "dns-error"
+    ]
+
+
+def test_text_calls_the_hosts_namespace_host_and_json_does_not():
+    def through(dev):
+        host = HostNamespace("4026531840")
+        return [b.family(1, (Leg(host, "eth0", 0, ("ip_forward",)), Leg(host, dev, 1, ("ip_output",))))]
+
+    comparison = compared(through("eth1"), through("eth2"))
+
+    assert "part in host eth0" in written(comparison)
+    assert "4026531840" not in written(comparison)
+    assert '"netns": "4026531840"' in written(comparison, write_diff_json)

@@ -11,8 +11,22 @@ import subprocess
 
 import pytest
 
-from pktrace.model import Change, Family, Notice, Process
+from pktrace.model import (
+    Change,
+    Conclusion,
+    Conversation,
+    Family,
+    Finding,
+    HostNamespace,
+    Leg,
+    Notice,
+    Process,
+    Step,
+    Stop,
+    Way,
+)
 from pktrace.output.html import HtmlOutput
+from pktrace.output.ladder import ladder
 from tests.unit import builders as b
 
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
@@ -72,6 +86,15 @@ class Browser:
         self.run("document.getElementById('search').select()")
         self.call("Input.insertText", text=words)
 
+    def box(self, selector):
+        return self.run(f"document.querySelector({selector!r}).getBoundingClientRect().toJSON()")
+
+    def is_in_view(self, selector):
+        """Whether its middle is inside the window, and not covered by anything but itself."""
+        box = self.box(selector)
+        there = f"document.elementFromPoint({box['x'] + box['width'] / 2}, {box['y'] + box['height'] / 2})"
+        return self.run(f"document.querySelector({selector!r}).contains({there})")
+
     def listed(self):
         return [int(text) for text in self.texts("#packets td:first-child")]
 
@@ -119,7 +142,7 @@ def test_the_page_opens_on_the_paths_and_the_first_drop(show):
 
     assert page.texts("#summary")[0].startswith("5 packets, 2 dropped.")
     assert page.texts("svg .heading title") == ["client", "router", "server"]
-    assert page.texts(".route.bad text") == ["2", "dropped: firewall-rule"]
+    assert page.texts(".route.bad :is(.number, .what, small)") == ["2", "dropped: firewall-rule", "in router"]
     assert "handle 7: tcp dport 80 drop" in page.texts("#story")[0]
     assert page.texts("#hops .bad .wide") == ["nf_hook_slow"]
     cross = page.run("const box = document.querySelector('.cross').getBBox(); box.x + box.width / 2")
@@ -168,7 +191,7 @@ def test_a_full_page_says_so_counts_every_path_and_has_room_for_a_late_drop(show
     listed = page.listed()
     assert listed[-1] == 101
     assert f"lacks {101 - len(listed)} packets, 0 of them dropped" in page.texts("#warnings")[0]
-    assert page.texts(".route.good text") == ["100", "delivered"]
+    assert page.texts(".route.good :is(.number, .what)") == ["100", "delivered"]
 
 
 def test_an_empty_trace_says_so(show):
@@ -189,7 +212,7 @@ def test_routine_drops_are_no_alarm_and_a_rewrite_has_its_author(show):
     rewrite = Change(3, "rewrite", b.WEB, b.DNS, "conntrack-entry")
     page = show(b.trace(b.routine(1), b.dropped(2, changes=(rewrite,))))
 
-    assert page.texts(".route.plain text") == ["1", "dropped (routine)"]
+    assert page.texts(".route.plain :is(.number, .what)") == ["1", "dropped (routine)"]
     assert "by its connection's existing entry" in page.texts("#story")[0]
     page.run("document.getElementById('drops').click()")
     assert page.listed() == [2]
@@ -204,3 +227,150 @@ def test_failed_calls_are_listed_with_their_repeats_counted(show):
     ]
     assert "check: ip route" in page.texts("#calls p")
     assert "The page lacks 11 failed calls of further sorts." in page.texts("#warnings li")
+
+
+def way(direction, places, fate="delivered", what=""):
+    stops = (Stop("node1", *place.split(" ", 2)) for place in places.split(" > "))
+    return Way(direction, what, 1, tuple(stops), fate)
+
+
+def conversation(*ways, number=1, flow=b.WEB, **fields):
+    """With a packet on each way, a second after the one before."""
+    steps = tuple(Step(n + 1, n * 10**9, 1000, w.direction, w.what, w.fate) for n, w in enumerate(ways))
+    fields = {
+        "packets": len(ways),
+        "retransmissions": 0,
+        "time_ns": b.START_NS,
+        "duration_ns": 10**9,
+        **fields,
+    }
+    return Conversation(number, flow, "never-connected", ways=ways, steps=steps, **fields)
+
+
+def concluded(events, findings=(), conversations=(), caveats=()):
+    events[-1].conclusion = Conclusion(findings, conversations, len(conversations), caveats)
+    return events
+
+
+THERE = way("there", "client eth0 > router left DNAT to 10.0.2.2:80 > router right > server eth0", what="SYN")
+LOST_REPLY = way("back", "server eth0 > router right", "dropped", "SYN-ACK")
+
+
+def test_the_page_leads_with_the_findings_and_the_ladder_of_the_first(show):
+    rule = b.FIREWALLED.rule
+    findings = [
+        Finding(
+            "firewall-rule", "router", "Replies were dropped", "Why.", "nft list", rule, 4, (2, 99), (2,)
+        ),
+        Finding("dns-error", "server", "A query was refused", packets=1, conversations=(1,)),
+    ]
+    talks = [conversation(THERE, flow=b.DNS), conversation(THERE, LOST_REPLY, number=2, packets=9)]
+    page = show(concluded(b.trace(b.dropped(1), b.dropped(2)), findings, talks))
+
+    assert page.texts("h1") == ["2 findings"]
+    assert page.texts("#findings h3") == ["Replies were dropped", "A query was refused"]
+    assert page.is_in_view("#findings h3")
+    assert page.texts("#findings code") == [
+        "inet fw, chain forward > web, handle 7: tcp dport 80 drop",
+        "nft list",
+    ]
+    assert page.texts("#findings li:first-child a") == ["#2", "show the conversation"]
+    assert page.texts("#title")[0].startswith("#2 ")
+    assert page.texts("#ladder .heading title") == ["client", "router", "server"]
+    assert "DNAT to 10.0.2.2:80" in page.texts("#ladder .plain title")
+    assert page.texts("#ladder .what") == ["→ SYN", "1.00 s pass", "← SYN-ACK"]
+    assert page.texts("#ladder .rung .number") == ["0", "1.00 s"]
+    assert page.texts("#ladder-note") == ["The first 2 of 9 packets."]
+    cross, router = page.box("#ladder .cross"), page.box("#ladder .top .namespace:nth-child(2)")
+    assert router["left"] < cross["left"] < cross["right"] < router["right"]
+
+    page.click("#ladder .rung")
+    assert page.texts("#title")[0].startswith("#1 ")
+    page.click("#findings li:last-child a")
+    assert page.texts("#ladder-title")[0].startswith("UDP ")
+
+
+@pytest.mark.parametrize(
+    ("events", "answer"),
+    [
+        (b.trace(b.family()), "No findings"),
+        (b.trace(), "No findings, and no packets"),
+        (b.trace(b.family(), complete=False), "No findings, but not everything could be judged"),
+        (
+            concluded(b.trace(b.family()), caveats=["One way."]),
+            "No findings, but not everything could be judged",
+        ),
+    ],
+)
+def test_only_a_whole_and_healthy_trace_gets_the_all_clear(show, events, answer):
+    page = show(events)
+    assert page.texts("h1") == [answer]
+    assert bool(page.texts("h1.good")) == (answer == "No findings")
+    assert page.texts("#warnings li") == list(events[-1].conclusion.caveats)
+
+
+@pytest.mark.parametrize(
+    ("ways", "lanes", "rungs"),
+    [
+        ([THERE, LOST_REPLY], "client router server", [[0, 1, 2], [2, 1]]),
+        ([way("there", "a x > r x", "dropped"), way("back", "r x > a x")], "a r", [[0, 1], [1, 0]]),
+        (
+            [way("there", "a x > r x > a x"), way("back", "a x > r x", "dropped")],
+            "a r a",
+            [[0, 1, 2], [2, 1]],
+        ),
+        (
+            [way("there", "a x > r x > b x"), way("back", "b y > s y > a y")],
+            "a r s b",
+            [[0, 1, 3], [3, 2, 0]],
+        ),
+        ([way("there", "a lo"), way("back", "a lo")], "a a", [[0, 1], [1, 0]]),
+        ([way("there", "a x", "sent"), way("back", "a x")], "a (server)", [[0, 1], [1, 0]]),
+        (
+            [way("there", "a x > b x"), way("back", "b x > a x", "sent")],
+            "(client) a b",
+            [[0, 1, 2], [2, 1, 0]],
+        ),
+    ],
+    ids=["lost reply", "refused midway", "hairpin", "another way back", "loopback", "outbound", "inbound"],
+)
+def test_a_ladder_has_its_lanes_from_client_to_server(ways, lanes, rungs):
+    laid_out = ladder(conversation(*ways))
+    assert " ".join(lane.netns or f"({lane.beyond})" for lane in laid_out.lanes) == lanes
+    assert [numbers for _, numbers in laid_out.rungs] == rungs
+
+
+@pytest.mark.parametrize("chart", ["#paths", "#ladder"])
+def test_a_wide_chart_opens_on_its_cross_and_keeps_its_labels_in_view(show, chart):
+    places = [f"ns{number} eth0" for number in range(30)]
+    drop = b.family(1, " | ".join(f"{place}: ip_rcv" for place in places), b.FIREWALLED)
+    talk = conversation(way("there", " > ".join(places), "dropped", "SYN"))
+    page = show(concluded(b.trace(drop), conversations=[talk]))
+    page.run(f"document.querySelector('{chart}').scrollIntoView()")
+
+    assert page.is_in_view(f"{chart} .cross")
+    for left in (0, 1000, 10**6):
+        page.run(f"document.querySelector('{chart}').scrollLeft = {left}")
+        assert page.is_in_view(f"{chart} .bad .what")
+
+
+def test_the_hosts_namespace_is_called_host(show):
+    host = HostNamespace("4026531840")
+    talk = conversation(Way("there", "", 1, (Stop("node1", host, "lo"),), "delivered"))
+    page = show(concluded(b.trace(b.family(1, (Leg(host, "lo", 0, ("ip_rcv",)),))), conversations=[talk]))
+
+    assert set(page.texts(".heading title")) == {"host"}
+    assert page.texts("#hops td")[0] == "host lo"
+
+
+def test_hostile_findings_and_conversations_stay_text(show):
+    evil = b.HOSTILE
+    finding = Finding(evil, evil, evil, evil, evil, b.hostile_family().packets[0].verdict.rule)
+    talk = conversation(Way("there", evil, 1, (Stop(evil, evil, evil, evil),), evil), client=Process(1, evil))
+    page = show(concluded(b.trace(b.family()), [finding], [talk], [evil]))
+
+    assert page.texts("img") == []
+    for selector in ("#findings", "#warnings", "#conversations", "#ladder", "head title"):
+        (text,) = page.texts(selector)
+        assert "</script><img src=x" in text
+        assert b.controls(text) == set()

@@ -5,11 +5,12 @@ const byId = (id) => document.getElementById(id);
 const trace = JSON.parse(byId("trace-data").textContent);
 const packets = JSON.parse(byId("packet-data").textContent).sort((a, b) => a.id - b.id);
 const packetById = new Map(packets.map((packet) => [packet.id, packet]));
+const conversationById = new Map(trace.conversations.map((conversation) => [conversation.id, conversation]));
 const number = (value) => value.toLocaleString("en");
 
 const PAGE = 500;
 const MAX_ROUTES = 40;
-const COLUMN = 116, ROW = 26, TURN = 12, TOP = 48, LEFT = 64, CHARACTER = 7.3;
+const COLUMN = 116, MAX_SPAN = 300, ROW = 26, TURN = 12, TOP = 44, CHARACTER = 7.3;
 const state = { route: null, packet: null, rows: PAGE };
 
 function filled(node, attributes, children) {
@@ -39,23 +40,50 @@ function caption(text, x, y, width, style) {
   return svg("text", { x, y, "text-anchor": "middle", class: style }, shown, svg("title", {}, text));
 }
 
-// Namespace -> device -> column. The longest route goes first, so that most lines run straight.
-function columnsOf(routes) {
-  const namespaces = new Map();
-  for (const route of [...routes].sort((a, b) => b.stops.length - a.stops.length || a.id - b.id)) {
-    for (const [netns, dev] of route.stops) {
-      if (!namespaces.has(netns)) namespaces.set(netns, new Map());
-      namespaces.get(netns).set(dev, 0);
-    }
-  }
-  let count = 0;
-  for (const devices of namespaces.values()) for (const dev of devices.keys()) devices.set(dev, count++);
-  return [namespaces, count];
+// Gives each group (a name, and the names of its lanes) its place, with room for its name.
+function arrange(groups, column = COLUMN) {
+  let width = 0;
+  const placed = groups.map(([name, lanes]) => {
+    const longest = Math.max(name.length, ...lanes.map((lane) => lane.length));
+    const x = width, span = Math.max(lanes.length * column, Math.min(longest * CHARACTER + 16, MAX_SPAN));
+    width += span;
+    const room = span / lanes.length;
+    return { name, x, span, lanes: lanes.map((lane, index) => ({ name: lane, x: x + (index + 0.5) * room, room })) };
+  });
+  return { groups: placed, width };
+}
+
+function chartRow(layout, attributes, label, height, shapes) {
+  const bands = layout.groups.map(({ x, span }) =>
+    svg("rect", { class: "namespace", x: x + 3, width: span - 6, height: "100%" }));
+  const drawing = html("div", { class: "drawing" }, svg("svg", {}, ...bands, ...shapes));
+  Object.assign(drawing.style, { width: `${layout.width}px`, minHeight: `${height}px` });
+  return html("div", { ...attributes, class: `row ${attributes.class}` }, html("div", { class: "label" }, ...label), drawing);
+}
+
+const laneLines = (layout) => layout.groups.flatMap((group) =>
+  group.lanes.map(({ x }) => svg("line", { class: "lane", x1: x, x2: x, y2: "100%" })));
+
+const chartHeading = (layout) => chartRow(layout, { class: "top" }, [], TOP, layout.groups.flatMap((group) => [
+  caption(group.name, group.x + group.span / 2, 18, group.span - 8, "heading"),
+  ...group.lanes.map((lane) => caption(lane.name, lane.x, 36, lane.room - 6, "plain")),
+]));
+
+const labelOf = (figure, text, remark) => [
+  html("span", { class: "number" }, figure),
+  html("span", {}, html("span", { class: "what" }, text), " ", html("small", {}, remark)),
+];
+
+// On a wide chart, the first cross would be out of sight.
+function revealCross(chart) {
+  chart.scrollTo(0, 0);
+  const cross = chart.querySelector(".cross");
+  if (cross) chart.scrollLeft = cross.getBoundingClientRect().right + COLUMN - chart.getBoundingClientRect().right;
 }
 
 // The line steps down wherever the packet turns back, so that it never runs over itself.
-function drawLine(xs, top, tone) {
-  let y = top + ROW / 2, heading = 0, line = `M${xs[0]} ${y}`;
+function drawLine(xs, tone) {
+  let y = ROW / 2, heading = 0, line = `M${xs[0]} ${y}`;
   const dots = [svg("circle", { cx: xs[0], cy: y, r: 3.5 })];
   for (let stop = 1; stop < xs.length; stop++) {
     const from = xs[stop - 1], to = xs[stop], direction = Math.sign(to - from);
@@ -72,6 +100,15 @@ function drawLine(xs, top, tone) {
   return [[svg("path", { d: line }), ...dots], y + ROW / 2];
 }
 
+// The devices of each namespace. The longest route goes first, so that most lines run straight.
+function devicesOf(routes) {
+  const namespaces = new Map();
+  for (const route of [...routes].sort((a, b) => b.stops.length - a.stops.length || a.id - b.id)) {
+    for (const [netns, dev] of route.stops) namespaces.set(netns, (namespaces.get(netns) ?? new Set()).add(dev));
+  }
+  return [...namespaces].map(([netns, devices]) => [netns, [...devices]]);
+}
+
 function drawPaths() {
   const urgency = (route) => ["bad", "warn", "good", "plain"].indexOf(route.tone);
   const routes = [...trace.routes].sort((a, b) => urgency(a) - urgency(b) || b.count - a.count).slice(0, MAX_ROUTES);
@@ -80,40 +117,83 @@ function drawPaths() {
     : `Click one to list its packets.${undrawn ? ` ${number(undrawn)} packets on rarer paths are not drawn.` : ""}`;
   if (!routes.length) return;
 
-  const [namespaces, columns] = columnsOf(routes);
-  const centre = (column) => LEFT + (column + 0.5) * COLUMN;
-  const right = LEFT + columns * COLUMN + 8;
-  const width = right + CHARACTER * Math.max(...routes.map((route) => route.label.length)) + 16;
-  let bottom = TOP;
-  const lines = routes.map((route) => {
-    const top = bottom, y = top + ROW / 2 + 4;
-    let shapes;
-    [shapes, bottom] = drawLine(route.stops.map(([netns, dev]) => centre(namespaces.get(netns).get(dev))), top, route.tone);
-    const group = svg("g", { class: `route ${route.tone}`, role: "button", "aria-pressed": false },
-      svg("rect", { x: 0, y: top, width, height: bottom - top }),
-      svg("text", { x: LEFT - 10, y, "text-anchor": "end" }, number(route.count)),
-      svg("text", { x: right, y }, route.label), ...shapes);
-    return onActivate(group, () => {
+  const layout = arrange(devicesOf(routes));
+  const centre = ([netns, dev]) =>
+    layout.groups.find((group) => group.name === netns).lanes.find((lane) => lane.name === dev).x;
+  const rows = routes.map((route) => {
+    const [shapes, height] = drawLine(route.stops.map(centre), route.tone);
+    const row = chartRow(layout, { class: `route ${route.tone}`, role: "button", "aria-pressed": false },
+      labelOf(number(route.count), route.label, `in ${route.stops.at(-1)[0]}`), height, [...laneLines(layout), ...shapes]);
+    return onActivate(row, () => {
       state.route = state.route === route.id ? null : route.id;
-      for (const line of lines) line.setAttribute("aria-pressed", line === group && state.route !== null);
+      for (const each of rows) each.setAttribute("aria-pressed", each === row && state.route !== null);
       narrow();
     });
   });
+  byId("paths").append(chartHeading(layout), ...rows);
+  revealCross(byId("paths"));
+}
 
-  const drawing = svg("svg", { width, height: bottom + 6 });
-  for (const [netns, devices] of namespaces) {
-    const x = LEFT + Math.min(...devices.values()) * COLUMN, span = devices.size * COLUMN;
-    drawing.append(
-      svg("rect", { class: "namespace", x: x + 3, y: 0, width: span - 6, height: bottom + 6, rx: 6 }),
-      caption(netns, x + span / 2, 18, span - 8, "heading"));
-    for (const [dev, column] of devices) {
-      drawing.append(
-        caption(dev, centre(column), 36, COLUMN - 6, "plain"),
-        svg("line", { class: "lane", x1: centre(column), x2: centre(column), y1: TOP - 4, y2: bottom }));
-    }
-  }
-  drawing.append(...lines);
-  byId("paths").append(drawing);
+function drawLadder(conversation) {
+  for (const row of byId("conversations").children) row.classList.toggle("chosen", row.dataset.id === `${conversation.id}`);
+  byId("ladder-title").textContent = conversation.text;
+  byId("ladder-note").textContent = conversation.note;
+  const layout = arrange(conversation.lanes.map(([name, remark]) => [name, [remark]]), conversation.lanes.length > 5 ? COLUMN : 2 * COLUMN);
+  const rows = conversation.rungs.flatMap((rung) => {
+    const xs = rung.lanes.map((lane) => layout.groups[lane].lanes[0].x);
+    const [shapes, height] = xs.length ? drawLine(xs, rung.tone) : [[], ROW];
+    const row = chartRow(layout, { class: `rung ${rung.tone}` },
+      labelOf(rung.time, rung.text, rung.remark), height, [...laneLines(layout), ...shapes]);
+    if (packetById.has(rung.id)) onActivate(row, () => goToPacket(rung.id));
+    if (!rung.pause) return [row];
+    return [chartRow(layout, { class: "pause plain" }, labelOf("\u22ee", rung.pause, ""), ROW, []), row];
+  });
+  replaceChildren(byId("ladder"), [chartHeading(layout), ...rows]);
+  revealCross(byId("ladder"));
+}
+
+function listConversations() {
+  if (!trace.conversations.length) return;
+  byId("talk").hidden = false;
+  byId("conversations-note").textContent = trace.conversations_note;
+  replaceChildren(byId("conversations"), trace.conversations.map((conversation) => onActivate(
+    html("tr", { "data-id": conversation.id },
+      html("td", {}, conversation.time), html("td", { class: "wide" }, conversation.text),
+      html("td", { class: conversation.tone }, conversation.outcome),
+      html("td", { class: "number" }, number(conversation.packets)), html("td", { class: "number" }, conversation.lasted)),
+    () => drawLadder(conversation))));
+  drawLadder(conversationById.get(trace.findings[0]?.conversations[0]) ?? trace.conversations[0]);
+}
+
+function goToPacket(id) {
+  choose(packetById.get(id));
+  byId("detail").scrollIntoView({ block: "nearest" });
+}
+
+function goToConversation(id) {
+  drawLadder(conversationById.get(id));
+  byId("talk").scrollIntoView();
+}
+
+function link(text, href, action) {
+  const node = html("a", { href }, text);
+  node.addEventListener("click", action);
+  return node;
+}
+
+function listFindings() {
+  byId("answer").textContent = trace.answer;
+  byId("answer").className = trace.tone;
+  document.title = `pktrace: ${trace.findings[0]?.headline ?? trace.answer}`;
+  replaceChildren(byId("findings"), trace.findings.map((finding) => html("li", {},
+    html("h3", {}, finding.headline),
+    ...(finding.rule ? [html("p", {}, html("code", {}, finding.rule))] : []),
+    html("p", {}, finding.explanation),
+    ...(finding.check ? [html("p", { class: "check" }, "check: ", html("code", {}, finding.check))] : []),
+    html("p", { class: "plain" }, finding.count,
+      ...finding.examples.filter((id) => packetById.has(id)).map((id) => link(`#${id}`, `#${id}`, () => goToPacket(id))),
+      ...finding.conversations.filter((id) => conversationById.has(id)).slice(0, 1).map((id) =>
+        link("show the conversation", "#talk", () => goToConversation(id)))))));
 }
 
 function searchText(packet) {
@@ -170,9 +250,7 @@ function choose(packet) {
   const children = packets.filter((other) => other.parent === packet.id).map((child) => [`child #${child.id}`, child.id]);
   const ties = [...packet.ties, ...children].map(([text, id]) => {
     if (!packetById.has(id)) return `${text} (not listed) `;
-    const link = html("a", { href: `#${id}` }, text);
-    link.addEventListener("click", () => choose(packetById.get(id)));
-    return link;
+    return link(text, `#${id}`, () => choose(packetById.get(id)));
   });
   byId("detail").hidden = false;
   byId("title").textContent = `#${packet.id} ${packet.text}`;
@@ -200,7 +278,11 @@ byId("more").addEventListener("click", () => {
   state.rows += PAGE;
   listPackets();
 });
+listFindings();
+listConversations();
 drawPaths();
 listPackets();
-const first = packetById.get(Number(location.hash.slice(1))) ?? packets.find((each) => each.tone === "bad") ?? packets[0];
-if (first) choose(first);
+const asked = packetById.get(Number(location.hash.slice(1) || NaN));
+const first = packetById.get(trace.findings[0]?.examples[0]) ?? packets.find((each) => each.tone === "bad") ?? packets[0];
+if (asked) goToPacket(asked.id);
+else if (first) choose(first);

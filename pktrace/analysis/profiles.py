@@ -1,0 +1,132 @@
+"""Boils a trace down to the sorts of packet in it and the routes that each sort took, for diff.py."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pktrace.analysis.conclusions import Concluder
+from pktrace.analysis.relevance import causes, flows
+from pktrace.analysis.routes import Route, RouteFinder
+from pktrace.analysis.tables import Recent
+from pktrace.model import Call, Conclusion, Event, Family, Flow, Header, Headers, Summary
+
+MAX_ROUTES = 16384
+_EPHEMERAL = 32768
+_REMEMBERED = 8192  # an answer comes close to its cause
+_MAX_CALLS = 1024
+
+
+class Sort(NamedTuple):
+    proto: str
+    role: str  # for TCP: open, accept, reset or data. Otherwise such as echo-request
+    src: str | None
+    dst: str | None
+    service: tuple[str, int] | None  # ("to", 80), ("from", 80)
+
+
+@dataclass
+class Way:
+    """The packets of one sort that took one route. `route` is the first of them."""
+
+    route: Route
+    packets: int = 0
+    flows: set[Flow] = field(default_factory=set)  # the first one's, and those of what it answers
+
+
+@dataclass
+class Profile:
+    packets: int = 0  # that ended a route
+    unusable: int = 0  # of those: incomplete, or beyond MAX_ROUTES
+    complete: bool = False
+    drops_only: bool = False
+    filter: str = ""
+    sorts: dict[Sort, dict[object, Way]] = field(default_factory=dict)
+    blurred: set[Sort] = field(default_factory=set)  # those with unusable packets
+    calls: dict[tuple[str | None, Flow], None] = field(default_factory=dict)  # that failed, with the cause
+    conclusion: Conclusion = field(default_factory=Conclusion)
+
+    def ways(self) -> Iterator[Way]:
+        return (way for ways in self.sorts.values() for way in ways.values())
+
+
+def sort_of(headers: Headers | None) -> Sort:
+    if headers is None:
+        return Sort("", "", None, None, None)
+    flow, role = headers.flow, headers.info
+    if role.startswith("fragment"):
+        role = "fragment"
+    elif flow.proto == "tcp":
+        # Timing decides which segment carries a FIN, and which a bare ACK.
+        role = "reset" if "R" in role else "data" if "S" not in role else "accept" if "A" in role else "open"
+    service = None
+    if flow.sport is not None and flow.dport is not None:
+        is_request = role == "open" or (role != "accept" and flow.dport <= flow.sport)
+        port = flow.dport if is_request else flow.sport
+        if port < _EPHEMERAL:
+            service = ("to" if is_request else "from", port)
+    return Sort(flow.proto, role, flow.src, flow.dst, service)
+
+
+class _Profiler:
+    def __init__(self) -> None:
+        self.profile = Profile()
+        self._finder = RouteFinder()
+        self._kept = 0
+        self._latest: Recent[int, Family] = Recent(_REMEMBERED)
+        self._early_answers: Recent[int, Way] = Recent(_REMEMBERED)  # by the packet that they answer
+
+    def add(self, family: Family) -> None:
+        for packet in family.packets:
+            self._latest.keep(packet.id, family)
+            if answer := self._early_answers.pop(packet.id, None):
+                answer.flows.update(flows(family))
+        for route in self._finder.routes(family):
+            self.profile.packets += 1
+            if way := self._way(route, family):
+                way.packets += 1
+            else:
+                self.profile.unusable += 1
+
+    def _way(self, route: Route, family: Family) -> Way | None:
+        profile, sort = self.profile, sort_of(route.headers)
+        key = (route.course.marks if route.complete else None, route.fate)
+        if way := profile.sorts.get(sort, {}).get(key):
+            return way
+        # Room is kept for drops, which a flood of healthy packets must not crowd out.
+        dropped = route.verdict.kind == "dropped"
+        has_room = self._kept < (MAX_ROUTES if dropped else MAX_ROUTES // 2)
+        if has_room and (route.complete or dropped):
+            self._kept += 1
+            way = profile.sorts.setdefault(sort, {})[key] = Way(route, flows=set(flows(family)))
+            for cause in causes(family):
+                if cause in self._latest:
+                    way.flows.update(flows(self._latest[cause]))
+                else:
+                    self._early_answers.keep(cause, way)
+            return way
+        if has_room and sort not in profile.sorts:
+            self._kept += 1
+            profile.sorts[sort] = {}
+        if sort in profile.sorts:
+            profile.blurred.add(sort)
+        return None
+
+
+def profile_of(events: Iterable[Event], concluder: Concluder) -> Profile:
+    profiler = _Profiler()
+    profile = profiler.profile
+    for event in events:
+        if isinstance(event, Summary):
+            profile.complete = event.complete and not event.unsampled
+            profile.conclusion = concluder.conclude(event)
+            continue
+        concluder.handle(event)
+        if isinstance(event, Header):
+            profile.drops_only, profile.filter = event.drops_only, event.filter
+        elif isinstance(event, Family) and not event.waiting and event.matched:
+            profiler.add(event)
+        elif isinstance(event, Call) and event.flow and len(profile.calls) < _MAX_CALLS:
+            profile.calls[event.verdict.cause, event.flow] = None
+    return profile

@@ -1,0 +1,128 @@
+"""The top of the HTML page, as data for its script: findings, and conversations with their ladders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pktrace.model import Conversation, Finding, Step, Summary, spoken
+from pktrace.output import phrases
+from pktrace.output.ladder import ARRIVED, LOST, Ladder, ladder
+from pktrace.output.safe import printable
+from pktrace.output.times import duration, time_of_day
+
+_MAX_FINDINGS = 50
+_MAX_CONVERSATIONS = 100
+_MAX_EXAMPLES = 5
+_LONG_NS = 100_000_000  # of a pause or a passage that is worth pointing out
+_TONES = {**dict.fromkeys((*ARRIVED, "sent"), "good"), **dict.fromkeys(LOST, "bad"), "pending": "warn"}
+
+
+def _finding(finding: Finding, name_hosts: bool) -> dict[str, object]:
+    counts = ((finding.packets, "packet"), (finding.calls, "failed call"))
+    count = " and ".join(phrases.counted(number, noun) for number, noun in counts if number)
+    host = f"{finding.host}: " if name_hosts and finding.host else ""
+    return {
+        "headline": printable(host + finding.headline),
+        "rule": ": ".join(phrases.rule_parts(finding.rule)) if finding.rule else "",
+        "explanation": printable(finding.explanation),
+        "check": printable(finding.check or ""),
+        "count": count,
+        "examples": finding.examples[:_MAX_EXAMPLES],
+        "conversations": finding.conversations,
+    }
+
+
+def _title(conversation: Conversation) -> str:
+    text = phrases.flow_text(conversation.flow)
+    if dns := conversation.dns:
+        text += printable(" ".join(filter(None, [", DNS", dns.type, dns.name, dns.result])))
+    ends = [phrases.process_text(each) if each else "" for each in (conversation.client, conversation.server)]
+    if any(ends):
+        text += ", " + " ".join(f"{word} {end}" for word, end in zip(("from", "to"), ends) if end)
+    return text
+
+
+def _lanes(conversation: Conversation, laid_out: Ladder, name_hosts: bool) -> Iterator[tuple[str, str]]:
+    """Each lane's name, and what was done to the packets there."""
+    flow = conversation.flow
+    ends = {"client": (flow.src, flow.sport), "server": (flow.dst, flow.dport)}
+    stops = [
+        stop for way in conversation.ways if way.direction == "there" for stop in way.places if stop.note
+    ]
+    for lane in laid_out.lanes:
+        if lane.beyond:
+            yield "not traced", phrases.endpoint(*ends[lane.beyond])
+            continue
+        notes = (stop.note for stop in stops if (stop.host, spoken(stop.netns)) == (lane.host, lane.netns))
+        host = f"{lane.host}: " if name_hosts else ""
+        yield printable(host + (lane.netns or "-")), printable(", ".join(dict.fromkeys(notes)))
+
+
+def _rung(step: Step, lanes: list[int], pause_ns: int) -> dict[str, object]:
+    tone = _TONES.get(step.fate, "plain")
+    is_slow = step.duration_ns >= _LONG_NS
+    fate = "" if tone == "good" else step.fate.replace("-", " ")
+    remarks = [f"#{step.id}", fate, f"took {duration(step.duration_ns)}" if is_slow else ""]
+    return {
+        "id": step.id,
+        "time": duration(step.time_ns) if step.time_ns else "0",
+        "text": printable(f"{'→' if step.direction == 'there' else '←'} {step.what}"),
+        "remark": printable(" ".join(filter(None, remarks))),
+        "tone": tone,
+        "lanes": lanes,
+        "pause": f"{duration(pause_ns)} pass" if pause_ns >= _LONG_NS else "",
+    }
+
+
+def _conversation(conversation: Conversation, name_hosts: bool) -> dict[str, object]:
+    laid_out = ladder(conversation)
+    rungs, before_ns = [], 0
+    for step, lanes in laid_out.rungs:
+        rungs.append(_rung(step, lanes, step.time_ns - before_ns))
+        before_ns = step.time_ns
+    notes = []
+    if len(rungs) < conversation.packets:
+        notes.append(f"The first {len(rungs):,} of {conversation.packets:,} packets.")
+    if conversation.retransmissions:
+        notes.append(f"{phrases.counted(conversation.retransmissions, 'retransmission')}.")
+    return {
+        "id": conversation.id,
+        "time": time_of_day(conversation.time_ns),
+        "text": _title(conversation),
+        "outcome": printable(conversation.outcome.replace("-", " ")),
+        "tone": "bad"
+        if conversation.troubled
+        else "good"
+        if conversation.outcome == "completed"
+        else "plain",
+        "packets": conversation.packets,
+        "lasted": duration(conversation.duration_ns),
+        "note": " ".join(notes),
+        "lanes": list(_lanes(conversation, laid_out, name_hosts)),
+        "rungs": rungs,
+    }
+
+
+def overview(summary: Summary, *, name_hosts: bool) -> dict[str, object]:
+    conclusion = summary.conclusion
+    findings, conversations = conclusion.findings, conclusion.conversations[:_MAX_CONVERSATIONS]
+    if findings:
+        answer, tone = phrases.counted(len(findings), "finding"), "bad"
+        if len(findings) > _MAX_FINDINGS:
+            answer += f", of which {_MAX_FINDINGS} are shown"
+    elif not summary.packets:
+        answer, tone = "No findings, and no packets", "warn"
+    elif conclusion.caveats or not summary.complete:
+        answer, tone = "No findings, but not everything could be judged", "warn"
+    else:
+        answer, tone = "No findings", "good"
+    note = "Click one for its ladder."
+    if len(conversations) < conclusion.conversation_count:
+        note = f"{len(conversations):,} of {conclusion.conversation_count:,}, the troubled ones first. {note}"
+    return {
+        "answer": answer,
+        "tone": tone,
+        "findings": [_finding(finding, name_hosts) for finding in findings[:_MAX_FINDINGS]],
+        "conversations": [_conversation(each, name_hosts) for each in conversations],
+        "conversations_note": note,
+    }
