@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
 from pktrace.analysis.diff import Comparison, Difference
+from pktrace.analysis.names import steady_namespace
 from pktrace.analysis.profiles import Profile, Way
-from pktrace.analysis.routes import site_of
+from pktrace.analysis.routes import Mark, site_of
 from pktrace.model import Conversation, Finding, Flow, Verdict
 
 _End = tuple[Optional[str], Optional[int]]
@@ -54,16 +55,23 @@ def _talks(flow: Flow) -> Iterator[_Talk]:
     yield flow.proto, frozenset([(client[0], None), server])
 
 
-def _detour(difference: Difference) -> frozenset[tuple[object, ...]]:
-    """The places and milestones that only one side passed, whichever way the packet was going."""
+def _detour(difference: Difference) -> frozenset[tuple[str, Mark]]:
+    """The places and milestones that only one side passed. A milestone's device depends on the direction."""
     if not (difference.good and difference.bad and difference.parting):
         return frozenset()
     good, bad = (Counter(way.route.course.marks) for way in (difference.good, difference.bad))
     return frozenset(
-        (side, mark.netns, mark.function or mark.dev)
+        (side, mark._replace(dev=None) if mark.function else mark)
         for side, marks in (("good", good - bad), ("bad", bad - good))
         for mark in marks
     )
+
+
+def _leads_to(difference: Difference, fault: Fault) -> bool:
+    """Whether a finding without a loss may come of the detour: other devices, or a qdisc at its place."""
+    netns = fault.finding and steady_namespace(fault.finding.netns)
+    marks = (mark for side, mark in _detour(difference) if side == fault.side)
+    return any(not mark.function or mark.netns == netns for mark in marks)
 
 
 def ends_alike(difference: Difference) -> bool:
@@ -122,7 +130,7 @@ class _Folder:
         self._account = Account(comparison, [], [], [])
         self._by_talk: dict[_Talk, Fault] = {}
         self._by_sameness: dict[object, Fault] = {}
-        self._by_detour: dict[tuple[object, ...], Fault] = {}
+        self._by_detour: dict[tuple[str, Mark], Fault] = {}
 
     def fold(self) -> Account:
         self._add_findings("bad", "good")
@@ -159,7 +167,7 @@ class _Folder:
                 fault = Fault(side, finding, is_in_both and any(_is_one_rule(finding, each) for each in like))
                 self._account.faults.append(fault)
                 for number in numbers:
-                    self._join(fault, self._left.pop(number))
+                    self._join(fault, self._left.pop(number), may_lead=True)
                 self._claim_talks(fault, finding, profile)
             elif is_in_both and side == "bad":
                 self._account.shared.append(finding)
@@ -222,7 +230,7 @@ class _Folder:
             owners = [self._by_detour.get(mark) for mark in _detour(difference)]
             if owners and all(owner is owners[0] for owner in owners) and owners[0]:
                 return owners[0]
-            return fault if fault and not fault.lead else None
+            return fault if fault and not fault.lead and _leads_to(difference, fault) else None
         # Only a finding can say that one loss comes of another.
         is_lost = _is_lost(difference.bad) or _is_lost(difference.good)
         return fault if fault and (fault.finding or not is_lost) else None
@@ -231,12 +239,10 @@ class _Folder:
         is_mended = _is_lost(difference.good) and not _is_lost(difference.bad)
         fault = Fault("good" if is_mended or not difference.bad else "bad")
         self._account.faults.append(fault)
-        self._join(fault, difference)
+        self._join(fault, difference, may_lead=True)
 
-    def _join(self, fault: Fault, difference: Difference) -> None:
-        if fault.lead or (
-            fault.finding and not (difference.parting or _is_lost(_way(difference, fault.side)))
-        ):
+    def _join(self, fault: Fault, difference: Difference, *, may_lead: bool = False) -> None:
+        if fault.lead or not (may_lead or ends_alike(difference)):
             fault.others.append(difference)
         else:
             fault.lead = difference

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pktrace.analysis.conclusions import Concluder
+from pktrace.analysis.headers import quoted
 from pktrace.analysis.relevance import causes, flows
 from pktrace.analysis.routes import Route, RouteFinder
 from pktrace.analysis.tables import Recent
@@ -100,6 +101,8 @@ class _Profiler:
         if has_room and (route.complete or dropped):
             self._kept += 1
             way = profile.sorts.setdefault(sort, {})[key] = Way(route, flows=set(flows(family)))
+            if route.headers and (about := quoted(route.headers)):
+                way.flows.add(about.flow)
             for cause in causes(family):
                 if cause in self._latest:
                     way.flows.update(flows(self._latest[cause]))

@@ -13,7 +13,7 @@ from pktrace.analysis.routes import Step
 from pktrace.model import Finding, Flow, spoken
 from pktrace.output import phrases
 from pktrace.output.findings import finding_text
-from pktrace.output.json_lines import SCHEMA, plain
+from pktrace.output.json_lines import SCHEMA, finding_record, plain
 from pktrace.output.landmarks import is_landmark
 from pktrace.output.layout import BOLD, fill, paint, verdict_color, wrap
 from pktrace.output.safe import printable
@@ -84,7 +84,13 @@ def _other_text(difference: Difference) -> str:
         how = "another way"
     else:
         how = f"{bad.route.verdict.kind} in bad"
-    return f"{how + ':':14} #{way.route.packet_id} {phrases.packet_text(way.route.headers)}"
+    return f"{how + ':':15} #{way.route.packet_id} {phrases.packet_text(way.route.headers)}"
+
+
+def _order(difference: Difference) -> tuple[bool, bool, int]:
+    """What happened in the bad trace comes first, as it explains what did not."""
+    way = difference.bad or difference.good
+    return ends_alike(difference), not difference.bad, way.route.packet_id if way else 0
 
 
 def _listed(title: str, lines: Sequence[str]) -> Iterator[str]:
@@ -112,7 +118,7 @@ def _fault_lines(fault: Fault, color: bool) -> Iterator[str]:
         yield from finding_text(fault.finding, width=_WIDTH, color=color).splitlines()
     if fault.lead:
         yield from _lead_lines(fault, fault.lead, color)
-    yield from _listed("  With it:", [_other_text(each) for each in fault.others])
+    yield from _listed("  With it:", [_other_text(each) for each in sorted(fault.others, key=_order)])
 
 
 def _sort_flow(sort: Sort) -> Flow:
@@ -189,10 +195,8 @@ def _profile_json(profile: Profile) -> object:
     return {"packets": profile.packets, "not_compared": profile.unusable, "complete": profile.complete}
 
 
-def _finding_json(finding: Finding, side: str, fault: int | None) -> object:
-    fields = plain(finding)
-    assert isinstance(fields, dict)
-    return {"type": "finding", "trace": side, "fault": fault, **fields}
+def _finding_json(finding: Finding, side: str, fault: int) -> object:
+    return {**finding_record(finding), "trace": side, "fault": fault}
 
 
 def write_diff_json(stream: TextIO, account: Account) -> None:

@@ -9,6 +9,7 @@ from importlib import resources
 from string import Template
 from typing import Any, TextIO
 
+from pktrace.analysis.relevance import is_quiet_solicitation
 from pktrace.model import Call, Event, Family, Header, Hop, Notice, Packet, Summary, spoken
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
@@ -63,6 +64,7 @@ class HtmlOutput:
     ) -> None:
         self.left_out = 0
         self._left_out_drops = 0
+        self._asides = 0  # packets that only asked for a next hop's address, and would crowd the drawing
         self._stream = stream
         self._functions = functions
         self._max_bytes = max_bytes
@@ -93,9 +95,12 @@ class HtmlOutput:
 
     def _family(self, family: Family) -> None:
         trouble = any(phrases.is_trouble(packet.verdict) for packet in family.packets)
+        only_asks = is_quiet_solicitation(family)
         room = self._max_bytes * (1 if trouble else _HEALTHY_SHARE)
         for packet in family.packets:
-            route = self._route(packet, trouble)
+            is_aside = only_asks or packet.verdict.cause == "solicited"
+            self._asides += is_aside
+            route = None if is_aside else self._route(packet, trouble)
             if route:
                 route["count"] += 1
             if not self._full[trouble]:
@@ -208,8 +213,9 @@ class HtmlOutput:
             "headers": self._headers,
             "summary": phrases.summary_text(summary),
             "complete": summary.complete,
-            "warnings": warnings,
+            "warnings": list(dict.fromkeys(warnings)),
             "total": len(self._packets) + self.left_out,
+            "asides": self._asides,
             "sites": [self._site(*site) for site in self._sites],
             "routes": list(self._routes.values()),
         }

@@ -175,7 +175,7 @@ def _conversation(conversation: Conversation) -> dict[str, object]:
     return {"type": "conversation", **values, "time": iso_time(conversation.time_ns)}
 
 
-def _finding(finding: Finding) -> dict[str, object]:
+def finding_record(finding: Finding) -> dict[str, object]:
     return {"type": "finding", **{name: plain(value) for name, value in vars(finding).items()}}
 
 
@@ -233,7 +233,7 @@ class JsonOutput:
         else:
             self._start()
             for finding in event.conclusion.findings:
-                self._write(_finding(finding))
+                self._write(finding_record(finding))
             self._write(_summary(event))
             self._stream.flush()
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pktrace.model import Conversation, Finding, Step, Summary, spoken
 from pktrace.output import phrases
+from pktrace.output.conversations import outcome_text, title_text
+from pktrace.output.findings import extent_text
 from pktrace.output.ladder import ARRIVED, LOST, Ladder, ladder
 from pktrace.output.safe import printable
 from pktrace.output.times import duration, time_of_day
@@ -18,28 +21,16 @@ _TONES = {**dict.fromkeys((*ARRIVED, "sent"), "good"), **dict.fromkeys(LOST, "ba
 
 
 def _finding(finding: Finding, name_hosts: bool) -> dict[str, object]:
-    counts = ((finding.packets, "packet"), (finding.calls, "failed call"))
-    count = " and ".join(phrases.counted(number, noun) for number, noun in counts if number)
     host = f"{finding.host}: " if name_hosts and finding.host else ""
     return {
         "headline": printable(host + finding.headline),
         "rule": ": ".join(phrases.rule_parts(finding.rule)) if finding.rule else "",
         "explanation": printable(finding.explanation),
         "check": printable(finding.check or ""),
-        "count": count,
+        "count": extent_text(replace(finding, examples=())),
         "examples": finding.examples[:_MAX_EXAMPLES],
         "conversations": finding.conversations,
     }
-
-
-def _title(conversation: Conversation) -> str:
-    text = phrases.flow_text(conversation.flow)
-    if dns := conversation.dns:
-        text += printable(" ".join(filter(None, [", DNS", dns.type, dns.name, dns.result])))
-    ends = [phrases.process_text(each) if each else "" for each in (conversation.client, conversation.server)]
-    if any(ends):
-        text += ", " + " ".join(f"{word} {end}" for word, end in zip(("from", "to"), ends) if end)
-    return text
 
 
 def _lanes(conversation: Conversation, laid_out: Ladder, name_hosts: bool) -> Iterator[tuple[str, str]]:
@@ -70,7 +61,8 @@ def _rung(step: Step, lanes: list[int], pause_ns: int) -> dict[str, object]:
         "remark": printable(" ".join(filter(None, remarks))),
         "tone": tone,
         "lanes": lanes,
-        "pause": f"{duration(pause_ns)} pass" if pause_ns >= _LONG_NS else "",
+        "heading": 1 if step.direction == "there" else -1,
+        "pause": f"{duration(pause_ns)} later" if pause_ns >= _LONG_NS else "",
     }
 
 
@@ -88,15 +80,14 @@ def _conversation(conversation: Conversation, name_hosts: bool) -> dict[str, obj
     return {
         "id": conversation.id,
         "time": time_of_day(conversation.time_ns),
-        "text": _title(conversation),
-        "outcome": printable(conversation.outcome.replace("-", " ")),
+        "text": title_text(conversation),
+        "outcome": outcome_text(conversation),
         "tone": "bad"
         if conversation.troubled
         else "good"
         if conversation.outcome == "completed"
         else "plain",
         "packets": conversation.packets,
-        "lasted": duration(conversation.duration_ns),
         "note": " ".join(notes),
         "lanes": list(_lanes(conversation, laid_out, name_hosts)),
         "rungs": rungs,

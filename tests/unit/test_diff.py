@@ -296,6 +296,12 @@ def test_a_dns_error_is_a_difference_and_the_connection_that_it_prevented_is_par
     assert folded(lookup("REFUSED"), lookup("REFUSED")) == []
 
 
+def test_a_new_hook_is_no_part_of_a_dns_error():
+    query, refusal = lookup("REFUSED")
+    query.packets[0].legs = b.legs(b.DELIVERED_PATH.replace("ip_forward ", "ip_forward nf_hook_slow "))
+    assert folded(lookup("NOERROR"), [query, refusal]) == [("bad", "dns-error", 0), ("bad", None, 1)]
+
+
 def test_a_call_that_failed_explains_the_missing_connection():
     assert folded(connection(1), [b.call()]) == [("bad", "no-route", 3)]
 

@@ -194,6 +194,14 @@ def test_a_full_page_says_so_counts_every_path_and_has_room_for_a_late_drop(show
     assert page.texts(".route.good :is(.number, .what)") == ["100", "delivered"]
 
 
+def test_asking_for_the_next_hop_is_listed_and_not_drawn_and_a_warning_comes_once(show):
+    page = show(b.trace(b.family(1), b.solicitation(2, 1), Notice("Lost."), remarks=["Lost."]))
+
+    assert (page.listed(), page.texts(".route .number")) == ([1, 2], ["1"])
+    assert page.texts("#paths-note") == ["Click one to list its packets."]
+    assert page.texts("#warnings li") == ["Lost."]
+
+
 def test_an_empty_trace_says_so(show):
     assert show(b.trace()).texts("#paths-note") == ["No packet matched the filter."]
 
@@ -278,7 +286,7 @@ def test_the_page_leads_with_the_findings_and_the_ladder_of_the_first(show):
     assert page.texts("#title")[0].startswith("#2 ")
     assert page.texts("#ladder .heading title") == ["client", "router", "server"]
     assert "DNAT to 10.0.2.2:80" in page.texts("#ladder .plain title")
-    assert page.texts("#ladder .what") == ["→ SYN", "1.00 s pass", "← SYN-ACK"]
+    assert page.texts("#ladder .what") == ["→ SYN", "1.00 s later", "← SYN-ACK"]
     assert page.texts("#ladder .rung .number") == ["0", "1.00 s"]
     assert page.texts("#ladder-note") == ["The first 2 of 9 packets."]
     cross, router = page.box("#ladder .cross"), page.box("#ladder .top .namespace:nth-child(2)")

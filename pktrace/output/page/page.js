@@ -10,7 +10,7 @@ const number = (value) => value.toLocaleString("en");
 
 const PAGE = 500;
 const MAX_ROUTES = 40;
-const COLUMN = 116, MAX_SPAN = 300, ROW = 26, TURN = 12, TOP = 44, CHARACTER = 7.3;
+const COLUMN = 84, MAX_SPAN = 300, LADDER = 720, ROW = 26, TURN = 12, TOP = 44, CHARACTER = 7.3;
 const state = { route: null, packet: null, rows: PAGE };
 
 function filled(node, attributes, children) {
@@ -44,8 +44,8 @@ function caption(text, x, y, width, style) {
 function arrange(groups, column = COLUMN) {
   let width = 0;
   const placed = groups.map(([name, lanes]) => {
-    const longest = Math.max(name.length, ...lanes.map((lane) => lane.length));
-    const x = width, span = Math.max(lanes.length * column, Math.min(longest * CHARACTER + 16, MAX_SPAN));
+    const needed = (text) => Math.min(text.length * CHARACTER + 16, MAX_SPAN);
+    const x = width, span = Math.max(needed(name), lanes.length * Math.max(column, ...lanes.map(needed)));
     width += span;
     const room = span / lanes.length;
     return { name, x, span, lanes: lanes.map((lane, index) => ({ name: lane, x: x + (index + 0.5) * room, room })) };
@@ -89,7 +89,7 @@ function drawLine(xs, tone) {
     const from = xs[stop - 1], to = xs[stop], direction = Math.sign(to - from);
     if (direction * heading < 0) line += `V${(y += TURN)}`;
     heading = direction || heading;
-    const tip = to - direction * (COLUMN / 2 - 4), tail = tip - direction * 7;
+    const tip = (from + to) / 2 + direction * 4, tail = tip - direction * 7;
     line += `H${to}M${tail} ${y - 4}L${tip} ${y}L${tail} ${y + 4}M${to} ${y}`;
     dots.push(svg("circle", { cx: to, cy: y, r: 3.5 }));
   }
@@ -112,7 +112,7 @@ function devicesOf(routes) {
 function drawPaths() {
   const urgency = (route) => ["bad", "warn", "good", "plain"].indexOf(route.tone);
   const routes = [...trace.routes].sort((a, b) => urgency(a) - urgency(b) || b.count - a.count).slice(0, MAX_ROUTES);
-  const undrawn = trace.total - routes.reduce((sum, route) => sum + route.count, 0);
+  const undrawn = trace.total - trace.asides - routes.reduce((sum, route) => sum + route.count, 0);
   byId("paths-note").textContent = !trace.total ? "No packet matched the filter."
     : `Click one to list its packets.${undrawn ? ` ${number(undrawn)} packets on rarer paths are not drawn.` : ""}`;
   if (!routes.length) return;
@@ -138,15 +138,18 @@ function drawLadder(conversation) {
   for (const row of byId("conversations").children) row.classList.toggle("chosen", row.dataset.id === `${conversation.id}`);
   byId("ladder-title").textContent = conversation.text;
   byId("ladder-note").textContent = conversation.note;
-  const layout = arrange(conversation.lanes.map(([name, remark]) => [name, [remark]]), conversation.lanes.length > 5 ? COLUMN : 2 * COLUMN);
+  const lanes = conversation.lanes.map(([name, remark]) => [name, [remark]]);
+  const layout = arrange(lanes, Math.max(COLUMN, LADDER / Math.max(lanes.length, 3)));
   const rows = conversation.rungs.flatMap((rung) => {
     const xs = rung.lanes.map((lane) => layout.groups[lane].lanes[0].x);
     const [shapes, height] = xs.length ? drawLine(xs, rung.tone) : [[], ROW];
+    // A packet that was seen in one namespace only still has a direction.
+    if (xs.length === 1) shapes.unshift(svg("path", { class: "stub", d: `M${xs[0]} ${ROW / 2}h${-rung.heading * COLUMN}` }));
     const row = chartRow(layout, { class: `rung ${rung.tone}` },
       labelOf(rung.time, rung.text, rung.remark), height, [...laneLines(layout), ...shapes]);
     if (packetById.has(rung.id)) onActivate(row, () => goToPacket(rung.id));
     if (!rung.pause) return [row];
-    return [chartRow(layout, { class: "pause plain" }, labelOf("\u22ee", rung.pause, ""), ROW, []), row];
+    return [chartRow(layout, { class: "pause plain" }, labelOf("\u22ee", rung.pause, ""), ROW, laneLines(layout)), row];
   });
   replaceChildren(byId("ladder"), [chartHeading(layout), ...rows]);
   revealCross(byId("ladder"));
@@ -160,7 +163,7 @@ function listConversations() {
     html("tr", { "data-id": conversation.id },
       html("td", {}, conversation.time), html("td", { class: "wide" }, conversation.text),
       html("td", { class: conversation.tone }, conversation.outcome),
-      html("td", { class: "number" }, number(conversation.packets)), html("td", { class: "number" }, conversation.lasted)),
+      html("td", { class: "number" }, number(conversation.packets))),
     () => drawLadder(conversation))));
   drawLadder(conversationById.get(trace.findings[0]?.conversations[0]) ?? trace.conversations[0]);
 }
