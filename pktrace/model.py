@@ -263,7 +263,7 @@ class Step(NamedTuple):
     duration_ns: int  # until its last hop
     direction: str
     what: str  # "SYN", "78 bytes", "port-unreachable"
-    fate: str
+    fate: str  # as a way's, or routine-drop
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from pktrace.model import Conversation, Finding, Step, Summary, spoken
@@ -49,7 +49,7 @@ def _lanes(conversation: Conversation, laid_out: Ladder, name_hosts: bool) -> It
         yield printable(host + (lane.netns or "-")), printable(", ".join(dict.fromkeys(notes)))
 
 
-def _rung(step: Step, lanes: list[int], pause_ns: int) -> dict[str, object]:
+def _rung(step: Step, lanes: list[int], pause_ns: int, examples: Container[int]) -> dict[str, object]:
     tone = _TONES.get(step.fate, "plain")
     is_slow = step.duration_ns >= _LONG_NS
     fate = "" if tone == "good" else step.fate.replace("-", " ")
@@ -59,19 +59,26 @@ def _rung(step: Step, lanes: list[int], pause_ns: int) -> dict[str, object]:
         "time": duration(step.time_ns) if step.time_ns else "0",
         "text": printable(f"{'→' if step.direction == 'there' else '←'} {step.what}"),
         "remark": printable(" ".join(filter(None, remarks))),
-        "tone": tone,
+        "tone": "warn" if tone != "bad" and step.id in examples else tone,
         "lanes": lanes,
-        "heading": 1 if step.direction == "there" else -1,
         "pause": f"{duration(pause_ns)} later" if pause_ns >= _LONG_NS else "",
     }
 
 
-def _conversation(conversation: Conversation, name_hosts: bool) -> dict[str, object]:
+def _tone(conversation: Conversation) -> str:
+    if conversation.troubled:
+        return "warn" if conversation.outcome in ("completed", "open") else "bad"
+    return "good" if conversation.outcome == "completed" else "plain"
+
+
+def _conversation(
+    conversation: Conversation, examples: Container[int], name_hosts: bool
+) -> dict[str, object]:
     laid_out = ladder(conversation)
     rungs, before_ns = [], 0
     for step, lanes in laid_out.rungs:
-        rungs.append(_rung(step, lanes, step.time_ns - before_ns))
-        before_ns = step.time_ns
+        rungs.append(_rung(step, lanes, step.time_ns - before_ns, examples))
+        before_ns = step.time_ns + step.duration_ns
     notes = []
     if len(rungs) < conversation.packets:
         notes.append(f"The first {len(rungs):,} of {conversation.packets:,} packets.")
@@ -82,11 +89,7 @@ def _conversation(conversation: Conversation, name_hosts: bool) -> dict[str, obj
         "time": time_of_day(conversation.time_ns),
         "text": title_text(conversation),
         "outcome": outcome_text(conversation),
-        "tone": "bad"
-        if conversation.troubled
-        else "good"
-        if conversation.outcome == "completed"
-        else "plain",
+        "tone": _tone(conversation),
         "packets": conversation.packets,
         "note": " ".join(notes),
         "lanes": list(_lanes(conversation, laid_out, name_hosts)),
@@ -107,6 +110,7 @@ def overview(summary: Summary, *, name_hosts: bool) -> dict[str, object]:
         answer, tone = "No findings, but not everything could be judged", "warn"
     else:
         answer, tone = "No findings", "good"
+    examples = {number for finding in findings for number in finding.examples}
     note = "Click one for its ladder."
     if len(conversations) < conclusion.conversation_count:
         note = f"{len(conversations):,} of {conclusion.conversation_count:,}, the troubled ones first. {note}"
@@ -114,6 +118,6 @@ def overview(summary: Summary, *, name_hosts: bool) -> dict[str, object]:
         "answer": answer,
         "tone": tone,
         "findings": [_finding(finding, name_hosts) for finding in findings[:_MAX_FINDINGS]],
-        "conversations": [_conversation(each, name_hosts) for each in conversations],
+        "conversations": [_conversation(each, examples, name_hosts) for each in conversations],
         "conversations_note": note,
     }

@@ -43,3 +43,4 @@ def test_a_recording_replays_as_the_live_run_and_shows_where_a_killed_one_parts_
     difference = pktrace("diff", good, bad)
     assert difference.returncode == 1
     assert "udp dport 9 drop" in difference.stdout
+    assert difference.stdout.splitlines()[-1].startswith("1 difference.")

@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -11,8 +12,10 @@ from pktrace.analysis import profiles
 from pktrace.analysis.diff import compare
 from pktrace.analysis.faults import fold
 from pktrace.analysis.names import steady_chain, steady_device, steady_namespace
+from pktrace.cli.diff import main
 from pktrace.model import Dns, Family, Flow, HostNamespace, Leg, Link, Verdict
 from pktrace.output.diff import write_diff, write_diff_json
+from pktrace.output.findings import finding_text
 from tests.unit import builders as b
 
 ARP = Flow("arp", "10.0.1.2", None, "10.0.1.1", None)
@@ -52,18 +55,19 @@ def test_other_ports_order_and_counts_are_no_difference(one, other, port):
 def test_a_new_drop_is_shown_with_the_place_and_the_cause():
     comparison = compared(run([0, 1, 2], 40000), [*run([1, 2], 50000), b.dropped(8), b.dropped(9)])
 
+    (finding,) = comparison.bad.conclusion.findings
+    assert (finding.rule, finding.check) == (b.FIREWALLED.rule, b.FIREWALLED.check)
     assert written(comparison).splitlines() == [
-        "The paths part in router left, after ip_forward",
-        "  good  #0 TCP 10.0.1.2:40000 > 10.0.2.2:80 [S]",
-        "        ip_forward_finish > router right: ip_output > ip_finish_output2 >",
-        "        __dev_queue_xmit > ...",
-        "        DELIVERED in server to tcp 10.0.2.2:80, nginx[7]",
-        "  bad   #8 TCP 10.0.1.2:40312 > 10.0.2.2:80 [S], and 1 like it",
-        "        nf_hook_slow",
-        "        DROPPED in router by the firewall (NETFILTER_DROP)",
-        "          inet fw, chain forward > web, handle 7: tcp dport 80 drop",
-        "          A firewall rule dropped it.",
-        "          check: nft -a list chain inet fw web",
+        "A fault of both traces hits other packets in the bad one",
+        *finding_text(finding).splitlines(),
+        "  The paths part in router left, after ip_forward",
+        "    good  #0 TCP 10.0.1.2:40000 > 10.0.2.2:80 [S]",
+        "          ip_forward_finish > router right: ip_output > ip_finish_output2 >",
+        "          __dev_queue_xmit > ...",
+        "          DELIVERED in server to tcp 10.0.2.2:80, nginx[7]",
+        "    bad   #8 TCP 10.0.1.2:40312 > 10.0.2.2:80 [S], and 1 like it",
+        "          nf_hook_slow",
+        "          DROPPED in router by the firewall (NETFILTER_DROP)",
         "",
         "1 difference. 2 sorts of packet went the same way in both.",
     ]
@@ -352,3 +356,22 @@ def test_text_calls_the_hosts_namespace_host_and_json_does_not():
     assert "part in host eth0" in written(comparison)
     assert "4026531840" not in written(comparison)
     assert '"netns": "4026531840"' in written(comparison, write_diff_json)
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "titles", "words"),
+    [
+        ("good", "firewalled", ["Only in the bad trace", "1 difference"], "--dport 80 -j DROP"),
+        ("good", "delayed", ["Only in the bad trace", "1 difference"], "in netem on right"),
+        ("delayed", "good", ["Only in the good trace", "1 difference"], "in netem on right"),
+        ("delayed", "delayed", ["In both traces", "No difference"], "in netem on right"),
+    ],
+)
+def test_one_fault_in_real_recordings_is_one_difference(good, bad, titles, words, capsys):
+    """Pings, a lookup and a download across lab/topology on 7.3. The router got a rule, or a netem delay."""
+    code = main([str(Path(__file__).with_name("samples") / f"pair-{name}.pktrace") for name in (good, bad)])
+
+    text = capsys.readouterr().out
+    assert [line.partition(".")[0] for line in text.splitlines() if line[:1].strip()] == titles
+    assert words in " ".join(text.split())
+    assert code == (good != bad)

@@ -11,6 +11,7 @@ import subprocess
 
 import pytest
 
+from pktrace.analysis.conclusions import Concluder
 from pktrace.model import (
     Change,
     Conclusion,
@@ -360,6 +361,15 @@ def test_a_wide_chart_opens_on_its_cross_and_keeps_its_labels_in_view(show, char
     for left in (0, 1000, 10**6):
         page.run(f"document.querySelector('{chart}').scrollLeft = {left}")
         assert page.is_in_view(f"{chart} .bad .what")
+
+
+def test_a_routine_drop_is_no_cross_on_the_ladder(show):
+    *events, summary = b.trace(b.family(1, flow=b.DNS), b.routine(2, flow=b.DNS))
+    summary.conclusion = b.play(Concluder(), events).conclude(summary)
+    page = show([*events, summary])
+
+    assert page.texts("#ladder .plain small") == ["#2 routine drop"]
+    assert (page.texts("#ladder .cross"), len(page.texts("#ladder .end"))) == ([], 2)
 
 
 def test_the_hosts_namespace_is_called_host(show):

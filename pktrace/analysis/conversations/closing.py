@@ -271,7 +271,7 @@ def _conversation(
             what=counted(sent.headers.payload_length, "byte")
             if (part := what(sent.headers)) == "data"
             else part,
-            fate=sent.fate,
+            fate="routine-drop" if sent.verdict.routine else sent.fate,
         )
         for side, sent in sorted(talk.steps, key=lambda step: step[1].time_ns)
     ]

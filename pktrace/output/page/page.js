@@ -143,8 +143,6 @@ function drawLadder(conversation) {
   const rows = conversation.rungs.flatMap((rung) => {
     const xs = rung.lanes.map((lane) => layout.groups[lane].lanes[0].x);
     const [shapes, height] = xs.length ? drawLine(xs, rung.tone) : [[], ROW];
-    // A packet that was seen in one namespace only still has a direction.
-    if (xs.length === 1) shapes.unshift(svg("path", { class: "stub", d: `M${xs[0]} ${ROW / 2}h${-rung.heading * COLUMN}` }));
     const row = chartRow(layout, { class: `rung ${rung.tone}` },
       labelOf(rung.time, rung.text, rung.remark), height, [...laneLines(layout), ...shapes]);
     if (packetById.has(rung.id)) onActivate(row, () => goToPacket(rung.id));
@@ -190,8 +188,8 @@ function listFindings() {
   document.title = `pktrace: ${trace.findings[0]?.headline ?? trace.answer}`;
   replaceChildren(byId("findings"), trace.findings.map((finding) => html("li", {},
     html("h3", {}, finding.headline),
-    ...(finding.rule ? [html("p", {}, html("code", {}, finding.rule))] : []),
     html("p", {}, finding.explanation),
+    ...(finding.rule ? [html("p", {}, html("code", {}, finding.rule))] : []),
     ...(finding.check ? [html("p", { class: "check" }, "check: ", html("code", {}, finding.check))] : []),
     html("p", { class: "plain" }, finding.count,
       ...finding.examples.filter((id) => packetById.has(id)).map((id) => link(`#${id}`, `#${id}`, () => goToPacket(id))),
