@@ -9,12 +9,14 @@ from importlib import resources
 from string import Template
 from typing import Any, TextIO
 
-from pktrace.model import Call, Event, Family, Header, Hop, Notice, Packet, Summary
+from pktrace.analysis.relevance import is_quiet_solicitation
+from pktrace.model import Call, Event, Family, Header, Hop, Notice, Packet, Summary, spoken
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.calls import CallCounter
 from pktrace.output.hop_lines import detail_parts, result_text
 from pktrace.output.landmarks import is_landmark, join_unplaced
+from pktrace.output.overview import overview
 from pktrace.output.safe import printable
 from pktrace.output.times import time_of_day
 
@@ -62,6 +64,7 @@ class HtmlOutput:
     ) -> None:
         self.left_out = 0
         self._left_out_drops = 0
+        self._asides = 0  # packets that only asked for a next hop's address, and would crowd the drawing
         self._stream = stream
         self._functions = functions
         self._max_bytes = max_bytes
@@ -92,9 +95,12 @@ class HtmlOutput:
 
     def _family(self, family: Family) -> None:
         trouble = any(phrases.is_trouble(packet.verdict) for packet in family.packets)
+        only_asks = is_quiet_solicitation(family)
         room = self._max_bytes * (1 if trouble else _HEALTHY_SHARE)
         for packet in family.packets:
-            route = self._route(packet, trouble)
+            is_aside = only_asks or packet.verdict.cause == "solicited"
+            self._asides += is_aside
+            route = None if is_aside else self._route(packet, trouble)
             if route:
                 route["count"] += 1
             if not self._full[trouble]:
@@ -115,7 +121,8 @@ class HtmlOutput:
             host = f"{packet.host}: " if len(self._headers) > 1 else ""
             places = [(leg.netns, leg.dev) for leg in join_unplaced(packet.legs)] or [(verdict.netns, None)]
             stops = tuple(
-                (printable(host + (netns or "-")), printable(dev or "no device")) for netns, dev in places
+                (printable(host + (spoken(netns) or "-")), printable(dev or "no device"))
+                for netns, dev in places
             )
             why = (verdict.cause or verdict.reason) if phrases.is_trouble(verdict) else None
             label = printable(f"{verdict.kind}: {why}") if why else phrases.outcome_text(verdict)
@@ -174,7 +181,7 @@ class HtmlOutput:
 
     def _site(self, netns: str | None, dev: str | None, function: str) -> list[object]:
         return [
-            phrases.place_text(netns, dev),
+            phrases.place_text(spoken(netns), dev),
             printable(function),
             bool(self._functions or is_landmark(function)),
         ]
@@ -189,7 +196,8 @@ class HtmlOutput:
         }
 
     def _write(self, summary: Summary) -> None:
-        warnings = self._notices + phrases.summary_remarks(summary)
+        warnings = [*map(printable, summary.conclusion.caveats), *self._notices]
+        warnings += phrases.summary_remarks(summary)
         if self.left_out:
             warnings.append(
                 f"The page is full: the list lacks {phrases.counted(self.left_out, 'packet')}, "
@@ -200,12 +208,14 @@ class HtmlOutput:
         if more := self._calls.total - sum(each.count for each in calls):
             warnings.append(f"The page lacks {phrases.counted(more, 'failed call')} of further sorts.")
         trace = {
+            **overview(summary, name_hosts=len(self._headers) > 1),
             "calls": [self._call(each.first, each.count) for each in calls],
             "headers": self._headers,
             "summary": phrases.summary_text(summary),
             "complete": summary.complete,
-            "warnings": warnings,
+            "warnings": list(dict.fromkeys(warnings)),
             "total": len(self._packets) + self.left_out,
+            "asides": self._asides,
             "sites": [self._site(*site) for site in self._sites],
             "routes": list(self._routes.values()),
         }
