@@ -9,6 +9,8 @@ TYPE_CHECKING = False
 __all__ = [
     "Call",
     "CannotTrace",
+    "Conversation",
+    "Finding",
     "Flow",
     "Hop",
     "Packet",
@@ -25,13 +27,13 @@ if TYPE_CHECKING:
     from pktrace.api.opening import read, trace
     from pktrace.api.view import Trace
     from pktrace.errors import CannotTrace, PktraceError, TraceBroke, UsageError
-    from pktrace.model import Call, Flow, Hop, Packet, Verdict
+    from pktrace.model import Call, Conversation, Finding, Flow, Hop, Packet, Verdict
 else:
     _HOMES = {
         "api.opening": ("read", "trace"),
         "api.view": ("Trace",),
         "errors": ("CannotTrace", "PktraceError", "TraceBroke", "UsageError"),
-        "model": ("Call", "Flow", "Hop", "Packet", "Verdict"),
+        "model": ("Call", "Conversation", "Finding", "Flow", "Hop", "Packet", "Verdict"),
     }
 
     def __getattr__(name):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Callable, NamedTuple, Union
 
 HOST = "host"
+PROBE_ARTEFACT = "probe-artefact"  # the subcause of a drop that is only due to a probe having no socket
 
 
 class HostNamespace(str):

@@ -41,7 +41,7 @@ class Concluder:
         self._index = Index(self._hosts, self._close, self._add_unplaced)
         self._index.all_drops = self._all_drops = all_drops
         self._sides, self._talks = self._index.sides, self._index.talks
-        self._on_conversation = on_conversation
+        self._on_conversation, self._is_narrowed = on_conversation, bool(filters)
         # An ICMP error ends before the packet that caused it, and one that is alive needs the clock.
         self._held: list[list[Packet]] = []
         self._troubled: list[Conversation] = []
@@ -98,6 +98,8 @@ class Concluder:
         for talk in list(self._talks):
             self._close(talk)
         findings = self._ledger.findings()
+        if not (findings or cut_short or self._is_narrowed):
+            findings = list(summary.conclusion.findings)  # a probe's silence, where nothing accounts for it
         kept = self._troubled + self._healthy
         # A name that a later search domain resolved troubles nobody.
         named = {number for finding in findings for number in finding.conversations}

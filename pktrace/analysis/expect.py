@@ -16,14 +16,15 @@ from typing import NamedTuple
 
 from pktrace.analysis.relevance import context_of
 from pktrace.errors import UsageError
-from pktrace.model import Event, Family, Header, Leg, Summary, Verdict, spoken
+from pktrace.model import Event, Family, Finding, Header, Leg, Summary, Verdict, spoken
 
 MAX_EXAMPLES = 5
 _REMEMBERED = 16384  # packets whose facts a later family may need
 _MAX_DEFERRED = 4096
 _MAX_CACHED = 4096
 
-_PLAIN = ("delivered", "sent", "dropped", "no-drops", "none")
+_PLAIN = ("delivered", "sent", "dropped", "no-drops", "no-findings", "none")
+_UNCOUNTED = {"none": "means no matching packet", "no-findings": "is about the whole trace"}
 _WITH_NAME = {
     "dropped": "REASON",
     "through": "FUNCTION",
@@ -43,7 +44,7 @@ _KIND_FACTS = {"delivered": _DELIVERED, "sent": _SENT, "dropped": _DROPPED}
 
 class Expectation(NamedTuple):
     text: str
-    test: str  # delivered, sent, dropped, no-drops, through, not-through, dev, netns, none
+    test: str  # delivered, sent, dropped, no-drops, no-findings, through, not-through, dev, netns, none
     name: str | None = None
     least: int | None = None  # of the families that must pass; None is all of them
     most: int | None = None
@@ -58,6 +59,7 @@ class Result(NamedTuple):
     examples: Sequence[Family] = ()  # the first of those that broke it
     doubt: str | None = None  # why the trace may lack packets
     untraced: bool = False  # it names a function, and no traced one has that name
+    findings: Sequence[Finding] = ()  # that broke no-findings
 
 
 def parse_expectation(text: str) -> Expectation:
@@ -73,9 +75,9 @@ def parse_expectation(text: str) -> Expectation:
             f"--expect {text!r} is not an expectation. Use one of {', '.join(choices)}. "
             "A count goes in front: 'any dropped', '3 delivered', '>=3 delivered', '2..5 sent'."
         )
+    if count and test in _UNCOUNTED:
+        raise UsageError(f"--expect {text!r}: '{test}' {_UNCOUNTED[test]}, so it takes no count.")
     if test == "none":
-        if count:
-            raise UsageError(f"--expect {text!r}: 'none' means no matching packet, so it takes no count.")
         return Expectation(text, test, None, 0, 0)
     return Expectation(text, test, name or None, *_bounds(text, count))
 
@@ -174,7 +176,7 @@ class _Score:
     def _passes(self, facts: int) -> bool | None:
         """What was seen counts in any case. What was not seen counts only if nothing was lost."""
         test = self.expectation.test
-        if test == "none":
+        if test in _UNCOUNTED:
             return True
         if test in ("delivered", "sent"):
             if facts & _DROPPED:
@@ -249,12 +251,15 @@ class Checker:
         doubt = doubt_in(self._summary) if self._summary else "the trace is incomplete"
         if self._incomplete and not doubt:
             doubt = "some packets could not be followed to their end"
-        return [
-            Result(score.expectation, "undecided", self._families, 0, 0, untraced=True)
-            if self._is_untraced(score)
-            else score.result(self._families, doubt, may_be_empty=self._drops_only)
-            for score in self._scores
-        ]
+        return [self._result(score, doubt) for score in self._scores]
+
+    def _result(self, score: _Score, doubt: str | None) -> Result:
+        if self._is_untraced(score):
+            return Result(score.expectation, "undecided", self._families, 0, 0, untraced=True)
+        findings = self._summary.conclusion.findings if self._summary else ()
+        if findings and score.expectation.test == "no-findings":
+            return Result(score.expectation, "failed", self._families, 0, 0, findings=findings)
+        return score.result(self._families, doubt, may_be_empty=self._drops_only)
 
     def _is_untraced(self, score: _Score) -> bool:
         """Judged at the end, because a module that is loaded during the trace brings its functions then."""

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pktrace.analysis.expect import doubt_in
 from pktrace.errors import PktraceError
+from pktrace.filter.tree import Tree
 from pktrace.model import Call, Event, Family, Header, Summary, Tick
 
 DEFAULT_LIMIT = 100_000
+_MAX_TICKS = 4096  # without the older ones, fewer of the old waits count as findings
 
 
 class Snapshot(NamedTuple):
@@ -19,6 +22,10 @@ class Snapshot(NamedTuple):
     doubt: str | None = None  # why packets or hops may be missing
     error: PktraceError | None = None  # why the trace broke off
     calls: Sequence[Call] = ()  # oldest first
+    ticks: Sequence[Tick] = ()  # oldest first; their losses count from the start of this log
+    summary: Summary | None = None  # once the trace has ended
+    has_forgotten: bool = False  # some families did not fit
+    filters: tuple[Tree, ...] = ()  # that narrowed it afterwards
 
 
 class Log:
@@ -31,6 +38,11 @@ class Log:
         self._headers: list[Header] = []
         self._after = after or Tick(0)
         self._doubt: str | None = None
+        self._ticks: deque[Tick] = deque(maxlen=limit and _MAX_TICKS)
+        self._summary: Summary | None = None
+        self._has_forgotten = False
+        if after:
+            self._keep_tick(after)
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Family):
@@ -40,15 +52,28 @@ class Log:
         elif isinstance(event, Header):
             self._headers.append(event)
         elif isinstance(event, Tick):
+            self._keep_tick(event)
             if event.missed > self._after.missed:
                 self._doubt = self._doubt or "events were lost"
         elif isinstance(event, Summary):
-            self._doubt = self._doubt or doubt_in(event)
+            self._summary, self._doubt = event, self._doubt or doubt_in(event)
 
     def snapshot(self) -> Snapshot:
         families = [*self._ended, *self._alive.values()]
         families.sort(key=lambda family: family.packets[0].time_ns)
-        return Snapshot(families, list(self._headers), self._doubt, calls=list(self._calls))
+        return Snapshot(
+            families=families,
+            headers=list(self._headers),
+            doubt=self._doubt,
+            calls=list(self._calls),
+            ticks=list(self._ticks),
+            summary=self._summary,
+            has_forgotten=self._has_forgotten,
+        )
+
+    def _keep_tick(self, tick: Tick) -> None:
+        missed, overflowed = tick.missed - self._after.missed, tick.overflowed - self._after.overflowed
+        self._ticks.append(replace(tick, missed=missed, overflowed=overflowed))
 
     def _keep_call(self, call: Call) -> None:
         if call.time_ns >= self._after.time_ns:
@@ -66,4 +91,5 @@ class Log:
             return
         if len(self._ended) == self._ended.maxlen:
             self._doubt = f"only the latest {len(self._ended):,} families were kept"
+            self._has_forgotten = True
         self._ended.append(family)

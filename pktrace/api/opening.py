@@ -29,13 +29,15 @@ def trace(
     all_drops: bool = False,
     returns: bool = False,
     snaplen: int = 0,
+    dns_names: bool = True,
     write: str | os.PathLike[str] | None = None,
     limit: int = DEFAULT_LIMIT,
 ) -> Iterator[Trace]:
     """Traces this machine for the length of a `with` block. The Trace can still be used after it.
 
     `filter` is in pcap syntax or scapy-style. The other arguments mean what the options --filter-netns,
-    --drops, --all-drops, --returns, --snaplen and --write do. The latest `limit` families are kept in memory.
+    --drops, --all-drops, --returns, --snaplen and --write do. With `dns_names=False` no DNS question is
+    recorded. The latest `limit` families are kept in memory.
 
     Raises UsageError for a bad argument, CannotTrace if this host cannot, and TraceBroke if it breaks off.
     """
@@ -47,6 +49,7 @@ def trace(
         drops_only=bool(drops),
         returns=bool(returns),
         snaplen=int(snaplen),
+        dns_names=bool(dns_names),
     )
     recording = None if write is None else RecordingWriter(os.fspath(write), Settings(1))
     feed = Feed(request, limit, recording=recording)

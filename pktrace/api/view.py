@@ -17,12 +17,14 @@ from pktrace.analysis.relevance import (
     request_flows,
     without_routine,
 )
+from pktrace.api.judgement import conclude
 from pktrace.api.log import Snapshot
 from pktrace.errors import UsageError
 from pktrace.filter.tree import Tree
-from pktrace.model import Call, Family, Flow, Packet, Summary
+from pktrace.model import Call, Conversation, Family, Finding, Flow, Packet, Summary
 from pktrace.output import phrases
 from pktrace.output.expectations import results_text
+from pktrace.output.findings import findings_text
 from pktrace.output.narrator import Narrator
 from pktrace.session.selection import matches_call
 
@@ -61,6 +63,18 @@ class Trace:
         return list(self._checked_snapshot().calls)
 
     @property
+    def findings(self) -> list[Finding]:
+        """The distinct causes of trouble, the root cause first."""
+        return list(conclude(self._counted_snapshot()).findings)
+
+    @property
+    def conversations(self) -> list[Conversation]:
+        """Every connection, exchange over UDP, ping and DNS query. Oldest first."""
+        found: list[Conversation] = []
+        conclude(self._counted_snapshot(), found.append)
+        return sorted(found, key=lambda conversation: conversation.time_ns)
+
+    @property
     def complete(self) -> bool:
         """Whether nothing was lost or left out."""
         seen = self._snapshot()
@@ -83,17 +97,21 @@ class Trace:
         if not expectations:
             raise UsageError('expect needs an expectation, as in expect("delivered").')
         checker = Checker([parse_expectation(text) for text in expectations])
-        seen = as_counted(self._checked_snapshot(), self._all_drops)
+        seen = self._counted_snapshot()
         for header in seen.headers:
             checker.handle(header)
         for family in seen.families:
             checker.handle(Family(family.packets))
-        checker.handle(Summary("", 0, 0, complete=not seen.doubt))
+        conclusion = conclude(seen)
+        checker.handle(Summary("", 0, 0, complete=not seen.doubt, conclusion=conclusion))
         results = checker.results()
         if exit_code(results):
             text = results_text([result for result in results if result.outcome != "held"])
             calls = [call for call in seen.calls if not call.verdict.routine][-_SHOWN_ON_FAILURE:]
-            raise AssertionError((text + tell(seen._replace(families=[], calls=calls))).rstrip())
+            text += tell(seen._replace(families=[], calls=calls))
+            if conclusion.findings:
+                text += findings_text(conclusion, name_hosts=len(seen.headers) > 1)
+            raise AssertionError(text.rstrip())
 
     def wait_for(self, condition: Callable[[Packet], object], timeout: float = 5.0) -> Packet:
         """The first packet for which `condition` is true, as soon as there is one. Raises TimeoutError."""
@@ -110,6 +128,10 @@ class Trace:
                 told = tell_briefly(as_counted(seen, self._all_drops))
                 raise TimeoutError(f"No such packet was seen {when}.\n{told}".rstrip())
             live = self._wait(min(left, _POLL_SECONDS))
+
+    def _counted_snapshot(self) -> Snapshot:
+        __tracebackhide__ = True
+        return as_counted(self._checked_snapshot(), self._all_drops)
 
     def _checked_snapshot(self) -> Snapshot:
         __tracebackhide__ = True
@@ -141,6 +163,7 @@ def by_filter(tree: Tree | None) -> Selector:
         return seen._replace(
             families=with_answers(marked, lambda family: family.matched, replies),
             calls=[call for call in seen.calls if matches_call(matches, call)],
+            filters=(*seen.filters, tree),
         )
 
     return pick
@@ -197,10 +220,16 @@ def tell(seen: Snapshot) -> str:
 
 
 def tell_briefly(seen: Snapshot) -> str:
-    """For a failure: the latest families and calls, of which those in trouble are the last to be left out."""
+    """For a failure: the latest families and calls, and then the findings.
 
-    def weight(family: Family) -> tuple[bool, bool]:
-        return has_drop(family), any(phrases.is_trouble(packet.verdict) for packet in family.packets)
+    The findings' first examples are the last to be left out, and before them others in trouble.
+    """
+    conclusion = conclude(seen)
+    examples = {finding.examples[0] for finding in conclusion.findings if finding.examples}
+
+    def weight(family: Family) -> tuple[bool, bool, bool]:
+        is_example = any(packet.id in examples for packet in family.packets)
+        return is_example, has_drop(family), any(phrases.is_trouble(each.verdict) for each in family.packets)
 
     all_families, seen = seen.families, _worth_telling(seen)
     families = seen.families
@@ -212,7 +241,11 @@ def tell_briefly(seen: Snapshot) -> str:
         text = f"No packet was seen.\n{text}"
     more = [phrases.families(len(families) - len(shown))] if len(families) > len(shown) else []
     more += [phrases.counted(len(seen.calls) - len(calls), "call")] if len(seen.calls) > len(calls) else []
-    return f"{text}Not shown: {' and '.join(more)}.\n" if more else text
+    if more:
+        text += f"Not shown: {' and '.join(more)}.\n"
+    if all_families or conclusion.findings:
+        text += "\n" + findings_text(conclusion, name_hosts=len(seen.headers) > 1)
+    return text
 
 
 def _warning(seen: Snapshot) -> str:

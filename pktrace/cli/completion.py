@@ -12,7 +12,17 @@ Usage: pktrace completion bash|zsh|fish
   zsh:   eval "$(pktrace completion zsh)"      in ~/.zshrc, after compinit
   fish:  pktrace completion fish | source      in ~/.config/fish/config.fish"""
 
-_EXPECTATIONS = ("delivered", "dropped", "no-drops", "none", "through:", "not-through:", "dev:", "netns:")
+_EXPECTATIONS = (
+    "delivered",
+    "dropped",
+    "no-drops",
+    "no-findings",
+    "none",
+    "through:",
+    "not-through:",
+    "dev:",
+    "netns:",
+)
 _FOLDERS = {
     **dict.fromkeys(("--filter-ifname", "--dev", "--inject"), "/sys/class/net"),
     **dict.fromkeys(("--filter-netns", "--netns"), "/run/netns"),

@@ -26,7 +26,7 @@ Usage: pktrace [OPTIONS] [FILTER] [-- COMMAND ...]
   --json                JSON lines; also --stats, --pcapng FILE, --html FILE
   -c, --count N         stop after N packets; also --duration SECONDS
   -w, --write FILE      keep a recording
-  --expect EXPECTATION  delivered, dropped[:REASON], no-drops, none, and more
+  --expect EXPECTATION  delivered, dropped[:REASON], no-drops, no-findings, ...
   --ssh HOST            trace there, show here; may be repeated
 
 pktrace --help-all lists every option. pktrace doctor checks this host."""

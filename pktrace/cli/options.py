@@ -126,7 +126,7 @@ GROUPS = {
     "In CI": (
         Option("--expect EXPECTATION", "assert on the trace", repeats=True, of=ALL),
         Option("--junit FILE", "write the expectations' results as JUnit XML", of=ALL),
-        Option("--on-failure", "keep quiet unless the command fails; then print the latest drops", of=TRACE),
+        Option("--on-failure", "keep quiet unless the command fails; then print the findings", of=TRACE),
         Option("--best-effort", "run the command even where the host cannot trace", of=TRACE),
         Option("--ready-file PATH", "created once tracing is on"),
     ),

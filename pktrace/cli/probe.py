@@ -7,6 +7,8 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 
+from pktrace.analysis.headers import decode
+from pktrace.analysis.probing import Probing
 from pktrace.cli import requests
 from pktrace.cli.trace import Trace
 from pktrace.collect.request import Request
@@ -53,7 +55,10 @@ class _Probe(Trace):
     def __init__(
         self, options: Namespace, request: Request, sender: Sender, frame: bytes, exchange: Exchange
     ) -> None:
-        super().__init__(options, request)
+        flow = decode(frame, len(frame), True).flow
+        source = (flow.src or "", flow.sport or 0)
+        super().__init__(options, request, source)
+        self._probing = Probing(*source)
         self._sender = sender
         self._frame = frame
         self._exchange = exchange
@@ -65,7 +70,7 @@ class _Probe(Trace):
 
     def _events(self) -> Iterator[Event]:
         exchange = self._exchange
-        for event in super()._events():
+        for event in self._probing.over(super()._events()):
             self._sender.take_answers()
             had_arrived = exchange.arrived
             events = exchange.feed(event)

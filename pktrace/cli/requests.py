@@ -81,7 +81,7 @@ def build_request(options: Namespace) -> Request:
         conntrack=options.conntrack,
         keep_ssh=options.keep_ssh,
         returns=options.returns,
-        drops_only=_needs_only_drops(options),
+        drops_only=_needs_only_drops(options, filtered=tree is not None),
         sample=options.sample,
         snaplen=options.snaplen,
         dns_names=not options.no_dns_names,
@@ -108,12 +108,14 @@ def _command_meant(words: Sequence[str]) -> str:
     return f"\nDid you mean: pktrace {close[0]}" if close else ""
 
 
-def _needs_only_drops(options: Namespace) -> bool:
-    """Whether healthy packets can stay in the kernel, which is far cheaper."""
+def _needs_only_drops(options: Namespace, *, filtered: bool) -> bool:
+    """Whether healthy packets can stay in the kernel, which is far cheaper.
+
+    --on-failure needs them for faults without a drop, but all of a host's would slow the command down.
+    """
     other_uses = ("expect", "write", "pcapng", "html", "json", "stats", "interval", "count")
-    return bool(
-        options.drops or (options.on_failure and not any(getattr(options, use) for use in other_uses))
-    )
+    needs_all = filtered or any(getattr(options, use) for use in other_uses)
+    return bool(options.drops or (options.on_failure and not needs_all))
 
 
 def skips_routine(options: Namespace) -> bool:

@@ -43,7 +43,7 @@ def main(options: Namespace) -> int:
 class Trace:
     """The constructor checks all that can be checked before attaching. Files are created afterwards."""
 
-    def __init__(self, options: Namespace, request: Request) -> None:
+    def __init__(self, options: Namespace, request: Request, probe: tuple[str, int] | None = None) -> None:
         self._options = options
         hosts = requests.hosts(options)
         self._command = None
@@ -53,7 +53,7 @@ class Trace:
         if options.ready_file:
             _prepare_ready_file(options.ready_file)
         self._views = Views(options, self._stop)
-        self._recording = _open_recording(options, len(hosts) or 1)
+        self._recording = _open_recording(options, len(hosts) or 1, probe)
         self._progress = ProgressLine()
         self._session = Session(
             request, hosts, in_process=True, progress=self._show_progress, recording=self._recording
@@ -181,12 +181,12 @@ def _prepare_ready_file(path: str) -> None:
         )
 
 
-def _open_recording(options: Namespace, hosts: int) -> RecordingWriter | None:
+def _open_recording(options: Namespace, hosts: int, probe: tuple[str, int] | None) -> RecordingWriter | None:
     if not options.write:
         return None
     rotation = None
     if options.rotate_size or options.rotate_total:
         part = options.rotate_size or options.rotate_total // _DEFAULT_PARTS
         rotation = Rotation(part, options.rotate_total or part * _DEFAULT_PARTS)
-    settings = Settings(hosts, options.count, skips_routine=requests.skips_routine(options))
+    settings = Settings(hosts, options.count, skips_routine=requests.skips_routine(options), probe=probe)
     return RecordingWriter(options.write, settings, rotation)

@@ -29,8 +29,8 @@ from pktrace.stream.recording import reserve_file
 if TYPE_CHECKING:
     from pktrace.analysis.expect import Checker
     from pktrace.filter.tree import Tree
+    from pktrace.output.failure import FailureReport
     from pktrace.output.html import HtmlOutput
-    from pktrace.output.latest import LatestDrops
 
 _EXIT_CODE_ORDER = (2, 3, 1, 5, 4)
 _BUFFER_BYTES = 1 << 16
@@ -88,7 +88,7 @@ class Views:
         self._header: Header | None = None
         self._is_full: Callable[[], bool] | None = None
         self._checker: Checker | None = None
-        self._latest: LatestDrops | None = None
+        self._failure: FailureReport | None = None
         self._page: HtmlOutput | None = None
         self._functions: FunctionFilter | None = None
         self._on_conversation: Callable[[Conversation], None] | None = None
@@ -196,10 +196,10 @@ class Views:
             self._checker = expect.Checker(expectations)
             outputs.append(self._checker)
         if options.on_failure or options.junit:
-            from pktrace.output import latest
+            from pktrace.output import failure
 
-            self._latest = latest.LatestDrops()
-            outputs.append(self._latest)
+            self._failure = failure.FailureReport(chose_drops=options.drops)
+            outputs.append(self._failure)
         return outputs
 
     def _printers(self) -> list[Output]:
@@ -293,24 +293,26 @@ class Views:
         return outputs
 
     def _report_expectations(self, summary: Summary, error: str | None) -> int:
-        code, verdicts = 0, ""
+        code, verdicts, failure = 0, "", self._failure
         if self._checker:
             from pktrace.analysis.expect import exit_code
             from pktrace.output.expectations import results_text
 
             results = self._checker.results()
             code, verdicts = exit_code(results), results_text(results).rstrip("\n") + "\n"
-            if self._junit and self._latest:
+            if self._junit and failure:
                 from pktrace.output.junit import write_junit
 
-                write_junit(self._junit, results, summary, drops=self._latest.report(), error=error)
-        if self._latest and self._options.on_failure:
-            if not (code or summary.command_exit):
-                return 0
-            taken = self._options.json or stdout_is_taken(self._options)
-            (self._status if taken else self._data).write(self._latest.report())
+                report, name_hosts = failure.text(summary), failure.name_hosts
+                write_junit(self._junit, results, summary, report=report, name_hosts=name_hosts, error=error)
+        if not (failure and self._options.on_failure):
+            self._status.write(verdicts)
+        elif code or summary.command_exit:
+            self._status.write(verdicts)
             self.flush()
-        self._status.write(verdicts)
+            stream = self._status if self._options.json or stdout_is_taken(self._options) else self._data
+            color = wants_color(self._options.color, stream)
+            stream.write(failure.text(summary, width=_width(stream), color=color))
         return code
 
     def _hint(self, summary: Summary) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pktrace.analysis.expect import Expectation, Result
+from pktrace.model import Finding
 from pktrace.output.layout import indented
 from pktrace.output.narrator import Narrator
-from pktrace.output.phrases import families
+from pktrace.output.phrases import counted, families
 from pktrace.output.safe import printable
 
 
@@ -20,15 +21,25 @@ def _wanted(expectation: Expectation) -> str:
     return f"{least:,} to {most:,}" if least else f"at most {most:,}"
 
 
-def finding(result: Result) -> str:
+def first_of(findings: Sequence[Finding]) -> str:
+    """`2 findings, the first: HEADLINE`"""
+    first = ", the first" if len(findings) > 1 else ""
+    return f"{counted(len(findings), 'finding')}{first}: {printable(findings[0].headline)}"
+
+
+def grounds(result: Result) -> str:
     """`2 of 5 families broke it`"""
     expectation = result.expectation
     if result.untraced:
         return "no traced function has that name. pktrace functions lists them"
+    if result.findings:
+        return first_of(result.findings)
     if not result.families:
         text = "no packet matched the filter"
     elif expectation.test == "none":
         text = f"{families(result.families)} matched the filter"
+    elif expectation.test == "no-findings":
+        text = f"no finding in {families(result.families)}"
     elif expectation.least is None and result.failed:
         text = f"{result.failed:,} of {families(result.families)} broke it"
     else:
@@ -56,6 +67,6 @@ def results_text(results: Sequence[Result]) -> str:
     text = ""
     for result in results:
         outcome = result.outcome if result.outcome == "held" else result.outcome.upper()
-        text += f"Expectation '{printable(result.expectation.text)}' {outcome}: {finding(result)}.\n"
+        text += f"Expectation '{printable(result.expectation.text)}' {outcome}: {grounds(result)}.\n"
         text += indented(evidence(result), "  ")
     return text

@@ -45,7 +45,9 @@ class Exchange:
         if self._probe_id is None:
             self._probe_id = event.packets[0].id
         if _has_verdict(event):
-            self._verdicts.update(packet.verdict.kind for packet in event.packets)
+            # A host that drops a solicitation as not its business does not keep another from answering.
+            verdicts = (packet.verdict for packet in event.packets)
+            self._verdicts.update("routine" if each.routine else each.kind for each in verdicts)
         return [event, *self._release()]
 
     def _is_probe(self, packet: Packet) -> bool:
@@ -65,10 +67,14 @@ class Exchange:
             first.links += (Link("answers", self._probe_id),)
         self._answered |= _has_verdict(family)
         events: list[Event] = [Family([first, *rest], family.waiting)]
-        if not self._explained and any(packet.verdict.reason == "NO_SOCKET" for packet in family.packets):
+        if not self._explained and any(map(_found_no_socket, family.packets)):
             self._explained = True
             events.append(Notice(_NO_SOCKET))
         return events
+
+
+def _found_no_socket(packet: Packet) -> bool:
+    return packet.verdict.reason == "NO_SOCKET" and packet.verdict.routine
 
 
 def _has_verdict(family: Family) -> bool:

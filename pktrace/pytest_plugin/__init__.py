@@ -17,7 +17,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--pktrace",
         action="store_true",
-        help="trace every test, and add its packets to its report if it fails",
+        help="trace every test, and add its packets and findings to its report if it fails",
     )
     group.addoption(
         "--pktrace-required",
@@ -37,7 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "pktrace(filter=None, *, netns=None, process=None, all_drops=False): "
-        "trace this test, and add its packets to its report if it fails",
+        "trace this test, and add its packets and findings to its report if it fails",
     )
 
 

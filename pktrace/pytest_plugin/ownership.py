@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+from pktrace.analysis.headers import quoted
 from pktrace.analysis.relevance import context_of
 from pktrace.api.log import Snapshot
 from pktrace.api.view import with_answers
@@ -47,6 +48,9 @@ class Ownership:
 
         def is_ours(family: Family) -> bool:
             if self._touches(family):
+                return True
+            # Without an ICMP error about one of ours, that one would seem to have got no answer.
+            if (headers := family.packets[0].headers) and (about := quoted(headers)) and about.flow in flows:
                 return True
             # Without ports, two processes can share a flow.
             anonymous = not any(packet.sender for packet in family.packets)

@@ -21,7 +21,7 @@ from pktrace.output.safe import printable
 from pktrace.pytest_plugin.ownership import Ownership, sees_host_pids
 from pktrace.pytest_plugin.scope import Scope, shared_filter
 
-_SECTION = "pktrace: this test's packets"
+_SECTION = "pktrace: this test's packets and findings"
 
 
 class _Plan(NamedTuple):

@@ -53,6 +53,10 @@ def recorded_events(
     from pktrace.session.selection import Selection
 
     events = _all_recorded_events(reader, stopped)
+    if reader.settings.probe:
+        from pktrace.analysis.probing import Probing
+
+        events = Probing(*reader.settings.probe).over(events)
     count, skips_routine = reader.settings.families, reader.settings.skips_routine
     return Selection(count=count, skips_routine=skips_routine).over(events) if count else events
 

@@ -145,6 +145,7 @@ class Settings(NamedTuple):
     families: Optional[int] = None  # --count
     part: int = 1  # of a rotated recording
     skips_routine: bool = False  # --count passed over the families that have only routine drops
+    probe: Optional[tuple[str, int]] = None  # the source address and port of what `pktrace probe` sent
 
 
 class Outcome(NamedTuple):

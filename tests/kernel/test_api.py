@@ -42,6 +42,11 @@ def test_a_program_sees_its_packets_at_once_afterwards_and_in_the_recording(modu
     assert (drop.verdict.reason, drop.sender.pid) == ("NO_SOCKET", os.getpid())
     assert fates(trace) == fates(pktrace.read(tmp_path / "kept")) == wanted
     assert trace.complete
+    assert (trace.findings[0].cause, trace.findings[0].examples) == ("no-socket", (drop.id,))
+    assert [(each.flow.dport, each.outcome) for each in trace.conversations] == [
+        (7000, "open"),
+        (7001, "refused"),
+    ]
     trace.expect("netns:router", "through:ip_forward", "not-through:tcp_v4_rcv")
     trace.select("udp port 7000").expect("1 delivered")
     with pytest.raises(AssertionError, match="no traced function"):
@@ -92,4 +97,5 @@ def test_pytest_gives_each_test_its_packets_and_a_failure_its_story(module_net, 
     [failure] = ElementTree.parse(tmp_path / "results").iter("failure")
     assert "10.0.2.2:7013" in failure.text
     assert "DROPPED in server" in failure.text
+    assert "UDP port 7013" in failure.text.split("1 finding\n")[1]
     assert "10.0.2.2:7012" not in failure.text

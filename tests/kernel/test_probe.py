@@ -15,7 +15,7 @@ from tests.kernel.support import pktrace
 pytestmark = pytest.mark.quick_on("6.1")
 
 
-def probe(*arguments, code=0):
+def probe(*arguments, code=0, findings=()):
     """The probe, and the other packets."""
     result = pktrace("probe", "--json", "--duration", "60", *arguments)
     assert result.returncode == code, result.stderr
@@ -23,6 +23,7 @@ def probe(*arguments, code=0):
     packets = [record for record in records if record["type"] == "packet"]
     [sent] = [packet for packet in packets if packet["matched"]]
     assert records[-1]["stop_reason"] == "probe"
+    assert [record["cause"] for record in records if record["type"] == "finding"] == list(findings)
     return sent, [packet for packet in packets if packet is not sent]
 
 
@@ -40,7 +41,17 @@ def test_a_syn_is_delivered_and_answered_and_leaves_no_connection(module_net):
         listener.listen()
         module_net.warm_up()
         text = 'IP(dst="10.0.2.2")/TCP(dport=80, flags="S")'
-        syn, others = probe(text, "--netns", "client", "--expect", "1 delivered", "--expect", "no-drops")
+        syn, others = probe(
+            text,
+            "--netns",
+            "client",
+            "--expect",
+            "1 delivered",
+            "--expect",
+            "no-drops",
+            "--expect",
+            "no-findings",
+        )
         assert module_net.server.run("ss -Htn state syn-recv") == ""
 
     assert (syn["flow"]["src"], fate(syn)) == ("10.0.1.2", ("delivered", "server"))
@@ -55,7 +66,17 @@ def test_an_injected_packet_meets_the_firewall_of_the_device_that_it_arrives_on(
             chain forward { type filter hook forward priority 0; iifname left udp dport 7020 reject; }
         }""")
     text = 'IP(src="10.0.1.2", dst="10.0.2.2")/UDP(dport=7020)'
-    sent, others = probe(text, "--netns", "router", "--inject", "left", "--expect", "delivered", code=1)
+    sent, others = probe(
+        text,
+        "--netns",
+        "router",
+        "--inject",
+        "left",
+        "--expect",
+        "delivered",
+        code=1,
+        findings=["firewall-rule"],
+    )
 
     assert {hop["netns"] for hop in sent["hops"]} - {None} == {"router"}
     assert next(hop["dev"] for hop in sent["hops"] if hop["dev"]) == "left"
@@ -70,6 +91,21 @@ def test_an_ipv6_echo_request_gets_its_reply(module_net):
     assert fate(request) == ("delivered", "server")
     assert [packet["flow"]["src"] for packet in others] == ["fd00:2::2"]
     assert answers(others, request) == others
+
+
+def test_a_probe_that_leaves_and_gets_no_answer_says_so_live_and_in_its_recording(module_net, tmp_path):
+    module_net.router.run("ip link add void up type dummy")
+    module_net.router.run("ip address add 10.0.9.1/24 dev void")
+    options = ("--brief", "--expect", "no-findings")
+    live = pktrace(
+        "probe", 'IP(dst="10.0.9.2")/TCP()', "--netns", "client", "-w", str(tmp_path / "r"), *options
+    )
+
+    for result in (live, pktrace("report", str(tmp_path / "r"), *options)):
+        text = " ".join(result.stdout.split())
+        assert result.returncode == 1, result.stderr
+        assert "10.0.9.2:80 got no answer" in text and "left router through void" in text
+        assert "would not have matched" not in text
 
 
 def send(text, netns, device=None, inbound=False):

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import pktrace
-from pktrace.model import Family, Flow, Link, Notice
+from pktrace.cli.main import main
+from pktrace.model import Family, Flow, Link, Notice, Tick
 from tests.unit import builders as b
 from tests.unit.stand_ins.session import Session
 
@@ -104,6 +105,84 @@ def test_a_selection_has_its_packets_and_their_answers_and_leaves_the_whole_alon
     assert ids(served) == [1]
     assert all(packet.matched for packet in trace.packets)
     web.expect("1 dropped", "dropped")
+
+
+def causes(trace):
+    return [finding.cause for finding in trace.findings]
+
+
+def tick(seconds):
+    return Tick(b.START_NS + seconds * 10**9)
+
+
+def syn(number=1, **fields):
+    return b.family(number, b.LEAVING, b.SENT, sender=b.CURL, headers=b.headers(transport_at=34), **fields)
+
+
+def syn_ack(number=2, **fields):
+    back = Flow("tcp", "10.0.2.2", 80, "10.0.1.2", 40312)
+    return b.family(number, headers=b.headers(back, "SA"), time_ns=b.START_NS + 1, **fields)
+
+
+def test_silence_is_a_finding_from_when_it_is_overdue_until_the_answer_comes(sessions):
+    with pktrace.trace(dns_names=False) as trace:
+        sessions[0].report(syn())
+        assert (causes(trace), [each.outcome for each in trace.conversations]) == ([], ["open"])
+        sessions[0].report(tick(2))
+        assert (causes(trace), trace.findings[0].conversations) == (
+            ["unanswered"],
+            (trace.conversations[0].id,),
+        )
+        with pytest.raises(AssertionError, match=r"(?s)FAILED: 1 finding: .*no answer.*through eth0"):
+            trace.expect("no-findings")
+        sessions[0].report(syn_ack(waiting=True))
+        trace.expect("no-findings")
+    assert isinstance(trace.conversations[0], pktrace.Conversation)
+    assert not sessions[0].request.dns_names
+
+
+@pytest.mark.parametrize(("missed", "limit"), [(1, 9), (0, 1)])
+def test_a_reply_that_may_have_been_lost_or_forgotten_is_no_silence(sessions, missed, limit):
+    with pktrace.trace(limit=limit) as trace:
+        sessions[0].missed = missed
+        sessions[0].report(b.family(2, flow=b.DNS), syn(), tick(2))
+        assert causes(trace) == []
+        with pytest.raises(AssertionError, match="UNDECIDED"):
+            trace.expect("no-findings")
+
+
+def test_a_selection_has_its_own_findings_and_invents_no_silence(sessions):
+    with pktrace.trace() as trace:
+        sessions[0].report(syn(), tick(2))
+        assert causes(trace.select("tcp port 80")) == ["unanswered"]
+        sessions[0].report(syn_ack(), b.dropped(3, flow=b.DNS))
+
+    assert causes(trace) == causes(trace.select("udp")) == ["firewall-rule"]
+    for one_way in (trace.select("tcp dst port 80"), trace.select("dst port 80").select("tcp")):
+        assert (ids(one_way), causes(one_way)) == ([1], [])
+
+
+@pytest.mark.parametrize("all_drops", [False, True])
+def test_routine_drops_are_findings_on_request(sessions, all_drops):
+    with pktrace.trace(all_drops=all_drops) as trace:
+        sessions[0].report(b.routine(1))
+    assert causes(trace) == ["not-subscribed"] * all_drops
+
+
+@pytest.mark.parametrize("name", ["v1", "v2", "noise", "call"])
+def test_a_recording_has_the_findings_and_conversations_that_report_prints(capfd, name):
+    path = ROOT / f"tests/unit/samples/{name}.pktrace"
+    main(["report", str(path), "--json"])
+    records = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
+    trace = pktrace.read(path)
+
+    assert trace.findings
+    assert [each.headline for each in trace.findings] == [
+        each["headline"] for each in records if each["type"] == "finding"
+    ]
+    assert sorted(each.outcome for each in trace.conversations) == sorted(
+        each["outcome"] for each in records if each["type"] == "conversation"
+    )
 
 
 def test_wait_for_returns_a_packet_that_comes_later(sessions):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pktrace.analysis import expect
 from pktrace.analysis.expect import Checker, exit_code, parse_expectation
 from pktrace.errors import UsageError
-from pktrace.model import Family, Link, Lost, Verdict
+from pktrace.model import Conclusion, Family, Finding, Link, Lost, Verdict
 from pktrace.output.expectations import results_text
 from pktrace.output.junit import write_junit
 from tests.unit import builders as b
@@ -189,6 +189,51 @@ def test_a_failure_prints_the_packets_that_broke_it():
     assert lines[-2:] == ["  and 3 more", "Expectation 'any delivered' held: true of 1 of 9 families."]
 
 
+FOUND = Conclusion(
+    [
+        Finding("reset", "server", f"It was reset {b.HOSTILE}", packets=1),
+        Finding("delay", None, "It waited", packets=1),
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    ("families", "summary", "wanted"),
+    [
+        ([b.family(), b.routine(2)], {}, "held"),
+        ([b.family()], {"conclusion": FOUND}, "failed"),
+        ([b.family()], {"conclusion": FOUND, **LOSS}, "failed"),
+        ([b.family()], LOSS, "undecided"),
+        ([b.family()], {"unsampled": 1}, "undecided"),
+        ([b.family(complete=False)], {}, "undecided"),
+        ([], {}, "failed"),
+        ([], LOSS, "undecided"),
+    ],
+)
+def test_no_findings_holds_only_for_a_whole_trace_with_packets(families, summary, wanted):
+    assert outcome("no-findings", *families, **summary) == wanted
+
+
+def test_no_findings_takes_no_count_and_needs_healthy_packets():
+    for text in ("any no-findings", "0 no-findings", "no-findings:reset"):
+        with pytest.raises(UsageError):
+            parse_expectation(text)
+    with pytest.raises(UsageError, match="needs the healthy packets"):
+        results([b.header(drops_only=True)], "no-findings")
+
+
+def test_every_failure_in_junit_names_the_first_finding_and_tells_them_all():
+    events = b.trace(b.family(), command_exit=7, conclusion=FOUND)
+    found = results(events, "no-findings", "sent", "delivered")
+    suite, cases = junit(found, events[-1], report="It waited")
+
+    assert [name for name, tags in cases.items() if tags] == ["command", "expect no-findings", "expect sent"]
+    for failure in suite.iter("failure"):
+        assert failure.get("message").count("2 findings, the first: It was reset") == 1
+        assert "It waited" in failure.text
+    assert b.controls("".join(suite.itertext()) + results_text(found)) == set()
+
+
 def junit(*arguments, **options):
     stream = io.StringIO()
     write_junit(stream, *arguments, **options)
@@ -199,7 +244,7 @@ def junit(*arguments, **options):
 def test_junit_has_a_case_for_each_expectation_and_the_command():
     events = b.trace(b.hostile_family(), command_exit=7, remarks=[b.HOSTILE], **LOSS)
 
-    suite, cases = junit(results(events, "delivered", "dropped"), events[-1], drops=b.HOSTILE)
+    suite, cases = junit(results(events, "delivered", "dropped"), events[-1], report=b.HOSTILE)
 
     assert cases == {
         "trace": [],

@@ -58,12 +58,19 @@ def first_cells(page, heading):
             {"details": list(DETAILS)},
         ),
         ("--on-failure -- true", {"drops_only": True}),
+        ("--on-failure --expect no-findings -- true", {}),
         ("--on-failure -w file -- true", {}),
         ("-- ping -c 1 --drops", {}),
     ],
 )
 def test_options_become_the_request(line, changes):
     assert request(line) == replace(Request(), **changes)
+
+
+@pytest.mark.parametrize("narrowing", ["tcp", "--filter-netns client"])
+def test_on_failure_keeps_healthy_packets_where_there_is_a_filter(narrowing):
+    assert not request(f"--on-failure {narrowing} -- true").drops_only
+    assert request(f"--on-failure --drops {narrowing} -- true").drops_only
 
 
 def test_a_filter_may_be_words_among_options_or_a_file(tmp_path):

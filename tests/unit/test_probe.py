@@ -246,7 +246,7 @@ SYN_ACK = LINK / BACK / TCP(sport=80, dport=40000, flags="SA")
 
 def test_an_answer_that_ends_first_comes_after_its_probe_unmatched_and_tied_to_it():
     exchange = Exchange(signature(SYN))
-    answer = Family([seen(SYN_ACK, 2, Verdict("dropped", "client", reason="NO_SOCKET"))])
+    answer = Family([seen(SYN_ACK, 2, Verdict("dropped", "client", reason="NO_SOCKET", routine=True))])
 
     assert (exchange.feed(answer), exchange.over) == ([], False)
     probe, answer, notice = exchange.feed(Family([seen(SYN)]))
@@ -281,13 +281,22 @@ def test_an_answer_whose_probe_was_lost_is_still_shown():
     ("frame", "verdict", "waiting", "arrived", "over"),
     [
         (SYN, b.FIREWALLED, False, True, True),
+        (SYN, b.ROUTINE, False, True, False),
         (SYN, b.DELIVERED, False, True, False),
         (SYN, b.DELIVERED._replace(unread=True), True, True, False),
         (SYN, b.PENDING, True, False, False),
         (frame_of(V4), b.DELIVERED, False, True, True),
         (frame_of(V4), b.SENT, False, True, False),
     ],
-    ids=["dropped", "a reply may come", "unread", "pending", "none can come", "an error may come"],
+    ids=[
+        "dropped",
+        "another may answer",
+        "a reply may come",
+        "unread",
+        "pending",
+        "none can come",
+        "an error may come",
+    ],
 )
 def test_it_waits_only_while_something_may_come(frame, verdict, waiting, arrived, over):
     exchange = Exchange(signature(frame))

@@ -10,7 +10,10 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scapy.layers.inet import ICMP, IP
+from scapy.layers.l2 import Ether
 
+from pktrace.analysis.headers import decode
 from pktrace.filter.interpret import matcher
 from pktrace.filter.parse import parse
 from pktrace.model import Flow, Process
@@ -151,6 +154,7 @@ def test_each_test_gets_its_own_packets_from_one_trace_and_a_failure_tells_them(
     assert "pktrace" not in outcomes["test_untraced"][1]
     for text in (outcomes["test_failing"][1], output):
         assert all(part in text for part in ("#6 ", "tcp dport 80 drop", "#39 ", "Not shown: 14 families"))
+        assert "by the firewall" in text.split("Not shown")[1].split("1 finding\n")[1]
     for name, part in {
         "test_setup": "#40 ",
         "test_bad_filter": "bad filter",
@@ -159,6 +163,53 @@ def test_each_test_gets_its_own_packets_from_one_trace_and_a_failure_tells_them(
         "test_late": "too late",
     }.items():
         assert part in outcomes[name][1]
+
+
+def test_a_test_has_neither_the_findings_nor_the_losses_of_the_one_before(run):
+    output, outcomes = run("""
+        from pktrace.model import Tick
+
+        @pytest.mark.pktrace("tcp")
+        def test_lossy(packet_trace):
+            happen(b.dropped, 1)
+            Session.opened[0].missed = 5
+            packet_trace.expect("no-findings")
+
+        @pytest.mark.pktrace("tcp")
+        def test_healthy(packet_trace):
+            happen(b.family, 2)
+            packet_trace.expect("no-findings")
+
+        @pytest.mark.parametrize("_", [
+            pytest.param(0, id="both", marks=pytest.mark.pktrace("tcp port 80")),
+            pytest.param(0, id="one-way", marks=pytest.mark.pktrace("tcp dst port 80")),
+        ])
+        def test_silence(packet_trace, _):
+            syn = b.headers(transport_at=34)
+            happen(b.family, 3, path=b.LEAVING, verdict=b.SENT, sender=b.CURL, headers=syn)
+            Session.opened[0].report(Tick(b.START_NS + 2 * 10**9, missed=5))
+            packet_trace.expect("no-findings")
+    """)
+
+    assert list(kinds(outcomes).values()) == ["failure", "passed", "failure", "passed"], output
+    assert "got no answer" in outcomes["test_silence[both]"][1]
+
+
+def test_an_icmp_error_about_our_packet_is_ours():
+    ours, theirs = b.family(1, verdict=b.SENT, sender=Process(os.getpid(), "pytest")), b.headers(b.DNS)
+    errors = [
+        bytes(
+            Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
+            / IP(src="10.0.1.1", dst="10.0.1.2")
+            / ICMP(type=3)
+        )
+        + about.frame[14:]
+        for about in (ours.packets[0].headers, theirs)
+    ]
+    families = [
+        b.family(n, verdict=b.SENT, headers=decode(each, len(each), True)) for n, each in enumerate(errors, 2)
+    ]
+    assert Ownership(claim_exited=False).pick([ours, *families]) == [ours, families[0]]
 
 
 def test_under_xdist_a_test_gets_its_own_processes_packets_and_the_story_reaches_the_controller(

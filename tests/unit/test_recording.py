@@ -48,7 +48,7 @@ def test_the_format_is_as_documented(tmp_path):
     first, *middle, last = frames_by_the_docs(write(tmp_path / "r").read_bytes())
     assert (first[0], json.loads(first[1])) == (
         128,
-        {"hosts": 1, "families": None, "part": 1, "skips_routine": False},
+        {"hosts": 1, "families": None, "part": 1, "skips_routine": False, "probe": None},
     )
     assert [frame[:2] for frame in middle] == RECORDS
     assert (last[0], json.loads(last[1])) == (129, {"stop_reason": "command", "command_exit": 7})

@@ -18,7 +18,6 @@ from pktrace.analysis.totals import sum_of
 from pktrace.api.log import Snapshot
 from pktrace.api.view import tell_briefly
 from pktrace.model import Change, Family, Process
-from pktrace.output.latest import LatestDrops
 from pktrace.output.pcapng import PcapngOutput
 from pktrace.pytest_plugin.ownership import Ownership
 from pktrace.session.selection import Selection
@@ -26,6 +25,7 @@ from pktrace.stream.recording import RecordingWriter
 from pktrace.stream.records import Outcome, Settings
 from tests.unit import builders as b
 from tests.unit.test_expect import outcome, results
+from tests.unit.test_failure import failure_report
 from tests.unit.test_report import report, sample_records  # noqa: F401
 from tests.unit.test_selection import chosen
 from tests.unit.test_text import shown, text
@@ -96,8 +96,8 @@ def test_a_count_of_drops_is_not_spent_on_what_is_not_printed(run, tmp_path):
 
 def test_a_failure_shows_losses_and_calls_however_much_noise_follows():
     noise = [*map(b.routine, range(2, 30)), *[b.call(b.DNS, routine=True)] * 30]
-    told = b.play(LatestDrops(), b.trace(b.dropped(1), b.call(), *noise)).report()
-    assert (told.count("DROPPED"), told.count("connect()")) == (1, 1) and "Failed calls:\n" in told
+    told = failure_report(b.dropped(1), b.call(), *noise)
+    assert (told.count("DROPPED"), told.count("connect()")) == (1, 1) and "2 findings\n" in told
     assert "28 routine drops and 30 routine failed calls" in told
 
     seen = Snapshot([b.dropped(1), *noise[:28]], [], calls=[b.call(), *noise[28:]])

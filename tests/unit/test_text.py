@@ -1,4 +1,4 @@
-"""The text for people, and what is kept for --on-failure."""
+"""The text for people."""
 
 import io
 import subprocess
@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from pktrace.errors import UsageError
 from pktrace.model import Change, Dns, Family, Link, Lost, Notice, Process, Program, Tick
-from pktrace.output.latest import LatestDrops
 from pktrace.output.narrator import Narrator
 from pktrace.output.safe import printable
 from pktrace.output.text import TextOutput, story
@@ -218,22 +217,6 @@ def test_names_from_the_traced_host_cannot_act_on_the_terminal(verbose):
 def test_printable_leaves_no_control_and_changes_nothing_else(name):
     assert not any(unicodedata.category(char) in ("Cc", "Cf", "Cs", "Zl", "Zp") for char in printable(name))
     assert printable(f"naïve 網 {name}").startswith("naïve 網 ")
-
-
-def test_on_failure_keeps_the_latest_drops_whatever_else_follows():
-    drops = [b.dropped(number) for number in range(1, 6)]
-    stuck = [b.family(number, verdict=b.PENDING) for number in range(6, 9)]
-
-    report = b.play(LatestDrops(2), b.trace(*drops, *stuck, b.family(9))).report()
-
-    heads = [line.split()[0] for line in report.splitlines() if line.startswith("#")]
-    assert heads == ["#4", "#5", "#7", "#8"]
-    assert report.startswith("Drops, the latest 2 of 5:\n")
-    assert "tcp dport 80 drop" in report
-
-
-def test_on_failure_says_when_there_was_no_drop():
-    assert b.play(LatestDrops(), b.trace(b.family())).report().startswith("No drop was seen.\n1 packet,")
 
 
 @pytest.mark.parametrize(

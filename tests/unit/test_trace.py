@@ -169,7 +169,21 @@ def test_on_failure_is_silent_until_the_command_fails(cli):
 
     failed = cli.run("--on-failure", *FAILS, plan="dropped")
     assert failed.returncode == 7
-    assert "udp dport 80 drop" in failed.stdout
+    example, findings = failed.stdout.split("\n1 finding\n")
+    assert "DROPPED" in example and "udp dport 80 drop" in findings and "With a filter" in findings
+
+
+def test_no_findings_names_the_finding_and_everything_ends_with_it(cli):
+    options = ("udp", "--on-failure", "--expect", "no-findings", "--junit", "j.xml")
+    assert cli.run(*options, "--", "true", plan="delivered").returncode == 0
+
+    failed = cli.run(*options, "--", "true", plan="delivered dropped")
+    [failure] = ElementTree.parse(cli.folder / "j.xml").iter("failure")
+    assert failed.returncode == 1
+    for text in (failed.stderr, failure.get("message")):
+        assert "1 finding: " in text and "by the firewall" in text
+    for text in (failed.stdout, failure.text):
+        assert "udp dport 80 drop" in text.split("1 finding\n")[1] and "With a filter" not in text
 
 
 @pytest.mark.parametrize(

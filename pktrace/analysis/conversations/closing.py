@@ -10,7 +10,7 @@ from pktrace.analysis.conversations.sent import what
 from pktrace.analysis.conversations.symptoms import Symptoms
 from pktrace.analysis.conversations.talk import Side, Talk
 from pktrace.analysis.conversations.troubles import Rank, Trouble
-from pktrace.model import Conversation, Dns, Flow, Step, Way, spoken
+from pktrace.model import PROBE_ARTEFACT, Conversation, Dns, Flow, Step, Way, spoken
 from pktrace.words import counted
 
 FAILED = ("refused", "reset", "never-connected", "stalled", "unanswered")
@@ -124,6 +124,8 @@ def _outcome(
         if server.packets > server.lost and not is_lost:
             return "completed" if client.packets else "open"
         return "refused" if is_refused else "unanswered" if is_silent or is_lost else "open"
+    if theirs.syn and theirs.syn.verdict.subcause == PROBE_ARTEFACT:
+        return "completed"  # a probe wants no more than the SYN-ACK
     is_connected = (
         mine.is_past_handshake or theirs.is_past_handshake or (theirs.syn_arrived and not mine.reset)
     )

@@ -71,6 +71,9 @@ def _replies(request: Headers, is_error: bool) -> Iterator[Headers]:
     if is_error:
         frame[addresses - (2 if is_ipv6 else 3)] = 58 if is_ipv6 else 1
         frame[at : at + 2] = (1, 4) if is_ipv6 else (3, 3)
+        frame[at + 8 :] = request.frame[
+            addresses - (8 if is_ipv6 else 12) :
+        ]  # a probe's filter reads the quote
     elif flow.sport is None:
         frame[at] = 129 if is_ipv6 else 0
     else:
@@ -81,5 +84,5 @@ def _replies(request: Headers, is_error: bool) -> Iterator[Headers]:
     for flags in ((_SYN_ACK, _RESET) if request.info.startswith("S") else (_ACK,)) if is_tcp else (None,):
         if flags:
             frame[at + 13] = flags
-        for length in (len(frame), _LARGE) if flow.sport is not None else (request.length,):
+        for length in (len(frame), _LARGE) if flow.sport is not None or is_error else (request.length,):
             yield decode(bytes(frame), length, request.has_link)

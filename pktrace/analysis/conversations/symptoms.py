@@ -19,7 +19,7 @@ WITHOUT_A_DROP = (
 )
 PATIENCE_NS = 900_000_000  # just under the second that clients wait before they try again or give up
 _NTP = 123
-_TO_MANY = re.compile(r"(22[4-9]|23[0-9])\..*|.*\.255|ff..:.*")
+TO_MANY = re.compile(r"(22[4-9]|23[0-9])\..*|.*\.255|ff..:.*")
 _NOT_ERRORS = ("fragmentation-needed", "packet-too-big")  # the sender adapts to these
 _DNS_RESULTS = {
     "REFUSED": "The server will not answer this client, or has no other server to ask for this name.",
@@ -274,7 +274,7 @@ class Symptoms:
         """Only where the protocol promises a reply."""
         client, server, talk = self._client, self._server, self._client.talk
         request, count, noun = client.first, client.packets, "Requests to"
-        if not request or client.error or _TO_MANY.fullmatch(self._flow.dst or ""):
+        if not request or client.error or TO_MANY.fullmatch(self._flow.dst or ""):
             return None
         patience_ns = PATIENCE_NS
         if talk.kind == "ping":
