@@ -135,5 +135,14 @@ def ended_its_connection(case: Case) -> bool:
 
 
 @excuses
+def acknowledged_data_after_its_fin(case: Case) -> bool:
+    """A socket that has had the peer's FIN queues nothing more, so it discards each ACK once it has used it."""
+    if (case.place, case.reason) != ("tcp_rcv_state_process", NO_REASON) or not case.arrival:
+        return False
+    is_bare = case.headers and case.headers.info == "A" and not case.headers.payload_length
+    return bool(is_bare) and case.arrival.socket.state in ("close-wait", "closing", "last-ack")
+
+
+@excuses
 def came_in_time_wait(case: Case) -> bool:
     return case.reason in CLEANUP_REASONS and "tcp_timewait_state_process" in case.tail

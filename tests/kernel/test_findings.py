@@ -23,7 +23,7 @@ from tests.kernel.support import pktrace, tracing
 
 # The module never skips a probe, which would keep silence from being judged.
 pytestmark = pytest.mark.kernels("6.1")
-PAUSE = 2.5
+PAUSE = 4
 ABORT = (SOL_SOCKET, SO_LINGER, struct.pack("ii", 1, 0))
 SCENARIOS = {}
 
@@ -201,6 +201,17 @@ def the_replies_take_a_short_cut(net, port):
 def a_download_goes_well(net, port):
     client, server = connected(net, port)
     exchange(client, server, size=30_000)
+
+
+@scenario("completed")
+def the_server_replies_to_a_client_that_has_closed_its_half(net, port):
+    client, server = connected(net, port)
+    client.shutdown(socket.SHUT_WR)
+    assert not server.recv(1)
+    server.send(b"ok")
+    client.recv(2)
+    server.close()
+    assert not client.recv(1)
 
 
 @scenario("completed")

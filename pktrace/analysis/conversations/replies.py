@@ -19,7 +19,7 @@ _LARGE = 1500
 
 def _anywhere(node: tree.Node | None) -> tree.Node | None:
     """A reply comes back into the namespace that its request was picked in, so that test holds for it."""
-    if isinstance(node, tree.Namespace):
+    if all(isinstance(leaf, tree.Namespace) for leaf in tree.leaves(node)):
         return None
     if isinstance(node, tree.Group) and node.op == "and":
         rest = [arg for arg in map(_anywhere, node.args) if arg]

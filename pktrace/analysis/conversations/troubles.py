@@ -64,13 +64,14 @@ class Trouble:
         """Takes in more of the same."""
         self.is_varied |= other.is_varied or (other.explanation != self.explanation and not self.waited_ns)
         if other.waited_ns > self.waited_ns:
-            self.waited_ns, self.before, self.after = other.waited_ns, other.before, other.after
-            self.explanation = other.explanation
+            self.waited_ns, self.after, self.explanation = other.waited_ns, other.after, other.explanation
         if len(self.subjects) < MAX_SUBJECTS:
             self.subjects.update(other.subjects)
             self.resolving |= other.resolving
             self.awaited |= other.awaited
         self.is_of_an_error &= other.is_of_an_error
+        if other.before != self.before and " traffic to" in self.before + other.before:
+            self.before = "Traffic with"  # of several protocols, or in both directions
         self.rank = min(self.rank, other.rank)
         self.time_ns, self.last_ns = min(self.time_ns, other.time_ns), max(self.last_ns, other.last_ns)
         self.packets += other.packets

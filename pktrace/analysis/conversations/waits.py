@@ -19,6 +19,7 @@ _MS = 1_000_000
 SHORTEST_NS = 50 * _MS
 STUCK_NS = 200 * _MS
 _APPLICATION_NS = 750 * _MS
+_ROUND_TRIPS, _SURELY_SLOW_NS = 12, 3000 * _MS  # on a slow path or machine, it must also stand out
 _EARLY_TURNS = 4  # later in a connection, what the server sends need not be a reply
 
 
@@ -150,6 +151,9 @@ def in_the_application(client: Side, hosts: Hosts, server_name: str) -> Trouble 
     steps = sorted(talk.steps, key=lambda step: step[1].time_ns)
     request: Sent | None = None
     taken_ns = turns = 0
+    own = [sent.time_ns for side, sent in steps if side is client and "S" not in sent.headers.info]
+    handshake_ns = own[0] - client.tcp.syn.time_ns if client.tcp and client.tcp.syn and own else 0
+    long_ns = max(_APPLICATION_NS, min(_ROUND_TRIPS * handshake_ns, _SURELY_SLOW_NS))
     for side, sent in steps[: MAX_STEPS // 2] if len(steps) >= MAX_STEPS else steps:
         has_data = sent.headers.payload_length
         if sent.is_lost:
@@ -160,11 +164,7 @@ def in_the_application(client: Side, hosts: Hosts, server_name: str) -> Trouble 
             taken_ns = taken_ns or sent.time_ns
         elif side is not client and request:
             is_comparable = sent.host == request.host or not request.verdict.socket
-            if (
-                taken_ns
-                and is_comparable
-                and hosts[sent.host].own_time(taken_ns, sent.time_ns) >= _APPLICATION_NS
-            ):
+            if taken_ns and is_comparable and hosts[sent.host].own_time(taken_ns, sent.time_ns) >= long_ns:
                 is_whole = hosts.would_show_replies(client, request.time_ns)
                 return _slow_reply(request, sent, sent.time_ns - taken_ns, server_name) if is_whole else None
             request, turns = None, turns + 1
