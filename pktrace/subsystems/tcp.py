@@ -136,7 +136,7 @@ def ended_its_connection(case: Case) -> bool:
 
 @excuses
 def acknowledged_data_after_its_fin(case: Case) -> bool:
-    """A socket that has had the peer's FIN queues nothing more, so it discards each ACK once it has used it."""
+    """After the peer's FIN a socket queues nothing more, so it discards each ACK once it has used it."""
     if (case.place, case.reason) != ("tcp_rcv_state_process", NO_REASON) or not case.arrival:
         return False
     is_bare = case.headers and case.headers.info == "A" and not case.headers.payload_length

@@ -193,7 +193,7 @@ class Symptoms:
         subcause, who, explanation = self._author(sent, side)
         cause, verb = ("refused", "was refused") if is_refusal else ("reset", "was reset")
         trouble = self._trouble(cause, sent, "The connection to", f"{verb} by {who}", netns)
-        trouble.subcause, trouble.explanation = subcause, explanation
+        trouble.subcause, trouble.explanation, trouble.key = subcause, explanation, (trouble.key, subcause)
         if is_refusal and subcause == "remote":
             trouble.explanation = (
                 "It answered the SYN with a reset: nothing listens there, or a firewall rejects it."
