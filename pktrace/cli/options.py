@@ -67,7 +67,9 @@ GROUPS = {
         Option("-F --filter-file FILE", "read the filter from a file, which may have comments", of=SELECT),
         Option("-i --interface DEV", "only packets on this device; 'any' is every one", of=SELECT),
         Option("--filter-ifname NAME", "only packets on this device", of=SELECT),
-        Option("--filter-netns NETNS", "only packets in this namespace: name, path, pid, inode", of=SELECT),
+        Option(
+            "--filter-netns NETNS", "only packets in this namespace: name, path, pid, inode, host", of=SELECT
+        ),
         Option("--filter-mark MARK[/MASK]", "only packets with this mark", of=SELECT),
         Option("--container NAME", "only packets in this container, or bound for it", of=SELECT),
         Option("--pod NAME", "only packets in this pod, or bound for it", of=SELECT),

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from itertools import groupby
 
+from pktrace import words
 from pktrace.model import (
     HOST,
     Call,
@@ -27,6 +28,7 @@ from pktrace.model import (
 )
 from pktrace.output.base import Cache
 from pktrace.output.safe import printable
+from pktrace.words import counted as counted
 
 _LINK_WORDS = {"merged-into": "merged into", "answered-by": "answered by", "continued-by": "arrived as"}
 _LINK_WORDS |= {"solicits-for": "asks for the next hop of"}
@@ -44,19 +46,12 @@ _AUTHORS = {
 _packet_texts: Cache[object, str] = Cache()
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def families(number: int) -> str:
     return f"{number:,} {'family' if number == 1 else 'families'}"
 
 
 def endpoint(address: str | None, port: int | None) -> str:
-    address = printable(address or "*")
-    if port is None:
-        return address
-    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    return printable(words.endpoint(address, port))
 
 
 @lru_cache(maxsize=4096)

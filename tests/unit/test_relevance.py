@@ -114,16 +114,16 @@ def test_diff_passes_over_routine_drops_and_context():
     bad = b.trace(
         b.family(1), b.routine(2, flow=b.DNS), b.solicitation(3, 1), b.reply(4, verdict=b.DELIVERED)
     )
-    assert not compare(b.trace(b.family(1)), bad).differs
-    assert compare(b.trace(b.family(1)), map(without_routine, bad)).differs
+    assert not compare(b.trace(b.family(1)), bad).differences
+    assert compare(b.trace(b.family(1)), map(without_routine, bad)).differences
 
 
 def test_a_reply_that_one_trace_followed_sooner_is_no_difference():
     late = b.family(1, b.ARRIVING)
     early = b.family(1, context="reply", headers=b.headers(b.DNS), last_headers=b.headers())
     lost = Family([replace(early.packets[0], verdict=b.FIREWALLED)])
-    assert not compare(b.trace(late), b.trace(early)).differs
-    assert compare(b.trace(late), b.trace(lost)).differs
+    assert not compare(b.trace(late), b.trace(early)).differences
+    assert compare(b.trace(late), b.trace(lost)).differences
 
 
 def test_text_leaves_out_neighbour_discovery_unless_it_is_lost_or_asked_for():

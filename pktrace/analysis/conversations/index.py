@@ -248,7 +248,11 @@ def _sent(line: Sequence[Packet], headers: Headers) -> Sent:
         is_answer=bool(root.links) and any(link.kind == "answers" for link in root.links),
         first_leg=leg,
         is_lost=last.verdict.cause == "never-arrived"
-        or (last.verdict.kind == "dropped" and not last.verdict.routine),
+        or (
+            last.verdict.kind == "dropped"
+            and not last.verdict.routine
+            and last.verdict.cause != "tcp-duplicate"
+        ),
     )
 
 
