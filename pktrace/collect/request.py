@@ -53,6 +53,7 @@ class Request:
     filter: Optional[Tree] = None  # None takes every network packet
     filter_text: str = ""
     backend: str = "auto"
+    light: bool = False  # attach only what the verdicts need
     exhaustive: bool = False
     inner: bool = False
     conntrack: bool = False
