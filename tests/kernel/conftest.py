@@ -13,6 +13,7 @@ from tests.kernel.support import SERIES, brief, tracing, wait_until
 # The kernel takes minutes to remove single kprobes, and never leaves lockdown.
 LAST = ("test_kprobe.py", "test_lockdown.py")
 QUICK = bool(os.environ.get("PKTRACE_QUICK"))
+PARALLEL = bool(os.environ.get("PKTRACE_PARALLEL"))
 NO_SKIPS = bool(os.environ.get("PKTRACE_NO_SKIPS"))
 # Loaded first, so that only the test of late modules has to wait for one to be attached.
 COMMON_MODULES = "veth tun nf_tables"
@@ -29,6 +30,8 @@ def is_covered_elsewhere(item):
 
 
 def runs_here(item):
+    if item.get_closest_marker("parallel") and not PARALLEL:
+        return False
     limits = [*item.iter_markers("kernels"), *(item.iter_markers("quick_on") if QUICK else ())]
     return all(SERIES in mark.args for mark in limits) and not (QUICK and is_covered_elsewhere(item))
 

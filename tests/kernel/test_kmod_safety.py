@@ -30,7 +30,7 @@ from pktrace.kernel.trampoline import Target, Trampoline
 from tests.kernel.support import wait_until
 from tests.kernel.test_kmod import MMAP, Counter, Recorder, call_mmap, loopback_socket, symbols, target
 
-pytestmark = pytest.mark.kernels("6.1", "6.12")
+pytestmark = [pytest.mark.kernels("6.1", "6.12"), pytest.mark.races]
 
 ROUNDS = int(os.environ.get("PKTRACE_KMOD_ROUNDS", "3"))
 LONG_FORM = ROUNDS >= 100
