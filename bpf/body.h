@@ -46,6 +46,11 @@ INLINE u64 argument(void *ctx, const enum backend backend, u64 position)
 	return value;
 }
 
+INLINE u64 cookie_of(void *ctx)
+{
+	return SETTING(COOKIE) ? SETTING(COOKIE) | SETTING(EVIDENCE) << COOKIE_EVIDENCE : bpf_get_attach_cookie(ctx);
+}
+
 GLOBAL int hop_if_followed(u64 skb, u64 cookie)
 {
 	struct log *log = log_of(skb);
@@ -206,7 +211,9 @@ INLINE u64 enter(void *ctx, const enum backend backend, u64 cookie)
 /* For functions that are only a hop, wherever their skb is. */
 INLINE int probe_plain(void *ctx, const enum backend backend)
 {
-	u64 cookie = bpf_get_attach_cookie(ctx), skb = argument(ctx, backend, POSITION_OF(cookie));
+	if (is_idle())
+		return 0;
+	u64 cookie = cookie_of(ctx), skb = argument(ctx, backend, POSITION_OF(cookie));
 
 	if (HAS_FLAG(cookie, INDIRECT))
 		skb = PEEK(u64, skb);
@@ -264,11 +271,6 @@ INLINE u64 return_value(void *ctx, const enum backend backend)
 	return value;
 }
 
-INLINE u64 cookie_of(void *ctx)
-{
-	return SETTING(COOKIE) ? SETTING(COOKIE) | SETTING(EVIDENCE) << COOKIE_EVIDENCE : bpf_get_attach_cookie(ctx);
-}
-
 INLINE bool any_argument_is_hinted(struct registers *registers)
 {
 	return hint_of(registers->ARGUMENT_0) | hint_of(registers->ARGUMENT_1) | hint_of(registers->ARGUMENT_2) |
@@ -293,6 +295,11 @@ INLINE int probe_any(void *ctx, const enum backend backend)
 
 		leave_call(&call, call.cookie, return_value(ctx, backend));
 		return 0;
+	}
+	if (!HAS_ROLES(GATE_ROLES | ROLE_BIT(GATE_RETURNED) | ROLE_BIT(RESCAN)) && !SETTING(EXHAUSTIVE) && is_idle()) {
+		if (SETTING(PHASE) == PHASE_SESSION && session)
+			*session = 0;
+		return backend == KPROBE && SETTING(PHASE) == PHASE_SESSION;
 	}
 	/* Finding the cookie is a search under kprobe_multi, and costs more than these five loads. */
 	if (backend == KPROBE && SETTING(PRECHECK) && !any_argument_is_hinted(ctx))

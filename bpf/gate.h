@@ -6,6 +6,7 @@
 #include "frame.h"
 #include "headers.h"
 #include "log.h"
+#include "sieve.h"
 #include "sockets.h"
 
 #define TCP_FLAG_RST 4
@@ -223,7 +224,7 @@ GLOBAL int filter_rejects(u64 skb, u32 where)
 
 INLINE bool is_surely_rejected(u64 skb, enum where where)
 {
-	return SETTING(SIMPLE_FILTER) && !shared.answers_due && filter_rejects(skb, where);
+	return SETTING(SIMPLE_FILTER) && !shared.answers_due && ((SETTING(SIEVE) && sieve_rejects(skb, where)) || filter_rejects(skb, where));
 }
 
 GLOBAL int expect_answer(struct log *log, u32 answer)
@@ -315,6 +316,7 @@ GLOBAL int admit(u64 skb, u32 where, u32 flags, u32 cause_slot)
 	if (!log)
 		return NO_SLOT;
 	note_if_bound(log, flags);
+	note_skips(log);
 	if (cause) {
 		stop_awaiting_answer(cause);
 		log->is_answer = true;

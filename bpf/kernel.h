@@ -13,7 +13,7 @@ struct sk_buff {
 	void *sk, *dev, *head, *data;
 	unsigned long _skb_refdst, _nfct;
 	char cb[48];
-	u32 len, data_len, mark, end;
+	u32 len, data_len, mark, tail, end;
 	int skb_iif;
 	u16 protocol, network_header, mac_header, vlan_proto, vlan_tci;
 	u8 pkt_type:3;
@@ -53,9 +53,12 @@ struct sock {
 };
 struct socket { void *file, *sk; };
 struct msghdr { void *msg_name; };
-struct file { void *f_inode; };
+struct file { void *f_inode, *private_data; };
+struct files_struct { void *fdt; };
+struct fdtable { void *fd; };
+struct bpf_prog { void *active; };
 struct inode { unsigned long i_ino; };
-struct task_struct { u32 flags; void *group_leader; char comm[16]; };
+struct task_struct { u32 flags; void *group_leader, *files; char comm[16]; };
 struct nf_hook_state { u8 hook, pf; void *net; };
 struct xdp_buff { void *data, *data_end, *data_hard_start, *rxq; };
 struct xdp_rxq_info { void *dev; };

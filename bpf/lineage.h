@@ -25,6 +25,7 @@ INLINE void inherit_log(struct log *child, struct log *parent)
 	child->event.hops = hops;
 	child->event.time = parent->event.time;
 	child->event.flags = parent->event.flags | PACKET_INHERITED;
+	child->may_lack_hops = parent->may_lack_hops;
 	if (parent->event.first_hop) {
 		child->event.hops = 0;
 		child->event.flags |= PACKET_INCOMPLETE;

@@ -4,6 +4,7 @@
 
 #include "kernel.h"
 #include "ring.h"
+#include "skips.h"
 #include "table.h"
 #include "x86.h"
 
@@ -69,6 +70,26 @@ GLOBAL int note_link(struct log *log, u32 kind, u64 id)
 	if (log)
 		ADD_NOTE(log, link_note, kind)->id = id;
 	return 0;
+}
+
+INLINE void note_skips(struct log *log)
+{
+	if (shared.way_flags && !log->may_lack_hops && first_busy(0, shared.way_flags)) {
+		log->may_lack_hops = true;
+		note_link(log, NOTE_SKIPPED, 0);
+	}
+}
+
+/* A packet that was freed without a word may have passed an earlier free unseen. The drop's flag is the first. */
+INLINE void note_skips_at_the_end(struct log *log, u32 ending)
+{
+	u32 busy = ending == END_FREED && shared.end_flags ? first_busy(MAX_BUSY_FLAGS, shared.end_flags) : 0;
+
+	if (busy) {
+		log->may_lack_hops = true;
+		note_link(log, NOTE_SKIPPED, busy == MAX_BUSY_FLAGS + 1);
+	}
+	note_skips(log);
 }
 
 /* Before it has a device, a packet is where its route or its socket is. */
@@ -148,7 +169,7 @@ INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
 	log->dev = log->net = log->fingerprint = log->quick_hash = log->socket = 0;
 	log->context = NO_PLACE;
 	log->slot = slot;
-	log->at_risk = log->is_bound = false;
+	log->at_risk = log->is_bound = log->may_lack_hops = false;
 	log->packing = log->reassembling = log->has_reader = log->chain_depth = log->listener_is_full = log->is_answer = 0;
 	/* A time long past makes the first hop set it. */
 	log->event = (struct packet_event){ .kind = EVENT_PACKET, .flags = flags, .id = id, .root = id, .time = 1ULL << 63 };
@@ -182,6 +203,8 @@ GLOBAL int send_last_part(struct log *log, u32 ending)
 		      log->at_risk || log->event.first_hop || log->event.flags & (PACKET_ASKS | PACKET_SOLICITATION);
 	if (wanted && !send_log(log))
 		COUNT(ring_full, 1);
+	else if (wanted && log->may_lack_hops)
+		COUNT(skipped, 1);
 	return 0;
 }
 
@@ -196,6 +219,8 @@ GLOBAL int end_log(struct log *log, u64 skb, u32 ending)
 {
 	if (log && withdraw_slot(skb, log->slot)) {
 		stop_awaiting_answer(log);
+		if (ending != END_REUSED)
+			note_skips_at_the_end(log, ending);
 		send_last_part(log, ending);
 		free_slot(log->slot);
 	}

@@ -12,12 +12,19 @@
 char LICENSE[] SEC("license") = "GPL";
 
 /* Most functions are only a hop. These know the skb's position, so that the usual answer costs one load. */
-TEMPLATE int tracing_fast(void *ctx)
+static __attribute__((noinline)) int hop_at_position(void *ctx)
 {
 	u64 skb;
 
 	if (!bpf_get_func_arg(ctx, SETTING(POSITION), &skb) && unlikely(hint_of(skb)))
-		hop_if_followed(skb, bpf_get_attach_cookie(ctx));
+		hop_if_followed(skb, cookie_of(ctx));
+	return 0;
+}
+
+TEMPLATE int tracing_fast(void *ctx)
+{
+	if (!is_idle())
+		hop_at_position(ctx);
 	return 0;
 }
 
@@ -58,11 +65,13 @@ TEMPLATE int tracing_any(void *ctx)
 /* Apart from the others, since a program that is interrupted misses its calls in that interrupt. */
 TEMPLATE int tracing_free(void *ctx)
 {
+	if (is_idle() && !SETTING(EXHAUSTIVE))
+		return 0;
 	u64 cookie = cookie_of(ctx), skb = argument(ctx, TRACING, POSITION_OF(cookie));
 
 	if (hint_of(skb) || SETTING(EXHAUSTIVE)) {
 		hop_if_followed(skb, cookie);
-		forget(skb, END_FREED, true);
+		forget(skb, END_FREED, ROLE_OF(cookie) == ROLE_FREE);
 	}
 	return 0;
 }
@@ -118,6 +127,8 @@ TEMPLATE int at_device(u64 *ctx)
 		/* On the way in, a function has mostly recorded the hop already. */
 		if (is_new || where == AT_TRANSMIT || !hops_so_far(log) || log->dev != GET(sk_buff, skb, dev))
 			record_hop(log, skb, FUNCTION_OF(cookie));
+		if (!is_new)
+			note_skips(log);
 		log->reassembling = log->at_risk = false;
 		check_headers(log, skb, where);
 		match_again(log, skb, where);
@@ -190,6 +201,15 @@ TEMPLATE int read_kernel(struct query *ctx)
 		bpf_kallsyms_lookup_name(query.name, sizeof(query.name), 0, &query.address);
 	copy_from(query.memory, sizeof(query.memory), query.address);
 	*ctx = query;
+	return 0;
+}
+
+/* From the descriptor of a program to its per-CPU flag. */
+TEMPLATE int find_busy_flag(struct query *ctx)
+{
+	u64 table = GET(fdtable, GET(files_struct, GET(task_struct, bpf_get_current_task(), files), fdt), fd);
+
+	ctx->address = GET(bpf_prog, GET(file, PEEK(u64, table + 8 * ctx->address), private_data), active);
 	return 0;
 }
 

@@ -71,6 +71,7 @@ enum note_kind {
 	NOTE_RULE,		/* a link to the rule_event of a rule that translated or queued it */
 	NOTE_ENTRIES,
 	NOTE_BOUND,		/* a link_note without an id: followed because it is bound for the filter's container */
+	NOTE_SKIPPED,		/* a link_note: it may lack hops, and if the id is not 0, its drop may not have been seen */
 };
 
 /* A place holds from hop number `hops` on. Any other note is about the hop before that. */

@@ -19,10 +19,15 @@ enum setting {
 	SET_ROLES,	/* bit N: some target has role N */
 	SET_PRECHECK,	/* stop unless one of the first five arguments may be followed */
 	SET_PHASE,	/* enum phase */
+	SET_OWN_FLAG,	/* the first of shared.busy_flags that is up because this program runs */
+	SET_OWN_FLAGS,	/* and how many are */
 
 	/* Of the filter. */
 	SET_REACH,
 	SET_SIMPLE_FILTER,	/* it reads only the frame from its type on, and its length */
+	SET_SIEVE,	/* its patterns turn some packets away */
+	SET_IPV4_PATTERNS,
+	SET_IPV6_PATTERNS,
 	SET_NEEDS_VLAN,
 	SET_NEEDS_LINK,
 	SET_NEEDS_PLACE,

@@ -27,6 +27,10 @@ enum limit {
 	MAX_EVIDENCE_AT_ONCE = 24,	/* at one function */
 	MAX_EVIDENCE_ARGUMENTS = 7,
 	MAX_XTABLE_ENTRIES = 4096,
+	MAX_BUSY_FLAGS = 64,	/* of each of the two sorts */
+	SIEVE_PATTERNS = 4,
+	SIEVE_WORDS = 6,	/* as far as the ports */
+	SIEVE_IPV4_WORDS = 3,
 };
 
 enum log_section { NOTES_AT = HOPS_SIZE, HEADERS_AT = HOPS_SIZE + NOTES_SIZE };
@@ -53,6 +57,7 @@ struct log {
 	u8 is_answer;
 	u8 is_tagged;
 	u8 listener_is_full;	/* the kernel does not report that as a drop */
+	u8 may_lack_hops;	/* the kernel was skipping probes where it passed */
 	u8 is_bound;		/* for a container that the filter names; like CONTEXT_FLAGS, which has no bit left */
 	u8 at_risk;		/* until the next gate, it may be dropped by a call that says all is well */
 
@@ -76,10 +81,13 @@ struct path { u8 root, flags, size, pointer_count; u16 pointers[MAX_PATH_POINTER
 /* Fields that are read together. `next` is more evidence at the same function, or 0. */
 struct evidence { u16 first_path, next; u8 path_count, size, asks, silent; };
 
+struct pattern { u64 mask[SIEVE_WORDS], value[SIEVE_WORDS]; };
+
 struct counters {
 	u64 ring_full, table_full;	/* packets */
 	u64 unsampled;
 	u64 events;
+	u64 skipped;			/* packets that may lack hops */
 	u64 serial, samples, calls;
 	u64 last_upcall;		/* a time */
 };
@@ -91,12 +99,17 @@ struct shared {
 	u64 ids[MAX_SLOTS];
 	struct counters counters;
 	struct offsets offsets;
+	u32 hinted;		/* 0 only while every hint is */
 	u32 admitting;
 	u32 asleep;		/* the collector waits without a timeout */
 	u32 answers_due;	/* packets for which an ICMP error or a reset may be about to be sent */
 	u32 drop_evidence;	/* the first that is read at every drop */
 	u64 page_array, page_memory;	/* the kernel's vmemmap_base and page_offset_base */
 	u64 cpu_offsets;	/* the address of __per_cpu_offset; 0 where only one CPU is possible */
+	u64 per_cpu_offsets;	/* that address in any case */
+	u32 way_flags, end_flags;	/* how many there are in each half of: */
+	u64 busy_flags[2 * MAX_BUSY_FLAGS];	/* per-CPU addresses; the second half is for programs that end packets */
+	struct pattern ipv4_patterns[SIEVE_PATTERNS], ipv6_patterns[SIEVE_PATTERNS];
 	struct path paths[MAX_PATHS];
 	struct evidence evidence[MAX_EVIDENCE];
 } shared;

@@ -26,6 +26,12 @@ enum refusal { NOT_REFUSED, REFUSED_RING_FULL, REFUSED_TABLE_FULL, REFUSED_RELAT
 #define BUCKET(skb) ((skb) >> PKTRACE_HINT_SHIFT & (BUCKETS - 1))
 #define SLOT(slot) (opaque(slot) & (MAX_SLOTS - 1))
 
+/* While no packet is followed, a probe need not even find its skb. */
+INLINE bool is_idle(void)
+{
+	return !ONCE(shared.hinted);
+}
+
 INLINE u32 hint_of(u64 skb)
 {
 	return ONCE(shared.hints[BUCKET(skb)]);
@@ -98,6 +104,7 @@ GLOBAL int take_slot(u64 skb)
 INLINE void publish_slot(u64 skb, u32 slot, u64 id)
 {
 	shared.ids[SLOT(slot)] = id;
+	__sync_fetch_and_add(&shared.hinted, 1);
 	__sync_fetch_and_add(&shared.hints[BUCKET(skb)], (slot << HINT_SLOT_SHIFT) + HINT_ONE);
 }
 
@@ -107,6 +114,7 @@ INLINE bool withdraw_slot(u64 skb, u32 slot)
 	if (!__sync_lock_test_and_set(&shared.ids[SLOT(slot)], 0))
 		return false;
 	__sync_fetch_and_add(&shared.hints[BUCKET(skb)], -((slot << HINT_SLOT_SHIFT) + HINT_ONE));
+	__sync_fetch_and_add(&shared.hinted, -1);
 	return true;
 }
 
@@ -127,11 +135,12 @@ INLINE enum refusal refusal_of(u64 skb)
 INLINE void refuse(u64 skb, enum refusal refusal)
 {
 	shared.refusals[BUCKET(skb)] = skb | refusal;
-	__sync_fetch_and_or(&shared.hints[BUCKET(skb)], HINT_REFUSED);
+	if (!(__sync_fetch_and_or(&shared.hints[BUCKET(skb)], HINT_REFUSED) & HINT_REFUSED))
+		__sync_fetch_and_add(&shared.hinted, 1);
 }
 
 INLINE void clear_refusal(u64 skb)
 {
-	if (refusal_of(skb))
-		__sync_fetch_and_and(&shared.hints[BUCKET(skb)], ~HINT_REFUSED);
+	if (refusal_of(skb) && __sync_fetch_and_and(&shared.hints[BUCKET(skb)], ~HINT_REFUSED) & HINT_REFUSED)
+		__sync_fetch_and_add(&shared.hinted, -1);
 }

@@ -197,6 +197,7 @@ class Packet:
     context: str | None = None  # why it was followed before it matched: reply, solicitation or container
     # Any object, shared by packets whose `hops` differ in nothing but `offset_ns`. JSON then skips `hops`.
     shape: object = field(default=None, compare=False, repr=False)
+    lacks_only_hops: bool = False  # it is not complete, but all that its verdict rests on was seen
 
     @property
     def flow(self) -> Flow | None:
@@ -356,6 +357,11 @@ class Tick:
     busy_ns: int = 0  # the CPU time that pktrace has used there, divided by the number of CPUs
 
 
+SKIPPED_HOPS = (
+    "skipped-hops"  # a cause of lost events that hides no packet; it counts one for each that it befell
+)
+
+
 @dataclass
 class Lost:
     events: int = 0  # records that did not fit the ring, and probe hits that the kernel skipped
@@ -383,6 +389,7 @@ class Summary:
     calls: int = 0  # that failed
     routine_calls: int = 0  # of those
     host_namespaces: frozenset[str] = frozenset()  # as `device_drops` names them; not in JSON
+    is_cut_off: bool = False  # the stream lacks its beginning or its end
     conclusion: Conclusion = field(default_factory=Conclusion)
 
 

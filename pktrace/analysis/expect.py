@@ -15,6 +15,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from pktrace.analysis.relevance import context_of
+from pktrace.analysis.totals import may_lack_packets
 from pktrace.errors import UsageError
 from pktrace.model import Event, Family, Finding, Header, Leg, Summary, Verdict, spoken
 
@@ -38,7 +39,8 @@ _CONTINUATIONS = ("merged-into", "continued-by")
 _UNREQUESTED_STOPS = {"pipe": "a closed pipe ended the trace early", "error": "the trace broke off"}
 
 _INCOMPLETE, _DELIVERED, _SENT, _DROPPED, _ROUTINE_DROP = 1, 2, 4, 8, 16
-_FIRST_NAMED_FACT = 32
+_LACKS_HOPS = 32  # but its verdicts are whole
+_FIRST_NAMED_FACT = 64
 _KIND_FACTS = {"delivered": _DELIVERED, "sent": _SENT, "dropped": _DROPPED}
 
 
@@ -113,11 +115,12 @@ def exit_code(results: Sequence[Result]) -> int:
 
 def doubt_in(summary: Summary) -> str | None:
     """Why a trace that ended with this summary may lack packets, if it may."""
-    if summary.lost.events or summary.lost.packets:
+    lacks_packets = may_lack_packets(summary)
+    if lacks_packets and (summary.lost.events or summary.lost.packets):
         return "events were lost"
     if summary.stop_reason in _UNREQUESTED_STOPS:
         return _UNREQUESTED_STOPS[summary.stop_reason]
-    if not summary.complete:
+    if lacks_packets:
         return "the trace is incomplete"
     return "--sample left packets out" if summary.unsampled else None
 
@@ -154,12 +157,14 @@ class _Score:
     passed: int = 0
     failed: int = 0
     replies: int = 0
+    unsure: int = 0  # families whose missing hops might have decided it
     passing: list[Family] = field(default_factory=list)
     failing: list[Family] = field(default_factory=list)
 
     def add(self, family: Family, facts: int) -> None:
         passes = self._passes(facts)
         if passes is None:
+            self.unsure += bool(facts & _LACKS_HOPS and not facts & _ROUTINE_DROP)
             return
         self.passed += passes
         self.failed += not passes
@@ -183,16 +188,25 @@ class _Score:
                 return False
             if facts & _ROUTINE_DROP and not facts & (_DELIVERED | _SENT):
                 return None
+            if facts & _LACKS_HOPS and not facts & (
+                _DELIVERED | _SENT
+            ):  # a relative may not have been tied to it
+                return None
             return None if facts & _INCOMPLETE else bool(facts & _KIND_FACTS[test])
         wanted = test not in ("no-drops", "not-through")
         drops = _DROPPED | _ROUTINE_DROP if test == "dropped" else _DROPPED
         if facts & (self.named_fact if self.expectation.name else drops):
             return wanted
-        return None if facts & _INCOMPLETE else not wanted
+        needs_every_hop = test not in ("no-drops", "dropped")
+        return None if facts & (_INCOMPLETE | _LACKS_HOPS * needs_every_hop) else not wanted
 
     def result(self, families: int, doubt: str | None, *, may_be_empty: bool) -> Result:
         least, most = self.expectation.least, self.expectation.most
         examples: list[Family] = []
+        if self.unsure and (
+            least is None or self.passed < least or (most is not None and self.passed + self.unsure > most)
+        ):
+            doubt = doubt or "the kernel skipped hops that would decide it"
         if least is None and self.failed:
             outcome, examples = "failed", self.failing
         elif most is not None and self.passed > most:
@@ -272,7 +286,9 @@ class Checker:
         case = _Case(family, 0, set())
         for packet in family.packets:
             case.facts |= self._facts(packet.legs, packet.verdict)
-            if not packet.complete:
+            if packet.lacks_only_hops:  # its copy in a raw socket may then be missing, too
+                case.facts |= _LACKS_HOPS | _DELIVERED * (packet.verdict.cause == "raw-socket")
+            elif not packet.complete:
                 case.facts |= _INCOMPLETE
             if packet.links and not self._drops_only:
                 case.awaited.update(link.id for link in packet.links if link.kind in _CONTINUATIONS)

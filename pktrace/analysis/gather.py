@@ -151,7 +151,7 @@ class Gatherer:
         return Tick(
             time_ns=time_ns,
             sync=status.sync,
-            missed=sum(counted),
+            missed=sum(counted) - counted.skipped,
             overflowed=counted.ring_full + counted.table_full + counted.events,
             host=self._start.host,
             host_time_ns=time_ns,
@@ -176,6 +176,7 @@ class Gatherer:
             functions_attached=functions.attached,
             lost=counters.lost(),
             complete=end is not None and not counters.lost().causes,
+            is_cut_off=end is None,
             unsampled=counters.unsampled,
             device_drops=(end and end.device_drops) or {},
             remarks=counters.remarks(),

@@ -16,7 +16,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from pktrace.analysis.fingerprint import Fingerprint, fingerprint
-from pktrace.analysis.totals import sum_of
+from pktrace.analysis.totals import may_lack_packets, sum_of
 from pktrace.model import Call, Event, Family, Header, Link, Notice, Packet, Summary, Tick, Verdict
 from pktrace.subsystems.skb import ORIGINS
 
@@ -132,7 +132,7 @@ class Joiner:
             self._ready.append(event)
         else:
             host.summary = event
-            host.missed |= not event.complete or bool(event.unsampled)
+            host.missed |= may_lack_packets(event) or bool(event.unsampled)
         ready, self._ready = self._ready, []
         return ready
 
@@ -153,7 +153,8 @@ class Joiner:
         if any(host.missed for host in self._hosts):
             remarks.append("Not every packet was seen on every host, so it is not known which never arrived.")
         summary = sum_of([(host.name, host.summary) for host in self._hosts if host.summary], remarks)
-        summary.complete &= all(host.summary for host in self._hosts)
+        summary.is_cut_off |= not self.has_all_summaries
+        summary.complete &= self.has_all_summaries
         ready, self._ready = self._ready, []
         return [*ready, summary]
 
@@ -191,7 +192,7 @@ class Joiner:
         story = _Story(list(family.packets))
         fresh = []
         for packet in family.packets:
-            self._hosts[source].missed |= not packet.complete
+            self._hosts[source].missed |= not packet.complete and not packet.lacks_only_hops
             for leaving, applies in ((False, _is_arrival(packet)), (True, packet.verdict.kind == "sent")):
                 end = self._announced.pop((packet.id, leaving), None)
                 if end is None and applies and (end := self._open(source, packet, leaving)):

@@ -46,7 +46,7 @@ class Judge:
             acted=[(hop, rule) for hop, rule in acted if rule],
             alive=log.ending == abi.END_NOT_YET,
             # Format 1 keeps the verdicts that it had, which took no account of lost events.
-            complete=log.is_complete or not self._tables.has_evidence,
+            complete=(log.is_complete and not story.may_lack_hops) or not self._tables.has_evidence,
             is_copy=bool(log.parent or log.flags & abi.PACKET_INHERITED),
             is_solicitation=bool(log.flags & abi.PACKET_SOLICITATION),
             error=-story.result if log.ending == abi.END_CALL and -4096 < story.result < 0 else 0,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pktrace.model import Lost
+from pktrace.model import SKIPPED_HOPS, Lost
 from pktrace.stream.records import Status
 
 _REMARKS = {
@@ -17,6 +17,8 @@ _REMARKS = {
     "recursion": "The kernel skipped {:,} probe hits, of any packets, because an interrupt came while a "
     "probe ran. Packets of those moments are marked incomplete. `pktrace doctor` shows whether a back end "
     "that skips fewer is at hand.",
+    SKIPPED_HOPS: "{:,} packets may lack hops, and are marked incomplete: they passed while the kernel had "
+    "interrupted a probe, and so skipped it. --light makes that rarer.",
 }
 
 
@@ -25,6 +27,7 @@ class Counters(NamedTuple):
     table_full: int = 0
     events: int = 0
     misses: int = 0
+    skipped: int = 0
     unsampled: int = 0
 
     @classmethod
@@ -33,7 +36,7 @@ class Counters(NamedTuple):
 
     def lost(self) -> Lost:
         causes = {name: count for name, count in zip(_REMARKS, self) if count}
-        return Lost(self.events + self.misses, self.ring_full + self.table_full, causes)
+        return Lost(self.events + self.misses + self.skipped, self.ring_full + self.table_full, causes)
 
     def remarks(self) -> list[str]:
         return [_REMARKS[cause].format(count) for cause, count in self.lost().causes.items()]
@@ -42,6 +45,6 @@ class Counters(NamedTuple):
         """The first loss of each kind is said at once, and the totals at the end."""
         return [
             text.format(now)
-            for text, now, earlier in zip(_REMARKS.values(), self, before)
-            if now and not earlier
+            for (cause, text), now, earlier in zip(_REMARKS.items(), self, before)
+            if now and not earlier and cause != SKIPPED_HOPS  # each such packet says so itself
         ]

@@ -171,13 +171,14 @@ class Builder:
         # Fragments that were built in advance each get their metadata from the one before.
         if parent and parent.relation == "fragment" and last_stage(birthplace)[0] is None:
             parent_id = parent.parent
-        number = self._public_id(log.id)
+        number, is_sure = self._public_id(log.id), log.is_complete and verdict.kind != "unknown"
         return Packet(
             id=number,
             host=self._host,
             time_ns=checked_time(log.time + self._clock_offset) if log.time or not parent else parent.time_ns,
             matched=bool(log.flags & abi.PACKET_MATCHED),
-            complete=log.is_complete and verdict.kind != "unknown",
+            complete=is_sure and not story.may_lack_hops,
+            lacks_only_hops=is_sure and story.may_lack_hops,
             verdict=verdict,
             legs=story.legs,
             hops=Hops(log, story, flows, self._details),

@@ -40,6 +40,7 @@ class Story:
         self.sightings: list[Sighting] = []
         self.rules: list[tuple[int, int]] = []  # the hop and the id of each that translated or queued it
         self.is_bound = False  # followed on its way to the filter's container
+        self.may_lack_hops = self.may_lack_its_drop = False  # the kernel was skipping probes
         self.result = 0  # of a failed call
         self.socket: Socket | None = None  # once it is known for good
         self._first_hop = log.first_hop
@@ -69,6 +70,9 @@ class Story:
             self.drop = _drop(abi.DROP_NOTE.read(notes, at), tables)
         elif kind in _LINKS:
             self.links.append((_LINKS[kind], abi.LINK_NOTE.read(notes, at).id))
+        elif kind == abi.NOTE_SKIPPED:
+            self.may_lack_hops = True
+            self.may_lack_its_drop |= bool(abi.LINK_NOTE.read(notes, at).id)
         elif kind == abi.NOTE_EVIDENCE:
             self._read_evidence(hops - 1, notes, at, tables)
         elif kind == abi.NOTE_RESULT:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from pktrace.model import Call, Event, Family, Lost, Summary
+from pktrace.model import SKIPPED_HOPS, Call, Event, Family, Lost, Summary
 
 
 class Totals:
@@ -62,6 +62,7 @@ def sum_of(named: list[tuple[str, Summary]], remarks: list[str]) -> Summary:
             _total(part.lost.causes for part in parts),
         ),
         complete=all(part.complete for part in parts),
+        is_cut_off=any(part.is_cut_off for part in parts),
         unsampled=sum(part.unsampled for part in parts),
         device_drops=_total({f"{name} {k}": n for k, n in part.device_drops.items()} for name, part in named),
         remarks=[f"{name}: {remark}" for name, part in named for remark in part.remarks] + remarks,
@@ -69,4 +70,15 @@ def sum_of(named: list[tuple[str, Summary]], remarks: list[str]) -> Summary:
         calls=sum(part.calls for part in parts),
         routine_calls=sum(part.routine_calls for part in parts),
         host_namespaces=frozenset(name for part in parts for name in part.host_namespaces),
+    )
+
+
+def may_lack_packets(summary: Summary) -> bool:
+    """Not if all that was lost are hops of packets that say so."""
+    hops = summary.lost.causes.get(SKIPPED_HOPS, 0)
+    return (
+        summary.is_cut_off
+        or summary.lost.events > hops
+        or bool(summary.lost.packets)
+        or not (summary.complete or hops)
     )

@@ -12,7 +12,7 @@ from pktrace.analysis.tables import Tables
 from pktrace.model import Socket, Verdict
 from pktrace.subsystems import neighbour, skb, sockets, tcp
 from pktrace.subsystems.case import Case, Unproven
-from pktrace.subsystems.declarations import CUTS, READS, ROLES
+from pktrace.subsystems.declarations import CUTS, READS, ROLES, Diagnosis
 from pktrace.subsystems.rules import DESCRIBERS, EXCUSES
 
 # The causes of the verdicts other than drops, by kind. `never-arrived` is the joiner's.
@@ -60,6 +60,8 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
     if dropped and any(excuse(case) for excuse in EXCUSES):
         case.drop = None
     diagnosis, doubt = drops.diagnose(case, tables)
+    if case.trail.may_lack_hops and (unsure := _for_lack_of_hops(case, diagnosis, tables)):
+        return unsure
     if diagnosis:
         return drops.verdict_for(case, diagnosis, doubt, ending.socket if _is_at_its_socket(case) else None)
     case.drop = dropped
@@ -74,6 +76,26 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
         explanation = f"It was freed, and may have been dropped. {doubt.text()}"
         return _outcome(case, "not-traced", explanation=explanation, untraced=tuple(doubt.untraced))
     return verdict
+
+
+def _for_lack_of_hops(case: Case, diagnosis: Diagnosis | None, tables: Tables) -> Verdict | None:
+    """Where a skipped probe may be all that makes it look dropped, or delivered."""
+    if diagnosis and (diagnosis.cause.vague or case.reason in (*skb.CLEANUP_REASONS, tcp.RESET)):
+        is_near_a_socket = case.latest(sockets.RAW_SOCKETS, case.netns_hop) is not None
+        if is_near_a_socket:
+            explanation = (
+                "The kernel freed it as a drop, as it also does some packets that have done their job."
+            )
+            return _outcome(
+                case, "not-traced", explanation=f"{explanation} The hops that would tell were skipped."
+            )
+    elif case.trail.may_lack_its_drop and (
+        skb.DROPS.any_of(case.tail) or tables.names.isdisjoint(skb.DROPS.exact)
+    ):
+        return _outcome(
+            case, "end-lost", explanation="The kernel may have skipped the probe that reports its drop."
+        )
+    return None
 
 
 def _outcome(case: Case, cause: str, **more: Any) -> Verdict:
@@ -125,7 +147,8 @@ def _by_stage(case: Case, ending: Ending) -> Verdict:
     if ending.how == abi.END_XDP:
         return _by_xdp(case)
     if stage in ("queued", "socket"):
-        if stage == "socket" or not ending.has_payload or READS.any_of(tail):
+        may_be_read = case.trail.may_lack_hops and not case.alive
+        if stage == "socket" or not ending.has_payload or may_be_read or READS.any_of(tail):
             return _outcome(case, "socket", socket=ending.socket)
         explanation = "" if case.alive else "The socket was closed before it was read."
         return _outcome(case, "unread", socket=ending.socket, unread=True, explanation=explanation)
@@ -137,6 +160,18 @@ def _by_stage(case: Case, ending: Ending) -> Verdict:
         return _outcome(case, "kernel", headline=f"to the kernel's {tail[0]}")
     if stage == "transmit" and not CUTS.any_of(tail):
         return _outcome(case, "transmitted")  # a driver may keep it long after sending it
+    if case.trail.may_lack_hops and not case.alive and not case.drop and sockets.RAW_SOCKETS.any_of(tail):
+        # TCP and ICMP report every drop, so one that they freed without a word was taken.
+        if case.flow.proto == "tcp":
+            return _outcome(
+                case,
+                "socket",
+                inferred=True,
+                socket=ending.socket,
+                headline="" if ending.socket else "to TCP",
+            )
+        if case.flow.proto in ("icmp", "icmpv6"):
+            return _outcome(case, "kernel", inferred=True, headline="to the kernel")
     if case.alive:
         cause, headline, check = _WAITING.get(stage or "", ("in-flight", "", None))
         return _outcome(case, cause, headline=case.say(headline), check=check and case.command(check))

@@ -240,7 +240,8 @@ class Collector:
     def _tick(self, kind: Kind, **more: Any) -> Record:
         shared = self._tracer.shared
         counters: dict[str, Any] = {
-            name: shared.counter(name) for name in ("ring_full", "table_full", "events", "unsampled")
+            name: shared.counter(name)
+            for name in ("ring_full", "table_full", "events", "unsampled", "skipped")
         }
         busy = host.share_of_cpus_ns() - self._busy_before
         return Record.of(kind, Status(time=self._told_at, busy=busy, misses=self._misses, **counters, **more))
@@ -253,6 +254,7 @@ class Collector:
         tracer.shared.forget_all()
         yield from self._drain()
         yield from self._sweep(everything=True)
+        tracer.notices += tracer.closing_notices()
         yield from self._news()
         counts, device_drops = tracer.function_counts(), self._lookups.device_drops()
         yield self._tick(

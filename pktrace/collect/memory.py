@@ -87,6 +87,9 @@ class Shared:
     def set(self, name: str, value: int) -> None:
         self._write(name, 0, value.to_bytes(abi.SHARED[name].size, "little"))
 
+    def set_item(self, name: str, index: int, data: bytes) -> None:
+        self._write(name, index * len(data), data)
+
     def set_offset(self, name: str, value: int) -> None:
         self._write("offsets", abi.OFFSETS[name].offset, struct.pack("I", value))
 

@@ -139,6 +139,11 @@ class Templates:
         """0 if the kernel does not show where it is."""
         return int.from_bytes(self._query(0, name).memory[:size], "little")
 
+    def busy_flag(self, program: int) -> int:
+        """The per-CPU address of the word that says that it is running."""
+        query = abi.QUERY.pack(abi.Query(address=program, memory=b"", name=b""))
+        return abi.QUERY.read(self._run("find_busy_flag", query)).address
+
     def rule_is_current(self, digest: int, handle: int) -> bool:
         query = abi.RULE_QUERY.pack(abi.RuleQuery(handle=handle, digest=digest, is_current=False))
         return bool(abi.RULE_QUERY.read(self._run("check_rule", query)).is_current)

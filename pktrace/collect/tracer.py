@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import Callable
 
+from pktrace import abi
 from pktrace.collect import backends, cache, facts, settings
 from pktrace.collect.catalogue import Catalogue
 from pktrace.collect.discovery import Function, module_btf
@@ -18,8 +19,10 @@ from pktrace.collect.places import Places
 from pktrace.collect.probes import WITH_RETURNS, Numbering
 from pktrace.collect.programs import Programs
 from pktrace.collect.request import Request
+from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
+from pktrace.filter import sieve
 from pktrace.filter.compile import compile_filter
 from pktrace.kernel import bpf, host, libbpf, processes, x86
 from pktrace.kernel.symbols import VMLINUX
@@ -50,6 +53,7 @@ class Tracer:
         self._modules: dict[str, str] = {}
         self._inventory = Inventory() if request.list_containers else None
         self._tracepoint_programs: list[int] = []
+        self._harmless: list[int] = []
         self._started = False
 
         self._compile_filter()
@@ -70,9 +74,10 @@ class Tracer:
         for number, field in enumerate(shown.values()):
             self.shared.set_path(number, field)
         self._evidence = EvidenceTable(self.shared)
-        self._links = Links()
+        self._links, self._skips = Links(), Skips(templates, self.shared)
+        self._share_sieve()
         self.backend = backends.choose(
-            request.backend, templates, self._btf, self._links, self.notices.append
+            request.backend, templates, self._btf, self._links, self._skips, self.notices.append
         )
         stack.callback(self.backend.close)
 
@@ -91,6 +96,17 @@ class Tracer:
             ends = ", ".join(f"{client} port {port}" for client, port, _, _ in own)
             self.notices.append(f"Your own ssh connection ({ends}) is left out. --keep-ssh includes it.")
         self._filter = compile_filter(request.filter, self._btf, exclude=own)
+
+    def _share_sieve(self) -> None:
+        settings, size = self.templates.settings, 8 * abi.SIEVE_WORDS
+        for name, family in (("ipv4_patterns", sieve.IPV4), ("ipv6_patterns", sieve.IPV6)):
+            patterns = (
+                sieve.patterns(self._request.filter, family) if settings["SIMPLE_FILTER"] else sieve.ANY
+            )
+            settings[name.upper()] = len(patterns)
+            settings["SIEVE"] = settings.get("SIEVE") or patterns != sieve.ANY
+            for index, pattern in enumerate(patterns):
+                self.shared.set_item(name, index, b"".join(each.to_bytes(size, "little") for each in pattern))
 
     def discover(self) -> list[Function]:
         entries = self._catalogue.entries({VMLINUX: "", **host.live_modules()})
@@ -140,9 +156,12 @@ class Tracer:
                         "doctor`."
                     ) from None
 
-        attach("module_load", load("on_change"))
-        attach("consume_skb", load("on_consume"))
-        attach(DROP, load("on_drop", self._numbering.cookie("PLAIN", Traced(DROP))))
+        # A packet whose consume_skb is skipped ends at the free that follows.
+        self._harmless = [self.templates.load(name, _TRACEPOINT) for name in ("on_change", "on_consume")]
+        attach("module_load", self._harmless[0])
+        attach("consume_skb", self._harmless[1])
+        cookie = self._numbering.cookie("PLAIN", Traced(DROP))
+        attach(DROP, self._skips.load("on_drop", _TRACEPOINT, ends=True, COOKIE=cookie))
         # Since 6.10 a tracepoint has a cookie, and one program can serve all.
         shared = self._btf.member("bpf_raw_tp_link", "cookie") and load("at_device")
         for name, role in device.TRACEPOINT_GATES.items():
@@ -292,8 +311,23 @@ class Tracer:
         return Counts(len(self.functions), attached)
 
     def misses(self) -> tuple[int, int]:
-        """Skipped probe hits: all, and those at tracepoints, which can hide a whole packet."""
-        counts = {program: bpf.program_misses(program) for program in self.templates.programs}
+        """Skipped hits that no packet notices: all, and those at tracepoints, which can hide a packet."""
+        left_out = {*self._skips.watched, *self._harmless, *self.backend.call_programs}
+        counts = {each: bpf.program_misses(each) for each in self.templates.programs if each not in left_out}
         return sum(counts.values()) + self.backend.misses(), sum(
             map(counts.__getitem__, self._tracepoint_programs)
         )
+
+    def closing_notices(self) -> list[str]:
+        notices = []
+        if calls := sum(map(bpf.program_misses, self.backend.call_programs)):
+            notices.append(
+                f"The kernel skipped the probe on {calls:,} connects and sends, of any sockets, while "
+                "a task was preempted in it. If one failed before there was a packet, that is not shown."
+            )
+        if self._skips.kprobes_are_unwatched and self.backend.name == "kprobe":
+            notices.append(
+                "This kernel hides when it skips kprobes, so packets may lack hops unmarked. "
+                "`sysctl kernel.kptr_restrict=1` may show it."
+            )
+        return notices

@@ -116,6 +116,7 @@ def _packet(record_type: str, packet: Packet, functions: FunctionFilter | None) 
         f'{{"type": "{record_type}", "id": {packet.id}, "host": {_shared(packet.host)}, '
         f'"time": "{iso_time(packet.time_ns)}", '
         f'"matched": {_BOOLEANS[bool(packet.matched)]}, "complete": {_BOOLEANS[bool(packet.complete)]}, '
+        f'"verdict_complete": {_BOOLEANS[bool(packet.complete or packet.lacks_only_hops)]}, '
         f'"parent": {"null" if packet.parent is None else packet.parent}, '
         f'"relation": {_shared(packet.relation)}, "links": {_each(packet.links)}, '
         f'"flow": {_shared(packet.flow)}, "verdict": {_shared(packet.verdict)}, '

@@ -91,13 +91,13 @@ def _all_recorded_events(
         events, summary = analysis.finish()
     yield from events
     if reader.settings.part > 1:
-        summary.complete = False
+        summary.complete, summary.is_cut_off = False, True
     if early:
         summary.stop_reason = early
         yield summary
         return
     if reader.outcome is None:
-        summary.complete = False
+        summary.complete, summary.is_cut_off = False, True
         yield Notice(f"{reader.path} was cut off. It was read up to its last whole record.")
     elif reader.outcome.stop_reason == "rotated":
         yield Notice(f"{reader.path} is one part of a rotated recording. The trace goes on in the next.")

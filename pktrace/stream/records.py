@@ -133,6 +133,7 @@ class Status(NamedTuple):
     events: int
     unsampled: int
     sync: int = 0
+    skipped: int = 0  # packets that say themselves that they may lack hops
     busy: int = 0  # pktrace's CPU time since the start, divided by the number of CPUs
     gap: Optional[tuple[int, int]] = None  # the kernel skipped probes between these times
     gone: Optional[list[int]] = None  # waiting packets whose end was lost

@@ -63,6 +63,8 @@ class Trail(Protocol):
     arrival: Arrival | None
     programs: dict[int, Program]  # by hop
     sightings: list[Sighting]
+    may_lack_hops: bool  # the kernel was skipping probes where it passed
+    may_lack_its_drop: bool
     links: list[tuple[str, int]]  # their kinds, and the kernel's ids
 
 

@@ -50,6 +50,7 @@ READS = NameSet()  # a process reads the packet
 CUTS = NameSet()  # cut a packet into segments or fragments
 WRAPS = NameSet()  # put a packet into another
 UNWRAPS = NameSet()
+ANCHORS = NameSet()  # tell a packet's fate where others were skipped, so they get programs that seldom are
 URGENT = NameSet()  # attached first, where each function takes long
 ROLES: dict[str, Role] = {}
 STAGES: dict[str, str] = {}

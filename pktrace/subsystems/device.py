@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
+    ANCHORS,
     CUTS,
     DROP,
     HELPERS,
@@ -37,6 +38,7 @@ stage("network", "__dev_queue_xmit netif_receive_skb napi_gro_receive_entry napi
 stage("network", "__dev_forward_skb __dev_forward_skb2 veth_xdp_rcv_skb")
 stage("backlog", "enqueue_to_backlog netif_rx_internal __netif_rx netif_rx gro_cells_receive")
 stage("gro", "dev_gro_receive")
+ANCHORS.add("skb_gro_receive")
 stage("transmit", "net_dev_start_xmit dev_hard_start_xmit __dev_direct_xmit")
 return_codes("__dev_queue_xmit ip_output ip6_output ip_local_out ip6_local_out", TRANSMIT_CODES, 0x0F)
 return_codes("*ip_finish_output* *ip6_finish_output* neigh_*_output", TRANSMIT_CODES, 0x0F)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import HELPERS, NO_REASON, VALUED, Cause, NameSet, role
+from pktrace.subsystems.declarations import ANCHORS, HELPERS, NO_REASON, VALUED, Cause, NameSet, role
 from pktrace.subsystems.rules import excuses
 
 # Frees that no tracepoint reports. A missed one leaves a stale identity, so they avoid kprobes' shared guard.
@@ -15,6 +15,7 @@ SILENT_FREES = NameSet("""__kfree_skb kfree_skb_partial __napi_kfree_skb __kfree
 REPORTING_FREES = NameSet("""kfree_skb kfree_skb_reason sk_skb_reason_drop kfree_skb_list_reason consume_skb
     napi_consume_skb __consume_stateless_skb dev_kfree_skb_any_reason dev_kfree_skb_irq_reason
     __dev_kfree_skb_any __dev_kfree_skb_irq""")
+DROPS = NameSet("kfree_skb_reason sk_skb_reason_drop")  # these fire the drop tracepoint
 ESSENTIAL = ("__kfree_skb", "__dev_queue_xmit")  # without these a trace would tell untruths
 # These call on the buffer and not the packet, so two paths that have parted still share them.
 BUFFER_WORK = NameSet("skb_* pskb_* *kfree_skb* *consume_skb* sk_skb_reason_drop *_rfree *_wfree napi_skb_*")
@@ -29,6 +30,7 @@ role("SEGMENT", "skb_split", (0, 1))
 role("PASSIVE", "__build_skb_around build_skb_around __finalize_skb_around __skb_clone skb_morph")
 role("PASSIVE", "skb_release_head_state skb_release_data skb_release_all")
 
+ANCHORS.add("__copy_skb_header")
 VALUED["__copy_skb_header"] = "clones, copies and segments are not tied to their parents"
 HELPERS.add("""skb_* pskb_* *_skb_cb *alloc_skb* *build_skb* copy_skb_header *_copy_metadata *_pull *_pull_*
     *_headroom *_may_pull *_set_owner* sk_skb_reason_drop *kfree_skb* consume_skb *_consume_skb* napi_skb_*

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
+    ANCHORS,
+    DROP,
     HELPERS,
     INCIDENTAL,
     NO_REASON,
     READS,
     URGENT,
     Cause,
+    Evidence,
     NameSet,
     role,
     stage,
@@ -17,7 +20,8 @@ from pktrace.subsystems.declarations import (
 from pktrace.subsystems.rules import excuses
 from pktrace.subsystems.skb import CLEANUP_REASONS, FREES_OF_PARTS
 
-_RAW_SOCKETS = NameSet("raw_local_deliver raw6_local_deliver")
+RAW_SOCKETS = NameSet("raw_local_deliver raw6_local_deliver")  # every packet for this host is offered to them
+_SHARED = Evidence(DROP, has_a_clone="skb.cloned")
 _CLOSING = NameSet("*purge* *destruct* *release* *kill_queues* *disconnect*")
 
 role("SOCKET", "sk_filter_trim_cap udp_queue_rcv_one_skb udpv6_queue_rcv_one_skb raw_rcv rawv6_rcv")
@@ -27,6 +31,7 @@ stage("queued", "__udp_enqueue_schedule_skb __sock_queue_rcv_skb")
 stage("socket", "sctp_rcv sock_queue_err_skb")
 stage("tap", "packet_rcv tpacket_rcv packet_rcv_spkt")
 READS.add("skb_consume_udp __skb_datagram_iter skb_copy_datagram_iter skb_splice_bits skb_attempt_defer_free")
+ANCHORS.add(" ".join(RAW_SOCKETS.exact) + " __udp_enqueue_schedule_skb")
 URGENT.add("udp* __udp*")
 HELPERS.add("""security_* selinux_* apparmor_* aa_* smack_* netlbl_* cgroup_bpf_* sk_filter* *_filter_trim_cap
     *_pktinfo_prepare *_cmsg_* *_recv_*_ctl *_recv_cmsgs *_recv_timestamp *_unicast_rcv_skb
@@ -76,7 +81,9 @@ CLOSED = Cause(
 
 
 def copied_to_raw_socket(case: Case) -> bool:
-    hop = case.latest(_RAW_SOCKETS)
+    hop = case.latest(RAW_SOCKETS)
+    if hop is not None and case.trail.may_lack_hops:
+        return bool((seen := case.last(_SHARED)) and seen.has_a_clone)
     return hop is not None and "skb_clone" in case.functions[hop : hop + 4]
 
 

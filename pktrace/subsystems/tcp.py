@@ -21,6 +21,7 @@ from pktrace.subsystems.skb import CLEANUP_REASONS, PURGED
 from pktrace.subsystems.sockets import CLOSED, NO_SOCKET
 
 COALESCED = "kfree_skb_partial"  # the last hop of a segment whose data has joined the one before
+RESET = "TCP_RESET"  # the kernel's reason, also for one that has ended its connection
 OUT_OF_ORDER = "tcp_data_queue_ofo"
 # The causes and subcauses of drops that mostly follow from an earlier loss, or from the connection's end.
 AFTERMATH = ("tcp-duplicate", "tcp-invalid", "socket-closed", "no-connection", "out-of-order")
@@ -131,7 +132,7 @@ def with_a_reset(case: Case) -> Diagnosis | None:
 
 @excuses
 def ended_its_connection(case: Case) -> bool:
-    return case.reason == "TCP_RESET" and "tcp_reset" in case.tail
+    return case.reason == RESET and "tcp_reset" in case.tail
 
 
 @excuses

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Callable
 
 from pktrace.analysis.conversations.talk import Side
-from pktrace.model import Header, Headers, Summary, Tick
+from pktrace.model import SKIPPED_HOPS, Header, Headers, Summary, Tick
 from pktrace.subsystems import wording
 
 if TYPE_CHECKING:
@@ -83,7 +83,9 @@ class Hosts(dict[str, Host]):
 
     def end(self, summary: Summary, cut_short: bool) -> None:
         self.is_partial |= bool(summary.unsampled)
-        is_timed = sum(host.missed for host in self.values()) >= summary.lost.events
+        is_timed = sum(
+            host.missed for host in self.values()
+        ) >= summary.lost.events - summary.lost.causes.get(SKIPPED_HOPS, 0)
         if summary.unsampled or summary.lost.packets or not is_timed or summary.stop_reason == "error":
             self.blindness = self.blindness or _LOST
         if cut_short or summary.stop_reason in ("count", "pipe"):

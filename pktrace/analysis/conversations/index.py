@@ -247,6 +247,7 @@ def _sent(line: Sequence[Packet], headers: Headers) -> Sent:
         is_local=bool(root.sender or (leg and leg.functions and leg.functions[0] in ORIGINS)),
         is_answer=bool(root.links) and any(link.kind == "answers" for link in root.links),
         first_leg=leg,
+        is_complete=last.complete,
         is_lost=last.verdict.cause == "never-arrived"
         or (
             last.verdict.kind == "dropped"

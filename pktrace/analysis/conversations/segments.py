@@ -18,13 +18,13 @@ class Segments:
     __slots__ = (
         *("acknowledged", "closed_since", "closed_until", "data_ns", "fin_ns", "first_full", "gaps"),
         *("is_past_handshake", "longest_closed", "next", "probes", "resent", "reset", "syn", "syn_arrived"),
-        *("syns", "unread", "window_ns"),
+        *("syns", "unread", "window_ns", "may_lack_hops"),
     )
 
     def __init__(self) -> None:
         self.syn: Sent | None = None  # the first SYN or SYN-ACK
         self.syns = 0
-        self.syn_arrived = self.is_past_handshake = self.unread = False
+        self.syn_arrived = self.is_past_handshake = self.unread = self.may_lack_hops = False
         self.next: int | None = None  # the sequence number after all that was seen
         self.acknowledged: int | None = None  # by this side, in a segment that was not lost
         self.first_full: int | None = None  # the sequence number of the first full-size segment
@@ -59,6 +59,7 @@ class Segments:
         if size:
             self.data_ns = max(self.data_ns, sent.time_ns)
             self.unread |= sent.verdict.unread
+            self.may_lack_hops |= not sent.is_complete
             if size >= FULL_SIZE and (self.first_full is None or ahead(seq, self.first_full) < 0):
                 self.first_full = seq
         if "F" in flags:

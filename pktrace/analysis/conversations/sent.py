@@ -19,6 +19,7 @@ class Sent(NamedTuple):
     is_answer: bool  # to a packet that a traced kernel could not deliver
     first_leg: Leg | None
     is_lost: bool
+    is_complete: bool
 
     @property
     def fate(self) -> str:

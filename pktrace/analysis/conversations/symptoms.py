@@ -228,7 +228,7 @@ class Symptoms:
         who = f"{sent.sender.comm} {where}"
         if side.other.tcp.unread:
             return "unread", who, "It closed its socket, or exited, without reading what it had received."
-        if self._hosts.blindness or not side.other.packets:
+        if self._hosts.blindness or not side.other.packets or side.other.tcp.may_lack_hops:
             return "application", who, "It closed its socket with data unread, or aborted the connection."
         return "application", who, "It aborted the connection on purpose, as with SO_LINGER and a time of 0."
 

@@ -12,6 +12,7 @@ from pktrace.collect.backends.module import Module
 from pktrace.collect.backends.tracing_multi import TracingMulti
 from pktrace.collect.links import Links
 from pktrace.collect.request import BACKENDS
+from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.kernel import trampoline
@@ -22,7 +23,9 @@ from pktrace.kernel.host import read_text
 ALL: tuple[type[Backend], ...] = (Module, TracingMulti, KprobeMulti, Kprobe)
 
 
-def choose(name: str, templates: Templates, btf: Btf, links: Links, notify: Callable[[str], None]) -> Backend:
+def choose(
+    name: str, templates: Templates, btf: Btf, links: Links, skips: Skips, notify: Callable[[str], None]
+) -> Backend:
     if name != "auto" and name not in BACKENDS:
         raise UsageError(f"There is no back end {name!r}. Choose auto, {', '.join(BACKENDS)}.")
     if read_text(trampoline.FTRACE_ENABLED).strip() == "0":
@@ -39,7 +42,7 @@ def choose(name: str, templates: Templates, btf: Btf, links: Links, notify: Call
             obstacles.append(f"{backend.name}: {obstacle}")
             continue
         try:
-            return backend(templates, btf, links)
+            return backend(templates, btf, links, skips)
         except CannotTrace as error:
             if name != "auto":
                 raise

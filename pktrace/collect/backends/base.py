@@ -7,16 +7,21 @@ import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Callable, TypeVar
 
+from pktrace import abi
 from pktrace.collect.links import Links
 from pktrace.collect.probes import Probe, role_mask
+from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
 from pktrace.kernel.host import RETURN_ZERO
+from pktrace.kernel.symbols import VMLINUX
+from pktrace.subsystems.declarations import ANCHORS
 from pktrace.subsystems.skb import SILENT_FREES
 
 Key = TypeVar("Key", bound=Hashable)
 Progress = Callable[[str], None]
+FREE_ROLES = ("FREE", "FREED")
 FAST_POSITIONS = 3  # each takes a program and a link of its own, and few functions have their skb later
 
 
@@ -59,8 +64,9 @@ class Backend:
     name = ""
     description = ""
 
-    def __init__(self, templates: Templates, btf: Btf, links: Links) -> None:
-        self._templates, self._btf, self._links = templates, btf, links
+    def __init__(self, templates: Templates, btf: Btf, links: Links, skips: Skips) -> None:
+        self._templates, self._btf, self._links, self._skips = templates, btf, links, skips
+        self.call_programs: list[int] = []  # those that look at connects and sends
         self._attach_types = btf.enum("bpf_attach_type")
         self.progress: Progress = lambda _text: None
         self.interrupted: Callable[[], bool] = lambda: False
@@ -82,6 +88,7 @@ class Backend:
             program = self._templates.load(
                 template, target, COOKIE=cookie & 0xFFFFFFFF, EVIDENCE=cookie >> 32
             )
+            self.call_programs.append(program)
             self._links.add(bpf.link_trampoline(program, bpf.TRACE_FEXIT))
 
     def misses(self) -> int:
@@ -106,22 +113,43 @@ class Backend:
             return self._bisect(probes[:middle], link) + self._bisect(probes[middle:], link)
         return []
 
-    def _without_silent_frees(self, probes: Sequence[Probe]) -> list[Probe]:
-        """Puts those on fentry: one kprobe program that is interrupted hides all others on its CPU."""
+    def _load_for(self, probes: Sequence[Probe], target: bpf.Target, **settings: int) -> int:
+        """The smallest tracing program that serves them all."""
+        options, roles = self._templates.settings, role_mask(probes)
+        template, ends = (
+            general_template("tracing", probes),
+            all(probe.role in FREE_ROLES for probe in probes),
+        )
+        positions = set(map(fast_position, probes))
+        if len(positions) == 1 and (position := positions.pop()) is not None:
+            template, settings = "tracing_fast", {**settings, "POSITION": position}
+        elif ends and not options["DETAILS"]:
+            template = "tracing_free"
+        elif template == "tracing_any" and not (
+            options["EXHAUSTIVE"] or options["DETAILS"] or roles & ~abi.SMALL_ROLES
+        ):
+            template = "tracing_small"
+        return self._skips.load(template, target, ends=ends, ROLES=roles, **settings)
+
+    def _put_on_fentry(self, probes: Sequence[Probe]) -> list[Probe]:
+        """Returns the rest. An interrupted kprobe hides all others on its CPU, a trampoline only itself."""
         rest = []
         for probe in probes:
             function = probe.function
-            if function.name not in SILENT_FREES.exact or not function.fits_trampoline:
+            is_wanted = function.name in SILENT_FREES.exact or function.name in ANCHORS.exact
+            if (
+                not is_wanted
+                or not function.fits_trampoline
+                or function.module != VMLINUX
+                or probe.wants_return
+            ):
                 rest.append(probe)
                 continue
             target = bpf.Target(bpf.PROG_TRACING, bpf.TRACE_FENTRY, function.btf_id)
             try:
-                if self._templates.settings["DETAILS"]:
-                    program = self._templates.load(
-                        "tracing_any", target, COOKIE=probe.cookie, ROLES=role_mask([probe])
-                    )
-                else:
-                    program = self._templates.load("tracing_free", target, COOKIE=probe.cookie)
+                program = self._load_for(
+                    [probe], target, COOKIE=probe.cookie & 0xFFFFFFFF, EVIDENCE=probe.cookie >> 32
+                )
                 self._links.add(bpf.link_trampoline(program, bpf.TRACE_FENTRY))
             except OSError:
                 rest.append(probe)

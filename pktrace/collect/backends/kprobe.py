@@ -28,7 +28,7 @@ class Kprobe(Backend):
         self._links.allow_many()
         event_type, mask = bpf.kprobe_event_type(), role_mask(probes)
         programs: dict[tuple[str, int], int] = {}
-        ordered = sorted(self._without_silent_frees(probes), key=self._urgency)
+        ordered = sorted(self._put_on_fentry(probes), key=self._urgency)
         for done, probe in enumerate(ordered):
             if self.interrupted():
                 self._skip(probe, "attaching was interrupted")
@@ -40,9 +40,7 @@ class Kprobe(Backend):
             for phase in (abi.PHASE_AFTER, abi.PHASE_BEFORE) if probe.wants_return else (abi.PHASE_ENTRY,):
                 if (template, phase) not in programs:
                     target = bpf.Target(bpf.PROG_KPROBE)
-                    programs[template, phase] = self._templates.load(
-                        template, target, ROLES=mask, PHASE=phase
-                    )
+                    programs[template, phase] = self._skips.load(template, target, ROLES=mask, PHASE=phase)
                 try:
                     for symbol in probe.function.symbols:
                         program = programs[template, phase]

@@ -14,6 +14,7 @@ from pktrace.collect.backends.base import (
 )
 from pktrace.collect.links import Links
 from pktrace.collect.probes import Probe, role_mask
+from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
@@ -25,8 +26,8 @@ class KprobeMulti(Backend):
     name = "kprobe-multi"
     description = "one kprobe link for many functions"
 
-    def __init__(self, templates: Templates, btf: Btf, links: Links) -> None:
-        super().__init__(templates, btf, links)
+    def __init__(self, templates: Templates, btf: Btf, links: Links, skips: Skips) -> None:
+        super().__init__(templates, btf, links, skips)
         self._multi_links: list[int] = []
 
     @classmethod
@@ -38,7 +39,7 @@ class KprobeMulti(Backend):
         return multi_link_obstacle(target, bpf.link_kprobe_multi, "kprobe programs", "CONFIG_FPROBE")
 
     def attach(self, probes: Sequence[Probe]) -> None:
-        self._attach_groups(grouped(self._without_silent_frees(probes), self._kind))
+        self._attach_groups(grouped(self._put_on_fentry(probes), self._kind))
 
     def attach_few(self, probes: Sequence[Probe]) -> None:
         """With as few programs and links as can be."""
@@ -71,7 +72,7 @@ class KprobeMulti(Backend):
         return position, precheck and position is None, probe.wants_return
 
     def _link(self, probes: Sequence[Probe], template: str, attach_type: int, **settings: int) -> None:
-        program = self._templates.load(template, bpf.Target(bpf.PROG_KPROBE, attach_type), **settings)
+        program = self._skips.load(template, bpf.Target(bpf.PROG_KPROBE, attach_type), **settings)
 
         def link(part: Sequence[Probe]) -> None:
             cookies = {symbol.address: probe.cookie for probe in part for symbol in probe.function.symbols}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pktrace.collect.backends.base import Backend, grouped
 from pktrace.collect.links import Links
 from pktrace.collect.probes import Probe
+from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates
 from pktrace.kernel import bpf, trampoline
 from pktrace.kernel.btf import Btf
@@ -16,8 +17,8 @@ class Module(Backend):
     name = "trampoline"
     description = "pktrace's own module, one trampoline for all functions"
 
-    def __init__(self, templates: Templates, btf: Btf, links: Links) -> None:
-        super().__init__(templates, btf, links)
+    def __init__(self, templates: Templates, btf: Btf, links: Links, skips: Skips) -> None:
+        super().__init__(templates, btf, links, skips)
         self._module = trampoline.Trampoline()
         self._module.set_hints(templates.object.map_fd(".bss"))
         self._programs: dict[str, int] = {}

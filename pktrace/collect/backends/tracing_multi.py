@@ -3,34 +3,41 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from pktrace import abi
 from pktrace.collect.backends.base import (
+    FREE_ROLES,
     Backend,
     fast_position,
-    general_template,
     grouped,
     multi_link_obstacle,
 )
 from pktrace.collect.backends.kprobe_multi import KprobeMulti
 from pktrace.collect.links import Links
-from pktrace.collect.probes import Probe, role_mask
+from pktrace.collect.probes import Probe
+from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
 from pktrace.kernel.symbols import VMLINUX
+from pktrace.subsystems.declarations import ANCHORS
+from pktrace.subsystems.rules import needed_functions
 
-FREES = -1  # in place of a position: the group of the functions that free
+# Each module takes a program and a link, which cost as much as a few hundred kprobes in one link.
+MAX_MODULES = 8
 
 
 class TracingMulti(Backend):
     name = "tracing-multi"
     description = "the kernel's own trampolines, attached in batches"
 
-    def __init__(self, templates: Templates, btf: Btf, links: Links) -> None:
-        super().__init__(templates, btf, links)
-        self._side = None if KprobeMulti.obstacle(btf) else KprobeMulti(templates, btf, links)
+    def __init__(self, templates: Templates, btf: Btf, links: Links, skips: Skips) -> None:
+        super().__init__(templates, btf, links, skips)
+        self._side = None if KprobeMulti.obstacle(btf) else KprobeMulti(templates, btf, links, skips)
+        self._needed = needed_functions()
+        self._modules = {VMLINUX}  # those that have trampolines
         if self._side:
             self._side.skipped = self.skipped
 
@@ -45,17 +52,20 @@ class TracingMulti(Backend):
         )
 
     def attach(self, probes: Sequence[Probe]) -> None:
-        refused = [probe for probe in probes if not probe.function.fits_trampoline]
-        groups = grouped((probe for probe in probes if probe.function.fits_trampoline), self._kind)
-        btf_ids = bpf.module_btf_ids() if any(module != VMLINUX for module, _, _ in groups) else {}
-        for (module, position, returns), group in groups.items():
+        modules = self._choose_modules(probes)
+        parts = grouped(
+            probes, lambda probe: probe.function.fits_trampoline and probe.function.module in modules
+        )
+        refused, groups = parts.get(False, []), grouped(parts.get(True, []), self._kind)
+        btf_ids = bpf.module_btf_ids() if modules - {VMLINUX} else {}
+        for (module, _, returns), group in groups.items():
             try:
                 owner = 0 if module == VMLINUX else bpf.open_btf(btf_ids[module])
             except (KeyError, OSError):
                 refused += group
                 continue
             try:
-                refused += self._link(group, position, returns, owner)
+                refused += self._link(group, returns, owner)
             except bpf.Rejected:
                 if module == VMLINUX:
                     raise
@@ -72,41 +82,49 @@ class TracingMulti(Backend):
     def attach_exits(self, template: str, cookies: Mapping[int, int]) -> None:
         attach_type = self._attach_types["BPF_TRACE_FEXIT_MULTI"]
         program = self._templates.load(template, bpf.Target(bpf.PROG_TRACING, attach_type))
+        self.call_programs.append(program)
         self._links.add(bpf.link_tracing_multi(program, attach_type, list(cookies), list(cookies.values())))
 
-    def _kind(self, probe: Probe) -> tuple[str, int | None, bool]:
-        """A program serves one BTF, and a module has too few functions for one program per position."""
-        module = probe.function.module
-        if probe.role == "FREE" and not self._templates.settings["DETAILS"]:
-            return module, FREES, False
-        return module, fast_position(probe) if module == VMLINUX else None, probe.wants_return
+    def _choose_modules(self, probes: Sequence[Probe]) -> set[str]:
+        """Those that verdicts need most get trampolines, which are cheaper to call and are skipped less."""
+        weights: Counter[str] = Counter()
+        for probe in probes:
+            weights[probe.function.module] += 1 + 100 * (
+                not probe.is_plain or probe.function.name in self._needed
+            )
+        for module, _ in weights.most_common():
+            if len(self._modules) <= MAX_MODULES or not self._side:
+                self._modules.add(module)
+        return self._modules & weights.keys()
 
-    def _link(self, probes: Sequence[Probe], position: int | None, returns: bool, owner: int) -> list[Probe]:
+    @staticmethod
+    def _kind(probe: Probe) -> tuple[str, object, bool]:
+        """A program serves one BTF, and a module has too few functions for several.
+
+        An interrupted program is skipped at all its functions, so those that back each other up stay apart.
+        """
+        module, role = probe.function.module, probe.role
+        kind: object = fast_position(probe)
+        if module != VMLINUX:
+            kind = None
+        elif role in FREE_ROLES:
+            kind = role
+        elif role.startswith("GATE") or role in ("HEADERS", "RESCAN"):
+            kind = "gates"
+        elif probe.function.name in ANCHORS.exact and role == "PLAIN":
+            kind = "anchors"
+        return module, kind, probe.wants_return
+
+    def _link(self, probes: Sequence[Probe], returns: bool, owner: int) -> list[Probe]:
         attach_type = self._attach_types["BPF_TRACE_FSESSION_MULTI" if returns else "BPF_TRACE_FENTRY_MULTI"]
         target = bpf.Target(bpf.PROG_TRACING, attach_type, owner_fd=owner)
-        if position is None:
-            template = general_template("tracing", probes)
-            if template == "tracing_any" and self._fits_small_program(probes):
-                template = "tracing_small"
-            program = self._templates.load(
-                template, target, ROLES=role_mask(probes), PHASE=abi.PHASE_SESSION * returns
-            )
-        else:
-            program = self._templates.load(
-                "tracing_free" if position == FREES else "tracing_fast", target, POSITION=position
-            )
+        program = self._load_for(probes, target, PHASE=abi.PHASE_SESSION * returns)
 
         def link(part: Sequence[Probe]) -> None:
             ids, cookies = [probe.function.btf_id for probe in part], [probe.cookie for probe in part]
             self._links.add(bpf.link_tracing_multi(program, attach_type, ids, cookies))
 
         return [probe for probe, _ in self._bisect(probes, link)]
-
-    def _fits_small_program(self, probes: Sequence[Probe]) -> bool:
-        settings = self._templates.settings
-        return (
-            not (settings["EXHAUSTIVE"] or settings["DETAILS"]) and not role_mask(probes) & ~abi.SMALL_ROLES
-        )
 
     def misses(self) -> int:
         return self._side.misses() if self._side else 0

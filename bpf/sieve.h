@@ -1,0 +1,62 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* Turns most packets away at a gate by their first words. pktrace/filter/sieve.py makes the patterns. */
+#pragma once
+
+#include "conntrack.h"
+#include "frame.h"
+
+INLINE void read_words(u64 *words, u64 start, const int from, const int to)
+{
+#if DIRECT_LOADS
+	struct words *opened = OPEN(words, start);
+
+#pragma unroll
+	for (int word = from; word < to; word++)
+		words[word] = READ(opened, word[word]);
+#else
+	copy_from(words + from, 8 * (to - from), start + 8 * from);
+#endif
+}
+
+/* The last word comes first: it has the ports, and so differs most often. */
+INLINE bool fits_any(const struct pattern *patterns, u64 count, const u64 *words, const int size)
+{
+#pragma unroll
+	for (u64 index = 0; index < SIEVE_PATTERNS; index++) {
+		bool fits = index < count;
+
+#pragma unroll
+		for (int word = size - 1; word >= 0; word--)
+			fits = fits && (words[word] & patterns[index].mask[word]) == patterns[index].value[word];
+		if (fits)
+			return true;
+	}
+	return false;
+}
+
+/* False if it may match, or is no plain IP packet with those words in one piece. */
+GLOBAL int sieve_rejects(u64 skb, u32 where)
+{
+	struct sk_buff *opened = OPEN(sk_buff, skb);
+	u64 head = READ(opened, head), words[SIEVE_WORDS];
+	u64 start = where == AT_RECEIVE ? READ(opened, data) : head + READ(opened, network_header);
+	s64 linear = head + READ(opened, tail) - start;
+	u32 type = where == AT_LOCAL_OUT ? 0 : READ(opened, protocol);
+
+	/* A packet socket may send any bytes under any protocol. */
+	if (where == AT_TRANSMIT && (READ(opened, data) != start - ETH_HLEN || PEEK(u16, start - 2) != type))
+		return false;
+	/* A reply keeps the back end's address until the last hook. */
+	if (linear < 8 * SIEVE_IPV4_WORDS || (where == AT_NETWORK && is_reply_through(skb, IPS_DST_NAT)))
+		return false;
+	read_words(words, start, 0, SIEVE_IPV4_WORDS);
+	if ((u8)words[0] == 0x45)
+		return (where == AT_LOCAL_OUT || type == swap16(ETH_P_IP)) &&
+		       !fits_any(shared.ipv4_patterns, SETTING(IPV4_PATTERNS), words, SIEVE_IPV4_WORDS);
+	u8 next = words[0] >> 48;
+	if ((words[0] & 0xf0) != 0x60 || (where != AT_LOCAL_OUT && type != swap16(ETH_P_IPV6)) || linear < 8 * SIEVE_WORDS ||
+	    (next != IPPROTO_TCP && next != IPPROTO_UDP && next != IPPROTO_ICMPV6))
+		return false;
+	read_words(words, start, SIEVE_IPV4_WORDS, SIEVE_WORDS);
+	return !fits_any(shared.ipv6_patterns, SETTING(IPV6_PATTERNS), words, SIEVE_WORDS);
+}

@@ -1,0 +1,121 @@
+"""A narrow filter on a busy host, whose CPUs really run in parallel and take packets in interrupts."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.kernel.answers import SERVER
+from tests.kernel.support import SERIES, brief, functions, pktrace, wait_until
+
+pytestmark = pytest.mark.parallel
+PORT, PACKETS, RUNS = 7000, 300, 10
+BACKENDS = {
+    "7.3": ["tracing-multi", "kprobe-multi"],
+    "6.12": ["kprobe-multi", "trampoline"],
+    "6.1": ["trampoline"],
+}
+
+CONNECTIONS = f"""
+import socket, sys, time
+listener, end = socket.create_server(("{SERVER}", 9090)), time.monotonic() + 1500
+import ctypes, os
+assert ctypes.CDLL(None).setns(os.open("/run/netns/client", os.O_RDONLY), 0) == 0
+while time.monotonic() < end:
+    with socket.create_connection(("{SERVER}", 9090)) as client, listener.accept()[0] as server:
+        client.send(b"?"); server.send(server.recv(1)); client.recv(1)
+"""
+# In turn a datagram, a segment with its ACK, and a ping with its reply.
+HEALTHY = f"""
+import ctypes, os, socket, struct, time
+receiver = socket.socket(type=socket.SOCK_DGRAM); receiver.bind(("{SERVER}", {PORT}))
+listener = socket.create_server(("{SERVER}", {PORT}))
+assert ctypes.CDLL(None).setns(os.open("/run/netns/client", os.O_RDONLY), 0) == 0
+sender, raw = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_RAW, proto=1)
+client = socket.create_connection(("{SERVER}", {PORT})); server = listener.accept()[0]
+for number in range({PACKETS} // 5):
+    sender.sendto(b"x", ("{SERVER}", {PORT})); receiver.recv(1)
+    client.send(b"x"); server.recv(1)
+    raw.sendto(struct.pack(">HHHH", 0x800, 0xF7FF - number, 0, number), ("{SERVER}", 0)); raw.recv(100)
+    sender.sendto(b"x", ("{SERVER}", {PORT})); receiver.recv(1)
+"""
+
+
+@pytest.fixture(scope="module")
+def busy(module_net):
+    net = module_net
+    net.warm_up()
+    for namespace, devices in (("client", "eth0"), ("router", "left right"), ("server", "eth0")):
+        steer = f"for each in {devices}; do echo 3 > /sys/class/net/$each/queues/rx-0/rps_cpus; done"
+        subprocess.run(["ip", "netns", "exec", namespace, "sh", "-ec", steer], check=True)
+    with contextlib.ExitStack() as stack:
+
+        def start(namespace, *command):
+            with namespace.entered():
+                process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
+            stack.callback(process.kill)
+            return process
+
+        start(net.server, "iperf3", "-s", "-B", SERVER)
+        wait_until(lambda: ":5201" in net.server.run("ss -Hltn"))
+        background = [
+            start(net.client, "iperf3", "-c", SERVER, "-t", "1500"),
+            start(net.server, sys.executable, "-S", "-c", CONNECTIONS),
+        ]
+        yield net
+        assert [each.poll() for each in background] == [None, None]
+
+
+@pytest.fixture
+def backend(request):
+    if request.param == "trampoline" and not Path("/dev/pktrace").exists():
+        subprocess.run(["sh", "-ec", 'insmod "$PKTRACE_KMOD"'], check=True)
+    return request.param
+
+
+def trace(backend):
+    command = ["ip", "netns", "exec", "server", sys.executable, "-S", "-c", HEALTHY]
+    result = pktrace(
+        "--backend",
+        backend,
+        "--json",
+        "--expect",
+        "delivered",
+        f"port {PORT} or icmp",
+        "--",
+        *command,
+        timeout=600,
+    )
+    return result, [each for each in map(json.loads, result.stdout.splitlines()) if each["type"] == "packet"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS.get(SERIES, ()), indirect=True)
+def test_every_verdict_is_right_and_a_complete_packet_has_every_hop(busy, backend):
+    marked = Counter()
+    for _ in range(RUNS):
+        result, packets = trace(backend)
+        matched = [each for each in packets if each["matched"]]
+        wrong = [each for each in packets if each["verdict"]["kind"] in ("dropped", "unknown", "pending")]
+        wrong = [each for each in wrong if each["verdict"]["cause"] != "tcp-duplicate"]
+        assert not wrong, "\n".join(map(brief, wrong[:3]))
+        assert result.returncode == 0, result.stderr
+        assert len(matched) >= PACKETS
+        datagrams = [each for each in matched if each["flow"]["proto"] == "udp"]
+        whole = [Counter(functions(each)) for each in datagrams if each["complete"]]
+        usual = Counter(
+            {
+                name: count
+                for name, count in whole[0].items()
+                if sum(each[name] >= count for each in whole) > 0.9 * len(whole)
+            }
+        )
+        assert len(usual) > 40 and [usual - each for each in whole if usual - each] == []
+        marked.update("complete" if each["complete"] else "marked" for each in matched)
+        marked["lacking"] += sum(bool(usual - Counter(functions(each))) for each in datagrams)
+        marked["datagrams marked"] += sum(not each["complete"] for each in datagrams)
+    print(backend, dict(marked))
+    assert marked["complete"] > marked["marked"] / 4
