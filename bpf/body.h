@@ -56,8 +56,19 @@ GLOBAL int hop_if_followed(u64 skb, u64 cookie)
 	struct log *log = log_of(skb);
 
 	if (log)
-		add_skb_hop(log, skb, FUNCTION_OF(cookie));
+		record_any_hop(log, skb, FUNCTION_OF(cookie));
 	return 0;
+}
+
+/* The same in fewer instructions, for an skb that is alone in the bucket that has this hint. */
+INLINE void hop_by_hint(u64 skb, u32 hint, u64 cookie)
+{
+	struct log *log = (hint & HINT_COUNT) == HINT_ONE ? log_at(hint >> HINT_SLOT_SHIFT) : NULL;
+
+	if (log && log->skb == skb)
+		record_hop(log, skb, cookie);
+	else
+		hop_if_followed(skb, cookie);
 }
 
 /* A function without an skb is tied to the last packet of this CPU, if the same task still runs. */
@@ -218,7 +229,7 @@ INLINE int probe_plain(void *ctx, const enum backend backend)
 	if (HAS_FLAG(cookie, INDIRECT))
 		skb = PEEK(u64, skb);
 	if (hint_of(skb))
-		hop_if_followed(skb, cookie);
+		hop_by_hint(skb, hint_of(skb), cookie);
 	if (OTHER_OF(cookie))
 		hop_if_followed(argument(ctx, backend, OTHER_OF(cookie) - 1), cookie);
 	return 0;

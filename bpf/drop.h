@@ -51,7 +51,7 @@ GLOBAL int report_unfollowed_drop(u64 skb, u64 location, u32 reason, u64 functio
 		open_log(log, NO_SLOT, flags);
 		note_if_bound(log, flags);
 		note_skips(log);
-		record_hop(log, skb, function);
+		record_any_hop(log, skb, function);
 		note_headers(log, skb, ANYWHERE);
 		note_drop(log, skb, location, reason);
 		send_last_part(log, END_DROPPED);
@@ -73,7 +73,7 @@ INLINE void record_drop(void *ctx, u64 skb, u64 location, u32 reason, u64 functi
 
 	if (log) {
 		if (!hops_so_far(log))
-			record_hop(log, skb, function);
+			record_any_hop(log, skb, function);
 		log->fingerprint &= ~1ULL;	/* its link addresses may have changed since they were noted */
 		note_headers(log, skb, ANYWHERE);
 		note_drop(log, skb, location, reason);

@@ -74,7 +74,7 @@ GLOBAL int note_link(struct log *log, u32 kind, u64 id)
 
 INLINE void note_skips(struct log *log)
 {
-	if (shared.way_flags && !log->may_lack_hops && first_busy(0, shared.way_flags)) {
+	if (shared.busy_flags[0] && !log->may_lack_hops && first_busy(0)) {
 		log->may_lack_hops = true;
 		note_link(log, NOTE_SKIPPED, 0);
 	}
@@ -83,7 +83,7 @@ INLINE void note_skips(struct log *log)
 /* A packet that was freed without a word may have passed an earlier free unseen. The drop's flag is the first. */
 INLINE void note_skips_at_the_end(struct log *log, u32 ending)
 {
-	u32 busy = ending == END_FREED && shared.end_flags ? first_busy(MAX_BUSY_FLAGS, shared.end_flags) : 0;
+	u32 busy = ending == END_FREED ? first_busy(MAX_BUSY_FLAGS) : 0;
 
 	if (busy) {
 		log->may_lack_hops = true;
@@ -155,11 +155,34 @@ INLINE void add_skb_hop(struct log *log, u64 skb, u64 function)
 	}
 }
 
-GLOBAL int record_hop(struct log *log, u64 skb, u64 function)
+GLOBAL int record_any_hop(struct log *log, u64 skb, u64 function)
 {
 	if (log)
 		add_skb_hop(log, skb, function);
 	return 0;
+}
+
+/* Most hops are in the same place as the one before, and are most of what a followed packet costs. */
+INLINE void record_hop(struct log *log, u64 skb, u64 function)
+{
+	struct sk_buff *opened = OPEN(sk_buff, skb);
+	u32 *context = (u32 *)&log->context, length = READ(opened, len);
+
+	if (!SETTING(KEEP_CURRENT_SKB) && READ(opened, dev) == log->dev && (u32)READ(opened, mark) == context[0] &&
+	    (bpf_get_smp_processor_id() | (length & 0xffff0000)) == context[1]) {
+		u64 time = bpf_ktime_get_ns() - log->event.time, index = opaque(log->event.hops);
+
+		if (index < MAX_HOPS && !(time >> 32)) {
+			struct hop *hop = (struct hop *)log->body + index;
+
+			ONCE(hop->function) = function;
+			ONCE(hop->length) = length;
+			ONCE(hop->time) = time;
+			ONCE(log->event.hops) = index + 1;
+			return;
+		}
+	}
+	record_any_hop(log, skb, (u16)function);
 }
 
 INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
@@ -188,6 +211,7 @@ GLOBAL int follow(u64 skb, u32 flags)
 		wake_collector();
 		return NO_SLOT;
 	}
+	log->skb = skb;
 	publish_slot(skb, slot, open_log(log, slot, flags));
 	wake_collector();
 	return slot;

@@ -16,8 +16,12 @@ static __attribute__((noinline)) int hop_at_position(void *ctx)
 {
 	u64 skb;
 
-	if (!bpf_get_func_arg(ctx, SETTING(POSITION), &skb) && unlikely(hint_of(skb)))
-		hop_if_followed(skb, cookie_of(ctx));
+	if (bpf_get_func_arg(ctx, SETTING(POSITION), &skb))
+		return 0;
+	u32 hint = hint_of(skb);
+
+	if (hint)
+		hop_by_hint(skb, hint, cookie_of(ctx));
 	return 0;
 }
 
@@ -28,13 +32,18 @@ TEMPLATE int tracing_fast(void *ctx)
 	return 0;
 }
 
+static __attribute__((noinline)) int hop_in_kprobe(void *ctx, u64 skb, u32 hint)
+{
+	hop_by_hint(skb, hint, bpf_get_attach_cookie(ctx));
+	return 0;
+}
+
 #define KPROBE_FAST(position) \
 	TEMPLATE int kprobe_fast_##position(struct registers *ctx) \
 	{ \
-		if (unlikely(hint_of(ctx->ARGUMENT_##position))) { \
-			u64 cookie = bpf_get_attach_cookie(ctx); \
-			hop_if_followed(ctx->ARGUMENT_##position, cookie); \
-		} \
+		u32 hint = hint_of(ctx->ARGUMENT_##position); \
+		if (unlikely(hint)) \
+			hop_in_kprobe(ctx, ctx->ARGUMENT_##position, hint); \
 		return 0; \
 	}
 
@@ -84,7 +93,7 @@ TEMPLATE int kprobe_any(void *ctx)
 /* The module has made the first test itself. */
 TEMPLATE int module_fast(struct pktrace_context *ctx)
 {
-	hop_if_followed(ctx->skb, ctx->cookie);
+	hop_by_hint(ctx->skb, hint_of(ctx->skb), ctx->cookie);
 	return 0;
 }
 

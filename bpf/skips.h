@@ -11,23 +11,34 @@
 #include "kernel.h"
 #include "state.h"
 
+#define FLAGS_AT_ONCE 4
+
 struct flag_search { u64 cpu_offset, first, found; };
 
-static long read_flag(u64 index, struct flag_search *search)
+/* Several in a round, which halves the loop's cost. An unused place has the address 0. */
+static long read_flags(u64 round, struct flag_search *search)
 {
-	u64 number = (search->first + index) & (2 * MAX_BUSY_FLAGS - 1);
+	u64 first = (search->first + FLAGS_AT_ONCE * round) & (2 * MAX_BUSY_FLAGS - FLAGS_AT_ONCE);
 
-	if (!PEEK(u32, shared.busy_flags[number] + search->cpu_offset) || number - SETTING(OWN_FLAG) < SETTING(OWN_FLAGS))
-		return 0;
-	search->found = number + 1;
-	return 1;
+#pragma unroll
+	for (u64 each = 0; each < FLAGS_AT_ONCE; each++) {
+		u64 flag = shared.busy_flags[first + each];
+
+		if (!flag)
+			return 1;
+		if (unlikely(PEEK(u32, flag + search->cpu_offset)) && first + each - SETTING(OWN_FLAG) >= SETTING(OWN_FLAGS)) {
+			search->found = first + each + 1;
+			return 1;
+		}
+	}
+	return 0;
 }
 
 /* The number of the first flag that is up, plus 1, or 0. The running program's own does not count. */
-GLOBAL int first_busy(u32 first, u32 count)
+GLOBAL int first_busy(u32 first)
 {
 	struct flag_search search = { PEEK(u64, shared.per_cpu_offsets + 8 * bpf_get_smp_processor_id()), first, 0 };
 
-	bpf_loop(count, read_flag, &search, 0);
+	bpf_loop(MAX_BUSY_FLAGS / FLAGS_AT_ONCE, read_flags, &search, 0);
 	return search.found;
 }

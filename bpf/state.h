@@ -43,6 +43,7 @@ struct log {
 	u64 fingerprint;	/* of the last headers */
 	u64 quick_hash;		/* the same, from the few words that are cheap to check */
 	u64 socket;
+	u64 skb;		/* as in shared.skbs, and nearer at hand */
 	u32 slot;
 	u32 answer_due;		/* enum answer; unless 0, it counts in shared.answers_due */
 	u8 packing;		/* `body` is being rearranged, and must not be read from outside */
@@ -107,7 +108,6 @@ struct shared {
 	u64 page_array, page_memory;	/* the kernel's vmemmap_base and page_offset_base */
 	u64 cpu_offsets;	/* the address of __per_cpu_offset; 0 where only one CPU is possible */
 	u64 per_cpu_offsets;	/* that address in any case */
-	u32 way_flags, end_flags;	/* how many there are in each half of: */
 	u64 busy_flags[2 * MAX_BUSY_FLAGS];	/* per-CPU addresses; the second half is for programs that end packets */
 	struct pattern ipv4_patterns[SIEVE_PATTERNS], ipv6_patterns[SIEVE_PATTERNS];
 	struct path paths[MAX_PATHS];

@@ -17,7 +17,7 @@ class Skips:
         self._templates, self._shared = templates, shared
         self.watched: set[int] = set()
         self.kprobes_are_unwatched = False
-        self._counts = {"way_flags": 0, "end_flags": 0}
+        self._counts = [0, 0]  # of the flags on the way, and of those for the end
         self._kprobe_flags: int | None = None
         offsets = templates.address_of("__per_cpu_offset")
         self._is_possible = bool(offsets)
@@ -25,25 +25,24 @@ class Skips:
 
     def load(self, template: str, target: bpf.Target, *, ends: int = False, **settings: int) -> int:
         """`ends` is for a program that only ends packets. That of the drops must be the first."""
-        when = "end_flags" if ends else "way_flags"
         if target.program_type == bpf.PROG_KPROBE:
             return self._load_kprobe(template, target, settings)
-        if not self._has_room(when, 1):
+        if not self._has_room(ends, 1):
             return self._templates.load(template, target, **settings)
-        program = self._templates.load(template, target, OWN_FLAG=self._next(when), OWN_FLAGS=1, **settings)
+        program = self._templates.load(template, target, OWN_FLAG=self._next(ends), OWN_FLAGS=1, **settings)
         if flag := self._templates.busy_flag(program):
-            self._add(when, flag)
+            self._add(ends, flag)
             self.watched.add(program)
         return program
 
     def _load_kprobe(self, template: str, target: bpf.Target, settings: dict[str, int]) -> int:
         if self._kprobe_flags is None and not self.kprobes_are_unwatched:
             flags = [*map(self._templates.address_of, _KPROBE_FLAGS)]
-            self.kprobes_are_unwatched = not (all(flags) and self._has_room("way_flags", len(flags)))
+            self.kprobes_are_unwatched = not (all(flags) and self._has_room(False, len(flags)))
             if not self.kprobes_are_unwatched:
-                self._kprobe_flags = self._next("way_flags")
+                self._kprobe_flags = self._next(False)
                 for flag in flags:
-                    self._add("way_flags", flag)
+                    self._add(False, flag)
         if self._kprobe_flags is None:
             return self._templates.load(template, target, **settings)
         program = self._templates.load(
@@ -52,13 +51,12 @@ class Skips:
         self.watched.add(program)
         return program
 
-    def _has_room(self, when: str, count: int) -> bool:
-        return self._is_possible and self._counts[when] + count <= abi.MAX_BUSY_FLAGS
+    def _has_room(self, ends: int, count: int) -> bool:
+        return self._is_possible and self._counts[ends] + count <= abi.MAX_BUSY_FLAGS
 
-    def _next(self, when: str) -> int:
-        return self._counts[when] + abi.MAX_BUSY_FLAGS * (when == "end_flags")
+    def _next(self, ends: int) -> int:
+        return self._counts[ends] + abi.MAX_BUSY_FLAGS * ends
 
-    def _add(self, when: str, flag: int) -> None:
-        self._shared.set_item("busy_flags", self._next(when), flag.to_bytes(8, "little"))
-        self._counts[when] += 1
-        self._shared.set(when, self._counts[when])
+    def _add(self, ends: int, flag: int) -> None:
+        self._shared.set_item("busy_flags", self._next(ends), flag.to_bytes(8, "little"))
+        self._counts[ends] += 1
