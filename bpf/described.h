@@ -27,6 +27,7 @@ const struct described {
 	enum marker marker;
 	enum phase phase;
 	enum cookie cookie;
+	enum rule_hops rule_hops;
 	enum role role;
 	enum role_set role_set;
 	enum limit limit;

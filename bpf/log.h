@@ -128,6 +128,9 @@ INLINE void add_hop(struct log *log, u64 skb, u64 dev, u64 length, u64 mark, u64
 	u64 now = bpf_ktime_get_ns();
 
 	if (unlikely(log->event.hops >= MAX_HOPS || (now - log->event.time) >> 32)) {
+		/* A large ruleset would add hops by the thousand. */
+		if (!SETTING(EVERY_HOP) && function & FOR_EACH_RULE && hops_so_far(log) >= LONG_PATH)
+			return;
 		if (log->event.hops)
 			send_part(log);
 		log->event.time = now;

@@ -124,8 +124,8 @@ TEMPLATE int at_device(u64 *ctx)
 		return 0;
 	struct log *log = log_at(slot);
 	if (log) {
-		/* On the way in, a function has mostly recorded the hop already. */
-		if (is_new || where == AT_TRANSMIT || !hops_so_far(log) || log->dev != GET(sk_buff, skb, dev))
+		/* On the way in, a function has mostly recorded the hop already, unless few are attached. */
+		if (is_new || where == AT_TRANSMIT || SETTING(LIGHT) || !hops_so_far(log) || log->dev != GET(sk_buff, skb, dev))
 			record_hop(log, skb, FUNCTION_OF(cookie));
 		if (!is_new)
 			note_skips(log);
@@ -144,6 +144,8 @@ TEMPLATE int on_drop(u64 *ctx)
 
 TEMPLATE int on_consume(u64 *ctx)
 {
+	if (SETTING(LIGHT) && hint_of(ctx[0]))	/* in place of a probe on the function, which is busy */
+		hop_if_followed(ctx[0], SETTING(COOKIE));
 	if (hint_of(ctx[0]) || SETTING(EXHAUSTIVE))
 		forget(ctx[0], END_CONSUMED, true);
 	return 0;

@@ -42,6 +42,8 @@ enum setting {
 	SET_RING_EIGHTH,
 	SET_SAMPLE,
 	SET_DROPS_ONLY,
+	SET_LIGHT,
+	SET_EVERY_HOP,	/* even on a long path */
 	SET_SNAPLEN,
 	SET_DNS_NAMES,
 	SET_RETURNS,
@@ -122,6 +124,9 @@ enum cookie {
 	COOKIE_RESULT,		/* what it returns is evidence */
 	COOKIE_EVIDENCE,	/* the number of its first evidence, or 0 */
 };
+
+/* A bit in the number of a function that runs for each firewall rule, and the hops after which it gets none. */
+enum rule_hops { FOR_EACH_RULE = 0x8000, LONG_PATH = 512 };
 
 /* For a function that connects or sends, the cookie's position says how it is called. */
 enum call_flag { CALL_HAS_SOCKET = 1, CALL_HAS_MESSAGE = 2, CALL_IS_HOOK = 4 };

@@ -334,6 +334,8 @@ class Header:
     way_in: Callable[[str | None], Sequence[str] | None] = field(
         default=lambda _netns: None, compare=False, repr=False
     )
+    light: bool = False  # only the functions that verdicts need are attached
+    left_out: frozenset[str] = frozenset()  # of a full trace, because they run for each of many rules
 
 
 @dataclass

@@ -14,6 +14,8 @@ from pktrace.analysis.conclusions import Concluder
 from pktrace.analysis.profiles import Profile, Sort, Way, profile_of
 from pktrace.analysis.routes import Course, Step, site_of
 from pktrace.model import Event
+from pktrace.subsystems.device import TRACEPOINT_GATES
+from pktrace.subsystems.light import LightSet
 from pktrace.subsystems.skb import BUFFER_WORK
 
 if TYPE_CHECKING:
@@ -105,18 +107,29 @@ def _shared_marks(one: Course, other: Course) -> int:
     return next(differing, min(len(one.marks), len(other.marks)))
 
 
-def _telling(course: Course, start: int, end: int | None = None) -> list[int]:
-    numbers = range(len(course.steps))[start:end]
-    return [number for number in numbers if course.steps[number].function.lstrip("_") not in BUFFER_WORK]
+def _unwatched(one: Profile, other: Profile) -> frozenset[str]:
+    """What the packets of `one` may have run without a hop."""
+    if not one.light or other.light:
+        return one.left_out
+    light = LightSet(other.functions)
+    # Only a light trace has the hop of a device's tracepoint every time.
+    return frozenset(name for name in other.functions if name not in light).union(TRACEPOINT_GATES)
 
 
-def _parting(good: Course, bad: Course) -> Parting:
+def _telling(course: Course, hidden: frozenset[str], start: int, end: int | None = None) -> list[int]:
+    names = ((number, course.steps[number].function) for number in range(len(course.steps))[start:end])
+    return [number for number, name in names if name not in hidden and name.lstrip("_") not in BUFFER_WORK]
+
+
+def _parting(good: Course, bad: Course, hidden: frozenset[str]) -> Parting:
     """The last function that both ran between the last mark that they share and the next."""
     shared = _shared_marks(good, bad)
     courses = (good, bad)
     starts = [course.positions[shared - 1] if shared else 0 for course in courses]
     ends = [course.positions[shared] if shared < len(course.marks) else None for course in courses]
-    stretches = [_telling(*each)[:_MAX_ALIGNED] for each in zip(courses, starts, ends)]
+    stretches = [
+        _telling(course, hidden, *span)[:_MAX_ALIGNED] for course, span in zip(courses, zip(starts, ends))
+    ]
     names = [[course.steps[n].function for n in stretch] for course, stretch in zip(courses, stretches)]
     blocks = SequenceMatcher(None, names[0], names[1], autojunk=False).get_matching_blocks()[:-1]
     last_common = None
@@ -127,7 +140,8 @@ def _parting(good: Course, bad: Course) -> Parting:
     elif shared:
         last_common = bad.steps[max(starts[1] - 1, 0)]
     good_next, bad_next = (
-        tuple(course.steps[n] for n in _telling(course, start)) for course, start in zip(courses, starts)
+        tuple(course.steps[n] for n in _telling(course, hidden, start))
+        for course, start in zip(courses, starts)
     )
     return Parting(last_common, good_next, bad_next)
 
@@ -151,9 +165,11 @@ def _closest(way: Way, others: Sequence[Way]) -> Way:
     return max(others, key=lambda other: (_shared_marks(way.route.course, other.route.course), other.packets))
 
 
-def _parted(good: Way, bad: Way) -> Difference:
+def _parted(good: Way, bad: Way, hidden: frozenset[str]) -> Difference:
     whole = good.route.complete and bad.route.complete
-    return Difference("parted", good, bad, _parting(good.route.course, bad.route.course) if whole else None)
+    return Difference(
+        "parted", good, bad, _parting(good.route.course, bad.route.course, hidden) if whole else None
+    )
 
 
 def _is_housekeeping(way: Way) -> bool:
@@ -174,7 +190,7 @@ def _may_be_one_drop(one: Way, other: Way) -> bool:
     return all(mine is None or theirs is None or mine == theirs for mine, theirs in pairs)
 
 
-def _differences(good: _Side, bad: _Side) -> list[Difference] | None:
+def _differences(good: _Side, bad: _Side, hidden: frozenset[str]) -> list[Difference] | None:
     """None if all that sets the sides apart may be a gap in one of them."""
     new, gone = (
         [way for way in _unmatched(side.ways, other.ways) if other.ways or not _is_housekeeping(way)]
@@ -192,8 +208,8 @@ def _differences(good: _Side, bad: _Side) -> list[Difference] | None:
         return [Difference("only-bad", None, way) for way in new] or None
     if not bad.ways:
         return [Difference("only-good", way, None) for way in gone] or None
-    found = [_parted(_closest(way, good.ways), way) for way in new]
-    return found or [_parted(way, _closest(way, bad.ways)) for way in gone] or None
+    found = [_parted(_closest(way, good.ways), way, hidden) for way in new]
+    return found or [_parted(way, _closest(way, bad.ways), hidden) for way in gone] or None
 
 
 def _rank(difference: Difference) -> tuple[bool, bool]:
@@ -208,8 +224,9 @@ def compare(
     differences: list[Difference] = []
     undecided = []
     alike = 0
+    hidden = _unwatched(one, other) | _unwatched(other, one)
     for sort, good_side, bad_side in _pairs(one, other):
-        found = _differences(good_side, bad_side)
+        found = _differences(good_side, bad_side, hidden)
         if found is None or not (good_side.ways or bad_side.ways):
             undecided.append(sort)
         elif found:

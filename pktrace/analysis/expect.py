@@ -14,10 +14,12 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from pktrace import abi
 from pktrace.analysis.relevance import context_of
 from pktrace.analysis.totals import may_lack_packets
 from pktrace.errors import UsageError
 from pktrace.model import Event, Family, Finding, Header, Leg, Summary, Verdict, spoken
+from pktrace.subsystems.light import runs_for_each_rule
 
 MAX_EXAMPLES = 5
 _REMEMBERED = 16384  # packets whose facts a later family may need
@@ -61,6 +63,7 @@ class Result(NamedTuple):
     examples: Sequence[Family] = ()  # the first of those that broke it
     doubt: str | None = None  # why the trace may lack packets
     untraced: bool = False  # it names a function, and no traced one has that name
+    left_out: bool = False  # it hangs on functions whose hops this trace leaves out on purpose
     findings: Sequence[Finding] = ()  # that broke no-findings
 
 
@@ -240,6 +243,8 @@ class Checker:
         self._incomplete = False
         self._drops_only = False
         self._functions: frozenset[str] = frozenset()
+        self._light = self._has_long_path = False
+        self._left_out: frozenset[str] = frozenset()
         self._seen_facts = 0
         self._summary: Summary | None = None
         self._cache: dict[tuple[int, int], tuple[int, object]] = {}
@@ -253,6 +258,8 @@ class Checker:
                 self._take(event)
         elif isinstance(event, Header):
             self._functions |= event.functions
+            self._light |= event.light
+            self._left_out |= event.left_out
             if event.drops_only:
                 self._drops_only = True
                 check_drops_only(score.expectation for score in self._scores)
@@ -268,12 +275,31 @@ class Checker:
         return [self._result(score, doubt) for score in self._scores]
 
     def _result(self, score: _Score, doubt: str | None) -> Result:
+        if self._hangs_on_hops_left_out(score):
+            return Result(score.expectation, "undecided", self._families, 0, 0, left_out=True)
         if self._is_untraced(score):
             return Result(score.expectation, "undecided", self._families, 0, 0, untraced=True)
         findings = self._summary.conclusion.findings if self._summary else ()
         if findings and score.expectation.test == "no-findings":
             return Result(score.expectation, "failed", self._families, 0, 0, findings=findings)
         return score.result(self._families, doubt, may_be_empty=self._drops_only)
+
+    def _hangs_on_hops_left_out(self, score: _Score) -> bool:
+        """A hop that was seen counts in any case."""
+        test, name, least, most = score.expectation[1:]
+        if test not in ("through", "not-through") or not name:
+            return False
+        with_hop, without = (score.passed, score.failed)[:: 1 if test == "through" else -1]
+        if test == "through":
+            is_settled = with_hop > most if most is not None else least is not None and with_hop >= least
+        else:
+            is_settled = least is None and with_hop > 0
+        if is_settled or not without:
+            return False
+        if self._light and name not in self._functions:  # a pattern may stand for others too
+            return True
+        capped = filter(runs_for_each_rule, self._functions) if self._has_long_path else ()
+        return _names_function(name, (*self._left_out, *capped))
 
     def _is_untraced(self, score: _Score) -> bool:
         """Judged at the end, because a module that is loaded during the trace brings its functions then."""
@@ -286,6 +312,7 @@ class Checker:
         case = _Case(family, 0, set())
         for packet in family.packets:
             case.facts |= self._facts(packet.legs, packet.verdict)
+            self._has_long_path |= len(packet.offsets_ns) >= abi.LONG_PATH
             if packet.lacks_only_hops:  # its copy in a raw socket may then be missing, too
                 case.facts |= _LACKS_HOPS | _DELIVERED * (packet.verdict.cause == "raw-socket")
             elif not packet.complete:

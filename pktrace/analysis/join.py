@@ -74,7 +74,7 @@ class _Candidate(NamedTuple):
 def _is_arrival(packet: Packet) -> bool:
     if packet.parent is not None or packet.sender or not packet.legs:
         return False
-    return not ORIGINS.any_of(packet.legs[0].functions[:1])
+    return not any(name in ORIGINS for name in packet.legs[0].functions[:1])
 
 
 def _prints(packet: Packet, leaving: bool) -> list[Fingerprint]:

@@ -89,6 +89,8 @@ class Builder:
             time_ns=checked_time(start.time + start.clock_offset),
             returns=start.returns,
             drops_only=start.drops_only,
+            light=start.light,
+            left_out=frozenset(start.left_out or ()),
             functions=frozenset(self._tables.names),
             filter_tree=start.filter_tree,
             way_in=self._surroundings.way_in,

@@ -43,6 +43,9 @@ class Profile:
     complete: bool = False
     drops_only: bool = False
     filter: str = ""
+    light: bool = False
+    left_out: frozenset[str] = frozenset()
+    functions: frozenset[str] = frozenset()
     sorts: dict[Sort, dict[object, Way]] = field(default_factory=dict)
     blurred: set[Sort] = field(default_factory=set)  # those with unusable packets
     calls: dict[tuple[str | None, Flow], None] = field(default_factory=dict)  # that failed, with the cause
@@ -128,6 +131,9 @@ def profile_of(events: Iterable[Event], concluder: Concluder) -> Profile:
         concluder.handle(event)
         if isinstance(event, Header):
             profile.drops_only, profile.filter = event.drops_only, event.filter
+            profile.light |= event.light
+            profile.left_out |= event.left_out
+            profile.functions |= event.functions
         elif isinstance(event, Family) and not event.waiting and event.matched:
             profiler.add(event)
         elif isinstance(event, Call) and event.flow and len(profile.calls) < _MAX_CALLS:

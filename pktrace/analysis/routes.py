@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pktrace.analysis.names import steady_chain, steady_device, steady_namespace
 from pktrace.model import Family, Finding, Headers, Leg, Packet, Verdict
 from pktrace.subsystems.declarations import MILESTONES
+from pktrace.subsystems.fragments import MAKES_FRAGMENT
 
 _MAX_ANCESTORS = 32
 _MAX_CACHED = 1024
@@ -86,6 +87,12 @@ def _is_ending(packet: Packet, parents: set[int | None]) -> bool:
     return packet.id not in parents or packet.verdict.kind in ("delivered", "sent", "dropped")
 
 
+def _until_cut(parent: Packet, hops: int) -> int:
+    """The first fragment is the parent itself, and may be far ahead when the next one sets out."""
+    path = [function for leg in parent.legs for function in leg.functions][:hops]
+    return max((at + 1 for at, function in enumerate(path) if function in MAKES_FRAGMENT), default=hops)
+
+
 class RouteFinder:
     def __init__(self) -> None:
         self._courses: dict[tuple[tuple[int, int], ...], tuple[Course, object]] = {}
@@ -115,7 +122,8 @@ class RouteFinder:
                 packet, hops = sent[0], len(sent[0].offsets_ns)
             elif packet.parent is not None and packet.parent in packets:
                 parent = packets[packet.parent]
-                packet, hops = parent, bisect_right(parent.offsets_ns, packet.time_ns - parent.time_ns)
+                hops = bisect_right(parent.offsets_ns, packet.time_ns - parent.time_ns)
+                packet, hops = parent, _until_cut(parent, hops) if packet.relation == "fragment" else hops
             else:
                 break
             line.append((packet, hops))

@@ -59,7 +59,7 @@ class Datagrams:
             has_fragments = has_fragments or packet.verdict.cause == "reassembled"
             if packet.last_headers is not packet.headers or event.waiting:  # the whole has new headers
                 for leg in packet.legs:
-                    if MADE_WHOLE in leg.functions:
+                    if MADE_WHOLE.any_of(leg.functions):
                         self._wholes.keep(_datagram_of(packet.headers, leg.netns), packet.id)
         if has_fragments and not event.waiting:
             self._held.append(event)

@@ -27,6 +27,7 @@ def trace(
     netns: str | None = None,
     drops: bool = False,
     all_drops: bool = False,
+    light: bool = False,
     returns: bool = False,
     snaplen: int = 0,
     dns_names: bool = True,
@@ -36,8 +37,8 @@ def trace(
     """Traces this machine for the length of a `with` block. The Trace can still be used after it.
 
     `filter` is in pcap syntax or scapy-style. The other arguments mean what the options --filter-netns,
-    --drops, --all-drops, --returns, --snaplen and --write do. With `dns_names=False` no DNS question is
-    recorded. The latest `limit` families are kept in memory.
+    --drops, --all-drops, --light, --returns, --snaplen and --write do. With `dns_names=False` no DNS
+    question is recorded. The latest `limit` families are kept in memory.
 
     Raises UsageError for a bad argument, CannotTrace if this host cannot, and TraceBroke if it breaks off.
     """
@@ -47,6 +48,7 @@ def trace(
         filter=parse(filter, netns=netns),
         filter_text=", ".join(part for part in words if part),
         drops_only=bool(drops),
+        light=bool(light),
         returns=bool(returns),
         snaplen=int(snaplen),
         dns_names=bool(dns_names),

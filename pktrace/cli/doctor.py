@@ -52,7 +52,9 @@ def _trial() -> Finding:
         with contextlib.ExitStack() as stack:
             tracer = Tracer(Request(backend="auto"), stack)
             if tracer.backend.name == "kprobe":  # attaching would take minutes
-                return Finding("ok", "default", "kprobe; `pktrace kmod build` gives a far quicker back end")
+                return Finding(
+                    "ok", "default", "kprobe; --light, or the module of `pktrace kmod build`, is far quicker"
+                )
             tracer.start(lambda _text: None, lambda: False)
             counts = tracer.function_counts()
     except PktraceError as error:

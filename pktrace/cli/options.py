@@ -139,6 +139,7 @@ GROUPS = {
         Option("--via COMMAND", "the same through a command: kubectl exec -i POD --", repeats=True, of=TRACE),
     ),
     "The collector": (
+        Option("--light", "attach only what the verdicts need: the same answers, and shorter paths"),
         Option("--backend NAME", "how functions are attached", choices=("auto", *BACKENDS), default="auto"),
         Option("--kmods NAMES", "attach to the kernel and only these modules", values.names, repeats=True),
         Option("--kernel-btf FILE", "the kernel's BTF, where it is not in /sys/kernel/btf"),

@@ -76,6 +76,7 @@ def build_request(options: Namespace) -> Request:
         filter=tree,
         filter_text=", ".join(filter(None, [" ".join(text.split()), *named])),
         backend=options.backend,
+        light=options.light,
         exhaustive=options.exhaustive,
         inner=options.inner,
         conntrack=options.conntrack,

@@ -155,6 +155,8 @@ class Collector:
             clock_offset=time.time_ns() - self._kernel_time(),
             returns=request.returns,
             drops_only=request.drops_only,
+            light=request.light,
+            left_out=tracer.rule_tests_left_out(),
             details=request.details,
             fields=tracer.fields,
             names=tracer.take_names(),

@@ -10,10 +10,11 @@ from pktrace.collect.discovery import Function
 from pktrace.errors import CannotTrace
 from pktrace.stream.records import Traced
 from pktrace.subsystems.declarations import ROLES, Role
+from pktrace.subsystems.light import runs_for_each_rule
 from pktrace.subsystems.routing import NO_SECOND_SKB
 from pktrace.subsystems.skb import REPORTING_FREES
 
-MAX_FUNCTIONS = (1 << abi.COOKIE_POSITION) - 1
+MAX_FUNCTIONS = abi.FOR_EACH_RULE - 1
 WITH_RETURNS = ("NFT_EXPRESSION", "XTABLES")
 _PLAIN, _PASSIVE = Role("PLAIN"), Role("PASSIVE")
 _ROLE_NUMBERS: dict[str, int] = {
@@ -47,8 +48,9 @@ class Numbering:
             raise CannotTrace(
                 f"There are more than {MAX_FUNCTIONS:,} functions to trace. Choose modules with --kmods."
             )
-        self.unsent[self._count] = traced
-        return self._count | _ROLE_NUMBERS[role] << abi.COOKIE_ROLE
+        number = self._count | (abi.FOR_EACH_RULE if runs_for_each_rule(traced.name) else 0)
+        self.unsent[number] = traced
+        return number | _ROLE_NUMBERS[role] << abi.COOKIE_ROLE
 
     def call_site(self, function: Function, flags: int, evidence: int) -> int:
         """The cookie of a function that connects or sends."""

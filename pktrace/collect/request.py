@@ -78,5 +78,9 @@ class Request:
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
             limit.check(name, getattr(self, name))
+        if self.light and self.exhaustive:
+            raise UsageError(
+                "--exhaustive runs the filter at every function, and --light attaches few. Give one of them."
+            )
         if len(self.show) > MAX_SHOWN_FIELDS:
             raise UsageError(f"--show takes {MAX_SHOWN_FIELDS} fields at most. For all, use --output-skb.")

@@ -6,7 +6,7 @@ import re
 import socket
 import struct
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Callable
 
 from pktrace import abi
@@ -15,9 +15,9 @@ from pktrace.subsystems.netfilter import FAMILIES
 from pktrace.subsystems.nftables import HARMLESS_NAME, is_of_iptables
 
 _ATTEMPTS, _KEPT = 3, 64
-_NETLINK_NETFILTER, _NFTABLES, _GET_RULE, _GET_GENERATION = 12, 10 << 8, 7, 16
+_NETLINK_NETFILTER, _NFTABLES, _GET_CHAIN, _GET_RULE, _GET_GENERATION = 12, 10 << 8, 4, 7, 16
 _REQUEST, _DUMP, _ERROR, _DONE = 1, 0x300, 2, 3
-_RULE_TABLE, _RULE_CHAIN, _RULE_HANDLE, _GENERATION_ID = 1, 2, 3, 1
+_RULE_TABLE, _RULE_CHAIN, _RULE_HANDLE, _CHAIN_USE, _GENERATION_ID = 1, 2, 3, 6, 1
 _RULE_LINE = re.compile(r"\t\t(\S.*) # handle (\d+)")
 
 
@@ -99,6 +99,12 @@ def _from_nft(family: str, table: str, chain: str) -> dict[int, str]:
 
 def generation() -> int:
     return next(_ask(_GET_GENERATION, _REQUEST, 0, b"", _GENERATION_ID), 0)
+
+
+def has_more_than(rules: int) -> bool:
+    """By the chains' counts of their uses, which are their rules and the jumps to them."""
+    uses = _ask(_GET_CHAIN, _REQUEST | _DUMP, 0, b"", _CHAIN_USE)
+    return any(total > rules for total in accumulate(uses))
 
 
 class Listings:

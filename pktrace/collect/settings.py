@@ -64,6 +64,8 @@ def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str,
         "RING_EIGHTH": request.ring_mib << 17,
         "SAMPLE": request.sample,
         "DROPS_ONLY": request.drops_only,
+        "LIGHT": request.light,
+        "EVERY_HOP": request.exhaustive or request.returns or bool(details),  # those belong to a hop
         "SNAPLEN": request.snaplen,
         "DNS_NAMES": request.dns_names,
         "RETURNS": request.returns,

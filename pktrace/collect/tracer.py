@@ -9,6 +9,7 @@ from typing import Callable
 from pktrace import abi
 from pktrace.collect import backends, cache, facts, settings
 from pktrace.collect.catalogue import Catalogue
+from pktrace.collect.depth import Depth
 from pktrace.collect.discovery import Function, module_btf
 from pktrace.collect.evidence import EvidenceTable, described
 from pktrace.collect.inventory import Inventory
@@ -79,10 +80,16 @@ class Tracer:
         self.backend = backends.choose(
             request.backend, templates, self._btf, self._links, self._skips, self.notices.append
         )
+        if self.backend.name == "kprobe" and request.backend == "auto" and not request.light:
+            self.notices.append(
+                "This kernel takes probes one by one, which makes a full trace slow to start and to leave. "
+                "--light gives the same verdicts far sooner; so does the module of `pktrace kmod build`."
+            )
         stack.callback(self.backend.close)
 
         exhaustive, detailed = bool(templates.settings["EXHAUSTIVE"]), bool(templates.settings["DETAILS"])
         self._numbering = Numbering(request.returns, exhaustive, detailed)
+        self._depth = Depth(request, self.notices.append)
         self._catalogue = Catalogue(self._btf, templates.read_memory, self._use_cache)
         self._programs = Programs(
             templates, self._links, self._numbering, request.all_programs, self.notices.append
@@ -157,9 +164,13 @@ class Tracer:
                     ) from None
 
         # A packet whose consume_skb is skipped ends at the free that follows.
-        self._harmless = [self.templates.load(name, _TRACEPOINT) for name in ("on_change", "on_consume")]
+        cookie = self._numbering.cookie("PLAIN", Traced(skb.CONSUME)) if self._request.light else 0
+        self._harmless = [
+            self.templates.load("on_change", _TRACEPOINT),
+            self.templates.load("on_consume", _TRACEPOINT, COOKIE=cookie),
+        ]
         attach("module_load", self._harmless[0])
-        attach("consume_skb", self._harmless[1])
+        attach(skb.CONSUME, self._harmless[1])
         cookie = self._numbering.cookie("PLAIN", Traced(DROP))
         attach(DROP, self._skips.load("on_drop", _TRACEPOINT, ends=True, COOKIE=cookie))
         # Since 6.10 a tracepoint has a cookie, and one program can serve all.
@@ -193,7 +204,7 @@ class Tracer:
         taking = [function for function in found if function.position is not None]
         probes = [
             probe(f, evidence=evidence.first(f.name), result=f.name in evidence.results)
-            for f in taking
+            for f in self._depth.choose(modules, taking)
             if f.symbols
         ]
         signals = [programs.LOADED_OR_UNLOADED, device.CAME_UP if self._filter.needs.namespaces else ""]
@@ -210,7 +221,7 @@ class Tracer:
             self._note_untraced({name} if module in modules else set(), why)
         blind = {each.function.name for each in probes if each.role in WITH_RETURNS} | evidence.results
         self._note_untraced(blind & self.backend.without_returns, "another tool's trampoline holds it")
-        if self._started and taking:
+        if self._started and taking and probes:
             names = ", ".join(sorted({function.module for function in taking}))
             self.notices.append(f"Now also tracing {names}. Earlier packets have no hops there.")
 
@@ -305,10 +316,13 @@ class Tracer:
     def awaits_container(self) -> bool:
         return bool(self._places and self._places.awaits_container)
 
+    def rule_tests_left_out(self) -> list[str] | None:
+        return None if self._request.light else sorted({f.name for f in self._depth.left_out}) or None
+
     def function_counts(self) -> Counts:
         skipped = self.backend.skipped
         attached = sum(bool(f.symbols) and (f.module, f.name) not in skipped for f in self.functions)
-        return Counts(len(self.functions), attached)
+        return Counts(len(self.functions), attached - sum(bool(f.symbols) for f in self._depth.left_out))
 
     def misses(self) -> tuple[int, int]:
         """Skipped hits that no packet notices: all, and those at tracepoints, which can hide a packet."""

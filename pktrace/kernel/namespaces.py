@@ -107,6 +107,9 @@ class Directory:
             self._processes = first_processes()
         return self._processes
 
+    def inodes(self) -> set[int]:
+        return {*self.named, *self._pids()} - {0}
+
     def path(self, inode: int) -> str | None:
         if inode in self.named:
             return f"{NAMED}/{self.named[inode]}"
@@ -168,7 +171,7 @@ class Directory:
     def devices(self) -> set[str]:
         """The names in all namespaces."""
         names: set[str] = set()
-        for inode in {*self.named, *self._pids()} - {0}:
+        for inode in self.inodes():
             with contextlib.suppress(OSError), entered(self.path(inode) or "", inode):
                 lines = read_text("/proc/thread-self/net/dev").splitlines()[2:]
                 names.update(line.rpartition(":")[0].strip() for line in lines)

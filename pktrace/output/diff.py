@@ -147,6 +147,8 @@ def _caveats(account: Account) -> Iterator[str]:
             yield f"The {label} trace is INCOMPLETE: what is missing from it may have happened."
         if profile.drops_only:
             yield f"The {label} trace was made with --drops, and has no other packets."
+        if profile.light and not (good.light and bad.light):
+            yield f"The {label} trace was made with --light, so only its functions are compared."
         if profile.unusable:
             packets = phrases.counted(profile.unusable, "packet")
             yield f"Not compared: {packets} of the {label} trace, incomplete or of too many sorts."

@@ -143,6 +143,7 @@ def _header(record_type: str, header: Header) -> dict[str, object]:
         "time": iso_time(header.time_ns),
         "returns": header.returns,
         "drops_only": header.drops_only,
+        "light": header.light,
     }
 
 

@@ -254,10 +254,10 @@ def verdict_details(verdict: Verdict, *, evidence: bool = True) -> list[str]:
 
 def header_text(header: Header) -> str:
     what = f"'{header.filter}'" if header.filter else "all packets"
-    drops = ", drops only" if header.drops_only else ""
+    how = ", light" * header.light + ", drops only" * header.drops_only
     functions = counted(header.functions_attached, "function")
     return printable(
-        f"Tracing {what} on {header.host} ({header.kernel}){drops}: {functions} through {header.backend}."
+        f"Tracing {what} on {header.host} ({header.kernel}){how}: {functions} through {header.backend}."
     )
 
 

@@ -29,6 +29,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="count and show routine drops like any other",
     )
+    group.addoption(
+        "--pktrace-light",
+        action="store_true",
+        help="attach only what the verdicts need: the same answers, and shorter paths",
+    )
     parser.addini("pktrace_filter", "the filter for traced tests whose marker has none")
     parser.addini("pktrace_snaplen", "bytes kept of each packet, for filters that read payload", default="0")
 

@@ -77,6 +77,7 @@ class Run:
         self.trace: Trace | None = None  # of the test that is running
         self._config = config
         self._traced = traced
+        self._light: bool = config.option.pktrace_light
         self._snaplen = _snaplen(config)
         self._plans: dict[Scope, _Plan] = {}
         self._feed: Feed | None = None
@@ -167,7 +168,9 @@ class Run:
                     self._plan(item)
             tree = shared_filter(plan.filter for plan in self._plans.values())
             feed = Feed(
-                Request(filter=tree, snaplen=self._snaplen), DEFAULT_LIMIT, on_arrival=self._look_up_processes
+                Request(filter=tree, snaplen=self._snaplen, light=self._light),
+                DEFAULT_LIMIT,
+                on_arrival=self._look_up_processes,
             )
             try:
                 feed.start()

@@ -121,6 +121,8 @@ class Start(NamedTuple):
     filter_tree: Any = None  # nor is this
     host_netns: Optional[str] = None  # the name or inode of the host's own namespace, if that is in view
     is_host_name_taken: bool = False  # another namespace is called `host`
+    light: bool = False
+    left_out: Optional[list[str]] = None  # what runs for each rule of a large ruleset, in a full trace
 
 
 class Status(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import NO_REASON, Cause, Diagnosis, Evidence, NameSet
+from pktrace.subsystems.declarations import NO_REASON, Cause, Consulted, Diagnosis, Evidence
 from pktrace.subsystems.device import is_for_a_group
 from pktrace.subsystems.rules import explains, routine
 from pktrace.subsystems.tunnels import NO_TARGET
@@ -18,7 +18,7 @@ RECEIVE = Evidence(
     active=f"{_PORT}.bond.curr_active_slave.dev.name?",
 )
 TRANSMIT = Evidence("bond_start_xmit", bond="dev.name")
-_HANDED_ON = NameSet("bond_dev_queue_xmit skb_clone")
+_HANDED_ON = Consulted("bond_dev_queue_xmit skb_clone")
 _LACP = 4
 
 INACTIVE = Cause(

@@ -12,9 +12,9 @@ from pktrace.subsystems.declarations import (
     MILESTONES,
     NO_REASON,
     Cause,
+    Consulted,
     Diagnosis,
     Evidence,
-    NameSet,
     question,
     stage,
 )
@@ -69,10 +69,10 @@ FORWARD = Evidence(
     isolated="to.flags & 0x10000?",
     **FRAME,
 )
-PASSED_ON = NameSet("br_handle_vlan")
-COPIED = NameSet("skb_clone")
+PASSED_ON = Consulted("br_handle_vlan")
+COPIED = Consulted("skb_clone")
 # These follow the check of a locked port. After a tail call, their drops have the same place as that.
-_ADMITTED = NameSet("br_multicast_rcv br_forward br_flood br_pass_frame_up")
+_ADMITTED = Consulted("br_multicast_rcv br_forward br_flood br_pass_frame_up")
 # Where a frame is measured, and how many bytes stricter: br_netfilter leaves no room for a VLAN tag.
 _LEAVES = {"br_dev_queue_push_xmit": 0, "br_nf_dev_queue_xmit": 4, "br_nf_ip_fragment": 4}
 _STATES = ("disabled", "listening", "learning", "forwarding", "blocking")

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from pktrace.subsystems import bridge
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import NO_REASON, Diagnosis, Evidence, question
+from pktrace.subsystems.declarations import NO_REASON, Consulted, Diagnosis, Evidence, question
 from pktrace.subsystems.device import link_destination
 from pktrace.subsystems.links import listed, part_of, rows_of
 from pktrace.subsystems.rules import explains, routine
 from pktrace.subsystems.tunnels import NO_TARGET
 
+_COPIES = Consulted("skb_copy")
 FLOOD = Evidence("br_flood", bridge="br.dev.name", port="skb.dev.name", kind="pkt_type", **bridge.FRAME)
 SNOOPED = Evidence("br_multicast_flood", bridge="brmctx.br.dev.name", also_local="local_rcv")
 _FLAGS = {"BR_PKT_UNICAST": "flood", "BR_PKT_MULTICAST": "mcast_flood", "BR_PKT_BROADCAST": "bcast_flood"}
@@ -107,7 +108,7 @@ def for_lack_of_a_port(case: Case) -> Diagnosis | None:
 def for_lack_of_a_listener(case: Case) -> Diagnosis | None:
     """A port that turns multicast into unicast gets a copy, and the frame itself is freed."""
     seen = case.last(SNOOPED)
-    if not seen or seen.also_local or "skb_copy" in case.tail or not case.lacks(bridge.PASSED_ON, seen.at):
+    if not seen or seen.also_local or _COPIES.any_of(case.tail) or not case.lacks(bridge.PASSED_ON, seen.at):
         return None
     return NO_LISTENER(inferred=case.reason == NO_REASON, bridge=seen.bridge)
 

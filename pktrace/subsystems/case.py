@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pktrace.model import Change, Fact, Flow, Headers, Leg, Process, Program, Rule, Socket
 from pktrace.subsystems import wording
-from pktrace.subsystems.declarations import NO_REASON, STAGES, Evidence, NameSet, Question
+from pktrace.subsystems.declarations import NO_REASON, STAGES, Consulted, Evidence, Question
 
 T = TypeVar("T")
 
@@ -175,7 +175,7 @@ class Case:
     def at(self, hop: int) -> Place:
         return next((each for each in reversed(self.trail.places) if each.start <= hop), self.trail.places[0])
 
-    def latest(self, functions: NameSet, since: int = 0) -> int | None:
+    def latest(self, functions: Consulted, since: int = 0) -> int | None:
         """The number of the last hop at one of these."""
         hops = range(len(self.functions) - 1, since - 1, -1)
         return next((at for at in hops if self.functions[at] in functions), None)
@@ -185,7 +185,7 @@ class Case:
         if not self.complete:
             raise Unproven
 
-    def lacks(self, functions: NameSet, since: int | None = None) -> bool:
+    def lacks(self, functions: Consulted, since: int | None = None) -> bool:
         """Whether it passed none of these, since that hop or in its last stage. The rule must need them."""
         if self.latest(functions, self.stage_hop if since is None else since) is not None:
             return False

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pktrace.kernel import bpf
 from pktrace.kernel.host import read_text
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import Diagnosis, Evidence, NameSet, question
+from pktrace.subsystems.declarations import Consulted, Diagnosis, Evidence, question
 from pktrace.subsystems.rules import explains
 from pktrace.subsystems.sockets import FILTERED
 
@@ -23,7 +23,7 @@ AT_CALL, AT_PACKET = (
     Evidence(function, hook="atype", cgroup_id=f"{_NODE}.id?", cgroup=f"{_NODE}.name as string?")
     for function in (CALL_HOOK, _PACKET_HOOK)
 )
-_AFTER_INGRESS = NameSet("security_sock_rcv_skb")
+_AFTER_INGRESS = Consulted("security_sock_rcv_skb")
 # With bpftool's word for each, and its number in enum bpf_attach_type.
 _HOOKS = {
     "CGROUP_INET_INGRESS": ("ingress", 0),

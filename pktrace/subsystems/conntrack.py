@@ -10,9 +10,10 @@ from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     HELPERS,
     Cause,
+    Consulted,
     Diagnosis,
     Evidence,
-    NameSet,
+    implied,
     question,
     return_codes,
 )
@@ -22,13 +23,14 @@ from pktrace.subsystems.rules import explains
 SEEN_REPLY, SOURCE_NAT, ANY_NAT = 0x2, 0x10, 0x30  # in a connection's status
 _REPLY_DIRECTION = 1
 
-LOOKUP = NameSet("nf_conntrack_in")
-_LOOKING_UP = NameSet(
+LOOKUP = Consulted("nf_conntrack_in")
+_LOOKING_UP = Consulted(
     "nf_conntrack_in nf_ct_get_tuple* *_pkt_to_tuple *get_l4proto resolve_normal_ct init_conntrack"
 )
-TRACKED = NameSet("""nf_conntrack_tcp_packet nf_conntrack_udp_packet nf_conntrack_icmp_packet
+TRACKED = Consulted("""nf_conntrack_tcp_packet nf_conntrack_udp_packet nf_conntrack_icmp_packet
     nf_conntrack_icmpv6_packet nf_conntrack_sctp_packet""")
-_CONFIRMING = NameSet("__nf_conntrack_confirm nf_ct_resolve_clash* __nf_ct_resolve_clash")
+_AFTER_LOOKUP = Consulted("nf_conntrack_*_packet nf_conntrack_icmp*_error")  # so that it has not run last
+_CONFIRMING = Consulted("__nf_conntrack_confirm nf_ct_resolve_clash* __nf_ct_resolve_clash")
 CLASH = Evidence(
     "nf_ct_resolve_clash",
     status="skb._nfct(nf_conn).status",
@@ -38,10 +40,12 @@ CLASH = Evidence(
 # It is called whether or not anything is logged. Some kernels pass it a format in place of `log`.
 OUT_OF_WINDOW = Evidence("nf_tcp_log_invalid", nat=f"ct.status & {ANY_NAT}", check="log.type?")
 _ONLY_IGNORED = ("NF_TCP_LOG_OVERSHOT", "NF_TCP_LOG_SEQ_UNDER", "NF_TCP_LOG_ACK_UNDER")
-_COMPLAINTS = NameSet("nf_ct_l4proto_log_invalid nf_l4proto_log_invalid")
+_COMPLAINTS = Consulted("nf_ct_l4proto_log_invalid nf_l4proto_log_invalid")
 
 return_codes("nf_confirm *_conntrack_in *_conntrack_local *_conntrack_defrag ipv6_defrag", VERDICTS, 0xFF)
 return_codes("__nf_conntrack_confirm", VERDICTS, 0xFF)
+implied("nf_ct_get_tuple* *_pkt_to_tuple *get_l4proto resolve_normal_ct", by="nf_conntrack_in")
+implied("*_conntrack_local ipv4_conntrack_in ipv6_conntrack_in", by="nf_conntrack_in")
 HELPERS.add("""nf_conntrack_* nf_ct_* nf_confirm *_conntrack_in *_conntrack_local *_conntrack_defrag
     ipv6_defrag *_pkt_to_tuple *get_l4proto resolve_normal_ct init_conntrack""")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Callable, Generic, NamedTuple, TypeVar
 
 from pktrace.model import Rule
@@ -34,8 +34,22 @@ class NameSet:
         self._pattern = self._pattern or re.compile("|".join(self._globs).replace("*", ".*"))
         return self._pattern.fullmatch(name) is not None
 
-    def any_of(self, names: Iterable[str]) -> bool:
-        return any(name in self for name in names)
+    def __iter__(self) -> Iterator[str]:
+        return iter((*self.exact, *self._globs))
+
+
+CONSULTED: list[Consulted] = []
+
+
+class Consulted(NameSet):
+    """Functions that a verdict or a finding looks for on a packet's path. So --light attaches them."""
+
+    def __init__(self, names: str = "") -> None:
+        super().__init__(names)
+        CONSULTED.append(self)
+
+    def any_of(self, path: Iterable[str]) -> bool:
+        return any(name in self for name in path)
 
 
 # What functions mean. Each subsystem adds its own.
@@ -45,13 +59,17 @@ HELPERS = NameSet()  # say nothing of a packet's way, so text hides them; leadin
 # state, or only hand the packet on. Leading underscores are ignored.
 INCIDENTAL = NameSet()
 LANDMARKS = NameSet()  # are not incidental, whatever its patterns say
-MILESTONES = NameSet()  # only the configuration decides on them, so `diff` compares them
-READS = NameSet()  # a process reads the packet
-CUTS = NameSet()  # cut a packet into segments or fragments
-WRAPS = NameSet()  # put a packet into another
-UNWRAPS = NameSet()
-ANCHORS = NameSet()  # tell a packet's fate where others were skipped, so they get programs that seldom are
+MILESTONES = Consulted()  # only the configuration decides on them, so `diff` compares them
+READS = Consulted()  # a process reads the packet
+CUTS = Consulted()  # cut a packet into segments or fragments
+WRAPS = Consulted()  # put a packet into another
+UNWRAPS = Consulted()
+ANCHORS = Consulted()  # tell a packet's fate where others were skipped, so get programs that seldom are
 URGENT = NameSet()  # attached first, where each function takes long
+# These run for each firewall rule that a packet is tried against. A pattern leaves out what verdicts need.
+PER_RULE = NameSet()
+IMPLIED: list[tuple[NameSet, NameSet]] = []
+CONDITIONAL: list[tuple[NameSet, NameSet]] = []
 ROLES: dict[str, Role] = {}
 STAGES: dict[str, str] = {}
 RETURN_CODES: list[tuple[NameSet, Mapping[int, str], int]] = []
@@ -71,6 +89,16 @@ def role(name: str, functions: str, positions: tuple[int, int | None] | None = N
 def stage(name: str, functions: str) -> None:
     """The last function with a stage says how far a packet has got. analysis/verdicts.py knows the stages."""
     STAGES.update(dict.fromkeys(functions.split(), name))
+
+
+def implied(functions: str, *, by: str) -> None:
+    """For busy functions that --light can do without, on a kernel where it can attach one of `by`."""
+    IMPLIED.append((NameSet(functions), NameSet(by)))
+
+
+def only_with(functions: str, *, loaded: str) -> None:
+    """For busy functions that --light needs only once the kernel has one of the functions `loaded`."""
+    CONDITIONAL.append((NameSet(functions), NameSet(loaded)))
 
 
 def return_codes(functions: str, names: Mapping[int, str], mask: int = -1) -> None:
@@ -112,7 +140,7 @@ class Evidence:
     def __init__(
         self, at: str, *, module: str = "", asks: bool = False, silent: bool = False, **fields: str
     ) -> None:
-        self.functions = NameSet(at)
+        self.functions = Consulted(at)
         ASKING.update(self.functions.exact if asks else ())
         SILENT.update(self.functions.exact if silent else ())
         self.names = list(fields)

@@ -12,9 +12,10 @@ from pktrace.subsystems.declarations import (
     URGENT,
     VALUED,
     Cause,
+    Consulted,
     Diagnosis,
     Evidence,
-    NameSet,
+    implied,
     return_codes,
     role,
     stage,
@@ -40,6 +41,8 @@ stage("backlog", "enqueue_to_backlog netif_rx_internal __netif_rx netif_rx gro_c
 stage("gro", "dev_gro_receive")
 ANCHORS.add("skb_gro_receive")
 stage("transmit", "net_dev_start_xmit dev_hard_start_xmit __dev_direct_xmit")
+implied("dev_hard_start_xmit", by="net_dev_start_xmit")
+implied("__dev_forward_skb* enqueue_to_backlog netif_rx_internal *netif_rx", by="netif_receive_skb")
 return_codes("__dev_queue_xmit ip_output ip6_output ip_local_out ip6_local_out", TRANSMIT_CODES, 0x0F)
 return_codes("*ip_finish_output* *ip6_finish_output* neigh_*_output", TRANSMIT_CODES, 0x0F)
 return_codes(
@@ -56,7 +59,7 @@ HELPERS.add("""eth_type_trans eth_header* eth_gro_* *_pick_tx *_select_queue *_f
     *_gro_complete gro_receive_skb""")
 INCIDENTAL.add("dev_queue_xmit netif_rx netif_receive_skb *_gro_receive gro_cells_receive *_hard_header")
 
-RECEIVED = NameSet("netif_receive_skb")
+RECEIVED = Consulted("netif_receive_skb")
 PACKET_OTHERHOST = 3
 FRAME_OVERHEAD = 18  # a frame may exceed the MTU by its Ethernet header and one VLAN tag
 STATE = Evidence(
@@ -136,7 +139,7 @@ _NO_CARRIER_MEANS = {
     **dict.fromkeys(("vlan", "macvlan", "macvtap", "ipvlan"), ": its parent device is down or has none"),
 }
 _TUNNELS = ("vxlan", "geneve", "gretap", "ip6gretap", "erspan")
-_MACVLAN = NameSet("macvlan_handle_frame")
+_MACVLAN = Consulted("macvlan_handle_frame")
 
 
 def was_not_ready(case: Case) -> bool:

@@ -1,10 +1,11 @@
 """Cutting IP packets into fragments, and putting them together."""
 
-from pktrace.subsystems.declarations import CUTS, HELPERS, MILESTONES, Cause, role, stage
+from pktrace.subsystems.declarations import CUTS, HELPERS, MILESTONES, Cause, Consulted, role, stage
 
-MADE_WHOLE = "inet_frag_reasm_finish"
+MADE_WHOLE = Consulted("inet_frag_reasm_finish")
+MAKES_FRAGMENT = Consulted("ip_copy_metadata ip6_copy_metadata")
 
-role("FRAGMENT", "ip_copy_metadata ip6_copy_metadata", (1, 0))
+role("FRAGMENT", " ".join(MAKES_FRAGMENT), (1, 0))
 role("REASSEMBLE", "inet_frag_reasm_prepare")
 # Not nf_ct_frag6_gather, which every tracked IPv6 packet passes.
 stage("reassembly", "ip_defrag ipv6_frag_rcv inet_frag_queue_insert")

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import NO_REASON, Cause, Diagnosis, Evidence, NameSet
+from pktrace.subsystems.declarations import NO_REASON, Cause, Consulted, Diagnosis, Evidence
 from pktrace.subsystems.routing import NO_WAY_BACK
 from pktrace.subsystems.rules import excuses, explains
 from pktrace.subsystems.tcp import DUPLICATE, NOT_FOR_THIS_HANDSHAKE, SENDS_RESET
 
 # The steps of a SYN, in order.
-REQUEST = NameSet("tcp_conn_request")
-REQUEST_TAKEN = NameSet("tcp_v4_route_req tcp_v6_route_req subflow_v4_route_req subflow_v6_route_req")
-ANSWER_ROUTED = NameSet("""tcp_v4_init_seq tcp_v6_init_seq tcp_v4_init_ts_off tcp_v6_init_ts_off
+REQUEST = Consulted("tcp_conn_request")
+REQUEST_TAKEN = Consulted("tcp_v4_route_req tcp_v6_route_req subflow_v4_route_req subflow_v6_route_req")
+ANSWER_ROUTED = Consulted("""tcp_v4_init_seq tcp_v6_init_seq tcp_v4_init_ts_off tcp_v6_init_ts_off
     tcp_v4_init_seq_and_ts_off tcp_v6_init_seq_and_ts_off""")
-REQUEST_QUEUED = NameSet("tcp_try_fastopen")
-MAKES_COOKIE = NameSet("cookie_v4_init_sequence cookie_v6_init_sequence")  # in place of the last two
+REQUEST_QUEUED = Consulted("tcp_try_fastopen")
+MAKES_COOKIE = Consulted("cookie_v4_init_sequence cookie_v6_init_sequence")  # in place of the last two
 
-MAKES_SOCKET = NameSet("tcp_v4_syn_recv_sock tcp_v6_syn_recv_sock")
-_CORRECTS_PEER = NameSet("tcp_v4_reqsk_send_ack tcp_v6_reqsk_send_ack")
+MAKES_SOCKET = Consulted("tcp_v4_syn_recv_sock tcp_v6_syn_recv_sock")
+_CORRECTS_PEER = Consulted("tcp_v4_reqsk_send_ack tcp_v6_reqsk_send_ack")
 
 LISTENER = Evidence("tcp_conn_request", syncookies="sk.sk_net.net.ipv4.sysctl_tcp_syncookies")
 HALF_OPEN = Evidence("tcp_check_req", defers="sk(inet_connection_sock).icsk_accept_queue.rskq_defer_accept")

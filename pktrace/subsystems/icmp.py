@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import HELPERS, NO_REASON, URGENT, NameSet, role, stage
+from pktrace.subsystems.declarations import HELPERS, NO_REASON, URGENT, Consulted, role, stage
 from pktrace.subsystems.rules import excuses
 from pktrace.subsystems.sockets import copied_to_raw_socket
 
-SENDS_ERROR = NameSet("__icmp_send icmp6_send")
-_ICMPV6_HANDLERS = NameSet("icmpv6_echo_reply icmpv6_notify ndisc_rcv")
+SENDS_ERROR = Consulted("__icmp_send icmp6_send")
+_ICMPV6_HANDLERS = Consulted("icmpv6_echo_reply icmpv6_notify ndisc_rcv")
 
 role("ANSWER", "__icmp_send icmp6_send")
 stage("kernel", "icmp_rcv icmpv6_rcv igmp_rcv")

@@ -16,9 +16,9 @@ from pktrace.subsystems.declarations import (
     UNWRAPS,
     WRAPS,
     Cause,
+    Consulted,
     Diagnosis,
     Evidence,
-    NameSet,
     question,
     stage,
 )
@@ -32,12 +32,13 @@ HELPERS.add("*_policy_check* *xfrm_decode_session")
 INCIDENTAL.add("""*decode_session* xfrm_replay_* xfrm_parse_spi xfrm_dev_offload_ok *_rcv_cb secpath_set
     esp*_output_* esp*_input_done2""")
 
-_INPUT = NameSet("xfrm_input")
-_FROM_UDP = NameSet("xfrm4_udp_encap_rcv xfrm6_udp_encap_rcv")
-_CHECKS_SEQUENCE = NameSet("xfrm_replay_check")
-_DECRYPTS = NameSet("esp_input esp6_input ah_input ah6_input ipcomp_input")
-_POLICY_STEPS = NameSet("__xfrm_policy_check __xfrm_route_forward")
-_FORWARDS = NameSet("ip_forward ip6_forward")
+_INPUT = Consulted("xfrm_input")
+_RESUMES = Consulted("xfrm_input_resume")
+_FROM_UDP = Consulted("xfrm4_udp_encap_rcv xfrm6_udp_encap_rcv")
+_CHECKS_SEQUENCE = Consulted("xfrm_replay_check")
+_DECRYPTS = Consulted("esp_input esp6_input ah_input ah6_input ipcomp_input")
+_POLICY_STEPS = Consulted("__xfrm_policy_check __xfrm_route_forward")
+_FORWARDS = Consulted("ip_forward ip6_forward")
 
 NOT_FOUND = Evidence("xfrm_audit_state_notfound", spi="net_spi as hex")
 REPLAY = Evidence("xfrm_audit_state_replay", spi="x.id.spi as hex", sequence="net_seq")
@@ -206,7 +207,7 @@ def on_its_way_in(case: Case) -> Diagnosis | None:
         return REPLAYED(spi=seen.spi, sequence=seen.sequence)
     if seen := case.last(BAD_ICV):
         return FORGED(spi=seen.spi)
-    if case.place != "xfrm_input" or "xfrm_input_resume" in case.functions:
+    if case.place != "xfrm_input" or _RESUMES.any_of(case.functions):
         return None
     if case.lacks(_CHECKS_SEQUENCE):
         is_wrapped = case.flow.proto == "udp" or case.latest(_FROM_UDP, case.netns_hop) is not None

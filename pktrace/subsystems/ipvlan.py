@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import NO_REASON, Cause, Diagnosis, Evidence, NameSet
+from pktrace.subsystems.declarations import NO_REASON, Cause, Consulted, Diagnosis, Evidence
 from pktrace.subsystems.device import is_for_a_group
 from pktrace.subsystems.routing import NO_ROUTE
 from pktrace.subsystems.rules import explains
+from pktrace.subsystems.skb import BUFFER_WORK
 
 _PRIVATE_DATA = "dev.priv(ipvl_dev)"
 TRANSMIT = Evidence(
@@ -16,8 +17,8 @@ TRANSMIT = Evidence(
     layer_3=f"{_PRIVATE_DATA}.port.mode",
     private=f"{_PRIVATE_DATA}.port.flags & 0x1",
 )
-_LOOKUPS = NameSet("ipvlan_get_L3_hdr")
-_WAYS_ON = NameSet("ipvlan_multicast_enqueue skb_clone __dev_queue_xmit __ip_local_out __ip6_local_out")
+_LOOKUPS = Consulted("ipvlan_get_L3_hdr")
+_WAYS_ON = Consulted("ipvlan_multicast_enqueue skb_clone __dev_queue_xmit __ip_local_out __ip6_local_out")
 
 PRIVATE = Cause(
     "ipvlan-private",
@@ -45,7 +46,7 @@ def on_its_way_out(case: Case) -> Diagnosis | None:
         return None
     words = {"ipvlan": seen.ipvlan, "parent": seen.parent}
     if not case.drop:
-        was_looked_up = case.functions[-1] == "consume_skb" and case.functions[-2] in _LOOKUPS
+        was_looked_up = next(name for name in reversed(case.functions) if name not in BUFFER_WORK) in _LOOKUPS
         is_kept_apart = (
             seen.private and not is_for_a_group(case) and (was_looked_up or case.lacks(_WAYS_ON, seen.at))
         )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import MILESTONES, Cause, Diagnosis, NameSet, return_codes
+from pktrace.subsystems.declarations import MILESTONES, Cause, Consulted, Diagnosis, return_codes
 from pktrace.subsystems.nat import rewriters
 from pktrace.subsystems.netfilter import HOOK_USERS, VERDICTS, hook_user, ran_last
 from pktrace.subsystems.rules import explains
 
-NO_SERVER = NameSet("ip_vs_leave")
-_LOOKUP = NameSet("ip_vs_conn_in_get_proto")
+NO_SERVER = Consulted("ip_vs_leave")
+_LOOKUP = Consulted("ip_vs_conn_in_get_proto")
 
 HOOK_USERS.add("ip_vs_leave")
 rewriters("ipvs", "ip_vs_nat_xmit ip_vs_nat_xmit_v6 *_snat_handler *_dnat_handler ip_vs_nat_icmp*")

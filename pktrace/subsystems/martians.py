@@ -5,10 +5,9 @@ from __future__ import annotations
 from pktrace.model import Flow, spoken
 from pktrace.subsystems import fib
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import NO_REASON, Cause, Diagnosis, NameSet
+from pktrace.subsystems.declarations import NO_REASON, Cause, Consulted, Diagnosis, implied
 from pktrace.subsystems.routing import (
     AFTER_ROUTING,
-    ROUTES_IPV4,
     arrival_device,
     decision_on_arrival,
     is_link_local,
@@ -17,7 +16,9 @@ from pktrace.subsystems.routing import (
 )
 from pktrace.subsystems.rules import explains
 
-_CHECKS_SOURCE = NameSet("fib_validate_source __fib_validate_source")
+_REFUSES_SOURCE = Consulted("ip_handle_martian_source")
+_CHECKS_SOURCE = Consulted("fib_validate_source __fib_validate_source")
+implied("__fib_validate_source", by="fib_validate_source")
 _IPV4_REASONS = "IP_LOCAL_SOURCE IP_INVALID_SOURCE IP_INVALID_DEST IP_LOCALNET"
 _RP_SETTINGS = "sysctl net.ipv4.conf.all.rp_filter net.ipv4.conf.{dev_setting}.rp_filter"
 
@@ -100,7 +101,7 @@ def _by_its_addresses(case: Case) -> Diagnosis | None:
             return NEVER_VALID(address=flow.src, what="a broadcast address", end="source")
         if kind == "local":
             return _own_source(case)
-        return MARTIAN() if "ip_handle_martian_source" in case.tail else None
+        return MARTIAN() if _REFUSES_SOURCE.any_of(case.tail) else None
     if is_multicast(flow.dst) and "ip_mc_validate_source" not in case.tail:
         return None  # nobody has joined the group, whatever the source
     if found := _never_valid(flow):
@@ -111,9 +112,7 @@ def _by_its_addresses(case: Case) -> Diagnosis | None:
     return None
 
 
-@explains(
-    near=f"{ROUTES_IPV4} ip_route_use_hint", reasons=f"{_IPV4_REASONS} {NO_REASON}", needs=[_CHECKS_SOURCE]
-)
+@explains(reasons=f"{_IPV4_REASONS} {NO_REASON}", needs=[_CHECKS_SOURCE])
 def as_an_ipv4_martian(case: Case) -> Diagnosis | None:
     """The kernel has reasons for these since 6.13."""
     if case.place not in AFTER_ROUTING or not (found := _by_its_addresses(case)):

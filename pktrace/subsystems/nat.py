@@ -8,28 +8,28 @@ from typing import NamedTuple
 from pktrace.model import Change, Flow, Packet, Rule, spoken
 from pktrace.subsystems import conntrack
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import HELPERS, Cause, Diagnosis, NameSet, return_codes
+from pktrace.subsystems.declarations import HELPERS, Cause, Consulted, Diagnosis, implied, return_codes
 from pktrace.subsystems.netfilter import HOOK, VERDICTS, circumstance, ran_last
 from pktrace.subsystems.nftables import CHAIN
 from pktrace.subsystems.rules import Memory, attributes, explains, reviews, routine
 from pktrace.subsystems.xtables import XTABLES, legacy_rule, table_met
 
-_REWRITERS: dict[str, NameSet] = {}
-_MANIPULATION = NameSet("nf_nat_manip_pkt nf_nat_ipv4_manip_pkt nf_nat_ipv6_manip_pkt")
-_NAT_HOOKS = NameSet("nf_nat_ipv4_pre_routing nf_nat_ipv6_in nf_nat_ipv4_local_fn nf_nat_ipv6_local_fn")
-_WITH_AN_ENTRY = NameSet("nf_nat_inet_fn")
-_NEEDS_AN_ADDRESS = NameSet(
+_REWRITERS: dict[str, Consulted] = {}
+_MANIPULATION = Consulted("nf_nat_manip_pkt nf_nat_ipv4_manip_pkt nf_nat_ipv6_manip_pkt")
+_NAT_HOOKS = Consulted("nf_nat_ipv4_pre_routing nf_nat_ipv6_in nf_nat_ipv4_local_fn nf_nat_ipv6_local_fn")
+_WITH_AN_ENTRY = Consulted("nf_nat_inet_fn")
+_NEEDS_AN_ADDRESS = Consulted(
     "nf_nat_masquerade_ipv4 nf_nat_masquerade_ipv6 nf_nat_redirect_ipv4 nf_nat_redirect_ipv6"
 )
-_IN_AN_ERROR = NameSet("nf_nat_icmp*_reply_translation nf_ip_checksum nf_ip6_checksum __skb_checksum*")
-_REROUTING = NameSet("ip_route_me_harder ip6_route_me_harder")
+_IN_AN_ERROR = Consulted("nf_nat_icmp*_reply_translation nf_ip_checksum nf_ip6_checksum __skb_checksum*")
+_REROUTING = Consulted("ip_route_me_harder ip6_route_me_harder")
 _TARGETS = ("DNAT", "SNAT", "MASQUERADE", "REDIRECT", "NETMAP")
-_IP_LAYER = NameSet("ip_rcv ipv6_rcv ip_rcv_core ip6_rcv_core ip_output ip6_output")
+_IP_LAYER = Consulted("ip_rcv ipv6_rcv ip_rcv_core ip6_rcv_core ip_output ip_finish_output2 ip6_output")
 
 
 def rewriters(author: str, functions: str) -> None:
     """The last of such functions before a rewrite was seen has made it."""
-    _REWRITERS.setdefault(author, NameSet()).add(functions)
+    _REWRITERS.setdefault(author, Consulted()).add(functions)
 
 
 rewriters("conntrack-entry", "nf_nat_inet_fn nf_nat_icmp_reply_translation nf_nat_icmpv6_reply_translation")
@@ -39,6 +39,7 @@ rewriters("tc", "tcf_nat_act tcf_pedit_act tcf_ct_act")
 rewriters("bpf", "tc:* xdp:* cls_bpf_classify bpf_skb_store_bytes bpf_prog_run_generic_xdp")
 rewriters("ovs", "ovs_execute_actions ovs_ct_execute")
 return_codes("nf_nat_ipv4_* nf_nat_ipv6_* nf_nat_inet_fn nf_nat_packet nf_nat_manip_pkt", VERDICTS, 0xFF)
+implied("__skb_checksum*", by="nf_ip_checksum")
 HELPERS.add("nf_nat_* *_manip_pkt")
 
 ROUTE_CHANGED = conntrack.CONNTRACK.variant(

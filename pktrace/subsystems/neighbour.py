@@ -17,9 +17,9 @@ from pktrace.subsystems.declarations import (
     NO_REASON,
     URGENT,
     Cause,
+    Consulted,
     Diagnosis,
     Evidence,
-    NameSet,
     role,
     stage,
 )
@@ -27,7 +27,8 @@ from pktrace.subsystems.links import listed
 from pktrace.subsystems.rules import Memory, describes, explains, reviews
 from pktrace.subsystems.skb import PURGED
 
-SOLICITS = NameSet("arp_solicit ndisc_solicit")
+SOLICITS = Consulted("arp_solicit ndisc_solicit")
+_GIVES_UP = Consulted("arp_error_report ndisc_error_report")
 
 role("SOLICIT", "arp_solicit ndisc_solicit")
 role("RESOLVE", "arp_process ndisc_rcv")
@@ -59,7 +60,7 @@ FAILED = Cause(
     "Nobody on {dev} gave a link address for the way to {dst}.",
     _SHOW,
     reasons="NEIGH_FAILED NEIGH_DEAD",
-    places="arp_error_report ndisc_error_report",
+    places=" ".join(_GIVES_UP),
 )
 UNANSWERED = FAILED.variant("unanswered", "Nobody on {dev} gave the link address of {next_hop}.")
 # The review gives these in the place of `unanswered`, and their words.
@@ -99,9 +100,7 @@ def _next_hop(case: Case) -> str | None:
 
 @explains(reasons=f"{NO_REASON} NEIGH_FAILED")
 def for_lack_of_an_answer(case: Case) -> Diagnosis | None:
-    if (case.reason == NO_REASON and not FAILED.places.any_of(case.tail)) or not (
-        next_hop := _next_hop(case)
-    ):
+    if (case.reason == NO_REASON and not _GIVES_UP.any_of(case.tail)) or not (next_hop := _next_hop(case)):
         return None
     return UNANSWERED(inferred=case.reason == NO_REASON, next_hop=next_hop)
 

@@ -13,6 +13,7 @@ from pktrace.subsystems.declarations import (
     NO_REASON,
     URGENT,
     Cause,
+    Consulted,
     Diagnosis,
     NameSet,
     return_codes,
@@ -26,13 +27,15 @@ HOOKS = dict(enumerate(("prerouting", "input", "forward", "output", "postrouting
 _OTHER_HOOKS = {"netdev": {0: "ingress", 1: "egress"}, "arp": {0: "input", 1: "output"}}
 VERDICTS = dict(enumerate(("NF_DROP", "NF_ACCEPT", "NF_STOLEN", "NF_QUEUE", "NF_REPEAT", "NF_STOP")))
 
-HOOK = NameSet("nf_hook_slow")
-HOOK_USERS = NameSet("nf_hook_slow")  # what runs in a hook; the last of these before a drop has made it
+HOOK = Consulted("nf_hook_slow")
+HOOK_USERS = Consulted("nf_hook_slow")  # what runs in a hook; the last of these before a drop has made it
+HOOK_SIGNATURE = (3, 1, "u32")  # of nf_hookfn: its arguments, the place of the skb, and its result
 HOOK_REASONS = f"NETFILTER_DROP {NO_REASON}"
 _QUEUE_PLACES = NameSet("nf_queue nf_reinject nfqnl_reinject")  # the last two also run the rest of the hook
-_BRIDGED = NameSet("br_nf_pre_routing* br_nf_forward br_nf_forward_ip br_nf_forward_arp br_nf_post_routing")
-_ROUTED = NameSet("ip_rcv ipv6_rcv ip_forward ip6_forward ip_local_deliver ip6_input ip_output ip6_output")
-_SECURITY = NameSet("selinux_ip* apparmor_ip* smack_ip*")
+_BRIDGED = Consulted("br_nf_pre_routing* br_nf_forward br_nf_forward_ip br_nf_forward_arp br_nf_post_routing")
+_ROUTED = Consulted("""ip_rcv ipv6_rcv ip_rcv_core ip6_rcv_core ip_forward ip6_forward ip_local_deliver
+    ip6_input __ip_local_out ip_output ip6_output""")
+_SECURITY = Consulted("selinux_ip* apparmor_ip* smack_ip*")
 
 Circumstance = Callable[[Case, Rule], Optional[str]]
 _CIRCUMSTANCES: list[Circumstance] = []
@@ -77,7 +80,7 @@ def hook_user(case: Case) -> str | None:
     return "nf_queue" if case.place in _QUEUE_PLACES else "nf_hook_slow"
 
 
-def ran_last(case: Case, functions: NameSet) -> str | None:
+def ran_last(case: Case, functions: Consulted) -> str | None:
     """For a user of hooks that sees every packet: it has dropped this one only if nothing ran after it."""
     last = next((name for name in reversed(case.functions) if name not in BUFFER_WORK), None)
     if not hook_user(case) or last not in functions:

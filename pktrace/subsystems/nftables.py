@@ -6,14 +6,23 @@ import re
 
 from pktrace.model import Rule
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import HELPERS, Cause, Diagnosis, NameSet, return_codes, role
+from pktrace.subsystems.declarations import (
+    HELPERS,
+    PER_RULE,
+    Cause,
+    Consulted,
+    Diagnosis,
+    implied,
+    return_codes,
+    role,
+)
 from pktrace.subsystems.netfilter import HOOK_REASONS, HOOK_USERS, HOOKS, VERDICTS, circumstances, hook_user
 from pktrace.subsystems.rules import explains
 from pktrace.subsystems.wording import Verbatim, quoted
 
-CHAIN = NameSet("nft_do_chain")
+CHAIN = Consulted("nft_do_chain")
 # Those that can give a verdict.
-EXPRESSIONS = NameSet("""nft_immediate_eval nft_lookup_eval nft_target_eval_xt nft_target_eval_bridge
+EXPRESSIONS = Consulted("""nft_immediate_eval nft_lookup_eval nft_target_eval_xt nft_target_eval_bridge
     nft_match_eval nft_match_large_eval nft_reject_inet_eval nft_reject_ipv4_eval nft_reject_ipv6_eval
     nft_reject_bridge_eval nft_reject_netdev_eval nft_nat_eval nft_nat_inet_eval nft_masq_eval
     nft_masq_ipv4_eval nft_masq_ipv6_eval nft_masq_inet_eval nft_redir_eval nft_redir_ipv4_eval
@@ -27,6 +36,10 @@ HOOK_USERS.add("nft_do_chain")
 role("NFT_CHAIN", "nft_do_chain")
 role("NFT_EXPRESSION", " ".join(EXPRESSIONS.exact))
 return_codes("nft_do_chain*", VERDICTS, 0xFF)
+implied("nft_do_chain_ipv4 nft_do_chain_ipv6 nft_do_chain_inet", by="nft_do_chain")
+# A match gives a verdict only to a packet that it cannot judge, such as one whose header is cut short.
+PER_RULE.add("nft_match_eval nft_match_large_eval")
+PER_RULE.add("nft_*_eval* nft_meta_* nft_payload_* skb_copy_bits ipv6_find_hdr")
 HELPERS.add("nft_*")
 
 BY_RULE = Cause("firewall-rule", "by the firewall", "", "{listing}")

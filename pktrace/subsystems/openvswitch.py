@@ -12,9 +12,9 @@ from pktrace.subsystems.declarations import (
     MILESTONES,
     NO_REASON,
     Cause,
+    Consulted,
     Diagnosis,
     Evidence,
-    NameSet,
     role,
     stage,
 )
@@ -27,9 +27,9 @@ GOES_UP, COMES_BACK = "queue_userspace_packet", "ovs_flow_key_extract_userspace"
 MISS, WANTED, RECEIPT = "miss", "wanted", "receipt"
 UPCALLS = (MISS, WANTED)
 
-_ACTIONS = NameSet("do_execute_actions")
-_CLONES = NameSet("skb_clone")
-_STEPS = NameSet(f"""ovs_dp_process_packet ovs_dp_upcall {GOES_UP} ovs_execute_actions do_execute_actions
+_ACTIONS = Consulted("do_execute_actions")
+_CLONES = Consulted("skb_clone")
+_STEPS = Consulted(f"""ovs_dp_process_packet ovs_dp_upcall {GOES_UP} ovs_execute_actions do_execute_actions
     clone_execute ovs_meter_execute do_output ovs_vport_send""")
 _IP, _ARP, _IP6 = 0x0800, 0x0806, 0x86DD
 _COMMAND_MISS, _TAG_PRESENT = 1, 0x1000

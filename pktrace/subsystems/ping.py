@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from pktrace.subsystems import fib
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import NO_REASON, Cause, Diagnosis, Evidence, NameSet
+from pktrace.subsystems.declarations import NO_REASON, Cause, Consulted, Diagnosis, Evidence
 from pktrace.subsystems.routing import NO_WAY_BACK, is_multicast
 from pktrace.subsystems.rules import explains
 from pktrace.subsystems.sockets import copied_to_raw_socket
 
 _SYSCTL = "skb.dev.nd_net.net.ipv4.sysctl_icmp"
 ECHO = Evidence("icmp_echo", ignores=f"{_SYSCTL}_echo_ignore_all", limits=f"{_SYSCTL}_ratemask & 0x1")
-_COPIES_INTO_REPLY = NameSet("skb_copy_and_csum_bits")
+_COPIES_INTO_REPLY = Consulted("skb_copy_and_csum_bits")
 
 IGNORED = Cause(
     "echo-ignored", "because pings are ignored", "{setting} is on in {netns}.", "sysctl {setting}"

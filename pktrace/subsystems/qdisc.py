@@ -13,6 +13,7 @@ from pktrace.subsystems.declarations import (
     MILESTONES,
     NO_REASON,
     Cause,
+    Consulted,
     Diagnosis,
     Evidence,
     NameSet,
@@ -28,7 +29,7 @@ from pktrace.subsystems.rules import explains
 _KINDS = """bfifo cake cbq cbs choke codel drr dsmark dualpi2 etf ets fq fq_codel fq_pie gred hfsc hhf htb
     multiq netem noop pfifo pfifo_fast pfifo_tail pie plug prio qfq red sfb sfq skbprio taprio tbf teql"""
 _ENQUEUE = {kind + ending: kind for kind in _KINDS.split() for ending in ("_enqueue", "_qdisc_enqueue")}
-_QUEUE = NameSet("__dev_queue_xmit")
+_QUEUE = Consulted("__dev_queue_xmit")
 
 stage("qdisc", " ".join(("dev_qdisc_enqueue", *_ENQUEUE)))
 return_codes(" ".join(("dev_qdisc_enqueue", *_ENQUEUE)), TRANSMIT_CODES, 0x0F)
@@ -99,8 +100,8 @@ _BY_REASON = {
 _ONLY_WHEN_FULL = ("pfifo", "bfifo", "pfifo_fast", "pfifo_tail", "plug", "codel", "skbprio")
 _DEQUEUES = NameSet("drop_func *codel_dequeue cake_dequeue")
 _RESETS = NameSet("__rtnl_unlock rtnl_unlock netdev_run_todo *_reset qdisc_reset*")
-_ACTS = NameSet("tcf_action_exec")  # older kernels count its filter's drop as the qdisc's
-_SURVIVED_LOSS = NameSet("skb_orphan_partial")  # netem calls it next, if it delays packets
+_ACTS = Consulted("tcf_action_exec")  # older kernels count its filter's drop as the qdisc's
+_SURVIVED_LOSS = Consulted("skb_orphan_partial")  # netem calls it next, if it delays packets
 # The options that set each limit, as `tc -j` names them.
 _OPTIONS = {
     FULL: ("limit",),

@@ -13,7 +13,7 @@ from itertools import takewhile
 
 from pktrace.model import Headers, Packet, Program, Verdict
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import NO_REASON, STAGES, Cause, Diagnosis, Evidence, NameSet
+from pktrace.subsystems.declarations import NO_REASON, STAGES, Cause, Consulted, Diagnosis, Evidence, NameSet
 from pktrace.subsystems.programs import DROPPING_RESULTS
 from pktrace.subsystems.rules import Memory, explains, reviews, routine
 from pktrace.subsystems.skb import CLEANUP_REASONS
@@ -87,7 +87,8 @@ def is_unheard_housekeeping(case: Case, diagnosis: Diagnosis) -> bool:
 
 # Copies for everybody, of what one host wants.
 
-_FLOODS = NameSet("br_flood* br_multicast_flood* macvlan_broadcast* ovs_execute_actions")
+_FLOODS = Consulted("br_flood* br_multicast_flood* macvlan_broadcast* ovs_execute_actions")
+_LOOPS_BACK = Consulted("dev_loopback_xmit")
 _UNWANTED = NameSet("OTHERHOST NO_SOCKET IPV6DISABLED IP_INADDRERRORS UNHANDLED_PROTO")
 _NOT_A_MEMBER = NameSet("""ip6_mc_input ip_rcv_finish* *udp*_mcast_deliver* __udp*_lib_rcv udp_rcv udpv6_rcv
     br_pass_frame_up""")
@@ -126,7 +127,7 @@ def is_a_flooded_copy_for_another_host(case: Case, _: Diagnosis) -> bool:
 @routine
 def is_the_senders_copy_of_its_broadcast(case: Case, _: Diagnosis) -> bool:
     """Multicast is looped back only if the host has joined the group, so somebody there wants that."""
-    is_looped = "dev_loopback_xmit" in case.functions and _is_unwanted(case.reason, case.place)
+    is_looped = _LOOPS_BACK.any_of(case.functions) and _is_unwanted(case.reason, case.place)
     return bool(is_looped and case.headers and not _is_to_group(case.headers))
 
 

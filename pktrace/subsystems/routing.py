@@ -16,8 +16,11 @@ from pktrace.subsystems.declarations import (
     URGENT,
     VALUED,
     Cause,
+    Consulted,
     Diagnosis,
     NameSet,
+    implied,
+    only_with,
     role,
     stage,
 )
@@ -35,14 +38,19 @@ role("HEADERS", "udpv6_rcv tcp_v6_rcv icmpv6_rcv")
 # Their second skb is an earlier packet of the batch, which only lends its route.
 NO_SECOND_SKB = NameSet("ip_route_use_hint ip_rcv_finish_core")
 # At these, a packet's device is the one that routing knows it by, and no port of a bridge or a bond.
-TAKES_IN = NameSet("ip_forward ip6_forward ip_local_deliver ip6_input")
-ROUTES_OUT = NameSet("ip_finish_output2 ip6_finish_output2")
+TAKES_IN = Consulted("ip_forward ip6_forward ip_local_deliver ip6_input")
+ROUTES_OUT = Consulted("ip_finish_output2 ip6_finish_output2")
 stage(
     "network",
     """ip_rcv ip_rcv_core ipv6_rcv ip6_rcv_core __ip_local_out __ip6_local_out ip_output ip6_output ip_forward
     ip6_forward ip_local_deliver ip6_input ip_protocol_deliver_rcu ip6_protocol_deliver_rcu ip_finish_output2
     ip6_finish_output2""",
 )
+implied("ip_rcv", by="ip_rcv_core")
+implied("ipv6_rcv", by="ip6_rcv_core")
+implied("ip_output", by="ip_finish_output2")
+# They only show rewrites, and the next gate is soon enough for those of anything but netfilter.
+only_with("ip_finish_output ip6_finish_output", loaded="nft_do_chain ipt_do_table ip6t_do_table ip_vs_leave")
 VALUED["__ip_local_out"] = "outgoing IPv4 packets are first seen at their device"
 MILESTONES.add("ip_forward ip6_forward ip_local_deliver ip6_input ip_mr_input ip6_mc_input")
 URGENT.add("ip_* __ip* ip6* ipv6_*")
@@ -54,10 +62,9 @@ INCIDENTAL.add("""ip_route_input* ip6_route_input ip6_route_lookup ip6_multipath
     ip_local_deliver ip6_input fib_compute_spec_dst ip6_parse_tlv ipv6_parse_hopopts ipv6_opt_accepted
     mroute6_is_socket""")
 
-ROUTES_IPV4 = "ip_route_input_noref"
 AFTER_ROUTING = NameSet("ip_rcv_finish_core ip_rcv_finish ip_rcv ip_list_rcv_finish ip_sublist_rcv")
-_RECEIVES = NameSet("ip_rcv ip_rcv_core ipv6_rcv ip6_rcv_core")
-_ACCEPTS_GROUP = NameSet("ip_mc_validate_source")
+_RECEIVES = Consulted("ip_rcv ip_rcv_core ipv6_rcv ip6_rcv_core")
+_ACCEPTS_GROUP = Consulted("ip_mc_validate_source")
 # `ip route get` fails where there is no route.
 SHOW_ROUTES = "{ip} rule show; {ip} route show table all match {dst}"
 
@@ -256,7 +263,7 @@ def for_its_ttl(case: Case) -> Diagnosis | None:
     return TTL(more=f"Its route here is {decision.route} in {decision.where}.")
 
 
-@explains(near=ROUTES_IPV4, reasons=NO_REASON, needs=[_ACCEPTS_GROUP])
+@explains(reasons=NO_REASON, needs=[_ACCEPTS_GROUP])
 def for_its_ipv4_group(case: Case) -> Diagnosis | None:
     if case.place in AFTER_ROUTING and is_multicast(case.flow.dst) and case.lacks(_ACCEPTS_GROUP):
         return NOT_SUBSCRIBED()

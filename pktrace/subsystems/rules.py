@@ -7,9 +7,9 @@ from typing import Callable, NamedTuple, Optional, Protocol, Union
 
 from pktrace.model import Change, Packet, Verdict
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import ROLES, STAGES, Diagnosis, Evidence, NameSet
+from pktrace.subsystems.declarations import ROLES, STAGES, Consulted, Diagnosis, Evidence, NameSet
 
-Need = Union[NameSet, Evidence]
+Need = Union[Consulted, Evidence]
 Explainer = Callable[[Case], Optional[Diagnosis]]
 Describer = Callable[[Case, Verdict], Optional[Verdict]]
 Test = Callable[[Case], bool]
@@ -27,7 +27,7 @@ Reviewer = Callable[[Sequence[Packet], Memory], None]
 
 class DropRule(NamedTuple):
     test: Explainer
-    near: NameSet | None
+    near: Consulted | None
     reasons: NameSet | None
     needs: Sequence[Need]
     silent: bool
@@ -36,7 +36,7 @@ class DropRule(NamedTuple):
 
 
 RULES: list[DropRule] = []
-DESCRIBERS: list[tuple[NameSet, Describer]] = []
+DESCRIBERS: list[tuple[Consulted, Describer]] = []
 EXCUSES: list[Test] = []
 ROUTINES: list[Callable[[Case, Diagnosis], bool]] = []
 ATTRIBUTORS: list[Attributor] = []
@@ -61,7 +61,7 @@ def explains(
     """
 
     def register(test: Explainer) -> Explainer:
-        where, why = NameSet(near) if near else None, NameSet(reasons) if reasons else None
+        where, why = Consulted(near) if near else None, NameSet(reasons) if reasons else None
         RULES.append(DropRule(test, where, why, needs, silent, calls, rank))
         RULES.sort(key=lambda rule: rule.rank)
         return test
@@ -73,7 +73,7 @@ def describes(*, near: str) -> Callable[[Describer], Describer]:
     """For a function that says more in a verdict other than a drop, if the last stage passed `near`."""
 
     def register(describer: Describer) -> Describer:
-        DESCRIBERS.append((NameSet(near), describer))
+        DESCRIBERS.append((Consulted(near), describer))
         return describer
 
     return register
@@ -108,5 +108,5 @@ def reviews(reviewer: Reviewer) -> Reviewer:
 
 def needed_functions() -> set[str]:
     """Those without which some verdict would be weaker."""
-    needs = (need if isinstance(need, NameSet) else need.functions for rule in RULES for need in rule.needs)
+    needs = (need if isinstance(need, Consulted) else need.functions for rule in RULES for need in rule.needs)
     return set(STAGES).union(ROLES, *(need.exact for need in needs))

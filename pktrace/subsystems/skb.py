@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import ANCHORS, HELPERS, NO_REASON, VALUED, Cause, NameSet, role
+from pktrace.subsystems.declarations import (
+    ANCHORS,
+    HELPERS,
+    NO_REASON,
+    VALUED,
+    Cause,
+    Consulted,
+    NameSet,
+    implied,
+    role,
+)
 from pktrace.subsystems.rules import excuses
 
 # Frees that no tracepoint reports. A missed one leaves a stale identity, so they avoid kprobes' shared guard.
@@ -15,7 +25,12 @@ SILENT_FREES = NameSet("""__kfree_skb kfree_skb_partial __napi_kfree_skb __kfree
 REPORTING_FREES = NameSet("""kfree_skb kfree_skb_reason sk_skb_reason_drop kfree_skb_list_reason consume_skb
     napi_consume_skb __consume_stateless_skb dev_kfree_skb_any_reason dev_kfree_skb_irq_reason
     __dev_kfree_skb_any __dev_kfree_skb_irq""")
-DROPS = NameSet("kfree_skb_reason sk_skb_reason_drop")  # these fire the drop tracepoint
+DROPS = Consulted("kfree_skb_reason sk_skb_reason_drop")  # these fire the drop tracepoint
+_DROPS_LIST = Consulted("kfree_skb_list_reason")  # as with those, its hop says where a packet was dropped
+_CLONES = Consulted("skb_clone __skb_clone")
+_SEGMENTS = Consulted("skb_segment skb_segment_list")
+_COPIES = Consulted("skb_copy_header")
+CONSUME = "consume_skb"  # the tracepoint of a free that is no drop
 ESSENTIAL = ("__kfree_skb", "__dev_queue_xmit")  # without these a trace would tell untruths
 # These call on the buffer and not the packet, so two paths that have parted still share them.
 BUFFER_WORK = NameSet("skb_* pskb_* *kfree_skb* *consume_skb* sk_skb_reason_drop *_rfree *_wfree napi_skb_*")
@@ -31,6 +46,7 @@ role("PASSIVE", "__build_skb_around build_skb_around __finalize_skb_around __skb
 role("PASSIVE", "skb_release_head_state skb_release_data skb_release_all")
 
 ANCHORS.add("__copy_skb_header")
+implied("__skb_clone", by="skb_clone")
 VALUED["__copy_skb_header"] = "clones, copies and segments are not tied to their parents"
 HELPERS.add("""skb_* pskb_* *_skb_cb *alloc_skb* *build_skb* copy_skb_header *_copy_metadata *_pull *_pull_*
     *_headroom *_may_pull *_set_owner* sk_skb_reason_drop *kfree_skb* consume_skb *_consume_skb* napi_skb_*
@@ -87,7 +103,6 @@ def freed_with_the_packet_that_held_it(case: Case) -> bool:
 def kind_of_copy(parents_path: Sequence[str]) -> str:
     """One hook sees clones, copies and GSO segments. What the parent was doing tells them apart."""
     last = parents_path[-1] if parents_path else None
-    if last in ("skb_clone", "__skb_clone"):
+    if last in _CLONES:
         return "clone"
-    segmenting = "skb_segment" in parents_path or "skb_segment_list" in parents_path
-    return "segment" if segmenting and last != "skb_copy_header" else "copy"
+    return "segment" if _SEGMENTS.any_of(parents_path) and last not in _COPIES else "copy"

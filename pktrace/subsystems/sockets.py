@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
+
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     ANCHORS,
@@ -10,17 +12,20 @@ from pktrace.subsystems.declarations import (
     INCIDENTAL,
     NO_REASON,
     READS,
+    STAGES,
     URGENT,
     Cause,
+    Consulted,
     Evidence,
     NameSet,
+    implied,
     role,
     stage,
 )
 from pktrace.subsystems.rules import excuses
 from pktrace.subsystems.skb import CLEANUP_REASONS, FREES_OF_PARTS
 
-RAW_SOCKETS = NameSet("raw_local_deliver raw6_local_deliver")  # every packet for this host is offered to them
+RAW_SOCKETS = Consulted("raw_local_deliver raw6_local_deliver")  # get every packet for this host
 _SHARED = Evidence(DROP, has_a_clone="skb.cloned")
 _CLOSING = NameSet("*purge* *destruct* *release* *kill_queues* *disconnect*")
 
@@ -32,6 +37,7 @@ stage("socket", "sctp_rcv sock_queue_err_skb")
 stage("tap", "packet_rcv tpacket_rcv packet_rcv_spkt")
 READS.add("skb_consume_udp __skb_datagram_iter skb_copy_datagram_iter skb_splice_bits skb_attempt_defer_free")
 ANCHORS.add(" ".join(RAW_SOCKETS.exact) + " __udp_enqueue_schedule_skb")
+implied("skb_copy_datagram_iter", by="__skb_datagram_iter")
 URGENT.add("udp* __udp*")
 HELPERS.add("""security_* selinux_* apparmor_* aa_* smack_* netlbl_* cgroup_bpf_* sk_filter* *_filter_trim_cap
     *_pktinfo_prepare *_cmsg_* *_recv_*_ctl *_recv_cmsgs *_recv_timestamp *_unicast_rcv_skb
@@ -84,7 +90,8 @@ def copied_to_raw_socket(case: Case) -> bool:
     hop = case.latest(RAW_SOCKETS)
     if hop is not None and case.trail.may_lack_hops:
         return bool((seen := case.last(_SHARED)) and seen.has_a_clone)
-    return hop is not None and "skb_clone" in case.functions[hop : hop + 4]
+    after = () if hop is None else case.functions[hop + 1 : hop + 4]
+    return "skb_clone" in takewhile(lambda name: name not in STAGES, after)
 
 
 @excuses

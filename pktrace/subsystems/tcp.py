@@ -11,6 +11,7 @@ from pktrace.subsystems.declarations import (
     URGENT,
     VALUED,
     Cause,
+    Consulted,
     Diagnosis,
     NameSet,
     role,
@@ -25,9 +26,10 @@ RESET = "TCP_RESET"  # the kernel's reason, also for one that has ended its conn
 OUT_OF_ORDER = "tcp_data_queue_ofo"
 # The causes and subcauses of drops that mostly follow from an earlier loss, or from the connection's end.
 AFTERMATH = ("tcp-duplicate", "tcp-invalid", "socket-closed", "no-connection", "out-of-order")
-SENDS_RESET = NameSet("tcp_v4_send_reset tcp_v6_send_reset")
-KNOWS_THE_HANDSHAKE = NameSet("tcp_check_req tcp_v4_syn_recv_sock tcp_v6_syn_recv_sock")
-_HANDS_TO_SOCKET = NameSet("tcp_v4_do_rcv tcp_v6_do_rcv")
+SENDS_RESET = Consulted("tcp_v4_send_reset tcp_v6_send_reset")
+KNOWS_THE_HANDSHAKE = Consulted("tcp_check_req tcp_v4_syn_recv_sock tcp_v6_syn_recv_sock")
+_HANDS_TO_SOCKET = Consulted("tcp_v4_do_rcv tcp_v6_do_rcv")
+_TAKES_RESET = Consulted("tcp_reset")
 _REFUSES = NameSet("tcp_v4_do_rcv tcp_v6_do_rcv tcp_rcv_state_process tcp_drop_reason")
 
 role("SOCKET", "tcp_v4_do_rcv tcp_v6_do_rcv tcp_check_req tcp_timewait_state_process")
@@ -132,7 +134,7 @@ def with_a_reset(case: Case) -> Diagnosis | None:
 
 @excuses
 def ended_its_connection(case: Case) -> bool:
-    return case.reason == RESET and "tcp_reset" in case.tail
+    return case.reason == RESET and _TAKES_RESET.any_of(case.tail)
 
 
 @excuses

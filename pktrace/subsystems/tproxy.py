@@ -5,12 +5,12 @@ from __future__ import annotations
 from pktrace.model import Verdict
 from pktrace.subsystems import fib
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import DROP, NO_REASON, Cause, Diagnosis, Evidence, NameSet
+from pktrace.subsystems.declarations import DROP, NO_REASON, Cause, Consulted, Diagnosis, Evidence
 from pktrace.subsystems.routing import decision_on_arrival
 from pktrace.subsystems.rules import describes, explains
 from pktrace.subsystems.sockets import NO_SOCKET
 
-_RULES = NameSet("nft_tproxy_eval tproxy_tg4_v0 tproxy_tg4_v1 tproxy_tg6_v1")
+_RULES = Consulted("nft_tproxy_eval tproxy_tg4_v0 tproxy_tg4_v1 tproxy_tg6_v1")
 HAS_SOCKET = Evidence(DROP, socket_family="skb.sk.sk_family")
 
 NOT_KEPT = Cause(

@@ -10,9 +10,10 @@ from pktrace.subsystems.declarations import (
     UNWRAPS,
     WRAPS,
     Cause,
+    Consulted,
     Diagnosis,
     Evidence,
-    NameSet,
+    implied,
     stage,
 )
 from pktrace.subsystems.links import routes_towards
@@ -21,6 +22,7 @@ from pktrace.subsystems.rules import explains
 
 stage("network", "vxlan_rcv geneve_udp_encap_recv")
 WRAPS.add("*encap* *tunnel_xmit* *xmit_skb* vxlan_xmit* geneve_xmit*")
+implied("validate_xmit_skb*", by="__dev_queue_xmit")  # it only has the name of one that wraps
 UNWRAPS.add("*tunnel_rcv* vxlan_rcv *encap_recv* gro_cells*")
 MILESTONES.add("vxlan_xmit vxlan_rcv geneve_xmit ip_tunnel_xmit ip_tunnel_rcv")
 INCIDENTAL.add("*_handle_offloads *_dst_lookup encap_bypass_if_local vxlan_xmit_one *_parse_protocol")
@@ -33,8 +35,8 @@ GENEVE = Evidence(
     remote=f"{_GENEVE}.key.u.ipv4.dst as ipv4",
     over_ipv6=f"{_GENEVE}.mode & 0x2",
 )
-_ERROR_SENT = NameSet("__icmp_send icmp_ndo_send icmp6_send icmpv6_ndo_send")
-_LINK_FAILURE = NameSet("ipv4_link_failure ip6_link_failure")
+_ERROR_SENT = Consulted("__icmp_send icmp_ndo_send icmp6_send icmpv6_ndo_send")
+_LINK_FAILURE = Consulted("ipv4_link_failure ip6_link_failure")
 _PER_PACKET = "0.0.0.0"  # the remote of a tunnel that gets it from each packet's route
 
 NO_TARGET = Cause(

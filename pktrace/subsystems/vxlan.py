@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from pktrace.subsystems.case import Case
-from pktrace.subsystems.declarations import NO_REASON, Cause, Diagnosis, Evidence, NameSet, question
+from pktrace.subsystems.declarations import (
+    NO_REASON,
+    Cause,
+    Consulted,
+    Diagnosis,
+    Evidence,
+    question,
+)
 from pktrace.subsystems.device import ADDRESS
 from pktrace.subsystems.links import listed, part_of, rows_of
 from pktrace.subsystems.rules import explains
@@ -27,7 +34,7 @@ RECEIVE = Evidence(
     # The VNI is in bytes 12 to 14. A path has no offsets, but an IPv4 header has a big-endian field there.
     vni="skb.data(iphdr).saddr & 0xffffff00",
 )
-_UNWRAPPED = NameSet("__iptunnel_pull_header")
+_UNWRAPPED = Consulted("__iptunnel_pull_header")
 
 NO_REMOTE = NO_TARGET.variant(
     "no-remote",

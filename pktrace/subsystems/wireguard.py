@@ -14,9 +14,10 @@ from pktrace.subsystems.declarations import (
     UNWRAPS,
     WRAPS,
     Cause,
+    Consulted,
     Diagnosis,
     Evidence,
-    NameSet,
+    only_with,
     question,
     role,
     stage,
@@ -31,15 +32,16 @@ WRAPS.add("wg_xmit")
 UNWRAPS.add("wg_packet_receive wg_receive")
 MILESTONES.add("wg_xmit")
 
-_FINDS_PEER = NameSet("wg_allowedips_lookup_dst")
-_ENCRYPTS = NameSet("encrypt_packet wg_prev_queue_enqueue")
-_QUEUES = NameSet("wg_prev_queue_enqueue")
-_DECRYPTS = NameSet("decrypt_packet")
-_READS_CIPHERTEXT = NameSet("skb_to_sgvec")
-_TRIMS_TAG = NameSet("skb_push")  # after a good decryption, to get at the whole packet
-_IS_AUTHENTIC = NameSet("wg_socket_endpoint_from_skb")
-_TAKES_HANDSHAKE = NameSet("wg_socket_set_peer_endpoint_from_skb")
-_ANSWERS_WITH_COOKIE = NameSet("wg_packet_send_handshake_cookie")
+_FINDS_PEER = Consulted("wg_allowedips_lookup_dst")
+_ENCRYPTS = Consulted("encrypt_packet wg_prev_queue_enqueue")
+_QUEUES = Consulted("wg_prev_queue_enqueue")
+_DECRYPTS = Consulted("decrypt_packet")
+_READS_CIPHERTEXT = Consulted("skb_to_sgvec")
+_TRIMS_TAG = Consulted("skb_push")  # after a good decryption, to get at the whole packet
+only_with("skb_to_sgvec skb_push", loaded="wg_packet_receive")
+_IS_AUTHENTIC = Consulted("wg_socket_endpoint_from_skb")
+_TAKES_HANDSHAKE = Consulted("wg_socket_set_peer_endpoint_from_skb")
+_ANSWERS_WITH_COOKIE = Consulted("wg_packet_send_handshake_cookie")
 _INITIATION, _RESPONSE, _DATA = 1, 2, 4
 _HANDSHAKE_SIZES = {_INITIATION: 148, _RESPONSE: 92, 3: 64}
 _KEEPALIVE_SIZE = 32

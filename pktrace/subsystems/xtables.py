@@ -13,10 +13,11 @@ from pktrace.subsystems.declarations import (
     FROM_ROLE,
     HELPERS,
     INCIDENTAL,
+    PER_RULE,
     Cause,
+    Consulted,
     Diagnosis,
     Evidence,
-    NameSet,
     question,
     return_codes,
     role,
@@ -34,7 +35,7 @@ from pktrace.subsystems.netfilter import (
 from pktrace.subsystems.rules import explains
 from pktrace.subsystems.wording import Verbatim, quoted
 
-XTABLES = NameSet("ipt_do_table ip6t_do_table")
+XTABLES = Consulted("ipt_do_table ip6t_do_table")
 TABLE = Evidence(
     "ipt_do_table ip6t_do_table", table="priv(xt_table).name", family="state.pf", hook="state.hook"
 )
@@ -60,6 +61,7 @@ HOOK_USERS.add("ipt_do_table ip6t_do_table arpt_do_table ebt_do_table")
 role("XTABLES", "ipt_do_table ip6t_do_table")
 return_codes("ipt_do_table ip6t_do_table arpt_do_table ebt_do_table *table_*_hook", VERDICTS, 0xFF)
 HELPERS.add("*_mt *_mt_v* *table_*_hook")
+PER_RULE.add("*_mt *_mt4 *_mt6 *_mt_v* set_match_v* ip_set_test *_kadt")
 INCIDENTAL.add("ipt_do_table ip6t_do_table xt_* *_tg *_tg_v* *_match")
 
 LEGACY = Cause(

@@ -1,0 +1,126 @@
+"""What --light would have said of the packets in a full recording. It needs no kernel."""
+
+import re
+from array import array
+from bisect import bisect_left
+
+from pktrace import abi
+from pktrace.analysis.conclusions import Concluder
+from pktrace.analysis.gather import Gathered
+from pktrace.analysis.logs import each_note
+from pktrace.analysis.pipeline import Pipeline
+from pktrace.model import Call, Family, Summary
+from pktrace.stream.recording import RecordingReader
+from pktrace.stream.records import Names, Start
+from pktrace.subsystems.declarations import DROP
+from pktrace.subsystems.light import LightSet
+from pktrace.subsystems.skb import CONSUME
+
+# A full trace leaves out the hop of the tracepoint that fires in this function, and a light one has it.
+FIRES_TRACEPOINT = {"__netif_receive_skb_core": "netif_receive_skb"}
+_DURATION = re.compile(r"[\d.]+ (µs|ms|s)\b")  # from one hop to another, and those may be others
+
+
+class Stripper:
+    """A stage after the first, which takes out the hops that a light trace does not have."""
+
+    def __init__(self):
+        self._traced, self._numbers, self._hops_kept = {}, {}, {}
+
+    def feed(self, item):
+        if isinstance(item, Start):
+            return [item._replace(names=self._names(item.names), light=True)]
+        if isinstance(item, Names):
+            return [self._names(item)]
+        if isinstance(item, Gathered):
+            return [item._replace(families=[list(map(self._log, logs)) for logs in item.families])]
+        return [item]
+
+    def _names(self, names):
+        self._traced |= names.functions or {}
+        numbers = {traced.name: number for number, traced in self._traced.items()}
+        light = LightSet(numbers)
+        # A recording does not say which functions have the signature of a hook, so this set is the smaller.
+        self._numbers = {
+            number: numbers[FIRES_TRACEPOINT[name]] if name in FIRES_TRACEPOINT else number
+            for number, (name, _, program) in self._traced.items()
+            if name in light or name in FIRES_TRACEPOINT or program or name in (DROP, CONSUME)
+        }
+        return names._replace(functions={number: self._traced[number] for number in self._numbers.values()})
+
+    def _log(self, full):
+        if full.first_hop:
+            return full
+        log = type(full).__new__(type(full))
+        for name in full.__slots__:
+            setattr(log, name, getattr(full, name))
+        functions, lengths = full.functions(), full.lengths()
+        kept = [
+            at for at, number in enumerate(functions) if number in self._numbers or log.ending == abi.END_CALL
+        ]
+        self._hops_kept[log.id] = kept
+        steps = ((self._numbers.get(functions[at], functions[at]), lengths[at]) for at in kept)
+        log.steps = array("H", [word for step in steps for word in step]).tobytes()
+        log.offsets = [full.offsets[at] for at in kept]
+        log.parent_hop = bisect_left(self._hops_kept.get(log.parent, ()), log.parent_hop)
+        log.notes, log.headers, log.extras = _notes(full.notes, kept), _notes(full.headers, kept), None
+        return log
+
+
+def _notes(notes, kept):
+    result = []
+    for kind, hops, at in each_note(notes, 0):
+        note = abi.NOTE.read(notes, at)
+        whole, now = bytearray(notes[at : at + 8 * note.words]), bisect_left(kept, hops)
+        whole[2:4] = now.to_bytes(2, "little")
+        if kind == abi.NOTE_RESULT:
+            whole[4:8] = bisect_left(kept, abi.RESULT_NOTE.read(notes, at).hop).to_bytes(4, "little")
+        if kind == abi.NOTE_PLACE:  # of those before one hop, only the last would have been seen
+            result = [each for each in result if each[:2] != (kind, now)]
+        result.append((kind, now, whole))
+    return b"".join(whole for _, _, whole in result)
+
+
+def events_of(path, *, light):
+    pipeline = Pipeline()
+    if light:
+        pipeline._stages.insert(1, Stripper())
+    with RecordingReader(str(path)) as reader:
+        for _, record in reader.records():
+            yield from pipeline.feed(record)
+    yield from pipeline.finish()
+
+
+def answers(events):
+    """Everything that --light must leave as it is. Only a drop's `function` is more than the last hop."""
+    found, concluder = {}, Concluder()
+    for event in events:
+        if isinstance(event, Summary):
+            conclusion = concluder.conclude(event)
+            found["findings"] = [
+                (
+                    each.cause,
+                    each.netns,
+                    _DURATION.sub("", each.headline),
+                    each.check,
+                    each.rule,
+                    each.packets,
+                )
+                for each in conclusion.findings
+            ]
+            found["outcomes"] = [each.outcome for each in conclusion.conversations]
+            continue
+        concluder.handle(event)
+        if isinstance(event, Call):
+            found["call", event.time_ns] = event.verdict
+        for packet in event.packets if isinstance(event, Family) else ():
+            verdict = packet.verdict
+            verdict = verdict if verdict.kind == "dropped" else verdict._replace(function=None)
+            changes = [change._replace(hop=0) for change in packet.changes if change.kind != "mark"]
+            found[packet.id, event.waiting] = verdict, packet.parent, packet.relation, packet.links, changes
+    return found
+
+
+def differences(path):
+    full, light = (answers(events_of(path, light=light)) for light in (False, True))
+    return {key: (full.get(key), light.get(key)) for key in full | light if full.get(key) != light.get(key)}
