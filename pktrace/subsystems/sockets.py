@@ -27,6 +27,7 @@ from pktrace.subsystems.skb import CLEANUP_REASONS, FREES_OF_PARTS
 
 RAW_SOCKETS = Consulted("raw_local_deliver raw6_local_deliver")  # get every packet for this host
 _SHARED = Evidence(DROP, has_a_clone="skb.cloned")
+_DESCRIBES_FRAME = Consulted("*_header_parse")  # the last hop at which a capture's copy has its device
 _CLOSING = NameSet("*purge* *destruct* *release* *kill_queues* *disconnect*")
 
 role("SOCKET", "sk_filter_trim_cap udp_queue_rcv_one_skb udpv6_queue_rcv_one_skb raw_rcv rawv6_rcv")
