@@ -13,15 +13,15 @@ from bench import scaling, soak, speed, targets, traffic
 from bench.errors import Failure
 from bench.markdown import MISSED
 from bench.results import Result, Store
-from bench.tracers import PWRU
+from bench.tracers import AUTO, PEERS, PWRU, TCPDUMP
 
 # The first is the kernel's best. On 6.1 pwru attaches a kprobe at a time, and is measured only when named.
 TRACERS = {
-    "7.3": ("tracing-multi", "kprobe-multi", PWRU),
-    "6.12": ("trampoline", "kprobe-multi", PWRU),
-    "6.1": ("trampoline", "kprobe"),
+    "7.3": ("tracing-multi", "kprobe-multi", AUTO, *PEERS),
+    "6.12": ("trampoline", "kprobe-multi", AUTO, *PEERS),
+    "6.1": ("trampoline", "kprobe", TCPDUMP),
 }
-BACKENDS = (*targets.EVERY_BACKEND, "kprobe")
+BACKENDS = (*targets.EVERY_BACKEND, "kprobe", AUTO)
 
 
 def _list_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
@@ -42,15 +42,17 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("series", choices=TRACERS)
     parser.add_argument("form", choices=("speed", "soak", "report"))
     parser.add_argument("--only", type=_list_of(speed.MEASURES), default=speed.MEASURES)
-    parser.add_argument("--tracers", type=_list_of(("pktrace", PWRU, *BACKENDS)))
+    parser.add_argument("--tracers", type=_list_of(("pktrace", *PEERS, *BACKENDS)))
     parser.add_argument("--seconds", type=float, default=600)
     options = parser.parse_args(arguments)
 
     usual = TRACERS[options.series]
-    groups = {"pktrace": [tracer for tracer in usual if tracer != PWRU]}
+    groups = {"pktrace": [tracer for tracer in usual if tracer not in PEERS]}
     names = [name for word in options.tracers or usual for name in groups.get(word, [word])]
     options.tracers = list(dict.fromkeys(names))
-    options.backends = [name for name in options.tracers if name != PWRU]
+    if options.form == "speed":
+        options.tracers = [name for name in options.tracers if speed.is_needed(name, options.only)]
+    options.backends = [name for name in options.tracers if name not in PEERS]
     if options.form != "speed":
         if not options.backends:
             parser.error(f"{options.form} measures pktrace only")
@@ -93,9 +95,9 @@ def _load(store: Store, name: str) -> Result:
 
 def speed_report(store: Store, tracers: Sequence[str]) -> tuple[str, bool]:
     """The table, and whether pktrace came through every measurement."""
-    results = {name: result for name in (*BACKENDS, PWRU) if (result := store.load(name))}
+    results = {name: result for name in (*BACKENDS, *PEERS) if (result := store.load(name))}
     results[speed.NO_TRACER] = _load(store, speed.NO_TRACER)
-    backends = [name for name in tracers if name != PWRU]
+    backends = [name for name in tracers if name not in PEERS]
     failures = {name: results[name].failures if name in results else ["not reached"] for name in tracers}
     # Where pwru does not run, its figures from another kernel stand in, and the table's notes say so.
     candidates = [results.get(PWRU), *(Store(store.folder, series).load(PWRU) for series in TRACERS)]

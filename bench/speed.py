@@ -15,20 +15,20 @@ from pathlib import Path
 from statistics import median
 from typing import Callable
 
-from bench import tracers
+from bench import modules, tracers
 from bench.cgroup import wait_until
 from bench.errors import Failure
 from bench.results import Result, Store
 from bench.scaling import packets_in
-from bench.tracers import PWRU, Run
+from bench.tracers import AUTO, PWRU, TCPDUMP, Run
 from bench.traffic import FOLLOWED_PACKETS, SCAPY_FILTER, Traffic, open_traffic
 from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
 from pktrace.kernel.host import RETURN_ZERO
 
 MEASURES = (
-    *("unmatched", "followed", "tcp", "matched", "drops", "write", "scapy", "floor"),
-    *("start", "idle", "burst", "memory", "functions"),
+    *("unmatched", "followed", "tcp", "matched", "drops", "write", "scapy", "floor", "light"),
+    *("start", "idle", "burst", "memory", "functions", "modules"),
 )
 NO_TRACER = "none"
 # Packets or writes in a round. pwru's queue holds 10,000 hops, which is about 150 matching packets.
@@ -36,8 +36,7 @@ ROUND_SIZES = {"unmatched": 300, "followed": 300, "tcp": 20, "matched": 100}
 ROUNDS = 5
 BURST_PACKETS = 5000
 SETTLE_SECONDS = 1.0  # fprobe grows its table in a worker, which real-time traffic would starve
-# The guest skips idle time, but has to emulate all of pwru's polling.
-IDLE_SECONDS, PWRU_IDLE_SECONDS = 10.0, 0.2
+IDLE_SECONDS = 10.0
 
 Figures = Iterator[tuple[str, float]]
 
@@ -63,18 +62,20 @@ class Bench:
         self._measures = set(measures)
         if "memory" in measures:  # the peak is that of all the work
             self._measures |= {"start", "matched", "burst"}
-        if tracer == PWRU and self._measures & {"drops", "write"}:  # it has one way of printing
-            self._measures.add("matched")
         if "scapy" in measures:
             self._measures.add("unmatched")
 
     def runs(self) -> list[Callable[[], Figures]]:
         """Each is one start of the tracer, and is there if a wanted measure needs it."""
-        main = set(MEASURES) - {"drops", "write", "scapy", "floor"}
+        main = set(MEASURES) - {"drops", "write", "scapy", "floor", "light", "modules"}
         if self._tracer == PWRU:
-            plan = [(self._main, main - {"functions"}), (self._pwru_with_modules, {"functions"})]
-        elif self._tracer == "kprobe":  # a start takes minutes
-            plan = [(self._main, main)]
+            plan = [(self._main, main - {"functions", "idle"}), (self._pwru_with_modules, {"functions"})]
+        elif self._tracer == TCPDUMP:
+            plan = [(self._tcpdump, set(MEASURES))]
+        elif self._tracer == AUTO:
+            plan = []
+        elif self._tracer == "kprobe":  # a full start takes minutes
+            plan = [(self._main, main), (self._light, {"light"})]
         else:
             plan = [
                 (self._first_start, {"start", "scapy"}),
@@ -84,8 +85,13 @@ class Bench:
                 (self._recording, {"write"}),
                 (self._scapy_filter, {"scapy"}),
                 (self._empty_programs, {"floor"}),
+                (self._light, {"light"}),
             ]
         return [run for run, needed_by in plan if needed_by & self._measures]
+
+    def runs_among_modules(self) -> list[Callable[[], Figures]]:
+        """These come after all others, because the modules stay."""
+        return [self._many_modules] if "modules" in self._measures and self._tracer in (AUTO, PWRU) else []
 
     def _first_start(self) -> Figures:
         """Fills the page cache and pktrace's own."""
@@ -121,15 +127,71 @@ class Bench:
         if "followed" in self._measures:
             yield "followed", self._overhead("followed", lambda: run.expect(FOLLOWED_PACKETS))
         if "matched" in self._measures:
-            kernel, reader = self._matching(run, lambda: run.expect(ROUND_SIZES["matched"]))
+            kernel, reader = self._matching([run], lambda: run.expect(ROUND_SIZES["matched"]))
             yield "matched", kernel
-            yield "text", kernel + reader
-        if "idle" in self._measures:
-            yield "idle", self._idle_share(run)
+            if self._tracer != PWRU:  # its reader polls without pause, which is no cost of a packet
+                yield "text", kernel + reader
+        if "idle" in self._measures and self._tracer != PWRU:
+            run.wait_until_quiet()
+            yield "idle", run.cpu_share(IDLE_SECONDS)
         if "burst" in self._measures:
             with run.cgroup.frozen():
                 self._traffic.send("matched", BURST_PACKETS)
             yield "burst_lost", run.count_missing(BURST_PACKETS)
+
+    def _light(self) -> Figures:
+        with tracers.start(self._tracer, ["--light"]) as run:  # fills the caches
+            run.wait_until_ready()
+            run.stop()
+        with tracers.start(self._tracer, ["--light"]) as run:
+            start = run.wait_until_ready()
+            for name, value in self._per_packet([run]):
+                yield f"light_{name}", value
+            yield "light_memory", run.cgroup.peak_bytes()
+            stop = run.stop()
+            run.expect(0)
+            yield "light_start_and_exit", start.cpu_ns + stop.cpu_ns
+            yield "light_functions", tracers.read_totals(run.status()).functions
+
+    def _tcpdump(self) -> Figures:
+        """One at each end, which is the least that tells whether a packet arrived."""
+        with contextlib.ExitStack() as stack:
+            runs = [
+                stack.enter_context(tracers.start(TCPDUMP, ["-l"], netns=netns))
+                for netns in self._traffic.namespaces
+            ]
+            start_ns = sum(run.wait_until_ready().cpu_ns for run in runs)
+            yield from self._per_packet(runs)
+            yield "idle", sum(run.cpu_share(IDLE_SECONDS) for run in runs)
+            yield "memory", sum(run.cgroup.peak_bytes() for run in runs)
+            yield "start_and_exit", start_ns + sum(run.stop().cpu_ns for run in runs)
+
+    def _per_packet(self, runs: Sequence[Run]) -> Figures:
+        def expect(packets: int) -> None:
+            for run in runs:
+                run.expect(packets)
+
+        self._traffic.send("matched", 1)
+        expect(1)
+        for workload in ("unmatched", "tcp"):
+            yield workload, self._overhead(workload)
+        kernel, reader = self._matching(runs, lambda: expect(ROUND_SIZES["matched"]))
+        yield "matched", kernel
+        yield "text", kernel + reader
+
+    def _many_modules(self) -> Figures:
+        """pwru is left at its default, with which it traces no module."""
+        modules.load()
+        for is_warm in (False, True):
+            with tracers.start(self._tracer) as run:
+                start = run.wait_until_ready()
+                descriptors = run.descriptors()
+                self._traffic.send("matched", 1)
+                run.expect(1)
+                stop = run.stop()
+            if is_warm:
+                yield "modules_start_and_exit", start.cpu_ns + stop.cpu_ns
+                yield "modules_descriptors", descriptors
 
     def _without_cache(self) -> Figures:
         with tracers.start(self._tracer, ["--no-cache"]) as run:
@@ -141,7 +203,7 @@ class Bench:
     def _drops_only(self) -> Figures:
         with tracers.start(self._tracer, ["--drops"]) as run:
             run.wait_until_ready()
-            cost = sum(self._matching(run, run.wait_until_quiet))
+            cost = sum(self._matching([run], run.wait_until_quiet))
             run.expect(0)
             self._traffic.send("dropped", 1)
             run.expect(1)
@@ -153,7 +215,7 @@ class Bench:
             recording = Path(folder, "recording")
             with tracers.start(self._tracer, ["--quiet", "-w", str(recording)]) as run:
                 run.wait_until_ready()
-                cost = sum(self._matching(run, run.wait_until_quiet))
+                cost = sum(self._matching([run], run.wait_until_quiet))
                 run.stop()
             sent, kept = (ROUNDS + 1) * ROUND_SIZES["matched"], packets_in(recording)
         if kept != sent:
@@ -193,19 +255,21 @@ class Bench:
     def _overhead(self, workload: str, after_round: Callable[[], None] = lambda: None) -> float:
         return _sender_cost(self._traffic, workload, after_round) - self._baseline[workload]
 
-    def _matching(self, run: Run, drain: Callable[[], None]) -> tuple[float, float]:
-        """The overhead of a matching packet in the kernel, and in the reader."""
+    def _matching(self, runs: Sequence[Run], drain: Callable[[], None]) -> tuple[float, float]:
+        """The overhead of a matching packet in the kernel, and in the readers."""
         self._traffic.send("matched", ROUND_SIZES["matched"])  # a reader's first packets pay for its imports
         drain()
-        before_ns = run.cgroup.cpu_ns()
+        before_ns = sum(run.cgroup.cpu_ns() for run in runs)
         kernel = self._overhead("matched", drain)
-        return kernel, (run.cgroup.cpu_ns() - before_ns) / (ROUNDS * ROUND_SIZES["matched"])
+        spent_ns = sum(run.cgroup.cpu_ns() for run in runs) - before_ns
+        return kernel, spent_ns / (ROUNDS * ROUND_SIZES["matched"])
 
-    def _idle_share(self, run: Run) -> float:
-        if self._tracer == PWRU:
-            return run.cpu_share(PWRU_IDLE_SECONDS)
-        run.wait_until_quiet()
-        return run.cpu_share(IDLE_SECONDS)
+
+def is_needed(tracer: str, measures: Collection[str]) -> bool:
+    """`auto` is measured only among many modules, and the back ends only without them."""
+    if tracer == PWRU:
+        return True
+    return "modules" in measures if tracer == AUTO else bool(set(measures) - {"modules"})
 
 
 def _open_result(store: Store, tracer: str) -> Result:
@@ -220,6 +284,16 @@ def _open_result(store: Store, tracer: str) -> Result:
     return result
 
 
+def _collect(figures: Figures, result: Result) -> None:
+    try:
+        for name, value in figures:
+            result.figures[name] = value
+            print(f"{result.tracer}: {name} {value:,.6g}", file=sys.stderr, flush=True)
+    except Failure as failure:
+        result.failures.append(str(failure))
+        print(failure, file=sys.stderr, flush=True)
+
+
 def measure(store: Store, program: Path, names: Sequence[str], measures: Collection[str]) -> None:
     # This process must wake at once to see a tracer finish, or the tracer's idling would be counted.
     os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
@@ -227,15 +301,11 @@ def measure(store: Store, program: Path, names: Sequence[str], measures: Collect
         traffic.outrank_readers()
         baseline = {workload: _sender_cost(traffic, workload) for workload in ROUND_SIZES}
         store.save(Result(NO_TRACER, figures=baseline))
-        for tracer in names:
-            result = _open_result(store, tracer)
-            with tracers.available(tracer):
-                for run in Bench(tracer, measures, traffic, baseline).runs():
-                    try:
-                        for name, value in run():
-                            result.figures[name] = value
-                            print(f"{tracer}: {name} {value:,.6g}", file=sys.stderr, flush=True)
-                    except Failure as failure:
-                        result.failures.append(str(failure))
-                        print(failure, file=sys.stderr, flush=True)
-                    store.save(result)
+        results = {tracer: _open_result(store, tracer) for tracer in names}
+        for runs_of in (Bench.runs, Bench.runs_among_modules):
+            for tracer, result in results.items():
+                if runs := runs_of(Bench(tracer, measures, traffic, baseline)):
+                    with tracers.available(tracer):
+                        for run in runs:
+                            _collect(run(), result)
+                            store.save(result)

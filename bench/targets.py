@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Callable, NamedTuple
 
+from bench import modules
 from bench.markdown import megabytes, outcome, table
 from bench.results import Result
 from bench.speed import BURST_PACKETS, NO_TRACER
-from bench.tracers import PWRU
+from bench.tracers import AUTO, PEERS, PWRU, TCPDUMP
 
 ITSELF = "itself"
 EVERY_BACKEND = ("tracing-multi", "kprobe-multi", "trampoline")
@@ -62,30 +63,62 @@ def _all(limit: Limit) -> dict[str, Limit]:
     return dict.fromkeys(EVERY_BACKEND, limit)
 
 
-_REJECT = {"tracing-multi": Limit(1 / 10), "kprobe-multi": Limit(1 / 5), "trampoline": Limit(1 / 8)}
-_BUSY_REJECT = {backend: Limit(limit.bound * 1.2) for backend, limit in _REJECT.items()}
-_MATCH = {"tracing-multi": Limit(1 / 6), "kprobe-multi": Limit(1 / 3)}
+def _at_most(**bounds: float) -> dict[str, Limit]:
+    return {backend.replace("_", "-"): Limit(bound, absolute=True) for backend, bound in bounds.items()}
+
+
+def _beside_tcpdump(
+    title: str,
+    figure: str,
+    limits: Mapping[str, Limit] | None = None,
+    unit: Callable[[float], str] = _count,
+    peer_figure: str | None = None,
+) -> Target:
+    return Target(title, figure, limits or {}, unit, TCPDUMP, peer_figure or figure.removeprefix("light_"))
+
+
+_REJECT = _at_most(tracing_multi=11_000, kprobe_multi=20_500, trampoline=3_700)
+_BUSY_REJECT = {backend: limit._replace(bound=limit.bound * 1.2) for backend, limit in _REJECT.items()}
+_MATCH = {**_at_most(tracing_multi=28_000), "kprobe-multi": Limit(1 / 3)}
 _NOTHING = _all(Limit(0, absolute=True))
 _ATTACH = {"trampoline": Limit(1 / 50)}
+_AMONG_MODULES = f"With {modules.WANTED} modules"
 
 TARGETS = (
     Target("Packet that does not match", "unmatched", _REJECT),
+    _beside_tcpdump("Packet that does not match", "unmatched"),
     Target("Packet that does not match", "unmatched", {"trampoline": Limit(1, "<")}, peer="kprobe-multi"),
     Target("The same with empty programs: the floor", "floor", {}, peer_figure="unmatched"),
     Target("No match, while 100 others are followed", "followed", _BUSY_REJECT),
-    Target("64 KB TCP write that does not match", "tcp", _BUSY_REJECT),
+    Target("64 KB TCP write that does not match", "tcp", {"trampoline": Limit(1.2 / 8)}),
+    _beside_tcpdump("64 KB TCP write that does not match", "tcp"),
     Target("Scapy-style filter, no match", "scapy", _all(Limit(1.1)), peer=ITSELF, peer_figure="unmatched"),
     Target("Packet that matches, kernel", "matched", _MATCH),
-    Target("Kernel and reader, text to a file", "text", _all(Limit(1 / 4))),
-    Target("Kernel and reader, healthy, `--drops`", "drops", _all(Limit(1 / 8)), peer_figure="text"),
-    Target("Kernel and reader, `-q -w`", "write", _all(Limit(1, "<")), peer_figure="text"),
+    _beside_tcpdump("Packet that matches, kernel", "matched"),
+    _beside_tcpdump("Kernel and reader, text to a file", "text", _at_most(tracing_multi=130_000)),
+    _beside_tcpdump("Kernel and reader, healthy, `--drops`", "drops", peer_figure="text"),
+    _beside_tcpdump(
+        "Kernel and reader, `-q -w`", "write", _at_most(tracing_multi=90_000), peer_figure="text"
+    ),
+    _beside_tcpdump(
+        "`--light`: no match", "light_unmatched", _at_most(tracing_multi=4_000, kprobe_multi=4_500)
+    ),
+    _beside_tcpdump("`--light`: 64 KB TCP write, no match", "light_tcp"),
+    _beside_tcpdump("`--light`: a match, kernel", "light_matched", _at_most(tracing_multi=16_000)),
+    _beside_tcpdump("`--light`: a match, kernel and reader", "light_text"),
+    _beside_tcpdump("`--light`: start and exit", "light_start_and_exit", unit=_billions),
+    _beside_tcpdump("`--light`: peak memory", "light_memory", unit=megabytes),
+    Target("`--light`: functions", "light_functions", {}),
+    Target(f"{_AMONG_MODULES}: start and exit", "modules_start_and_exit", _at_most(**{AUTO: 3e9}), _billions),
+    Target(f"{_AMONG_MODULES}: descriptors", "modules_descriptors", {}),
     Target("Start to ready, no cache", "start_uncached", _all(Limit(1 / 2)), _billions, peer_figure="start"),
     Target("Start to ready, warm cache", "start", _all(Limit(1 / 4)), _billions),
     Target("Scapy layers imported for a pcap filter", "scapy_layers", _NOTHING),
     Target("Exit", "exit", _all(Limit(1)), _billions),
     Target("Start and exit", "start_and_exit", _ATTACH, _billions, peer="kprobe"),
     Target("Start and exit, with waits", "start_and_exit_elapsed", _ATTACH, _seconds, peer="kprobe"),
-    Target("CPU when idle", "idle", _all(Limit(0.001, absolute=True)), _percent),
+    _beside_tcpdump("Start and exit", "start_and_exit", unit=_billions),
+    _beside_tcpdump("CPU when idle", "idle", _all(Limit(0.001, absolute=True)), _percent),
     Target("Peak memory", "memory", _all(Limit(1)), megabytes),
     Target("Peak memory, no cache", "memory_uncached", _all(Limit(1)), megabytes, peer_figure="memory"),
     Target(f"Lost of a burst of {BURST_PACKETS:,}", "burst_lost", _NOTHING),
@@ -112,6 +145,7 @@ def _row(target: Target, result: Result, peer: Result | None) -> list[str]:
 
 
 def rows(backends: Sequence[str], results: Mapping[str, Result]) -> Iterator[list[str]]:
+    shown = set()
     for target in TARGETS:
         for backend in backends:
             result = results.get(backend)
@@ -119,7 +153,11 @@ def rows(backends: Sequence[str], results: Mapping[str, Result]) -> Iterator[lis
                 continue
             peer = result if target.peer == ITSELF else results.get(target.peer)
             # A comparison between back ends is shown only where it is a promise, and both were measured.
-            if target.peer == PWRU or (peer and backend in target.limits):
+            if target.peer not in PEERS and not (peer and backend in target.limits):
+                continue
+            # Without tcpdump, a row would only repeat the figure above it.
+            if peer or backend in target.limits or (target.figure, backend) not in shown:
+                shown.add((target.figure, backend))
                 yield _row(target, result, peer)
 
 
@@ -130,6 +168,8 @@ def _notes(results: Mapping[str, Result]) -> Iterator[str]:
         f" they are the cost above no tracer, which is {_count(baseline.figures['unmatched'])} for a packet"
         f" and {_count(baseline.figures['tcp'])} for a TCP write."
     )
+    if TCPDUMP in results:
+        yield "tcpdump's figures are those of two together, one at each end of the link."
     pwru = results.get(PWRU)
     if pwru and pwru.figures:
         elsewhere = "" if pwru.kernel == baseline.kernel else " It has no figures on this kernel."

@@ -19,7 +19,8 @@ from bench.cgroup import POLL_SECONDS, Cgroup, wait_until
 from bench.errors import Failure
 from bench.traffic import PCAP_FILTER
 
-PWRU = "pwru"
+PWRU, TCPDUMP = PEERS = ("pwru", "tcpdump")
+AUTO = "auto"
 PKTRACE = str(Path(sys.executable).with_name("pktrace"))
 MEMORY_FOLDER = "/dev/shm"  # a guest's other folders are on 9p or an overlay, which cost more than a disk
 OUTPUT_ROOM = "16M"
@@ -28,7 +29,10 @@ QUIET_SECONDS = 0.5
 QUIET_SHARE = 0.02  # of a CPU
 
 _PKTRACE_PACKET = re.compile(rb"^#(\d+) ", re.MULTILINE)
-_PWRU_PACKET = re.compile(rb" udp_rcv\s")  # pwru prints hops, and each packet makes this one once
+_PEERS_PACKET = {
+    PWRU: re.compile(rb" udp_rcv\s"),  # pwru prints hops, and each packet makes this one once
+    TCPDUMP: re.compile(rb": UDP, length "),
+}
 _cgroup_numbers = itertools.count()
 
 
@@ -79,15 +83,15 @@ class PacketCounter:
 
     def feed(self, text: bytes) -> None:
         lines, newline, self._partial_line = (self._partial_line + text).rpartition(b"\n")
-        if self._tracer == PWRU:
-            self.count += len(_PWRU_PACKET.findall(lines + newline))
+        if self._tracer in PEERS:
+            self.count += len(_PEERS_PACKET[self._tracer].findall(lines + newline))
         else:
             self._ids.update(_PKTRACE_PACKET.findall(lines))
             self.count = len(self._ids)
 
 
 class Run:
-    """One start of a tracer. `tracer` is pwru or a back end of pktrace."""
+    """One start of a tracer. `tracer` is a peer, or a back end of pktrace."""
 
     def __init__(
         self, tracer: str, process: subprocess.Popen[bytes], cgroup: Cgroup, folder: Path, output: BinaryIO
@@ -103,6 +107,9 @@ class Run:
     def status(self) -> str:
         return (self._folder / "status").read_text(errors="replace")
 
+    def descriptors(self) -> int:
+        return len(os.listdir(f"/proc/{self._process.pid}/fd"))
+
     def check_alive(self) -> None:
         if self._process.poll() is not None:
             raise self._ended()
@@ -110,6 +117,8 @@ class Run:
     def wait_until_ready(self) -> Cost:
         def is_ready() -> bool:
             self.check_alive()
+            if self.tracer == TCPDUMP:
+                return "listening on" in self.status()
             return (self._folder / "ready").exists()
 
         wait_until(is_ready, f"{self.tracer} to be ready")
@@ -161,8 +170,12 @@ class Run:
         return Failure(f"{self.tracer} ended with {self._process.returncode}: {_last_words(self.status())}")
 
 
-def _command(tracer: str) -> list[str]:
-    return [os.environ["PKTRACE_PWRU"]] if tracer == PWRU else [PKTRACE, "--backend", tracer]
+def _command(tracer: str, ready_file: Path, netns: str | None) -> list[str]:
+    entry = ["nsenter", f"--net=/run/netns/{netns}"] if netns else []
+    if tracer == TCPDUMP:
+        return [*entry, "tcpdump", "-n", "-i", "eth0"]
+    program = [os.environ["PKTRACE_PWRU"]] if tracer == PWRU else [PKTRACE, "--backend", tracer]
+    return [*entry, *program, "--ready-file", str(ready_file)]
 
 
 @contextmanager
@@ -174,6 +187,7 @@ def start(
     environment: Mapping[str, str] | None = None,
     memory_limit: int | None = None,
     keep_output: bool = True,
+    netns: str | None = None,
 ) -> Iterator[Run]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=MEMORY_FOLDER)))
@@ -189,7 +203,7 @@ def start(
             cgroup.enter()
 
         process = subprocess.Popen(
-            [*_command(tracer), "--ready-file", str(folder / "ready"), *options, expression],
+            [*_command(tracer, folder / "ready", netns), *options, expression],
             stdout=stdout,
             stderr=stack.enter_context((folder / "status").open("wb")),
             env={**os.environ, **(environment or {})},

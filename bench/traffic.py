@@ -34,8 +34,9 @@ def build(program: Path) -> None:
 
 
 class Traffic:
-    def __init__(self, process: subprocess.Popen[str]) -> None:
+    def __init__(self, process: subprocess.Popen[str], namespaces: tuple[str, str]) -> None:
         self._process = process
+        self.namespaces = namespaces  # the client's and the server's
 
     def outrank_readers(self) -> None:
         """On one CPU, no tracer's reader then runs while packets are sent."""
@@ -76,4 +77,4 @@ def open_traffic(program: Path, name: str = "bench") -> Iterator[Traffic]:
         _configure(server, [SERVER_ADDRESS, CLOSED_ADDRESS], [CLIENT_ADDRESS], CLIENT_MAC)
         command = [str(program), f"/run/netns/{client}", f"/run/netns/{server}"]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        yield Traffic(stack.enter_context(process))
+        yield Traffic(stack.enter_context(process), (client, server))

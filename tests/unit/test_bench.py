@@ -16,7 +16,7 @@ BASELINE = {"unmatched": 9000, "tcp": 200_000}
 
 def judged(results):
     """The ratio, target and outcome of each row."""
-    backends = [name for name in results if name != "pwru"]
+    backends = [name for name in results if name not in ("pwru", "tcpdump")]
     rows = targets.rows(backends, {name: Result(name, figures=each) for name, each in results.items()})
     return [tuple(row[-3:]) for row in rows]
 
@@ -24,10 +24,11 @@ def judged(results):
 @pytest.mark.parametrize(
     ("backend", "figures", "pwru", "expected"),
     [
-        ("tracing-multi", {"unmatched": 100}, {"unmatched": 1000}, ("1/10", "≤ 1/10", "met")),
-        ("tracing-multi", {"unmatched": 101}, {"unmatched": 1000}, ("1/9.9", "≤ 1/10", "**missed**")),
-        ("kprobe-multi", {"tcp": 230}, {"tcp": 1000}, ("1/4.35", "≤ 1/4.17", "met")),
-        ("kprobe-multi", {"drops": 100}, {"text": 1000}, ("1/10", "≤ 1/8", "met")),
+        ("tracing-multi", {"unmatched": 11_000}, {"unmatched": 88_000}, ("1/8", "≤ 11,000", "met")),
+        ("tracing-multi", {"unmatched": 11_001}, {}, ("", "≤ 11,000", "**missed**")),
+        ("trampoline", {"tcp": 140}, {"tcp": 1000}, ("1/7.14", "≤ 1/6.67", "met")),
+        ("kprobe-multi", {"matched": 101}, {"matched": 300}, ("1/2.97", "≤ 1/3", "**missed**")),
+        ("auto", {"modules_start_and_exit": 4e9}, {}, ("", "≤ 3.00 G", "**missed**")),
         ("kprobe-multi", {"functions": 1500}, {"functions": 1500}, ("1", "> 1", "**missed**")),
         ("kprobe-multi", {"burst_lost": 1}, {"burst_lost": 4850}, ("0.000206", "≤ 0", "**missed**")),
         ("kprobe-multi", {"burst_lost": 0}, {}, ("", "≤ 0", "met")),
@@ -39,9 +40,19 @@ def test_a_figure_is_held_against_its_target(backend, figures, pwru, expected):
     assert judged({backend: figures, "pwru": pwru}) == [expected]
 
 
+def test_a_reader_is_compared_with_tcpdump_and_not_with_pwrus_polling():
+    results = {"tracing-multi": {"text": 120_000}, "pwru": {"text": 6e6}, "tcpdump": {"text": 40_000}}
+    assert judged(results) == [("3", "≤ 130,000", "met")]
+
+
+def test_a_light_trace_is_compared_with_the_same_work_of_tcpdump():
+    results = {"kprobe-multi": {"light_unmatched": 5000}, "tcpdump": {"unmatched": 1000}}
+    assert judged(results) == [("5", "≤ 4,500", "**missed**")]
+
+
 def test_the_module_is_compared_with_the_kprobe_back_end():
     results = {"trampoline": {"start_and_exit": 1e9}, "kprobe": {"start_and_exit": 40e9}}
-    assert judged(results) == [("1/40", "≤ 1/50", "**missed**")]
+    assert judged(results) == [("1/40", "≤ 1/50", "**missed**"), ("", "", "")]
 
 
 def test_where_pwru_does_not_run_another_kernel_stands_in_and_the_table_says_so(tmp_path):
@@ -104,6 +115,7 @@ def test_pwrus_count_of_functions_comes_from_its_progress_bar():
             "pwru",
             b"0x1 0 [a(1)]  udp_rcv\n0x1 0 [a(1)] __udp_rcv\n0x1 0 [a(1)] udp_rcv_x\n0x1 0 [a] udp_rcv\n",
         ),
+        ("tcpdump", b"1.2 IP 10.0.9.1.4 > 10.0.9.2.9000: UDP, length 64\n" * 2),
         ("kprobe", b"#1  UDP\n    as #7\n#12  UDP  as #1, delivered\n#1  UDP, continued\n"),
     ],
 )
