@@ -79,15 +79,18 @@ INLINE u64 current_skb(void)
 	return cpu && cpu->current_skb && cpu->task == (bpf_get_current_task() | in_interrupt()) ? cpu->current_skb : 0;
 }
 
+INLINE void look_at_headers(const enum backend backend, struct log *log, u64 skb, u32 role)
+{
+	log->reassembling = false;
+	check_headers(log, skb, role == ROLE_HEADERS ? AT_NETWORK : role);
+	if (IS(GATE_ROLES))
+		match_again(log, skb, role);
+}
+
 /* After the hop. `first` and `second` are the function's first two arguments. */
 INLINE void act_on_role(const enum backend backend, struct log *log, u64 skb, u32 role, u64 first, u64 second)
 {
-	if (IS(GATE_ROLES) || IS(ROLE_BIT(HEADERS))) {
-		log->reassembling = false;
-		check_headers(log, skb, role == ROLE_HEADERS ? AT_NETWORK : role);
-		if (IS(GATE_ROLES))
-			match_again(log, skb, role);
-	} else if (IS(ROLE_BIT(SOCKET))) {
+	if (IS(ROLE_BIT(SOCKET))) {
 		note_socket(log, first);
 	} else if (IS(ROLE_BIT(READ))) {
 		note_reader(log);
@@ -176,6 +179,8 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 			note_headers(log, skb, IS(GATE_ROLES) ? role : ANYWHERE);
 		if (IS(ROLE_BIT(XTABLES)))
 			enter_xtable(log, skb, argument(ctx, backend, 0), argument(ctx, backend, 2));
+		else if (IS(GATE_ROLES | ROLE_BIT(HEADERS)))
+			look_at_headers(backend, log, skb, role);
 		else if (role != ROLE_PLAIN)
 			act_on_role(backend, log, skb, role, argument(ctx, backend, 0), argument(ctx, backend, 1));
 	}

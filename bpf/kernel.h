@@ -135,11 +135,29 @@ INLINE void copy_from(void *to, u64 size, u64 address)
 	bpf_probe_read_kernel(to, size, (void *)address);
 }
 
+/* The bits of a word's bytes before its first NUL, and some of that NUL's. */
+INLINE u64 before_nul(u64 word)
+{
+	u64 nuls = (word - 0x0101010101010101) & ~word & 0x8080808080808080;
+
+	return (nuls - 1) & ~nuls;
+}
+
 /* Names have leftovers after their end, which must not reach a filter or a recording. */
 INLINE void copy_name(char (*to)[16], u64 address)
 {
+#if DIRECT_LOADS
+	struct words *name = OPEN(words, address);
+	u64 first = READ(name, word[0]), second = READ(name, word[1]);
+	u32 *halves = __builtin_assume_aligned(to, 4);
+
+	second &= before_nul(first) >> 63 ? before_nul(second) & ~0ULL >> 8 : 0;
+	first &= before_nul(first);
+	halves[0] = first, halves[1] = first >> 32, halves[2] = second, halves[3] = second >> 32;
+#else
 	__builtin_memset(__builtin_assume_aligned(to, 4), 0, 16);
 	bpf_probe_read_kernel_str(to, 16, (void *)address);
+#endif
 }
 
 INLINE u64 shared_info_of(u64 skb)

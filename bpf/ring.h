@@ -63,8 +63,13 @@ INLINE void announce(struct seen *seen, const void *event, u64 size)
 GLOBAL int announce_namespace(u32 inode, u64 cookie)
 {
 	struct seen seen = { EVENT_NAMESPACE, cookie, inode, 0 };
+	u64 *recent = &shared.recent_namespaces[cookie % RECENT_NAMESPACES];
 
-	if (!was_announced(&seen)) {
+	if (cookie && *recent == cookie)
+		return 0;
+	if (was_announced(&seen)) {
+		*recent = cookie;
+	} else {
 		struct namespace_event event = { .kind = EVENT_NAMESPACE, .inode = inode, .cookie = cookie };
 
 		announce(&seen, &event, sizeof(event));

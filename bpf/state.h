@@ -14,6 +14,7 @@
 #define HEADERS_SIZE 400
 #define MAX_CHAINS 16
 #define SCRATCH_LEVELS 4
+#define RECENT_NAMESPACES 256
 
 enum limit {
 	MAX_SLOTS = 65536,
@@ -109,6 +110,7 @@ struct shared {
 	u64 cpu_offsets;	/* the address of __per_cpu_offset; 0 where only one CPU is possible */
 	u64 per_cpu_offsets;	/* that address in any case */
 	u64 busy_flags[2 * MAX_BUSY_FLAGS];	/* per-CPU addresses; the second half is for programs that end packets */
+	u64 recent_namespaces[RECENT_NAMESPACES];	/* cookies that are in `announced`, which is slower to ask */
 	struct pattern ipv4_patterns[SIEVE_PATTERNS], ipv6_patterns[SIEVE_PATTERNS];
 	struct path paths[MAX_PATHS];
 	struct evidence evidence[MAX_EVIDENCE];

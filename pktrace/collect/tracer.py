@@ -86,6 +86,7 @@ class Tracer:
                 "--light gives the same verdicts far sooner; so does the module of `pktrace kmod build`."
             )
         stack.callback(self.backend.close)
+        self.backend.is_light = request.light
 
         exhaustive, detailed = bool(templates.settings["EXHAUSTIVE"]), bool(templates.settings["DETAILS"])
         self._numbering = Numbering(request.returns, exhaustive, detailed)

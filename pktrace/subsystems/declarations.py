@@ -65,6 +65,7 @@ CUTS = Consulted()  # cut a packet into segments or fragments
 WRAPS = Consulted()  # put a packet into another
 UNWRAPS = Consulted()
 ANCHORS = Consulted()  # tell a packet's fate where others were skipped, so get programs that seldom are
+BUSY = NameSet()  # most IPv4 packets pass them, so a cheaper probe is worth a program of its own
 URGENT = NameSet()  # attached first, where each function takes long
 # These run for each firewall rule that a packet is tried against. A pattern leaves out what verdicts need.
 PER_RULE = NameSet()

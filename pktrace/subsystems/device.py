@@ -5,6 +5,7 @@ from __future__ import annotations
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     ANCHORS,
+    BUSY,
     CUTS,
     DROP,
     HELPERS,
@@ -53,6 +54,7 @@ return_codes(
 VALUED["napi_skb_free_stolen_head"] = "a packet that GRO merges may pass its identity on to another"
 CUTS.add("skb_segment skb_segment_list")
 URGENT.add("dev_* netif* __netif*")
+BUSY.add("__dev_queue_xmit")
 HELPERS.add("""eth_type_trans eth_header* eth_gro_* *_pick_tx *_select_queue *_features *_features_check
     validate_xmit_* get_rps_cpu *_xmit_check is_skb_forwardable dev_forward_skb* netif_rx_internal
     enqueue_to_backlog netif_receive_skb_* dev_hard_start_xmit net_dev_start_xmit dev_gro_receive

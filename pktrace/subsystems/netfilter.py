@@ -7,6 +7,7 @@ from typing import Callable, Optional
 from pktrace.model import Rule
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
+    BUSY,
     HELPERS,
     INCIDENTAL,
     MILESTONES,
@@ -47,6 +48,7 @@ return_codes("nf_route_table_hook* br_nf_pre_routing br_nf_forward* br_nf_post_r
 return_codes("selinux_ip_* apparmor_ip_postroute", VERDICTS, 0xFF)
 MILESTONES.add("nf_hook_slow")
 URGENT.add("nf_*")
+BUSY.add("nf_hook_slow apparmor_ip_postroute")
 HELPERS.add("nf_route_table_* ip_sabotage_in")
 INCIDENTAL.add("""nf_hook_slow nf_xfrm_me_harder *_route_me_harder nf_ip6_check_* br_nf_* brnf_* nf_bridge_*
     br_validate_* setup_pre_routing""")

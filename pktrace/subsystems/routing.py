@@ -9,6 +9,7 @@ from pktrace.model import Flow
 from pktrace.subsystems import fib
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
+    BUSY,
     HELPERS,
     INCIDENTAL,
     MILESTONES,
@@ -54,6 +55,8 @@ only_with("ip_finish_output ip6_finish_output", loaded="nft_do_chain ipt_do_tabl
 VALUED["__ip_local_out"] = "outgoing IPv4 packets are first seen at their device"
 MILESTONES.add("ip_forward ip6_forward ip_local_deliver ip6_input ip_mr_input ip6_mc_input")
 URGENT.add("ip_* __ip* ip6* ipv6_*")
+BUSY.add("""__ip_local_out ip_finish_output2 ip_rcv_core fib_validate_source ip_local_deliver
+    ip_protocol_deliver_rcu""")
 HELPERS.add("""*_options *_find_hdr *_skip_exthdr ipv4_dst_check *_dst_hoplimit *_rcv_core *_rcv_finish
     *_rcv_finish_core *_forward_finish *_deliver_finish ip6_input_finish *_protocol_deliver_rcu
     ip_finish_output ip6_finish_output ip_route_input_slow ip_route_input_rcu *mkroute_input ip_route_use_hint

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     ANCHORS,
+    BUSY,
     HELPERS,
     NO_REASON,
     VALUED,
@@ -48,6 +49,7 @@ role("PASSIVE", "skb_release_head_state skb_release_data skb_release_all")
 ANCHORS.add("__copy_skb_header")
 implied("__skb_clone", by="skb_clone")
 VALUED["__copy_skb_header"] = "clones, copies and segments are not tied to their parents"
+BUSY.add("kfree_skbmem skb_attempt_defer_free")
 HELPERS.add("""skb_* pskb_* *_skb_cb *alloc_skb* *build_skb* copy_skb_header *_copy_metadata *_pull *_pull_*
     *_headroom *_may_pull *_set_owner* sk_skb_reason_drop *kfree_skb* consume_skb *_consume_skb* napi_skb_*
     napi_reuse_skb *_wfree *_rfree sock_efree sock_edemux sock_pfree *_destructor *_destruct_skb *_rmem_*

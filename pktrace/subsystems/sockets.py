@@ -7,6 +7,7 @@ from itertools import takewhile
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     ANCHORS,
+    BUSY,
     DROP,
     HELPERS,
     INCIDENTAL,
@@ -40,6 +41,7 @@ READS.add("skb_consume_udp __skb_datagram_iter skb_copy_datagram_iter skb_splice
 ANCHORS.add(" ".join(RAW_SOCKETS.exact) + " __udp_enqueue_schedule_skb")
 implied("skb_copy_datagram_iter", by="__skb_datagram_iter")
 URGENT.add("udp* __udp*")
+BUSY.add("udp_queue_rcv_one_skb sk_filter_trim_cap skb_consume_udp __skb_datagram_iter")
 HELPERS.add("""security_* selinux_* apparmor_* aa_* smack_* netlbl_* cgroup_bpf_* sk_filter* *_filter_trim_cap
     *_pktinfo_prepare *_cmsg_* *_recv_*_ctl *_recv_cmsgs *_recv_timestamp *_unicast_rcv_skb
     *_queue_rcv_one_skb *_early_demux raw_local_deliver raw6_local_deliver raw_v4_input *_lib_lookup*

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
+    BUSY,
     HELPERS,
     INCIDENTAL,
     LANDMARKS,
@@ -39,6 +40,7 @@ stage("socket", "tcp_v4_do_rcv tcp_v6_do_rcv tcp_add_backlog tcp_check_req tcp_t
 stage("queued", f"tcp_queue_rcv {OUT_OF_ORDER}")
 VALUED[COALESCED] = "a packet that is coalesced may pass its identity on to another"
 URGENT.add("tcp_*")
+BUSY.add("tcp_v4_do_rcv tcp_queue_rcv")
 HELPERS.add("""tcp_filter *_inbound_hash *_md5_* tcp_ao_* psp_* *_fill_cb *_restore_cb *_parse_options
     *_options_write *_init_seq *_init_ts_off *_init_seq_and_ts_off tcp_rate_* tcp_event_* tcp_ack tcp_ack_*
     tcp_update_* tcp_rack_* tcp_ecn_* tcp_data_ecn_* tcp_urg tcp_validate_incoming tcp_grow_window

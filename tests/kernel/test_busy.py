@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -31,17 +32,19 @@ while time.monotonic() < end:
 """
 # In turn a datagram, a segment with its ACK, and a ping with its reply.
 HEALTHY = f"""
-import ctypes, os, socket, struct, time
+import ctypes, os, signal, socket, struct, sys
 receiver = socket.socket(type=socket.SOCK_DGRAM); receiver.bind(("{SERVER}", {PORT}))
 listener = socket.create_server(("{SERVER}", {PORT}))
 assert ctypes.CDLL(None).setns(os.open("/run/netns/client", os.O_RDONLY), 0) == 0
 sender, raw = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_RAW, proto=1)
 client = socket.create_connection(("{SERVER}", {PORT})); server = listener.accept()[0]
+for pid in sys.argv[1:]: os.kill(int(pid), signal.SIGCONT)
 for number in range({PACKETS} // 5):
     sender.sendto(b"x", ("{SERVER}", {PORT})); receiver.recv(1)
     client.send(b"x"); server.recv(1)
-    raw.sendto(struct.pack(">HHHH", 0x800, 0xF7FF - number, 0, number), ("{SERVER}", 0)); raw.recv(100)
+    raw.sendto(struct.pack(">HHHH", 0x800, 0xF7F8 - number, 7, number), ("{SERVER}", 0)); raw.recv(100)
     sender.sendto(b"x", ("{SERVER}", {PORT})); receiver.recv(1)
+for pid in sys.argv[1:]: os.kill(int(pid), signal.SIGSTOP)
 """
 
 
@@ -66,7 +69,11 @@ def busy(module_net):
             start(net.client, "iperf3", "-c", SERVER, "-t", "1500"),
             start(net.server, sys.executable, "-S", "-c", CONNECTIONS),
         ]
-        yield net
+        # They pause while pktrace starts and ends, which would take minutes beside them.
+        wait_until(lambda: net.server.run("ss -Htn state established sport 5201").count("\n") == 2)
+        for each in background:
+            each.send_signal(signal.SIGSTOP)
+        yield [str(each.pid) for each in background]
         assert [each.poll() for each in background] == [None, None]
 
 
@@ -77,8 +84,8 @@ def backend(request):
     return request.param
 
 
-def trace(backend):
-    command = ["ip", "netns", "exec", "server", sys.executable, "-S", "-c", HEALTHY]
+def trace(backend, background):
+    command = ["ip", "netns", "exec", "server", sys.executable, "-S", "-c", HEALTHY, *background]
     result = pktrace(
         "--backend",
         backend,
@@ -97,7 +104,7 @@ def trace(backend):
 def test_every_verdict_is_right_and_a_complete_packet_has_every_hop(busy, backend):
     marked = Counter()
     for _ in range(RUNS):
-        result, packets = trace(backend)
+        result, packets = trace(backend, busy)
         matched = [each for each in packets if each["matched"]]
         wrong = [each for each in packets if each["verdict"]["kind"] in ("dropped", "unknown", "pending")]
         wrong = [each for each in wrong if each["verdict"]["cause"] != "tcp-duplicate"]
@@ -117,5 +124,5 @@ def test_every_verdict_is_right_and_a_complete_packet_has_every_hop(busy, backen
         marked.update("complete" if each["complete"] else "marked" for each in matched)
         marked["lacking"] += sum(bool(usual - Counter(functions(each))) for each in datagrams)
         marked["datagrams marked"] += sum(not each["complete"] for each in datagrams)
-    print(backend, dict(marked))
+        print(backend, dict(marked), flush=True)
     assert marked["complete"] > marked["marked"] / 4

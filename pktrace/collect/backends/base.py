@@ -16,7 +16,7 @@ from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
 from pktrace.kernel.host import RETURN_ZERO
 from pktrace.kernel.symbols import VMLINUX
-from pktrace.subsystems.declarations import ANCHORS
+from pktrace.subsystems.declarations import ANCHORS, BUSY
 from pktrace.subsystems.skb import SILENT_FREES
 
 Key = TypeVar("Key", bound=Hashable)
@@ -69,6 +69,7 @@ class Backend:
         self.call_programs: list[int] = []  # those that look at connects and sends
         self._attach_types = btf.enum("bpf_attach_type")
         self.progress: Progress = lambda _text: None
+        self.is_light = False
         self.interrupted: Callable[[], bool] = lambda: False
         self.skipped: dict[tuple[str, str], str] = {}  # by module and name
         self.without_returns: set[str] = set()  # attached, but another tool's trampoline holds them
@@ -137,6 +138,10 @@ class Backend:
         for probe in probes:
             function = probe.function
             is_wanted = function.name in SILENT_FREES.exact or function.name in ANCHORS.exact
+            # A program with a role is slow to load, which only a light trace has the time for.
+            is_wanted |= function.name in BUSY.exact and (
+                self.is_light or probe.is_plain or probe.role in FREE_ROLES
+            )
             if (
                 not is_wanted
                 or not function.fits_trampoline
