@@ -52,16 +52,17 @@ GLOBAL int enter_chain(struct log *log, u64 skb, u64 pktinfo, u64 chain)
 }
 
 /* Looks for the rule that holds `expression`, or that has `handle`. */
-struct walk { u64 rule, end, expression, handle, digest; };
+struct walk { u64 rule, end, expression, handle, digest, position; };
 
 /* A rule begins with is_last:1, dlen:12 and handle:42. */
-static long step_to_rule(u64 index __attribute__((unused)), struct walk *walk)
+static long step_to_rule(u64 index, struct walk *walk)
 {
 	u64 word = PEEK(u64, walk->rule), handle = word >> 13 & ((1ULL << 42) - 1);
 
 	walk->end = walk->rule + 8 + (word >> 1 & 0xfff);
 	if (word & 1 || (walk->expression ? walk->end > walk->expression : handle == walk->handle)) {
 		walk->handle = word & 1 ? 0 : handle;
+		walk->position = (u32)index + 1;
 		return 1;
 	}
 	walk->rule = walk->end;
@@ -86,14 +87,17 @@ INLINE u32 find_rule(struct walk *walk, u64 chain, u64 blob)
 	return walk->handle ? walk->digest | 1 : 0;
 }
 
-/* For the collector, once it has read a rule's text: whether that is still the rule that the packet met. */
-INLINE bool rule_is_current(u32 digest, u64 handle)
+/* For the collector: the rule's number in its chain, or 0 if it is no longer the rule that the packet met. */
+INLINE u32 rule_position(u32 digest, u64 handle)
 {
 	struct rule_home *home = bpf_map_lookup_elem(&rule_chains, &digest);
 	struct walk walk = { .handle = handle };
 
-	return home && FIELD_EXISTS(net, nft) &&
-	       find_rule(&walk, home->chain, blob_of(home->chain, GET(net, home->net, nft.gencursor))) == digest;
+	if (!home || !FIELD_EXISTS(net, nft))
+		return 0;
+	u64 blob = blob_of(home->chain, GET(net, home->net, nft.gencursor));
+
+	return find_rule(&walk, home->chain, blob) == digest ? walk.position : 0;
 }
 
 GLOBAL int append_name(struct scratch *scratch, u64 used, u64 name)

@@ -226,6 +226,6 @@ TEMPLATE int find_busy_flag(struct query *ctx)
 
 TEMPLATE int check_rule(struct rule_query *ctx)
 {
-	ctx->is_current = rule_is_current(ctx->digest, ctx->handle);
+	ctx->position = rule_position(ctx->digest, ctx->handle);
 	return 0;
 }

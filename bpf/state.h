@@ -140,7 +140,7 @@ struct cpu {
 struct owner { u32 pid; char comm[16]; };
 struct seen { u64 kind, first, second, third; };
 struct query { u64 address; u8 memory[16]; char name[64]; };
-struct rule_query { u64 handle; u32 digest, is_current; };
+struct rule_query { u64 handle; u32 digest, position; };
 struct rule_home { u64 net, chain; };
 struct call { u64 place, cookie; };
 struct address { u32 words[4]; };	/* IPv4 is mapped into IPv6 */

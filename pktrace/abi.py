@@ -187,7 +187,7 @@ QUERY = Form(Query, "<Q16s64s")
 class RuleQuery(NamedTuple):
     handle: int
     digest: int
-    is_current: int
+    position: int
 RULE_QUERY = Form(RuleQuery, "<QII")
 class ModuleTarget(NamedTuple):
     address: int

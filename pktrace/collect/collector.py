@@ -91,7 +91,7 @@ class Collector:
 
     def records(self) -> Iterator[Record]:
         start = self._description()
-        self._detour = Detour(start, self._tracer.templates.rule_is_current, self._ring_bell)
+        self._detour = Detour(start, self._tracer.templates.rule_position, self._ring_bell)
         self._stack.callback(self._detour.close)
         yield Record.of(Kind.START, start)
         yield from self._news()

@@ -31,8 +31,8 @@ class _Item(NamedTuple):
 class Detour:
     """`wake` is called from the thread when `records` has something."""
 
-    def __init__(self, start: Start, is_current: RuleCheck, wake: Callable[[], None]) -> None:
-        self._start, self._is_current, self._wake = start, is_current, wake
+    def __init__(self, start: Start, position: RuleCheck, wake: Callable[[], None]) -> None:
+        self._start, self._position, self._wake = start, position, wake
         self._budget = Budget()
         self._inbox: SimpleQueue[_Item | None] = SimpleQueue()
         self._waiting: deque[_Item] = deque()  # the held logs, oldest first
@@ -101,7 +101,7 @@ class Detour:
         try:
             from pktrace.collect.inquiry import Inquiry  # only now: a trace without drops never needs it
 
-            inquiry = Inquiry(self._start, self._is_current, self._budget)
+            inquiry = Inquiry(self._start, self._position, self._budget)
             while item := self._inbox.get():
                 if isinstance(item.content, Names):
                     inquiry.learn(item.content)

@@ -26,7 +26,7 @@ from pktrace.subsystems.declarations import Question
 
 T = TypeVar("T")
 FRESH_SECONDS = 1.0  # after that, a question is put again
-RuleCheck = Callable[[int, int], bool]  # from a rule's digest and handle to whether it is still that rule
+RuleCheck = Callable[[int, int], int]  # from a rule's digest and handle to its number, or 0 if it changed
 
 
 @contextlib.contextmanager
@@ -62,12 +62,12 @@ class _Live(Recorded):
 class Inquiry:
     """Gets the stream's names, and those of its events that concern drops."""
 
-    def __init__(self, start: Start, is_current: RuleCheck, budget: Budget) -> None:
+    def __init__(self, start: Start, position: RuleCheck, budget: Budget) -> None:
         self._tables = Tables()
         self._live = _Live(self._tables)
         self._builder = Builder(0, 1, self._tables, self._live)
         self._builder.feed(start)
-        self._is_current, self._budget = is_current, budget
+        self._position, self._budget = position, budget
         self._parts: Recent[int, list[Log]] = Recent(1024)
         self._inodes: Recent[int, int] = Recent(4096)  # by cookie
         self._rules = rules.Listings()
@@ -111,9 +111,7 @@ class Inquiry:
             contextlib.suppress(OSError),
             _inside(self._inodes.get(rule.netns_cookie)),
         ):
-            text = self._rules.text(
-                rule, table, chains, lambda: self._is_current(rule.generation, rule.handle)
-            )
+            text = self._rules.text(rule, table, chains, lambda: self._position(rule.generation, rule.handle))
         self._tried.keep(key, time.monotonic())
         if text is None:
             return None

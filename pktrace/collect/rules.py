@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import socket
 import struct
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, takewhile
 from typing import Callable
@@ -15,6 +16,7 @@ from pktrace.subsystems.netfilter import FAMILIES
 from pktrace.subsystems.nftables import HARMLESS_NAME, is_of_iptables
 
 _ATTEMPTS, _KEPT = 3, 64
+_SINGLY = 3  # so many rules, read one by one, cost what their whole chain does with its handles
 _NETLINK_NETFILTER, _NFTABLES, _GET_CHAIN, _GET_RULE, _GET_GENERATION = 12, 10 << 8, 4, 7, 16
 _REQUEST, _DUMP, _ERROR, _DONE = 1, 0x300, 2, 3
 _RULE_TABLE, _RULE_CHAIN, _RULE_HANDLE, _CHAIN_USE, _GENERATION_ID = 1, 2, 3, 6, 1
@@ -66,18 +68,27 @@ def _handles(family: int, table: str, chain: str) -> list[int]:
     return list(_ask(_GET_RULE, _REQUEST | _DUMP, family, names, _RULE_HANDLE))
 
 
+def _iptables_lines(family: int, table: str, *which: str) -> list[str]:
+    tool = "ip6tables-nft" if FAMILIES[family] == "ip6" else "iptables-nft"
+    lines = (run_tool(tool, "-t", table, "-S", *which) or "").split("\n")
+    return [line for line in lines if line.startswith("-A ")]
+
+
+def _one_from_iptables(family: int, table: str, chain: str, position: Callable[[], int]) -> str | None:
+    """By its number. That was its number all along if it is the same after one change at most."""
+    first_generation, number = generation(), position()
+    lines = _iptables_lines(family, table, chain, str(number)) if number else []
+    is_steady = len(lines) == 1 and position() == number and generation() - first_generation in (0, 1)
+    return lines[0] if is_steady else None
+
+
 def _from_iptables(family: int, table: str, chain: str) -> dict[int, str]:
     """In the words that it was written in. iptables shows no handles, but the rules in the kernel's order.
 
     If the chain changes once meanwhile, a rule counts that has the same place before and after.
     """
-    tool = "ip6tables-nft" if FAMILIES[family] == "ip6" else "iptables-nft"
     first_generation, before = generation(), _handles(family, table, chain)
-    lines = [
-        line
-        for line in (run_tool(tool, "-t", table, "-S", chain) or "").split("\n")
-        if line.startswith("-A ")
-    ]
+    lines = _iptables_lines(family, table, chain)
     after = _handles(family, table, chain)
     if before == after:
         return dict(zip(before, lines)) if len(before) == len(lines) else {}
@@ -112,25 +123,34 @@ class Listings:
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, int, str, str], tuple[int, dict[int, str]]] = {}
+        self._read_singly: Counter[object] = Counter()
 
     def text(
-        self, rule: abi.RuleEvent, table: str, chains: Sequence[str], is_current: Callable[[], bool]
+        self, rule: abi.RuleEvent, table: str, chains: Sequence[str], position: Callable[[], int]
     ) -> str | None:
-        """None unless it `is_current` once it has been read: a rule that is replaced keeps its handle."""
-        if rule.family not in FAMILIES or not is_current():
+        """None unless it still has a `position` once it is read: a replaced rule keeps its handle."""
+        if rule.family not in FAMILIES or not position():
             return None
         family, chain = FAMILIES[rule.family], chains[-1]
         key, now = (rule.netns_cookie, rule.family, table, chain), generation()
         then, texts = self._known.get(key, (None, {}))
         if then != now or rule.handle not in texts:
+            by_iptables = is_of_iptables(family, table, chains[0]) and not chain.startswith("-")
+            singly = by_iptables and self._may_read_singly((key, now))
+            if singly and (text := _one_from_iptables(rule.family, table, chain, position)):
+                return text
             texts = {}
-            for _ in range(
-                _ATTEMPTS if is_of_iptables(family, table, chains[0]) and not chain.startswith("-") else 0
-            ):
+            for _ in range(_ATTEMPTS if by_iptables else 0):
                 if rule.handle in (texts := _from_iptables(rule.family, table, chain)) or generation() == now:
                     break
             texts = texts if rule.handle in texts else _from_nft(family, table, chain)
             if len(self._known) >= _KEPT:
                 self._known.clear()
             self._known[key] = now, texts
-        return texts.get(rule.handle) if is_current() else None
+        return texts.get(rule.handle) if position() else None
+
+    def _may_read_singly(self, chain: object) -> bool:
+        if len(self._read_singly) >= _KEPT:
+            self._read_singly.clear()
+        self._read_singly[chain] += 1
+        return self._read_singly[chain] <= _SINGLY

@@ -144,9 +144,10 @@ class Templates:
         query = abi.QUERY.pack(abi.Query(address=program, memory=b"", name=b""))
         return abi.QUERY.read(self._run("find_busy_flag", query)).address
 
-    def rule_is_current(self, digest: int, handle: int) -> bool:
-        query = abi.RULE_QUERY.pack(abi.RuleQuery(handle=handle, digest=digest, is_current=False))
-        return bool(abi.RULE_QUERY.read(self._run("check_rule", query)).is_current)
+    def rule_position(self, digest: int, handle: int) -> int:
+        """Its number in its chain; 0 if it has been changed or deleted."""
+        query = abi.RULE_QUERY.pack(abi.RuleQuery(handle=handle, digest=digest, position=0))
+        return abi.RULE_QUERY.read(self._run("check_rule", query)).position
 
     def close(self) -> None:
         while self.programs:

@@ -8,7 +8,8 @@ import pytest
 
 from tests.kernel.network import Net
 from tests.kernel.scenario import PORTS, Scene
-from tests.kernel.support import SERIES, brief, tracing, wait_until
+from tests.kernel.support import LIGHT, SERIES, brief, tracing, wait_until
+from tests.stripping import differences
 
 # The kernel takes minutes to remove single kprobes, and never leaves lockdown.
 LAST = ("test_kprobe.py", "test_lockdown.py")
@@ -24,9 +25,13 @@ def is_covered_elsewhere(item):
     """In a quick run, a subsystem's scenario without limits runs plain on 7.3, and combined on 6.1."""
     if "scene" not in item.fixturenames or item.path.stem in ("test_fates", "test_lineage"):
         return False
-    is_plain = item.callspec.params["trace"] == ""
+    is_plain = options_of_its_trace(item) == ""
     has_limits = any(mark.name in ("kernels", "quick_on") for mark in item.iter_markers())
     return is_plain and not has_limits and SERIES != "7.3"
+
+
+def options_of_its_trace(item):
+    return item.callspec.params["trace"] if "scene" in item.fixturenames else ""
 
 
 def runs_here(item):
@@ -44,7 +49,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(runs_here, items)
     # Scenes share one trace, and load modules that would make every later start slower.
     items.sort(
-        key=lambda item: (item.path.name in LAST, "scene" in item.fixturenames, "combined" in item.name)
+        key=lambda item: (item.path.name in LAST, "scene" in item.fixturenames, options_of_its_trace(item))
     )
 
 
@@ -104,15 +109,19 @@ COMBINED = """--returns --conntrack --inner --snaplen 200 --output-meta --output
     params=[
         pytest.param("", id="plain"),
         pytest.param(COMBINED, id="combined", marks=pytest.mark.quick_on("6.1")),
+        *LIGHT,
     ],
 )
-def trace(request):
+def trace(request, tmp_path_factory):
     files = {item.module for item in request.session.items if "scene" in item.fixturenames}
     modules = {name for file in files for name in getattr(file, "MODULES", "").split()}
     subprocess.run(["modprobe", "-a", "dummy", *sorted(modules)], check=True)
     wait_until(lambda: subprocess.run(["modprobe", "-r", LATE_MODULE]).returncode == 0)
-    with tracing(PORTS, *request.param.split()) as running:
+    recording = tmp_path_factory.mktemp("scenes") / "trace"
+    is_stripped = not request.param and (SERIES == "7.3" or not QUICK)
+    with tracing(PORTS, *request.param.split(), *("-w", recording) * is_stripped) as running:
         yield running
+    assert not is_stripped or differences(recording) == {}, "--light would have said something else"
     assert running.summary["lost"]["packets"] == 0
     assert not [brief(packet) for packet in running.packets if packet["verdict"]["kind"] == "unknown"]
 

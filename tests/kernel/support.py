@@ -11,8 +11,24 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
+
 PKTRACE = [sys.executable, "-m", "pktrace"]
 SERIES = os.environ.get("PKTRACE_GUEST", "")
+# The options of a light trace through each back end. A quick run has none of them.
+LIGHT = [
+    pytest.param(
+        f"--light --backend {backend}",
+        id=f"light-{backend}",
+        marks=[pytest.mark.kernels(*kernels), pytest.mark.quick_on()],
+    )
+    for backend, *kernels in (
+        ("tracing-multi", "7.3"),
+        ("kprobe-multi", "6.12"),
+        ("trampoline", "6.1"),
+        ("kprobe", "6.1"),
+    )
+]
 
 
 def wait_until(condition, timeout=60):

@@ -1,4 +1,7 @@
-"""Faults that people really have, each traced as its user would: with its own filter and no options."""
+"""Faults that people really have, each traced as its user would: with its own filter and no options.
+
+Each must get the same answer with --light.
+"""
 
 import contextlib
 import json
@@ -12,10 +15,11 @@ import pytest
 
 from tests.kernel.cases.answers import ANSWERS
 from tests.kernel.pasting import pasted_check
-from tests.kernel.support import pktrace
+from tests.kernel.support import LIGHT, pktrace
 
 RUN = Path(__file__).with_name("cases") / "run"
 CASES = sorted(path.stem for path in RUN.parent.glob("*.sh"))
+DEPTHS = pytest.mark.parametrize("depth", [pytest.param("", id="full"), *LIGHT])
 
 
 def cases(*, healthy):
@@ -88,10 +92,11 @@ def assert_is_the_only_finding(answer, records):
 
 
 @pytest.mark.parametrize("name", cases(healthy=False))
-def test_a_fault_gets_its_answer_and_no_other(net, name):
+@DEPTHS
+def test_a_fault_gets_its_answer_and_no_other(net, name, depth):
     answer = ANSWERS[name]
     with set_up(name):
-        result, records = trace(name)
+        result, records = trace(name, *depth.split())
         assert records[-1]["command_exit"] not in (0, None), result.stderr
         found = losses(records)
         for loss in answer.losses:
@@ -107,9 +112,10 @@ def test_a_fault_gets_its_answer_and_no_other(net, name):
 
 
 @pytest.mark.parametrize("name", cases(healthy=True))
-def test_a_healthy_network_raises_no_alarm(net, name, tmp_path):
+@DEPTHS
+def test_a_healthy_network_raises_no_alarm(net, name, depth, tmp_path):
     with set_up(name):
-        result, records = trace(name, "--expect", "no-drops", "-w", tmp_path / "trace")
+        result, records = trace(name, *depth.split(), "--expect", "no-drops", "-w", tmp_path / "trace")
     assert not losses(records), described(losses(records))
     assert (records[-1]["command_exit"], result.returncode) == (0, 0), result.stderr
     assert records[-1]["verdicts"]["delivered"]

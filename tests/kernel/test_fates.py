@@ -447,7 +447,9 @@ def test_a_socket_that_nobody_reads(net, scene):
         True,
         ME,
     )
-    assert passes_through(waiting, "__ip_local_out", "ip_forward", "udp_rcv", "__udp_enqueue_schedule_skb")
+    assert passes_through(
+        waiting, "__ip_local_out", "ip_forward", "sk_filter_trim_cap", "__udp_enqueue_schedule_skb"
+    )
     receiver.close()
     assert (scene.only()["verdict"]["kind"], scene.only()["verdict"]["unread"]) == ("delivered", True)
 

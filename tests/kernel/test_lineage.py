@@ -69,7 +69,7 @@ def test_ipsec_esp(net, scene):
 
     packet = scene.only()
     assert changes(packet) == [("encapsulate", "esp", SERVER), ("decapsulate", "udp", SERVER)]
-    assert passes_through(packet, "xfrm_output", "ip_forward", "xfrm_input", "udp_rcv")
+    assert passes_through(packet, "xfrm_output", "ip_forward", "xfrm_input", "udp_queue_rcv_one_skb")
     assert packet["verdict"]["kind"] == "delivered"
 
 
@@ -233,18 +233,25 @@ def test_hops_stay_in_order_when_a_packet_changes_cpu(net, scene):
         sender.sendto(bytes(size), (SERVER, scene.port))
     assert sorted(len(receiver.recv(100)) for _ in range(40)) == list(range(1, 41))
 
+    receives = "ip_rcv_core" if scene.trace.header["light"] else "ip_rcv"
     for packet in scene.at_least(40):
         if not packet["complete"]:
             continue
         assert {hop["cpu"] for hop in packet["hops"]} == {0, 1}
         assert passes_through(
-            packet, "__ip_local_out", "ip_rcv", "ip_forward", "ip_rcv", "udp_rcv", "skb_consume_udp"
+            packet,
+            "__ip_local_out",
+            receives,
+            "ip_forward",
+            receives,
+            "udp_queue_rcv_one_skb",
+            "skb_consume_udp",
         )
-        assert functions(packet).count("ip_rcv") == 2
+        assert functions(packet).count(receives) == 2
         offsets = [hop["offset_ns"] for hop in packet["hops"]]
         assert offsets == sorted(offsets)
         size = packet["headers"]["payload_length"]
-        assert {hop["len"] for hop in packet["hops"] if hop["function"] == "ip_rcv"} == {size + 28}
+        assert {hop["len"] for hop in packet["hops"] if hop["function"] == receives} == {size + 28}
     assert sum(packet["complete"] for packet in scene.packets()) == 40 or scene.trace.notices
 
 

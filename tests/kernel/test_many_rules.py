@@ -1,0 +1,68 @@
+"""A ruleset of thousands, as on a node of a large cluster."""
+
+import subprocess
+
+import pytest
+
+from tests.kernel.support import brief, functions, tracing
+
+SERVER = "10.0.2.2"
+MODULES = "nft_compat xt_tcpudp xt_comment xt_multiport"
+RULES = 1500
+
+
+def load_iptables(netns, *last):
+    """Every packet is tried against each of these, and a third of them go through a match of iptables."""
+    kinds = (
+        "-p tcp -m tcp --dport",
+        "-m comment --comment x -p tcp --sport",
+        "-p udp -m multiport --sports 1,",
+    )
+    rules = [f"-A FORWARD {kinds[n % 3]} {n + 2} -j DROP".replace(", ", ",") for n in range(RULES)]
+    netns.run("iptables-nft-restore", input="\n".join(["*filter", ":LAST -", *rules, *last, "COMMIT\n"]))
+
+
+def test_rules_that_are_loaded_during_a_trace_make_a_bounded_path(net, scene):
+    rule = f"udp dport {scene.port} drop"
+    others = "".join(f"meta l4proto tcp tcp dport {port} drop\n" for port in range(1, RULES))
+    net.router.nft(f"""table inet fw {{
+        chain last {{ udp dport 1 drop; {rule}; }}
+        chain forward {{ type filter hook forward priority 0; {others} jump last; }}
+    }}""")
+    net.client.send(SERVER, scene.port)
+
+    packet = scene.with_verdict("dropped")[0]
+    assert (packet["verdict"]["rule"]["jumps"], packet["verdict"]["rule"]["text"]) == (
+        ["forward", "last"],
+        rule,
+    )
+    assert (len(packet["hops"]) > RULES) == scene.trace.header["returns"], "only a return needs its hop"
+
+
+@pytest.mark.quick_on("7.3")
+@pytest.mark.parametrize("options", [(), pytest.param(("--light",), marks=pytest.mark.quick_on())], ids=str)
+def test_what_runs_for_each_of_many_rules_is_left_out_and_the_rule_is_named(net, options):
+    subprocess.run(["modprobe", "-a", *MODULES.split()], check=True)
+    net.warm_up()
+    load_iptables(
+        net.router,
+        "-A FORWARD -j LAST",
+        "-A LAST -p udp -m udp --dport 6 -m comment --comment six -j DROP",
+        "-A LAST -p udp -m multiport --dports 7,9 -j DROP",
+        "-A FORWARD -p udp -m udp --dport 8 -j DROP",
+        "-P FORWARD DROP",
+    )
+    with tracing("udp", *options) as trace:
+        for port in (6, 7, 8, 10):
+            net.client.send(SERVER, port)
+        trace.wait_for(lambda packets: len(packets) == 4)
+
+    packets = sorted(trace.packets, key=lambda packet: packet["id"])
+    listed = [
+        net.router.run(f"iptables-nft -S {where}").strip()
+        for where in ("LAST 1", "LAST 2", f"FORWARD {RULES + 2}")
+    ]
+    assert [packet["verdict"]["rule"]["text"] for packet in packets] == [*listed, None]
+    assert packets[-1]["verdict"]["cause"] == "firewall-policy", brief(packets[-1])
+    assert max(len(functions(packet)) for packet in packets) < 100, brief(packets[-1])
+    assert any("firewall rules in router" in notice for notice in trace.notices) == (not options)
