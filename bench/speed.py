@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Callable
 
-from bench import modules, tracers
+from bench import modules, ruleset, tracers
 from bench.cgroup import wait_until
 from bench.errors import Failure
 from bench.results import Result, Store
@@ -28,7 +28,7 @@ from pktrace.kernel.host import RETURN_ZERO
 
 MEASURES = (
     *("unmatched", "followed", "tcp", "matched", "drops", "write", "scapy", "floor", "light"),
-    *("start", "idle", "burst", "memory", "functions", "modules"),
+    *("start", "idle", "burst", "memory", "functions", "rules", "modules"),
 )
 NO_TRACER = "none"
 # Packets or writes in a round. pwru's queue holds 10,000 hops, which is about 150 matching packets.
@@ -67,7 +67,7 @@ class Bench:
 
     def runs(self) -> list[Callable[[], Figures]]:
         """Each is one start of the tracer, and is there if a wanted measure needs it."""
-        main = set(MEASURES) - {"drops", "write", "scapy", "floor", "light", "modules"}
+        main = set(MEASURES) - {"drops", "write", "scapy", "floor", "light", "rules", "modules"}
         if self._tracer == PWRU:
             plan = [(self._main, main - {"functions", "idle"}), (self._pwru_with_modules, {"functions"})]
         elif self._tracer == TCPDUMP:
@@ -88,6 +88,10 @@ class Bench:
                 (self._light, {"light"}),
             ]
         return [run for run, needed_by in plan if needed_by & self._measures]
+
+    def runs_among_rules(self) -> list[Callable[[], Figures]]:
+        """These come after those above, because nftables stays loaded."""
+        return [self._many_rules] if "rules" in self._measures and self._tracer in (AUTO, PWRU) else []
 
     def runs_among_modules(self) -> list[Callable[[], Figures]]:
         """These come after all others, because the modules stay."""
@@ -193,6 +197,31 @@ class Bench:
                 yield "modules_start_and_exit", start.cpu_ns + stop.cpu_ns
                 yield "modules_descriptors", descriptors
 
+    def _many_rules(self) -> Figures:
+        """A cost is a share of the untraced one. pwru traces no module by default, and names no rule."""
+
+        def cost() -> float:
+            return median(self._traffic.send("unmatched", 10) for _ in range(ROUNDS))
+
+        with ruleset.loaded(self._traffic.namespaces[1]):
+            untraced = cost()
+            depths = {"rules": ()} if self._tracer == PWRU else {"rules": (), "light_rules": ("--light",)}
+            for name, options in depths.items():
+                with tracers.start(self._tracer, options) as run:
+                    run.wait_until_ready()
+                    self._traffic.send("matched", 1)
+                    run.expect(1)
+                    yield f"{name}_unmatched", cost() / untraced - 1
+                    if self._tracer != PWRU:
+                        run.wait_until_quiet()
+                        before_ns = run.cgroup.cpu_ns()
+                        self._traffic.send("dropped", 1)
+                        run.expect(1)
+                        yield f"{name}_first_drop", run.cgroup.cpu_ns() - before_ns
+                    run.stop()
+                    if self._tracer != PWRU and ruleset.LAST_RULE not in run.output():
+                        raise Failure(f"pktrace did not name the last of {ruleset.RULES:,} rules")
+
     def _without_cache(self) -> Figures:
         with tracers.start(self._tracer, ["--no-cache"]) as run:
             yield "start_uncached", run.wait_until_ready().cpu_ns
@@ -266,10 +295,10 @@ class Bench:
 
 
 def is_needed(tracer: str, measures: Collection[str]) -> bool:
-    """`auto` is measured only among many modules, and the back ends only without them."""
+    """`auto` is measured only among many rules or modules, and the back ends only without them."""
     if tracer == PWRU:
         return True
-    return "modules" in measures if tracer == AUTO else bool(set(measures) - {"modules"})
+    return any((name in ("rules", "modules")) == (tracer == AUTO) for name in measures)
 
 
 def _open_result(store: Store, tracer: str) -> Result:
@@ -302,7 +331,7 @@ def measure(store: Store, program: Path, names: Sequence[str], measures: Collect
         baseline = {workload: _sender_cost(traffic, workload) for workload in ROUND_SIZES}
         store.save(Result(NO_TRACER, figures=baseline))
         results = {tracer: _open_result(store, tracer) for tracer in names}
-        for runs_of in (Bench.runs, Bench.runs_among_modules):
+        for runs_of in (Bench.runs, Bench.runs_among_rules, Bench.runs_among_modules):
             for tracer, result in results.items():
                 if runs := runs_of(Bench(tracer, measures, traffic, baseline)):
                     with tracers.available(tracer):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Callable, NamedTuple
 
-from bench import modules
+from bench import modules, ruleset
 from bench.markdown import megabytes, outcome, table
 from bench.results import Result
 from bench.speed import BURST_PACKETS, NO_TRACER
@@ -83,6 +83,7 @@ _MATCH = {**_at_most(tracing_multi=28_000), "kprobe-multi": Limit(1 / 3)}
 _NOTHING = _all(Limit(0, absolute=True))
 _ATTACH = {"trampoline": Limit(1 / 50)}
 _AMONG_MODULES = f"With {modules.WANTED} modules"
+_AMONG_RULES = f"With {ruleset.RULES:,} rules"
 
 TARGETS = (
     Target("Packet that does not match", "unmatched", _REJECT),
@@ -109,6 +110,15 @@ TARGETS = (
     _beside_tcpdump("`--light`: start and exit", "light_start_and_exit", unit=_billions),
     _beside_tcpdump("`--light`: peak memory", "light_memory", unit=megabytes),
     Target("`--light`: functions", "light_functions", {}),
+    Target(f"{_AMONG_RULES}: no match, above untraced", "rules_unmatched", {}, _percent),
+    Target(
+        f"{_AMONG_RULES}: the same, `--light`",
+        "light_rules_unmatched",
+        _at_most(**{AUTO: 0.1}),
+        _percent,
+        peer_figure="rules_unmatched",
+    ),
+    Target(f"{_AMONG_RULES}: until the first drop is printed", "rules_first_drop", {}, _billions),
     Target(f"{_AMONG_MODULES}: start and exit", "modules_start_and_exit", _at_most(**{AUTO: 3e9}), _billions),
     Target(f"{_AMONG_MODULES}: descriptors", "modules_descriptors", {}),
     Target("Start to ready, no cache", "start_uncached", _all(Limit(1 / 2)), _billions, peer_figure="start"),

@@ -107,6 +107,9 @@ class Run:
     def status(self) -> str:
         return (self._folder / "status").read_text(errors="replace")
 
+    def output(self) -> str:
+        return (self._folder / "output").read_text(errors="replace")
+
     def descriptors(self) -> int:
         return len(os.listdir(f"/proc/{self._process.pid}/fd"))
 

@@ -69,9 +69,9 @@ def commands(monkeypatch):
     return run
 
 
-def text_of(table, chain, is_current=lambda: True, family=INET, handle=7):
+def text_of(table, chain, position=lambda: 1, family=INET, handle=7):
     rule = abi.RULE_EVENT.read(packed(abi.RULE_EVENT, family=family, handle=handle))
-    return Listings().text(rule, table, [chain], is_current)
+    return Listings().text(rule, table, [chain], position)
 
 
 @pytest.mark.parametrize(
@@ -101,14 +101,36 @@ def test_a_line_of_iptables_is_never_given_to_another_rule_while_the_chain_chang
                 chain.insert(rng.randint(0, len(chain)), next(handles))
         return list(chain)
 
+    def run_tool(tool, *arguments):
+        listed = now()[int(arguments[-1]) - 1 :][:1] if arguments[-1].isdigit() else now()
+        return "".join(f"-A {handle}\n" for handle in listed) * (tool != "nft")
+
+    def position():
+        listed = now()
+        return listed.index(handle) + 1 if handle in listed else 0
+
     monkeypatch.setattr(rules, "generation", lambda: state["generation"])
     monkeypatch.setattr(rules, "_handles", lambda *_: now())
-    monkeypatch.setattr(
-        rules, "run_tool", lambda tool, *_: "".join(f"-A {n}\n" for n in now()) * (tool != "nft")
-    )
+    monkeypatch.setattr(rules, "run_tool", run_tool)
     for _ in range(500):
         handle = rng.choice(chain)
-        text = text_of("filter", "FORWARD", family=2, handle=handle)
+        text = text_of("filter", "FORWARD", position, family=2, handle=handle)
         assert text in (None, f"-A {handle}")
         found += bool(text)
     assert found > 350
+
+
+def test_the_first_rules_of_a_chain_are_read_singly_and_then_all_at_once(monkeypatch):
+    asked, listings = [], Listings()
+    monkeypatch.setattr(rules, "generation", lambda: 5)
+    monkeypatch.setattr(rules, "_handles", lambda *_: list(range(1, 9)))
+
+    def run_tool(*command):
+        asked.append(command[5:])
+        return "".join(f"-A {number}\n" for number in command[5:] or range(1, 9))
+
+    monkeypatch.setattr(rules, "run_tool", run_tool)
+    for handle in range(1, 9):
+        rule = abi.RULE_EVENT.read(packed(abi.RULE_EVENT, family=2, handle=handle))
+        assert listings.text(rule, "filter", ["FORWARD"], handle.__int__) == f"-A {handle}"
+    assert asked == [("1",), ("2",), ("3",), ()]
