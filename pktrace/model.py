@@ -335,6 +335,7 @@ class Header:
         default=lambda _netns: None, compare=False, repr=False
     )
     light: bool = False  # only the functions that verdicts need are attached
+    caps_hops: bool = False  # what runs for each firewall rule makes no hop on a long path
     left_out: frozenset[str] = frozenset()  # of a full trace, because they run for each of many rules
 
 

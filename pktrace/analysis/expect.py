@@ -243,7 +243,7 @@ class Checker:
         self._incomplete = False
         self._drops_only = False
         self._functions: frozenset[str] = frozenset()
-        self._light = self._has_long_path = False
+        self._light = self._caps_hops = self._has_long_path = False
         self._left_out: frozenset[str] = frozenset()
         self._seen_facts = 0
         self._summary: Summary | None = None
@@ -259,6 +259,7 @@ class Checker:
         elif isinstance(event, Header):
             self._functions |= event.functions
             self._light |= event.light
+            self._caps_hops |= event.caps_hops
             self._left_out |= event.left_out
             if event.drops_only:
                 self._drops_only = True
@@ -298,7 +299,9 @@ class Checker:
             return False
         if self._light and name not in self._functions:  # a pattern may stand for others too
             return True
-        capped = filter(runs_for_each_rule, self._functions) if self._has_long_path else ()
+        capped = (
+            filter(runs_for_each_rule, self._functions) if self._caps_hops and self._has_long_path else ()
+        )
         return _names_function(name, (*self._left_out, *capped))
 
     def _is_untraced(self, score: _Score) -> bool:

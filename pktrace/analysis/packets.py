@@ -28,6 +28,7 @@ from pktrace.model import (
     Headers,
     Leg,
     Link,
+    Notice,
     Packet,
     Summary,
     Verdict,
@@ -36,10 +37,15 @@ from pktrace.stream.records import Names, Start
 from pktrace.subsystems import calls, skb
 from pktrace.subsystems.case import last_stage
 from pktrace.subsystems.declarations import UNWRAPS, WRAPS
+from pktrace.subsystems.light import runs_for_each_rule
 from pktrace.subsystems.rules import REVIEWERS
 
 _RELATIONS = {abi.RELATION_FRAGMENT: "fragment", abi.RELATION_SEGMENT: "segment"}
 _CONTEXTS = {abi.PACKET_REPLY: "reply", abi.PACKET_SOLICITATION: "solicitation"}
+_CAPPED = (
+    f"A packet met so many firewall rules that its hops for them end at the {abi.LONG_PATH}th. "
+    "Its verdict is not affected. A new trace would leave them out; --exhaustive keeps every hop."
+)
 _CONTEXT_FLAGS = sum(_CONTEXTS)
 
 
@@ -58,10 +64,16 @@ class Builder:
         self._stories: Recent[object, Story] = Recent(512)
         self._paths: Recent[object, tuple[Leg, ...]] = Recent(512)
         self._retransmissions = Retransmissions()
+        self._has_to_mention_cap = False
+        self._notices: list[Notice] = []
 
     def feed(self, item: Item) -> Sequence[Event]:
         if isinstance(item, Gathered):
-            return [event for logs in item.families if (event := self._event(logs, item.waiting))]
+            events = [event for logs in item.families if (event := self._event(logs, item.waiting))]
+            if self._notices:
+                notices, self._notices = self._notices, []
+                return [*notices, *events]
+            return events
         if isinstance(item, Names):
             self._tables.add(item)
         elif isinstance(item, RuleMet):
@@ -74,6 +86,7 @@ class Builder:
 
     def _start(self, start: Start) -> Header:
         self._host, self._clock_offset, self._drops_only = start.host, start.clock_offset, start.drops_only
+        self._has_to_mention_cap = start.caps_hops
         self._tables.add(start.names)
         self._tables.has_evidence = start.has_evidence
         self._tables.host_netns = start.host_netns
@@ -90,6 +103,7 @@ class Builder:
             returns=start.returns,
             drops_only=start.drops_only,
             light=start.light,
+            caps_hops=start.caps_hops,
             left_out=frozenset(start.left_out or ()),
             functions=frozenset(self._tables.names),
             filter_tree=start.filter_tree,
@@ -150,6 +164,9 @@ class Builder:
             story = self._stories.get(path := (log.functions().tobytes(), log.notes, log.first_hop))
             story = story or self._stories.keep(path, Story(log, self._tables, self._paths))
             shape = self._shapes.keep(key, (story,))
+            if self._has_to_mention_cap and _is_capped(story):
+                self._has_to_mention_cap = False
+                self._notices.append(Notice(_CAPPED))
         return shape
 
     def _packet(self, log: Log, parent: Packet | None) -> Packet:
@@ -210,6 +227,10 @@ class Builder:
             earlier = self._retransmissions.first_attempt(number, first, story.places[0].netns)
             links += [Link("retransmits", earlier)] if earlier else []
         return tuple(links)
+
+
+def _is_capped(story: Story) -> bool:
+    return any(map(runs_for_each_rule, story.functions[abi.LONG_PATH - 1 : abi.LONG_PATH]))
 
 
 def _is_worth_showing(bound: list[Packet], waiting: bool) -> bool:

@@ -156,6 +156,7 @@ class Collector:
             returns=request.returns,
             drops_only=request.drops_only,
             light=request.light,
+            caps_hops=not tracer.templates.settings["EVERY_HOP"],
             left_out=tracer.rule_tests_left_out(),
             details=request.details,
             fields=tracer.fields,

@@ -103,6 +103,11 @@ class Tracer:
             ends = ", ".join(f"{client} port {port}" for client, port, _, _ in own)
             self.notices.append(f"Your own ssh connection ({ends}) is left out. --keep-ssh includes it.")
         self._filter = compile_filter(request.filter, self._btf, exclude=own)
+        if request.light and self._filter.needs.exhaustive:
+            self.notices.append(
+                "The filter tests something that changes on the way. With --light it runs at few functions, "
+                "and misses a value that comes and goes between two of them."
+            )
 
     def _share_sieve(self) -> None:
         settings, size = self.templates.settings, 8 * abi.SIEVE_WORDS

@@ -31,7 +31,7 @@ def grounds(result: Result) -> str:
     """`2 of 5 families broke it`"""
     expectation = result.expectation
     if result.left_out:
-        return "such hops are left out under --light, and for a large ruleset. Trace with --exhaustive"
+        return "such hops are left out under --light, and among many rules. Trace with --exhaustive"
     if result.untraced:
         return "no traced function has that name. pktrace functions lists them"
     if result.findings:

@@ -122,6 +122,7 @@ class Start(NamedTuple):
     host_netns: Optional[str] = None  # the name or inode of the host's own namespace, if that is in view
     is_host_name_taken: bool = False  # another namespace is called `host`
     light: bool = False
+    caps_hops: bool = False  # what runs for each rule makes no hop on a long path
     left_out: Optional[list[str]] = None  # what runs for each rule of a large ruleset, in a full trace
 
 

@@ -16,6 +16,7 @@ from pktrace.subsystems.declarations import (
     Consulted,
     Diagnosis,
     NameSet,
+    only_with,
     return_codes,
     role,
 )
@@ -46,6 +47,8 @@ role("ANSWER", "nf_reject_skb_v4_unreach nf_reject_skb_v6_unreach")
 return_codes("nf_route_table_hook* br_nf_pre_routing br_nf_forward* br_nf_post_routing", VERDICTS, 0xFF)
 return_codes("selinux_ip_* apparmor_ip_postroute", VERDICTS, 0xFF)
 MILESTONES.add("nf_hook_slow")
+# It passes a packet without a security mark, and only a rule sets one.
+only_with("apparmor_ip_postroute", loaded="nft_do_chain ipt_do_table ip6t_do_table")
 URGENT.add("nf_*")
 HELPERS.add("nf_route_table_* ip_sabotage_in")
 INCIDENTAL.add("""nf_hook_slow nf_xfrm_me_harder *_route_me_harder nf_ip6_check_* br_nf_* brnf_* nf_bridge_*

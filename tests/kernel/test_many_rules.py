@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from pktrace import abi
 from tests.kernel.support import brief, functions, tracing
 
 SERVER = "10.0.2.2"
@@ -37,6 +38,8 @@ def test_rules_that_are_loaded_during_a_trace_make_a_bounded_path(net, scene):
         rule,
     )
     assert (len(packet["hops"]) > RULES) == scene.trace.header["returns"], "only a return needs its hop"
+    is_capped = len(packet["hops"]) in range(abi.LONG_PATH, RULES)
+    assert any("so many firewall rules" in notice for notice in scene.trace.notices) == is_capped
 
 
 @pytest.mark.quick_on("7.3")

@@ -147,8 +147,9 @@ def test_nor_does_one_that_a_large_ruleset_has_cost():
     short, long = (
         b.trace(b.family(1, "router left: " + "nft_do_chain " * hops)) for hops in (1, abi.LONG_PATH)
     )
-    assert outcome("not-through:nft_*_eval", short, functions=attached) == "held"
-    assert outcome("not-through:nft_*_eval", long, functions=attached) == "undecided"
+    assert outcome("not-through:nft_*_eval", short, functions=attached, caps_hops=True) == "held"
+    assert outcome("not-through:nft_*_eval", long, functions=attached) == "held"
+    assert outcome("not-through:nft_*_eval", long, functions=attached, caps_hops=True) == "undecided"
     assert outcome("not-through:*_eval", short, functions=attached, left_out={"nft_cmp_eval"}) == "undecided"
     assert outcome("not-through:br_*", long, functions=attached, left_out={"nft_cmp_eval"}) == "held"
 
