@@ -91,7 +91,7 @@ class Collector:
 
     def records(self) -> Iterator[Record]:
         start = self._description()
-        self._detour = Detour(start, self._tracer.templates.rule_is_current, self._ring_bell)
+        self._detour = Detour(start, self._tracer.templates.rule_position, self._ring_bell)
         self._stack.callback(self._detour.close)
         yield Record.of(Kind.START, start)
         yield from self._news()
@@ -156,6 +156,7 @@ class Collector:
             returns=request.returns,
             drops_only=request.drops_only,
             light=request.light,
+            caps_hops=not tracer.templates.settings["EVERY_HOP"],
             left_out=tracer.rule_tests_left_out(),
             details=request.details,
             fields=tracer.fields,
