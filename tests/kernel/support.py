@@ -126,8 +126,8 @@ class Trace:
         return [record["text"] for record in self.records if record["type"] == "notice"]
 
     def is_whole(self, packet):
-        """An interrupt during a probe can come in any test, and then marks every packet of that moment."""
-        return packet["complete"] or any("skipped" in notice for notice in self.notices)
+        """An interrupt during a probe can come in any test, and the packet may then lack hops."""
+        return packet["verdict_complete"]
 
     @property
     def matched(self):

@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -30,7 +31,7 @@ while time.monotonic() < end:
     with socket.create_connection(("{SERVER}", 9090)) as client, listener.accept()[0] as server:
         client.send(b"?"); server.send(server.recv(1)); client.recv(1)
 """
-# In turn a datagram, a segment with its ACK, and a ping with its reply.
+# Datagrams, segments and pings in turn.
 HEALTHY = f"""
 import ctypes, os, signal, socket, struct, sys
 receiver = socket.socket(type=socket.SOCK_DGRAM); receiver.bind(("{SERVER}", {PORT}))
@@ -39,11 +40,13 @@ assert ctypes.CDLL(None).setns(os.open("/run/netns/client", os.O_RDONLY), 0) == 
 sender, raw = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_RAW, proto=1)
 client = socket.create_connection(("{SERVER}", {PORT})); server = listener.accept()[0]
 for pid in sys.argv[1:]: os.kill(int(pid), signal.SIGCONT)
-for number in range({PACKETS} // 5):
-    sender.sendto(b"x", ("{SERVER}", {PORT})); receiver.recv(1)
-    client.send(b"x"); server.recv(1)
-    raw.sendto(struct.pack(">HHHH", 0x800, 0xF7F8 - number, 7, number), ("{SERVER}", 0)); raw.recv(100)
-    sender.sendto(b"x", ("{SERVER}", {PORT})); receiver.recv(1)
+client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+for first in range(0, {PACKETS} // 4, 5):
+    for number in range(first, first + 5):
+        sender.sendto(b"x", ("{SERVER}", {PORT})); client.send(b"x"); sender.sendto(b"x", ("{SERVER}", {PORT}))
+        raw.sendto(struct.pack(">HHHH", 0x800, 0xF7F8 - number, 7, number), ("{SERVER}", 0))
+    for _ in range(5):
+        receiver.recv(1); server.recv(1); receiver.recv(1); raw.recv(100)
 for pid in sys.argv[1:]: os.kill(int(pid), signal.SIGSTOP)
 """
 
@@ -124,5 +127,5 @@ def test_every_verdict_is_right_and_a_complete_packet_has_every_hop(busy, backen
         marked.update("complete" if each["complete"] else "marked" for each in matched)
         marked["lacking"] += sum(bool(usual - Counter(functions(each))) for each in datagrams)
         marked["datagrams marked"] += sum(not each["complete"] for each in datagrams)
-        print(backend, dict(marked), flush=True)
+        print(backend, dict(marked), packets[0]["time"], packets[-1]["time"], time.strftime("%X"), flush=True)
     assert marked["complete"] > marked["marked"] / 4

@@ -116,12 +116,13 @@ def verdict_of(
     untraced=None,
     answers=None,
     before=(),
+    skipped=None,
     **options,
 ):
     """`path` names functions, and `drop` is the kernel's reason and the function that gave it.
 
     `seen` has the evidence by function, `untraced` why functions were not attached, `before` more events, and
-    `answers` the host's, by the question and its arguments.
+    `answers` the host's, by the question and its arguments. `skipped` is the id of a NOTE_SKIPPED.
     """
     functions, seen = path.split(), seen or {}
     answers = {
@@ -137,6 +138,8 @@ def verdict_of(
         "evidence": {},
     }
     notes = note(abi.NOTE_PLACE, 0, abi.PLACE_NOTE, netns=7, netns_cookie=1, dev=dev.encode())
+    if skipped is not None:
+        notes += note(abi.NOTE_SKIPPED, 0, abi.LINK_NOTE, id=skipped)
     for number, function in enumerate(EVIDENCE, 1):
         names["evidence"][number], data = _layout_and_bytes(function, seen.get(function, {}))
         if function in seen:

@@ -110,7 +110,7 @@ def test_the_programs_macros_read_back_what_a_cookie_was_given():
         (plain.probe(function("skb_gro_receive", 0, 1)), (3, 1, abi.ROLE_GRO, 1, 0, 0)),
         (
             plain.probe(function("nft_lookup_eval", 2, None, "x")),
-            (4, 2, abi.ROLE_NFT_EXPRESSION, 0, 1, 1),
+            (4 | abi.FOR_EACH_RULE, 2, abi.ROLE_NFT_EXPRESSION, 0, 1, 1),
         ),
         (plain.probe(function(position=None, reach=""), "RESCAN"), (5, 0, abi.ROLE_RESCAN, 0, 0, 0)),
         (returning.probe(function("__kfree_skb")), (MAX_FUNCTIONS - 1, 0, abi.ROLE_FREE, 0, 0, 0)),

@@ -1,0 +1,70 @@
+"""Packets that passed while the kernel skipped probes. tests/kernel/test_busy.py has real ones."""
+
+import pytest
+from scapy.layers.inet import ICMP, IP, TCP, UDP
+from scapy.layers.l2 import Ether
+
+from pktrace import abi
+from pktrace.analysis.expect import Checker, parse_expectation
+from pktrace.model import SKIPPED_HOPS, Lost, Verdict
+from pktrace.subsystems.declarations import DROP
+from tests.unit import builders as b
+from tests.unit.streams import verdict_of
+
+LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02") / IP(src="10.0.1.2", dst="10.0.2.2")
+SEGMENT, DATAGRAM, PONG = (bytes(LINK / each) for each in (TCP(flags="A"), UDP() / "x", ICMP(type=0)))
+ARRIVING = "netif_receive_skb raw_local_deliver"
+
+
+@pytest.mark.parametrize(
+    ("path", "drop", "more", "wanted"),
+    [
+        (ARRIVING, None, {"frame": SEGMENT}, ("delivered", "socket")),
+        (ARRIVING, None, {"frame": DATAGRAM}, ("unknown", "not-traced")),
+        (f"{ARRIVING} __udp_enqueue_schedule_skb", None, {"frame": DATAGRAM}, ("delivered", "socket")),
+        (ARRIVING, ("TCP_RESET", "tcp_validate_incoming"), {"frame": SEGMENT}, ("unknown", "not-traced")),
+        (ARRIVING, ("NO_SOCKET", "udp_rcv"), {"frame": DATAGRAM}, ("dropped", "no-socket")),
+        (
+            ARRIVING,
+            ("NO_SOCKET", "ping_rcv"),
+            {"frame": PONG, "seen": {DROP: {"has_a_clone": 1}}},
+            ("split", "raw-socket"),
+        ),
+        (
+            f"{ARRIVING} sk_skb_reason_drop",
+            None,
+            {"frame": SEGMENT, "skipped": 1, "ending": abi.END_FREED},
+            ("unknown", "end-lost"),
+        ),
+    ],
+)
+def test_a_verdict_stands_only_on_what_was_seen(path, drop, more, wanted):
+    verdict = verdict_of(path, drop, **{"skipped": 0, **more})
+
+    assert (verdict.kind, verdict.cause) == wanted
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict", "wanted"),
+    [
+        ("delivered", b.DELIVERED, "held"),
+        ("no-drops", b.DELIVERED, "held"),
+        ("no-findings", b.DELIVERED, "held"),
+        ("delivered", b.FIREWALLED, "failed"),
+        ("delivered", Verdict("split", cause="cut"), "undecided"),
+        ("through:ip_rcv", b.DELIVERED, "held"),
+        ("through:ip_error", b.DELIVERED, "undecided"),
+        ("not-through:ip_error", b.DELIVERED, "undecided"),
+        ("<=1 through:ip_error", b.DELIVERED, "held"),
+    ],
+)
+def test_missing_hops_leave_undecided_only_what_they_could_change(text, verdict, wanted):
+    marked = b.family(1, verdict=verdict, complete=False, lacks_only_hops=True)
+    lost = Lost(events=1, causes={SKIPPED_HOPS: 1})
+
+    def outcome(**summary):
+        events = b.trace(marked, complete=False, lost=lost, **summary)
+        return b.play(Checker([parse_expectation(text)]), events).results()[0].outcome
+
+    assert outcome() == wanted
+    assert outcome(is_cut_off=True) == ("failed" if wanted == "failed" else "undecided")
