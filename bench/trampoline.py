@@ -168,7 +168,7 @@ def through_module(addresses: list[int], *, always: bool, with_exit: bool = Fals
 
 
 def measure() -> bool:
-    """Prints the table. Returns whether a call costs the same with one function attached and with all."""
+    """Prints the table. Returns whether a call costs no more with all functions attached than with one."""
     with open("/sys/kernel/tracing/available_filter_functions") as lines:
         traceable = {line.split()[0] for line in lines}
     symbols = text_symbols()
@@ -182,7 +182,7 @@ def measure() -> bool:
         alone = through_module([measured], always=always) - untraced
         # The system call passes other functions too. Their share is what remains without the measured one.
         among_all = through_module([measured, *others], always=always) - through_module(others, always=always)
-        level &= abs(among_all - alone) <= TOLERANCE * alone
+        level &= among_all - alone <= TOLERANCE * alone
         print(f"| trampoline, {label} | {alone:.0f} | {among_all:.0f} |", flush=True)
     both = through_module([measured], always=True, with_exit=True) - untraced
     print(f"| trampoline, empty programs on entry and exit | {both:.0f} | |", flush=True)
@@ -219,7 +219,7 @@ def main() -> int:
         parser.error("the module is not loaded: give its path")
     with module_loaded(module):
         level = measure()
-    print(f"\nWithin {TOLERANCE:.0%}, one function or all: {'yes' if level else 'NO'}")
+    print(f"\nAt most {TOLERANCE:.0%} more with all functions than with one: {'yes' if level else 'NO'}")
     return 0 if level else 1
 
 

@@ -12,11 +12,19 @@
 /* See DIRECT_TABLE_LEAKS. The rest of the 8,192 is left to other tools. */
 #define MAX_DIRECT_SITES (DIRECT_TABLE_LEAKS ? 7000 : UINT_MAX)
 
+/* Each stub needs a batch of its own, which costs a walk over all of ftrace's records. */
+#define MIN_QUICK_SITES 64
+
+static void (*const stubs[])(void) = {
+	pktrace_quick_stub_0, pktrace_quick_stub_1, pktrace_quick_stub_2, [GENERAL_STUB] = pktrace_stub,
+};
+
 struct batch {
 	struct ftrace_ops ops;
 	struct list_head node;
 	struct list_head sites;
 	struct module *module;
+	void (*stub)(void);
 	unsigned int size;
 	unsigned int probes;
 	bool direct;
@@ -118,15 +126,15 @@ static int retire_unknown(struct list_head *sites)
  * A batch that is not direct is an ordinary ftrace user with a trampoline of its own. ftrace calls the stub
  * straight from a site that has no other user, and the callback from one that has.
  */
-static int register_shared(struct ftrace_ops *ops)
+static int register_shared(struct ftrace_ops *ops, void (*stub)(void))
 {
 	ops->func = pktrace_ftrace_callback;
-	ops->trampoline = (unsigned long)pktrace_stub;
+	ops->trampoline = (unsigned long)stub;
 	ops->flags |= FTRACE_OPS_FL_SAVE_REGS;
 	return register_ftrace_function(ops);
 }
 
-/* Takes the sites if it succeeds. */
+/* Takes the sites, which all have the same stub, if it succeeds. */
 static int add_batch(struct list_head *sites, struct module *module, bool direct)
 {
 	struct batch *batch;
@@ -139,12 +147,13 @@ static int add_batch(struct list_head *sites, struct module *module, bool direct
 	if (!batch)
 		return -ENOMEM;
 	batch->module = module;
+	batch->stub = stubs[list_first_entry(sites, struct site, node)->stub];
 	batch->direct = direct;
 	batch->size = count_sites(sites);
 
 	error = set_filter(&batch->ops, list_first_entry(sites, struct site, node), batch->size);
 	if (!error)
-		error = direct ? register_direct(&batch->ops, pktrace_stub) : register_shared(&batch->ops);
+		error = direct ? register_direct(&batch->ops, batch->stub) : register_shared(&batch->ops, batch->stub);
 	if (error) {
 		/* A refused ftrace_ops may have been on ftrace's list for a moment, and ftrace does not wait. */
 		if (batch->ops.flags & FTRACE_OPS_FL_DYNAMIC)
@@ -205,21 +214,50 @@ static int patch_known(struct list_head *sites, struct module *module)
 	return add_batch(sites, module, false);
 }
 
+/* Moves to `quick` the sites that want this stub. If they are too few, they stay and get the general one. */
+static void take_quick(struct list_head *sites, struct list_head *quick, u8 stub)
+{
+	struct site *site, *next;
+	unsigned int count = 0;
+
+	list_for_each_entry(site, sites, node)
+		count += site->stub == stub;
+	list_for_each_entry_safe(site, next, sites, node) {
+		if (site->stub != stub)
+			continue;
+		if (count < MIN_QUICK_SITES)
+			site->stub = GENERAL_STUB;
+		else
+			list_move_tail(&site->node, quick);
+	}
+}
+
 /* Empties a list of new sites, all in `module`. Each is then either in a batch or retired. */
 int pktrace_patch(struct list_head *sites, struct module *module)
 {
+	struct list_head quick[QUICK_STUBS];
 	int error = retire_unknown(sites);
+	u8 stub;
 
+	for (stub = 0; stub < QUICK_STUBS; stub++) {
+		INIT_LIST_HEAD(&quick[stub]);
+		take_quick(sites, &quick[stub], stub);
+	}
 	if (!error)
 		error = patch_known(sites, module);
 	pktrace_sites_retire(sites);
+	for (stub = 0; stub < QUICK_STUBS; stub++) {
+		if (!error)
+			error = patch_known(&quick[stub], module);
+		pktrace_sites_retire(&quick[stub]);
+	}
 	return error;
 }
 
 /* ftrace returns only when no task is left between one of these sites and the end of pktrace_enter(). */
 static void remove_batch(struct batch *batch)
 {
-	int error = batch->direct ? unregister_direct(&batch->ops, pktrace_stub) :
+	int error = batch->direct ? unregister_direct(&batch->ops, batch->stub) :
 				    unregister_ftrace_function(&batch->ops);
 
 	list_del(&batch->node);

@@ -14,8 +14,10 @@ static_assert(offsetof(struct site, body) == SITE_BODY);
 static_assert(offsetof(struct site, sole_probe) == SITE_SOLE_PROBE);
 static_assert(offsetof(struct probe, hints) == PROBE_HINTS);
 static_assert(offsetof(struct probe, skb_position) == PROBE_SKB_POSITION);
+static_assert(offsetof(struct probe, is_simple) == PROBE_IS_SIMPLE);
 static_assert(offsetof(struct stub_frame, stack_arguments) == FRAME_REGISTERS_SIZE);
 static_assert(offsetof(struct stub_frame, body) == FRAME_REGISTERS_SIZE + FRAME_KEPT_SIZE);
+static_assert(PKTRACE_NO_SKB % 8 >= REGISTER_ARGUMENTS);	/* so that pktrace_enter_simple() reads it as 0 */
 static_assert(SITE_CACHE_SLOTS == 1 << 16 && PKTRACE_HINTS == 1 << 16);
 
 /* The preempt count under which this CPU's innermost program runs, or 0 if none does. */
@@ -231,6 +233,36 @@ bool pktrace_enter(struct stub_frame *frame)
 	}
 	preempt_enable_notrace();
 	return awaited;
+}
+
+/* The short way in, for a site's sole probe if that is simple. The stub has tested the hint. */
+void pktrace_enter_simple(u64 first, u64 second, u64 third, u64 fourth, u64 fifth, u64 sixth,
+			  const struct probe *probe, const unsigned long *return_slot)
+{
+	/* Six words from the right place keep the function's arguments, and clear the other registers. */
+	static const u64 masks[2 * REGISTER_ARGUMENTS] = { [0 ... REGISTER_ARGUMENTS - 1] = U64_MAX };
+	const u64 *keep = masks + REGISTER_ARGUMENTS - probe->argument_count;
+	struct pktrace_context context;
+	unsigned int outer;
+
+	context.arguments[0] = first & keep[0];
+	context.arguments[1] = second & keep[1];
+	context.arguments[2] = third & keep[2];
+	context.arguments[3] = fourth & keep[3];
+	context.arguments[4] = fifth & keep[4];
+	context.arguments[5] = sixth & keep[5];
+	context.arguments[6] = context.arguments[7] = 0;
+	context.skb = context.arguments[probe->skb_position % ARRAY_SIZE(context.arguments)];
+	context.cookie = probe->cookie;
+	context.address = probe->address;
+	context.caller = real_caller(return_slot);
+
+	preempt_disable_notrace();
+	if (guard_take(&outer)) {
+		run_program(probe->entry, &context);
+		guard_release(outer);
+	}
+	preempt_enable_notrace();
 }
 
 static __always_inline void run_exits(const struct stub_frame *frame)

@@ -21,6 +21,9 @@
 #include "stub.h"
 #include "uapi.h"
 
+#define QUICK_STUBS	3
+#define GENERAL_STUB	QUICK_STUBS
+
 struct batch;
 struct bpf_prog;
 struct tracer;
@@ -28,6 +31,7 @@ struct tracer;
 struct probe {
 	const u32 *hints;	/* NULL if every call is wanted */
 	u8 skb_position;
+	bool is_simple;		/* no exit, and no argument on the stack */
 	u8 argument_count;
 	u8 slot;		/* the tracer's */
 	struct probe *next;
@@ -41,12 +45,13 @@ struct probe {
 
 struct site {
 	unsigned long body;		/* the address after the ftrace call: the key */
-	struct probe *sole_probe;	/* set if the stub alone can reject a call */
+	struct probe *sole_probe;	/* set if the stub alone can tell whether a call is wanted */
 	struct probe *probes;
 	struct rhash_head hash_node;
 	struct list_head node;		/* on its batch's list, and at last on the retired one */
 	struct batch *batch;
 	bool entry_only;
+	u8 stub;			/* the skb position that its quick stub tests, or GENERAL_STUB */
 };
 
 static const struct rhashtable_params site_table_params __maybe_unused = {
@@ -60,14 +65,16 @@ static const struct rhashtable_params site_table_params __maybe_unused = {
 /* site.c */
 extern struct rhashtable pktrace_site_table;
 extern struct site *pktrace_site_cache[SITE_CACHE_SLOTS];
+extern const u32 *pktrace_quick_hints;
 
 static __always_inline struct site **site_cache_slot(unsigned long body)
 {
 	return &pktrace_site_cache[(body >> SITE_CACHE_SHIFT) % SITE_CACHE_SLOTS];
 }
 
+int pktrace_sites_init(void);
 struct site *pktrace_site_find(unsigned long body);
-struct site *pktrace_site_create(unsigned long body);
+struct site *pktrace_site_create(unsigned long body, u8 stub);
 bool pktrace_site_add_probe(struct site *site, struct probe *probe);
 void pktrace_site_remove_probe(struct probe *probe);
 void pktrace_sites_retire(struct list_head *sites);

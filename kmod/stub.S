@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * The global trampoline: the first instruction of every traced function calls pktrace_stub.
+ * The global trampoline: the first instruction of every traced function calls pktrace_stub, or a quick
+ * stub in front of it.
  *
  * On entry (%rsp) is the function's body, 8(%rsp) is its caller, and its arguments are in place.
  * %rax, %r10, %r11 and the flags are free.
@@ -16,7 +17,43 @@
 
 	.set .Lstand_in_frame_size, FRAME_KEPT_SIZE + 16
 
+.macro SAVE_ARGUMENTS
+	pushq	%r9
+	pushq	%r8
+	pushq	%rcx
+	pushq	%rdx
+	pushq	%rsi
+	pushq	%rdi
+.endm
+
+.macro RESTORE_ARGUMENTS
+	popq	%rdi
+	popq	%rsi
+	popq	%rdx
+	popq	%rcx
+	popq	%r8
+	popq	%r9
+.endm
+
+/* For functions whose skb is in this register. It need not find out which function has called. */
+.macro QUICK_STUB position, register
+SYM_FUNC_START(pktrace_quick_stub_\position)
+	movl	\register, %eax
+	shrl	$PKTRACE_HINT_SHIFT, %eax
+	movzwl	%ax, %eax
+	movq	pktrace_quick_hints(%rip), %r10
+	cmpl	$0, (%r10, %rax, 4)
+	jne	pktrace_stub
+	CALL_DEPTH_ACCOUNT
+	RET
+SYM_FUNC_END(pktrace_quick_stub_\position)
+.endm
+
 	.text
+
+QUICK_STUB 0, %edi
+QUICK_STUB 1, %esi
+QUICK_STUB 2, %edx
 
 SYM_FUNC_START(pktrace_stub)
 	CALL_DEPTH_ACCOUNT
@@ -37,6 +74,8 @@ SYM_FUNC_START(pktrace_stub)
 	movq	SITE_SOLE_PROBE(%r10), %r10
 	testq	%r10, %r10
 	jz	.Lenter
+	cmpq	$0, PROBE_HINTS(%r10)
+	je	.Lwanted
 
 	/* Pick the skb without a branch: all functions would share its prediction. */
 	movzbl	PROBE_SKB_POSITION(%r10), %eax
@@ -52,27 +91,29 @@ SYM_FUNC_START(pktrace_stub)
 
 	shrl	$PKTRACE_HINT_SHIFT, %r11d
 	movzwl	%r11w, %r11d
-	movq	PROBE_HINTS(%r10), %r10
-	cmpl	$0, (%r10, %r11, 4)
-	jne	.Lenter
+	movq	PROBE_HINTS(%r10), %rax
+	cmpl	$0, (%rax, %r11, 4)
+	jne	.Lwanted
+	RET
+
+.Lwanted:
+	cmpb	$0, PROBE_IS_SIMPLE(%r10)
+	je	.Lenter
+	leaq	8(%rsp), %rax
+	SAVE_ARGUMENTS
+	pushq	%rax
+	pushq	%r10
+	call	pktrace_enter_simple
+	addq	$16, %rsp
+	RESTORE_ARGUMENTS
 	RET
 
 .Lenter:
 	subq	$FRAME_KEPT_SIZE, %rsp
-	pushq	%r9
-	pushq	%r8
-	pushq	%rcx
-	pushq	%rdx
-	pushq	%rsi
-	pushq	%rdi
+	SAVE_ARGUMENTS
 	movq	%rsp, %rdi
 	call	pktrace_enter
-	popq	%rdi
-	popq	%rsi
-	popq	%rdx
-	popq	%rcx
-	popq	%r8
-	popq	%r9
+	RESTORE_ARGUMENTS
 	testb	%al, %al
 	jnz	.Lawait_exit
 	addq	$FRAME_KEPT_SIZE, %rsp

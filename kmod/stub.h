@@ -15,6 +15,7 @@
 #define SITE_SOLE_PROBE		8
 #define PROBE_HINTS		0
 #define PROBE_SKB_POSITION	8
+#define PROBE_IS_SIMPLE		9
 
 #define FRAME_REGISTERS_SIZE	(8 * REGISTER_ARGUMENTS)
 #define FRAME_KEPT_SIZE		(8 * STACK_ARGUMENTS + 4 * MAX_TRACERS + 8)
@@ -42,8 +43,15 @@ struct stub_frame {
 };
 
 void pktrace_stub(void);
+void pktrace_quick_stub_0(void);
+void pktrace_quick_stub_1(void);
+void pktrace_quick_stub_2(void);
 extern const char pktrace_body_returned[];
 
+struct probe;
+
+void pktrace_enter_simple(u64 first, u64 second, u64 third, u64 fourth, u64 fifth, u64 sixth,
+			  const struct probe *probe, const unsigned long *return_slot);
 bool pktrace_enter(struct stub_frame *frame);
 void pktrace_leave(struct stub_frame *frame);
 

@@ -66,7 +66,7 @@ static void wait_for_readers(void)
 {
 	synchronize_rcu();		/* dispatch.c */
 	synchronize_rcu_tasks_rude();	/* the stub, in the idle task */
-	synchronize_rcu_tasks();	/* the stub, in a task that was preempted there */
+	synchronize_rcu_tasks();	/* the stub and the probe that it hands on, in a preempted task */
 }
 
 static void clean_up(struct work_struct *work)
@@ -226,23 +226,36 @@ static struct group *get_group(struct list_head *groups, struct module *module)
 	return group;
 }
 
-static int add_to_groups(struct list_head *groups, const struct function *function)
+static int add_to_groups(struct list_head *groups, const struct function *function, u8 stub)
 {
 	struct group *group = get_group(groups, function->module);
 	struct site *site;
 
 	if (!group)
 		return -ENOMEM;
-	site = pktrace_site_create(function->body);
+	site = pktrace_site_create(function->body, stub);
 	if (IS_ERR(site))
 		return PTR_ERR(site);
 	list_add_tail(&site->node, &group->sites);
 	return 0;
 }
 
+static bool is_hinted(const struct tracer *tracer, const struct pktrace_target *target)
+{
+	return tracer->hints && target->skb_position != PKTRACE_NO_SKB && !(target->flags & PKTRACE_ALWAYS);
+}
+
+static u8 best_stub(const struct tracer *tracer, const struct pktrace_target *target, bool with_exit)
+{
+	/* Where direct calls are scarce, the general stub's sites get them first, and an exit needs one most. */
+	if (!is_hinted(tracer, target) || with_exit || target->skb_position >= QUICK_STUBS)
+		return GENERAL_STUB;
+	return target->skb_position;
+}
+
 /* Judges each target, notes in `bodies` where the good ones are, and patches those that are not yet. */
-static int patch_targets(const struct attachment *attachment, struct pktrace_target *targets,
-			 unsigned long *bodies)
+static int patch_targets(const struct tracer *tracer, const struct attachment *attachment,
+			 struct pktrace_target *targets, unsigned long *bodies)
 {
 	struct group *group, *next;
 	LIST_HEAD(groups);
@@ -258,7 +271,7 @@ static int patch_targets(const struct attachment *attachment, struct pktrace_tar
 		if (fatal_signal_pending(current))
 			error = -EINTR;
 		else if (targets[i].outcome == PKTRACE_ATTACHED && !pktrace_site_find(function.body))
-			error = add_to_groups(&groups, &function);
+			error = add_to_groups(&groups, &function, best_stub(tracer, &targets[i], with_exit));
 		cond_resched();
 	}
 
@@ -279,13 +292,14 @@ static enum pktrace_outcome add_probe(const struct tracer *tracer, const struct 
 	if (!site)
 		return PKTRACE_NOT_TRACEABLE;
 
-	if (tracer->hints && target->skb_position != PKTRACE_NO_SKB && !(target->flags & PKTRACE_ALWAYS))
+	if (is_hinted(tracer, target))
 		probe->hints = (const u32 *)container_of(tracer->hints, struct bpf_array, map)->value;
 	if ((target->flags & PKTRACE_EXIT) && !site->entry_only)
 		probe->exit = attachment->exit;
 	probe->entry = attachment->entry;
 	probe->skb_position = target->skb_position;
 	probe->argument_count = target->argument_count;
+	probe->is_simple = !probe->exit && target->argument_count <= REGISTER_ARGUMENTS;
 	probe->cookie = target->cookie;
 	probe->address = target->address;
 	probe->slot = tracer->slot;
@@ -304,7 +318,7 @@ static int attach_locked(struct tracer *tracer, struct attachment *attachment, s
 
 	if (!bodies)
 		return -ENOMEM;
-	error = patch_targets(attachment, targets, bodies);
+	error = patch_targets(tracer, attachment, targets, bodies);
 	if (!error) {
 		last_serial++;
 		for (i = 0; i < attachment->count; i++)
@@ -356,7 +370,7 @@ static struct notifier_block module_notifier = { .notifier_call = module_changed
 
 int pktrace_tracers_init(void)
 {
-	int error = rhashtable_init(&pktrace_site_table, &site_table_params);
+	int error = pktrace_sites_init();
 
 	if (error)
 		return error;

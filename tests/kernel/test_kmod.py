@@ -6,9 +6,11 @@ import ctypes
 import errno
 import functools
 import os
+import re
 import socket
 import struct
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -202,6 +204,77 @@ def test_the_hint_of_the_recorded_argument_alone_decides_whether_a_call_reaches_
                 hints[hint_of(word)] = 0
                 seen += [(word, call.value) for call in entry.take_entries()]
         assert seen == [(WORDS[position], WORDS[position])] * 2
+
+
+def crowd(position, name=MMAP):
+    """A function among enough others, which nothing calls, for them to get a quick stub."""
+    idle = [each for each in symbols() if each.startswith("__ia32_sys_")][:150]
+    return [target(each, 6, position) for each in (name, *idle)]
+
+
+def stub_of(name):
+    listing = Path("/sys/kernel/tracing/enabled_functions").read_text()
+    return re.search(rf"^{name} \(.*?direct-->(\w+)", listing, re.MULTILINE | re.DOTALL)[1]
+
+
+def words_that_pass(hints, entry):
+    """The arguments of mmap whose hint alone lets a call reach the program."""
+    passed = []
+    for word in WORDS:
+        hints[hint_of(word)] = 1
+        call_mmap()
+        hints[hint_of(word)] = 0
+        passed += [word for _ in entry.take_entries()]
+    return passed
+
+
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_a_quick_stub_tests_the_recorded_argument(stack, tracer, position):
+    trampoline.settle()
+    entry, (hints_fd, hints) = Recorder(stack), shared_words(stack, abi.MODULE_HINTS)
+    tracer.set_hints(hints_fd)
+    tracer.attach(entry.fd, None, crowd(position))
+    assert stub_of(MMAP) == f"pktrace_quick_stub_{position}"
+    assert words_that_pass(hints, entry) == [WORDS[position]]
+
+
+@pytest.mark.parametrize(
+    ("position", "always", "expected"),
+    [(1, False, [WORDS[1]]), (4, False, [WORDS[4]]), (1, True, list(WORDS))],
+    ids=["other hints", "another argument", "a gate"],
+)
+def test_a_quick_stub_hides_no_call_from_a_second_tracer(stack, position, always, expected):
+    trampoline.settle()
+    tracers = []
+    for targets in (crowd(1), [target(MMAP, 6, position, always=always)]):
+        entry, (hints_fd, hints) = Recorder(stack), shared_words(stack, abi.MODULE_HINTS)
+        tracer = stack.enter_context(Trampoline())
+        tracer.set_hints(hints_fd)
+        tracer.attach(entry.fd, None, targets)
+        tracers.append((tracer, hints, entry))
+    (first, *firsts), (_, *seconds) = tracers
+    assert stub_of(MMAP) == "pktrace_quick_stub_1"
+    assert words_that_pass(*seconds) == expected
+    assert words_that_pass(*firsts) == [WORDS[1]]
+
+    first.close()
+    seconds[1].take()
+    assert words_that_pass(*seconds) == expected
+
+
+@pytest.mark.parametrize("count", range(7))
+def test_the_short_way_in_gives_the_same_context_as_the_long_one(stack, tracer, count):
+    entry, position = Recorder(stack), count - 1 if count else None
+    tracer.attach(entry.fd, None, [target(MMAP, count, position, cookie=7)])
+    with Trampoline() as other:  # a second probe forces the long way
+        other.attach(Counter(stack).fd, None, [target(MMAP)])
+        call_mmap()
+        long_way = entry.take()
+    call_mmap()
+    expected = (7, symbols()[MMAP], WORDS[position] if count else 0, (*WORDS[:count], *[0] * (8 - count)))
+    calls = [each for each in long_way if (*each[:3], each.arguments) == expected]
+    assert calls
+    assert calls[-1] in entry.take()
 
 
 def test_a_gate_reaches_bpf_without_a_hint(stack, tracer):

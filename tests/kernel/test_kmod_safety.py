@@ -28,7 +28,7 @@ from pktrace.errors import CannotTrace
 from pktrace.kernel import trampoline
 from pktrace.kernel.trampoline import Target, Trampoline
 from tests.kernel.support import wait_until
-from tests.kernel.test_kmod import MMAP, Counter, Recorder, call_mmap, loopback_socket, symbols, target
+from tests.kernel.test_kmod import MMAP, Counter, Recorder, call_mmap, crowd, loopback_socket, symbols, target
 
 pytestmark = [pytest.mark.kernels("6.1", "6.12"), pytest.mark.races]
 
@@ -146,6 +146,36 @@ def test_attaching_and_detaching_under_traffic_leaks_nothing(traffic):
     trampoline.settle()
     wait_until(lambda: not any(map(program_exists, programs)))
     wait_until(lambda: kernel_kib() - memory < 4096)
+
+
+def test_a_quick_stub_loses_no_call_while_other_tracers_come_and_go(stack):
+    targets, entry, done = crowd(0, "udp_send_skb"), Counter(stack), threading.Event()
+    tracer, (hints_fd, hints) = stack.enter_context(Trampoline()), shared_words(stack, abi.MODULE_HINTS)
+    for number in range(abi.MODULE_HINTS):
+        hints[number] = 1
+    tracer.set_hints(hints_fd)
+    tracer.attach(entry.fd, None, targets)
+
+    def send():
+        sent = 0
+        with loopback_socket() as udp:
+            while sent < MAX_DATAGRAMS and not done.is_set():
+                sent += udp.send(b"x")
+                udp.recv(1)
+        return sent
+
+    with ThreadPoolExecutor(1) as pool:
+        sending, bystander = pool.submit(send), Counter(stack)
+        try:
+            for _ in range(10 * ROUNDS):
+                with ExitStack() as inner:
+                    other, before = inner.enter_context(Trampoline()), entry.runs
+                    other.set_hints(shared_words(inner, abi.MODULE_HINTS)[0])
+                    other.attach(bystander.fd, None, targets)
+                    wait_until(lambda before=before: entry.runs > before)
+        finally:
+            done.set()
+        assert (sending.result(), bystander.runs) == (entry.runs, 0)
 
 
 @pytest.mark.parametrize("moment", ["reading the targets", "patching"])
