@@ -20,11 +20,11 @@ class Form(Generic[T]):
 
     def __init__(self, kind: type[T], code: str) -> None:
         layout = struct.Struct(code)
-        self.kind, self.size, self._unpack, self._pack = kind, layout.size, layout.unpack_from, layout.pack
+        self.kind, self.size, self.unpack, self._pack = kind, layout.size, layout.unpack_from, layout.pack
 
     def read(self, data: bytes, at: int = 0) -> T:
         try:
-            return tuple.__new__(self.kind, self._unpack(data, at))
+            return tuple.__new__(self.kind, self.unpack(data, at))
         except struct.error:
             raise Malformed(f"a {self.kind.__name__} is cut short") from None
 

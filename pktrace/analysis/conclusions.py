@@ -14,6 +14,7 @@ from pktrace.analysis.conversations.ledger import Ledger
 from pktrace.analysis.conversations.talk import MAX_STEPS, Talk
 from pktrace.analysis.conversations.troubles import Trouble
 from pktrace.analysis.conversations.waits import SHORTEST_NS
+from pktrace.analysis.repeats import Run
 from pktrace.model import Call, Conclusion, Conversation, Event, Family, Header, Packet, Summary, Tick
 from pktrace.words import counted
 
@@ -72,10 +73,18 @@ class Concluder:
                 side.packets += 1
                 side.route.packets += 1
                 side.last_ns = packet.time_ns
+                if type(event) is Run and all(log.offsets[-1] < SHORTEST_NS for log in event.logs):
+                    side.packets += len(event.logs)
+                    side.route.packets += len(event.logs)
+                    side.last_ns = event.build(event.logs[-1]).packets[0].time_ns
+                    return
             elif _must_wait(packets) and len(self._held) < _MAX_HELD:
                 self._held.append(packets)
             else:
                 self._add(packets)
+            if type(event) is Run:
+                for log in event.logs:
+                    self.handle(event.build(log))
         elif isinstance(event, Tick):
             self._hosts.tick(event)
             held, self._held = self._held, []

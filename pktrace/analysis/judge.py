@@ -57,8 +57,8 @@ class Judge:
     ) -> Verdict:
         """`in_tap`: it is the clone that a capture gets."""
         socket = story.socket or (self._socket(story) if story.arrival else None)
-        has_payload = not last or last.tcp_seq is None or last.payload_length > 0
-        common = (log.ending, log.flags, log.first_hop, not log.parent, has_payload, socket, in_tap)
+        has_payload = _has_payload(last)
+        common = _common(log, has_payload, socket, in_tap)
         if verdict := story.verdicts.get(common):
             return verdict
         headers = last and (
@@ -89,6 +89,11 @@ class Judge:
         elif len(story.verdicts) < _VERDICTS_PER_STORY:
             story.verdicts[common] = verdict
         return verdict
+
+    def is_settled(self, log: Log, story: Story, last: Headers | None) -> bool:
+        """Whether the verdict that the log got rests on nothing that can change, nor on its headers."""
+        knows_socket = bool(story.socket or not story.arrival)
+        return knows_socket and _common(log, _has_payload(last), story.socket, False) in story.verdicts
 
     def attributed(self, log: Log, story: Story, change: Change, since: int) -> Change:
         """A rewrite with its author. The headers were last seen unchanged at hop `since`."""
@@ -134,6 +139,15 @@ class Judge:
         if story.reader or story.arrival.socket.process:
             story.socket = socket
         return socket
+
+
+def _has_payload(last: Headers | None) -> bool:
+    return not last or last.tcp_seq is None or last.payload_length > 0
+
+
+def _common(log: Log, has_payload: bool, socket: Socket | None, in_tap: bool) -> object:
+    """What most verdicts depend on, beside the story."""
+    return log.ending, log.flags, log.first_hop, not log.parent, has_payload, socket, in_tap
 
 
 def _message(headers: Headers) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from pktrace import abi
 from pktrace.analysis import headers as header_bytes
@@ -14,6 +15,7 @@ from pktrace.analysis.hops import Hops
 from pktrace.analysis.judge import Judge
 from pktrace.analysis.logs import Log, checked_time, each_note
 from pktrace.analysis.relevance import went_astray
+from pktrace.analysis.repeats import Pattern, Repeats, Run, run_length
 from pktrace.analysis.story import Story
 from pktrace.analysis.surroundings import Recorded
 from pktrace.analysis.tables import Recent, Tables
@@ -50,9 +52,18 @@ _CONTEXT_FLAGS = sum(_CONTEXTS)
 
 
 class Builder:
+    """With `runs`, it gives a Run for datagrams that repeat each other."""
+
     def __init__(
-        self, host_number: int, hosts: int, tables: Tables | None = None, surroundings: Recorded | None = None
+        self,
+        host_number: int,
+        hosts: int,
+        tables: Tables | None = None,
+        surroundings: Recorded | None = None,
+        *,
+        runs: bool = False,
     ) -> None:
+        self._runs = runs
         self._host, self._clock_offset, self._drops_only = "", 0, False
         self._tables = tables or Tables()
         self._surroundings = surroundings or Recorded(self._tables)
@@ -64,12 +75,17 @@ class Builder:
         self._stories: Recent[object, Story] = Recent(512)
         self._paths: Recent[object, tuple[Leg, ...]] = Recent(512)
         self._retransmissions = Retransmissions()
+        self._repeats = Repeats()
         self._has_to_mention_cap = False
         self._notices: list[Notice] = []
 
     def feed(self, item: Item) -> Sequence[Event]:
         if isinstance(item, Gathered):
-            events = [event for logs in item.families if (event := self._event(logs, item.waiting))]
+            events: Sequence[Event]
+            if item.waiting or self._drops_only:
+                events = [event for logs in item.families if (event := self._event(logs, item.waiting))]
+            else:
+                events = self._ended(item.families)
             if self._notices:
                 notices, self._notices = self._notices, []
                 return [*notices, *events]
@@ -113,6 +129,50 @@ class Builder:
     def _public_id(self, number: int) -> int:
         return number * self._stride + self._first
 
+    def _ended(self, families: list[list[Log]]) -> list[Event]:
+        events: list[Event] = []
+        at = 0
+        while at < len(families):
+            logs = families[at]
+            log, at = logs[0], at + 1
+            shape = len(logs) == 1 and log.is_ordinary() and self._shapes.get((log.steps, log.notes, 0))
+            if shape and (pattern := self._repeats.find(log, shape[0])):
+                family = self._repeat(shape, pattern, log)
+                if self._runs and pattern.is_datagram and (length := run_length(families, at, shape[0])):
+                    rest = [each[0] for each in families[at : at + length]]
+                    family, at = Run(family, rest, partial(self._repeat, shape, pattern)), at + length
+                events.append(family)
+            elif event := self._event(logs, False):
+                events.append(event)
+        return events
+
+    def _repeat(self, shape: tuple[Story], pattern: Pattern, log: Log) -> Family:
+        """Exactly what `_event` would give."""
+        story = shape[0]
+        verdict, first_sight, last_sight, is_datagram = pattern
+        first, number = first_sight.headers_in(log.headers), log.id * self._stride + self._first
+        last = last_sight.headers_in(log.headers) if last_sight else first
+        time_ns, hops = checked_time(log.time + self._clock_offset), Hops(log, story, None, self._details)
+        # By position, since keywords would cost a tenth of the reader's time.
+        packet = Packet(
+            number, self._host, time_ns, True, True, verdict, story.legs, hops, log.offsets, first, last
+        )
+        packet.sender, packet.shape = story.sender, shape
+        if not is_datagram and (links := self._links(log, story, number, first, verdict)):
+            packet.links = links
+            self._review([packet])
+        return Family([packet])
+
+    def _review(self, packets: list[Packet]) -> None:
+        for review in REVIEWERS:
+            review(packets, self._surroundings)
+
+    def _learn(self, log: Log, packet: Packet) -> None:
+        story = self._shape(log)[0]
+        is_plain = packet.complete and packet.shape and not packet.context and not self._drops_only
+        if is_plain and self._judge.is_settled(log, story, packet.last_headers):
+            self._repeats.learn(log, story, packet)
+
     def _event(self, logs: Sequence[Log], waiting: bool) -> Family | Call | None:
         log = logs[0]
         if log.ending == abi.END_CALL:
@@ -132,8 +192,9 @@ class Builder:
             or first.verdict.subcause
             or first.verdict.evidence
         ):
-            for review in REVIEWERS:
-                review(packets, self._surroundings)
+            self._review(packets)
+        elif log.is_ordinary():
+            self._learn(log, first)
         if first.context == "container" and not _is_worth_showing(packets, waiting):
             return None
         if self._drops_only and not any(

@@ -22,13 +22,15 @@ class Stage(Protocol):
 
 
 class Pipeline:
-    """`later` are more stages, which take the model's events."""
+    """`later` are more stages, which take the model's events. With `runs`, a Family may be a Run."""
 
-    def __init__(self, host_number: int = 0, hosts: int = 1, later: Sequence[Stage] = ()) -> None:
+    def __init__(
+        self, host_number: int = 0, hosts: int = 1, later: Sequence[Stage] = (), *, runs: bool = False
+    ) -> None:
         tables = Tables()
         self._stages: list[Stage] = [
             Gatherer(),
-            Builder(host_number, hosts, tables),
+            Builder(host_number, hosts, tables, runs=runs),
             Upcalls(tables),
             Datagrams(),
             Totals(),

@@ -45,6 +45,7 @@ class Story:
         self.socket: Socket | None = None  # once it is known for good
         self._first_hop = log.first_hop
         self.verdicts: dict[object, Verdict] = {}  # by what else they depend on
+        self.steady_bits = 0  # of its packets' headers, once repeats.py has learnt them
         for kind, hops, at in each_note(log.notes, log.first_hop):
             self._read_note(kind, min(hops, len(self.functions)), log.notes, at, tables)
         if not self.places or self.places[0].start:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from pktrace.analysis.repeats import Run
 from pktrace.model import SKIPPED_HOPS, Call, Event, Family, Lost, Summary
 
 
@@ -18,10 +19,11 @@ class Totals:
 
     def feed(self, event: Event) -> Sequence[Event]:
         if isinstance(event, Family):
+            count = 1 + len(event.logs) if type(event) is Run else 1
             for packet in () if event.waiting else event.packets:
-                self._verdicts[packet.verdict.kind] += 1
+                self._verdicts[packet.verdict.kind] += count
                 if packet.verdict.routine:
-                    self._routine_drops += 1
+                    self._routine_drops += count
         elif isinstance(event, Call):
             self._calls += 1
             self._routine_calls += event.verdict.routine

@@ -53,6 +53,7 @@ class Trace:
         if options.ready_file:
             _prepare_ready_file(options.ready_file)
         self._views = Views(options, self._stop)
+        self._only_counts = self._views.only_counts and not probe
         self._recording = _open_recording(options, len(hosts) or 1, probe)
         self._progress = ProgressLine()
         self._session = Session(
@@ -109,7 +110,7 @@ class Trace:
         return has_drop(family, all_drops=self._options.all_drops) and context_of(family) != "solicitation"
 
     def _events(self) -> Iterator[Event]:
-        return self._session.events()
+        return self._session.events(runs=self._only_counts)
 
     def _begin(self) -> None:
         self._views.create_files()

@@ -110,10 +110,12 @@ class Views:
         self._data = self._text(self._open(path), _encoding(sys.stdout) if path == "-" else "utf-8")
         outputs += self._printers() + self._files()
         self._junit = self._text(self._open(options.junit, reports_failure=True)) if options.junit else None
+        self.only_counts = not narrows and all(isinstance(each, _WithoutPackets) for each in outputs)
         if options.all_drops:
             outputs = list(map(_WithoutRoutine, outputs))
         if options.json:  # it says what is routine in any case
             outputs.insert(0, self._json_output())
+            self.only_counts &= isinstance(outputs[0], _WithoutPackets)
         self._concluder = Concluder(
             all_drops=options.all_drops, filters=[tree] if tree else [], on_conversation=self._on_conversation
         )

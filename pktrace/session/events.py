@@ -16,10 +16,10 @@ from pktrace.typed import Malformed
 class Analysis:
     """A pipeline for each host, joined if there are several."""
 
-    def __init__(self, hosts: int) -> None:
+    def __init__(self, hosts: int, *, runs: bool = False) -> None:
         from pktrace.analysis.pipeline import Pipeline
 
-        self._pipelines = [Pipeline()]
+        self._pipelines = [Pipeline(runs=runs)]
         if hosts > 1:
             from pktrace.analysis.join import Inlet, Joiner
 

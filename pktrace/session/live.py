@@ -79,9 +79,12 @@ class Session:
             raise UsageError("The session is not running. Call sync inside its with block.")
         return self._source.sync()
 
-    def events(self) -> Iterator[Event]:
-        """A Header per host first, and a Summary last, also if the trace breaks off: see `error` then."""
-        analysis = Analysis(self.hosts)
+    def events(self, *, runs: bool = False) -> Iterator[Event]:
+        """A Header per host first, and a Summary last, also if the trace breaks off: see `error` then.
+
+        `runs` is for a caller that only counts packets: see analysis/repeats.py.
+        """
+        analysis = Analysis(self.hosts, runs=runs)
         for host, record in self._records():
             if self._recording:
                 self._record(self._recording, host, record)
