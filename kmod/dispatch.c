@@ -132,12 +132,25 @@ static __always_inline unsigned long real_caller(const unsigned long *return_slo
 	return *return_slot;
 }
 
+static noinline u32 run_timed(const struct bpf_prog *program, const struct pktrace_context *context)
+{
+	return bpf_prog_run(program, context);
+}
+
+/* bpf_prog_run(), with its statistics out of line, where they take no registers from every call. */
+static __always_inline u32 call_program(const struct bpf_prog *program, const struct pktrace_context *context)
+{
+	if (static_branch_unlikely(&bpf_stats_enabled_key))
+		return run_timed(program, context);
+	return bpf_dispatcher_nop_func(context, program->insnsi, program->bpf_func);
+}
+
 static __always_inline u32 run_program(const struct bpf_prog *program, const struct pktrace_context *context)
 {
 	/* Where a raw tracepoint program may call bpf_get_attach_cookie(), that reads this unchecked. */
 	struct bpf_trace_run_ctx run = { .bpf_cookie = context->cookie };
 	struct bpf_run_ctx *outer = bpf_set_run_ctx(&run.run_ctx);
-	u32 result = bpf_prog_run(program, context);
+	u32 result = call_program(program, context);
 
 	bpf_reset_run_ctx(outer);
 	return result;

@@ -208,7 +208,10 @@ def test_the_hint_of_the_recorded_argument_alone_decides_whether_a_call_reaches_
 
 def crowd(position, name=MMAP):
     """A function among enough others, which nothing calls, for them to get a quick stub."""
-    idle = [each for each in symbols() if each.startswith("__ia32_sys_")][:150]
+    native = {at for each, at in symbols().items() if each.startswith("__x64_sys_")}  # some have both names
+    idle = [each for each, at in symbols().items() if each.startswith("__ia32_sys_") and at not in native][
+        :150
+    ]
     return [target(each, 6, position) for each in (name, *idle)]
 
 
