@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pktrace import abi
 from pktrace.collect.discovery import Function
 from pktrace.errors import CannotTrace
+from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Traced
 from pktrace.subsystems.declarations import ROLES, Role
 from pktrace.subsystems.light import runs_for_each_rule
@@ -40,9 +41,17 @@ class Numbering:
         self._returns, self._exhaustive = returns, exhaustive
         self._always_slow = returns or exhaustive or detailed
         self._count = 0
+        self._of_modules: dict[tuple[str, Traced], int] = {}
         self.unsent: dict[int, Traced] = {}
 
-    def cookie(self, role: str, traced: Traced) -> int:
+    def cookie(self, role: str, traced: Traced, module: str = VMLINUX) -> int:
+        """A module that is loaded again gets its old numbers, or they and their memory would run out."""
+        number = self._of_modules.get((module, traced)) or self._new_number(traced)
+        if module != VMLINUX:
+            self._of_modules[module, traced] = number
+        return number | _ROLE_NUMBERS[role] << abi.COOKIE_ROLE
+
+    def _new_number(self, traced: Traced) -> int:
         self._count += 1
         if self._count > MAX_FUNCTIONS:
             raise CannotTrace(
@@ -50,7 +59,7 @@ class Numbering:
             )
         number = self._count | (abi.FOR_EACH_RULE if runs_for_each_rule(traced.name) else 0)
         self.unsent[number] = traced
-        return number | _ROLE_NUMBERS[role] << abi.COOKIE_ROLE
+        return number
 
     def call_site(self, function: Function, flags: int, evidence: int) -> int:
         """The cookie of a function that connects or sends."""
@@ -74,7 +83,7 @@ class Numbering:
         unusual = function.indirect or other is not None or position is None
         needs_every_call = unusual or self._exhaustive or role.startswith("GATE")
         cookie = (
-            self.cookie(role, Traced(name, function.returns))
+            self.cookie(role, Traced(name, function.returns), function.module)
             | (position or 0) << abi.COOKIE_POSITION
             | (0 if other is None else other + 1) << abi.COOKIE_OTHER
             | function.indirect << abi.COOKIE_INDIRECT

@@ -12,6 +12,7 @@ from scapy.layers.l2 import Ether
 from pktrace import typed
 from pktrace.analysis import conclusions
 from pktrace.analysis.conclusions import Concluder
+from pktrace.analysis.conversations.index import CROWD
 from pktrace.analysis.conversations.symptoms import WITHOUT_A_DROP
 from pktrace.analysis.headers import decode
 from pktrace.filter.parse import parse
@@ -208,6 +209,19 @@ def test_memory_is_bounded_and_it_says_what_it_forgot(monkeypatch):
     assert sizes[1] < 1.1 * sizes[0]
     assert (conclusion.conversation_count, conclusion.findings[0].packets) == (12_000, 12_000)
     assert "forgotten" in conclusion.caveats[0]
+
+
+def test_in_a_crowd_a_new_exchange_keeps_few_steps_and_counts_every_packet():
+    closed = []
+    concluder = Concluder(on_conversation=closed.append)
+    concluder.handle(b.header())
+    [packet] = sent(1, THERE / UDP(sport=1, dport=9000)).packets
+    for port in range(CROWD + 1):
+        headers = packet.headers._replace(flow=packet.flow._replace(sport=10_000 + port))
+        for number in range(30):
+            concluder.handle(Family([replace(packet, id=number, headers=headers, last_headers=headers)]))
+    concluder.conclude(b.summary())
+    assert [(each.packets, len(each.steps)) for each in closed[-2:]] == [(30, 24), (30, 4)]
 
 
 def test_a_recording_of_format_1_has_findings():

@@ -128,6 +128,13 @@ def test_the_programs_macros_read_back_what_a_cookie_was_given():
         returning.probe(function())
 
 
+def test_a_module_that_is_loaded_again_and_again_uses_up_no_numbers():
+    numbers, in_module = numbering(), function()._replace(module="bridge")
+    assert len({numbers.probe(in_module).cookie for _ in range(MAX_FUNCTIONS + 1)}) == 1
+    numbers.probe(in_module._replace(returns="void"))  # another build of it
+    assert list(numbers.unsent.values()) == [Traced("f", "s32"), Traced("f", "void")]
+
+
 def test_only_a_mere_hop_gets_a_small_program():
     plain = numbering()
     assert plain.probe(function()).is_plain

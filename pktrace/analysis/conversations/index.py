@@ -11,7 +11,6 @@ from pktrace.analysis.conversations.hosts import Hosts
 from pktrace.analysis.conversations.sent import Sent, is_request, what
 from pktrace.analysis.conversations.talk import (
     MAX_PINGS,
-    MAX_STEPS,
     MAX_WAYS,
     Route,
     Side,
@@ -23,6 +22,7 @@ from pktrace.model import Flow, Headers, Packet, Stop
 from pktrace.subsystems.skb import ORIGINS
 
 Key = tuple[Any, ...]  # a Flow; for DNS, with the query's id after it
+CROWD = 512  # open conversations
 _MAX_KEYS = 32
 _NO_FLOW = Flow("unknown")
 
@@ -107,7 +107,7 @@ class Index:
                 side = other
         is_new = side is None
         if side is None:
-            talk = Talk(kind, self._overflow)
+            talk = Talk(kind, self._overflow, is_crowded=len(self.talks) >= CROWD)
             self.talks[talk], side = None, talk.sides[0]
         for key in keys:
             if (key not in self.sides or (is_new and not is_lost)) and len(side.talk.keys) < _MAX_KEYS:
@@ -145,7 +145,7 @@ class Index:
         side.quoted, side.last_ns = side.quoted or quoted.flow, max(side.last_ns, sent.time_ns)
         if not side.error or (side.error.is_lost and not sent.is_lost):
             side.error = sent
-        if len(side.talk.steps) < MAX_STEPS:
+        if len(side.talk.steps) < side.talk.max_steps:
             side.talk.steps.append((side.other, sent))
         self._add_route(side.other, line, sent)
         self._add_troubles(side.other, packets, None, is_error=True)
@@ -170,7 +170,7 @@ class Index:
             side.views = tuple(each for each in seen if each and _kind(each) == talk.kind and not each.inner)
         if verdict.socket and verdict.kind != "dropped" and (verdict.socket.process or not side.receiver):
             side.receiver = verdict
-        if len(talk.steps) < MAX_STEPS:
+        if len(talk.steps) < talk.max_steps:
             talk.steps.append((side, sent))
         is_resent = bool(root.links) and any(link.kind == "retransmits" for link in root.links)
         if side.tcp:

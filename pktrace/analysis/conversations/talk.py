@@ -14,6 +14,7 @@ from pktrace.analysis.conversations.troubles import Trouble, Wait
 from pktrace.model import Flow, Headers, Leg, Process, Stop, Verdict
 
 MAX_STEPS = 24
+FEW_STEPS = 4
 MAX_WAYS = 6
 MAX_TROUBLES = 16
 MAX_PINGS = 256  # that await their replies
@@ -91,6 +92,7 @@ class Talk:
         "id",
         "keys",
         "kind",
+        "max_steps",
         "overflow",
         "pings",
         "retransmissions",
@@ -99,7 +101,7 @@ class Talk:
         "steps",
     )
 
-    def __init__(self, kind: str, overflow: Callable[[Trouble], None]) -> None:
+    def __init__(self, kind: str, overflow: Callable[[Trouble], None], is_crowded: bool = False) -> None:
         """`kind` is tcp, udp, dns, ping, or other for what is not listed as a conversation."""
         self.id = 0  # given with its first packet
         self.kind, self.overflow = kind, overflow
@@ -108,6 +110,8 @@ class Talk:
         self.keys: list[tuple[Any, ...]] = []
         self.retransmissions = self.round_trip_ns = 0
         self.steps: list[tuple[Side, Sent]] = []
+        # Steps are most of its memory. Exchanges over UDP never end, and need theirs only for the ladder.
+        self.max_steps = FEW_STEPS if is_crowded and kind not in ("tcp", "dns") else MAX_STEPS
         self.pings: dict[bytes, Sent | None] = {}  # by sequence number; None for a reply before its request
 
     @property
