@@ -95,10 +95,12 @@ class Repeats:
     def learn(self, log: Log, story: Story, packet: Packet) -> None:
         """From a packet that was built the long way, and whose verdict is that of all with its story."""
         first, last, notes = packet.headers, packet.last_headers, log.headers
-        if not first or not last or first.dns or first.tunnel or last.tunnel or "fragment" in first.info:
+        if not first or not last or first.flow.sport is None or first.dns or first.tunnel or last.tunnel:
             return
-        if story.programs or story.merge or MADE_WHOLE in story.functions or COMES_BACK in story.functions:
+        if "fragment" in first.info or story.programs or story.merge or story.functions[:1] == (COMES_BACK,):
             return  # later stages tie these to other packets
+        if last is not first and MADE_WHOLE.any_of(story.functions):
+            return
         sights = [
             (at + abi.HEADERS_NOTE.size, abi.HEADERS_NOTE.read(notes, at)) for _, _, at in each_note(notes, 0)
         ]
