@@ -144,6 +144,8 @@ class Builder:
                 events.append(family)
             elif event := self._event(logs, False):
                 events.append(event)
+                if shape and isinstance(event, Family) and self._repeats.has_recurred(log, shape[0]):
+                    self._learn(log, shape[0], event.packets[0])
         return events
 
     def _repeat(self, shape: tuple[Story], pattern: Pattern, log: Log) -> Family:
@@ -167,9 +169,8 @@ class Builder:
         for review in REVIEWERS:
             review(packets, self._surroundings)
 
-    def _learn(self, log: Log, packet: Packet) -> None:
-        story = self._shape(log)[0]
-        is_plain = packet.complete and packet.shape and not packet.context and not self._drops_only
+    def _learn(self, log: Log, story: Story, packet: Packet) -> None:
+        is_plain = packet.complete and packet.shape and not packet.context and not _needs_review(packet)
         if is_plain and self._judge.is_settled(log, story, packet.last_headers):
             self._repeats.learn(log, story, packet)
 
@@ -183,18 +184,8 @@ class Builder:
             for each in logs[1:]:
                 built[each.id] = self._packet(each, built.get(each.parent))
             packets = list(built.values())
-        if (
-            len(logs) > 1
-            or waiting
-            or log.flags > abi.PACKET_MATCHED
-            or first.changes
-            or first.links
-            or first.verdict.subcause
-            or first.verdict.evidence
-        ):
+        if len(logs) > 1 or waiting or log.flags > abi.PACKET_MATCHED or _needs_review(first):
             self._review(packets)
-        elif log.is_ordinary():
-            self._learn(log, first)
         if first.context == "container" and not _is_worth_showing(packets, waiting):
             return None
         if self._drops_only and not any(
@@ -292,6 +283,10 @@ class Builder:
 
 def _is_capped(story: Story) -> bool:
     return any(map(runs_for_each_rule, story.functions[abi.LONG_PATH - 1 : abi.LONG_PATH]))
+
+
+def _needs_review(packet: Packet) -> bool:
+    return bool(packet.changes or packet.links or packet.verdict.subcause or packet.verdict.evidence)
 
 
 def _is_worth_showing(bound: list[Packet], waiting: bool) -> bool:

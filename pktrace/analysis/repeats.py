@@ -85,12 +85,21 @@ class Repeats:
 
     def __init__(self) -> None:
         self._patterns: Recent[object, Pattern] = Recent(1024)
+        self._seen_once: Recent[int, None] = Recent(1024)
 
     def find(self, log: Log, story: Story) -> Pattern | None:
         if not (mask := story.steady_bits):
             return None
         notes = log.headers
         return self._patterns.get((story, log.ending, len(notes), int.from_bytes(notes, "little") & mask))
+
+    def has_recurred(self, log: Log, story: Story) -> bool:
+        """Learning costs too much for packets that are all different, as in a scan."""
+        digest = hash(int.from_bytes(log.headers, "little") & story.steady_bits)
+        if digest in self._seen_once:
+            return True
+        self._seen_once.keep(digest, None)
+        return False
 
     def learn(self, log: Log, story: Story, packet: Packet) -> None:
         """From a packet that was built the long way, and whose verdict is that of all with its story."""
