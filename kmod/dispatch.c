@@ -252,9 +252,7 @@ bool pktrace_enter(struct stub_frame *frame)
 void pktrace_enter_simple(u64 first, u64 second, u64 third, u64 fourth, u64 fifth, u64 sixth,
 			  const struct probe *probe, const unsigned long *return_slot)
 {
-	/* Six words from the right place keep the function's arguments, and clear the other registers. */
-	static const u64 masks[2 * REGISTER_ARGUMENTS] = { [0 ... REGISTER_ARGUMENTS - 1] = U64_MAX };
-	const u64 *keep = masks + REGISTER_ARGUMENTS - probe->argument_count;
+	const u64 *keep = probe->register_masks;
 	struct pktrace_context context;
 	unsigned int outer;
 

@@ -40,6 +40,7 @@ struct probe {
 	u64 cookie;
 	u64 address;
 	u64 serial;		/* higher for a later request */
+	u64 register_masks[REGISTER_ARGUMENTS];	/* all ones for the function's arguments, else 0 */
 	struct site *site;	/* NULL unless the probe is on its list */
 };
 

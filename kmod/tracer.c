@@ -300,6 +300,7 @@ static enum pktrace_outcome add_probe(const struct tracer *tracer, const struct 
 	probe->skb_position = target->skb_position;
 	probe->argument_count = target->argument_count;
 	probe->is_simple = !probe->exit && target->argument_count <= REGISTER_ARGUMENTS;
+	memset64(probe->register_masks, U64_MAX, min_t(u8, target->argument_count, REGISTER_ARGUMENTS));
 	probe->cookie = target->cookie;
 	probe->address = target->address;
 	probe->slot = tracer->slot;
