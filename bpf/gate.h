@@ -224,7 +224,11 @@ GLOBAL int filter_rejects(u64 skb, u32 where)
 
 INLINE bool is_surely_rejected(u64 skb, enum where where)
 {
-	return SETTING(SIMPLE_FILTER) && !shared.answers_due && ((SETTING(SIEVE) && sieve_rejects(skb, where)) || filter_rejects(skb, where));
+	if (!SETTING(SIMPLE_FILTER) || shared.answers_due)
+		return false;
+	enum sifting sifted = SETTING(SIEVE) ? sift(skb, where) : NOT_PLAIN;
+
+	return sifted == REJECTED || (!(sifted == FITS && SETTING(FINE_SIEVE)) && filter_rejects(skb, where));
 }
 
 GLOBAL int expect_answer(struct log *log, u32 answer)

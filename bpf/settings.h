@@ -26,6 +26,7 @@ enum setting {
 	SET_REACH,
 	SET_SIMPLE_FILTER,	/* it reads only the frame from its type on, and its length */
 	SET_SIEVE,	/* its patterns turn some packets away */
+	SET_FINE_SIEVE,	/* most packets that fit them match */
 	SET_IPV4_PATTERNS,
 	SET_IPV6_PATTERNS,
 	SET_NEEDS_VLAN,

@@ -34,8 +34,10 @@ INLINE bool fits_any(const struct pattern *patterns, u64 count, const u64 *words
 	return false;
 }
 
-/* False if it may match, or is no plain IP packet with those words in one piece. */
-GLOBAL int sieve_rejects(u64 skb, u32 where)
+enum sifting { NOT_PLAIN, FITS, REJECTED };
+
+/* A plain packet is IP, with those words in one piece. */
+GLOBAL int sift(u64 skb, u32 where)
 {
 	struct sk_buff *opened = OPEN(sk_buff, skb);
 	u64 head = READ(opened, head), words[SIEVE_WORDS];
@@ -45,18 +47,17 @@ GLOBAL int sieve_rejects(u64 skb, u32 where)
 
 	/* A packet socket may send any bytes under any protocol. */
 	if (where == AT_TRANSMIT && (READ(opened, data) != start - ETH_HLEN || PEEK(u16, start - 2) != type))
-		return false;
+		return NOT_PLAIN;
 	/* A reply keeps the back end's address until the last hook. */
 	if (linear < 8 * SIEVE_IPV4_WORDS || (where == AT_NETWORK && is_reply_through(skb, IPS_DST_NAT)))
-		return false;
+		return NOT_PLAIN;
 	read_words(words, start, 0, SIEVE_IPV4_WORDS);
-	if ((u8)words[0] == 0x45)
-		return (where == AT_LOCAL_OUT || type == swap16(ETH_P_IP)) &&
-		       !fits_any(shared.ipv4_patterns, SETTING(IPV4_PATTERNS), words, SIEVE_IPV4_WORDS);
+	if ((u8)words[0] == 0x45 && (where == AT_LOCAL_OUT || type == swap16(ETH_P_IP)))
+		return fits_any(shared.ipv4_patterns, SETTING(IPV4_PATTERNS), words, SIEVE_IPV4_WORDS) ? FITS : REJECTED;
 	u8 next = words[0] >> 48;
 	if ((words[0] & 0xf0) != 0x60 || (where != AT_LOCAL_OUT && type != swap16(ETH_P_IPV6)) || linear < 8 * SIEVE_WORDS ||
 	    (next != IPPROTO_TCP && next != IPPROTO_UDP && next != IPPROTO_ICMPV6))
-		return false;
+		return NOT_PLAIN;
 	read_words(words, start, SIEVE_IPV4_WORDS, SIEVE_WORDS);
-	return !fits_any(shared.ipv6_patterns, SETTING(IPV6_PATTERNS), words, SIEVE_WORDS);
+	return fits_any(shared.ipv6_patterns, SETTING(IPV6_PATTERNS), words, SIEVE_WORDS) ? FITS : REJECTED;
 }

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 
 from pktrace import abi
+from pktrace.collect.memory import Shared
 from pktrace.collect.request import MAX_SNAPLEN, Request
 from pktrace.errors import UsageError
+from pktrace.filter import sieve
 from pktrace.filter.compile import CompiledFilter
 from pktrace.kernel.btf import STRUCT, Btf
 from pktrace.kernel.fields import Field, resolve_field
@@ -74,4 +76,20 @@ def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str,
         "KEEP_CURRENT_SKB": bool(request.non_skb_functions),
         "SKB_TYPE": skb.id if skb else 0,
         "SHARED_INFO_TYPE": shared_info.id if shared_info else 0,
+    }
+
+
+def share_sieve(request: Request, shared: Shared) -> dict[str, int]:
+    """Returns the constants that go with its patterns."""
+    ipv4, ipv6 = (sieve.patterns(request.filter, family) for family in (sieve.IPV4, sieve.IPV6))
+    for name, patterns in (("ipv4_patterns", ipv4), ("ipv6_patterns", ipv6)):
+        for index, pattern in enumerate(patterns):
+            shared.set_item(
+                name, index, b"".join(each.to_bytes(8 * abi.SIEVE_WORDS, "little") for each in pattern)
+            )
+    return {
+        "SIEVE": ipv4 != sieve.ANY or ipv6 != sieve.ANY,
+        "FINE_SIEVE": sieve.is_fine(ipv4 + ipv6),
+        "IPV4_PATTERNS": len(ipv4),
+        "IPV6_PATTERNS": len(ipv6),
     }

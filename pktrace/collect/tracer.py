@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterable
 from typing import Callable
 
-from pktrace import abi
 from pktrace.collect import backends, cache, facts, settings
 from pktrace.collect.catalogue import Catalogue
 from pktrace.collect.depth import Depth
@@ -23,7 +22,6 @@ from pktrace.collect.request import Request
 from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
-from pktrace.filter import sieve
 from pktrace.filter.compile import compile_filter
 from pktrace.kernel import bpf, host, libbpf, processes, x86
 from pktrace.kernel.symbols import VMLINUX
@@ -76,7 +74,8 @@ class Tracer:
             self.shared.set_path(number, field)
         self._evidence = EvidenceTable(self.shared)
         self._links, self._skips = Links(), Skips(templates, self.shared)
-        self._share_sieve()
+        if templates.settings["SIMPLE_FILTER"]:
+            templates.settings.update(settings.share_sieve(request, self.shared))
         self.backend = backends.choose(
             request.backend, templates, self._btf, self._links, self._skips, self.notices.append
         )
@@ -109,17 +108,6 @@ class Tracer:
                 "The filter tests something that changes on the way. With --light it runs at few functions, "
                 "and misses a value that comes and goes between two of them."
             )
-
-    def _share_sieve(self) -> None:
-        settings, size = self.templates.settings, 8 * abi.SIEVE_WORDS
-        for name, family in (("ipv4_patterns", sieve.IPV4), ("ipv6_patterns", sieve.IPV6)):
-            patterns = (
-                sieve.patterns(self._request.filter, family) if settings["SIMPLE_FILTER"] else sieve.ANY
-            )
-            settings[name.upper()] = len(patterns)
-            settings["SIEVE"] = settings.get("SIEVE") or patterns != sieve.ANY
-            for index, pattern in enumerate(patterns):
-                self.shared.set_item(name, index, b"".join(each.to_bytes(size, "little") for each in pattern))
 
     def discover(self) -> list[Function]:
         entries = self._catalogue.entries({VMLINUX: "", **host.live_modules()})

@@ -48,6 +48,11 @@ def patterns(parsed: tree.Tree | None, family: Family) -> list[Pattern]:
     return _of_node(parsed.test, parsed.headers, family) if parsed and parsed.test else ANY
 
 
+def is_fine(found: list[Pattern]) -> bool:
+    """Whether each asks for as much as a protocol and a port."""
+    return all(bin(pattern.mask).count("1") >= 8 + 16 for pattern in found)
+
+
 def _equals(field: _Field, value: int, family: Family) -> list[Pattern]:
     if value & ~field.mask:
         return []

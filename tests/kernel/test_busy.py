@@ -5,7 +5,6 @@ import json
 import signal
 import subprocess
 import sys
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -43,7 +42,8 @@ for pid in sys.argv[1:]: os.kill(int(pid), signal.SIGCONT)
 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 for first in range(0, {PACKETS} // 4, 5):
     for number in range(first, first + 5):
-        sender.sendto(b"x", ("{SERVER}", {PORT})); client.send(b"x"); sender.sendto(b"x", ("{SERVER}", {PORT}))
+        sender.sendto(b"x", ("{SERVER}", {PORT})); client.send(b"x")
+        sender.sendto(b"x", ("{SERVER}", {PORT}))
         raw.sendto(struct.pack(">HHHH", 0x800, 0xF7F8 - number, 7, number), ("{SERVER}", 0))
     for _ in range(5):
         receiver.recv(1); server.recv(1); receiver.recv(1); raw.recv(100)
@@ -127,5 +127,5 @@ def test_every_verdict_is_right_and_a_complete_packet_has_every_hop(busy, backen
         marked.update("complete" if each["complete"] else "marked" for each in matched)
         marked["lacking"] += sum(bool(usual - Counter(functions(each))) for each in datagrams)
         marked["datagrams marked"] += sum(not each["complete"] for each in datagrams)
-        print(backend, dict(marked), packets[0]["time"], packets[-1]["time"], time.strftime("%X"), flush=True)
+        print(backend, dict(marked), flush=True)
     assert marked["complete"] > marked["marked"] / 4
