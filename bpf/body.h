@@ -56,7 +56,7 @@ GLOBAL int hop_if_followed(u64 skb, u64 cookie)
 	struct log *log = log_of(skb);
 
 	if (log)
-		record_any_hop(log, skb, FUNCTION_OF(cookie));
+		add_skb_hop(log, skb, FUNCTION_OF(cookie));
 	return 0;
 }
 

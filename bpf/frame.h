@@ -163,13 +163,10 @@ GLOBAL int is_finished(u64 skb)
 }
 
 /* In a frame whose type is a VLAN tag's, moves what follows the tag into its place. */
-GLOBAL int strip_vlan_tag(struct scratch *scratch, u64 skb, u64 start, u64 reach)
+INLINE void strip_vlan_tag(struct scratch *scratch, u64 skb, u64 start, u64 reach)
 {
-	if (!scratch)
-		return 0;
 	scratch->view.captured = 12 + copy_packet(scratch, skb, 12, start + 2, reach - 12);
 	scratch->view.length -= 4;
-	return 0;
 }
 
 /* Fills in the IP length, which the kernel has not set yet at the first gate. */

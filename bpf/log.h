@@ -72,12 +72,29 @@ GLOBAL int note_link(struct log *log, u32 kind, u64 id)
 	return 0;
 }
 
+/* It never sends a part to make room: that would nest too deep at a packet's end. */
+GLOBAL int mark_skipped(struct log *log, u32 may_be_dropped)
+{
+	if (!log)
+		return 0;
+	u64 used = opaque(log->event.notes_size);
+
+	log->may_lack_hops = true;
+	if (used > NOTES_SIZE - sizeof(struct link_note)) {
+		log->event.flags |= PACKET_INCOMPLETE;
+		return 0;
+	}
+	struct link_note *note = __builtin_assume_aligned(log->body + NOTES_AT + used, 8);
+
+	*note = (struct link_note){ { NOTE_SKIPPED, sizeof(*note) / 8, hops_so_far(log) }, 0, may_be_dropped };
+	log->event.notes_size = used + sizeof(*note);
+	return 0;
+}
+
 INLINE void note_skips(struct log *log)
 {
-	if (shared.busy_flags[0] && !log->may_lack_hops && first_busy(0)) {
-		log->may_lack_hops = true;
-		note_link(log, NOTE_SKIPPED, 0);
-	}
+	if (shared.busy_flags[0] && !log->may_lack_hops && first_busy(0))
+		mark_skipped(log, false);
 }
 
 /* A packet that was freed without a word may have passed an earlier free unseen. The drop's flag is the first. */
@@ -85,10 +102,8 @@ INLINE void note_skips_at_the_end(struct log *log, u32 ending)
 {
 	u32 busy = ending == END_FREED ? first_busy(MAX_BUSY_FLAGS) : 0;
 
-	if (busy) {
-		log->may_lack_hops = true;
-		note_link(log, NOTE_SKIPPED, busy == MAX_BUSY_FLAGS + 1);
-	}
+	if (busy)
+		mark_skipped(log, busy == MAX_BUSY_FLAGS + 1);
 	note_skips(log);
 }
 
