@@ -6,6 +6,7 @@
 #define __ASSEMBLY__	/* its numbers, without the kernel's types */
 #include "../kmod/stub.h"
 #undef __ASSEMBLY__
+#include "kinds.h"
 #include "settings.h"
 #include "state.h"
 
@@ -35,6 +36,8 @@ const struct described {
 	enum log_section log_section;
 	enum path_flag path_flag;
 	enum call_flag call_flag;
+	enum kind_limit kind_limit;
+	enum breadth breadth;
 	enum module_interface module_interface;
 	enum pktrace_flag module_flag;
 	enum pktrace_outcome module_outcome;
@@ -62,6 +65,8 @@ const struct described {
 	struct symbol_event symbol_event;
 	struct path path;
 	struct evidence evidence;
+	struct drop_kind drop_kind;
+	struct drop_tally drop_tally;
 	struct query query;
 	struct rule_query rule_query;
 	struct pktrace_target module_target;

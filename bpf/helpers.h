@@ -15,6 +15,7 @@ typedef _Bool bool;
 #define NULL ((void *)0)
 
 #define SEC(name) __attribute__((section(name), used))
+#define TEMPLATE SEC("template")
 #define INLINE static inline __attribute__((always_inline))
 /*
  * The verifier checks a global function once, whoever calls it, which keeps loading quick. In return it

@@ -5,9 +5,8 @@
 #include "described.h"
 #include "drop.h"
 #include "programs.h"
+#include "query.h"
 #include "x86.h"
-
-#define TEMPLATE SEC("template")
 
 char LICENSE[] SEC("license") = "GPL";
 
@@ -200,18 +199,6 @@ TEMPLATE int before_xdp_program(void *ctx)
 TEMPLATE int after_xdp_program(void *ctx)
 {
 	after_xdp(argument(ctx, TRACING, 0), FUNCTION_OF(SETTING(COOKIE)), return_value(ctx, TRACING));
-	return 0;
-}
-
-/* Run by the collector: reads the memory at an address, or at a symbol. */
-TEMPLATE int read_kernel(struct query *ctx)
-{
-	struct query query = *ctx;
-
-	if (query.name[0])
-		bpf_kallsyms_lookup_name(query.name, sizeof(query.name), 0, &query.address);
-	copy_from(query.memory, sizeof(query.memory), query.address);
-	*ctx = query;
 	return 0;
 }
 

@@ -24,6 +24,8 @@ FRAME_MAX = 2048; FRAME_SLACK = 64
 NOTES_AT = 2048; HEADERS_AT = 2752
 PATH_STRING = 1; PATH_OF_ARGUMENT = 2; POINTER_HAS_FLAGS = 32768
 CALL_HAS_SOCKET = 1; CALL_HAS_MESSAGE = 2; CALL_IS_HOOK = 4
+MAX_KINDS = 2048; MAX_PORTS = 8; MAX_ADDRESSES = 32
+BREADTH_SERVICE = 0; BREADTH_ADDRESS = 1; BREADTH_PLACE = 2
 MODULE_VERSION = 1; MODULE_MAX_TARGETS = 262144; MODULE_NO_SKB = 255; MODULE_HINTS = 65536; MODULE_HINT_SHIFT = 7; MODULE_IOC_VERSION = 59136; MODULE_IOC_STATUS = 2148591361; MODULE_IOC_SETTLE = 59138; MODULE_IOC_SET_HINTS = 1074063107; MODULE_IOC_ATTACH = 1075373828; MODULE_MAX_TRACERS = 4
 PKTRACE_ALWAYS = 1; PKTRACE_EXIT = 2
 PKTRACE_ATTACHED = 0; PKTRACE_ENTRY_ONLY = 1; PKTRACE_NOT_A_FUNCTION = 2; PKTRACE_NOT_TRACEABLE = 3; PKTRACE_DENIED = 4; PKTRACE_NEVER_RETURNS = 5; PKTRACE_BAD_POSITION = 6; PKTRACE_TOO_MANY_ARGUMENTS = 7; PKTRACE_DUPLICATE = 8
@@ -179,6 +181,28 @@ class Evidence(NamedTuple):
     asks: int
     silent: int
 EVIDENCE = Form(Evidence, "<HHBBBB")
+class DropKind(NamedTuple):
+    location: int
+    netns_cookie: int
+    reason: int
+    ifindex: int
+    address: bytes
+    called_address: bytes
+    port: int
+    called_port: int
+    type: int
+    protocol: int
+    is_reply: int
+    breadth: int
+    message: int
+    has_payload: int
+    pkt_type: int
+DROP_KIND = Form(DropKind, "<QQII16s16sHHHBBBBBB4x")
+class DropTally(NamedTuple):
+    drops: int
+    sample: int
+    narrower: int
+DROP_TALLY = Form(DropTally, "<QQQ")
 class Query(NamedTuple):
     address: int
     memory: bytes

@@ -17,6 +17,8 @@ SOURCE = "bpf/pktrace.bpf.c"
 FOLDER = ROOT / "pktrace/collect"
 # Whether kernel memory is read by direct loads, which kernels before 6.2 do not allow.
 OBJECTS = {"pktrace.bpf.o": True, "pktrace-probe-read.bpf.o": False}
+WATCH_SOURCE = "bpf/watch.bpf.c"
+WATCH_OBJECTS = {"watch.bpf.o": True, "watch-probe-read.bpf.o": False}
 FLAGS = ["-target", "bpfel-freestanding", "-mcpu=v3", "-O2", "-g", "-Wall", "-Wextra", "-Werror"]
 
 
@@ -40,13 +42,13 @@ def compiler(direct_loads: bool) -> list[str]:
     ]
 
 
-def build(output: Path, direct_loads: bool) -> int:
+def build(output: Path, direct_loads: bool, source: str = SOURCE) -> int:
     output.parent.mkdir(parents=True, exist_ok=True)
     # zig's own cache is under HOME, which a package build may not write to.
     with tempfile.TemporaryDirectory() as cache:
         compiled = Path(cache, output.name)
         status = subprocess.call(
-            [*compiler(direct_loads), "-c", SOURCE, "-o", str(compiled)],
+            [*compiler(direct_loads), "-c", source, "-o", str(compiled)],
             cwd=ROOT,
             env={**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
         )
@@ -60,6 +62,10 @@ def build(output: Path, direct_loads: bool) -> int:
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve() if len(sys.argv) > 1 else FOLDER
     if any(build(folder / name, direct_loads) for name, direct_loads in OBJECTS.items()):
+        sys.exit(1)
+    if any(
+        build(folder.parent / "watch" / name, direct, WATCH_SOURCE) for name, direct in WATCH_OBJECTS.items()
+    ):
         sys.exit(1)
     sys.path.insert(0, str(ROOT))
     from scripts.generate_abi import object_btf, source

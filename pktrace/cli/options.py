@@ -50,6 +50,7 @@ COMMANDS = {
     "doctor": "what this host can do, and how to get the rest",
     "functions": "the functions found, and why any cannot be attached",
     "probe": "send a scapy-style packet and trace it",
+    "watch": "report new kinds of drop for as long as it runs, at almost no cost",
     "report": "any output from a recording; needs no root",
     "diff": "where two recordings part ways",
     "kmod": "the global trampoline module: build, load, unload, status, source",

@@ -51,7 +51,7 @@ class Trace:
             keep_clean = stdout_is_taken(options) or (options.json and not options.output_file)
             self._command = Command(options.command, stdout_to_stderr=keep_clean)
         if options.ready_file:
-            _prepare_ready_file(options.ready_file)
+            prepare_ready_file(options.ready_file)
         self._views = Views(options, self._stop)
         self._recording = _open_recording(options, len(hosts) or 1, probe)
         self._progress = ProgressLine()
@@ -170,7 +170,7 @@ class Trace:
         return command.exit_code or 0
 
 
-def _prepare_ready_file(path: str) -> None:
+def prepare_ready_file(path: str) -> None:
     """Removes the file of an earlier run, which would signal readiness too soon."""
     if os.path.isfile(path):
         with contextlib.suppress(OSError):

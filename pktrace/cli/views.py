@@ -233,13 +233,13 @@ class Views:
 
     def _ending(self) -> Ending:
         options, data, status = self._options, self._data, self._status
-        aside = Screen(status, _width(status), wants_color(options.color, status))
+        aside = Screen(status, width_of(status), wants_color(options.color, status))
         is_for_people = not (options.json or options.quiet or options.flat or options.output_limit_lines)
         if not is_for_people or (stdout_is_taken(options) and not options.output_file):
             return Ending(aside)
         main = Screen(
             data,
-            _width(data),
+            width_of(data),
             wants_color(options.color, data),
             with_conversations=True,
             is_after_packets=not options.brief,
@@ -253,7 +253,7 @@ class Views:
             self._status,
             verbose=bool(options.verbose or options.show or details(options) or options.filter_non_skb_funcs),
             color=wants_color(options.color, data),
-            width=_width(data),
+            width=width_of(data),
             functions=self._functions,
             timestamp=options.timestamp or "absolute",
             ending=self._ending(),
@@ -315,7 +315,7 @@ class Views:
             self.flush()
             stream = self._status if self._options.json or stdout_is_taken(self._options) else self._data
             color = wants_color(self._options.color, stream)
-            stream.write(failure.text(summary, width=_width(stream), color=color))
+            stream.write(failure.text(summary, width=width_of(stream), color=color))
         return code
 
     def _hint(self, summary: Summary) -> None:
@@ -347,7 +347,7 @@ def _encoding(stream: TextIO | None) -> str:
     return getattr(stream, "encoding", None) or "utf-8"
 
 
-def _width(stream: TextIO) -> int:
+def width_of(stream: TextIO) -> int:
     try:
         return max(os.get_terminal_size(stream.fileno()).columns or _PLAIN_WIDTH, _MIN_WIDTH)
     except OSError:

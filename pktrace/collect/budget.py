@@ -11,11 +11,12 @@ BURST_SECONDS = 10.0
 
 
 class Budget:
-    def __init__(self) -> None:
+    def __init__(self, share: float = SHARE, burst_seconds: float = BURST_SECONDS) -> None:
+        self._share, self._burst_seconds = share, burst_seconds
         self._paid_at = 0.0  # when the lookups so far will have been paid for
 
     def allows(self) -> bool:
-        return (self._paid_at - time.monotonic()) * SHARE < BURST_SECONDS
+        return (self._paid_at - time.monotonic()) * self._share < self._burst_seconds
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[None]:
@@ -23,4 +24,4 @@ class Budget:
         try:
             yield
         finally:
-            self._paid_at = max(self._paid_at, started) + (time.monotonic() - started) / SHARE
+            self._paid_at = max(self._paid_at, started) + (time.monotonic() - started) / self._share

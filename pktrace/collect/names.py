@@ -30,7 +30,7 @@ class Lookups:
 
     def _watch(self, directory: namespaces.Directory, inode: int) -> None:
         if inode not in self._counters and len(self._counters) < MAX_WATCHED:
-            self._counters[inode] = (directory.name(inode) or str(inode), _device_drops(directory, inode))
+            self._counters[inode] = (directory.name(inode) or str(inode), device_counters(directory, inode))
 
     def resolve(self, events: Iterable[bytes]) -> Tables:
         tables: Tables = {}
@@ -65,7 +65,7 @@ class Lookups:
         directory = namespaces.Directory()
         rises = {"backlog dropped": _backlog_drops() - self._backlog_drops}
         for inode, (name, before) in self._counters.items():
-            for counter, value in _device_drops(directory, inode).items():
+            for counter, value in device_counters(directory, inode).items():
                 rises[f"{name} {counter}"] = value - before.get(counter, 0)
         return {counter: rise for counter, rise in rises.items() if rise > 0}
 
@@ -74,7 +74,7 @@ def _backlog_drops() -> int:
     return sum(int(line.split()[1], 16) for line in read_text("/proc/net/softnet_stat").splitlines())
 
 
-def _device_drops(directory: namespaces.Directory, inode: int) -> dict[str, int]:
+def device_counters(directory: namespaces.Directory, inode: int) -> dict[str, int]:
     counters = {}
     if path := directory.path(inode):
         with contextlib.suppress(OSError), namespaces.entered(path, inode):

@@ -31,13 +31,20 @@ def _marked(code: bytes | bytearray, marker: int) -> Iterator[int]:
 class Templates:
     """The BPF object in the kernel. Owns every program that it loads."""
 
-    def __init__(self, btf: Btf, sizes: Mapping[str, int], btf_path: str | None = None) -> None:
+    def __init__(
+        self,
+        btf: Btf,
+        sizes: Mapping[str, int],
+        btf_path: str | None = None,
+        package: str = "pktrace.collect",
+        stem: str = "pktrace",
+    ) -> None:
         self._btf = btf
         raw_bytes = btf.find(x86.RAW_BYTES, STRUCT)
         direct = raw_bytes and btf.find("bpf_rdonly_cast", FUNC)
-        name = "pktrace.bpf.o" if direct else "pktrace-probe-read.bpf.o"
+        name = f"{stem}.bpf.o" if direct else f"{stem}-probe-read.bpf.o"
         try:
-            image = pkgutil.get_data("pktrace.collect", name) or b""
+            image = pkgutil.get_data(package, name) or b""
         except OSError:
             raise CannotTrace(
                 f"pktrace is installed without its {name}. Install it again with pip."

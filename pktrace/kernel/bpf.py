@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -20,6 +21,7 @@ SLEEPABLE = 1 << 4
 _MAP_UPDATE, _MAP_DELETE, _PROG_LOAD, _TEST_RUN, _PROG_NEXT_ID, _PROG_BY_ID = 2, 3, 5, 10, 11, 13
 _GET_INFO, _TRACEPOINT_OPEN, _BTF_BY_ID, _BTF_NEXT_ID, _LINK_CREATE = 15, 17, 19, 23, 28
 _PROG_QUERY, _QUERY_EFFECTIVE, _MAX_CGROUP_PROGRAMS = 16, 1, 1024
+_MAP_LOOKUP_BATCH = 24
 _KPROBE_MULTI_RETURN = 1
 _LIVE_FRAMES = 2
 _PERF_CLOEXEC = 8
@@ -135,6 +137,21 @@ def update_map(map_fd: int, key: bytes, value: bytes) -> None:
 def delete_from_map(map_fd: int, key: bytes) -> None:
     keys = _buffer(key)
     _bpf(_MAP_DELETE, struct.pack("<I4xQ", map_fd, _address(keys)))
+
+
+def read_map(map_fd: int, key_size: int, value_size: int, entries: int) -> dict[bytes, bytes]:
+    """All of a hash map that has room for so many entries."""
+    keys, values = _buffer(bytes(key_size * entries)), _buffer(bytes(value_size * entries))
+    cursor = _buffer(bytes(key_size))
+    attributes = _buffer(struct.pack("<8xQQQII16x", *map(_address, (cursor, keys, values)), entries, map_fd))
+    with contextlib.suppress(FileNotFoundError):  # it has reached the end
+        _bpf(_MAP_LOOKUP_BATCH, attributes)
+    return {
+        keys[at * key_size : (at + 1) * key_size].tobytes(): values[
+            at * value_size : (at + 1) * value_size
+        ].tobytes()
+        for at in range(struct.unpack_from("<I", attributes, 32)[0])
+    }
 
 
 def link_tracepoint(program: int, name: str, cookie: int) -> int:

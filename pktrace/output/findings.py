@@ -18,9 +18,16 @@ def extent_text(finding: Finding) -> str:
     return ", ".join(parts)
 
 
-def finding_text(finding: Finding, *, width: int = 80, color: bool = False, name_hosts: bool = False) -> str:
+def finding_text(
+    finding: Finding,
+    *,
+    width: int = 80,
+    color: bool = False,
+    name_hosts: bool = False,
+    extent: str | None = None,
+) -> str:
     host = f"{finding.host}: " if name_hosts else ""
-    extent = extent_text(finding).replace(" ", "\N{NO-BREAK SPACE}")
+    extent = (extent or extent_text(finding)).replace(" ", "\N{NO-BREAK SPACE}")
     headline = wrap(f"{printable(host + finding.headline)} ({extent})", width, "  ", "  ")
     lines = [paint(line.replace("\N{NO-BREAK SPACE}", " "), RED if color else None) for line in headline]
     if finding.explanation:

@@ -24,6 +24,7 @@ LAYERS = [
     {"collect"},
     {"output"},
     {"probe", "session"},
+    {"watch"},
     {"api", "cli"},
     {"__init__", "__main__", "pytest_plugin"},
 ]

@@ -1,0 +1,179 @@
+"""`pktrace watch [FILTER]`: reports new kinds of drop for as long as it runs."""
+
+from __future__ import annotations
+
+import argparse
+import ipaddress
+import json
+import os
+import pkgutil
+import sys
+from typing import Callable, NoReturn
+
+from pktrace.cli import values
+from pktrace.cli.signals import Interrupted, Signals
+from pktrace.cli.trace import prepare_ready_file
+from pktrace.cli.views import wants_color, width_of
+from pktrace.collect.request import BACKENDS, Limit, Request
+from pktrace.errors import UsageError
+from pktrace.filter.parse import parse
+from pktrace.model import Header, Notice
+from pktrace.output.findings import finding_text
+from pktrace.output.json_lines import SCHEMA, finding_record
+from pktrace.output.times import iso_time
+from pktrace.session.outlet import say
+from pktrace.stream.recording import create_file
+from pktrace.watch.reports import Report
+from pktrace.watch.totals import Totals
+from pktrace.watch.watcher import Event, Watcher
+from pktrace.words import counted, endpoint
+
+LOOPBACK = "127.0.0.1"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message.removeprefix('argument ')}. See pktrace watch --help.")
+
+
+def _reader(read: Callable[[str], object]) -> Callable[[str], object]:
+    def checked(text: str) -> object:
+        try:
+            return read(text)
+        except ValueError as wanted:
+            raise argparse.ArgumentTypeError(f"takes {wanted}, not {text[:60]!r}") from None
+
+    return checked
+
+
+def listening_address(text: str) -> tuple[str, int]:
+    address, _, port = text.rpartition(":")
+    try:
+        if ":" in address and not (address.startswith("[") and address.endswith("]")):
+            raise ValueError
+        address = LOOPBACK if address in ("", "localhost") else str(ipaddress.ip_address(address.strip("[]")))
+        return address, Limit(0, 65535).parse(port)
+    except ValueError:
+        raise ValueError("a port, or an address and a port such as 0.0.0.0:9464 or [::1]:9464") from None
+
+
+def _options(argv: list[str]) -> argparse.Namespace:
+    parser = _Parser(
+        "pktrace watch",
+        description="Counts drops in the kernel, traces each new kind for a moment, and prints its cause.",
+        allow_abbrev=False,
+    )
+    add, seconds = parser.add_argument, _reader(values.seconds)
+    add("words", nargs="*", metavar="FILTER", help="only drops of these packets")
+    add("--json", action="store_true", help="JSON lines")
+    add(
+        "--metrics",
+        type=_reader(listening_address),
+        metavar="[ADDRESS:]PORT",
+        help=f"serve counters for Prometheus; on {LOOPBACK} unless an address is given",
+    )
+    add("--duration", type=seconds, metavar="SECONDS", help="stop after this long")
+    add("--ready-file", type=_reader(values.not_empty), metavar="PATH", help="created once drops are counted")
+    add(
+        "--budget",
+        type=_reader(Limit(0, 100).parse),
+        default=10,
+        metavar="PERCENT",
+        help="the most of the time that it may trace (default 10); 0 never traces",
+    )
+    add(
+        "--revisit",
+        type=seconds,
+        default=60.0,
+        metavar="SECONDS",
+        help="trace a known kind again (default 60)",
+    )
+    add("--backend", choices=("auto", *BACKENDS), default="auto", help="the back end for its traces")
+    add("--unit", action="store_true", help="print a systemd unit, and exit")
+    add("--debug", action="store_true", help="print a traceback after an internal error")
+    return parser.parse_intermixed_args(argv)
+
+
+def main(argv: list[str]) -> int:
+    if "--" in argv:
+        raise UsageError("watch runs no command. Leave out what follows --, or trace it: pktrace -- COMMAND")
+    options = _options(argv)
+    if options.unit:
+        print((pkgutil.get_data("pktrace.watch", "pktrace-watch.service") or b"").decode(), end="")
+        return 0
+    text, totals = " ".join(options.words), Totals()
+    request = Request(filter=parse(text), filter_text=" ".join(text.split()), backend=options.backend)
+    if options.ready_file:
+        prepare_ready_file(options.ready_file)
+    url = _serve(totals, *options.metrics) if options.metrics else None
+    watcher = Watcher(request, totals, share=options.budget / 100, revisit=options.revisit)
+    try:
+        with Signals(None, lambda _reason: watcher.stop(), lambda: None) as signals, watcher:
+            for event in watcher.events():
+                _show(event, url, as_json=options.json)
+                if isinstance(event, Header):
+                    signals.arm(options.duration)
+                    if options.ready_file:
+                        os.close(create_file(options.ready_file))
+    except Interrupted:
+        say("Stopped before watching began.")
+        return 0
+    _summarise(totals, as_json=options.json)
+    return 0
+
+
+def _serve(totals: Totals, address: str, port: int) -> str:
+    try:
+        from pktrace.watch.metrics import serve
+    except ImportError:
+        raise UsageError(
+            "--metrics needs the package prometheus_client. Install it: pip install prometheus-client"
+        ) from None
+    return f"http://{endpoint(address, serve(totals, address, port))}/metrics"
+
+
+def _show(event: Event, url: str | None, *, as_json: bool) -> None:
+    record: dict[str, object]
+    if isinstance(event, Header):
+        record = {"type": "header", "schema": SCHEMA, "host": event.host, "kernel": event.kernel}
+        record |= {"filter": event.filter, "time": iso_time(event.time_ns), "metrics": url}
+        of = f" of {event.filter!r}" if event.filter else ""
+        say(f"Watching for drops{of} on {event.host}." + (f" Metrics are at {url}" if url else ""))
+    elif isinstance(event, Notice):
+        record = {"type": "notice", "text": event.text}
+        say(event.text)
+    else:
+        record = finding_record(event.finding)
+        record |= {"time": iso_time(event.time_ns), "dev": event.dev}
+        record |= {"traced": event.traced, "estimated": event.traced}
+    if as_json:
+        print(json.dumps(record), flush=True)
+    elif isinstance(event, Report):
+        extent = f"an estimated {counted(event.finding.packets, 'packet')}" if event.traced else None
+        color = wants_color("auto", sys.stdout)
+        text = finding_text(event.finding, width=width_of(sys.stdout), color=color, extent=extent)
+        print(f"{iso_time(event.time_ns)[:19]}Z\n{text}", end="", flush=True)
+
+
+def _summarise(totals: Totals, *, as_json: bool) -> None:
+    causes = {cause: round(drops) for cause, drops in totals.drops.by_cause.items()}
+    drops, findings = round(sum(totals.drops.by_cause.values())), sum(totals.findings.values())
+    on_devices = round(sum(totals.device_drops.by_cause.values()))
+    if as_json:
+        record = {
+            "type": "summary",
+            "findings": findings,
+            "drops": drops,
+            "causes": causes,
+            "harmless_drops": round(totals.harmless),
+            "unclassified_drops": totals.unclassified,
+            "device_drops": on_devices,
+            "traces": totals.traces,
+            "failed_traces": totals.failed_traces,
+            "trace_seconds": round(totals.trace_seconds, 3),
+        }
+        print(json.dumps(record), flush=True)
+    parts = [counted(findings, "finding"), counted(drops, "drop"), f"{round(totals.harmless):,} harmless"]
+    parts += [f"{totals.unclassified:,} unclassified"] if totals.unclassified else []
+    parts += [f"{on_devices:,} only in devices' counters"] if on_devices else []
+    say(f"{', '.join(parts)}; {counted(totals.traces, 'trace')} took {totals.trace_seconds:.1f} s.")

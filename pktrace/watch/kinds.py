@@ -1,0 +1,151 @@
+"""A kind of drop: which packets it stands for, what is known of it, and when to look at it again."""
+
+from __future__ import annotations
+
+import socket
+from collections import Counter
+from typing import NamedTuple
+
+from pktrace import abi
+from pktrace.model import Packet, Verdict
+from pktrace.subsystems._pathless import Nature
+from pktrace.words import endpoint
+
+FIRST_WINDOW_SECONDS = 6.0  # a resolver asks again after 5 s, and a SYN or an ARP request sooner
+MAX_WINDOW_SECONDS = 24.0
+MAX_SLOWDOWN = 4  # of the visits to a kind that stays as it was
+_MAX_TOLD = 32
+_IPV4, _IPV6 = 0x0800, 0x86DD
+
+
+class Service(NamedTuple):
+    """Either is None where the kind stands for any."""
+
+    address: str | None
+    port: int | None
+
+
+def signature(verdict: Verdict) -> object:
+    """Drops with the same one are one finding. A reload gives a rule a new handle, which is no news."""
+    rule = verdict.rule and verdict.rule._replace(jumps=())
+    if rule and rule.text:
+        rule = rule._replace(handle=None, number=None)
+    program = verdict.program and verdict.program.name
+    return verdict.cause, verdict.subcause, verdict.netns, verdict.headline or verdict.function, rule, program
+
+
+class Catch:
+    """What one trace saw of one kind."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[object] = Counter()  # by signature; None for the harmless
+        self.examples: dict[object, Packet] = {}
+
+
+class Kind:
+    def __init__(self, key: abi.DropKind, sample: Packet, nature: Nature, now: float) -> None:
+        self.key, self.sample, self.nature = key, sample, nature
+        self.service = self._service(key.address, key.port)
+        self.called = self._service(key.called_address, key.called_port) if any(key.called_address) else None
+        self.drops = self.counted = 0  # by the kernel, and of those by the totals
+        self.born_at = self.active_at = now
+        # Each cause's part of its drops; the rest is harmless. None until it has been traced or reported.
+        self.shares: dict[str, float] | None = {} if nature is Nature.HARMLESS else None
+        self.window = FIRST_WINDOW_SECONDS
+        self.was_caught = False
+        self._told: dict[object, None] = {}
+        self._looked_at, self._pause, self._slowdown = now, 0.0, 1
+        self._drops_at_look = int(nature is Nature.DOUBTFUL)  # one such drop is not worth a trace
+
+    def _service(self, address: bytes, port: int) -> Service:
+        if self.key.breadth == abi.BREADTH_PLACE or self.key.type not in (_IPV4, _IPV6):
+            return Service(None, None)
+        is_ipv6 = self.key.type == _IPV6
+        return Service(
+            socket.inet_ntop(socket.AF_INET6, address) if is_ipv6 else socket.inet_ntoa(address[:4]),
+            port or None,
+        )
+
+    def subject(self) -> str | None:
+        """As a sentence names it."""
+        if self.key.breadth == abi.BREADTH_PLACE:
+            return "many addresses" if self.key.type in (_IPV4, _IPV6) else None
+        if self.key.breadth == abi.BREADTH_ADDRESS:
+            return self.service.address and f"many ports of {(self.called or self.service).address}"
+        if self.called and self.called != self.service:
+            return f"{endpoint(*self.called)} (after NAT {endpoint(*self.service)})"
+        return self.service.address and endpoint(*self.service)
+
+    def filters(self) -> list[str]:
+        """In pcap syntax. They pick its packets before NAT too, so that the whole path is seen."""
+        key = self.key
+        if key.type not in (_IPV4, _IPV6):
+            return [f"ether[12:2] == {key.type}" if key.type else "ether[12:2] < 1536"]
+        family, end = "ip" if key.type == _IPV4 else "ip6", "src" if key.is_reply else "dst"
+        protocol = f"ip proto {key.protocol}" if key.type == _IPV4 else "ip6"
+        return [
+            protocol
+            + (f" and {family} {end} host {address}" if address else "")
+            + (f" and {end} port {port}" if port else "")
+            for address, port in filter(None, (self.service, self.called))
+        ]
+
+    def likeness(self, packet: Packet) -> tuple[bool, int, bool] | None:
+        """None if this drop is not of this kind. Of several kinds, it is of those with the greatest."""
+        sample, headers = self.sample, packet.last_headers
+        if not headers or not sample.last_headers or packet.verdict.reason != sample.verdict.reason:
+            return None
+        flow, (address, port) = headers.flow, self.service
+        seen = (flow.src, flow.sport) if self.key.is_reply else (flow.dst, flow.dport)
+        if (
+            flow.proto != sample.last_headers.flow.proto
+            or address not in (None, seen[0])
+            or port not in (None, seen[1])
+        ):
+            return None
+        if sample.hops[-1].netns_inode not in (None, packet.hops[-1].netns_inode):
+            return None
+        if sample.verdict.dev not in (None, packet.verdict.dev):
+            return None
+        was_called = packet.flow and (packet.flow.dst, packet.flow.dport) == (self.called or self.service)
+        return (
+            packet.verdict.function == sample.verdict.function,
+            -self.key.breadth,
+            bool(self.key.is_reply or was_called or self.key.breadth),
+        )
+
+    def is_due(self, now: float, *, early: bool = False) -> bool:
+        """`early` is for a trace that is made anyway."""
+        has_recurred = self.nature is not Nature.HARMLESS and self.drops > self._drops_at_look
+        return has_recurred and now >= self._looked_at + self._pause / (2 if early else 1)
+
+    @property
+    def is_untold(self) -> bool:
+        return self.nature is Nature.LOSS and self.shares is None
+
+    def is_news(self, its_signature: object) -> bool:
+        """True once."""
+        is_new = self._told.pop(its_signature, True) is True
+        self._told[its_signature] = None
+        if len(self._told) > _MAX_TOLD:
+            del self._told[next(iter(self._told))]
+        return is_new
+
+    def take_the_samples_word(self) -> None:
+        self.shares = {self.sample.verdict.cause or "other": 1.0}
+
+    def looked(self, catch: Catch, now: float, revisit: float, *, had_news: bool) -> None:
+        is_first_miss = not self.was_caught and self.window == FIRST_WINDOW_SECONDS
+        self._looked_at, self._drops_at_look = now, self.drops
+        # A wide kind hides new ones, so its visits keep their pace.
+        is_steady = not had_news and not (self.key.breadth and self.shares)
+        self._slowdown = min(2 * self._slowdown, MAX_SLOWDOWN) if is_steady else 1
+        self._pause = revisit * self._slowdown
+        if catch.counts:
+            self.was_caught, self.shares, total = True, {}, sum(catch.counts.values())
+            for its_signature, packet in catch.examples.items():
+                cause = packet.verdict.cause or "other"
+                self.shares[cause] = self.shares.get(cause, 0) + catch.counts[its_signature] / total
+        elif self.nature is Nature.LOSS:
+            self.window = min(2 * self.window, MAX_WINDOW_SECONDS)
+            self._pause = 0.0 if is_first_miss else self._pause

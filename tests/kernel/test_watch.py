@@ -1,0 +1,302 @@
+"""`pktrace watch`, left on while things go wrong, and while they do not."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.kernel.support import PKTRACE, SERIES, wait_until
+
+SERVER = "10.0.2.2"
+
+
+class Watch:
+    def __init__(self, folder, arguments):
+        ready, self._output, self._errors = folder / "ready", folder / "output", folder / "errors"
+        with self._output.open("w") as output, self._errors.open("w") as errors:
+            command = [*PKTRACE, "watch", "--debug", "--ready-file", ready, *arguments]
+            self.process = subprocess.Popen(command, stdout=output, stderr=errors)
+        wait_until(lambda: ready.exists() or self.process.poll() is not None, 120)
+        assert ready.exists(), self.said
+
+    @property
+    def text(self):
+        return self._output.read_text()
+
+    @property
+    def said(self):
+        return self._errors.read_text() + self.text
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in self.text.split("\n")[:-1]]
+
+    @property
+    def findings(self):
+        return [record for record in self.records if record["type"] == "finding"]
+
+    def wait_for(self, condition, timeout=90):
+        deadline = time.monotonic() + timeout
+        while not (result := condition()):
+            assert self.process.poll() is None and time.monotonic() < deadline, self.said
+            time.sleep(0.3)
+        return result
+
+    def finding(self, *words):
+        return self.wait_for(
+            lambda: [each for each in self.findings if all(word in json.dumps(each) for word in words)]
+        )[0]
+
+    def scrape(self):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(self.records[0]["metrics"], timeout=30) as response:
+            return response.read().decode()
+
+    def metric(self, name, **labels):
+        samples = (
+            sample for family in text_string_to_metric_families(self.scrape()) for sample in family.samples
+        )
+        return sum(
+            each.value for each in samples if each.name == name and labels.items() <= each.labels.items()
+        )
+
+    def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        assert self.process.wait(120) == 0, self.said
+        print(self.said)
+
+
+@pytest.fixture
+def watch(tmp_path):
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    started = []
+
+    def start(*arguments):
+        started.append(Watch(tmp_path, arguments))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.process.kill()
+        each.process.wait()
+
+
+@contextlib.contextmanager
+def repeating(*actions, pause=0.25):
+    """For five minutes at most."""
+    done, deadline = threading.Event(), time.monotonic() + 300
+
+    def repeat():
+        while not done.is_set() and time.monotonic() < deadline:
+            for action in actions:
+                action()
+            done.wait(pause)
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def sending(sender, port, address=SERVER):
+    return lambda: sender.sendto(b"hello", (address, port))
+
+
+def links():
+    return json.loads(subprocess.run(["bpftool", "-j", "link"], capture_output=True, check=True).stdout)
+
+
+def counted_by_rules(namespace):
+    """The packets that nftables' own counters have seen."""
+    rules = (
+        each["rule"]
+        for each in json.loads(namespace.run("nft -j list ruleset"))["nftables"]
+        if "rule" in each
+    )
+    return sum(part["counter"]["packets"] for rule in rules for part in rule["expr"] if "counter" in part)
+
+
+@pytest.mark.quick_on("7.3")
+def test_names_each_rule_and_counts_as_the_rules_do(net, watch):
+    net.router.run("ip address add 10.0.1.9/24 dev left")
+    net.client.run("ip address add 10.0.1.3/24 dev eth0")
+    net.warm_up()
+    net.router.nft("""table ip t {
+        chain pre { type nat hook prerouting priority -100
+            udp dport 8080 dnat to 10.0.2.2:80
+        }
+        chain through { type filter hook forward priority 0
+            ip saddr 10.0.1.2 udp dport 5000 counter drop comment "first"
+            ip saddr 10.0.1.3 udp dport 5000 counter drop comment "second"
+            udp dport 80 counter drop comment "translated"
+            udp sport 53 counter drop comment "replies"
+        }
+    }""")
+    before = links()
+    running = watch("--json", "--metrics", "0")
+    assert running.records[0]["metrics"].startswith("http://127.0.0.1:")
+    assert [each["tp_name"] for each in links() if each not in before] == ["kfree_skb"]
+    one, other, resolver = (
+        net.client.bound("10.0.1.2", 0),
+        net.client.bound("10.0.1.3", 0),
+        net.server.bound(SERVER, 53),
+    )
+
+    def look_up():
+        with net.client.socket() as asker:
+            asker.sendto(b"name?", (SERVER, 53))
+            resolver.sendto(*resolver.recvfrom(100))
+
+    with repeating(sending(one, 5000), sending(other, 5000), sending(one, 8080, "10.0.1.9"), look_up):
+        found = {
+            name: running.finding(f'comment \\"{name}')
+            for name in ("first", "second", "translated", "replies")
+        }
+    assert {(each["cause"], each["netns"], each["estimated"]) for each in found.values()} == {
+        ("firewall-rule", "router", True)
+    }
+    assert "to 10.0.1.9:8080 (after NAT 10.0.2.2:80) was dropped" in found["translated"]["headline"]
+    assert "from 10.0.2.2:53 was dropped" in found["replies"]["headline"]
+    dropped = counted_by_rules(net.router)
+    running.wait_for(
+        lambda: round(running.metric("pktrace_drops_total", cause="firewall-rule", netns="router")) == dropped
+    )
+    assert len([each for each in links() if each not in before]) == 1
+    subprocess.run(["promtool", "check", "metrics"], input=running.scrape(), text=True, check=True)
+    running.stop()
+    assert len(running.findings) == 4
+    assert running.records[-1]["causes"] == {"firewall-rule": dropped}
+
+
+def use_the_network(net):
+    """With every sort of packet that the kernel frees as a drop although nothing is lost."""
+    net.client.run(f"ping -c 2 -i 0.2 {SERVER}; ping -c 2 -i 0.2 fd00:2::2")
+    with net.server.bound(SERVER, 7000) as unread, net.client.send(SERVER, 7000):
+        unread.recv(1, socket.MSG_PEEK)
+    net.client.send("10.0.1.255", 137, b"anybody?", (socket.SOL_SOCKET, socket.SO_BROADCAST, 1)).close()
+    with net.server.bound(SERVER, 0, socket.SOCK_STREAM) as listener:
+        listener.listen()
+        for ending in ("client", "server", "unread", "abort", "half", "keepalive"):
+            with net.client.socket(kind=socket.SOCK_STREAM) as client:
+                client.connect(listener.getsockname())
+                with listener.accept()[0] as server:
+                    client.sendall(b"x" * 5000)
+                    server.recv(1, socket.MSG_PEEK) if ending == "unread" else server.recv(
+                        5000, socket.MSG_WAITALL
+                    )
+                    if ending == "abort":
+                        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    elif ending == "half":
+                        client.shutdown(socket.SHUT_WR)
+                        server.sendall(b"y" * 5000)
+                        client.recv(5000, socket.MSG_WAITALL)
+                    elif ending == "keepalive":
+                        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+                        client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                        time.sleep(1.3)
+                    if ending in ("client", "abort"):
+                        client.close()
+
+
+@pytest.mark.quick_on("6.1")
+def test_a_healthy_host_prints_nothing(net, watch):
+    running = watch("--json", "--metrics", "0")
+    net.router.run("""ip link add br0 up type bridge
+        for n in 1 2; do ip link add v$n up master br0 type veth peer name w$n netns server; done""")
+    net.server.run("ip link set w1 up; ip link set w2 up")
+    for _ in range(3):
+        use_the_network(net)
+    running.wait_for(lambda: running.metric("pktrace_harmless_drops_total") >= 9)
+    running.stop()
+    assert running.findings == []
+    assert running.records[-1]["drops"] == 0
+
+
+@pytest.mark.quick_on()
+def test_a_healthy_host_prints_nothing_once_its_doubts_are_traced(net, watch):
+    running = watch("--json", "--metrics", "0", "--budget", "100", "--revisit", "1")
+    deadline = time.monotonic() + 25
+    while time.monotonic() < deadline:
+        use_the_network(net)
+    running.stop()
+    assert running.findings == []
+
+
+@pytest.mark.quick_on()
+def test_notices_that_the_rule_is_another(net, watch):
+    net.warm_up()
+    rules = """flush ruleset
+        table ip t { chain c { type filter hook input priority 0; udp dport 5000 drop comment "%s"; }; }"""
+    net.server.nft(rules % "old")
+    running = watch("--revisit", "1", "--budget", "100", "udp port 5000")
+    sender = net.client.socket()
+    with repeating(sending(sender, 5000), sending(sender, 5001)):
+        running.wait_for(lambda: 'comment "old"' in running.text)
+        net.server.nft(rules % "new")
+        running.wait_for(lambda: 'comment "new"' in running.text)
+    running.stop()
+    text = " ".join(running.text.split())
+    assert text.count("UDP traffic to 10.0.2.2:5000 was dropped in server by the firewall (an estimated") == 2
+    assert "5001" not in text
+
+
+@pytest.mark.quick_on()
+def test_reports_single_drops_a_scan_and_a_counter(net, watch):
+    subprocess.run(["modprobe", "ifb", "numifbs=0"], check=True)
+    net.warm_up()
+    net.router.run("""sysctl -qw net.ipv6.conf.default.disable_ipv6=1; ip link add sink up type ifb
+        ip route add 10.0.3.0/24 dev sink; ip route add prohibit 10.0.4.0/24""")
+    net.router.nft("table ip t { chain c { type filter hook forward priority 0; udp dport 5000 drop; }; }")
+    running = watch("--json", "--metrics", "0")
+    sender = net.client.socket()
+    sender.sendto(b"once", (SERVER, 5000))
+    for port in range(20000, 23000):
+        sender.sendto(b"scan", ("10.0.1.1", port))
+    for _ in range(50):
+        sender.sendto(b"sunk", ("10.0.3.1", 9))
+    visitor = net.add("visitor")
+    visitor.send("127.0.0.1", 6000)
+
+    once = running.finding("10.0.2.2:5000")
+    assert (once["cause"], once["netns"], once["packets"], once["traced"]) == ("firewall", "router", 1, False)
+    assert "lost" not in once["explanation"] and "cannot tell" not in once["explanation"]
+    scan = running.finding("many ports of 10.0.1.1")
+    assert (scan["cause"], scan["subcause"]) == ("no-socket", "closed-port")
+    assert running.finding("127.0.0.1:6000")["netns"] == "visitor"
+    counter = running.finding("device-counter")
+    assert (counter["netns"], counter["dev"], counter["subcause"]) == ("router", "sink", "rx_dropped")
+    running.wait_for(lambda: running.metric("pktrace_drops_total", cause="no-socket", netns="router") == 3000)
+    assert running.metric("pktrace_drop_kinds") < 40
+    running.stop()
+    assert len(running.findings) <= 5
+
+
+@pytest.mark.quick_on()
+@pytest.mark.parametrize("backend", ["kprobe-multi" if SERIES != "6.1" else "kprobe"])
+def test_sigkill_during_a_trace_leaves_nothing(net, watch, backend):
+    net.warm_up()
+    net.server.nft("table ip t { chain c { type filter hook input priority 0; udp dport 5000 drop; }; }")
+    before = links()
+    running = watch("--json", "--backend", backend, "--revisit", "1", "--budget", "100")
+    with repeating(sending(net.client.socket(), 5000)):
+        assert running.finding("udp dport 5000 drop")["traced"]
+        running.wait_for(lambda: len(links()) > len(before) + 3)
+        tasks = Path(f"/proc/{running.process.pid}/task").glob("*/children")
+        children = [pid for task in tasks for pid in task.read_text().split()]
+        running.process.kill()
+    assert children
+    wait_until(lambda: links() == before, 120)
+    wait_until(lambda: not any(os.path.exists(f"/proc/{pid}/fd/0") for pid in children))
