@@ -53,7 +53,7 @@ GLOBAL int describe_packet(struct scratch *scratch, struct drop_kind *kind, u64 
 	parse_layers(scratch, 0, ETH_P_TEB);
 	kind->type = layers->type < ETH_P_802_3_MIN ? 0 : layers->type;
 	kind->protocol = layers->protocol;
-	kind->pkt_type = view->pkt_type;
+	kind->pkt_type = GET_BITS(sk_buff, skb, pkt_type);
 	if (layers->type == ETH_P_ARP) {
 		kind->message = BYTE(view, layers->network + 7);
 	} else if (layers->has_ports && layers->protocol == IPPROTO_TCP) {

@@ -31,7 +31,7 @@ REST_SECONDS = 10.0
 FORGET_SECONDS = 600.0  # a kind that has been idle for so long is new again
 FOLD_SECONDS = 60.0  # the time within which many new ports or addresses become one kind
 _CROWDED = abi.MAX_KINDS * 3 // 4
-_BROADCAST_OR_MULTICAST = (1, 2)  # of skb.pkt_type
+_FOR_MANY = (1, 2, 5)  # of skb.pkt_type: broadcast, multicast, and the sender's own copy of either
 
 Event = Union[Header, Notice, Report]
 
@@ -147,7 +147,7 @@ class Watcher:
         nature = nature_of(
             sample.verdict,
             sample.last_headers,
-            is_broadcast=key.pkt_type in _BROADCAST_OR_MULTICAST,
+            is_broadcast=key.pkt_type in _FOR_MANY,
             is_asked_for=self._request.filter is not None,
         )
         if nature is Nature.LOSS:
