@@ -1,0 +1,140 @@
+"""What `pktrace watch` costs at rest, and how it fares under a flood of ever-new kinds of drop."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+from bench import tracers
+from bench.errors import Failure
+from bench.markdown import megabytes, outcome, table
+from bench.results import Result
+from bench.soak import ALLOWED_GROWTH, MEMORY_LIMIT
+from bench.traffic import Traffic, open_traffic
+from pktrace.kernel.namespaces import entered
+from pktrace.watch.watcher import BURST_SECONDS
+
+MAX_HEALTHY_COST = 100  # instructions
+MAX_IDLE_SHARE = 0.001  # of a CPU
+IDLE_SECONDS = 60.0
+BUDGET = 0.1  # the default
+ROUNDS, ROUND_SIZE = 7, 300
+ADDRESSES, PORTS = 40, 10  # that are scanned in each round of the soak
+
+
+def _cost(traffic: Traffic, workload: str) -> float:
+    return median(traffic.send(workload, ROUND_SIZE) / ROUND_SIZE for _ in range(ROUNDS))
+
+
+def measure_cost(program: Path) -> Result:
+    """In a guest where a nanosecond of CPU time is one instruction."""
+    workloads = ("unmatched", "dropped")
+    with open_traffic(program) as traffic:
+        traffic.outrank_readers()
+        untraced = {name: _cost(traffic, name) for name in workloads}
+        with tracers.start(tracers.WATCH, ["--budget", "0"], expression="") as run:
+            figures: dict[str, float] = {"start": run.wait_until_ready().cpu_ns}
+            run.wait_until_quiet()
+            figures |= {"idle": run.cpu_share(IDLE_SECONDS), "memory": run.cgroup.held_bytes()}
+            figures |= {name: _cost(traffic, name) - untraced[name] for name in workloads}
+            run.stop()
+            if (drops := _summary(run.status())["drops"]) != ROUNDS * ROUND_SIZE:
+                raise Failure(f"watch counted {drops:.0f} drops of {ROUNDS * ROUND_SIZE}")
+    return Result("watch", figures=figures)
+
+
+def _summary(status: str) -> dict[str, float]:
+    patterns = {
+        "drops": r"([\d,]+) drops?,",
+        "unclassified": r"([\d,]+) unclassified",
+        "findings": r"([\d,]+) findings?,",
+        "traces": r"([\d,]+) traces? took",
+        "traced": r"took ([\d.]+) s",
+    }
+    found = {name: re.search(pattern, status.splitlines()[-1]) for name, pattern in patterns.items()}
+    return {name: float(match[1].replace(",", "")) if match else 0.0 for name, match in found.items()}
+
+
+def _scan(netns: str) -> None:
+    """Of its own loopback addresses."""
+    path = f"/run/netns/{netns}"
+    subprocess.run(["ip", "-n", netns, "link", "set", "lo", "up"], check=True)
+    with entered(path, os.stat(path).st_ino), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+        for address in range(1, ADDRESSES + 1):
+            for port in range(1, PORTS + 1):
+                sender.sendto(b"", (f"127.0.0.{address}", port))
+
+
+def measure_soak(program: Path, seconds: float) -> Result:
+    rounds = 0
+    at_rest: list[int] = []
+    with tracers.start(tracers.WATCH, expression="", memory_limit=MEMORY_LIMIT, keep_output=False) as run:
+        run.wait_until_ready()
+        started = time.monotonic()
+        while time.monotonic() - started < seconds:
+            with open_traffic(program, f"visitor{rounds}") as visitor:
+                visitor.send("dropped", 1)
+                _scan(f"visitor{rounds}-client")
+            rounds += 1
+            run.check_alive()
+            if run.cgroup.process_count() == 1:  # no trace is running
+                at_rest.append(run.cgroup.held_bytes())
+                print(f"watch: round {rounds}, {megabytes(at_rest[-1])}", file=sys.stderr, flush=True)
+        peak = run.cgroup.peak_bytes()
+        run.stop()
+        figures = {**_summary(run.status()), "seconds": time.monotonic() - started}
+    if len(at_rest) < 10:
+        raise Failure("the soak was too short to see watch at rest. Give it more --seconds.")
+    middle = len(at_rest) // 2
+    figures |= {"rounds": rounds, "sent": rounds * (1 + ADDRESSES * PORTS), "peak": peak}
+    figures |= {"early": median(at_rest[middle - 2 : middle + 3]), "late": median(at_rest[-5:])}
+    return Result("watch-soak", figures=figures)
+
+
+def render_cost(result: Result) -> str:
+    figure = result.figures
+    healthy, idle = figure["unmatched"], figure["idle"]
+    rows = [
+        ["A healthy packet", f"{healthy:,.0f}", f"≤ {MAX_HEALTHY_COST}", outcome(healthy <= MAX_HEALTHY_COST)],
+        ["A drop of a known kind", f"{figure['dropped']:,.0f}", "", ""],
+        ["Start", f"{figure['start'] / 1e9:.2f} G", "", ""],
+        ["CPU when idle", f"{idle:.3%}", f"≤ {MAX_IDLE_SHARE:.1%}", outcome(idle <= MAX_IDLE_SHARE)],
+        ["Memory at rest", megabytes(figure["memory"]), "", ""],
+    ]
+    note = f"Linux {result.kernel}, {result.date}: instructions above no tracer."
+    return table(("Measure", "watch", "Target", ""), rows) + "\n\n" + note
+
+
+def render_soak(result: Result) -> str:
+    figure = result.figures
+    last_trace = figure["traced"] / max(figure["traces"], 1)  # it may begin just before the budget is spent
+    allowed = BUDGET * figure["seconds"] + BURST_SECONDS + last_trace
+    is_flat = figure["late"] <= ALLOWED_GROWTH * figure["early"]
+    rows = [
+        ["Memory at rest, half way", megabytes(figure["early"]), "", ""],
+        ["At the end", megabytes(figure["late"]), f"≤ {ALLOWED_GROWTH} times that", outcome(is_flat)],
+        ["Peak memory, with a trace", megabytes(figure["peak"]), "", ""],
+        [
+            f"Time in {figure['traces']:.0f} traces",
+            f"{figure['traced']:.0f} s",
+            f"≤ {allowed:.0f} s",
+            outcome(figure["traced"] <= allowed),
+        ],
+        [
+            "Drops counted + unclassified",
+            f"{figure['drops']:,.0f} + {figure['unclassified']:,.0f}",
+            f"≥ {figure['sent']:,.0f}",
+            outcome(figure["drops"] + figure["unclassified"] >= figure["sent"]),
+        ],
+    ]
+    note = (
+        f"Linux {result.kernel}, {result.date}: {figure['seconds']:.0f} s. Each of {figure['rounds']:.0f} rounds"
+        f" made two namespaces, scanned {ADDRESSES * PORTS} new services in one, and removed them."
+    )
+    return table(("Measure", "watch", "Target", ""), rows) + "\n\n" + note
