@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Callable
 
-from bench import scaling, soak, speed, targets, traffic
+from bench import scaling, soak, speed, targets, traffic, watch
 from bench.errors import Failure
 from bench.markdown import MISSED
 from bench.results import Result, Store
@@ -40,7 +40,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("step", choices=("prepare", "measure", "show"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("series", choices=TRACERS)
-    parser.add_argument("form", choices=("speed", "soak", "report"))
+    parser.add_argument("form", choices=("speed", "soak", "report", "watch", "watch-soak"))
     parser.add_argument("--only", type=_list_of(speed.MEASURES), default=speed.MEASURES)
     parser.add_argument("--tracers", type=_list_of(("pktrace", *PEERS, *BACKENDS)))
     parser.add_argument("--seconds", type=float, default=600)
@@ -68,7 +68,7 @@ def prepare(store: Store, options: argparse.Namespace) -> int:
     """Clears what this run replaces, and prints the tracers for bench/run to fetch or build."""
     traffic.build(_program(store))
     stale = {"speed": [speed.NO_TRACER, *options.backends], "soak": ["soak"], "report": []}
-    for name in stale[options.form]:
+    for name in stale.get(options.form, [options.form]):
         store.forget(name)
     print(*options.tracers)
     return 0
@@ -81,6 +81,10 @@ def measure(store: Store, options: argparse.Namespace) -> int:
         speed.measure(store, _program(store), options.tracers, options.only)
     elif options.form == "soak":
         store.save(soak.measure(_program(store), options.backends[0], options.seconds))
+    elif options.form == "watch":
+        store.save(watch.measure_cost(_program(store)))
+    elif options.form == "watch-soak":
+        store.save(watch.measure_soak(_program(store), options.seconds))
     else:
         scaling.record(_program(store), options.backends[0], store.folder)
     return 0
@@ -116,6 +120,10 @@ def show(store: Store, options: argparse.Namespace) -> int:
         text, whole = speed_report(store, options.tracers)
     elif options.form == "soak":
         text = soak.render(_load(store, "soak"))
+    elif options.form == "watch":
+        text = watch.render_cost(_load(store, "watch"))
+    elif options.form == "watch-soak":
+        text = watch.render_soak(_load(store, "watch-soak"))
     else:
         text = scaling.render(store.folder)
     print(text, end="\n\n")

@@ -57,6 +57,9 @@ class Cgroup:
     def wait_until_empty(self) -> None:
         wait_until(lambda: not self._counters("cgroup.events")["populated"], "the tracer to end")
 
+    def process_count(self) -> int:
+        return len((self._path / "cgroup.procs").read_text().split())
+
     def cpu_ns(self) -> int:
         return self._counters("cpu.stat")["usage_usec"] * 1000
 

@@ -21,6 +21,7 @@ from bench.traffic import PCAP_FILTER
 
 PWRU, TCPDUMP = PEERS = ("pwru", "tcpdump")
 AUTO = "auto"
+WATCH = "watch"
 PKTRACE = str(Path(sys.executable).with_name("pktrace"))
 MEMORY_FOLDER = "/dev/shm"  # a guest's other folders are on 9p or an overlay, which cost more than a disk
 OUTPUT_ROOM = "16M"
@@ -177,6 +178,8 @@ def _command(tracer: str, ready_file: Path, netns: str | None) -> list[str]:
     entry = ["nsenter", f"--net=/run/netns/{netns}"] if netns else []
     if tracer == TCPDUMP:
         return [*entry, "tcpdump", "-n", "-i", "eth0"]
+    if tracer == WATCH:
+        return [*entry, PKTRACE, WATCH, "--ready-file", str(ready_file)]
     program = [os.environ["PKTRACE_PWRU"]] if tracer == PWRU else [PKTRACE, "--backend", tracer]
     return [*entry, *program, "--ready-file", str(ready_file)]
 

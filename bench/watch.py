@@ -101,7 +101,12 @@ def render_cost(result: Result) -> str:
     figure = result.figures
     healthy, idle = figure["unmatched"], figure["idle"]
     rows = [
-        ["A healthy packet", f"{healthy:,.0f}", f"≤ {MAX_HEALTHY_COST}", outcome(healthy <= MAX_HEALTHY_COST)],
+        [
+            "A healthy packet",
+            f"{healthy:,.0f}",
+            f"≤ {MAX_HEALTHY_COST}",
+            outcome(healthy <= MAX_HEALTHY_COST),
+        ],
         ["A drop of a known kind", f"{figure['dropped']:,.0f}", "", ""],
         ["Start", f"{figure['start'] / 1e9:.2f} G", "", ""],
         ["CPU when idle", f"{idle:.3%}", f"≤ {MAX_IDLE_SHARE:.1%}", outcome(idle <= MAX_IDLE_SHARE)],
@@ -134,7 +139,7 @@ def render_soak(result: Result) -> str:
         ],
     ]
     note = (
-        f"Linux {result.kernel}, {result.date}: {figure['seconds']:.0f} s. Each of {figure['rounds']:.0f} rounds"
-        f" made two namespaces, scanned {ADDRESSES * PORTS} new services in one, and removed them."
+        f"Linux {result.kernel}, {result.date}: {figure['seconds']:.0f} s. Each of {figure['rounds']:.0f}"
+        f" rounds made two namespaces, scanned {ADDRESSES * PORTS} new services in one, and removed them."
     )
     return table(("Measure", "watch", "Target", ""), rows) + "\n\n" + note

@@ -168,9 +168,6 @@ class Directory:
                 found.setdefault(inode, set()).add(identity)
         return found
 
-    def inodes(self) -> set[int]:
-        return {*self.named, *self._pids()} - {0}
-
     def devices(self) -> set[str]:
         """The names in all namespaces."""
         names: set[str] = set()

@@ -10,7 +10,7 @@ from enum import Enum
 from pktrace.model import Headers, Verdict
 from pktrace.subsystems import tcp
 from pktrace.subsystems.declarations import NO_REASON, NameSet
-from pktrace.subsystems.routine import _is_bare_ack, _is_filtered, _is_report, _is_to_group, _is_unwanted
+from pktrace.subsystems.routine import is_bare_ack, is_filtered, is_report, is_to_group, is_unwanted
 from pktrace.subsystems.skb import CLEANUP_REASONS, FREES_OF_PARTS
 
 
@@ -36,7 +36,7 @@ _UNSEEN_BY_DEVICES = NameSet("NETFILTER_DROP NO_SOCKET TCP_* SOCKET_* UDP_* ICMP
 
 def _is_for_many(headers: Headers) -> bool:
     is_link_group = headers.has_link and bool(headers.frame[0] & 1)
-    return is_link_group or _is_to_group(headers) or headers.flow.dst == "255.255.255.255"
+    return is_link_group or is_to_group(headers) or headers.flow.dst == "255.255.255.255"
 
 
 def is_harmless(verdict: Verdict, headers: Headers | None, *, is_asked_for: bool) -> bool:
@@ -45,8 +45,8 @@ def is_harmless(verdict: Verdict, headers: Headers | None, *, is_asked_for: bool
         return True
     if verdict.cause in tcp.AFTERMATH or verdict.subcause in tcp.AFTERMATH:
         # Data for a connection that is gone is as common, but a wrong sequence number in it is not.
-        return verdict.cause != "tcp-invalid" or _is_bare_ack(headers)
-    is_unheard = headers and _is_for_many(headers) and _is_unwanted(verdict.reason, verdict.function)
+        return verdict.cause != "tcp-invalid" or is_bare_ack(headers)
+    is_unheard = headers and _is_for_many(headers) and is_unwanted(verdict.reason, verdict.function)
     return bool(is_unheard) and not is_asked_for
 
 
@@ -54,7 +54,7 @@ def nature_of(verdict: Verdict, headers: Headers | None, *, is_broadcast: bool, 
     reason, place = verdict.reason or NO_REASON, verdict.function
     if not headers or is_harmless(verdict, headers, is_asked_for=is_asked_for):
         return Nature.HARMLESS
-    if is_broadcast and not is_asked_for and _is_unwanted(reason, place):
+    if is_broadcast and not is_asked_for and is_unwanted(reason, place):
         return Nature.HARMLESS
     if reason in CLEANUP_REASONS and (place in _CLOSES_SOCKET or place in FREES_OF_PARTS):
         # A qdisc frees what it has dropped as a list, too.
@@ -63,8 +63,8 @@ def nature_of(verdict: Verdict, headers: Headers | None, *, is_broadcast: bool, 
         return Nature.DOUBTFUL if headers.info == "echo-request" else Nature.HARMLESS
     if place in _CAPTURES or reason == "PACKET_SOCK_ERROR":  # the capture has lost its own copy
         return Nature.HARMLESS
-    if _is_filtered(reason, verdict.cause, None):
-        return Nature.DOUBTFUL if _is_report(headers) else Nature.LOSS
+    if is_filtered(reason, verdict.cause, None):
+        return Nature.DOUBTFUL if is_report(headers) else Nature.LOSS
     if headers.flow.proto == "tcp" and (reason == "TCP_RESET" or "R" in headers.info):
         return Nature.HARMLESS
     if is_broadcast or _is_for_many(headers) or headers.flow.proto == "arp":

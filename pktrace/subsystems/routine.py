@@ -32,7 +32,7 @@ _UNHEALTHY = NameSet("bad-checksum malformed no-memory backlog-full neighbour-ta
 _BUILDS_QUERY = NameSet("*br_multicast_send_query* br_*multicast_alloc_query*")
 
 
-def _is_to_group(headers: Headers) -> bool:
+def is_to_group(headers: Headers) -> bool:
     return bool(_TO_GROUP.match(headers.flow.dst or ""))
 
 
@@ -40,7 +40,7 @@ def _asks_for_neighbour(headers: Headers) -> bool:
     return headers.info in ("who-has", "neighbour-solicitation")
 
 
-def _is_report(headers: Headers) -> bool:
+def is_report(headers: Headers) -> bool:
     """Housekeeping without which neighbours still find each other."""
     flow = headers.flow
     if flow.proto == "llc":
@@ -55,18 +55,18 @@ def _is_announcement(headers: Headers) -> bool:
     flow = headers.flow
     if flow.proto == "arp":
         return flow.src == flow.dst
-    return flow.proto == "icmpv6" and headers.info in _ANNOUNCEMENTS and _is_to_group(headers)
+    return flow.proto == "icmpv6" and headers.info in _ANNOUNCEMENTS and is_to_group(headers)
 
 
 def _is_housekeeping(headers: Headers) -> bool:
-    return _is_report(headers) or _is_announcement(headers)
+    return is_report(headers) or _is_announcement(headers)
 
 
 def _is_by_program(program: Program | None) -> bool:
     return bool(program and program.result in DROPPING_RESULTS)
 
 
-def _is_filtered(reason: str | None, cause: str | None, program: Program | None) -> bool:
+def is_filtered(reason: str | None, cause: str | None, program: Program | None) -> bool:
     return reason in _FILTERED or (cause or "").startswith("firewall") or _is_by_program(program)
 
 
@@ -77,9 +77,9 @@ def is_unheard_housekeeping(case: Case, diagnosis: Diagnosis) -> bool:
     headers = case.headers
     if case.error or not headers or diagnosis.cause.name in _UNHEALTHY:
         return False
-    if _is_filtered(case.reason, diagnosis.cause.name, case.program):
+    if is_filtered(case.reason, diagnosis.cause.name, case.program):
         # A policy or a program drops all that it does not know. A rule may be the very mistake.
-        return _is_report(headers) and (
+        return is_report(headers) and (
             bool(diagnosis.rule and diagnosis.rule.policy) or _is_by_program(case.program)
         )
     return _is_housekeeping(headers)
@@ -94,7 +94,7 @@ _NOT_A_MEMBER = NameSet("""ip6_mc_input ip_rcv_finish* *udp*_mcast_deliver* __ud
     br_pass_frame_up""")
 
 
-def _is_unwanted(reason: str | None, place: str | None) -> bool:
+def is_unwanted(reason: str | None, place: str | None) -> bool:
     """It came to a host that has no use for it."""
     return reason in _UNWANTED or (reason in (NO_REASON, None) and place in _NOT_A_MEMBER)
 
@@ -112,9 +112,9 @@ def is_a_solicitation_for_somebody_else(case: Case, diagnosis: Diagnosis) -> boo
     headers = case.headers
     if not headers or not _asks_for_neighbour(headers) or diagnosis.cause.name in _UNHEALTHY:
         return False
-    if _is_to_group(headers) and _is_unwanted(case.reason, case.place):
+    if is_to_group(headers) and is_unwanted(case.reason, case.place):
         return True
-    return _is_one_of_several(case.functions) and not _is_filtered(
+    return _is_one_of_several(case.functions) and not is_filtered(
         case.reason, diagnosis.cause.name, case.program
     )
 
@@ -127,12 +127,12 @@ def is_a_flooded_copy_for_another_host(case: Case, _: Diagnosis) -> bool:
 @routine
 def is_the_senders_copy_of_its_broadcast(case: Case, _: Diagnosis) -> bool:
     """Multicast is looped back only if the host has joined the group, so somebody there wants that."""
-    is_looped = _LOOPS_BACK.any_of(case.functions) and _is_unwanted(case.reason, case.place)
-    return bool(is_looped and case.headers and not _is_to_group(case.headers))
+    is_looped = _LOOPS_BACK.any_of(case.functions) and is_unwanted(case.reason, case.place)
+    return bool(is_looped and case.headers and not is_to_group(case.headers))
 
 
 def _is_unwanted_copy(packet: Packet) -> bool:
-    return _is_unwanted(packet.verdict.reason, packet.verdict.function)
+    return is_unwanted(packet.verdict.reason, packet.verdict.function)
 
 
 def _path(packet: Packet) -> list[str]:
@@ -180,7 +180,7 @@ def _spare_solicitations(packets: Sequence[Packet], drops: list[Packet], is_floo
         if packet.verdict.routine
         or (
             is_flooded
-            and not _is_filtered(packet.verdict.reason, packet.verdict.cause, packet.verdict.program)
+            and not is_filtered(packet.verdict.reason, packet.verdict.cause, packet.verdict.program)
         )
     ]
 
@@ -188,7 +188,7 @@ def _spare_solicitations(packets: Sequence[Packet], drops: list[Packet], is_floo
 def _spare_copies(packets: Sequence[Packet], drops: list[Packet], headers: Headers) -> list[Packet]:
     verdicts = (packet.verdict for packet in packets)
     arrived = any(each.kind in ("delivered", "merged") and each.cause != "packet-socket" for each in verdicts)
-    if _is_to_group(headers) or (headers.has_link and headers.frame[0] & 1):  # several may have wanted it
+    if is_to_group(headers) or (headers.has_link and headers.frame[0] & 1):  # several may have wanted it
         return [each for each in drops if each.verdict.routine or (arrived and _is_unwanted_copy(each))]
     # One piece that arrives says nothing of the others.
     if arrived and not any(packet.relation in ("segment", "fragment") for packet in packets):
@@ -209,7 +209,7 @@ PROBE = Cause(
 _OUT_OF_SEQUENCE = "TCP_OLD_SEQUENCE TCP_INVALID_SEQUENCE"  # older kernels have only the second
 
 
-def _is_bare_ack(headers: Headers | None, payload_length: int = 0) -> bool:
+def is_bare_ack(headers: Headers | None, payload_length: int = 0) -> bool:
     if not headers or headers.flow.proto != "tcp":
         return False
     return headers.payload_length == payload_length and not set(headers.info) & set("SFR")
@@ -220,7 +220,7 @@ def as_a_probe(case: Case) -> Diagnosis | None:
     seen = case.last(DUPLICATE_ACK)
     return (
         PROBE()
-        if seen and _is_bare_ack(case.headers) and (seen.expected - seen.seq) % (1 << 32) == 1
+        if seen and is_bare_ack(case.headers) and (seen.expected - seen.seq) % (1 << 32) == 1
         else None
     )
 
@@ -228,8 +228,8 @@ def as_a_probe(case: Case) -> Diagnosis | None:
 @routine
 def is_a_probe(case: Case, diagnosis: Diagnosis) -> bool:
     if case.reason in ("TCP_OLD_DATA", "TCP_ZEROWINDOW"):
-        return _is_bare_ack(case.headers, 1)  # other systems probe with one byte
-    return diagnosis.cause is PROBE or (case.reason == "TCP_OLD_SEQUENCE" and _is_bare_ack(case.headers))
+        return is_bare_ack(case.headers, 1)  # other systems probe with one byte
+    return diagnosis.cause is PROBE or (case.reason == "TCP_OLD_SEQUENCE" and is_bare_ack(case.headers))
 
 
 @reviews
@@ -237,12 +237,7 @@ def as_the_same_probe_again(packets: Sequence[Packet], memory: Memory) -> None:
     """TCP answers two probes a second at most, and the others leave no evidence."""
     for packet in packets:
         verdict, headers = packet.verdict, packet.last_headers
-        if (
-            verdict.reason
-            and verdict.reason in _OUT_OF_SEQUENCE.split()
-            and headers
-            and _is_bare_ack(headers)
-        ):
+        if verdict.reason and verdict.reason in _OUT_OF_SEQUENCE.split() and headers and is_bare_ack(headers):
             key, seq = ("probe", verdict.netns, headers.flow), headers.tcp_seq or 0
             if verdict.subcause == PROBE.subcause:
                 memory.keep(key, (seq, verdict._replace(evidence=())))

@@ -133,6 +133,7 @@ class Kind:
 
     def take_the_samples_word(self) -> None:
         self.shares = {self.sample.verdict.cause or "other": 1.0}
+        self._drops_at_look = self.drops
 
     def looked(self, catch: Catch, now: float, revisit: float, *, had_news: bool) -> None:
         is_first_miss = not self.was_caught and self.window == FIRST_WINDOW_SECONDS
