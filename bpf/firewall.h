@@ -52,17 +52,16 @@ GLOBAL int enter_chain(struct log *log, u64 skb, u64 pktinfo, u64 chain)
 }
 
 /* Looks for the rule that holds `expression`, or that has `handle`. */
-struct walk { u64 rule, end, expression, handle, digest, position; };
+struct walk { u64 rule, end, expression, handle, digest; };
 
 /* A rule begins with is_last:1, dlen:12 and handle:42. */
-static long step_to_rule(u64 index, struct walk *walk)
+static long step_to_rule(u64 index __attribute__((unused)), struct walk *walk)
 {
 	u64 word = PEEK(u64, walk->rule), handle = word >> 13 & ((1ULL << 42) - 1);
 
 	walk->end = walk->rule + 8 + (word >> 1 & 0xfff);
 	if (word & 1 || (walk->expression ? walk->end > walk->expression : handle == walk->handle)) {
 		walk->handle = word & 1 ? 0 : handle;
-		walk->position = (u32)index + 1;
 		return 1;
 	}
 	walk->rule = walk->end;
@@ -97,7 +96,10 @@ INLINE u32 rule_position(u32 digest, u64 handle)
 		return 0;
 	u64 blob = blob_of(home->chain, GET(net, home->net, nft.gencursor));
 
-	return find_rule(&walk, home->chain, blob) == digest ? walk.position : 0;
+	if (find_rule(&walk, home->chain, blob) != digest)
+		return 0;
+	walk.rule = blob + 8;
+	return bpf_loop(RULES_MAX, step_to_rule, &walk, 0);
 }
 
 GLOBAL int append_name(struct scratch *scratch, u64 used, u64 name)
