@@ -130,6 +130,17 @@ INLINE void read_evidence(void *ctx, const enum backend backend, struct log *log
 	record_evidence(log, &roots, number);
 }
 
+/* Out of line, or `roots` would lie on the stack below the filter, which Linux 6.1 has no room for. */
+static __attribute__((noinline)) void read_tracing_evidence(void *ctx, struct log *log, u64 skb, u32 number)
+{
+	read_evidence(ctx, TRACING, log, skb, number);
+}
+
+static __attribute__((noinline)) void read_kprobe_evidence(void *ctx, struct log *log, u64 skb, u32 number)
+{
+	read_evidence(ctx, KPROBE, log, skb, number);
+}
+
 /* `skb` is the recorded argument. Returns a token if the function's return is wanted. */
 INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 {
@@ -171,8 +182,14 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 		token = TOKEN(log);
 		if (IS(GATE_ROLES))
 			log->at_risk = false;
-		if (HAS_ROLES(ROLE_BIT(EVIDENCE)) && cookie >> COOKIE_EVIDENCE)
-			read_evidence(ctx, backend, log, skb, cookie >> COOKIE_EVIDENCE);
+		if (HAS_ROLES(ROLE_BIT(EVIDENCE)) && cookie >> COOKIE_EVIDENCE) {
+			if (backend == TRACING)
+				read_tracing_evidence(ctx, log, skb, cookie >> COOKIE_EVIDENCE);
+			else if (backend == KPROBE)
+				read_kprobe_evidence(ctx, log, skb, cookie >> COOKIE_EVIDENCE);
+			else
+				read_evidence(ctx, backend, log, skb, cookie >> COOKIE_EVIDENCE);
+		}
 		if (!IS_SMALL && SETTING(DETAILS))
 			send_details(ctx, log, skb);
 		if (IS_EXHAUSTIVE && !log->fingerprint && !log->event.parent)
