@@ -324,9 +324,7 @@ class Symptoms:
                 if mine[place] - theirs[place] and theirs[place] - mine[place]:
                     how = told.format(min(mine[place] - theirs[place]), min(theirs[place] - mine[place]))
                     return self._another_way(first, place[1], f"In {spoken(place[1])} {how}.")
-        for place in (
-            there.taken_in.keys() & there.routed_out.keys() - back.taken_in.keys() - back.routed_out.keys()
-        ):
+        for place in there.taken_in.keys() & there.routed_out.keys() - back.passed:
             if (
                 back.routed_out
                 and back.taken_in

@@ -35,6 +35,7 @@ class Routing(NamedTuple):
 
     taken_in: dict[tuple[str, str | None], set[str]]
     routed_out: dict[tuple[str, str | None], set[str]]
+    passed: set[tuple[str, str | None]]  # also where it was only bridged
 
 
 class Side:

@@ -89,12 +89,13 @@ def places(line: Sequence[Packet]) -> tuple[Stop, ...]:
 
 def routing(line: Sequence[Packet]) -> Routing | None:
     """None where a hop may be missing, or a program may have steered it past the routes."""
-    found = Routing({}, {})
+    found = Routing({}, {}, set())
     for packet, hops in _passed(line):
         if not packet.complete or packet.programs:
             return None
         for leg in packet.legs:
             passed = leg.functions[: max(hops - leg.start, 0)]
+            found.passed.update([(packet.host, leg.netns)] if passed else ())
             for functions, devices in ((TAKES_IN, found.taken_in), (ROUTES_OUT, found.routed_out)):
                 if leg.dev and functions.any_of(passed):
                     devices.setdefault((packet.host, leg.netns), set()).add(leg.dev)
