@@ -19,7 +19,7 @@ def _wanted() -> NameSet:
 
 def only_tests_rules(name: str) -> bool:
     """Whether it runs for each firewall rule, and no verdict needs it."""
-    return name in PER_RULE and (name in PER_RULE.exact or name not in _wanted())
+    return name in PER_RULE and (name in PER_RULE.exact or name not in _wanted().exact)
 
 
 def runs_for_each_rule(name: str) -> bool:
