@@ -49,7 +49,7 @@ static __always_inline int context_level(unsigned int count)
  */
 static __always_inline bool guard_take(unsigned int *outer)
 {
-	unsigned int count = preempt_count() | 1;
+	unsigned int count = preempt_count() | !IS_ENABLED(CONFIG_PREEMPT_COUNT);	/* never 0 */
 
 	*outer = raw_cpu_read(running);
 	if ((unlikely(*outer) && context_level(count) <= context_level(*outer)) ||
