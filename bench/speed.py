@@ -328,7 +328,9 @@ def measure(store: Store, program: Path, names: Sequence[str], measures: Collect
     os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
     with open_traffic(program) as traffic:
         traffic.outrank_readers()
-        _sender_cost(traffic, "tcp")  # its buffers grow at first, which would raise the baseline
+        # A write costs a tenth more until the stream has once been idle, as it is before every tracer's turn.
+        _sender_cost(traffic, "tcp")
+        time.sleep(IDLE_SECONDS)
         baseline = {workload: _sender_cost(traffic, workload) for workload in ROUND_SIZES}
         store.save(Result(NO_TRACER, figures=baseline))
         results = {tracer: _open_result(store, tracer) for tracer in names}
