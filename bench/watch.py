@@ -18,6 +18,7 @@ from bench.results import Result
 from bench.soak import ALLOWED_GROWTH, MEMORY_LIMIT
 from bench.traffic import Traffic, open_traffic
 from pktrace.kernel.namespaces import entered
+from pktrace.watch.kinds import MAX_WINDOW_SECONDS
 from pktrace.watch.watcher import BURST_SECONDS
 
 MAX_HEALTHY_COST = 100  # instructions
@@ -118,15 +119,15 @@ def render_cost(result: Result) -> str:
 
 def render_soak(result: Result) -> str:
     figure = result.figures
-    last_trace = figure["traced"] / max(figure["traces"], 1)  # it may begin just before the budget is spent
-    allowed = BUDGET * figure["seconds"] + BURST_SECONDS + last_trace
+    # The last trace may begin just before the budget is spent.
+    allowed = BUDGET * figure["seconds"] + BURST_SECONDS + MAX_WINDOW_SECONDS
     is_flat = figure["late"] <= ALLOWED_GROWTH * figure["early"]
     rows = [
         ["Memory at rest, half way", megabytes(figure["early"]), "", ""],
         ["At the end", megabytes(figure["late"]), f"≤ {ALLOWED_GROWTH} times that", outcome(is_flat)],
         ["Peak memory, with a trace", megabytes(figure["peak"]), "", ""],
         [
-            f"Time in {figure['traces']:.0f} traces",
+            f"Time in traces ({figure['traces']:.0f})",
             f"{figure['traced']:.0f} s",
             f"≤ {allowed:.0f} s",
             outcome(figure["traced"] <= allowed),

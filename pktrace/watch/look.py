@@ -22,6 +22,7 @@ from pktrace.watch.kinds import Catch, Kind, signature
 MAX_KINDS = 48  # in one trace
 MAX_DROPS = 1000
 LINGER_SECONDS = 2.0  # after each kind has been seen, for a second rule that drops the same kind
+OVERTIME_SECONDS = 2.0
 _VAGUE = ("firewall", "unspecified", "other")
 
 
@@ -89,20 +90,21 @@ class Look:
         began, drops = time.monotonic(), 0
         window = max(kind.window for kind in self.catches)
         for event in session.events():
-            if isinstance(event, Family) and not event.waiting and drops < MAX_DROPS:
+            if isinstance(event, Family) and not event.waiting:
                 for packet in event.packets:
                     if packet.verdict.kind == "dropped":
                         drops += 1
                         self._file(packet)
-                if drops >= MAX_DROPS:
-                    self.was_flooded = True
-                    session.stop("count")
             elif isinstance(event, Header):
                 self.header, began = event, time.monotonic()
             elif isinstance(event, Tick):
                 has_seen_all = all(catch.counts for catch in self.catches.values())
                 if time.monotonic() - began >= (LINGER_SECONDS if has_seen_all else window):
                     session.stop("duration")
+            # Leaving ends the collector at once. Asked to stop, it would first explain all that it holds.
+            self.was_flooded = drops >= MAX_DROPS
+            if self.was_flooded or time.monotonic() - began >= window + OVERTIME_SECONDS:
+                break
         self.error = session.error
 
     def _file(self, packet: Packet) -> None:

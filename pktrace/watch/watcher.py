@@ -109,7 +109,7 @@ class Watcher:
             yield from self._conclude(finished, now)
         if not self._look and not is_last:
             self._start_look(now)
-        if not self._look:
+        if not self._look or self._excess() > 0:  # a kind must be told before it can make room
             yield from self._tell_untraced(now, is_last)
         self._count(now, is_last)
         self._forget(now)
@@ -195,7 +195,8 @@ class Watcher:
         return News(kind, kind.sample, kind.drops, remark)
 
     def _tell_untraced(self, now: float, is_last: bool) -> Iterator[Event]:
-        untold = [kind for kind in self._kinds.values() if kind.is_untold]
+        traced = self._look.catches if self._look else {}
+        untold = [kind for kind in self._kinds.values() if kind.is_untold and kind not in traced]
         if untold and (is_last or now - min(kind.born_at for kind in untold) >= POLL_SECONDS / 2):
             if self._share and not is_last and not self._has_complained:
                 self._has_complained = True
@@ -223,9 +224,12 @@ class Watcher:
                     self._totals.drops.add(labels, drops * share, now)
                 self._totals.harmless += drops * max(1 - sum(shares.values()), 0)
 
+    def _excess(self) -> int:
+        return len(self._kinds) + len(self._unsampled) - _CROWDED
+
     def _forget(self, now: float) -> None:
         """Idle kinds, and where the kernel's table is crowded, those that are idle longest."""
-        excess = len(self._kinds) + len(self._unsampled) - _CROWDED
+        excess = self._excess()
         traced = self._look.catches if self._look else {}
         for key, kind in sorted(self._kinds.items(), key=lambda item: item[1].active_at):
             is_idle = now - kind.active_at >= (FOLD_SECONDS if kind.key.breadth else FORGET_SECONDS)

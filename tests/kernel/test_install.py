@@ -46,6 +46,7 @@ def test_an_installed_pktrace_traces_from_another_folder(installed, tmp_path):
 def test_an_install_has_the_module_sources_and_no_path_of_the_build_machine(installed):
     package = installed / "pktrace"
     assert list(package.glob("kmod_source/*.c"))
+    assert (package / "watch/watch.bpf.o").exists() and (package / "watch/pktrace-watch.service").exists()
     compiled = (package / "collect/pktrace.bpf.o").read_bytes()
     assert b"\0" + bytes(CHECKOUT) not in compiled
     assert b"/tmp/" not in compiled
