@@ -119,6 +119,11 @@ def links():
     return json.loads(subprocess.run(["bpftool", "-j", "link"], capture_output=True, check=True).stdout)
 
 
+def children_of(running):
+    tasks = Path(f"/proc/{running.process.pid}/task").glob("*/children")
+    return [pid for task in tasks for pid in task.read_text().split()]
+
+
 def counted_by_rules(namespace):
     """The packets that nftables' own counters have seen."""
     rules = (
@@ -293,9 +298,10 @@ def test_sigkill_during_a_trace_leaves_nothing(net, watch, backend):
     running = watch("--json", "--backend", backend, "--revisit", "1", "--budget", "100")
     with repeating(sending(net.client.socket(), 5000)):
         assert running.finding("udp dport 5000 drop")["traced"]
-        running.wait_for(lambda: len(links()) > len(before) + 3)
-        tasks = Path(f"/proc/{running.process.pid}/task").glob("*/children")
-        children = [pid for task in tasks for pid in task.read_text().split()]
+        # The first trace's single kprobes may still be going, so only newer links show the next trace.
+        newest = max(each["id"] for each in links())
+        running.wait_for(lambda: sum(each["id"] > newest for each in links()) > 5 and children_of(running))
+        children = children_of(running)
         running.process.kill()
     assert children
     wait_until(lambda: links() == before, 120)
