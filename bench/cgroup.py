@@ -63,6 +63,10 @@ class Cgroup:
     def cpu_ns(self) -> int:
         return self._counters("cpu.stat")["usage_usec"] * 1000
 
+    def memory_parts(self) -> dict[str, int]:
+        counters = self._counters("memory.stat")
+        return {name: counters[name] for name in ("anon", "shmem", "kernel", "slab_reclaimable")}
+
     def held_bytes(self) -> int:
         """Heaps, BPF maps and rings, without the page cache."""
         counters = self._counters("memory.stat")

@@ -48,9 +48,8 @@ def measure(program: Path, backend: str, seconds: float) -> Result:
             run.check_alive()
             samples.append((sent, run.cgroup.held_bytes()))
             if len(samples) % 10 == 0:
-                print(
-                    f"{backend}: {sent:,} packets, {megabytes(samples[-1][1])}", file=sys.stderr, flush=True
-                )
+                parts = (f"{name} {megabytes(size)}" for name, size in run.cgroup.memory_parts().items())
+                print(f"{backend}: {sent:,} packets, {', '.join(parts)}", file=sys.stderr, flush=True)
         peak = run.cgroup.peak_bytes()
         run.stop()
         totals = tracers.read_totals(run.status())
