@@ -1,5 +1,6 @@
 """More than pktrace can take, and the worst ways of ending it. Nothing may go missing uncounted."""
 
+import ctypes
 import json
 import os
 import signal
@@ -15,6 +16,8 @@ from tests.kernel.support import PKTRACE, SERIES, functions, passes_through, tra
 SERVER, NOWHERE = "10.0.2.2", "10.0.2.77"
 WHOLE_PATH = ("__ip_local_out", "veth_xmit", "ip_rcv", "ip_route_input_noref")
 PLANTED = 100
+
+PR_SET_THP_DISABLE = 41
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +60,11 @@ def test_a_stopped_reader_loses_whole_packets_counts_them_and_keeps_every_drop(n
 def test_a_blocked_stdout_costs_packets_and_no_memory(net, tmp_path):
     ready = tmp_path / "ready"
     command = [*PKTRACE, "udp port 5", "--json", "--ring-size", "1", "--ready-file", ready]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+
+    def without_huge_pages():  # or the kernel may fill the holes in its heap at any moment
+        assert ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=without_huge_pages) as process:
 
         def memory():
             return int(Path(f"/proc/{process.pid}/status").read_text().split("RssAnon:")[1].split()[0])
