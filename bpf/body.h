@@ -17,22 +17,25 @@
 #define BIRTH_ROLES (ROLE_BIT(COPY) | ROLE_BIT(FRAGMENT) | ROLE_BIT(SEGMENT))
 #define MERGE_ROLES (ROLE_BIT(COALESCE) | ROLE_BIT(GRO))
 #define UPCALL_ROLES (ROLE_BIT(UPCALL) | ROLE_BIT(GATE_RETURNED))
-#define IS_SMALL (backend == TRACING_SMALL)
+#define IS_KPROBE (backend == KPROBE || backend == KPROBE_SMALL)
+#define IS_SMALL (backend == TRACING_SMALL || backend == KPROBE_SMALL)
+#define IS_WHOLE (!IS_SMALL && backend != TRACING_MIDDLE)
+#define BUILT_ROLES (IS_SMALL ? SMALL_ROLES : IS_WHOLE ? ~0 : MIDDLE_ROLES)
 /* Whether `role` is one of these. Only the last test is left for run time: a program holds only its targets' code. */
-#define IS(roles) ((!IS_SMALL || (roles) & SMALL_ROLES) && HAS_ROLES(roles) && 1 << role & (roles))
-#define IS_EXHAUSTIVE (!IS_SMALL && SETTING(EXHAUSTIVE))
+#define IS(roles) ((roles) & BUILT_ROLES && HAS_ROLES(roles) && 1 << role & (roles))
+#define IS_EXHAUSTIVE (IS_WHOLE && SETTING(EXHAUSTIVE))
 
 /* A call whose return is awaited: the packet's id, its slot, and the number of hops so far. */
 #define TOKEN(log) ((log)->event.id << 32 | (u64)(log)->slot << 16 | hops_so_far(log))
 
-enum backend { TRACING, TRACING_SMALL, KPROBE, MODULE };
+enum backend { TRACING, TRACING_MIDDLE, TRACING_SMALL, KPROBE, KPROBE_SMALL, MODULE };
 
 INLINE u64 argument(void *ctx, const enum backend backend, u64 position)
 {
 	struct pktrace_context *call = ctx;
 	u64 value = 0;
 
-	if (backend == TRACING || IS_SMALL) {
+	if (!IS_KPROBE && backend != MODULE) {
 		bpf_get_func_arg(ctx, position, &value);
 	} else if (backend == MODULE) {
 		for (u64 index = 0; index < 7; index++) {
@@ -131,15 +134,15 @@ INLINE void read_evidence(void *ctx, const enum backend backend, struct log *log
 }
 
 /* Out of line, or `roots` would lie on the stack below the filter, which Linux 6.1 has no room for. */
-static __attribute__((noinline)) void read_tracing_evidence(void *ctx, struct log *log, u64 skb, u32 number)
-{
-	read_evidence(ctx, TRACING, log, skb, number);
-}
+#define EVIDENCE_READER(name, backend) \
+	static __attribute__((noinline)) void name(void *ctx, struct log *log, u64 skb, u32 number) \
+	{ \
+		read_evidence(ctx, backend, log, skb, number); \
+	}
 
-static __attribute__((noinline)) void read_kprobe_evidence(void *ctx, struct log *log, u64 skb, u32 number)
-{
-	read_evidence(ctx, KPROBE, log, skb, number);
-}
+EVIDENCE_READER(read_tracing_evidence, TRACING)
+EVIDENCE_READER(read_kprobe_evidence, KPROBE)
+EVIDENCE_READER(read_module_evidence, MODULE)
 
 /* `skb` is the recorded argument. Returns a token if the function's return is wanted. */
 INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
@@ -183,14 +186,14 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 		if (IS(GATE_ROLES))
 			log->at_risk = false;
 		if (HAS_ROLES(ROLE_BIT(EVIDENCE)) && cookie >> COOKIE_EVIDENCE) {
-			if (backend == TRACING)
-				read_tracing_evidence(ctx, log, skb, cookie >> COOKIE_EVIDENCE);
-			else if (backend == KPROBE)
+			if (IS_KPROBE)
 				read_kprobe_evidence(ctx, log, skb, cookie >> COOKIE_EVIDENCE);
+			else if (backend == MODULE)
+				read_module_evidence(ctx, log, skb, cookie >> COOKIE_EVIDENCE);
 			else
-				read_evidence(ctx, backend, log, skb, cookie >> COOKIE_EVIDENCE);
+				read_tracing_evidence(ctx, log, skb, cookie >> COOKIE_EVIDENCE);
 		}
-		if (!IS_SMALL && SETTING(DETAILS))
+		if (IS_WHOLE && SETTING(DETAILS))
 			send_details(ctx, log, skb);
 		if (IS_EXHAUSTIVE && !log->fingerprint && !log->event.parent)
 			note_headers(log, skb, IS(GATE_ROLES) ? role : ANYWHERE);
@@ -211,20 +214,18 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 }
 
 /* Out of line, so that the usual call does not pay for saving their registers. */
-static __attribute__((noinline)) u64 visit_tracing(void *ctx, u64 cookie, u64 skb)
-{
-	return visit(ctx, TRACING, cookie, skb);
-}
+#define VISITOR(backend) \
+	static __attribute__((noinline)) u64 visit_##backend(void *ctx, u64 cookie, u64 skb) \
+	{ \
+		return visit(ctx, backend, cookie, skb); \
+	}
 
-static __attribute__((noinline)) u64 visit_kprobe(void *ctx, u64 cookie, u64 skb)
-{
-	return visit(ctx, KPROBE, cookie, skb);
-}
-
-static __attribute__((noinline)) u64 visit_module(void *ctx, u64 cookie, u64 skb)
-{
-	return visit(ctx, MODULE, cookie, skb);
-}
+VISITOR(TRACING)
+VISITOR(TRACING_MIDDLE)
+VISITOR(TRACING_SMALL)
+VISITOR(KPROBE)
+VISITOR(KPROBE_SMALL)
+VISITOR(MODULE)
 
 INLINE u64 enter(void *ctx, const enum backend backend, u64 cookie)
 {
@@ -236,9 +237,13 @@ INLINE u64 enter(void *ctx, const enum backend backend, u64 cookie)
 		if (!HAS_FLAG(cookie, ALWAYS) || (IS(GATE_ROLES) && is_surely_rejected(skb, role)))
 			return 0;
 	}
-	if (IS_SMALL)
-		return visit(ctx, backend, cookie, skb);
-	return (backend == TRACING ? visit_tracing : backend == KPROBE ? visit_kprobe : visit_module)(ctx, cookie, skb);
+	if (IS_KPROBE)
+		return IS_SMALL ? visit_KPROBE_SMALL(ctx, cookie, skb) : visit_KPROBE(ctx, cookie, skb);
+	if (backend == MODULE)
+		return visit_MODULE(ctx, cookie, skb);
+	if (IS_WHOLE)
+		return visit_TRACING(ctx, cookie, skb);
+	return IS_SMALL ? visit_TRACING_SMALL(ctx, cookie, skb) : visit_TRACING_MIDDLE(ctx, cookie, skb);
 }
 
 /* For functions that are only a hop, wherever their skb is. */
@@ -298,7 +303,7 @@ INLINE u64 return_value(void *ctx, const enum backend backend)
 {
 	u64 value = 0;
 
-	if (backend == KPROBE)
+	if (IS_KPROBE)
 		return ((struct registers *)ctx)->RETURN_VALUE;
 	bpf_get_func_ret(ctx, &value);
 	return value;
@@ -323,7 +328,7 @@ INLINE int probe_any(void *ctx, const enum backend backend)
 			return 0;
 		}
 	}
-	if (backend == KPROBE && SETTING(PHASE) == PHASE_AFTER) {
+	if (IS_KPROBE && SETTING(PHASE) == PHASE_AFTER) {
 		struct call call = { call_frame(ctx, true), cookie_of(ctx) };
 
 		leave_call(&call, call.cookie, return_value(ctx, backend));
@@ -332,18 +337,18 @@ INLINE int probe_any(void *ctx, const enum backend backend)
 	if (!HAS_ROLES(GATE_ROLES | ROLE_BIT(GATE_RETURNED) | ROLE_BIT(RESCAN)) && !SETTING(EXHAUSTIVE) && is_idle()) {
 		if (SETTING(PHASE) == PHASE_SESSION && session)
 			*session = 0;
-		return backend == KPROBE && SETTING(PHASE) == PHASE_SESSION;
+		return IS_KPROBE && SETTING(PHASE) == PHASE_SESSION;
 	}
 	/* Finding the cookie is a search under kprobe_multi, and costs more than these five loads. */
-	if (backend == KPROBE && SETTING(PRECHECK) && !any_argument_is_hinted(ctx))
+	if (IS_KPROBE && SETTING(PRECHECK) && !any_argument_is_hinted(ctx))
 		return SETTING(PHASE) == PHASE_SESSION;
 
 	u64 cookie = cookie_of(ctx), token = enter(ctx, backend, cookie);
 	if (SETTING(PHASE) == PHASE_SESSION && session) {
 		*session = token;
-		return backend == KPROBE && !token;
+		return IS_KPROBE && !token;
 	}
-	if (backend == KPROBE && SETTING(PHASE) == PHASE_BEFORE && token) {
+	if (IS_KPROBE && SETTING(PHASE) == PHASE_BEFORE && token) {
 		struct call call = { call_frame(ctx, false), cookie };
 
 		bpf_map_update_elem(&calls, &call, &token, 0);

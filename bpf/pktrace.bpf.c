@@ -65,6 +65,11 @@ TEMPLATE int tracing_small(void *ctx)
 	return probe_any(ctx, TRACING_SMALL);
 }
 
+TEMPLATE int tracing_middle(void *ctx)
+{
+	return probe_any(ctx, TRACING_MIDDLE);
+}
+
 TEMPLATE int tracing_any(void *ctx)
 {
 	return probe_any(ctx, TRACING);
@@ -82,6 +87,11 @@ TEMPLATE int tracing_free(void *ctx)
 		forget(skb, END_FREED, ROLE_OF(cookie) == ROLE_FREE);
 	}
 	return 0;
+}
+
+TEMPLATE int kprobe_small(void *ctx)
+{
+	return probe_any(ctx, KPROBE_SMALL);
 }
 
 TEMPLATE int kprobe_any(void *ctx)

@@ -142,8 +142,11 @@ enum call_flag { CALL_HAS_SOCKET = 1, CALL_HAS_MESSAGE = 2, CALL_IS_HOOK = 4 };
 #define HAS_ROLES(mask) (SETTING(ROLES) & (mask))
 #define ROLE_BIT(name) (1 << ROLE_##name)
 
-/* All that a module's functions do. They get a smaller program, as even code that is switched off loads slowly. */
+/* Even code that is switched off loads slowly. So there are programs for what modules do, and for all but the filter. */
 enum role_set {
 	SMALL_ROLES = ROLE_BIT(PLAIN) | ROLE_BIT(PASSIVE) | ROLE_BIT(NFT_CHAIN) | ROLE_BIT(NFT_EXPRESSION) |
 		      ROLE_BIT(XTABLES) | ROLE_BIT(ANSWER) | ROLE_BIT(XDP) | ROLE_BIT(EVIDENCE),
+	MIDDLE_ROLES = SMALL_ROLES | ROLE_BIT(COPY) | ROLE_BIT(FRAGMENT) | ROLE_BIT(SEGMENT) | ROLE_BIT(REASSEMBLE) |
+		       ROLE_BIT(COALESCE) | ROLE_BIT(GRO) | ROLE_BIT(SOCKET) | ROLE_BIT(READ) | ROLE_BIT(SOLICIT) |
+		       ROLE_BIT(RESOLVE),
 };

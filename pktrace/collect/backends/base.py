@@ -114,6 +114,13 @@ class Backend:
             return self._bisect(probes[:middle], link) + self._bisect(probes[middle:], link)
         return []
 
+    def _smallest(self, entry: str, roles: int) -> str:
+        """Of the templates that act on roles."""
+        options = self._templates.settings
+        sizes = {"small": abi.SMALL_ROLES, **({"middle": abi.MIDDLE_ROLES} if entry == "tracing" else {})}
+        fitting = (size for size, built in sizes.items() if not roles & ~built)
+        return f"{entry}_{'any' if options['EXHAUSTIVE'] or options['DETAILS'] else next(fitting, 'any')}"
+
     def _load_for(self, probes: Sequence[Probe], target: bpf.Target, **settings: int) -> int:
         """The smallest tracing program that serves them all."""
         options, roles = self._templates.settings, role_mask(probes)
@@ -126,10 +133,8 @@ class Backend:
             template, settings = "tracing_fast", {**settings, "POSITION": position}
         elif ends and not options["DETAILS"]:
             template = "tracing_free"
-        elif template == "tracing_any" and not (
-            options["EXHAUSTIVE"] or options["DETAILS"] or roles & ~abi.SMALL_ROLES
-        ):
-            template = "tracing_small"
+        elif template == "tracing_any":
+            template = self._smallest("tracing", roles)
         return self._skips.load(template, target, ends=ends, ROLES=roles, **settings)
 
     def _put_on_fentry(self, probes: Sequence[Probe]) -> list[Probe]:

@@ -72,6 +72,8 @@ class KprobeMulti(Backend):
         return position, precheck and position is None, probe.wants_return
 
     def _link(self, probes: Sequence[Probe], template: str, attach_type: int, **settings: int) -> None:
+        if template == "kprobe_any":
+            template = self._smallest("kprobe", settings["ROLES"])
         program = self._skips.load(template, bpf.Target(bpf.PROG_KPROBE, attach_type), **settings)
 
         def link(part: Sequence[Probe]) -> None:

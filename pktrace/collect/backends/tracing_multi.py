@@ -92,6 +92,8 @@ class TracingMulti(Backend):
             weights[probe.function.module] += 1 + 100 * (
                 not probe.is_plain or probe.function.name in self._needed
             )
+        if self._side and not self.is_light and len(self._modules | weights.keys()) > 1 + MAX_MODULES:
+            return self._modules & weights.keys()  # a full trace starts sooner, and a light one costs less
         for module, _ in weights.most_common():
             if len(self._modules) <= MAX_MODULES or not self._side:
                 self._modules.add(module)
