@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MAX_OPEN = 8192  # conversations
 MAX_KEPT = 100  # of the troubled ones, and of the others
+IDLE_NS = 60_000_000_000  # then anything but an open TCP connection is over
 _FIRST_SWEEP = 1024
 _MAX_HELD = 4096
 _MAX_HARMLESS = 2
@@ -48,7 +49,7 @@ class Concluder:
         self._troubled: list[Conversation] = []
         self._healthy: list[Conversation] = []
         self._harmless: dict[object, Trouble] = {}
-        self._count = self._forgotten = 0
+        self._count = self._forgotten = self._idle_check_ns = 0
         self._next_sweep = _FIRST_SWEEP
 
     def handle(self, event: Event) -> None:
@@ -93,6 +94,9 @@ class Concluder:
                     self._add(packets)
                 else:
                     self._held.append(packets)
+            if event.time_ns >= self._idle_check_ns:
+                self._idle_check_ns = event.time_ns + IDLE_NS // 4
+                self._close_idle()
         elif isinstance(event, Call):
             if self._all_drops or not event.verdict.routine:
                 self._ledger.add(losses.of_call(event))
@@ -133,6 +137,13 @@ class Concluder:
     def _add_unplaced(self, trouble: Trouble) -> None:
         losses.name_subject(trouble, None, is_reply=False)
         self._ledger.add(trouble)
+
+    def _close_idle(self) -> None:
+        for talk in list(self._talks):
+            last = talk.sides[0].last or talk.sides[1].last or talk.sides[0].error
+            is_idle = last and self._hosts[last.host].now_ns - talk.last_ns > IDLE_NS
+            if is_idle and (talk.kind != "tcp" or talk.has_ended()):
+                self._close(talk)
 
     def _sweep(self) -> None:
         """Closes those that have ended, and if that makes too little room, those that are idle longest."""

@@ -33,6 +33,7 @@ from pktrace.model import (
     Notice,
     Packet,
     Summary,
+    Tick,
     Verdict,
 )
 from pktrace.stream.records import Names, Start
@@ -48,6 +49,7 @@ _CAPPED = (
     f"A packet met so many firewall rules that its hops for them end at the {abi.LONG_PATH}th. "
     "Its verdict is not affected. A new trace would leave them out; --exhaustive keeps every hop."
 )
+_PATH_LIFE_NS = 60_000_000_000
 _CONTEXT_FLAGS = sum(_CONTEXTS)
 
 
@@ -75,7 +77,7 @@ class Builder:
         self._stories: Recent[object, Story] = Recent(512)
         self._paths: Recent[object, tuple[Leg, ...]] = Recent(512)
         self._retransmissions = Retransmissions()
-        self._repeats = Repeats()
+        self._repeats, self._forget_at_ns = Repeats(), 0
         self._has_to_mention_cap = False
         self._notices: list[Notice] = []
 
@@ -92,6 +94,9 @@ class Builder:
             return events
         if isinstance(item, Names):
             self._tables.add(item)
+        elif isinstance(item, Tick) and item.time_ns >= self._forget_at_ns:
+            self._forget_paths(item.time_ns)
+            return [item]
         elif isinstance(item, RuleMet):
             self._judge.learn_rule(item.event)
         elif isinstance(item, Summary) and self._tables.host_netns and not self._tables.is_host_name_taken:
@@ -99,6 +104,12 @@ class Builder:
         else:
             return [self._start(item) if isinstance(item, Start) else item]
         return []
+
+    def _forget_paths(self, now_ns: int) -> None:
+        """Those through namespaces that are gone would fill the caches. The others soon come back."""
+        self._forget_at_ns, self._repeats = now_ns + _PATH_LIFE_NS, Repeats()
+        self._shapes.clear()
+        self._stories.clear()
 
     def _start(self, start: Start) -> Header:
         self._host, self._clock_offset, self._drops_only = start.host, start.clock_offset, start.drops_only

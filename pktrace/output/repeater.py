@@ -13,6 +13,7 @@ from pktrace.output.phrases import packet_text
 from pktrace.output.times import time_of_day
 
 _MILLISECOND_NS = 1_000_000
+_MINUTE_NS = 60_000 * _MILLISECOND_NS
 _AROUND_THE_ID = len("#  14:02:07.113204  ")
 
 
@@ -87,6 +88,8 @@ class Repeater:
 
     def _set_clock(self, time_ns: int) -> None:
         self._digits = self._digits or [f"{number:03}" for number in range(1000)]
+        if time_ns // _MINUTE_NS > self._from_ns // _MINUTE_NS:  # each line keeps a whole packet alive
+            self._lines.clear()
         self._from_ns = time_ns - time_ns % _MILLISECOND_NS
         self._until_ns = self._from_ns + _MILLISECOND_NS
         self._clock = f"  {time_of_day(time_ns)[:-3]}"

@@ -252,3 +252,14 @@ def test_the_manual_has_every_cause_without_a_drop():
     manual = (Path(__file__).parents[2] / "docs/findings.md").read_text()
 
     assert [cause for cause in WITHOUT_A_DROP if f"| `{cause}` |" not in manual] == []
+
+
+def test_an_idle_exchange_is_closed_during_the_trace_and_an_open_connection_is_not():
+    closed = []
+    events = [b.header(), sent(1, THERE / UDP(sport=9, dport=514)), sent(2, up("A", 1, 1))]
+    concluder = b.play(Concluder(on_conversation=closed.append), [*events, Tick(b.START_NS + 50 * SECOND)])
+    assert not closed
+
+    concluder.handle(Tick(b.START_NS + 70 * SECOND))
+
+    assert [each.flow.proto for each in closed] == ["udp"]
