@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pktrace.model import Conclusion, Finding
 from pktrace.output import phrases
-from pktrace.output.layout import BOLD, GREEN, RED, paint, wrap
+from pktrace.output.layout import BOLD, GREEN, RED, paint, rule_lines, wrap
 from pktrace.output.safe import printable
 
 MAX_LISTED = 10
@@ -32,12 +32,8 @@ def finding_text(
     lines = [paint(line.replace("\N{NO-BREAK SPACE}", " "), RED if color else None) for line in headline]
     if finding.explanation:
         lines += wrap(printable(finding.explanation), width, "    ", "    ")
-    # A rule and a command are never broken, so that they can be searched for and pasted.
     if finding.rule:
-        where, says = phrases.rule_parts(finding.rule)
-        lines += (
-            [f"    {where}: {says}"] if len(where + says) + 6 <= width else [f"    {where}:", f"      {says}"]
-        )
+        lines += rule_lines(finding.rule, width, "    ")
     if finding.check:
         lines.append(f"    check: {printable(finding.check)}")
     return "\n".join(lines) + "\n"

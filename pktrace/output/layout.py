@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pktrace.model import Packet, Verdict
-from pktrace.output.phrases import is_trouble
+from pktrace.model import Packet, Rule, Verdict
+from pktrace.output.phrases import is_trouble, rule_parts
 
 BOLD, DIM, RED, GREEN, YELLOW = "1", "2", "1;31", "1;32", "1;33"
 INDENT = "    "
@@ -70,6 +70,13 @@ def wrap(text: str, room: int, indent: str = "", hanging: str = "") -> list[str]
         break_on_hyphens=False,
     )
     return [line.replace("\0", " ") for line in lines]
+
+
+def rule_lines(rule: Rule, room: int, indent: str) -> list[str]:
+    """Its text is never broken, so that it can be searched for and pasted."""
+    where, says = rule_parts(rule)
+    line = f"{indent}{where}: {says}"
+    return [line] if len(line) <= room else [f"{indent}{where}:", f"{indent}  {says}"]
 
 
 def indented(text: str, indent: str = INDENT) -> str:

@@ -18,6 +18,7 @@ from pktrace.output.layout import (
     Branch,
     fill,
     paint,
+    rule_lines,
     tree,
     unpainted,
     verdict_color,
@@ -388,11 +389,7 @@ class Narrator:
         color = verdict_color(verdict)
         lines = [self._paint(line, color) for line in wrap(phrases.verdict_text(verdict), room, "", "    ")]
         if verdict.rule:
-            # A rule and a command are never broken, so that they can be searched for and pasted.
-            where, says = phrases.rule_parts(verdict.rule)
-            lines += (
-                [f"  {where}: {says}"] if len(where + says) + 4 <= room else [f"  {where}:", f"    {says}"]
-            )
+            lines += rule_lines(verdict.rule, room, "  ")
         if verdict.program:
             lines.append(f"  {phrases.program_text(verdict.program)}")
         if verdict.routine and not self._verbose:  # there is nothing to mend
