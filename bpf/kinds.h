@@ -6,6 +6,7 @@
 
 enum kind_limit {
 	MAX_KINDS = 2048,
+	MAX_PLACES = 1024,
 	MAX_PORTS = 8,		/* new kinds for one address, before the rest count as one */
 	MAX_ADDRESSES = 32,	/* the same for addresses in one place */
 };

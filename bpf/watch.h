@@ -12,6 +12,8 @@
 #define KIND_REACH 128
 
 MAP(kinds, BPF_MAP_TYPE_HASH, MAX_KINDS, 0, struct drop_kind, struct drop_tally);
+/* The widest kinds, apart, so that a drop is counted for its place even when `kinds` is full. */
+MAP(places, BPF_MAP_TYPE_HASH, MAX_PLACES, 0, struct drop_kind, struct drop_tally);
 
 INLINE bool is_reply(struct scratch *scratch, u64 skb, u32 flags)
 {
@@ -80,12 +82,12 @@ INLINE void widen(struct drop_kind *kind, enum breadth breadth)
 	}
 }
 
-INLINE struct drop_tally *add_kind(struct drop_kind *kind)
+INLINE struct drop_tally *add_kind(void *table, struct drop_kind *kind)
 {
 	struct drop_tally none = {};
 
-	bpf_map_update_elem(&kinds, kind, &none, BPF_NOEXIST);
-	return bpf_map_lookup_elem(&kinds, kind);
+	bpf_map_update_elem(table, kind, &none, BPF_NOEXIST);
+	return bpf_map_lookup_elem(table, kind);
 }
 
 /* A scan must not fill the table, so a kind that has many new ones below it takes in the rest. */
@@ -101,20 +103,20 @@ INLINE struct drop_tally *tally_of(struct drop_kind *kind)
 	struct drop_tally *address = bpf_map_lookup_elem(&kinds, &wide);
 	if (!address) {
 		widen(&wide, BREADTH_PLACE);
-		struct drop_tally *place = bpf_map_lookup_elem(&kinds, &wide) ?: add_kind(&wide);
+		struct drop_tally *place = bpf_map_lookup_elem(&places, &wide) ?: add_kind(&places, &wide);
 
 		if (!place || place->narrower >= MAX_ADDRESSES)
 			return place;
 		__sync_fetch_and_add(&place->narrower, 1);
 		wide = *kind;
 		widen(&wide, BREADTH_ADDRESS);
-		if (!(address = add_kind(&wide)))
+		if (!(address = add_kind(&kinds, &wide)))
 			return place;
 	}
 	if (address->narrower >= MAX_PORTS)
 		return address;
 	__sync_fetch_and_add(&address->narrower, 1);
-	return add_kind(kind) ?: address;
+	return add_kind(&kinds, kind) ?: address;
 }
 
 /* Returns true if the scratch's log has been opened for a sample. */

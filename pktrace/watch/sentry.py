@@ -47,7 +47,7 @@ class Sentry:
         stack.callback(self._shared.close)
         self.ring = Ring(templates.object.map_fd("ring"), sizes["ring"])
         stack.callback(self.ring.close)
-        self._kinds = templates.object.map_fd("kinds")
+        self._kinds, self._place_kinds = templates.object.map_fd("kinds"), templates.object.map_fd("places")
         self._places = Places(compiled.needs, templates.object.map_fd) if compiled.needs.place else None
         self._evidence = EvidenceTable(self._shared)
         self._modules: set[str] = set()
@@ -108,11 +108,14 @@ class Sentry:
         return [data[at : at + size] for data, _ in batches for at, size in events_in(data)]
 
     def tallies(self) -> dict[bytes, abi.DropTally]:
-        table = bpf.read_map(self._kinds, abi.DROP_KIND.size, abi.DROP_TALLY.size, abi.MAX_KINDS)
+        sizes = abi.DROP_KIND.size, abi.DROP_TALLY.size
+        table = bpf.read_map(self._kinds, *sizes, abi.MAX_KINDS)
+        table |= bpf.read_map(self._place_kinds, *sizes, abi.MAX_PLACES)
         return {key: abi.DROP_TALLY.read(value) for key, value in table.items()}
 
     def forget(self, key: bytes) -> None:
-        bpf.delete_from_map(self._kinds, key)
+        is_place = abi.DROP_KIND.read(key).breadth == abi.BREADTH_PLACE
+        bpf.delete_from_map(self._place_kinds if is_place else self._kinds, key)
 
     def overflow(self) -> int:
         """The drops so far for whose kind the table had no room."""

@@ -8,7 +8,7 @@ import pytest
 
 from tests.kernel.network import Net
 from tests.kernel.scenario import PORTS, Scene
-from tests.kernel.support import LIGHT, SERIES, brief, tracing, wait_until
+from tests.kernel.support import LIGHT, SERIES, brief, on_one_cpu, tracing, wait_until
 from tests.stripping import differences
 
 # The kernel takes minutes to remove single kprobes, and never leaves lockdown.
@@ -130,5 +130,6 @@ def trace(request, tmp_path_factory):
 def scene(trace, net):
     net.warm_up()
     made = Scene(trace)
-    yield made
+    with on_one_cpu():
+        yield made
     made.close()

@@ -39,6 +39,17 @@ def wait_until(condition, timeout=60):
     return result
 
 
+@contextlib.contextmanager
+def on_one_cpu():
+    """A packet can overtake one that waits in another CPU's backlog, and then TCP really drops one."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 def pktrace(*arguments, **options):
     options = {"capture_output": True, "text": True, "timeout": 180, **options}
     return subprocess.run([*PKTRACE, *map(str, arguments)], **options)

@@ -1,6 +1,5 @@
 """The main job: each matching packet's path and fate, and no other packet's."""
 
-import contextlib
 import json
 import os
 import socket
@@ -16,6 +15,7 @@ from tests.kernel.support import (
     SERIES,
     brief,
     functions,
+    on_one_cpu,
     passes_through,
     pktrace,
     places,
@@ -56,17 +56,6 @@ def http_request(net):
     assert curl.communicate()[0] == b"hello"
     wait_until(lambda: not net.server.run("ss -Htn state last-ack"))
     return curl.pid
-
-
-@contextlib.contextmanager
-def on_one_cpu():
-    """Two CPUs can reorder a connection's segments, and then TCP really drops one."""
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(allowed)])
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)
 
 
 def other_sockets_are_busy(net):

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.kernel.support import PKTRACE, SERIES, wait_until
+from tests.kernel.support import PKTRACE, SERIES, pktrace, wait_until
 
 SERVER = "10.0.2.2"
 
@@ -306,3 +306,46 @@ def test_sigkill_during_a_trace_leaves_nothing(net, watch, backend):
     assert children
     wait_until(lambda: links() == before, 120)
     wait_until(lambda: not any(os.path.exists(f"/proc/{pid}/fd/0") for pid in children))
+
+
+@pytest.mark.quick_on()
+def test_scans_that_fill_the_table_are_still_counted_by_cause(net, watch):
+    running = watch("--json", "--budget", "0")
+    running.process.send_signal(signal.SIGSTOP)
+    services = [(f"127.0.0.{address}", port) for address in range(1, 33) for port in range(1, 9)]
+    scanners = [net.add(f"scanner{number}").socket() for number in range(10)]
+    for scanner in scanners:
+        for service in services:
+            scanner.sendto(b"", service)
+    running.process.send_signal(signal.SIGCONT)
+    running.stop()
+
+    summary = running.records[-1]
+    assert (summary["causes"], summary["unclassified_drops"]) == ({"no-socket": 10 * len(services)}, 0)
+
+
+@pytest.mark.quick_on()
+def test_the_unit_runs_under_systemd(net, tmp_path):
+    """A user's manager for root, since the guest has another init. It applies the same restrictions."""
+    net.warm_up()
+    net.server.nft("table ip t { chain c { type filter hook input priority 0; udp dport 5000 drop; }; }")
+    units, output, ready = Path("/run/systemd/user"), Path("/run/watch-output"), Path("/run/watch-ready")
+    for folder in (units / "pktrace-watch.service.d", Path("/run/systemd/system")):
+        folder.mkdir(parents=True, exist_ok=True)
+    (units / "pktrace-watch.service").write_text(pktrace("watch", "--unit").stdout)
+    (units / "pktrace-watch.service.d/output.conf").write_text(f"[Service]\nStandardOutput=file:{output}\n")
+    Path("/etc/default/pktrace-watch").write_text(
+        f'PKTRACE_WATCH_OPTIONS="--ready-file {ready}"\nPATH={os.environ["PATH"]}\n'
+    )
+    before = links()
+    command = ["/lib/systemd/systemd", "--user", "--unit=pktrace-watch.service"]
+    manager = subprocess.Popen(command, env={"XDG_RUNTIME_DIR": str(tmp_path), "HOME": "/root"})
+    try:
+        wait_until(ready.exists, 120)
+        with repeating(sending(net.client.socket(), 5000)):
+            wait_until(lambda: "udp dport 5000 drop" in output.read_text(), 120)
+    finally:
+        manager.terminate()
+        manager.wait(120)
+    assert " 1 finding" in output.read_text()
+    wait_until(lambda: links() == before)
