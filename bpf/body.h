@@ -9,7 +9,7 @@
 #include "lineage.h"
 #include "sockets.h"
 #include "upcall.h"
-#include "x86.h"
+#include "machine.h"
 #include "xtables.h"
 
 #define GATE_ROLES (ROLE_BIT(GATE_LOCAL_OUT) | ROLE_BIT(GATE_NETWORK) | ROLE_BIT(GATE_TRANSMIT))
@@ -115,6 +115,8 @@ INLINE void act_on_role(const enum backend backend, struct log *log, u64 skb, u3
 		log->registers = second;
 	} else if (IS(UPCALL_ROLES)) {
 		note_upcall(log, skb, role == ROLE_GATE_RETURNED);
+	} else if (IS(ROLE_BIT(DRIVER_FREE))) {
+		leave_driver(log);
 	} else if (IS(ROLE_BIT(XDP))) {
 		struct cpu *cpu = this_cpu();
 
@@ -304,15 +306,15 @@ INLINE u64 return_value(void *ctx, const enum backend backend)
 	u64 value = 0;
 
 	if (IS_KPROBE)
-		return ((struct registers *)ctx)->RETURN_VALUE;
+		return REGISTER(ctx, RESULT);
 	bpf_get_func_ret(ctx, &value);
 	return value;
 }
 
-INLINE bool any_argument_is_hinted(struct registers *registers)
+INLINE bool any_argument_is_hinted(void *ctx)
 {
-	return hint_of(registers->ARGUMENT_0) | hint_of(registers->ARGUMENT_1) | hint_of(registers->ARGUMENT_2) |
-	       hint_of(registers->ARGUMENT_3) | hint_of(registers->ARGUMENT_4);
+	return hint_of(REGISTER(ctx, 0)) | hint_of(REGISTER(ctx, 1)) | hint_of(REGISTER(ctx, 2)) |
+	       hint_of(REGISTER(ctx, 3)) | hint_of(REGISTER(ctx, 4));
 }
 
 /* For trampolines and kprobes. A kprobe session probes the return only if this gives 0. */

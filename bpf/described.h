@@ -24,6 +24,7 @@ const struct described {
 	enum relation relation;
 	enum packet_flag packet_flag;
 	enum note_kind note_kind;
+	enum driver driver;
 	enum detail detail;
 	enum marker marker;
 	enum phase phase;
@@ -68,6 +69,8 @@ const struct described {
 	struct drop_kind drop_kind;
 	struct drop_tally drop_tally;
 	struct query query;
+	struct bearings bearings;
+	struct per_cpu per_cpu;
 	struct rule_query rule_query;
 	struct pktrace_target module_target;
 	struct pktrace_attach module_attach;

@@ -54,6 +54,8 @@ GLOBAL int report_unfollowed_drop(u64 skb, u64 location, u32 reason, u64 functio
 		record_any_hop(log, skb, function);
 		note_headers(log, skb, ANYWHERE);
 		note_drop(log, skb, location, reason);
+		if (may_have_been_sent(skb, reason))
+			note_if_room(log, NOTE_DRIVER, DRIVER_UNSEEN);
 		send_last_part(log, END_DROPPED);
 		/* It is shown after all, though its path is lost. */
 		if (refusal == REFUSED_RING_FULL)
@@ -71,6 +73,10 @@ INLINE void record_drop(void *ctx, u64 skb, u64 location, u32 reason, u64 functi
 {
 	struct log *log = log_of(skb);
 
+	if (log && unlikely(log->driver) && was_sent(log, skb, reason)) {
+		forget(skb, END_CONSUMED, true);
+		return;
+	}
 	if (log) {
 		if (!hops_so_far(log))
 			record_any_hop(log, skb, function);

@@ -4,7 +4,7 @@
 
 #include "kernel.h"
 #include "state.h"
-#include "x86.h"
+#include "machine.h"
 
 /* How far the packet's offsets can be trusted. The gates' values are their roles. */
 enum where {

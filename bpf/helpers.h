@@ -70,7 +70,6 @@ HELPER(115, long, bpf_probe_read_kernel_str, void *to, u64 size, const void *fro
 HELPER(130, long, bpf_ringbuf_output, void *ring, const void *data, u64 size, u64 flags);
 HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 flags);
 HELPER(149, long, bpf_snprintf_btf, char *text, u32 size, void *pointer, u32 pointer_size, u64 flags);
-HELPER(154, void *, bpf_this_cpu_ptr, const void *variable);
 HELPER(165, long, bpf_snprintf, char *text, u32 size, const char *format, u64 *data, u32 data_size);
 HELPER(174, u64, bpf_get_attach_cookie, void *ctx);
 HELPER(179, long, bpf_kallsyms_lookup_name, const char *name, int size, int flags, u64 *address);

@@ -21,8 +21,17 @@ struct sk_buff {
 };
 
 struct skb_shared_info { u8 nr_frags; void *frag_list; };
-struct page { unsigned long flags; };
-struct net_device { char name[16]; int ifindex; u32 mtu; u16 type; possible_net_t nd_net; void *ip_ptr; };
+struct device { void *parent; };
+struct net_device {
+	char name[16];
+	int ifindex;
+	u32 mtu;
+	u16 type;
+	unsigned long state;
+	possible_net_t nd_net;
+	void *ip_ptr;
+	struct device dev;
+};
 struct ipv4_devconf { int data[1]; };
 struct in_device { struct ipv4_devconf cnf; };
 struct ipv6_devconf { int forwarding; };
@@ -45,8 +54,10 @@ struct sock_common {
 	possible_net_t skc_net;
 	struct in6_addr skc_v6_rcv_saddr, skc_v6_daddr;
 };
+typedef struct { int owned; } socket_lock_t;
 struct sock {
 	struct sock_common __sk_common;
+	socket_lock_t sk_lock;
 	void *sk_socket;
 	u16 sk_type, sk_protocol;
 	u32 sk_ack_backlog, sk_max_ack_backlog, sk_mark;
@@ -56,9 +67,17 @@ struct msghdr { void *msg_name; };
 struct file { void *f_inode, *private_data; };
 struct files_struct { void *fdt; };
 struct fdtable { void *fd; };
-struct bpf_prog { void *active; };
 struct inode { unsigned long i_ino; };
-struct task_struct { u32 flags; void *group_leader, *files; char comm[16]; };
+struct thread_info { u32 preempt_count; };	/* on arm64 */
+struct sched_entity { void *cfs_rq; };
+struct task_struct {
+	struct thread_info thread_info;
+	struct sched_entity se;
+	u32 flags;
+	int softirq_disable_cnt;
+	void *group_leader, *files;
+	char comm[16];
+};
 struct nf_hook_state { u8 hook, pf; void *net; };
 struct xdp_buff { void *data, *data_end, *data_hard_start, *rxq; };
 struct xdp_rxq_info { void *dev; };
@@ -81,6 +100,7 @@ struct words { u64 word[8]; };
 #define ARPHRD_VSOCKMON 826
 #define PACKET_OUTGOING 4
 #define SOCK_STREAM 1
+#define SOCK_SEQPACKET 5
 #define AF_INET 2
 #define AF_INET6 10
 #define IPPROTO_ICMP 1
@@ -104,7 +124,6 @@ struct words { u64 word[8]; };
 #define FIELD_TYPE(type, field) typeof(((struct type *)0)->field)
 #define FIELD_INFO(type, field, what) __builtin_preserve_field_info(((struct type *)0)->field, what)
 #define FIELD_EXISTS(type, field) FIELD_INFO(type, field, 2)
-#define TYPE_SIZE(type) __builtin_preserve_type_info(*(struct type *)0, 1)
 
 /*
  * Every read yields a plain number, and 0 where the address is bad.

@@ -2,11 +2,12 @@
 /* A packet's log: its beginning, its hops and notes, and its end. */
 #pragma once
 
+#include "driver.h"
 #include "kernel.h"
 #include "ring.h"
 #include "skips.h"
 #include "table.h"
-#include "x86.h"
+#include "machine.h"
 
 #define MAX_PATH_HOPS 0xff00
 #define NO_PLACE (~0ULL)
@@ -73,22 +74,27 @@ GLOBAL int note_link(struct log *log, u32 kind, u64 id)
 }
 
 /* It never sends a part to make room: that would nest too deep at a packet's end. */
-GLOBAL int mark_skipped(struct log *log, u32 may_be_dropped)
+GLOBAL int note_if_room(struct log *log, u32 kind, u32 id)
 {
 	if (!log)
 		return 0;
 	u64 used = opaque(log->event.notes_size);
 
-	log->may_lack_hops = true;
 	if (used > NOTES_SIZE - sizeof(struct link_note)) {
 		log->event.flags |= PACKET_INCOMPLETE;
 		return 0;
 	}
 	struct link_note *note = __builtin_assume_aligned(log->body + NOTES_AT + used, 8);
 
-	*note = (struct link_note){ { NOTE_SKIPPED, sizeof(*note) / 8, hops_so_far(log) }, 0, may_be_dropped };
+	*note = (struct link_note){ { kind, sizeof(*note) / 8, hops_so_far(log) }, 0, id };
 	log->event.notes_size = used + sizeof(*note);
 	return 0;
+}
+
+INLINE void mark_skipped(struct log *log, bool may_be_dropped)
+{
+	log->may_lack_hops = true;
+	note_if_room(log, NOTE_SKIPPED, may_be_dropped);
 }
 
 INLINE void note_skips(struct log *log)
@@ -210,7 +216,7 @@ INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
 	log->dev = log->net = log->fingerprint = log->quick_hash = log->socket = 0;
 	log->context = NO_PLACE;
 	log->slot = slot;
-	log->at_risk = log->is_bound = log->may_lack_hops = false;
+	log->at_risk = log->is_bound = log->may_lack_hops = log->driver = 0;
 	log->packing = log->reassembling = log->has_reader = log->chain_depth = log->listener_is_full = log->is_answer = 0;
 	/* A time long past makes the first hop set it. */
 	log->event = (struct packet_event){ .kind = EVENT_PACKET, .flags = flags, .id = id, .root = id, .time = 1ULL << 63 };
@@ -263,6 +269,11 @@ GLOBAL int end_log(struct log *log, u64 skb, u32 ending)
 		stop_awaiting_answer(log);
 		if (ending != END_REUSED)
 			note_skips_at_the_end(log, ending);
+		if (unlikely(log->driver) && ending != END_REUSED) {
+			leave_driver(log);
+			if (log->driver != DRIVER_SENT)
+				note_if_room(log, NOTE_DRIVER, log->driver);
+		}
 		send_last_part(log, ending);
 		free_slot(log->slot);
 	}

@@ -6,7 +6,7 @@
 #include "drop.h"
 #include "programs.h"
 #include "query.h"
-#include "x86.h"
+#include "machine.h"
 
 char LICENSE[] SEC("license") = "GPL";
 
@@ -38,11 +38,12 @@ static __attribute__((noinline)) int hop_in_kprobe(void *ctx, u64 skb, u32 hint)
 }
 
 #define KPROBE_FAST(position) \
-	TEMPLATE int kprobe_fast_##position(struct registers *ctx) \
+	TEMPLATE int kprobe_fast_##position(void *ctx) \
 	{ \
-		u32 hint = hint_of(ctx->ARGUMENT_##position); \
+		u64 skb = REGISTER(ctx, position); \
+		u32 hint = hint_of(skb); \
 		if (unlikely(hint)) \
-			hop_in_kprobe(ctx, ctx->ARGUMENT_##position, hint); \
+			hop_in_kprobe(ctx, skb, hint); \
 		return 0; \
 	}
 
@@ -148,9 +149,20 @@ TEMPLATE int at_device(u64 *ctx)
 		if (!is_new)
 			note_skips(log);
 		log->reassembling = log->at_risk = false;
+		if (where == AT_TRANSMIT)
+			offer_to_driver(log, GET(sk_buff, skb, dev));
+		else
+			log->driver = DRIVER_NONE;
 		check_headers(log, skb, where);
 		match_again(log, skb, where);
 	}
+	return 0;
+}
+
+TEMPLATE int after_driver(u64 *ctx)
+{
+	if (unlikely(hint_of(ctx[0])))
+		return_from_driver(log_of(ctx[0]));
 	return 0;
 }
 
@@ -209,15 +221,6 @@ TEMPLATE int before_xdp_program(void *ctx)
 TEMPLATE int after_xdp_program(void *ctx)
 {
 	after_xdp(argument(ctx, TRACING, 0), FUNCTION_OF(SETTING(COOKIE)), return_value(ctx, TRACING));
-	return 0;
-}
-
-/* From the descriptor of a program to its per-CPU flag. */
-TEMPLATE int find_busy_flag(struct query *ctx)
-{
-	u64 table = GET(fdtable, GET(files_struct, GET(task_struct, bpf_get_current_task(), files), fdt), fd);
-
-	ctx->address = GET(bpf_prog, GET(file, PEEK(u64, table + 8 * ctx->address), private_data), active);
 	return 0;
 }
 

@@ -72,7 +72,11 @@ enum note_kind {
 	NOTE_ENTRIES,
 	NOTE_BOUND,		/* a link_note without an id: followed because it is bound for the filter's container */
 	NOTE_SKIPPED,		/* a link_note: it may lack hops, and if the id is not 0, its drop may not have been seen */
+	NOTE_DRIVER,		/* a link_note whose id is an enum driver */
 };
+
+/* What a network card's driver has done with it. */
+enum driver { DRIVER_NONE, DRIVER_OFFERED, DRIVER_SENT, DRIVER_FREED_AT_ONCE, DRIVER_FLUSHED, DRIVER_UNSEEN };
 
 /* A place holds from hop number `hops` on. Any other note is about the hop before that. */
 struct note { u8 kind, words; u16 hops; };

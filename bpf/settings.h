@@ -56,8 +56,14 @@ enum setting {
 	SET_RAW_TYPE,	/* the BTF id that direct loads cast to */
 	SET_SKB_TYPE,
 	SET_SHARED_INFO_TYPE,
-	SET_HAS_PREEMPT_COUNT,
-	SET_PREEMPT_COUNT_OFFSET,
+	SET_NO_REASON,	/* the number of the drop reason NOT_SPECIFIED */
+
+	/* Of the machine. */
+	SET_ARGUMENT_REGISTERS,
+	SET_CALL_PUSHES,	/* bytes, onto the stack */
+	SET_WEAK_ORDER,
+	SET_PAGE_SHIFT,
+	SET_PAGE_STRUCT_SHIFT,
 };
 
 enum phase {
@@ -67,12 +73,14 @@ enum phase {
 	PHASE_AFTER,	/* the return of that pair */
 };
 
-/* Calls that the loader turns into kfuncs, and the variable that it turns into the kernel's. */
+/* Calls that the loader turns into kfuncs, and the registers that it finds in a kprobe's context. */
 enum placeholder {
 	KFUNC_bpf_rdonly_cast = PLACEHOLDER_MARKER,
 	KFUNC_bpf_session_is_return,
 	KFUNC_bpf_session_cookie,
-	VARIABLE_preempt_count,
+	REGISTER_0, REGISTER_1, REGISTER_2, REGISTER_3, REGISTER_4, REGISTER_5, REGISTER_6, REGISTER_7,	/* by argument */
+	REGISTER_RESULT,
+	REGISTER_STACK,
 };
 
 HELPER(KFUNC_bpf_rdonly_cast, void *, bpf_rdonly_cast, u64 address, u64 type);
@@ -108,6 +116,7 @@ enum role {
 	ROLE_XDP,		/* about to run an XDP program on it */
 	ROLE_UPCALL,		/* about to be copied to a program, which may send it back */
 	ROLE_GATE_RETURNED,	/* a whole frame from that program, with no device yet */
+	ROLE_DRIVER_FREE,	/* a driver lets go of it, and it may be freed only later */
 	ROLE_NO_SKB,		/* takes no skb */
 	ROLE_RESCAN,		/* takes no skb, and tells the collector that the host has changed */
 	ROLE_EVIDENCE,		/* only in SET_ROLES: some target has evidence, beside its role */
@@ -148,5 +157,5 @@ enum role_set {
 		      ROLE_BIT(XTABLES) | ROLE_BIT(ANSWER) | ROLE_BIT(XDP) | ROLE_BIT(EVIDENCE),
 	MIDDLE_ROLES = SMALL_ROLES | ROLE_BIT(COPY) | ROLE_BIT(FRAGMENT) | ROLE_BIT(SEGMENT) | ROLE_BIT(REASSEMBLE) |
 		       ROLE_BIT(COALESCE) | ROLE_BIT(GRO) | ROLE_BIT(SOCKET) | ROLE_BIT(READ) | ROLE_BIT(SOLICIT) |
-		       ROLE_BIT(RESOLVE),
+		       ROLE_BIT(RESOLVE) | ROLE_BIT(DRIVER_FREE),
 };

@@ -8,8 +8,7 @@
  */
 #pragma once
 
-#include "kernel.h"
-#include "state.h"
+#include "machine.h"
 
 #define FLAGS_AT_ONCE 4
 
@@ -37,7 +36,7 @@ static long read_flags(u64 round, struct flag_search *search)
 /* The number of the first flag that is up, plus 1, or 0. The running program's own does not count. */
 GLOBAL int first_busy(u32 first)
 {
-	struct flag_search search = { PEEK(u64, shared.per_cpu_offsets + 8 * bpf_get_smp_processor_id()), first, 0 };
+	struct flag_search search = { cpu_offset(), first, 0 };
 
 	bpf_loop(MAX_BUSY_FLAGS / FLAGS_AT_ONCE, read_flags, &search, 0);
 	return search.found;

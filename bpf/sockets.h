@@ -4,7 +4,7 @@
 
 #include "kernel.h"
 #include "log.h"
-#include "x86.h"
+#include "machine.h"
 
 /* 0 for the kernel's own sockets, and for a connection that nobody has accepted. */
 INLINE u32 inode_of(u64 sk)
@@ -27,15 +27,28 @@ GLOBAL int current_process(struct owner *owner)
 	return true;
 }
 
+/*
+ * A task that writes to a tun device, or busy-polls, runs the receive path itself, with soft interrupts off.
+ * A connection answers from there only while no process holds it.
+ */
+INLINE bool answers_by_itself(u64 sk)
+{
+	u32 type = GET(sock, sk, sk_type);
+
+	return (type == SOCK_STREAM || type == SOCK_SEQPACKET) && !GET(sock, sk, sk_lock.owned) &&
+	       preempt_count() & SOFT_INTERRUPTS_OFF;
+}
+
 /* TCP sends much from interrupts. Then the sender is whoever last used the socket. */
 GLOBAL int find_sender(struct owner *owner, u64 skb)
 {
-	u32 inode = inode_of(GET(sk_buff, skb, sk));
+	u64 sk = GET(sk_buff, skb, sk);
+	u32 inode = inode_of(sk);
 
 	if (!owner || !inode)
 		return false;
 	struct owner *known = bpf_map_lookup_elem(&owners, &inode);
-	if (current_process(owner)) {
+	if (!answers_by_itself(sk) && current_process(owner)) {
 		struct owner on_stack = *owner;	/* 6.1 takes a map's value from nowhere else */
 
 		if (!known || known->pid != owner->pid)

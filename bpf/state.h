@@ -45,6 +45,7 @@ struct log {
 	u64 quick_hash;		/* the same, from the few words that are cheap to check */
 	u64 socket;
 	u64 skb;		/* as in shared.skbs, and nearer at hand */
+	u64 offering_task;	/* the one that is offering it to a driver */
 	u32 slot;
 	u32 answer_due;		/* enum answer; unless 0, it counts in shared.answers_due */
 	u8 packing;		/* `body` is being rearranged, and must not be read from outside */
@@ -61,6 +62,7 @@ struct log {
 	u8 listener_is_full;	/* the kernel does not report that as a drop */
 	u8 may_lack_hops;	/* the kernel was skipping probes where it passed */
 	u8 is_bound;		/* for a container that the filter names; like CONTEXT_FLAGS, which has no bit left */
+	u8 driver;		/* enum driver */
 	u8 at_risk;		/* until the next gate, it may be dropped by a call that says all is well */
 
 	struct packet_event event;
@@ -94,6 +96,9 @@ struct counters {
 	u64 last_upcall;		/* a time */
 };
 
+/* The per-CPU addresses of the map `cpus`, and of the kernel's variable; 0 if not known. */
+struct per_cpu { u64 own, preempt_count; };
+
 struct shared {
 	u32 hints[BUCKETS];	/* first: kmod/ reads them too */
 	u64 refusals[BUCKETS];
@@ -106,9 +111,9 @@ struct shared {
 	u32 asleep;		/* the collector waits without a timeout */
 	u32 answers_due;	/* packets for which an ICMP error or a reset may be about to be sent */
 	u32 drop_evidence;	/* the first that is read at every drop */
-	u64 page_array, page_memory;	/* the kernel's vmemmap_base and page_offset_base */
-	u64 cpu_offsets;	/* the address of __per_cpu_offset; 0 where only one CPU is possible */
-	u64 per_cpu_offsets;	/* that address in any case */
+	u32 has_one_cpu;	/* no other is even possible */
+	u64 page_array, page_memory;	/* some struct page, and the address of its bytes */
+	struct per_cpu per_cpu;
 	u64 busy_flags[2 * MAX_BUSY_FLAGS];	/* per-CPU addresses; the second half is for programs that end packets */
 	u64 recent_namespaces[RECENT_NAMESPACES];	/* cookies that are in `announced`, which is slower to ask */
 	struct pattern ipv4_patterns[SIEVE_PATTERNS], ipv6_patterns[SIEVE_PATTERNS];
@@ -132,6 +137,7 @@ struct scratch {
 };
 
 struct cpu {
+	u64 self;
 	u64 cause, cause_slot;		/* the packet that the next ICMP error or reset answers */
 	u64 current_skb, last_born, task;
 	u64 passed_frame, passed_program;	/* an XDP_PASS whose skb is yet to be built */
@@ -142,6 +148,7 @@ struct cpu {
 struct owner { u32 pid; char comm[16]; };
 struct seen { u64 kind, first, second, third; };
 struct query { u64 address; u8 memory[16]; char name[64]; };
+struct bearings { u64 object, cpu, scheduler_queue; };
 struct rule_query { u64 handle; u32 digest, position; };
 struct rule_home { u64 net, chain; };
 struct call { u64 place, cookie; };

@@ -11,6 +11,7 @@
  */
 #pragma once
 
+#include "machine.h"
 #include "settings.h"
 #include "state.h"
 
@@ -105,7 +106,7 @@ INLINE void publish_slot(u64 skb, u32 slot, u64 id)
 {
 	shared.ids[SLOT(slot)] = id;
 	__sync_fetch_and_add(&shared.hinted, 1);
-	__sync_fetch_and_add(&shared.hints[BUCKET(skb)], (slot << HINT_SLOT_SHIFT) + HINT_ONE);
+	ADD_IN_ORDER(shared.hints[BUCKET(skb)], (slot << HINT_SLOT_SHIFT) + HINT_ONE);
 }
 
 /* False if another CPU was first. */
@@ -113,15 +114,14 @@ INLINE bool withdraw_slot(u64 skb, u32 slot)
 {
 	if (!__sync_lock_test_and_set(&shared.ids[SLOT(slot)], 0))
 		return false;
-	__sync_fetch_and_add(&shared.hints[BUCKET(skb)], -((slot << HINT_SLOT_SHIFT) + HINT_ONE));
+	ADD_IN_ORDER(shared.hints[BUCKET(skb)], -((slot << HINT_SLOT_SHIFT) + HINT_ONE));
 	__sync_fetch_and_add(&shared.hinted, -1);
 	return true;
 }
 
 INLINE void free_slot(u32 slot)
 {
-	barrier();
-	ONCE(shared.skbs[SLOT(slot)]) = 0;
+	STORE_IN_ORDER(shared.skbs[SLOT(slot)], 0);
 }
 
 INLINE enum refusal refusal_of(u64 skb)

@@ -15,6 +15,9 @@ MAP(kinds, BPF_MAP_TYPE_HASH, MAX_KINDS, 0, struct drop_kind, struct drop_tally)
 /* The widest kinds, apart, so that a drop is counted for its place even when `kinds` is full. */
 MAP(places, BPF_MAP_TYPE_HASH, MAX_PLACES, 0, struct drop_kind, struct drop_tally);
 
+/* The places at which the collector has found drivers to free what they have sent. */
+MAP(completions, BPF_MAP_TYPE_HASH, MAX_PLACES, 0, u64, u8);
+
 INLINE bool is_reply(struct scratch *scratch, u64 skb, u32 flags)
 {
 	u64 nfct = GET(sk_buff, skb, _nfct);
@@ -143,8 +146,11 @@ GLOBAL int count_drop(struct scratch *scratch, u64 skb, u64 location, u32 reason
 
 INLINE void watch_drop(u64 skb, u64 location, u32 reason, u64 function)
 {
-	struct scratch *scratch = claim_scratch();
+	bool is_on_a_card = may_have_been_sent(skb, reason);
 
+	if (is_on_a_card && bpf_map_lookup_elem(&completions, &location))
+		return;
+	struct scratch *scratch = claim_scratch();
 	if (!scratch)
 		return;
 	if (match_skb(scratch, skb, ANYWHERE) && count_drop(scratch, skb, location, reason)) {
@@ -154,6 +160,8 @@ INLINE void watch_drop(u64 skb, u64 location, u32 reason, u64 function)
 		record_hop(log, skb, function);
 		note_headers(log, skb, ANYWHERE);
 		note_drop(log, skb, location, reason);
+		if (is_on_a_card)
+			note_if_room(log, NOTE_DRIVER, DRIVER_UNSEEN);
 		send_last_part(log, END_DROPPED);
 		tell_collector(&event, sizeof(event));
 	}

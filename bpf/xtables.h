@@ -24,7 +24,7 @@ INLINE u8 count_and_step(struct entry_walk *walk)
 	u64 counter = walk->entry + COUNTER_AT(walk->snapshot->family);
 
 	walk->entry += PEEK(u16, walk->entry + NEXT_OFFSET_AT(walk->snapshot->family));
-	return PEEK(u8, shared.cpu_offsets ? PEEK(u64, counter) + walk->cpu_offset : counter);
+	return PEEK(u8, shared.has_one_cpu ? counter : PEEK(u64, counter) + walk->cpu_offset);
 }
 
 static long keep_count(u64 index, struct entry_walk *walk)
@@ -50,9 +50,7 @@ INLINE struct xtable_snapshot *snapshot_for(struct log *log)
 
 INLINE struct entry_walk start_walk(struct xtable_snapshot *snapshot, struct entries_note *note)
 {
-	u64 cpu_offset = PEEK(u64, shared.cpu_offsets + 8 * bpf_get_smp_processor_id());
-
-	return (struct entry_walk){ snapshot->info + shared.offsets.xtable_entries, cpu_offset, snapshot, note };
+	return (struct entry_walk){ snapshot->info + shared.offsets.xtable_entries, cpu_offset(), snapshot, note };
 }
 
 GLOBAL int enter_xtable(struct log *log, u64 skb, u64 table, u64 state)

@@ -10,7 +10,7 @@ from typing import Any
 from pktrace import abi
 from pktrace.analysis.tables import Tables
 from pktrace.forms import text
-from pktrace.kernel.x86 import AT_ENTRY
+from pktrace.kernel.machines import AT_ENTRY
 from pktrace.stream.records import Value
 from pktrace.subsystems.skb import REPORTING_FREES
 from pktrace.subsystems.tracing import MACHINERY

@@ -41,6 +41,7 @@ class Story:
         self.rules: list[tuple[int, int]] = []  # the hop and the id of each that translated or queued it
         self.is_bound = False  # followed on its way to the filter's container
         self.may_lack_hops = self.may_lack_its_drop = False  # the kernel was skipping probes
+        self.driver = abi.DRIVER_NONE
         self.result = 0  # of a failed call
         self.socket: Socket | None = None  # once it is known for good
         self._first_hop = log.first_hop
@@ -78,6 +79,8 @@ class Story:
             self._read_evidence(hops - 1, notes, at, tables)
         elif kind == abi.NOTE_RESULT:
             self._read_result(abi.RESULT_NOTE.read(notes, at), tables)
+        elif kind == abi.NOTE_DRIVER:
+            self.driver = abi.LINK_NOTE.read(notes, at).id
         elif kind == abi.NOTE_BOUND:
             self.is_bound = True
         elif hops:

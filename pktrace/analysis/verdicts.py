@@ -52,8 +52,9 @@ class Ending(NamedTuple):
 
 
 def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
-    # A router that has put a datagram together sends it on in the same buffers, as new fragments.
-    is_cut_again = ending.how == abi.END_REUSED and case.stage == "reassembly" and case.complete
+    # A datagram that was put together, or a list that GRO has made, is cut again into the same buffers.
+    is_held = case.stage == "reassembly" or (case.stage == "gro" and ending.merge is not None)
+    is_cut_again = ending.how == abi.END_REUSED and is_held and case.complete
     if ending.how in (END_LOST, abi.END_REUSED) and case.stage and not is_cut_again:
         return _outcome(case, "end-lost", explanation="Its end was not seen, because an event was lost.")
     dropped = case.drop

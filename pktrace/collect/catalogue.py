@@ -13,7 +13,7 @@ from pktrace.collect.evidence import Located, locate_evidence
 from pktrace.errors import UsageError
 from pktrace.kernel.btf import FUNC, Btf
 from pktrace.kernel.fields import Field
-from pktrace.kernel.symbols import VMLINUX, ReadMemory, Symbol
+from pktrace.kernel.symbols import VMLINUX, ReadMemory, Symbol, sources
 from pktrace.subsystems import calls, device, programs
 from pktrace.subsystems.declarations import EVIDENCE
 
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 class Catalogue:
     def __init__(self, btf: Btf, read: ReadMemory, use_cache: bool) -> None:
         self._btf, self._read, self._use_cache = btf, read, use_cache
-        self._declared = crc32(repr((sorted(EVIDENCE.items()), _WITHOUT_SKB)).encode())
+        self._declared = crc32(repr((sorted(EVIDENCE.items()), _WITHOUT_SKB, sources())).encode())
         self._known = _read_cache(self._declared) if use_cache else {}
         self._base: Signatures | None = None
         self.without_btf: set[str] = set()

@@ -13,7 +13,7 @@ from typing import Any, Callable
 from pktrace import abi, typed
 from pktrace.collect.budget import SHARE
 from pktrace.collect.detour import Detour
-from pktrace.collect.memory import BATCH_BYTES
+from pktrace.collect.memory import BATCH_BYTES, fence
 from pktrace.collect.names import Lookups
 from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
@@ -130,6 +130,7 @@ class Collector:
         idle = idle and self._kernel_time() - shared.counter("last_upcall") > AFTER_UPCALL_NS
         if idle and self._announced.issuperset(shared.live()):
             shared.set("asleep", True)
+            fence()
             # A packet may have come just before the programs could know.
             if ring.is_empty() and self._announced.issuperset(shared.live()):
                 timeout = HEARTBEAT_SECONDS if self._request.heartbeat else -1.0

@@ -9,6 +9,7 @@ from pktrace import abi
 from pktrace.kernel import btf as kinds
 from pktrace.kernel.btf import Btf, BtfError, Type
 from pktrace.kernel.host import BTF_FOLDER
+from pktrace.kernel.machines import HERE
 from pktrace.kernel.symbols import VMLINUX, ReadMemory, Symbol, find_functions
 from pktrace.subsystems.tracing import NEVER_ATTACHED
 
@@ -97,7 +98,7 @@ class Signatures:
     def _shape(self, prototype: Type) -> tuple[int, int | None, str, int | None, str, bool]:
         result = self.btf.resolve(prototype.size_or_type)
         fits = result.kind not in (kinds.STRUCT, kinds.UNION)
-        slots = int(not fits and result.size_or_type > 16)  # a hidden pointer to the result
+        slots = int(not fits and result.size_or_type > 16 and HERE.returns_large_by_argument)
         found: list[tuple[int, str]] = []
         for parameter in prototype.extra[1::2]:
             if parameter in self._reach:
@@ -105,6 +106,7 @@ class Signatures:
                 slots += 1
             elif not parameter or (size := self.btf.size(parameter)) > 16:  # variable arguments
                 fits = False
+                slots += bool(parameter) and HERE.passes_large_by_pointer
             else:
                 slots += 2 if size > 8 else 1
         found.sort(key=lambda argument: argument[1] != "skb")
@@ -142,7 +144,7 @@ def locate(functions: Iterable[Function], read: ReadMemory) -> list[Function]:
         elif (function.position or 0) > MAX_POSITION:
             obstacle = f"its skb comes after argument {MAX_POSITION + 1}"
         fits = function.fits_trampoline and not namesakes and len(symbols.get(key, ())) == 1
-        fits = fits and not obstacle and not found[0].is_clone
+        fits = fits and not obstacle and not found[0].is_renamed
         located.append(
             function._replace(symbols=() if obstacle else found, obstacle=obstacle, fits_trampoline=fits)
         )

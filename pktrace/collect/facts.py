@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pktrace.collect.memory import Shared
-from pktrace.collect.templates import Templates
 from pktrace.kernel.btf import Btf
 
 # The reasons of a subsystem have its number in their high half, and are in an enum of its own.
@@ -37,7 +36,7 @@ def drop_reasons(btf: Btf) -> dict[int, str]:
     return names
 
 
-def share_offsets(btf: Btf, shared: Shared, templates: Templates) -> None:
+def share_offsets(btf: Btf, shared: Shared) -> None:
     def offset(struct_name: str, member: str) -> int | None:
         found = btf.member(struct_name, member)
         return found.bit_offset // 8 if found else None
@@ -45,8 +44,6 @@ def share_offsets(btf: Btf, shared: Shared, templates: Templates) -> None:
     chain, policy = offset("nft_base_chain", "chain"), offset("nft_base_chain", "policy")
     if chain is not None and policy is not None:
         shared.set_offset("chain_policy", chain - policy)  # backwards from the chain
-    if offset("xt_table", "private") and templates.read_variable("nr_cpu_ids", 4) > 1:
-        shared.set("cpu_offsets", templates.address_of("__per_cpu_offset"))
     hashes, first = offset("nf_conn", "tuplehash"), offset("nf_conntrack_tuple_hash", "tuple")
     if hashes is not None and first is not None:
         shared.set_offset("conn_tuple", hashes + first)

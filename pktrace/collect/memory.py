@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import mmap
 import struct
 from array import array
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from pktrace import abi
 from pktrace.collect.templates import Templates
 from pktrace.kernel.fields import Field
+from pktrace.kernel.machines import HERE
 from pktrace.stream.records import RING_HEADER
 
 BATCH_BYTES = 1 << 18
@@ -21,6 +23,16 @@ _HEAD = abi.PACKET_EVENT.read(bytes(abi.PACKET_EVENT.size))._replace(
 _NOTABLE = int.from_bytes(abi.PACKET_EVENT.pack(_HEAD)[:4], "little")
 _COPY_ATTEMPTS = 1000
 _IDS = abi.SHARED["ids"].offset
+
+
+_fence = _thread.allocate_lock()
+
+
+def fence() -> None:
+    """Keeps loads and stores from passing it: giving a lock back and taking it again is a full barrier."""
+    for _ in range(2):
+        with _fence:
+            pass
 
 
 class Ring:
@@ -45,11 +57,16 @@ class Ring:
     def batches(self, end: int) -> Iterator[tuple[bytes, list[tuple[int, int]]]]:
         """Whole records up to `end`, each batch with the places of the events that the collector acts on."""
         while (start := self._consumed[0]) < end:
+            fence()
             size, notable = self._finished(start, min(end - start, BATCH_BYTES))
+            if HERE.is_weakly_ordered:  # the flags may have been read before their record was finished
+                fence()
+                size, notable = self._finished(start, size)
             at = mmap.PAGESIZE + start % self._size
             data = self._memory[at : at + size]
             if len(data) < size:
                 data += self._memory[mmap.PAGESIZE : mmap.PAGESIZE + size - len(data)]
+            fence()
             self._consumed[0] = start + size
             if size:  # if not, another CPU is in the middle of writing one
                 yield data, notable
@@ -137,10 +154,13 @@ class Shared:
             (abi.LOG[n].offset for n in ("event", "body", "packing")),
         )
         for _ in range(_COPY_ATTEMPTS):
-            log, after = self._logs[start : start + abi.LOG_SIZE], self._logs[start : start + body]
+            log = self._logs[start : start + abi.LOG_SIZE]
+            fence()
+            # Where stores may be seen out of order, a count that stays the same does not vouch for the body.
+            after = self._logs[start : start + (abi.LOG_SIZE if HERE.is_weakly_ordered else body)]
             if struct.unpack_from("Q", self._memory, _IDS + 8 * slot)[0] != packet_id:
                 break
-            if after[packing] or log[packing] or log[event:body] != after[event:]:
+            if after[packing] or log[packing] or log[event : len(after)] != after[event:]:
                 continue
             head = abi.PACKET_EVENT.read(log, event)
             data = log[event : body + abi.HOP.size * head.hops]

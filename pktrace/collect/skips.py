@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pktrace import abi
+from pktrace.collect.layout import Layout
 from pktrace.collect.memory import Shared
 from pktrace.collect.templates import Templates
 from pktrace.kernel import bpf
@@ -13,15 +14,12 @@ _KPROBE_FLAGS = ("bpf_prog_active", "current_kprobe")  # per-CPU variables, shar
 class Skips:
     """Programs that record hops are loaded through it. `watched` has those whose skips packets notice."""
 
-    def __init__(self, templates: Templates, shared: Shared) -> None:
-        self._templates, self._shared = templates, shared
+    def __init__(self, templates: Templates, shared: Shared, layout: Layout) -> None:
+        self._templates, self._shared, self._layout = templates, shared, layout
         self.watched: set[int] = set()
         self.kprobes_are_unwatched = False
         self._counts = [0, 0]  # of the flags on the way, and of those for the end
         self._kprobe_flags: int | None = None
-        offsets = templates.address_of("__per_cpu_offset")
-        self._is_possible = bool(offsets)
-        shared.set("per_cpu_offsets", offsets)
 
     def load(self, template: str, target: bpf.Target, *, ends: int = False, **settings: int) -> int:
         """`ends` is for a program that only ends packets. That of the drops must be the first."""
@@ -30,14 +28,14 @@ class Skips:
         if not self._has_room(ends, 1):
             return self._templates.load(template, target, **settings)
         program = self._templates.load(template, target, OWN_FLAG=self._next(ends), OWN_FLAGS=1, **settings)
-        if flag := self._templates.busy_flag(program):
+        if flag := self._layout.busy_flag(program):
             self._add(ends, flag)
             self.watched.add(program)
         return program
 
     def _load_kprobe(self, template: str, target: bpf.Target, settings: dict[str, int]) -> int:
         if self._kprobe_flags is None and not self.kprobes_are_unwatched:
-            flags = [*map(self._templates.address_of, _KPROBE_FLAGS)]
+            flags = [*map(self._layout.per_cpu, _KPROBE_FLAGS)]
             self.kprobes_are_unwatched = not (all(flags) and self._has_room(False, len(flags)))
             if not self.kprobes_are_unwatched:
                 self._kprobe_flags = self._next(False)
@@ -52,7 +50,7 @@ class Skips:
         return program
 
     def _has_room(self, ends: int, count: int) -> bool:
-        return self._is_possible and self._counts[ends] + count <= abi.MAX_BUSY_FLAGS
+        return self._counts[ends] + count <= abi.MAX_BUSY_FLAGS
 
     def _next(self, ends: int) -> int:
         return self._counts[ends] + abi.MAX_BUSY_FLAGS * ends

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import pkgutil
 import struct
@@ -9,13 +10,16 @@ from collections.abc import Iterator, Mapping
 
 from pktrace import abi
 from pktrace.errors import CannotTrace, UsageError
-from pktrace.kernel import bpf, libbpf, x86
-from pktrace.kernel.btf import FUNC, STRUCT, VAR, Btf
+from pktrace.kernel import bpf, libbpf
+from pktrace.kernel.btf import FUNC, STRUCT, Btf
+from pktrace.kernel.machines import HERE
 
 _INSTRUCTION = struct.Struct("<BBhi")
 _CALL, _MOVE, _WIDE_LOAD = 0x85, 0xB7, 0x18
 # As the source register.
-_PSEUDO_CALL, _KFUNC_CALL, _KERNEL_VARIABLE, _FUNCTION_POINTER = (0x10, 0x20, 0x30, 0x40)
+_PSEUDO_CALL, _KFUNC_CALL, _FUNCTION_POINTER = (0x10, 0x20, 0x40)
+_NOTHING = _INSTRUCTION.pack(0x05, 0, 0, 0)  # a jump to the next, which the verifier removes
+_RAW_BYTES = "saved_cmdlines_buffer"  # direct loads cast to it: it begins with 128 KiB of plain numbers
 
 
 def _marked(code: bytes | bytearray, marker: int) -> Iterator[int]:
@@ -40,7 +44,7 @@ class Templates:
         stem: str = "pktrace",
     ) -> None:
         self._btf = btf
-        raw_bytes = btf.find(x86.RAW_BYTES, STRUCT)
+        raw_bytes = btf.find(_RAW_BYTES, STRUCT)
         direct = raw_bytes and btf.find("bpf_rdonly_cast", FUNC)
         name = f"{stem}.bpf.o" if direct else f"{stem}-probe-read.bpf.o"
         try:
@@ -59,24 +63,30 @@ class Templates:
         self.types = Btf(self.object.btf_data())
         self.programs: list[int] = []
         self.filter_code: bytes | None = None
-        self.settings: dict[str, int] = {"RAW_TYPE": raw_bytes.id if raw_bytes else 0}
+        self.settings: dict[str, int] = {
+            "RAW_TYPE": raw_bytes.id if raw_bytes else 0,
+            "NO_REASON": btf.enum("skb_drop_reason").get("SKB_DROP_REASON_NOT_SPECIFIED", 0),
+            "ARGUMENT_REGISTERS": len(HERE.arguments),
+            "CALL_PUSHES": HERE.call_pushes,
+            "WEAK_ORDER": HERE.is_weakly_ordered,
+            "PAGE_SHIFT": mmap.PAGESIZE.bit_length() - 1,
+        }
         self._setting_names = {number: name[4:] for name, number in self.types.enum("setting").items()}
-        self._placeholders = self._resolve_placeholders()
+        self._kfuncs: dict[int, bytes] = {}
+        self._registers: dict[int, int] = {}
+        self._resolve_placeholders()
         self._runnable: dict[str, int] = {}
 
-    def _resolve_placeholders(self) -> dict[int, bytes]:
-        """One that this kernel lacks stays as it is, in code that the settings switch off."""
-        found = {}
+    def _resolve_placeholders(self) -> None:
+        """One that this kernel or machine lacks is in code that the settings switch off."""
+        words = {"RESULT": HERE.result, "STACK": HERE.stack}
+        words |= {str(position): word for position, word in enumerate(HERE.arguments)}
         for name, number in self.types.enum("placeholder").items():
             kind, _, target = name.partition("_")
-            if kind == "KFUNC" and (function := self._btf.find(target, FUNC)):
-                found[number] = _INSTRUCTION.pack(_CALL, _KFUNC_CALL, 0, function.id)
-        variable = self._btf.find(x86.PREEMPT_COUNT, VAR) or self._btf.find(x86.HOT_VARIABLES, VAR)
-        member = self._btf.member(x86.HOT_VARIABLES, "preempt_count")
-        self._preempt_count = variable.id if variable else 0
-        self.settings["HAS_PREEMPT_COUNT"] = bool(variable)
-        self.settings["PREEMPT_COUNT_OFFSET"] = member.bit_offset // 8 if member else 0
-        return found
+            if kind == "REGISTER":
+                self._registers[number] = 8 * words.get(target, 0)
+            elif function := self._btf.find(target, FUNC):
+                self._kfuncs[number] = _INSTRUCTION.pack(_CALL, _KFUNC_CALL, 0, function.id)
 
     def load(self, template: str, target: bpf.Target, **settings: int) -> int:
         """Raises bpf.Rejected. A setting that is not given is 0."""
@@ -87,13 +97,12 @@ class Templates:
             if code[at] == _MOVE:
                 struct.pack_into("<i", code, at + 4, values.get(self._setting_names[code[at + 4]], 0))
         for at in _marked(source.instructions, abi.PLACEHOLDER_MARKER):
-            operation, registers, _, number = _INSTRUCTION.unpack_from(code, at)
-            if operation == _WIDE_LOAD and self._preempt_count:
-                _INSTRUCTION.pack_into(
-                    code, at, operation, registers | _KERNEL_VARIABLE, 0, self._preempt_count
-                )
-            elif operation == _CALL and number in self._placeholders:
-                code[at : at + 8] = self._placeholders[number]
+            operation, _, _, number = _INSTRUCTION.unpack_from(code, at)
+            if operation == _MOVE and number in self._registers:
+                code[at : at + 8] = _NOTHING
+                struct.pack_into("<h", code, at + 10, self._registers[number])
+            elif operation == _CALL and number in self._kfuncs:
+                code[at : at + 8] = self._kfuncs[number]
         functions = self._splice_filter(code, source.functions)
         program = bpf.load_program("pktrace", bpf.Code(bytes(code), source.btf_fd, functions), target)
         self.programs.append(program)
@@ -142,14 +151,9 @@ class Templates:
         """0 if the kernel does not show it."""
         return self._query(0, name).address
 
-    def read_variable(self, name: str, size: int) -> int:
-        """0 if the kernel does not show where it is."""
-        return int.from_bytes(self._query(0, name).memory[:size], "little")
-
-    def busy_flag(self, program: int) -> int:
-        """The per-CPU address of the word that says that it is running."""
-        query = abi.QUERY.pack(abi.Query(address=program, memory=b"", name=b""))
-        return abi.QUERY.read(self._run("find_busy_flag", query)).address
+    def bearings(self, descriptor: int) -> abi.Bearings:
+        question = abi.BEARINGS.pack(abi.Bearings(object=descriptor, cpu=0, scheduler_queue=0))
+        return abi.BEARINGS.read(self._run("take_bearings", question))
 
     def rule_position(self, digest: int, handle: int) -> int:
         """Its number in its chain; 0 if it has been changed or deleted."""

@@ -12,6 +12,7 @@ from pktrace.collect.depth import Depth
 from pktrace.collect.discovery import Function, module_btf
 from pktrace.collect.evidence import EvidenceTable, described
 from pktrace.collect.inventory import Inventory
+from pktrace.collect.layout import Layout
 from pktrace.collect.links import Links
 from pktrace.collect.memory import Ring, Shared
 from pktrace.collect.names import Tables
@@ -23,10 +24,10 @@ from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.compile import compile_filter
-from pktrace.kernel import bpf, host, libbpf, processes, x86
+from pktrace.kernel import bpf, host, libbpf, processes
 from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Counts, Names, Traced
-from pktrace.subsystems import calls, device, programs, skb
+from pktrace.subsystems import calls, device, driver, programs, skb
 from pktrace.subsystems.declarations import DROP, VALUED
 from pktrace.subsystems.rules import needed_functions
 
@@ -73,7 +74,12 @@ class Tracer:
         for number, field in enumerate(shown.values()):
             self.shared.set_path(number, field)
         self._evidence = EvidenceTable(self.shared)
-        self._links, self._skips = Links(), Skips(templates, self.shared)
+        try:
+            layout = Layout(self._btf, templates)
+        except bpf.Rejected as error:
+            raise explain_rejection(error, False) from None
+        self.notices += layout.share(self.shared)
+        self._links, self._skips = Links(), Skips(templates, self.shared, layout)
         if templates.settings["SIMPLE_FILTER"]:
             templates.settings.update(settings.share_sieve(request, self.shared))
         self.backend = backends.choose(
@@ -118,7 +124,6 @@ class Tracer:
     def start(self, progress: Callable[[str], None], interrupted: Callable[[], bool]) -> None:
         self.backend.progress, self.backend.interrupted = progress, interrupted
         try:
-            self._share_memory_layout()
             self._attach_tracepoints()
             self._attach_modules()
         except bpf.Rejected as error:
@@ -131,16 +136,6 @@ class Tracer:
         if self._use_cache and len(self._btf.index.found) > self._cached_lookups:
             cache.write_index(self._btf)
         self.shared.set("admitting", True)
-
-    def _share_memory_layout(self) -> None:
-        array = self.templates.read_variable(x86.PAGE_ARRAY, 8)
-        self.shared.set("page_memory", self.templates.read_variable(x86.PAGE_MEMORY, 8))
-        self.shared.set("page_array", array)
-        if not array:
-            self.notices.append(
-                "The kernel hides its memory layout, so headers that a driver leaves in page fragments are "
-                "matched only once the kernel has pulled them. `sysctl kernel.kptr_restrict=1` shows it."
-            )
 
     def _attach_tracepoints(self) -> None:
         def load(template: str, cookie: int = 0) -> int:
@@ -167,6 +162,7 @@ class Tracer:
         attach(skb.CONSUME, self._harmless[1])
         cookie = self._numbering.cookie("PLAIN", Traced(DROP))
         attach(DROP, self._skips.load("on_drop", _TRACEPOINT, ends=True, COOKIE=cookie))
+        attach(driver.RETURNED, load("after_driver"))
         # Since 6.10 a tracepoint has a cookie, and one program can serve all.
         shared = self._btf.member("bpf_raw_tp_link", "cookie") and load("at_device")
         for name, role in device.TRACEPOINT_GATES.items():
@@ -181,7 +177,7 @@ class Tracer:
         # Also of modules that are not traced: the filter and the drops need them.
         for name in facts.MODULES_WITH_FACTS:
             if name in changed and (btf := module_btf(name, self._btf)):
-                facts.share_offsets(btf, self.shared, self.templates)
+                facts.share_offsets(btf, self.shared)
                 self._tables.setdefault("reasons", {}).update(facts.drop_reasons(btf))
         for name in changed.keys() - wanted:
             if btf := module_btf(name, self._btf):
@@ -334,8 +330,5 @@ class Tracer:
                 "a task was preempted in it. If one failed before there was a packet, that is not shown."
             )
         if self._skips.kprobes_are_unwatched and self.backend.name == "kprobe":
-            notices.append(
-                "This kernel hides when it skips kprobes, so packets may lack hops unmarked. "
-                "`sysctl kernel.kptr_restrict=1` may show it."
-            )
+            notices.append("This kernel hides when it skips kprobes, so packets may lack hops unmarked.")
         return notices

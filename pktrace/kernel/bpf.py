@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pktrace.kernel.x86 import SYS_BPF, SYS_PERF_EVENT_OPEN
+from pktrace.kernel.machines import HERE
 
 PROG_KPROBE, PROG_SCHED_CLS, PROG_SCHED_ACT, PROG_XDP = 2, 3, 4, 6
 PROG_RAW_TRACEPOINT, PROG_TRACING, PROG_SYSCALL = 17, 26, 31
@@ -83,7 +83,7 @@ def _checked(result: int) -> int:
 
 def _bpf(command: int, attributes: bytes | array[int]) -> int:
     buffer = attributes if isinstance(attributes, array) else _buffer(attributes)
-    return _checked(_syscall(SYS_BPF, command, _address(buffer), len(buffer), 0, 0))
+    return _checked(_syscall(HERE.sys_bpf, command, _address(buffer), len(buffer), 0, 0))
 
 
 def load_program(name: str, code: Code, target: Target) -> int:
@@ -190,7 +190,7 @@ def kprobe_event_type() -> int:
 
 def link_kprobe(program: int, event_type: int, address: int, cookie: int, at_return: bool = False) -> int:
     attributes = _buffer(struct.pack("<IIQ40xQQ40x", event_type, 112, at_return, 0, address))
-    event = _checked(_syscall(SYS_PERF_EVENT_OPEN, _address(attributes), -1, 0, -1, _PERF_CLOEXEC))
+    event = _checked(_syscall(HERE.sys_perf_event_open, _address(attributes), -1, 0, -1, _PERF_CLOEXEC))
     try:
         return _bpf(_LINK_CREATE, struct.pack("<IIIIQ", program, event, PERF_EVENT, 0, cookie))
     finally:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import struct
 import time
 
 from pktrace.errors import CannotTrace, UsageError
-from pktrace.kernel import bpf, x86
+from pktrace.kernel import bpf, machines
 from pktrace.kernel.btf import FUNC, Btf, BtfError, Index
 
 BTF_FOLDER = "/sys/kernel/btf"
@@ -41,10 +42,14 @@ def read_text(path: str) -> str:
 
 def require_architecture() -> None:
     machine = os.uname().machine
-    if machine != x86.MACHINE:
+    if machine not in machines.MACHINES:
         raise CannotTrace(
-            f"pktrace traces only on x86-64, and this host is {machine}. Try pwru or retis there."
+            f"pktrace traces only on x86-64 and arm64, and this host is {machine}. Try tcpdump there."
         )
+
+
+def kernel_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def _status(field: str) -> str:

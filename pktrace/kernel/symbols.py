@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import re
 from collections.abc import Iterator, Set
 from typing import Callable, NamedTuple
 
 from pktrace.errors import CannotTrace
-from pktrace.kernel import x86
+from pktrace.kernel.host import kernel_version, read_text
+from pktrace.kernel.machines import HERE, LANDING_PAD_SIZE
 
 KALLSYMS = "/proc/kallsyms"
 FTRACE_LISTS = (
     "/sys/kernel/tracing/available_filter_functions_addrs",
     "/sys/kernel/debug/tracing/available_filter_functions_addrs",
 )
+KPTR_RESTRICT = "/proc/sys/kernel/kptr_restrict"
 VMLINUX = "vmlinux"
+_ADDRESSES_LISTED_SINCE = (6, 5)
 
 # The compiler's copies of a whole function. A .part or .cold is only a piece of one.
+# LTO renames a static function that another file has come to call, and leaves it as it is.
 _CLONE = re.compile(rb"\.(?:isra|constprop|llvm)\.")
 _PIECE = re.compile(rb"\.(?:part|cold)\b")
 
@@ -29,6 +34,7 @@ class Symbol(NamedTuple):
     address: int
     is_clone: bool  # its arguments may not be those that BTF states
     traceable: bool = True
+    is_renamed: bool = False  # so the kernel does not find it by its name in BTF
 
 
 Symbols = dict[tuple[str, str], list[Symbol]]  # by module and name
@@ -40,28 +46,44 @@ def find_functions(names: Set[str], read: ReadMemory) -> Symbols:
     found: Symbols = {}
     for path in FTRACE_LISTS:
         try:
-            for key, site, is_clone in _scan(path, wanted, columns=2):
-                padded = site - x86.LANDING_PAD_SIZE
-                start = padded if read(padded).startswith(x86.LANDING_PADS) else site
-                found.setdefault(key, []).append(Symbol(start, is_clone))
+            for key, site, suffix in _scan(path, wanted, columns=2):
+                entry = site - HERE.site_distance
+                is_padded = read(entry - LANDING_PAD_SIZE).startswith(HERE.landing_pads)
+                found.setdefault(key, []).append(_symbol(entry - LANDING_PAD_SIZE * is_padded, suffix, True))
         except OSError:
             continue
         return found
     listed = None
-    for key, address, is_clone in _scan(KALLSYMS, wanted, columns=3):
+    for key, address, suffix in _scan(KALLSYMS, wanted, columns=3):
         if not address:
-            raise CannotTrace(
-                "The kernel hides its functions' addresses. Mount tracefs (`mount -t tracefs none "
-                "/sys/kernel/tracing`), or run with CAP_SYSLOG and `sysctl kernel.kptr_restrict=1`."
-            )
+            raise CannotTrace(_how_to_show_addresses())
         code = read(address)
-        code = code[x86.LANDING_PAD_SIZE :] if code.startswith(x86.LANDING_PADS) else code
-        traceable = code.startswith(x86.IDLE_SITE)
-        if code.startswith(x86.BUSY_SITE):
+        code = code[LANDING_PAD_SIZE:] if code.startswith(HERE.landing_pads) else code
+        traceable = code.startswith(HERE.idle_entry)
+        if code.startswith(HERE.busy_entry):
             listed = _ftrace_names() if listed is None else listed
             traceable = not listed or any(f"\n{key[1]}{end}".encode() in listed for end in "\n .")
-        found.setdefault(key, []).append(Symbol(address, is_clone, traceable))
+        found.setdefault(key, []).append(_symbol(address, suffix, traceable))
     return found
+
+
+def _symbol(address: int, suffix: bytes, traceable: bool) -> Symbol:
+    return Symbol(address, bool(suffix) and not suffix.startswith(b"llvm."), traceable, bool(suffix))
+
+
+def _how_to_show_addresses() -> str:
+    if read_text(KPTR_RESTRICT).strip() == "2":
+        why, remedies = "kernel.kptr_restrict is 2", ["run `sysctl kernel.kptr_restrict=1`"]
+    else:
+        why, remedies = "this process lacks CAP_SYSLOG", ["give it that capability"]
+    if kernel_version() >= _ADDRESSES_LISTED_SINCE:
+        remedies.insert(0, "run `mount -t tracefs none /sys/kernel/tracing`")
+    return f"The kernel hides its functions' addresses, because {why}. To trace, {', or '.join(remedies)}."
+
+
+def sources() -> list[bool]:
+    """Which of ftrace's lists can be read. What is found without them is less sure."""
+    return [os.path.exists(name) for path in FTRACE_LISTS for name in (path, path.removesuffix("_addrs"))]
 
 
 def _ftrace_names() -> bytes:
@@ -72,7 +94,7 @@ def _ftrace_names() -> bytes:
     return b""
 
 
-def _scan(path: str, wanted: Set[bytes], columns: int) -> Iterator[tuple[tuple[str, str], int, bool]]:
+def _scan(path: str, wanted: Set[bytes], columns: int) -> Iterator[tuple[tuple[str, str], int, bytes]]:
     """The lists have up to 300,000 lines, so Python code runs only for those that matter."""
     with open(path, "rb") as file:
         while chunk := file.read(1 << 17) + file.readline():
@@ -98,6 +120,6 @@ def _scan(path: str, wanted: Set[bytes], columns: int) -> Iterator[tuple[tuple[s
             for row in sorted(rows_found):
                 if columns == 3 and words[3 * row + 1] not in b"tTwW":
                     continue
-                name, dot, _ = bare[row].partition(b".")
+                name, _, suffix = bare[row].partition(b".")
                 module = names[row][len(bare[row]) + 1 : -1].decode() or VMLINUX
-                yield (module, name.decode()), int(words[columns * row], 16), bool(dot)
+                yield (module, name.decode()), int(words[columns * row], 16), suffix

@@ -10,6 +10,7 @@ from enum import Enum
 from pktrace.model import Headers, Verdict
 from pktrace.subsystems import tcp
 from pktrace.subsystems.declarations import NO_REASON, NameSet
+from pktrace.subsystems.driver import ONLY_FREES_LOSSES
 from pktrace.subsystems.routine import is_bare_ack, is_filtered, is_report, is_to_group, is_unwanted
 from pktrace.subsystems.skb import CLEANUP_REASONS, FREES_OF_PARTS
 
@@ -24,11 +25,6 @@ _CLOSES_SOCKET = NameSet("""*_sock_destruct *destruct_common *_destruct_sock *ki
     *_release *_close skb_queue_purge* skb_errqueue_purge""")
 _TAKES_REPLIES = NameSet("ping_rcv icmp_rcv icmpv6_rcv")
 _CAPTURES = NameSet("packet_rcv tpacket_rcv packet_rcv_spkt")
-# Elsewhere, a drop without a reason may be how a driver frees what it has sent, or a protocol its input.
-_ONLY_FREES_LOSSES = NameSet("""ip_forward* ip6_forward* ip_error ip6_pkt_* ip_rcv* ip6_rcv* dst_discard*
-    ip_output ip6_output *ip_finish_output* *ip6_finish_output* ip_fragment ip_do_fragment ip6_fragment
-    ip_expire *neigh_* *_error_report __dev_queue_xmit xfrm* esp*_input* br_handle_frame* br_allowed_ingress
-    __allowed_ingress br_dev_queue_push_xmit vxlan_* geneve_* ip_tunnel_* ip6_tnl_* ip_vs_*""")
 _MAY_BE_SPARE = NameSet("OTHERHOST OVS_DROP_LAST_ACTION")
 _ANSWERED_BY_PROGRAMS = NameSet("UNHANDLED_PROTO IP_NOPROTO")
 _UNSEEN_BY_DEVICES = NameSet("NETFILTER_DROP NO_SOCKET TCP_* SOCKET_* UDP_* ICMP_* NEIGH_* IP_* IPV6* FRAG_*")
@@ -76,7 +72,7 @@ def nature_of(verdict: Verdict, headers: Headers | None, *, is_broadcast: bool, 
     ):
         return Nature.DOUBTFUL
     is_unexplained = reason == NO_REASON and verdict.cause == "unspecified"
-    return Nature.DOUBTFUL if is_unexplained and place not in _ONLY_FREES_LOSSES else Nature.LOSS
+    return Nature.DOUBTFUL if is_unexplained and place not in ONLY_FREES_LOSSES else Nature.LOSS
 
 
 def may_count_on_a_device(verdict: Verdict) -> bool:

@@ -95,11 +95,11 @@ FREES_OF_PARTS = ("skb_release_data", "skb_release_all", "kfree_skb_list_reason"
 
 @excuses
 def freed_with_the_packet_that_held_it(case: Case) -> bool:
-    if case.reason not in CLEANUP_REASONS or case.place not in FREES_OF_PARTS:
+    """The pieces of a packet that is dropped get its reason, and it alone is the drop."""
+    if case.place not in FREES_OF_PARTS:
         return False
-    return case.stage in ("reassembly", "gro") or (
-        case.stage is None and case.place != "kfree_skb_list_reason"
-    )
+    is_cleanup = case.reason in CLEANUP_REASONS and case.place != "kfree_skb_list_reason"
+    return case.stage in ("reassembly", "gro") or (case.stage is None and is_cleanup)
 
 
 def kind_of_copy(parents_path: Sequence[str]) -> str:

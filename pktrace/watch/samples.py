@@ -9,7 +9,7 @@ from pktrace import abi
 from pktrace.analysis.drops import Doubt
 from pktrace.analysis.families import Families
 from pktrace.analysis.gather import Gathered
-from pktrace.analysis.logs import Log
+from pktrace.analysis.logs import Log, each_note
 from pktrace.analysis.packets import Builder
 from pktrace.analysis.tables import Recent
 from pktrace.collect.budget import Budget
@@ -58,6 +58,10 @@ class Samples:
         packet = family.packets[0]
         explanation = _DOUBTS.sub("", packet.verdict.explanation)
         return replace(packet, verdict=packet.verdict._replace(explanation=explanation, untraced=()))
+
+    def is_from_a_card(self, number: int) -> bool:
+        log, _ = self._logs[number]
+        return any(kind == abi.NOTE_DRIVER for kind, _, _ in each_note(log.notes, log.first_hop))
 
     def discard(self, number: int) -> None:
         del self._logs[number]

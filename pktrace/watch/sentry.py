@@ -11,13 +11,14 @@ from pktrace import abi
 from pktrace.collect import facts, settings
 from pktrace.collect.discovery import module_btf
 from pktrace.collect.evidence import EvidenceTable, locate_evidence
+from pktrace.collect.layout import Layout
 from pktrace.collect.memory import Ring, Shared
 from pktrace.collect.places import Places
 from pktrace.collect.request import Request
 from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace
 from pktrace.filter.compile import compile_filter
-from pktrace.kernel import bpf, host, libbpf, namespaces, x86
+from pktrace.kernel import bpf, host, libbpf, namespaces
 from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Counts, Names, Start, Traced, events_in
 from pktrace.subsystems.declarations import DROP, EVIDENCE
@@ -54,8 +55,7 @@ class Sentry:
         templates.filter_code = compiled.code
         templates.settings.update(settings.constants(request, compiled, btf))
         try:
-            self._shared.set("page_memory", templates.read_variable(x86.PAGE_MEMORY, 8))
-            self._shared.set("page_array", templates.read_variable(x86.PAGE_ARRAY, 8))
+            Layout(btf, templates).share(self._shared)
             self.start = self._description(self.refresh())
             program = templates.load("on_drop", bpf.Target(bpf.PROG_RAW_TRACEPOINT), COOKIE=_DROP_NUMBER)
             stack.callback(os.close, bpf.link_tracepoint(program, DROP, 0))
@@ -94,7 +94,7 @@ class Sentry:
         live = {VMLINUX, *host.live_modules()} & _MODULES
         for name in sorted(live - self._modules):
             if btf := module_btf(name, self._btf):
-                facts.share_offsets(btf, self._shared, self._templates)
+                facts.share_offsets(btf, self._shared)
                 reasons.update(facts.drop_reasons(btf))
                 self._evidence.add(list(locate_evidence(btf, name, [])))
         self._modules = live
@@ -116,6 +116,13 @@ class Sentry:
     def forget(self, key: bytes) -> None:
         is_place = abi.DROP_KIND.read(key).breadth == abi.BREADTH_PLACE
         bpf.delete_from_map(self._place_kinds if is_place else self._kinds, key)
+
+    def pass_over(self, location: int) -> None:
+        """For a place at which a card's driver frees what it has sent."""
+        with contextlib.suppress(OSError):  # the map is full
+            bpf.update_map(
+                self._templates.object.map_fd("completions"), location.to_bytes(8, "little"), b"\1"
+            )
 
     def overflow(self) -> int:
         """The drops so far for whose kind the table had no room."""

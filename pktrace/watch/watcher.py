@@ -150,6 +150,8 @@ class Watcher:
             is_broadcast=key.pkt_type in _FOR_MANY,
             is_asked_for=self._request.filter is not None,
         )
+        if sample.verdict.kind != "dropped" and self._samples.is_from_a_card(number):
+            self._sentry.pass_over(key.location)
         if nature is Nature.LOSS:
             sample = self._samples.judge(number, asking=True)
         self._samples.discard(number)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -102,6 +103,8 @@ def module_net():
 # No option changes a verdict, so the scenarios also run with all that touch the programs at once.
 COMBINED = """--returns --conntrack --inner --snaplen 200 --output-meta --output-conntrack --show skb.mark
     --filter-trace-tc --max-packets 1024"""
+# Linux 6.8 has kprobe_multi without sessions. 6.12 is made to look so by hiding their name.
+WITHOUT_SESSIONS = Path("/run/without-sessions.btf")
 
 
 @pytest.fixture(
@@ -110,6 +113,11 @@ COMBINED = """--returns --conntrack --inner --snaplen 200 --output-meta --output
         pytest.param("", id="plain"),
         pytest.param(COMBINED, id="combined", marks=pytest.mark.quick_on("6.1")),
         *LIGHT,
+        pytest.param(
+            f"--backend kprobe-multi --returns --kernel-btf {WITHOUT_SESSIONS}",
+            id="no-sessions",
+            marks=[pytest.mark.kernels("6.12"), pytest.mark.quick_on()],
+        ),
     ],
 )
 def trace(request, tmp_path_factory):
@@ -117,6 +125,10 @@ def trace(request, tmp_path_factory):
     modules = {name for file in files for name in getattr(file, "MODULES", "").split()}
     subprocess.run(["modprobe", "-a", "dummy", *sorted(modules)], check=True)
     wait_until(lambda: subprocess.run(["modprobe", "-r", LATE_MODULE]).returncode == 0)
+    if str(WITHOUT_SESSIONS) in request.param:
+        types = Path("/sys/kernel/btf/vmlinux").read_bytes()
+        assert b"KPROBE_SESSION\0" in types
+        WITHOUT_SESSIONS.write_bytes(types.replace(b"KPROBE_SESSION\0", b"KPROBE_NOTHING\0"))
     recording = tmp_path_factory.mktemp("scenes") / "trace"
     is_stripped = not request.param and (SERIES == "7.3" or not QUICK)
     with tracing(PORTS, *request.param.split(), *("-w", recording) * is_stripped) as running:

@@ -15,6 +15,7 @@ import pytest
 
 PKTRACE = [sys.executable, "-m", "pktrace"]
 SERIES = os.environ.get("PKTRACE_GUEST", "")
+FLAVOUR = os.environ.get("PKTRACE_FLAVOUR", "")  # arm64, rt, cloud or lto
 # The options of a light trace through each back end. A quick run has none of them.
 LIGHT = [
     pytest.param(

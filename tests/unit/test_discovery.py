@@ -7,10 +7,11 @@ import random
 import pytest
 
 from pktrace.collect import cache as cache_files
+from pktrace.collect import discovery
 from pktrace.collect.catalogue import Catalogue
 from pktrace.collect.discovery import Signatures, locate
 from pktrace.errors import CannotTrace, UsageError
-from pktrace.kernel import host, symbols
+from pktrace.kernel import host, machines, symbols
 from pktrace.kernel.btf import FUNC, STRUCT, Btf
 from pktrace.kernel.symbols import Symbol, find_functions
 from tests.unit.small_kernel import small_kernel
@@ -81,16 +82,17 @@ def test_a_long_list_yields_the_wanted_functions_and_their_whole_clones(tmp_path
         else:
             lines.append(f"{TEXT + at:016x} {name}{suffix}" + f" [{module}]" * bool(module))
         if name in wanted and suffix not in pieces and kind in "tTW":
-            expected.append(((module or "vmlinux", name), TEXT + at, bool(suffix)))
+            expected.append(((module or "vmlinux", name), TEXT + at, suffix[1:].encode()))
     (tmp_path / "list").write_text("\n".join(lines) + "\n")
     assert list(symbols._scan(tmp_path / "list", {name.encode() for name in wanted}, columns)) == expected
 
 
 def test_a_name_with_a_space_hides_no_other_function(lists):
-    write_list(lists[0], "odd name", "plain", "two.isra.0", "last")
-    assert find_functions({"plain", "two"}, no_memory) == {
+    write_list(lists[0], "odd name", "plain", "two.isra.0", "renamed.llvm.17", "last")
+    assert find_functions({"plain", "two", "renamed"}, no_memory) == {
         ("vmlinux", "plain"): [Symbol(TEXT + 16, False)],
-        ("vmlinux", "two"): [Symbol(TEXT + 32, True)],
+        ("vmlinux", "two"): [Symbol(TEXT + 32, True, is_renamed=True)],
+        ("vmlinux", "renamed"): [Symbol(TEXT + 48, False, is_renamed=True)],
     }
 
 
@@ -109,10 +111,36 @@ def test_without_ftraces_list_the_code_says_what_is_traceable(lists):
     assert [symbol.traceable for (symbol,) in found.values()] == [True, True, False, False]
 
 
-def test_hidden_addresses_are_explained(lists):
+@pytest.mark.parametrize(
+    ("version", "restriction", "advice"),
+    [
+        ((6, 1), "2", {"kptr_restrict=1"}),
+        ((6, 5), "2", {"kptr_restrict=1", "tracefs"}),
+        ((6, 1), "1", {"CAP_SYSLOG"}),
+    ],
+)
+def test_hidden_addresses_get_only_advice_that_helps(lists, monkeypatch, version, restriction, advice):
     lists[1].write_text("0000000000000000 T plain\n")
-    with pytest.raises(CannotTrace, match="kptr_restrict"):
+    monkeypatch.setattr(symbols, "kernel_version", lambda: version)
+    monkeypatch.setattr(symbols, "read_text", lambda _: restriction)
+    with pytest.raises(CannotTrace) as raised:
         find_functions({"plain"}, no_memory)
+    assert {
+        word for word in ("kptr_restrict=1", "tracefs", "CAP_SYSLOG") if word in str(raised.value)
+    } == advice
+
+
+def test_on_arm64_a_function_begins_before_ftraces_address_and_large_structs_go_by_pointer(
+    lists, monkeypatch
+):
+    for module in (symbols, discovery):
+        monkeypatch.setattr(module, "HERE", machines.ARM64)
+    write_list(lists[0], "plain", "two")
+    bti = (0xD503245F).to_bytes(4, "little")
+    found = find_functions({"plain", "two"}, lambda address: bti if address == TEXT + 8 else bytes(16))
+    assert [symbol.address for (symbol,) in found.values()] == [TEXT - 4, TEXT + 8]
+    positions = {function.name: function.position for function in skb_functions()}
+    assert (positions["after_large"], positions["gives_large"]) == (1, 0)
 
 
 def test_each_function_has_symbols_or_a_reason(lists):

@@ -100,8 +100,8 @@ def test_missing_btf_is_the_hosts_fault_and_a_bad_file_the_users(tmp_path, monke
 
 
 def test_another_architecture_is_named(monkeypatch):
-    pretend(monkeypatch, host, uname=lambda: SimpleNamespace(machine="aarch64"))
-    with pytest.raises(CannotTrace, match=r"x86-64.*aarch64"):
+    pretend(monkeypatch, host, uname=lambda: SimpleNamespace(machine="riscv64"))
+    with pytest.raises(CannotTrace, match=r"x86-64 and arm64.*riscv64"):
         host.require_architecture()
 
 

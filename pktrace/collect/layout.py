@@ -1,0 +1,108 @@
+"""Where the kernel keeps what the programs read. A hardened one shows no symbols for variables."""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+
+from pktrace import abi
+from pktrace.collect.memory import Shared
+from pktrace.collect.templates import Templates
+from pktrace.kernel.btf import DATASEC, STRUCT, VAR, Btf
+from pktrace.kernel.host import read_text
+
+_GIB = 1 << 30
+_SEARCHED_GIB = 1 << 13  # on either side
+_WORD = (1 << 64) - 1
+
+
+class Layout:
+    def __init__(self, btf: Btf, templates: Templates) -> None:
+        self._btf, self._templates = btf, templates
+        self._own = self._follow(self._object("cpus"), "bpf_array", "pptrs")
+
+    def _object(self, map_name: str) -> int:
+        return self._templates.bearings(self._templates.object.map_fd(map_name)).object
+
+    def _offset(self, struct_name: str, member: str) -> int | None:
+        found = self._btf.member(struct_name, member)
+        return found.bit_offset // 8 if found else None
+
+    def _word(self, address: int) -> int:
+        return int.from_bytes(self._templates.read_memory(address)[:8], "little")
+
+    def _follow(self, address: int, struct_name: str, member: str) -> int:
+        """0 if there is nothing to follow."""
+        offset = self._offset(struct_name, member)
+        return self._word(address + offset) if address and offset is not None else 0
+
+    def share(self, shared: Shared) -> list[str]:
+        """Returns notices."""
+        # From 6.2 to 6.14, x86 has the count in a struct. arm64 has it in the task.
+        hot, in_hot = self.per_cpu("pcpu_hot"), self._offset("pcpu_hot", "preempt_count")
+        count = hot + in_hot if hot and in_hot is not None else self.per_cpu("__preempt_count")
+        shared.set_item("per_cpu", 0, abi.PER_CPU.pack(abi.PerCpu(own=self._own, preempt_count=count)))
+        shared.set("has_one_cpu", read_text("/sys/devices/system/cpu/possible").strip() == "0")
+        page, memory = self._some_page()
+        shared.set("page_memory", memory)
+        shared.set("page_array", page)
+        notices = []
+        if not count and self._offset("thread_info", "preempt_count") is None:
+            notices.append(
+                "This kernel does not show whether it is in an interrupt, so senders are not named."
+            )
+        if not page:
+            notices.append(
+                "This kernel's memory layout could not be found, so headers that a driver leaves in page "
+                "fragments are matched only once the kernel has pulled them."
+            )
+        return notices
+
+    def busy_flag(self, program: int) -> int:
+        """The per-CPU address of the word that says that it is running."""
+        return self._follow(self._templates.bearings(program).object, "bpf_prog", "active")
+
+    def per_cpu(self, name: str) -> int:
+        """The per-CPU address of one of the kernel's variables; 0 if it is not known."""
+        if not self._btf.find(name, VAR):
+            return 0
+        return self._templates.address_of(name) or self._beside_the_run_queue(name)
+
+    def _beside_the_run_queue(self, name: str) -> int:
+        """BTF says how far apart the variables are, and a task leads to one of them on its CPU."""
+        section = self._btf.find(".data..percpu", DATASEC)
+        offsets = dict(zip(section.extra[0::3], section.extra[1::3])) if section else {}
+        wanted, known = (offsets.get(self._btf_id(each)) for each in (name, "runqueues"))
+        here = self._templates.bearings(0)
+        queue = self._follow(here.scheduler_queue, "cfs_rq", "rq")
+        if wanted is None or known is None or not queue:
+            return 0
+        return queue - known + wanted - (here.cpu - self._own) & _WORD
+
+    def _btf_id(self, variable: str) -> int:
+        found = self._btf.find(variable, VAR)
+        return found.id if found else 0
+
+    def _some_page(self) -> tuple[int, int]:
+        """The address of a struct page and that of its bytes, or zeros."""
+        page = self._btf.find("page", STRUCT)
+        size = page.size_or_type if page else 0
+        self._templates.settings["PAGE_STRUCT_SHIFT"] = size.bit_length() - 1
+        if not size or size & size - 1:
+            return 0, 0
+        array, memory = map(self._templates.address_of, ("vmemmap_base", "page_offset_base"))
+        return (self._word(array), self._word(memory)) if array and memory else self._page_of_the_ring(size)
+
+    def _page_of_the_ring(self, struct_size: int) -> tuple[int, int]:
+        """The ring's first page is known by its contents. Both arrays begin at a multiple of 1 GiB."""
+        ring_map = self._object("ring")
+        ring, at = self._follow(ring_map, "bpf_ringbuf_map", "rb"), self._offset("bpf_ringbuf", "pages")
+        if not ring or at is None:
+            return 0, 0
+        mark = self._word(ring + at)
+        page = self._word(mark)
+        nearest = ring_map - ring_map % _GIB + page // struct_size * mmap.PAGESIZE % _GIB
+        for distance, sign in itertools.product(range(_SEARCHED_GIB), (1, -1)):
+            if self._word((address := nearest + sign * distance * _GIB & _WORD) + at) == mark:
+                return page, address
+        return 0, 0

@@ -1,0 +1,292 @@
+"""Real drivers, with NAPI, GRO and transmit completion: two cards of each model on a hub of the guest's."""
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import struct
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from socket import SOCK_STREAM
+
+import pytest
+
+from tests.kernel.network import Net
+from tests.kernel.support import brief, functions, tracing, wait_until
+
+NEAR, FAR = "10.8.0.1", "10.8.0.2"
+DRIVERS = ("vmxnet3", "virtio_net", "e1000e", "pcnet32")
+OFFLOADS = {
+    "offloads": "sg on tso on gso on gro on rx-gro-list off",
+    "no-offloads": "tso off gso off gro off rx-gro-list off",
+    "gro-list": "sg on tso on gso on gro on rx-gro-list on",
+}
+UDP_SEGMENT, SO_BUSY_POLL = 103, 46
+TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x1, 0x1000
+
+pytestmark = pytest.mark.quick_on("7.3")
+slow = pytest.mark.quick_on()
+
+
+def devices_of(driver):
+    subprocess.run(["modprobe", driver], check=True)
+    links = Path("/sys/class/net").glob("*/device/driver")
+    return sorted(link.parts[4] for link in links if link.resolve().name == driver)
+
+
+class Pair:
+    def __init__(self, driver):
+        self._net = Net()
+        self.near, self.far, self.server = self._net.add("near"), self._net.add("far"), self._net.server
+        self.cards = dict(zip((self.near, self.far), devices_of(driver), strict=True))
+        for (side, card), address in zip(self.cards.items(), (NEAR, FAR)):
+            subprocess.run(["ip", "link", "set", card, "netns", side.name], check=True)
+            side.sysctl(f"net.ipv6.conf.{card}.disable_ipv6", 1)
+            side.run(f"ip address add {address}/24 dev {card}; ip link set {card} up")
+        wait_until(lambda: "ttl=" in self.near.run(f"ping -c 1 -W 1 {FAR}", check=False))
+
+    def set_offloads(self, settings):
+        for side, card in self.cards.items():
+            side.run(f"ethtool -K {card} {settings}", check=False)  # a card may lack some
+        assert f"rx-gro-list: {settings.split()[-1]}" in self.far.run(f"ethtool -k {self.cards[self.far]}")
+
+    def hold_for_gro(self, nanoseconds):
+        """So that packets that come in different interrupts are merged."""
+        setting = f"/sys/class/net/{self.cards[self.far]}/gro_flush_timeout"
+        subprocess.run(
+            ["ip", "netns", "exec", "far", "sh", "-c", f"echo {nanoseconds} > {setting}"], check=True
+        )
+
+    def lost(self):
+        """By the cards' own counters."""
+        counts = (json.loads(side.run(f"ip -j -s link show {card}"))[0] for side, card in self.cards.items())
+        return sum(each["stats64"]["tx"]["dropped"] for each in counts)
+
+    def close(self):
+        self.hold_for_gro(0)
+        for side, card in self.cards.items():
+            side.run(f"ip link set {card} netns 1")
+        self._net.close()
+
+
+@pytest.fixture(scope="module")
+def cards_trace():
+    subprocess.run(["modprobe", "-a", *DRIVERS], check=True)
+    with tracing("net 10.8.0.0/16 and not arp and not port 9") as running:
+        yield running
+    assert running.summary["lost"]["packets"] == 0
+
+
+class Share:
+    """One test's part of the trace."""
+
+    def __init__(self, trace):
+        self._trace, self._start = trace, len(trace.packets)
+
+    def wait_for(self, condition):
+        return self._trace.wait_for(lambda packets: condition(packets[self._start :]))
+
+    def until_marker(self, pair):
+        """All that has ended before a last datagram."""
+        with pair.far.bound(FAR, 7) as receiver:
+            pair.near.send(FAR, 7)
+            receiver.recv(100)
+        self.wait_for(lambda packets: [each for each in packets if is_delivered_to(each, 7)])
+        return self._trace.packets[self._start :]
+
+
+def is_delivered_to(packet, port):
+    return packet["flow"]["dport"] == port and packet["verdict"]["kind"] == "delivered"
+
+
+def of_kind(packets, *kinds):
+    return [each for each in packets if each["verdict"]["kind"] in kinds and not each["verdict"]["routine"]]
+
+
+@pytest.fixture(params=[DRIVERS[0], *(pytest.param(each, marks=slow) for each in DRIVERS[1:])])
+def pair(request, cards_trace):
+    made = Pair(request.param)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def share(cards_trace, pair):
+    return Share(cards_trace)
+
+
+def transfer(pair, port, size):
+    """A request and its answer."""
+
+    def answer(listener):
+        with listener.accept()[0] as connection:
+            connection.recv(100)
+            connection.sendall(bytes(size))
+
+    listener = pair.near.bound(NEAR, port, SOCK_STREAM)
+    listener.listen()
+    server = threading.Thread(target=answer, args=[listener])
+    server.start()
+    with pair.far.socket(kind=SOCK_STREAM) as client:
+        client.connect((NEAR, port))
+        client.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        assert len(client.makefile("rb").read()) == size
+    server.join()
+
+
+@pytest.mark.parametrize(
+    "offloads", [pytest.param("offloads", marks=slow), pytest.param("no-offloads", marks=slow), "gro-list"]
+)
+def test_healthy_traffic_has_no_drop_and_nothing_unknown(pair, share, offloads):
+    pair.set_offloads(OFFLOADS[offloads])
+    pair.hold_for_gro(2_000_000)
+    assert " 3 received" in pair.near.run(f"ping -c 3 -i 0.01 {FAR}")
+    transfer(pair, 80, 100)
+    transfer(pair, 81, 150_000)
+    receiver = pair.far.bound(FAR, 82)
+    pair.near.send(FAR, 82, bytes(5000), (socket.SOL_UDP, UDP_SEGMENT, 1000))
+    assert [len(receiver.recv(2000)) for _ in range(5)] == [1000] * 5
+
+    packets = share.until_marker(pair)
+    # An emulated guest is slow enough for TCP to send something twice.
+    wrong = [
+        each for each in of_kind(packets, "dropped", "unknown") if each["verdict"]["cause"] != "tcp-duplicate"
+    ]
+    assert [brief(each) for each in wrong] == [] and pair.lost() == 0
+    pings = [each for each in of_kind(packets, "sent") if each["flow"]["proto"] == "icmp"]
+    assert len(pings) == 6 and {each["verdict"]["explanation"] for each in pings} == {""}
+
+
+def test_a_dropped_gro_packet_is_one_drop(pair, share):
+    pair.set_offloads(OFFLOADS["gro-list"])
+    pair.hold_for_gro(200_000_000)
+    pair.far.nft("table ip t { chain c { type filter hook input priority 0; udp dport 83 counter drop; }; }")
+    pair.near.send(FAR, 83, bytes(8000), (socket.SOL_UDP, UDP_SEGMENT, 1000))
+
+    def counted():
+        rule = json.loads(pair.far.run("nft -j list ruleset"))["nftables"][-1]["rule"]
+        return rule["expr"][1]["counter"]
+
+    wait_until(lambda: counted()["bytes"] > 8000)
+    packets = share.until_marker(pair)
+    assert len(of_kind(packets, "dropped")) == counted()["packets"] < 8
+    assert len(of_kind(packets, "merged")) == 8 - counted()["packets"]
+    assert of_kind(packets, "unknown") == []
+
+
+@contextlib.contextmanager
+def bounce_buffers_used_up(pair):
+    """By the receive ring of a card of another hub, or of the far one."""
+    is_far = not (spare := devices_of("e1000e"))
+    card = pair.cards[pair.far] if is_far else spare[0]
+    run = pair.far.run if is_far else lambda script: subprocess.run(["sh", "-ec", script], check=True)
+    run(f"ip link set {card} down; ethtool -G {card} rx 4096; ip link set {card} mtu 9000 up")
+    try:
+        yield
+    finally:
+        run(f"ip link set {card} down; ethtool -G {card} rx 256; ip link set {card} mtu 1500")
+
+
+@slow
+def test_what_a_driver_cannot_map_is_its_drop(pair, share):
+    if "force" not in Path("/proc/cmdline").read_text():
+        pytest.skip("it needs the bounce buffers of ./check field cards")
+    pair.near.run("ip n | while read a _ d _ m _; do ip n change $a dev $d lladdr $m nud permanent; done")
+    with bounce_buffers_used_up(pair):
+        pair.near.send(FAR, 84, bytes(1400))
+        [packet] = share.wait_for(lambda packets: [each for each in packets if each["flow"]["dport"] == 84])
+
+    verdict = packet["verdict"]
+    assert (verdict["kind"], verdict["cause"], verdict["dev"]) == ("dropped", "driver", pair.cards[pair.near])
+    assert pair.lost() == 1 or "e1000" in " ".join(functions(packet)), "which does not count it"
+
+
+def test_a_full_queue_before_a_card_is_a_drop(pair, share):
+    pair.near.run(f"tc qdisc replace dev {pair.cards[pair.near]} root pfifo limit 0")
+    pair.near.send(FAR, 85)
+    pair.near.run(f"tc qdisc del dev {pair.cards[pair.near]} root")
+
+    [packet] = of_kind(share.until_marker(pair), "dropped")
+    assert (packet["flow"]["dport"], packet["verdict"]["cause"]) == (85, "qdisc")
+
+
+@contextlib.contextmanager
+def another_process_reads(side, address, port):
+    with side.entered():
+        reader = subprocess.Popen(
+            ["socat", "-u", f"TCP-LISTEN:{port},bind={address}", "-"], stdout=subprocess.PIPE
+        )
+    try:
+        wait_until(lambda: f":{port} " in side.run("ss -Hltn"))
+        yield reader
+    finally:
+        reader.kill()
+        reader.communicate()
+
+
+def is_accepted(side):
+    return "socat" in side.run("ss -Htnp")
+
+
+def acknowledgements(share, port):
+    def found(packets):
+        return [each for each in packets if each["flow"]["sport"] == port and each["info"] == "A"]
+
+    return share.wait_for(found)
+
+
+def test_the_writer_of_a_tun_device_is_not_the_sender_of_the_replies(cards_trace, net):
+    from scapy.layers.inet import IP, TCP
+
+    share, head = Share(cards_trace), IP(src="10.8.1.2", dst="10.8.1.1")
+    with net.server.entered(), open("/dev/net/tun", "r+b", buffering=0) as tun:
+        fcntl.ioctl(tun, TUNSETIFF, struct.pack("16sH", b"tun0", IFF_TUN | IFF_NO_PI))
+        net.server.sysctl("net.ipv6.conf.tun0.disable_ipv6", 1)
+        net.server.run("ip address add 10.8.1.1/24 dev tun0; ip link set tun0 up")
+        with another_process_reads(net.server, "10.8.1.1", 86):
+            tun.write(bytes(head / TCP(dport=86, flags="S", seq=0)))
+            segment = head / TCP(dport=86, flags="A", seq=1, ack=IP(tun.read(2000)).seq + 1)
+            tun.write(bytes(segment))
+            wait_until(lambda: is_accepted(net.server))
+            tun.write(bytes(segment / b"hello"))
+            assert IP(tun.read(2000)).ack == 6
+            [reply] = acknowledgements(share, 86)
+    assert (reply["sender"] or {}).get("pid") != os.getpid()
+
+
+POLLER = f"""
+import socket
+poller = socket.socket(type=socket.SOCK_DGRAM)
+poller.bind(("{FAR}", 9)), poller.connect(("{NEAR}", 9)), print(flush=True)
+poller.recv(100)
+poller.setsockopt(socket.SOL_SOCKET, {SO_BUSY_POLL}, 60_000_000), print(flush=True)
+poller.recv(100)
+"""
+
+
+@slow
+@pytest.mark.parametrize("pair", ["virtio_net"], indirect=True)
+def test_a_process_that_busy_polls_is_not_the_sender_of_the_replies(pair, share):
+    with another_process_reads(pair.far, FAR, 87) as reader, pair.near.socket(kind=SOCK_STREAM) as client:
+        client.connect((FAR, 87))
+        wait_until(lambda: is_accepted(pair.far))
+        with pair.far.entered():
+            poller = subprocess.Popen([sys.executable, "-c", POLLER], stdout=subprocess.PIPE)
+        waker = pair.near.bound(NEAR, 9)
+        for step in (lambda: waker.sendto(b"", (FAR, 9)), lambda: None):
+            poller.stdout.readline()
+            step()
+
+        def was_polled():
+            client.send(b"x")
+            reader.stdout.read(1)
+            return "BusyPollRx" in pair.far.run("nstat -as TcpExtBusyPollRxPackets")
+
+        wait_until(was_polled)
+        waker.sendto(b"", (FAR, 9))
+        poller.communicate()
+        senders = {(each["sender"] or {}).get("pid") for each in acknowledgements(share, 87)}
+    assert poller.pid not in senders
