@@ -15,7 +15,7 @@ from socket import SOCK_STREAM
 import pytest
 
 from tests.kernel.network import Net
-from tests.kernel.support import brief, functions, tracing, wait_until
+from tests.kernel.support import brief, functions, on_one_cpu, tracing, wait_until
 
 NEAR, FAR = "10.8.0.1", "10.8.0.2"
 DRIVERS = ("vmxnet3", "virtio_net", "e1000e", "pcnet32")
@@ -30,6 +30,9 @@ TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x1, 0x1000
 pytestmark = pytest.mark.quick_on("7.3")
 slow = pytest.mark.quick_on()
 
+CARDS = [DRIVERS[0], *(pytest.param(each, marks=slow) for each in DRIVERS[1:])]
+WITH_GRO = CARDS[:-1]
+
 
 def devices_of(driver):
     subprocess.run(["modprobe", driver], check=True)
@@ -39,26 +42,31 @@ def devices_of(driver):
 
 class Pair:
     def __init__(self, driver):
-        self._net = Net()
-        self.near, self.far, self.server = self._net.add("near"), self._net.add("far"), self._net.server
-        self.cards = dict(zip((self.near, self.far), devices_of(driver), strict=True))
+        self.driver, self._net = driver, Net()
+        self.near, self.far = self._net.add("near"), self._net.add("far")
+        self.cards = dict(zip((self.near, self.far), devices_of(driver)[:2], strict=True))
         for (side, card), address in zip(self.cards.items(), (NEAR, FAR)):
             subprocess.run(["ip", "link", "set", card, "netns", side.name], check=True)
             side.sysctl(f"net.ipv6.conf.{card}.disable_ipv6", 1)
             side.run(f"ip address add {address}/24 dev {card}; ip link set {card} up")
-        wait_until(lambda: "ttl=" in self.near.run(f"ping -c 1 -W 1 {FAR}", check=False))
+        for side, card in self.cards.items():
+            wait_until(lambda side=side, card=card: " state DOWN " not in side.run(f"ip link show {card}"))
+        for interrupt in Path("/proc/irq").glob("*/smp_affinity"):
+            with contextlib.suppress(OSError):
+                interrupt.write_text("1")
+        with self.far.bound(FAR, 9) as receiver:
+            self.near.send(FAR, 9)
+            receiver.recv(100)
 
     def set_offloads(self, settings):
         for side, card in self.cards.items():
             side.run(f"ethtool -K {card} {settings}", check=False)  # a card may lack some
         assert f"rx-gro-list: {settings.split()[-1]}" in self.far.run(f"ethtool -k {self.cards[self.far]}")
 
-    def hold_for_gro(self, nanoseconds):
-        """So that packets that come in different interrupts are merged."""
-        setting = f"/sys/class/net/{self.cards[self.far]}/gro_flush_timeout"
-        subprocess.run(
-            ["ip", "netns", "exec", "far", "sh", "-c", f"echo {nanoseconds} > {setting}"], check=True
-        )
+    def send_at_once(self, port, count):
+        """On the CPU of the interrupts, so that one poll finds them all."""
+        with on_one_cpu():
+            self.near.send(FAR, port, bytes(1000 * count), (socket.SOL_UDP, UDP_SEGMENT, 1000))
 
     def lost(self):
         """By the cards' own counters."""
@@ -66,7 +74,6 @@ class Pair:
         return sum(each["stats64"]["tx"]["dropped"] for each in counts)
 
     def close(self):
-        self.hold_for_gro(0)
         for side, card in self.cards.items():
             side.run(f"ip link set {card} netns 1")
         self._net.close()
@@ -106,7 +113,7 @@ def of_kind(packets, *kinds):
     return [each for each in packets if each["verdict"]["kind"] in kinds and not each["verdict"]["routine"]]
 
 
-@pytest.fixture(params=[DRIVERS[0], *(pytest.param(each, marks=slow) for each in DRIVERS[1:])])
+@pytest.fixture(params=CARDS)
 def pair(request, cards_trace):
     made = Pair(request.param)
     yield made
@@ -142,12 +149,11 @@ def transfer(pair, port, size):
 )
 def test_healthy_traffic_has_no_drop_and_nothing_unknown(pair, share, offloads):
     pair.set_offloads(OFFLOADS[offloads])
-    pair.hold_for_gro(2_000_000)
     assert " 3 received" in pair.near.run(f"ping -c 3 -i 0.01 {FAR}")
     transfer(pair, 80, 100)
     transfer(pair, 81, 150_000)
     receiver = pair.far.bound(FAR, 82)
-    pair.near.send(FAR, 82, bytes(5000), (socket.SOL_UDP, UDP_SEGMENT, 1000))
+    pair.send_at_once(82, 5)
     assert [len(receiver.recv(2000)) for _ in range(5)] == [1000] * 5
 
     packets = share.until_marker(pair)
@@ -156,15 +162,17 @@ def test_healthy_traffic_has_no_drop_and_nothing_unknown(pair, share, offloads):
         each for each in of_kind(packets, "dropped", "unknown") if each["verdict"]["cause"] != "tcp-duplicate"
     ]
     assert [brief(each) for each in wrong] == [] and pair.lost() == 0
+    if offloads == "gro-list" and pair.driver != "pcnet32":
+        assert [each for each in of_kind(packets, "merged") if each["flow"]["dport"] == 82]
     pings = [each for each in of_kind(packets, "sent") if each["flow"]["proto"] == "icmp"]
     assert len(pings) == 6 and {each["verdict"]["explanation"] for each in pings} == {""}
 
 
+@pytest.mark.parametrize("pair", WITH_GRO, indirect=True)
 def test_a_dropped_gro_packet_is_one_drop(pair, share):
     pair.set_offloads(OFFLOADS["gro-list"])
-    pair.hold_for_gro(200_000_000)
     pair.far.nft("table ip t { chain c { type filter hook input priority 0; udp dport 83 counter drop; }; }")
-    pair.near.send(FAR, 83, bytes(8000), (socket.SOL_UDP, UDP_SEGMENT, 1000))
+    pair.send_at_once(83, 8)
 
     def counted():
         rule = json.loads(pair.far.run("nft -j list ruleset"))["nftables"][-1]["rule"]
@@ -178,16 +186,16 @@ def test_a_dropped_gro_packet_is_one_drop(pair, share):
 
 
 @contextlib.contextmanager
-def bounce_buffers_used_up(pair):
-    """By the receive ring of a card of another hub, or of the far one."""
-    is_far = not (spare := devices_of("e1000e"))
-    card = pair.cards[pair.far] if is_far else spare[0]
-    run = pair.far.run if is_far else lambda script: subprocess.run(["sh", "-ec", script], check=True)
-    run(f"ip link set {card} down; ethtool -G {card} rx 4096; ip link set {card} mtu 9000 up")
+def bounce_buffers_used_up():
+    """By the receive rings of the spare cards: one with large buffers, and one for the gaps between those."""
+    spares = dict(zip(devices_of("e1000e")[-2:], (9000, 1500)))
+    for card, mtu in spares.items():
+        subprocess.run(f"ethtool -G {card} rx 4096; ip link set {card} mtu {mtu} up", shell=True, check=True)
     try:
         yield
     finally:
-        run(f"ip link set {card} down; ethtool -G {card} rx 256; ip link set {card} mtu 1500")
+        for card in spares:
+            subprocess.run(["ip", "link", "set", card, "down"], check=True)
 
 
 @slow
@@ -195,7 +203,7 @@ def test_what_a_driver_cannot_map_is_its_drop(pair, share):
     if "force" not in Path("/proc/cmdline").read_text():
         pytest.skip("it needs the bounce buffers of ./check field cards")
     pair.near.run("ip n | while read a _ d _ m _; do ip n change $a dev $d lladdr $m nud permanent; done")
-    with bounce_buffers_used_up(pair):
+    with bounce_buffers_used_up():
         pair.near.send(FAR, 84, bytes(1400))
         [packet] = share.wait_for(lambda packets: [each for each in packets if each["flow"]["dport"] == 84])
 
@@ -233,7 +241,7 @@ def is_accepted(side):
 
 def acknowledgements(share, port):
     def found(packets):
-        return [each for each in packets if each["flow"]["sport"] == port and each["info"] == "A"]
+        return [each for each in packets if each["flow"]["sport"] == port and each["headers"]["info"] == "A"]
 
     return share.wait_for(found)
 
@@ -276,9 +284,9 @@ def test_a_process_that_busy_polls_is_not_the_sender_of_the_replies(pair, share)
         with pair.far.entered():
             poller = subprocess.Popen([sys.executable, "-c", POLLER], stdout=subprocess.PIPE)
         waker = pair.near.bound(NEAR, 9)
-        for step in (lambda: waker.sendto(b"", (FAR, 9)), lambda: None):
-            poller.stdout.readline()
-            step()
+        poller.stdout.readline()
+        waker.sendto(b"", (FAR, 9))  # tells its socket which card to poll
+        poller.stdout.readline()
 
         def was_polled():
             client.send(b"x")
