@@ -63,7 +63,9 @@ def test_calls_nest(traced):
 def test_stacks_and_callers(traced):
     detail = hop(traced[0], "udp_rcv", "server")["detail"]
     assert detail["caller"] == "ip_protocol_deliver_rcu", detail["stack"]
-    assert any(frame.startswith("udp_sendmsg+") for frame in detail["stack"])
+    assert any(frame.startswith("net_rx_action+") for frame in detail["stack"])
+    sending = hop(traced[0], "veth_xmit", "client")["detail"]["stack"]  # the rest may run in ksoftirqd
+    assert any(frame.startswith("udp_sendmsg+") for frame in sending)
     assert hop(traced[0], "nft_do_chain", "router")["detail"]["caller"].startswith("nft_do_chain_ipv4")
 
 
