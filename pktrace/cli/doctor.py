@@ -52,9 +52,7 @@ def _trial() -> Finding:
         with contextlib.ExitStack() as stack:
             tracer = Tracer(Request(backend="auto"), stack)
             if tracer.backend.name == "kprobe":  # attaching would take minutes
-                return Finding(
-                    "ok", "default", "kprobe; --light, or the module of `pktrace kmod build`, is far quicker"
-                )
+                return Finding("ok", "default", " ".join(["kprobe.", *tracer.notices]))
             tracer.start(lambda _text: None, lambda: False)
             counts = tracer.function_counts()
     except PktraceError as error:

@@ -25,6 +25,7 @@ from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.compile import compile_filter
 from pktrace.kernel import bpf, host, libbpf, processes
+from pktrace.kernel.machines import HERE, X86_64
 from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Counts, Names, Traced
 from pktrace.subsystems import calls, device, driver, programs, skb
@@ -88,7 +89,8 @@ class Tracer:
         if self.backend.name == "kprobe" and request.backend == "auto" and not request.light:
             self.notices.append(
                 "This kernel takes probes one by one, which makes a full trace slow to start and to leave. "
-                "--light gives the same verdicts far sooner; so does the module of `pktrace kmod build`."
+                "--light gives the same verdicts far sooner"
+                + ("; so does the module of `pktrace kmod build`." if HERE is X86_64 else ".")
             )
         stack.callback(self.backend.close)
         self.backend.is_light = request.light

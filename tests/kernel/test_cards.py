@@ -22,9 +22,9 @@ DRIVERS = ("vmxnet3", "virtio_net", "e1000e", "pcnet32")
 OFFLOADS = {
     "offloads": "sg on tso on gso on gro on rx-gro-list off",
     "no-offloads": "tso off gso off gro off rx-gro-list off",
-    "gro-list": "sg on tso on gso on gro on rx-gro-list on",
+    "gro-list": "sg on tso on gso on lro off gro on rx-gro-list on",
 }
-UDP_SEGMENT, SO_BUSY_POLL = 103, 46
+UDP_SEGMENT, SO_BUSY_POLL, SOL_PACKET, PACKET_VNET_HDR = 103, 46, 263, 15
 TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x1, 0x1000
 
 pytestmark = pytest.mark.quick_on("7.3")
@@ -198,7 +198,21 @@ def bounce_buffers_used_up():
             subprocess.run(["ip", "link", "set", card, "down"], check=True)
 
 
+@pytest.mark.parametrize("pair", ["vmxnet3"], indirect=True)
+def test_a_frame_that_a_card_cannot_checksum_is_its_drivers_drop(pair, share):
+    ip = struct.pack(">BxH4xBBH4s4s", 0x45, 1400, 64, 17, 0, *map(socket.inet_aton, (NEAR, FAR)))
+    frame = (b"\2" * 12 + b"\x08\0" + ip + struct.pack(">4H", 1, 84, 1380, 0)).ljust(1414, b"\0")
+    sender = pair.near.socket(socket.AF_PACKET, socket.SOCK_RAW)
+    sender.setsockopt(SOL_PACKET, PACKET_VNET_HDR, 1)
+    checksum_far_in = struct.pack("<BBHHHH", 1, 0, 0, 0, 1100, 6)
+    sender.sendto(checksum_far_in + frame, (pair.cards[pair.near], 0x0800))
+
+    [packet] = of_kind(share.until_marker(pair), "dropped")
+    assert (packet["flow"]["dport"], packet["verdict"]["cause"], pair.lost()) == (84, "driver", 1)
+
+
 @slow
+@pytest.mark.parametrize("pair", DRIVERS[1:], indirect=True)  # vmxnet3 would later hit a BUG of its own
 def test_what_a_driver_cannot_map_is_its_drop(pair, share):
     if "force" not in Path("/proc/cmdline").read_text():
         pytest.skip("it needs the bounce buffers of ./check field cards")

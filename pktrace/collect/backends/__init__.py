@@ -34,7 +34,7 @@ def choose(
         )
     if not btf.find("bpf_loop", FUNC):
         raise CannotTrace(
-            f"Linux {os.uname().release} is too old: pktrace needs 5.18 or later. Try pwru there."
+            f"Linux {os.uname().release} is too old: pktrace needs 6.1 or later. Try pwru there."
         )
     obstacles = []
     for backend in (backend for backend in ALL if name in ("auto", backend.name)):

@@ -11,6 +11,7 @@ from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates
 from pktrace.kernel import bpf, trampoline
 from pktrace.kernel.btf import Btf
+from pktrace.kernel.machines import HERE, X86_64
 
 
 class Module(Backend):
@@ -25,6 +26,8 @@ class Module(Backend):
 
     @classmethod
     def obstacle(cls, btf: Btf) -> str:
+        if HERE is not X86_64:
+            return "the module is only for x86-64"
         return "" if trampoline.available() else "the module is not loaded: see `pktrace kmod --help`"
 
     def _program(self, template: str) -> int:
