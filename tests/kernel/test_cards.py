@@ -97,16 +97,14 @@ class Share:
         return self._trace.wait_for(lambda packets: condition(packets[self._start :]))
 
     def until_marker(self, pair):
-        """All that has ended before a last datagram."""
-        with pair.far.bound(FAR, 7) as receiver:
-            pair.near.send(FAR, 7)
-            receiver.recv(100)
-        self.wait_for(lambda packets: [each for each in packets if is_delivered_to(each, 7)])
-        return self._trace.packets[self._start :]
+        """All that has ended before a last datagram. That is dropped, since other packets overtake drops."""
+        pair.near.send(FAR, 7)
+        self.wait_for(lambda packets: [each for each in of_kind(packets, "dropped") if is_marker(each)])
+        return [each for each in self._trace.packets[self._start :] if not is_marker(each)]
 
 
-def is_delivered_to(packet, port):
-    return packet["flow"]["dport"] == port and packet["verdict"]["kind"] == "delivered"
+def is_marker(packet):
+    return packet["flow"]["dport"] == 7 or packet["headers"]["info"].startswith("port-unreachable")
 
 
 def of_kind(packets, *kinds):
