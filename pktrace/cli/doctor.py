@@ -14,7 +14,7 @@ from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
 from pktrace.errors import CannotTrace, PktraceError
 from pktrace.filter.parse import parse
-from pktrace.kernel import host, libbpf
+from pktrace.kernel import host, libbpf, namespaces
 from pktrace.kernel.btf import FUNC, Btf
 from pktrace.output.safe import printable
 
@@ -75,6 +75,8 @@ def _abilities(btf: Btf) -> Iterator[Finding]:
 
 
 def _tools() -> Iterator[Finding]:
+    for notice in namespaces.container_notices() if host.may_trace() else ():
+        yield Finding("no", "container", notice)
     yield _attempt("libpcap", lambda: parse("tcp"), "for filters in pcap syntax", failure="no")
     if host.find_tool("nft"):
         yield Finding("ok", "nft", "for the text of firewall rules")

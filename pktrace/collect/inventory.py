@@ -11,7 +11,6 @@ from pktrace.stream.records import Tenants
 class Inventory:
     def __init__(self) -> None:
         self._told: dict[int, Tenants] = {}
-        self._identities: dict[str, Identity] = {}
         self._budget = Budget()  # nobody reads the ring meanwhile
 
     def changes(self) -> dict[int, Tenants]:
@@ -22,7 +21,7 @@ class Inventory:
             directory = namespaces.Directory()
             now = {
                 inode: _tenants(directory, inode, identities)
-                for inode, identities in directory.containers(self._identities).items()
+                for inode, identities in directory.containers().items()
             }
         before, self._told = self._told, now
         gone = dict.fromkeys(before.keys() - now.keys(), Tenants("", [], []))

@@ -23,7 +23,7 @@ from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.compile import compile_filter
-from pktrace.kernel import bpf, host, libbpf, processes, x86
+from pktrace.kernel import bpf, host, libbpf, namespaces, processes, x86
 from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Counts, Names, Traced
 from pktrace.subsystems import calls, device, programs, skb
@@ -127,6 +127,7 @@ class Tracer:
         self._started = True
         self._check_coverage(interrupted())
         self._programs.attach_new()
+        self.notices += namespaces.container_notices()
         self.notices += self._places.notices() if self._places else ()
         if self._use_cache and len(self._btf.index.found) > self._cached_lookups:
             cache.write_index(self._btf)

@@ -10,12 +10,12 @@ from pktrace.filter import ebpf, ranges
 from pktrace.filter.ebpf import R0, R2, R7, STACK, Assembler, Label
 from pktrace.filter.search import Word, big_endian_words, emit_search
 from pktrace.filter.tree import Cgroup, SkbField
+from pktrace.kernel import roots
 from pktrace.kernel.btf import Btf
 from pktrace.kernel.fields import Field, resolve_field
 
 MAX_CGROUP_DEPTH = 16
 _BUFFER = -ebpf.SCRATCH_SIZE
-_MOUNTS = "/proc/self/mounts"
 
 
 def emit_skb_test(
@@ -129,13 +129,12 @@ def cgroup_id(text: str) -> int:
     """The id of a cgroup that is given by id, or by its path with or without the mount point."""
     if text.isascii() and text.isdigit() and int(text[:21]) < 2**64:
         return int(text)
-    with open(_MOUNTS) as mounts:
-        root = next((words[1] for words in map(str.split, mounts) if words[2] == "cgroup2"), None)
-    if root is None:
+    mount, root = next(iter(roots.cgroup_mounts()), (None, ""))
+    if mount is None:
         raise CannotTrace(
             "cannot test cgroups: no cgroup2 file system is mounted. Mount one, or give the id."
         )
-    path = text if f"{text}/".startswith(f"{root}/") else os.path.join(root, text.lstrip("/"))
-    if not os.path.isdir(path):
+    path = text if f"{text}/".startswith(f"{mount}/") else os.path.join(mount, text.lstrip("/"))
+    if not os.path.isdir(root + path):
         raise UsageError(f"there is no cgroup {path!r}. /proc/PID/cgroup names that of a process.")
-    return os.stat(path).st_ino
+    return os.stat(root + path).st_ino

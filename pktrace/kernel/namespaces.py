@@ -10,7 +10,7 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 
-from pktrace.kernel import containers
+from pktrace.kernel import containers, roots
 from pktrace.kernel.containers import Identity
 from pktrace.kernel.host import read_text
 from pktrace.model import HOST
@@ -24,6 +24,8 @@ _HOST_COOKIE = 1  # before it
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC
 _SO_NETNS_COOKIE = 71
 _INIT = "/proc/1/ns/net"
+# The names that containerd, podman and CRI-O make up.
+_MADE_UP = re.compile(r"cni-|netns-|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
 
 
 def _inode(path: str) -> int:
@@ -59,18 +61,50 @@ def host_inode() -> int:
     return 0
 
 
+def _inode_on_host(path: str) -> int:
+    return next(filter(None, map(_inode, roots.views(path))), 0)
+
+
+def _named_files() -> dict[int, str]:
+    return {_inode(path): path for _, path in sorted(roots.listing(NAMED).items(), reverse=True)}
+
+
+def _names(files: dict[int, str]) -> dict[int, str]:
+    return {inode: path.rpartition("/")[2] for inode, path in files.items() if inode}
+
+
 def named() -> dict[int, str]:
     """The names that `ip netns` gave, by inode."""
-    try:
-        names = sorted(os.listdir(NAMED), reverse=True)
-    except OSError:
-        return {}
-    return {inode: name for name in names if (inode := _inode(f"{NAMED}/{name}"))}
+    return _names(_named_files())
+
+
+def container_notices(*, needs_network: bool = True) -> Iterator[str]:
+    """Which flags pktrace's own container lacks."""
+    unnamed = (
+        "so namespaces, containers and sockets' owners have no names, and other namespaces' rules no text."
+    )
+    if roots.is_host_elsewhere():
+        network = init_inode()
+    elif "container" not in os.environ and not os.path.exists("/.dockerenv"):
+        return
+    elif not _inode(roots.HOST_ROOT):
+        yield f"This container may not look into the host's processes, {unnamed} Start it with --privileged."
+        return
+    elif _inode("/proc/self/ns/pid") != _FIRST_PID_NAMESPACE:
+        yield f"This container cannot see the host's processes, {unnamed} Start it with --pid=host."
+        network = host_inode()
+    else:
+        return
+    if needs_network and own_inode() != network:
+        yield (
+            "This container has a network of its own, in which a command or a probe runs. "
+            "For the host's, start it with --network=host."
+        )
 
 
 def pinned(kind: str, text: str) -> tuple[str, str]:
     """A pid stands for the namespace that it is in at the start, also after it has exited."""
-    is_pid = kind == "netns" and text.isdecimal() and not _inode(f"{NAMED}/{text}")
+    is_pid = kind == "netns" and text.isdecimal() and not _inode_on_host(f"{NAMED}/{text}")
     return kind, str((is_pid and _inode(f"/proc/{text}/ns/net")) or text)
 
 
@@ -99,7 +133,9 @@ class Directory:
     """The namespaces at one moment. Processes are looked through only when a name is not enough."""
 
     def __init__(self) -> None:
-        self.named = named()
+        self._files = _named_files()
+        self.named = _names(self._files)
+        self._tenants: dict[int, Identity] = {}
         self._processes: dict[int, int] | None = None
 
     def _pids(self) -> dict[int, int]:
@@ -112,7 +148,7 @@ class Directory:
 
     def path(self, inode: int) -> str | None:
         if inode in self.named:
-            return f"{NAMED}/{self.named[inode]}"
+            return self._files[inode]
         if inode == _inode(OWN):
             return OWN
         return f"/proc/{self._pids()[inode]}/ns/net" if inode in self._pids() else None
@@ -128,10 +164,26 @@ class Directory:
     def name(self, inode: int) -> str | None:
         name = self.named.get(inode)
         # A container runtime's made-up name says less than the pod's.
-        if (name is None and inode != init_inode()) or (name or "").startswith(("cni-", "netns-")):
-            pid = self._pids().get(inode)
-            return (containers.identify(pid).name() if pid else None) or name
+        if (name is None and inode != init_inode()) or _MADE_UP.match(name or ""):
+            return self._container_name(inode) or name
         return name
+
+    def _tenant(self, inode: int) -> Identity:
+        if inode not in self._tenants:
+            pid = self._pids().get(inode)
+            self._tenants[inode] = containers.identify(pid) if pid else Identity()
+        return self._tenants[inode]
+
+    def _container_name(self, inode: int) -> str | None:
+        """Each runtime and each user has names of their own. The oldest keeps a name, and the others go by id."""
+        tenant = self._tenant(inode)
+        name = tenant.name()
+        if not name or "/" in tenant.pod:
+            return name
+        pids = self._pids()
+        older = (self._tenant(other) for other, pid in pids.items() if other and pid < pids[inode])
+        is_taken = name == HOST or name in self.named.values() or any(other.name() == name for other in older)
+        return tenant.container_id[:12] or None if is_taken else name
 
     def spoken(self, inode: int) -> str:
         """Its name in a sentence."""
@@ -141,7 +193,7 @@ class Directory:
 
     def is_host_name_taken(self) -> bool:
         """Whether `ip netns` calls another namespace `host`, which then keeps the name."""
-        return _inode(f"{NAMED}/{HOST}") not in (0, host_inode())
+        return _inode_on_host(f"{NAMED}/{HOST}") not in (0, host_inode())
 
     def find(self, kind: str, text: str) -> set[int]:
         """The inodes that a filter's `netns`, `container` or `pod` stands for."""
@@ -150,7 +202,7 @@ class Directory:
 
     def _find(self, kind: str, text: str) -> set[int]:
         if kind == "netns":
-            if inode := _inode(text if "/" in text else f"{NAMED}/{text}"):
+            if inode := _inode_on_host(text if "/" in text else f"{NAMED}/{text}"):
                 return {inode}
             if text.isdecimal():
                 return {int(text) if int(text) >= _LOWEST_INODE else _inode(f"/proc/{text}/ns/net")} - {0}
@@ -159,11 +211,11 @@ class Directory:
         pids = (int(entry) for entry in os.listdir("/proc") if entry.isdigit())
         return {_inode(f"/proc/{pid}/ns/net") for pid in containers.select(pids, kind, text)} - {0}
 
-    def containers(self, known: dict[str, Identity] | None = None) -> dict[int, set[Identity]]:
-        """By inode. `known` is for `identify_all`."""
+    def containers(self) -> dict[int, set[Identity]]:
+        """By inode."""
         pids = (int(entry) for entry in os.listdir("/proc") if entry.isdigit())
         found: dict[int, set[Identity]] = {}
-        for pid, identity in containers.identify_all(pids, {} if known is None else known).items():
+        for pid, identity in containers.identify_all(pids).items():
             if inode := _inode(f"/proc/{pid}/ns/net"):
                 found.setdefault(inode, set()).add(identity)
         return found

@@ -15,6 +15,7 @@ KALLSYMS = "/proc/kallsyms"
 FTRACE_LISTS = (
     "/sys/kernel/tracing/available_filter_functions_addrs",
     "/sys/kernel/debug/tracing/available_filter_functions_addrs",
+    "/proc/1/root/sys/kernel/tracing/available_filter_functions_addrs",  # the host's, from a container
 )
 VMLINUX = "vmlinux"
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from pktrace.kernel import bpf
-from pktrace.kernel.host import read_text
+from pktrace.kernel import bpf, roots
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import Consulted, Diagnosis, Evidence, question
 from pktrace.subsystems.rules import explains
@@ -60,14 +58,13 @@ class Cgroup(NamedTuple):
     programs: list[Attached]
 
 
-def _find(cgroup_id: int) -> tuple[str, str] | None:
-    """The mount and the folder. A cgroup's id is the inode of its folder."""
-    for escaped in re.findall(r"(?m)^\S+ (\S+) cgroup2 ", read_text("/proc/self/mounts")):
-        mount = re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), escaped)
-        for folder, _, _ in os.walk(mount):
+def _find(cgroup_id: int) -> tuple[str, str, str] | None:
+    """The way to the host's root, the mount and the folder. A cgroup's id is the inode of its folder."""
+    for mount, root in roots.cgroup_mounts():
+        for folder, _, _ in os.walk(root + mount):
             with contextlib.suppress(FileNotFoundError):
                 if os.stat(folder).st_ino == cgroup_id:
-                    return mount, folder
+                    return root, root + mount, folder
     return None
 
 
@@ -88,7 +85,7 @@ def _program_ids(folder: str, attach_type: int, *, inherited: bool) -> list[int]
 def cgroup_programs(cgroup_id: int, attach_type: int) -> Cgroup | None:
     if not (found := _find(cgroup_id)):
         return None
-    mount, folder = found
+    root, mount, folder = found
     parts = folder[len(mount) :].split("/")
     paths = ["/".join(parts[:depth]) or "/" for depth in range(1, len(parts) + 1)]
     homes = {
@@ -98,7 +95,7 @@ def cgroup_programs(cgroup_id: int, attach_type: int) -> Cgroup | None:
     for number in _program_ids(folder, attach_type, inherited=True):
         with _closing(bpf.open_program(number)) as program:
             programs.append(Attached(number, bpf.program_info(program).name, homes.get(number, "")))
-    return Cgroup(paths[-1], folder, programs)
+    return Cgroup(paths[-1], folder.removeprefix(root), programs)
 
 
 def _by_its_programs(case: Case, seen: SimpleNamespace, *, inferred: bool) -> Diagnosis:

@@ -66,6 +66,7 @@ class Sentry:
                 f"The kernel's tracepoint {DROP} cannot be used: {error.strerror}. See `pktrace doctor`."
             ) from None
         self.notices = list(self._places.notices()) if self._places else []
+        self.notices += namespaces.container_notices(needs_network=False)
 
     def _description(self, names: Names) -> Start:
         system, directory, own = os.uname(), namespaces.Directory(), namespaces.host_inode()

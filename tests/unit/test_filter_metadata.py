@@ -119,7 +119,8 @@ def test_a_cgroup_is_found_by_its_path_with_or_without_the_mount_point(tmp_path,
     (tmp_path / "web.slice").mkdir()
     mounts = tmp_path / "mounts"
     mounts.write_text(f"proc /proc proc rw 0 0\ncgroup2 {tmp_path} cgroup2 rw 0 0\n")
-    monkeypatch.setattr(kernel_fields, "_MOUNTS", str(mounts))
+    monkeypatch.setattr(kernel_fields.roots, "read_text", lambda _path: mounts.read_text())
+    monkeypatch.setattr(kernel_fields.roots, "is_host_elsewhere", lambda: False)
     sent = {**kernel(cgroups=[(tmp_path / "web.slice").stat().st_ino]), "outbound": 1}
     for path in ("/web.slice", "web.slice", tmp_path / "web.slice"):
         assert answer(f'cgroup == "{path}"', **sent)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pktrace.kernel import containers, namespaces
+from pktrace.kernel import containers, namespaces, roots, runtimes
 from pktrace.kernel.containers import Identity, from_cgroup
 from pktrace.kernel.host import read_text
 from pktrace.kernel.namespaces import Directory
@@ -40,6 +40,27 @@ class Host:
         self.write(f"/proc/{pid}/cgroup", f"0::{cgroup}\n")
         self.link(f"/proc/{pid}/ns/net", namespace)
 
+    def point(self, path, target):
+        os.makedirs(os.path.dirname(self.path(path)), exist_ok=True)
+        os.symlink(target, self.path(path))
+
+    def descend(self, pid, parent, name="app", mounts=None, uid=0):
+        self.write(
+            f"/proc/{pid}/status", f"Name:\t{name}\nPid:\t{pid}\nPPid:\t{parent}\nUid:\t{uid}\t{uid}\n"
+        )
+        self.point(f"/proc/{pid}/ns/mnt", f"mnt:[{mounts or pid}]")
+
+    def monitor(self, pid, command, cwd="/", uid=0, cgroup="/"):
+        self.process(pid, "host", cgroup)
+        self.descend(pid, 1, command.split()[0][:15], mounts=1, uid=uid)
+        self.write(f"/proc/{pid}/cmdline", command.replace(" ", "\0") + "\0")
+        self.point(f"/proc/{pid}/root", self.root)
+        self.point(f"/proc/{pid}/cwd", cwd)
+
+    def contained(self, pid, monitor, namespace, cgroup="/"):
+        self.process(pid, namespace, cgroup)
+        self.descend(pid, monitor)
+
     def inode(self, namespace):
         return os.stat(self.path(f"/namespaces/{namespace}")).st_ino
 
@@ -47,13 +68,16 @@ class Host:
 @pytest.fixture(autouse=True)
 def host(tmp_path, monkeypatch):
     made = Host(tmp_path)
-    moved = {
-        "stat": lambda path: os.stat(made.path(path)),
-        "listdir": lambda path: os.listdir(made.path(path)),
-    }
-    for module in (containers, namespaces):
-        monkeypatch.setattr(module, "os", SimpleNamespace(**{**vars(os), **moved}))
-    monkeypatch.setattr(containers, "read_text", lambda path: read_text(made.path(path)))
+
+    def moved(call):
+        return lambda path, *rest: call(made.path(path), *rest)
+
+    calls = {name: moved(getattr(os, name)) for name in ("stat", "listdir", "readlink", "open")}
+    for module in (roots, namespaces):
+        monkeypatch.setattr(module, "os", SimpleNamespace(**{**vars(os), **calls}))
+    for module in (containers, roots, runtimes):
+        monkeypatch.setattr(module, "read_text", moved(read_text))
+    containers._from_monitor.cache_clear()
     made.write(f"/var/lib/docker/containers/{DOCKER}/config.v2.json", '{"Name": "/db"}')
     made.write(containers.PODMAN_CONTAINERS, json.dumps([{"id": PODMAN, "names": ["cache"]}]))
     made.write(f"/var/log/containers/web-0_shop_nginx-{APP}.log")
@@ -174,3 +198,131 @@ def test_host_is_the_hosts_own_namespace_unless_another_is_called_so(host, monke
 
     host.link("/run/netns/host", "router")
     assert (Directory().find("netns", "host"), Directory().spoken(own)) == ({host.inode("router")}, str(own))
+
+
+FIRST, SECOND = "f1" * 32, "f2" * 32
+STORAGE = "/data/storage/btrfs-containers"
+BUNDLES = "/run/k3s/containerd/io.containerd.runtime.v2.task/k8s.io"
+
+
+def conmon(container_id, name):
+    return f"conmon -b {STORAGE}/{container_id}/userdata -c {container_id} -n {name} -u {container_id}"
+
+
+def annotate(host, bundle, prefix, values):
+    annotations = {prefix + key: value for key, value in values.items()}
+    host.write(f"{bundle}/config.json", json.dumps({"annotations": annotations}))
+
+
+@pytest.mark.parametrize("has_annotations", [True, False])
+def test_cri_o_names_a_namespace_by_a_bare_uuid_and_the_pod_says_more(host, has_annotations):
+    command = conmon(APP, f"k8s_nginx_web-0_shop_{UID}_0")
+    if has_annotations:
+        values = {"container.name": "nginx", "pod.name": "web-0", "pod.namespace": "shop"}
+        annotate(host, f"{STORAGE}/{APP}/userdata", "io.kubernetes.", values)
+    else:  # its other monitor, which tells nothing
+        command = "conmonrs"
+    host.monitor(400, command, cgroup=f"{POD_SLICE}/crio-conmon-{APP}.scope")
+    host.contained(401, 400, "cri-o", f"{POD_SLICE}/crio-{APP}.scope/container")
+    host.link("/run/netns/6f1c2d3e-4a5b-4c6d-8e7f-9a0b1c2d3e4f", "cri-o")
+
+    assert (containers.identify(400), containers.identify(401)) == (Identity(), IN_POD)
+    assert Directory().name(host.inode("cri-o")) == "shop/web-0"
+    assert Directory().find("pod", "web-0") == {host.inode("pod"), host.inode("cri-o")}
+
+
+def test_one_shim_serves_each_container_of_a_pod_also_when_seen_from_a_private_cgroup_namespace(host):
+    pod = {"sandbox-name": "api", "sandbox-namespace": "bank"}
+    annotate(host, f"{BUNDLES}/{FIRST}", "io.kubernetes.cri.", pod)
+    annotate(host, f"{BUNDLES}/{SECOND}", "io.kubernetes.cri.", {**pod, "container-name": "envoy"})
+    host.monitor(400, f"containerd-shim-runc-v2 -namespace k8s.io -id {FIRST}", cwd=f"{BUNDLES}/{FIRST}")
+    host.contained(401, 400, "api", f"/../{FIRST}")
+    host.contained(402, 400, "api", f"/../{SECOND}")
+    host.process(403, "host", "/")
+    host.descend(403, 400, "runc", mounts=1)
+
+    assert containers.identify_all(range(400, 404)) == {
+        401: Identity(FIRST, "", "bank/api"),
+        402: Identity(SECOND, "envoy", "bank/api"),
+    }
+
+
+def test_nerdctls_name_is_an_annotation(host):
+    annotate(host, f"{BUNDLES}/{FIRST}", "nerdctl/", {"name": "proxy"})
+    host.monitor(400, f"containerd-shim-runc-v2 -id {FIRST}", cwd=f"{BUNDLES}/{FIRST}")
+    host.contained(401, 400, "proxy", f"/default/{FIRST}")
+    assert containers.identify(401) == Identity(FIRST, "proxy")
+
+
+def test_ctrs_id_is_a_name_of_which_a_part_will_not_do(host):
+    host.monitor(400, "containerd-shim-runc-v2 -id worker10")
+    host.contained(401, 400, "worker", "/default/worker10")
+    found = [Directory().find("container", text) for text in ("worker10", "worker1")]
+    assert found == [{host.inode("worker")}, set()]
+
+
+def test_podmans_storage_knows_of_a_new_name(host):
+    host.write(f"{STORAGE}/volatile-containers.json", json.dumps([{"id": FIRST, "names": ["new"]}]))
+    host.monitor(400, conmon(FIRST, "old"))
+    host.contained(401, 400, "renamed")
+    assert containers.identify(401) == Identity(FIRST, "new")
+
+
+@pytest.mark.parametrize("database", ["db.sql", "libpod/bolt_state.db"])
+def test_podmans_pod_is_found_by_its_cgroup_or_by_its_infra_containers_name(host, database):
+    pods = [{"id": STRANGER, "name": "other"}, {"id": SECOND, "name": "shop"}]
+    host.write(f"/data/storage/{database}", "\0" + json.dumps(pods, separators=(",", ":")))
+    host.monitor(400, conmon(FIRST, f"{SECOND[:12]}-infra"))
+    host.contained(401, 400, "infra")
+    assert Directory().name(host.inode("infra")) == "shop"
+
+    host.monitor(402, conmon(STRANGER, "cart"))
+    host.contained(
+        403, 402, "infra", f"/machine.slice/machine-libpod_pod_{SECOND}.slice/libpod-{STRANGER}.scope"
+    )
+    assert containers.identify(403) == Identity(STRANGER, "cart", "shop")
+
+
+@pytest.mark.parametrize("kind", ["pipe", "loop", "deep", "another user's", "wrong types"])
+def test_a_users_monitor_cannot_make_pktrace_hang_or_tell_what_others_wrote(host, kind):
+    listing = f"{STORAGE}/containers.json"
+    texts = {"deep": "[" * 100_000, "wrong types": json.dumps([3, [], {"id": FIRST, "names": [{}]}])}
+    host.write(listing, texts.get(kind, json.dumps([{"id": FIRST, "names": ["secret"]}])))
+    if kind in ("pipe", "loop"):
+        os.unlink(host.path(listing))
+        os.mkfifo(host.path(listing)) if kind == "pipe" else host.point(listing, listing)
+    host.monitor(400, conmon(FIRST, "given"), uid=os.getuid() + (kind == "another user's"))
+    host.contained(401, 400, "rootless")
+    assert containers.identify(401) == Identity(FIRST, "given")
+
+
+@pytest.mark.parametrize("name", ["db", "router", "host"])
+def test_a_container_whose_name_another_namespace_has_goes_by_its_id(host, name):
+    host.monitor(400, conmon(FIRST, name))
+    host.contained(401, 400, "namesake")
+    names = [Directory().name(host.inode(each)) for each in ("docker", "router", "namesake")]
+    assert names == ["db", "router", FIRST[:12]]
+
+
+@pytest.fixture
+def outside(host):
+    """The host's root, when the made-up one is a container's."""
+    host.write("/outside/run/netns/edge")
+    host.point("/outside/var/run", "/run")
+    host.point("/proc/1/root", host.path("/outside"))
+    return os.stat(host.path("/outside/run/netns/edge")).st_ino
+
+
+def test_in_a_container_the_hosts_names_come_before_a_stale_mount_of_them(host, outside):
+    host.write("/run/netns/edge")
+    directory = Directory()
+    assert (directory.name(outside), directory.name(host.inode("router"))) == ("edge", "router")
+    assert directory.path(outside) == "/proc/1/root/run/netns/edge"
+    assert directory.way_in(outside) == ["ip", "netns", "exec", "edge"]
+    assert directory.find("netns", "edge") == directory.find("netns", "/var/run/netns/edge") == {outside}
+
+
+def test_the_hosts_links_are_followed_from_its_own_root(host, outside):
+    host.write(f"/outside/disk/pods/bank_api_{'7' * 32}/0.log")
+    host.point("/outside/var/log", "/../disk")
+    assert from_cgroup(f"0::/../../pod{'7' * 32}/{PAUSE}\n").pod == "bank/api"
