@@ -3,9 +3,9 @@ ARG BASE=debian:trixie-slim
 FROM --platform=$BUILDPLATFORM $BASE AS build
 ARG TARGETARCH
 COPY . /source
-RUN /source/scripts/build-image --arch "$TARGETARCH" --tree /image
+RUN /source/scripts/build-image ${TARGETARCH:+--arch $TARGETARCH} --tree /image
 
 FROM scratch
 COPY --from=build /image /
-ENV PATH=/usr/sbin:/usr/bin LANG=C.UTF-8
+ENV PATH=/usr/sbin:/usr/bin LANG=C.UTF-8 container=oci
 ENTRYPOINT ["pktrace"]

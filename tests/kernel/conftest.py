@@ -13,6 +13,8 @@ from tests.stripping import differences
 
 # The kernel takes minutes to remove single kprobes, and never leaves lockdown.
 LAST = ("test_kprobe.py", "test_lockdown.py")
+# Container runtimes leave bridges and rules in the host's namespace.
+NEXT_TO_LAST = ("test_image.py", "test_runtimes.py")
 QUICK = bool(os.environ.get("PKTRACE_QUICK"))
 PARALLEL = bool(os.environ.get("PKTRACE_PARALLEL"))
 NO_SKIPS = bool(os.environ.get("PKTRACE_NO_SKIPS"))
@@ -49,7 +51,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(runs_here, items)
     # Scenes share one trace, and load modules that would make every later start slower.
     items.sort(
-        key=lambda item: (item.path.name in LAST, "scene" in item.fixturenames, options_of_its_trace(item))
+        key=lambda item: (
+            item.path.name in LAST,
+            item.path.name in NEXT_TO_LAST,
+            "scene" in item.fixturenames,
+            options_of_its_trace(item),
+        )
     )
 
 

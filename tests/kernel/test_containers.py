@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernel.support import pktrace, tracing, wait_until
+from tests.kernel.support import PKTRACE, pktrace, tracing, wait_until
 
 RULES = """
 table inet host {
@@ -92,3 +92,32 @@ def test_what_was_bound_for_a_container_and_died_on_the_host_is_shown(net, tmp_p
     records = map(json.loads, report.stdout.splitlines())
     assert astray(record for record in records if record["type"] == "packet") == expected
     assert report.returncode == 0, report.stderr
+
+
+@pytest.mark.quick_on("7.3")
+def test_from_a_container_with_the_hosts_pids_the_hosts_names_are_found(net, tmp_path):
+    """It has a root, a /run and a cgroup namespace of its own, and no tracefs."""
+    script = f"""cd {tmp_path}; mount -t tmpfs none .; cd {tmp_path}
+        for each in /*; do
+          [ -d $each ] && mkdir .$each && [ $each != /run ] && mount --rbind $each .$each
+        done
+        umount -l sys/kernel/tracing sys/kernel/debug sys/fs/cgroup
+        exec chroot . "$@" """
+    sender = "echo $$ > /proc/1/root/sys/fs/cgroup/lxc.payload.db/cgroup.procs; echo > /dev/udp/10.0.2.2/81"
+    selection = 'cgroup == "/lxc.payload.db" and netns == "/var/run/netns/client" and UDP'
+    trace = [*PKTRACE, "--json", selection, "--", "nsenter", f"--net=/proc/1/root{net.client.path}"]
+    net.warm_up()
+    net.router.nft("table inet fw { chain f { type filter hook forward priority 0; udp dport 81 drop; }; }")
+    with container("db", net.client):
+        result = subprocess.run(
+            ["unshare", "--mount", "--cgroup", "sh", "-c", script, "sh", *trace, "bash", "-c", sender],
+            capture_output=True,
+            text=True,
+            timeout=180,
+        )
+
+    assert result.returncode == 0, result.stderr
+    records = map(json.loads, result.stdout.splitlines())
+    [verdict] = [record["verdict"] for record in records if record["type"] == "packet"]
+    assert (verdict["netns"], verdict["rule"]["text"]) == ("router", "udp dport 81 drop")
+    assert verdict["check"].startswith("ip netns exec router ")
