@@ -24,7 +24,7 @@ from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.compile import compile_filter
-from pktrace.kernel import bpf, host, libbpf, processes
+from pktrace.kernel import bpf, host, libbpf, namespaces, processes
 from pktrace.kernel.machines import HERE, X86_64
 from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Counts, Names, Traced
@@ -134,6 +134,7 @@ class Tracer:
         self._started = True
         self._check_coverage(interrupted())
         self._programs.attach_new()
+        self.notices += namespaces.container_notices()
         self.notices += self._places.notices() if self._places else ()
         if self._use_cache and len(self._btf.index.found) > self._cached_lookups:
             cache.write_index(self._btf)
