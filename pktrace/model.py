@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Callable, NamedTuple, Union
+from typing import Any, Callable, NamedTuple, Union
 
 HOST = "host"
 PROBE_ARTEFACT = "probe-artefact"  # the subcause of a drop that is only due to a probe having no socket
@@ -65,6 +65,17 @@ class Headers(NamedTuple):
 class Process(NamedTuple):
     pid: int
     comm: str
+
+
+class Owner(NamedTuple):
+    """Whose an address is in a Kubernetes cluster."""
+
+    kind: str  # pod, service or node
+    name: str  # NAMESPACE/NAME, but for a node. If the address changed hands: "shop/a or shop/b"
+    node: str = ""  # a pod's
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
 
 
 class Socket(NamedTuple):
@@ -285,6 +296,7 @@ class Conversation:
     ways: tuple[Way, ...] = ()
     troubled: bool = False  # a finding is about it
     steps: tuple[Step, ...] = ()  # its first packets, by time; not in JSON
+    names: Mapping[str, Owner] = field(default_factory=dict)  # of its addresses, with --kube
 
 
 @dataclass
@@ -303,6 +315,7 @@ class Finding:
     subcause: str | None = None
     host: str = ""
     calls: int = 0  # that failed for it before there was a packet
+    names: Mapping[str, Owner] = field(default_factory=dict)  # of the addresses in its text, with --kube
 
 
 @dataclass
@@ -337,6 +350,9 @@ class Header:
     light: bool = False  # only the functions that verdicts need are attached
     caps_hops: bool = False  # what runs for each firewall rule makes no hop on a long path
     left_out: frozenset[str] = frozenset()  # of a full trace, because they run for each of many rules
+    # With --kube the first host's fill up as the trace goes on: see analysis/cluster.py.
+    owners: Mapping[str, Owner] = field(default_factory=dict, compare=False, repr=False)
+    services: Mapping[str, Sequence[Any]] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass

@@ -27,6 +27,7 @@ IDLE_NS = 60_000_000_000  # then anything but an open TCP connection is over
 _FIRST_SWEEP = 1024
 _MAX_HELD = 4096
 _MAX_HARMLESS = 2
+_MAX_UNTRACED = 3
 
 
 class Concluder:
@@ -51,6 +52,10 @@ class Concluder:
         self._harmless: dict[object, Trouble] = {}
         self._count = self._forgotten = self._idle_check_ns = 0
         self._next_sweep = _FIRST_SWEEP
+        self._first: Header | None = None
+        self._untraced: dict[
+            str, str
+        ] = {}  # nodes, each with a pod there that a conversation had trouble with
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Family):
@@ -102,6 +107,7 @@ class Concluder:
                 self._ledger.add(losses.of_call(event))
         elif isinstance(event, Header):
             self._hosts.start(event)
+            self._first = self._first or event
 
     def conclude(self, summary: Summary, *, cut_short: bool = False) -> Conclusion:
         """With `cut_short`, later packets were kept from it."""
@@ -113,6 +119,10 @@ class Concluder:
         findings = self._ledger.findings()
         if not (findings or cut_short or self._is_narrowed):
             findings = list(summary.conclusion.findings)  # a probe's silence, where nothing accounts for it
+        if self._first and (owners := self._first.owners):
+            from pktrace.analysis.conversations.services import with_names
+
+            findings = [with_names(finding, owners) for finding in findings]
         kept = self._troubled + self._healthy
         # A name that a later search domain resolved troubles nobody.
         named = {number for finding in findings for number in finding.conversations}
@@ -160,6 +170,8 @@ class Concluder:
     def _close(self, talk: Talk, judges_silence: bool = True) -> None:
         self._index.remove(talk)
         conversation, troubles, harmless = closing.close(talk, self._hosts, judges_silence=judges_silence)
+        if conversation and self._first and self._first.owners:
+            self._add_names(self._first, conversation, troubles)
         talk.dissolve()
         for trouble in troubles:
             if conversation and trouble.subcause == "nxdomain":
@@ -180,11 +192,28 @@ class Concluder:
             if self._on_conversation:
                 self._on_conversation(conversation)
 
+    def _add_names(self, first: Header, conversation: Conversation, troubles: list[Trouble]) -> None:
+        from pktrace.analysis.conversations import services
+
+        flow = conversation.flow
+        conversation.names = services.owners_of(conversation, first.owners)
+        called = first.owners.get(flow.dst or "")
+        if called and called.kind == "service" and (states := first.services.get(called.name)):
+            for trouble in (each for each in troubles if each.is_fatal):
+                services.explain(trouble, flow, services.translated(conversation), called.name, states)
+        for owner in conversation.names.values() if conversation.troubled else ():
+            if owner.node and owner.node not in self._hosts and len(self._untraced) < _MAX_UNTRACED:
+                self._untraced.setdefault(owner.node, owner.name)
+
     def _caveats(self) -> list[str]:
         caveats = [DROPS_ONLY] if self._hosts.blindness == DROPS_ONLY else list(self._hosts.caveats)
         caveats += [
             f"No finding, as TCP got over it: {each.headline} ({counted(each.packets, 'packet')})."
             for each in self._harmless.values()
+        ]
+        caveats += [
+            f"The pod {pod} is on {node}, which was not traced. To see that side too, add --node {node}."
+            for node, pod in self._untraced.items()
         ]
         if self._forgotten:
             caveats.append(

@@ -135,6 +135,8 @@ class Builder:
             functions=frozenset(self._tables.names),
             filter_tree=start.filter_tree,
             way_in=self._surroundings.way_in,
+            owners=self._tables.cluster.owners,
+            services=self._tables.cluster.services,
         )
 
     def _public_id(self, number: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from pktrace.analysis.cluster import Cluster
 from pktrace.kernel.namespaces import is_host
 from pktrace.model import HOST, HostNamespace, Process
 from pktrace.stream.records import EvidenceLayout, Names, Traced
@@ -46,6 +47,7 @@ class Tables:
         self.ways_in: Recent[str, list[str]] = Recent(1 << 16)
         self.answers: Recent[str, object] = Recent(1 << 14)
         self.answers_added = 0
+        self.cluster = Cluster()
 
     def add(self, names: Names) -> None:
         self.functions.update(names.functions or {})
@@ -69,6 +71,7 @@ class Tables:
         for key, answer in (names.answers or {}).items():
             self.answers.keep(key, answer)
             self.answers_added += 1
+        self.cluster.add(names)
 
     def namespace(self, inode: int, cookie: int) -> str | None:
         name = self.namespaces.get(cookie) or (str(inode) if inode else None)

@@ -32,6 +32,23 @@ Usage: pktrace [OPTIONS] [FILTER] [-- COMMAND ...]
 
 pktrace --help-all lists every option. pktrace doctor checks this host."""
 
+KUBE = """\
+Traces on a cluster's nodes, from a short-lived privileged pod on each.
+
+  kubectl pktrace --pod shop/web 'tcp port 80'     a pod's packets, on its node
+  kubectl pktrace -n shop --pod web --node node2   and on another node too
+  kubectl pktrace --node node1 --drops -w FILE     all of a node's drops
+
+Usage: kubectl pktrace [OPTIONS] [FILTER] [-- COMMAND ...]    or pktrace --kube
+
+  --pod [NAMESPACE/]NAME  only this pod's packets, and trace on its node
+  --node NAME             trace on this node; may be repeated
+  --image REF             pktrace's image in your registry; or PKTRACE_IMAGE
+  -n, --namespace NAME    where pktrace's pods run, and a --pod NAME is
+  --context NAME          as for kubectl; also --kubeconfig FILE
+
+pktrace --help has the options for any trace. The COMMAND runs here."""
+
 REPORT = """\
 Shows a recording in any form, as the live run would have. It needs no root.
 

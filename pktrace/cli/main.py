@@ -35,13 +35,22 @@ def main(argv: list[str] | None = None) -> int:
     return code
 
 
+def as_kubectl_plugin() -> int:
+    """`kubectl pktrace` is `pktrace --kube`. The other commands are as they are."""
+    argv = sys.argv[1:]
+    if argv and argv[0] in COMMANDS:
+        return main(argv)
+    return main(["--kube", *argv] if argv else ["--kube", "--help"])
+
+
 def _run(name: str, arguments: list[str]) -> int:
     """The commands in the table of options get parsed options. The others parse their own."""
     options = parse(arguments, name) if name in ALL else None
     if options and (options.help or options.help_all):
         from pktrace.cli import help
 
-        print(help.SHORT if name == "trace" and not options.help_all else help.full(name))
+        short = help.KUBE if options.kube else help.SHORT
+        print(short if name == "trace" and not options.help_all else help.full(name))
         return 0
     code: int = import_module(f"pktrace.cli.{name}").main(options or arguments)
     return code

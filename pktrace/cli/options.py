@@ -81,7 +81,7 @@ GROUPS = {
         Option("--drops", "only dropped packets, each with its whole path", of=SELECT),
         Option("--all-drops", "count and show routine drops like any other", of=ALL),
         _number("--sample N", "follow one matching packet in N", "sample", of=TRACE),
-        Option("--keep-ssh", "also trace the ssh connection that pktrace runs over", of=TRACE),
+        Option("--keep-ssh", "also trace the ssh or kubectl connection that pktrace runs over", of=TRACE),
         Option("--explain-filter", "show how the filter is understood, and exit"),
     ),
     "When to stop": (
@@ -139,6 +139,14 @@ GROUPS = {
         Option("--ssh HOST", "trace there, show here", repeats=True, of=TRACE),
         Option("--via COMMAND", "the same through a command: kubectl exec -i POD --", repeats=True, of=TRACE),
     ),
+    "Kubernetes": (
+        Option("--kube", "trace on the node of --pod, and on each --node, through kubectl", of=TRACE),
+        Option("--node NAME", "a node to trace on", repeats=True, of=TRACE),
+        Option("--image REF", "pktrace's image, which the nodes can pull; or set PKTRACE_IMAGE", of=TRACE),
+        Option("--namespace NAME", "where pktrace's pods run, and a --pod NAME is; also -n", of=TRACE),
+        Option("--context NAME", "kubectl's context", of=TRACE),
+        Option("--kubeconfig FILE", "kubectl's configuration", of=TRACE),
+    ),
     "The collector": (
         Option("--light", "attach only what the verdicts need: the same answers, and shorter paths"),
         Option("--backend NAME", "how functions are attached", choices=("auto", *BACKENDS), default="auto"),
@@ -190,6 +198,16 @@ TCPDUMP = {
     "-s": "Headers are always kept. For more, give --snaplen BYTES.",
     "-t": "--timestamp says how times are printed.",
     "-U": "Leave it out: a recording is written as it comes.",
+}
+
+# The same for kubectl's, with --kube.
+KUBECTL = {
+    **dict.fromkeys(
+        ("-A", "--all-namespaces"), "Write --pod NAMESPACE/NAME. --node traces every pod of a node."
+    ),
+    **dict.fromkeys(("-l", "--selector"), "`kubectl get pods -l` lists the pods. Name one with --pod."),
+    **dict.fromkeys(("-o", "--output"), "For JSON, give --json. For a file, --output-file or -w."),
+    **dict.fromkeys(("--as", "--cluster", "--server", "--token", "--user"), "Put it into a --context."),
 }
 
 # pwru's flags that have no meaning here, each with what to do instead.

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Callable, NoReturn
 
-from pktrace.cli.options import OPTIONS, REPLACED, TCPDUMP, Option, options_of
+from pktrace.cli.options import KUBECTL, OPTIONS, REPLACED, TCPDUMP, Option, options_of
 from pktrace.errors import UsageError
 
 _BY_FLAG = {flag: option for option in options_of("trace") for flag in option.flags}
 _STDOUT = "-"
+_FOR_KUBE = ("node", "image", "namespace", "context", "kubeconfig")
 _REFUSALS = {
     "report": "{} acts while tracing, so report cannot take it. Give it when you make the recording.",
     "probe": "probe traces its own packet on this host, so it cannot take {}. See pktrace probe --help.",
@@ -40,10 +41,14 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
             parser.add_argument(*option.flags, action="extend", type=_reader(option), default=[])
         else:
             parser.add_argument(*option.flags, type=_reader(option), default=option.default)
-    options, words = parser.parse_known_args(list(_without_clusters(_without_go_booleans(argv[:end]))))
+    own = _as_for_kubectl(argv[:end]) if "--kube" in argv[:end] else argv[:end]
+    options, words = parser.parse_known_args(list(_without_clusters(_without_go_booleans(own))))
     for word in words:
         if word.startswith("-") and word != "-":
-            raise _unknown(word[:2] if word[:2] in TCPDUMP and len(word) < 7 else word.partition("=")[0])
+            flag = word[:2] if word[:2] in TCPDUMP and len(word) < 7 else word.partition("=")[0]
+            if options.kube and flag in KUBECTL:
+                raise UsageError(f"kubectl's {flag} is not an option of pktrace. {KUBECTL[flag]}")
+            raise _unknown(flag)
     options.words, options.command, options.subcommand = words, argv[end + 1 :], subcommand
     options.output_tuple = "--output-tuple=false" not in argv[:end]  # the one switch that is on by default
     if options.command and subcommand != "trace":
@@ -71,7 +76,7 @@ def _reader(option: Option) -> Callable[[str], object]:
     return read
 
 
-def _without_go_booleans(argv: Sequence[str]) -> Iterator[str]:
+def _without_go_booleans(argv: Iterable[str]) -> Iterator[str]:
     """pwru's switches may be written --output-meta=false."""
     for word in argv:
         flag, _, value = word.partition("=")
@@ -79,6 +84,14 @@ def _without_go_booleans(argv: Sequence[str]) -> Iterator[str]:
             yield word
         elif value == "true":
             yield flag
+
+
+def _as_for_kubectl(argv: Sequence[str]) -> Iterator[str]:
+    """-n before a word that can be a namespace is kubectl's. Otherwise it is tcpdump's."""
+    for word, following in zip(argv, [*argv[1:], ""]):
+        if word.startswith("-n=") or (word == "-n" and re.fullmatch("[a-z0-9][a-z0-9-]*", following)):
+            word = f"--namespace{word[2:]}"
+        yield word
 
 
 def _without_clusters(argv: Iterable[str]) -> Iterator[str]:
@@ -114,16 +127,23 @@ def _check_together(options: argparse.Namespace) -> None:
             "Tables cannot go among JSON lines. Keep a recording with -w FILE, "
             "and run pktrace report FILE --stats."
         )
+    traces = not (options.help or options.help_all or options.version or options.explain_filter)
     needs = [
         ("--on-failure", options.on_failure, "a command after --", options.command),
         ("--best-effort", options.best_effort, "a command after --", options.command),
         ("--junit", options.junit, "--expect", options.expect),
         ("--rotate-size", options.rotate_size, "-w FILE", options.write),
         ("--rotate-total", options.rotate_total, "-w FILE", options.write),
+        ("--kube", options.kube and traces, "--pod NAME or --node NAME", options.pod or options.node),
+        *((f"--{name}", getattr(options, name), "--kube", options.kube) for name in _FOR_KUBE),
     ]
     for flag, given, other, present in needs:
         if given and not present:
             raise UsageError(f"{flag} needs {other}. Add that, or leave out {flag}.")
+    if options.kube and (options.ssh or options.via):
+        raise UsageError(
+            "--kube traces a cluster's nodes, and cannot add hosts with --ssh or --via. Use --node."
+        )
     if options.interface and options.filter_ifname:
         raise UsageError("-i and --filter-ifname both pick the device. Give one of them.")
     if options.all_kmods and options.kmods:

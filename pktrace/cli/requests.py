@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from pktrace.cli.options import COMMANDS
 from pktrace.collect.request import Request
@@ -12,6 +13,9 @@ from pktrace.errors import UsageError
 from pktrace.filter.tree import Tree
 from pktrace.session.source import Host
 from pktrace.stream.framing import MAX_SOURCES
+
+if TYPE_CHECKING:
+    from pktrace.session.kube.source import Nodes
 
 
 def filter_text(options: Namespace, words: Sequence[str]) -> str:
@@ -64,7 +68,9 @@ def details(options: Namespace) -> list[str]:
 
 
 def build_request(options: Namespace) -> Request:
-    if options.kernel_btf and not (options.ssh or options.via or os.path.isfile(options.kernel_btf)):
+    if options.kernel_btf and not (
+        options.ssh or options.via or options.kube or os.path.isfile(options.kernel_btf)
+    ):
         raise UsageError(f"--kernel-btf: there is no file {options.kernel_btf}. Check the path.")
     text = filter_text(options, options.words)
     named = [f"{name.replace('_', '-')} {value}" for name, value in _conditions(options).items()]
@@ -133,3 +139,35 @@ def hosts(options: Namespace) -> list[Host]:
         if host in found[:number]:
             raise UsageError(f"{host.label} is given twice, and would show each packet twice. Give it once.")
     return found
+
+
+def image(given: str | None) -> str:
+    reference = given or os.environ.get("PKTRACE_IMAGE")
+    if not reference:
+        raise UsageError(
+            "The nodes need pktrace's image, and none is named. Build it with scripts/build-image, push it "
+            "to a registry that they can reach, and give --image REF or set PKTRACE_IMAGE."
+        )
+    if reference.split() != [reference] or not reference.isprintable():
+        raise UsageError(f"{reference[:60]!r} is no name of an image. Write it like REGISTRY/pktrace:TAG.")
+    return reference
+
+
+def nodes(options: Namespace, request: Request) -> Nodes | None:
+    """Asks the cluster, if there is one."""
+    if not options.kube:
+        return None
+    from pktrace.session.kube.kubectl import Kubectl
+    from pktrace.session.kube.source import Nodes
+
+    if len(set(options.node)) >= MAX_SOURCES:
+        raise UsageError(f"One trace takes {MAX_SOURCES - 1} --node at most. Split them between several.")
+    kubectl = Kubectl(kubeconfig=options.kubeconfig, context=options.context, namespace=options.namespace)
+    return Nodes(
+        kubectl,
+        image(options.image),
+        request,
+        nodes=options.node,
+        pod=options.pod,
+        container=options.container,
+    )

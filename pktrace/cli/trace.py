@@ -54,10 +54,16 @@ class Trace:
             prepare_ready_file(options.ready_file)
         self._views = Views(options, self._stop)
         self._only_counts = self._views.only_counts and not probe
-        self._recording = _open_recording(options, len(hosts) or 1, probe)
+        nodes = requests.nodes(options, request)
+        self._recording = _open_recording(options, len(nodes or hosts) or 1, probe)
         self._progress = ProgressLine()
         self._session = Session(
-            request, hosts, in_process=True, progress=self._show_progress, recording=self._recording
+            request,
+            hosts,
+            nodes=nodes,
+            in_process=True,
+            progress=self._show_progress,
+            recording=self._recording,
         )
         self._signals = Signals(self._command, self._stop, self._views.abandon_stuck)
         self._began = False

@@ -10,7 +10,7 @@ import pkgutil
 import sys
 from typing import Callable, NoReturn
 
-from pktrace.cli import values
+from pktrace.cli import requests, values
 from pktrace.cli.signals import Interrupted, Signals
 from pktrace.cli.trace import prepare_ready_file
 from pktrace.cli.views import wants_color, width_of
@@ -29,6 +29,7 @@ from pktrace.watch.watcher import Event, Watcher
 from pktrace.words import counted, endpoint
 
 LOOPBACK = "127.0.0.1"
+_POD_PORT = 9464
 
 
 class _Parser(argparse.ArgumentParser):
@@ -90,6 +91,8 @@ def _options(argv: list[str]) -> argparse.Namespace:
     )
     add("--backend", choices=("auto", *BACKENDS), default="auto", help="the back end for its traces")
     add("--unit", action="store_true", help="print a systemd unit, and exit")
+    add("--daemonset", action="store_true", help="print a DaemonSet that watches so on every node, and exit")
+    add("--image", metavar="REF", help="pktrace's image for the DaemonSet; or set PKTRACE_IMAGE")
     add("--debug", action="store_true", help="print a traceback after an internal error")
     return parser.parse_intermixed_args(argv)
 
@@ -103,6 +106,11 @@ def main(argv: list[str]) -> int:
         return 0
     text, totals = " ".join(options.words), Totals()
     request = Request(filter=parse(text), filter_text=" ".join(text.split()), backend=options.backend)
+    if options.daemonset:
+        print(_daemonset(options, text), end="")
+        return 0
+    if options.image is not None:
+        raise UsageError("--image needs --daemonset. Add that, or leave out --image.")
     if options.ready_file:
         prepare_ready_file(options.ready_file)
     url = _serve(totals, *options.metrics) if options.metrics else None
@@ -120,6 +128,24 @@ def main(argv: list[str]) -> int:
         return 0
     _summarise(totals, as_json=options.json)
     return 0
+
+
+def _daemonset(options: argparse.Namespace, filter_text: str) -> str:
+    """Its metrics are on the pod's own address, since Prometheus cannot reach the pod's loopback."""
+    from pktrace.watch.daemonset import manifest
+
+    address, port = options.metrics or (LOOPBACK, _POD_PORT)
+    if options.duration or options.ready_file or not port:
+        raise UsageError(
+            "A DaemonSet runs for good, on a known port. Leave out --duration, --ready-file and --metrics 0."
+        )
+    arguments = [f"--metrics={endpoint('0.0.0.0' if address == LOOPBACK else address, port)}"]
+    defaults = _options([])
+    for name in ("budget", "revisit", "backend"):
+        if (value := getattr(options, name)) != getattr(defaults, name):
+            arguments.append(f"--{name}={value}")
+    arguments += ["--json"] * options.json + [filter_text] * bool(filter_text)
+    return manifest(requests.image(options.image), arguments, port)
 
 
 def _serve(totals: Totals, address: str, port: int) -> str:

@@ -147,7 +147,7 @@ class Collector:
         request, tracer, system = self._request, self._tracer, os.uname()
         directory, own = namespaces.Directory(), namespaces.host_inode()
         return Start(
-            host=system.nodename,
+            host=request.host_name or system.nodename,
             kernel=system.release,
             filter=request.filter_text,
             backend=tracer.backend.name,

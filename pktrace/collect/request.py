@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
 from pktrace.errors import UsageError
-from pktrace.filter.tree import Tree
+from pktrace.filter.tree import Connection, Tree
 
 BACKENDS = ("tracing-multi", "kprobe-multi", "trampoline", "kprobe")
 DETAILS = ("stack", "caller", "meta", "skb", "shared-info", "cb", "conntrack")
@@ -74,6 +74,11 @@ class Request:
     cache: bool = True
     list_containers: bool = False  # for a recording
     heartbeat: bool = False  # a TICK about once a second, also while there is no traffic
+    # For a collector in a pod:
+    host_name: Optional[str] = None  # the node's, which need not be its kernel's
+    lifeline: Optional[str] = None  # a FIFO to hold open; the pod ends when it is closed
+    fellow_streams: int = 0  # of the whole trace, if their connections are to be found: see carriers.py
+    carriers: list[Connection] = field(default_factory=list)  # those that were found
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():

@@ -51,16 +51,32 @@ class _Server:
         first = next(orders)
         # A link can die without a word, so the other end keeps talking, and silence means that it is gone.
         self._patience = first["patience"]
+        request = self._prepare(load(Request, first["request"]), orders)
         threading.Thread(target=self._obey, args=(orders,), daemon=True).start()
 
         from pktrace.collect.collector import GRACE_SECONDS, Collector
 
         self._grace_seconds = GRACE_SECONDS
-        with Collector(load(Request, first["request"]), self._report_progress) as collector:
+        with Collector(request, self._report_progress) as collector:
             self._collector = collector
             signal.signal(signal.SIGTERM, lambda _number, _frame: collector.stop())
             for record in collector.records():
                 self.send(record)
+
+    def _prepare(self, request: Request, orders: Iterator[dict[str, Any]]) -> Request:
+        def step(padding: bytes) -> None:
+            self.send(Record(Envelope.PADDING, padding))
+            next(order for order in orders if order["do"] == "step")
+
+        if request.lifeline:
+            with contextlib.suppress(FileExistsError):
+                os.mkfifo(request.lifeline)
+            os.open(request.lifeline, os.O_WRONLY)  # until this process ends, however it does
+        if request.fellow_streams:
+            from pktrace.collect.carriers import find_carriers
+
+            request.carriers = find_carriers(step, request.fellow_streams)
+        return request
 
     def send(self, record: Record) -> None:
         """Blocks on a slow link. The ring fills meanwhile, and the kernel counts what is lost."""

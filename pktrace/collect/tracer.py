@@ -35,6 +35,16 @@ from pktrace.subsystems.rules import needed_functions
 _TRACEPOINT = bpf.Target(bpf.PROG_RAW_TRACEPOINT)
 
 
+def _about_carriers(request: Request) -> str:
+    if not request.carriers:
+        return (
+            "The connections that carry this trace were not found. If the filter matches them, the trace "
+            "feeds on itself: give one that does not."
+        )
+    ports = ", ".join(f"{client} > {server}" for _, client, _, server in request.carriers)
+    return f"The connections that carry this trace are left out (TCP ports {ports})."
+
+
 class Tracer:
     """`take_names` and `notices` have what the stream has yet to say."""
 
@@ -110,7 +120,9 @@ class Tracer:
         if own:
             ends = ", ".join(f"{client} port {port}" for client, port, _, _ in own)
             self.notices.append(f"Your own ssh connection ({ends}) is left out. --keep-ssh includes it.")
-        self._filter = compile_filter(request.filter, self._btf, exclude=own)
+        if request.fellow_streams:
+            self.notices.append(_about_carriers(request))
+        self._filter = compile_filter(request.filter, self._btf, exclude=[*own, *request.carriers])
         if request.light and self._filter.needs.exhaustive:
             self.notices.append(
                 "The filter tests something that changes on the way. With --light it runs at few functions, "

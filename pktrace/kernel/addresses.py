@@ -10,7 +10,7 @@ from pktrace.kernel import namespaces
 
 _MESSAGE = struct.Struct("=IHHII")  # length, type, flags, sequence, port
 _ADDRESS = struct.Struct("=BBBBI")  # family, prefix length, flags, scope, device
-_ATTRIBUTE = struct.Struct("=HH")  # length, type
+ATTRIBUTE = struct.Struct("=HH")  # length, type
 _RTM_NEWADDR, _RTM_GETADDR, _DUMP_REQUEST = 20, 22, 0x301
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
 _SCOPE_LINK = 253
@@ -26,10 +26,10 @@ def addresses_in(directory: namespaces.Directory, inode: int) -> list[str]:
 
 
 def own_addresses() -> Iterator[str]:
-    for message in _dump():
+    for message in dump(socket.NETLINK_ROUTE, _RTM_GETADDR, bytes(_ADDRESS.size), answer=_RTM_NEWADDR):
         family, _, _, scope, _ = _ADDRESS.unpack_from(message)
         if family in (socket.AF_INET, socket.AF_INET6) and scope < _SCOPE_LINK:
-            attributes = dict(_parts(message[_ADDRESS.size :], _ATTRIBUTE))
+            attributes = dict(parts(message[_ADDRESS.size :], ATTRIBUTE))
             # On a point-to-point link, IFA_ADDRESS is the other end's.
             if packed := attributes.get(_IFA_LOCAL) or attributes.get(_IFA_ADDRESS):
                 yield socket.inet_ntop(family, packed)
@@ -39,18 +39,18 @@ def as_ipv6(address: str) -> bytes:
     return socket.inet_pton(socket.AF_INET6, address if ":" in address else f"::ffff:{address}")
 
 
-def _dump() -> Iterator[bytes]:
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as link:
-        size = _MESSAGE.size + _ADDRESS.size
-        link.send(_MESSAGE.pack(size, _RTM_GETADDR, _DUMP_REQUEST, 1, 0).ljust(size, b"\0"))
+def dump(protocol: int, question: int, request: bytes, *, answer: int) -> Iterator[bytes]:
+    """The messages of a netlink dump."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as link:
+        link.send(_MESSAGE.pack(_MESSAGE.size + len(request), question, _DUMP_REQUEST, 1, 0) + request)
         while True:
-            for kind, content in _parts(link.recv(1 << 16), _MESSAGE):
-                if kind != _RTM_NEWADDR:  # the end, or an error
+            for kind, content in parts(link.recv(1 << 16), _MESSAGE):
+                if kind != answer:  # the end, or an error
                     return
                 yield content
 
 
-def _parts(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
+def parts(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
     at = 0
     while at + header.size <= len(data):
         length, kind = header.unpack_from(data, at)[:2]

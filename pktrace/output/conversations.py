@@ -7,7 +7,7 @@ from itertools import groupby
 
 from pktrace.model import Conclusion, Conversation, Stop, Way, spoken
 from pktrace.output import phrases
-from pktrace.output.layout import GREEN, RED, YELLOW, fill, paint
+from pktrace.output.layout import GREEN, RED, YELLOW, fill, paint, wrap
 from pktrace.output.safe import printable
 from pktrace.words import span
 
@@ -21,6 +21,13 @@ def title_text(conversation: Conversation) -> str:
     text = phrases.flow_text(flow._replace(proto="dns") if dns else flow)
     text += printable(f" {dns.type or ''}? {dns.name}") if dns and dns.name else ""
     return text + (f", {phrases.process_text(conversation.client)}" if conversation.client else "")
+
+
+def names_text(conversation: Conversation) -> str:
+    """`pod shop/web > service shop/db; 10.244.0.7 is pod shop/db-0`"""
+    flow, names = conversation.flow, conversation.names
+    others = [f"{address} is {owner}" for address, owner in names.items() if address not in flow]
+    return "; ".join(filter(None, (phrases.owners_text(flow, names), *map(printable, others))))
 
 
 def outcome_text(conversation: Conversation) -> str:
@@ -62,6 +69,8 @@ def conversation_text(
     title, outcome = title_text(conversation), outcome_text(conversation)
     gap = " " if len(title) + len(outcome) + 2 <= width else "\n    "
     lines = [f"{title}:{gap}{paint(outcome, its_color if color else None)}"]
+    if names := names_text(conversation):
+        lines += wrap(names, width, "  ", "    ")
     label_width = max((len(_label(way)) for way in conversation.ways), default=0)
     for way in conversation.ways:
         lead = f"  {_ARROWS[way.direction]} {_label(way):{label_width}}  "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, TextIO
 
@@ -12,10 +13,12 @@ from pktrace.model import (
     Event,
     Family,
     Finding,
+    Flow,
     Header,
     Headers,
     Hop,
     Notice,
+    Owner,
     Packet,
     Summary,
     Tick,
@@ -174,11 +177,31 @@ def _conversation(conversation: Conversation) -> dict[str, object]:
         "ways",
     )
     values = {name: plain(getattr(conversation, name)) for name in fields}
-    return {"type": "conversation", **values, "time": iso_time(conversation.time_ns)}
+    return {
+        "type": "conversation",
+        **values,
+        "time": iso_time(conversation.time_ns),
+        **_names(conversation.names),
+    }
+
+
+def _names(owners: Mapping[str, Owner]) -> dict[str, object]:
+    return {"names": {address: plain(owner) for address, owner in owners.items()}} if owners else {}
+
+
+def _names_in(owners: Mapping[str, Owner], *flows: Flow | None) -> dict[str, object]:
+    addresses = (address for flow in flows if flow for address in (flow.src, flow.dst) if address)
+    return _names({address: owners[address] for address in addresses if address in owners})
+
+
+def _with_names(line: str, packet: Packet, owners: Mapping[str, Owner]) -> str:
+    names = _names_in(owners, packet.flow, packet.last_headers.flow if packet.last_headers else None)
+    return f"{line[:-2]}, {_encode(names)[1:]}\n" if names else line
 
 
 def finding_record(finding: Finding) -> dict[str, object]:
-    return {"type": "finding", **{name: plain(value) for name, value in vars(finding).items()}}
+    values = {name: plain(value) for name, value in vars(finding).items() if name != "names"}
+    return {"type": "finding", **values, **_names(finding.names)}
 
 
 def _summary(summary: Summary) -> dict[str, object]:
@@ -212,14 +235,17 @@ class JsonOutput:
         self._stream = stream
         self._functions = functions
         self._started = False
+        self._owners: Mapping[str, Owner] = {}
         self._early: list[Notice] = []  # held back, because the header is always the first line
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Family):
             record_type = "update" if event.waiting else "packet"
             for packet in event.packets:
-                self._stream.write(_packet(record_type, packet, self._functions))
+                line = _packet(record_type, packet, self._functions)
+                self._stream.write(_with_names(line, packet, self._owners) if self._owners else line)
         elif isinstance(event, Header):
+            self._owners = self._owners if self._started else event.owners
             self._write(_header("host" if self._started else "header", event))
             self._start()
             self._stream.flush()
@@ -231,7 +257,7 @@ class JsonOutput:
         elif isinstance(event, Tick):
             self._stream.flush()
         elif isinstance(event, Call):
-            self._write(_call(event))
+            self._write(_call(event) | _names_in(self._owners, event.flow))
         else:
             self._start()
             for finding in event.conclusion.findings:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pktrace.model import Call, Change, Family, Leg, Packet, Process, Program, Verdict
+from pktrace.model import Call, Change, Family, Flow, Leg, Owner, Packet, Process, Program, Verdict
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.hop_lines import header_lines, hop_lines
@@ -101,6 +102,8 @@ class Narrator:
         timestamp: str = "absolute",
     ) -> None:
         self.name_hosts = False
+        self.owners: Mapping[str, Owner] | None = None  # of addresses
+        self._introduced: Cache[object, bool] = Cache()
         self._verbose = verbose
         self._color = color
         self._width = width
@@ -138,6 +141,12 @@ class Narrator:
         self._calls.keep(key, call.time_ns)
         body = self._verdict(call.verdict, max(self._width - len(INDENT), _MIN_ROOM))
         return "\n".join([head, *(INDENT + line for line in body)]) + "\n"
+
+    def introduction(self, flow: Flow) -> str:
+        """The names of its ends, unless a packet from one to the other has shown them."""
+        if not self.owners or (flow.src, flow.dst) in self._introduced:
+            return ""
+        return phrases.owners_text(flow, self.owners)
 
     def first_alike(self, packet: Packet) -> First | None:
         """The packet that was printed in full with this one's path and verdict."""
@@ -293,6 +302,9 @@ class Narrator:
             notes.append("continued")
         elif packet.sender and packet.sender != (like.sender if like else implied):
             notes.append(f"from {phrases.process_text(packet.sender)}")
+        if self.owners and headers and (names := self.introduction(headers.flow)):
+            self._introduced.keep((headers.flow.src, headers.flow.dst), True)
+            notes.append(names)
         if packet.links:
             notes += map(phrases.link_text, packet.links)
         if packet.context and (why := phrases.context_text(packet)):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pktrace.model import Conversation, Finding, Step, Summary, spoken
 from pktrace.output import phrases
-from pktrace.output.conversations import outcome_text, title_text
+from pktrace.output.conversations import names_text, outcome_text, title_text
 from pktrace.output.findings import extent_text
 from pktrace.output.ladder import ARRIVED, LOST, Ladder, ladder
 from pktrace.output.safe import printable
@@ -79,7 +79,7 @@ def _conversation(
     for step, lanes in laid_out.rungs:
         rungs.append(_rung(step, lanes, step.time_ns - before_ns, examples))
         before_ns = step.time_ns + step.duration_ns
-    notes = []
+    notes = [f"{names}."] if (names := names_text(conversation)) else []
     if len(rungs) < conversation.packets:
         notes.append(f"The first {len(rungs):,} of {conversation.packets:,} packets.")
     if conversation.retransmissions:

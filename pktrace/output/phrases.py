@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import groupby
 
@@ -17,6 +17,7 @@ from pktrace.model import (
     Headers,
     Leg,
     Link,
+    Owner,
     Packet,
     Process,
     Program,
@@ -62,6 +63,14 @@ def flow_text(flow: Flow | None) -> str:
     if flow.src is None and flow.dst is None:
         return proto
     return f"{proto} {endpoint(flow.src, flow.sport)} > {endpoint(flow.dst, flow.dport)}"
+
+
+def owners_text(flow: Flow, owners: Mapping[str, Owner]) -> str:
+    """`pod shop/web > service shop/db`, or nothing if neither end has a name."""
+    ends = [flow.src or "*", flow.dst or "*"]
+    if not any(each in owners for each in ends):
+        return ""
+    return printable(" > ".join(str(owners.get(each, each)) for each in ends))
 
 
 def dns_text(dns: Dns) -> str:

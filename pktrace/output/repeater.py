@@ -82,6 +82,8 @@ class Repeater:
         if first is None or packet.sender not in (None, first.sender):
             return None
         line, headers = _Line(packet, first, self._width), packet.headers
+        if headers and self._narrator.introduction(headers.flow):
+            return None
         if headers and not (packet.programs or headers.inner or headers.dns) and headers.vlan is None:
             self._lines.keep(key, line)
         return line

@@ -69,6 +69,8 @@ class TextOutput:
             self._keep_order(event)
             if isinstance(event, Header):
                 self._drops_only = event.drops_only
+                if self._narrator.owners is None:
+                    self._narrator.owners = event.owners
             elif isinstance(event, Summary) and self._solicitations:
                 hidden = counted(self._solicitations, "packet")
                 remark = f"Left out: {hidden} of ARP or neighbour discovery that went well. See -v."

@@ -158,10 +158,8 @@ class Child:
         stderr = self._quote_stderr()
         if self.launch.remote:
             check = " ".join(word for word in self.launch.argv[:-1] if not word.startswith("-o"))
-            return CannotTrace(
-                f"Cannot start a collector on {self.launch.label}: {how}.{stderr}\n"
-                f"Check that this prints 0: echo sudo id -u | {check} sh"
-            )
+            advice = self.launch.advice or f"Check that this prints 0: echo sudo id -u | {check} sh"
+            return CannotTrace(f"Cannot start a collector on {self.launch.label}: {how}.{stderr}\n{advice}")
         if self.launch.argv[0] == "sudo":
             return CannotTrace(
                 f"Tracing needs root, and sudo did not grant it.{stderr}\nRun pktrace as root, or from a "

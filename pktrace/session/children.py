@@ -47,8 +47,10 @@ class Children:
             # One at a time, so that prompts for passwords do not mix. They attach side by side.
             for launch in self._launches:
                 self._children.append(Child(launch))
-                self._children[-1].connect(self._request)
+                self._children[-1].connect(launch.request or self._request)
                 self._connected.append(self._children[-1])
+            if any(launch.request and launch.request.fellow_streams for launch in self._launches):
+                self._lead_search_for_carriers()
             self._await_starts()
         except BaseException:
             self._close(wait_for_detach=False)
@@ -75,6 +77,20 @@ class Children:
         for child in self._connected:
             child.order(do="sync")
         return number
+
+    def _lead_search_for_carriers(self) -> None:
+        """No collector takes a step before the padding of all has arrived."""
+        from pktrace.collect.carriers import STEPS
+
+        for _ in range(STEPS):
+            waiting = list(self._children)
+            while waiting:
+                for number, record in self._read(waiting):
+                    if record.kind == Kind.ERROR:
+                        raise error_in(record)
+                    waiting = [child for child in waiting if child is not self._children[number]]
+            for child in self._children:
+                child.order(do="step")
 
     def _await_starts(self) -> None:
         starts: dict[int, Record] = {}
@@ -132,7 +148,7 @@ class Children:
             if record.kind == Envelope.PROGRESS:
                 with contextlib.suppress(Malformed):
                     self._progress(f"{prefix}{loads(Message, record.payload).text}")
-            elif record.kind < Envelope.SETTINGS:
+            elif record.kind < Envelope.SETTINGS or record.kind == Envelope.PADDING:
                 yield record
             if record.kind == Kind.END:
                 child.ended = True

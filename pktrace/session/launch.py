@@ -10,6 +10,7 @@ import zlib
 from functools import lru_cache
 from typing import NamedTuple
 
+from pktrace.collect.request import Request
 from pktrace.session.source import Host
 
 OLDEST_PYTHON = (3, 9)
@@ -66,6 +67,8 @@ class Launch(NamedTuple):
     label: str  # for messages
     argv: tuple[str, ...]
     script: bytes = b""  # for the shell at the remote end; empty for this machine
+    request: Request | None = None  # if it is not that of the whole trace
+    advice: str | None = None  # for when the transport fails, if the user cannot try it by hand
 
     @property
     def remote(self) -> bool:

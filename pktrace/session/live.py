@@ -21,6 +21,7 @@ from pktrace.typed import Malformed
 
 if TYPE_CHECKING:
     from pktrace.session.children import Children
+    from pktrace.session.kube.source import Nodes, Pods
 
 
 class Session:
@@ -30,8 +31,8 @@ class Session:
             for event in session.events():
                 ...
 
-    Without `hosts` it traces this machine, through sudo if need be. The collector runs in a child process
-    unless `in_process` is set. `stop` and `sync` are safe from a signal handler or another thread.
+    Without `hosts` or `nodes` it traces this machine, through sudo if need be. The collector runs in a child
+    process unless `in_process` is set. `stop` and `sync` are safe from a signal handler or another thread.
     """
 
     def __init__(
@@ -39,19 +40,20 @@ class Session:
         request: Request,
         hosts: Sequence[Host] = (),
         *,
+        nodes: Nodes | None = None,
         in_process: bool = False,
         progress: Progress = lambda _text: None,
         recording: RecordingWriter | None = None,
     ) -> None:
-        self.hosts = len(hosts) or 1
+        self.hosts = len(nodes or hosts) or 1
         self.error: PktraceError | None = None  # why the trace broke off
         if self.hosts > 1:  # joining waits for every host's clock to move on
             request = replace(request, heartbeat=True)
         if recording:
             request = replace(request, list_containers=True)
-        self._open = partial(_open_source, request, hosts, in_process, progress)
+        self._open = partial(_open_source, request, hosts, nodes, in_process, progress)
         self._recording = recording
-        self._source: InProcess | Children | None = None
+        self._source: InProcess | Children | Pods | None = None
         self._stop_reason: str | None = None
         self._syncs = [0] * self.hosts
 
@@ -131,8 +133,13 @@ class Session:
 
 
 def _open_source(
-    request: Request, hosts: Sequence[Host], in_process: bool, progress: Progress
-) -> InProcess | Children:
+    request: Request, hosts: Sequence[Host], nodes: Nodes | None, in_process: bool, progress: Progress
+) -> InProcess | Children | Pods:
+    if nodes:
+        from pktrace.session.kube.source import Pods
+
+        return Pods(nodes, request, progress)
+
     sudo = not hosts and _needs_sudo()
     if in_process and not hosts and not sudo:
         return InProcess(request, progress)

@@ -25,11 +25,12 @@ Tagged = tuple[int, Record]
 
 
 class Envelope(IntEnum):
-    """Kinds of frame that are about a trace rather than part of it. All hold JSON."""
+    """Kinds of frame that are about a trace rather than part of it. All but PADDING hold JSON."""
 
     SETTINGS = 128  # first in a file: the number of hosts, and --count
     OUTCOME = 129  # last in a file: why the trace stopped, and the command's exit code
     PROGRESS = 130  # on a pipe only: how attaching is getting on
+    PADDING = 131  # on a pipe only, before START: any bytes, to find the connections that carry them
 
 
 def encode(record: Record, source: int = 0) -> bytes:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Optional
 
 from pktrace import abi
 from pktrace.forms import text
+from pktrace.model import Owner
 from pktrace.typed import Malformed
 
 RING_HEADER = Struct(
@@ -80,6 +81,20 @@ class Tenants(NamedTuple):
     addresses: list[str]
 
 
+class ServicePort(NamedTuple):
+    proto: str
+    port: int
+    target: str  # a number, or the name of a container's port
+    is_unknown: bool = False  # the service has pods, and none has a port of that name
+
+
+class Service(NamedTuple):
+    ports: list[ServicePort]
+    selector: str
+    has_endpoints: Optional[bool]  # None if they could not be listed
+    has_ready: Optional[bool]
+
+
 class Names(NamedTuple):
     """Additions to the tables that later records refer to."""
 
@@ -97,6 +112,9 @@ class Names(NamedTuple):
     )
     answers: Optional[dict[str, Any]] = None  # to the subsystems' questions, which know their types
     containers: Optional[dict[int, Tenants]] = None  # by inode; only in a recording
+    # From --kube, and only for the first host:
+    owners: Optional[dict[str, Owner]] = None  # by address
+    services: Optional[dict[str, Service]] = None  # by NAMESPACE/NAME
 
 
 class Counts(NamedTuple):

@@ -11,6 +11,7 @@ from pktrace.subsystems.rules import explains
 from pktrace.subsystems.sockets import NO_SOCKET
 
 _ANY = ("0.0.0.0", "::")
+_MAX_OTHER_PORTS = 8
 _LISTENS = "{owner} listens on {proto} {port} in {netns}"
 
 CLOSED_PORT = NO_SOCKET.variant("closed-port", "Nothing is bound to {proto} {port} in {netns}.")
@@ -118,10 +119,21 @@ def _by_the_host(case: Case) -> Diagnosis | None:
     return (NO_LISTENER if proto == "tcp" else CLOSED_PORT)()
 
 
-def _original_destination(case: Case) -> str:
+def _original_destination(case: Case, cause: Cause) -> str:
     for _, called, _ in redirections(case):
-        return f"It was sent to {called.dst} port {called.dport}, and translated."
+        return f"It was sent to {called.dst} port {called.dport}, and translated.{_other_ports(case, cause)}"
     return ""
+
+
+def _other_ports(case: Case, cause: Cause) -> str:
+    """A translation to the wrong port is a common mistake, and the right one is among these."""
+    if cause not in (NO_LISTENER, CLOSED_PORT, OTHER_NAMESPACE):
+        return ""
+    here = case.ask(bindings.bound_ports, case.flow.proto)
+    if not here or not 0 < len(here.ports) <= _MAX_OTHER_PORTS:
+        return ""
+    ports = ", ".join(map(str, here.ports))
+    return f" Where it arrived, the only open {'port is' if len(here.ports) == 1 else 'ports are'} {ports}."
 
 
 @explains(reasons=f"NO_SOCKET {NO_REASON}", rank=1)
@@ -132,4 +144,4 @@ def for_lack_of_a_listener(case: Case) -> Diagnosis | None:
         return None
     if not (found := tproxy.unclaimed(case) or _by_the_host(case)):
         return None
-    return found._replace(inferred=case.reason == NO_REASON, more=_original_destination(case))
+    return found._replace(inferred=case.reason == NO_REASON, more=_original_destination(case, found.cause))

@@ -58,7 +58,7 @@ class Collector:
         # Each of the two packets follows the names that it was the first to need.
         delivered, dropped = (pair for pair in zip(middle, middle[1:]) if pair[0].kind == Kind.NAMES)
         request, modules = self._request, sorted(sys.modules)
-        host = os.environ.get("HOST", "node1")
+        host = request.host_name or os.environ.get("HOST", "node1")
         yield changed(start, host=host, filter=request.filter_text, drops_only=request.drops_only)
         for word in self._plan:
             if word == "die":
@@ -77,6 +77,8 @@ class Collector:
             "modules": modules,
             "cache": request.cache,
             "grace": order[1],
+            "carriers": request.carriers,
+            "filter": repr(request.filter),
         }
         with open(os.environ["ATTACHED"] + ".json", "w") as file:
             json.dump(facts, file)

@@ -1,0 +1,43 @@
+"""How many bytes each of the host's TCP connections has carried, from sock_diag."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import struct
+from collections.abc import Iterator
+
+from pktrace.kernel import namespaces
+from pktrace.kernel.addresses import ATTRIBUTE, dump, parts
+from pktrace.kernel.processes import Connection
+
+_NETLINK_SOCK_DIAG, _BY_FAMILY, _INFO, _ESTABLISHED = 4, 20, 2, 1
+_REQUEST = struct.Struct("=BBBxI48x")  # family, protocol, wanted attributes, states
+_SOCKET = struct.Struct("!4xHH16s16s32x")  # the ports, then the addresses: local and remote
+_COUNTERS = struct.Struct("=128xQ64xQQ")  # in tcp_info: bytes received, sent, and sent again
+
+
+def bytes_carried() -> dict[Connection, tuple[int, int]]:
+    """Received and sent, by the remote end and then the local one, in every namespace that can be entered."""
+    directory = namespaces.Directory()
+    found = dict(_in_this_namespace())
+    for inode in directory.inodes() - {namespaces.own_inode()}:
+        with contextlib.suppress(OSError), namespaces.entered(directory.path(inode) or "", inode):
+            found.update(_in_this_namespace())
+    return found
+
+
+def _in_this_namespace() -> Iterator[tuple[Connection, tuple[int, int]]]:
+    for family in (socket.AF_INET, socket.AF_INET6):
+        request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _INFO - 1, 1 << _ESTABLISHED)
+        for message in dump(_NETLINK_SOCK_DIAG, _BY_FAMILY, request, answer=_BY_FAMILY):
+            port, peer_port, address, peer = _SOCKET.unpack_from(message)
+            info = dict(parts(message[_SOCKET.size :], ATTRIBUTE)).get(_INFO, b"")
+            if len(info) >= _COUNTERS.size:
+                received, sent, again = _COUNTERS.unpack_from(info)
+                yield (_text(family, peer), peer_port, _text(family, address), port), (received, sent - again)
+
+
+def _text(family: int, packed: bytes) -> str:
+    address = socket.inet_ntop(family, packed[:4] if family == socket.AF_INET else packed)
+    return address.removeprefix("::ffff:") if "." in address else address

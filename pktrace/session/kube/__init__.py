@@ -1,0 +1,1 @@
+"""`--kube`: a trace on the nodes of a Kubernetes cluster, through the user's own kubectl."""
