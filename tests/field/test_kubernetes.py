@@ -14,9 +14,10 @@ from pathlib import Path
 
 import pytest
 
+from pktrace.version import VERSION
 from tests.field.cluster import HEALTHY, LAB, TOOLS, WITHOUT_PODS, WRONG_PORT, running, until
 
-IMAGE = "localhost/pktrace:lab"
+IMAGE = f"localhost/pktrace:{VERSION}"
 KEPT = LAB / "field/kubernetes"
 STATE = Path("/run/cluster")
 KUBELET_PORT = 10250
@@ -66,7 +67,7 @@ def tracing_programs():
 def cluster():
     shutil.copytree(os.environ["PKTRACE_CLUSTER"], STATE)
     os.environ["LOGS"] = str(KEPT)
-    with running("node", STATE, os.environ["PKTRACE_IMAGE_ARCHIVE"]) as started:
+    with running("node", STATE, os.environ["PKTRACE_ARCHIVE"]) as started:
         patiently(lambda: all(each["status"]["phase"] == "Running" for each in items("/api/v1/pods")))
         patiently(lambda: "shop/search ->" in subprocess.check_output("iptables-save", text=True), 90)
         patiently(lambda: get(f"http://{HEALTHY}/") == "hello\n", 60)
