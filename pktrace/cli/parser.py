@@ -127,19 +127,20 @@ def _check_together(options: argparse.Namespace) -> None:
             "Tables cannot go among JSON lines. Keep a recording with -w FILE, "
             "and run pktrace report FILE --stats."
         )
-    traces = not (options.help or options.help_all or options.version or options.explain_filter)
     needs = [
         ("--on-failure", options.on_failure, "a command after --", options.command),
         ("--best-effort", options.best_effort, "a command after --", options.command),
         ("--junit", options.junit, "--expect", options.expect),
         ("--rotate-size", options.rotate_size, "-w FILE", options.write),
         ("--rotate-total", options.rotate_total, "-w FILE", options.write),
-        ("--kube", options.kube and traces, "--pod NAME or --node NAME", options.pod or options.node),
         *((f"--{name}", getattr(options, name), "--kube", options.kube) for name in _FOR_KUBE),
     ]
     for flag, given, other, present in needs:
         if given and not present:
             raise UsageError(f"{flag} needs {other}. Add that, or leave out {flag}.")
+    traces = not (options.help or options.help_all or options.version or options.explain_filter)
+    if options.kube and traces and not (options.pod or options.node):
+        raise UsageError("Nothing says where in the cluster to trace. Give --pod NAME or --node NAME.")
     if options.kube and (options.ssh or options.via):
         raise UsageError(
             "--kube traces a cluster's nodes, and cannot add hosts with --ssh or --via. Use --node."

@@ -1,7 +1,7 @@
 """`--kube` against a real API server, controllers and scheduler on loopback: `./check field kubernetes`.
 
-There is no kubelet. A thread runs each pod's command on this machine, `kubectl exec` is a plain shell, and the
-collector replays a recording.
+There is no kubelet. A thread runs each pod's command on this machine, `kubectl exec` is a plain shell,
+and the collector replays a recording.
 """
 
 import contextlib
@@ -24,7 +24,9 @@ from tests.unit.stand_ins import cli, ended, json_lines, package  # noqa: F401
 OURS = ("--all-namespaces", "--selector=app.kubernetes.io/name=pktrace")
 CLIENT, SERVER = "10.0.1.2", "10.0.2.2"  # as in the recording
 KUBECTL = f"""
-case " $* " in *" exec "*) [ -n "$REAL_EXEC" ] || {{ export ATTACHED=$ATTACHED-$$; exec ${{RELAY:-sh}}; }} ;; esac
+case " $* " in
+    *" exec "*) [ -n "$REAL_EXEC" ] || {{ export ATTACHED=$ATTACHED-$$; exec ${{RELAY:-sh}}; }} ;;
+esac
 exec {TOOLS}/kubectl "$@"
 """
 

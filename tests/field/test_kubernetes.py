@@ -199,7 +199,7 @@ def test_the_recording_has_the_names_that_the_live_trace_showed(shopping):
 
 
 def carrying_connections():
-    """By who is at their ends, as `ss` sees it. The kubelet also keeps an unused connection to the runtime."""
+    """By who is at their ends, as `ss` sees it. The kubelet has an unused one to the runtime too."""
     names, received = {}, {}
     for row in subprocess.check_output(["ss", "-HOtnpi", "state", "established"], text=True).splitlines():
         ports = frozenset(int(end.rpartition(":")[2]) for end in row.split()[2:4])

@@ -40,7 +40,8 @@ subprocess.Popen(["sh", "-c", "exec >/dev/null 2>&1; \\"$@\\"; echo $? > pod-end
         echo '{"metadata": {"namespace": "here"}}' ;;
     " get pods") echo '{"metadata": {"name": "p"}, "spec": {"nodeName": "a"},
         "status": {"containerStatuses": [{"state": {"running": {}}}]}}' ;;
-    " get pods,"*) printf 'Pod\\tshop\\tdb\\033[2J\\t\\ta\\t\\tRunning\\t[{"ip":"10.0.2.2"}]\\t\\t\\t\\t\\t\\t\\n' ;;
+    " get pods,"*) printf 'Pod\\tshop\\tdb\\033[2J\\t\\ta\\t\\tRunning'
+        printf '\\t[{"ip":"10.0.2.2"}]\\t\\t\\t\\t\\t\\t\\n' ;;
     " exec p sh") exec sh ;;
 esac
 """
@@ -88,7 +89,7 @@ def test_without_kubectl_a_command_can_still_run(cli):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--kube", "--kube needs --pod NAME or --node NAME"),
+        ("--kube", "Give --pod NAME or --node NAME"),
         ("--node a", "--node needs --kube"),
         ("--kube --node a --ssh b", "cannot add hosts"),
         ("--kube --node a", "give --image REF or set PKTRACE_IMAGE"),
