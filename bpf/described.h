@@ -71,6 +71,9 @@ const struct described {
 	struct query query;
 	struct bearings bearings;
 	struct per_cpu per_cpu;
+	struct fault fault;
+	struct within_note within_note;
+	struct invocation_event invocation_event;
 	struct rule_query rule_query;
 	struct pktrace_target module_target;
 	struct pktrace_attach module_attach;

@@ -27,6 +27,14 @@ GLOBAL int note_drop(struct log *log, u64 skb, u64 location, u32 reason)
 	if (FIELD_EXISTS(net, ipv6) && GET(ipv6_devconf, GET(net, log->net, ipv6.devconf_all), forwarding))
 		note->forwarding |= 2;
 	announce_symbol(location);
+	if (SETTING(FAULT)) {
+		struct cpu *cpu = this_cpu();
+
+		if (cpu && cpu->injected == skb) {
+			cpu->injected = 0;
+			note_if_room(log, NOTE_INJECTED, 0);
+		}
+	}
 
 	struct roots roots = { .value[MAX_EVIDENCE_ARGUMENTS] = skb };
 	record_evidence(log, &roots, shared.drop_evidence);

@@ -75,6 +75,7 @@ struct task_struct {
 	struct sched_entity se;
 	u32 flags;
 	int softirq_disable_cnt;
+	u64 start_time, self_exec_id;
 	void *group_leader, *files;
 	char comm[16];
 };

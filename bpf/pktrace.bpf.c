@@ -4,6 +4,7 @@
 #include "calls.h"
 #include "described.h"
 #include "drop.h"
+#include "fault.h"
 #include "programs.h"
 #include "query.h"
 #include "machine.h"
@@ -200,6 +201,23 @@ TEMPLATE int after_call(void *ctx)
 			bpf_get_func_arg(ctx, position, &roots.value[position]);
 		report_call(&roots, cookie_of(ctx), -result);
 	}
+	return 0;
+}
+
+TEMPLATE int before_socket(void *ctx)
+{
+	return inject_fault(argument(ctx, TRACING, 0), argument(ctx, TRACING, 1)) ? -1 /* EPERM */ : 0;
+}
+
+TEMPLATE int before_invocation(void *ctx)
+{
+	begin_invocation(ctx, bpf_get_attach_cookie(ctx));
+	return 0;
+}
+
+TEMPLATE int after_invocation(void *ctx)
+{
+	end_invocation(ctx, bpf_get_attach_cookie(ctx));
 	return 0;
 }
 

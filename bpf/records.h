@@ -12,6 +12,7 @@ enum event {
 	EVENT_RETURN,
 	EVENT_DETAIL,
 	EVENT_RULE,
+	EVENT_INVOCATION,
 	/* From here on, the collector acts on them. */
 	EVENT_NEW_RULE = 16,
 	EVENT_NAMESPACE,
@@ -73,6 +74,8 @@ enum note_kind {
 	NOTE_BOUND,		/* a link_note without an id: followed because it is bound for the filter's container */
 	NOTE_SKIPPED,		/* a link_note: it may lack hops, and if the id is not 0, its drop may not have been seen */
 	NOTE_DRIVER,		/* a link_note whose id is an enum driver */
+	NOTE_INJECTED,		/* a link_note without an id: `pktrace fault` has dropped it */
+	NOTE_WITHIN,
 };
 
 /* What a network card's driver has done with it. */
@@ -84,6 +87,7 @@ struct note { u8 kind, words; u16 hops; };
 struct place_note { struct note note; u32 netns; u64 netns_cookie; char dev[16]; u32 mark; u16 cpu, length_high; };
 struct process_note { struct note note; u32 pid; char comm[16]; };
 struct link_note { struct note note; u32 unused; u64 id; };
+struct within_note { struct note note; u32 function; u64 id; };	/* the call of an application that sent it */
 struct program_note { struct note note; u32 result; };
 struct xtables_note { struct note note; u8 family, hook; u16 unused; char table[16]; };
 
@@ -122,6 +126,9 @@ struct entries_note { struct note note; u8 hit_count, translated; u16 unused; u3
 
 /* A call is named by the low half of its packet's id, and its hop's number. */
 struct return_event { u8 kind, unused; u16 hop; u32 id; u64 value, time; };
+
+/* Such a call has returned. */
+struct invocation_event { u8 kind, unused[7]; u64 id, value, duration, time; };
 
 enum detail {
 	DETAIL_STACK,

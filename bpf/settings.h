@@ -50,6 +50,8 @@ enum setting {
 	SET_RETURNS,
 	SET_DETAILS,	/* bit N: enum detail N */
 	SET_SHOWN_FIELDS,
+	SET_FAULT,
+	SET_UPROBES,
 	SET_KEEP_CURRENT_SKB,	/* remember the last packet of each CPU, for functions without an skb */
 
 	/* Of the kernel. */
@@ -61,6 +63,8 @@ enum setting {
 	/* Of the machine. */
 	SET_ARGUMENT_REGISTERS,
 	SET_CALL_PUSHES,	/* bytes, onto the stack */
+	SET_STACK_AT,	/* in struct pt_regs */
+	SET_FRAME_AT,
 	SET_WEAK_ORDER,
 	SET_PAGE_SHIFT,
 	SET_PAGE_STRUCT_SHIFT,
@@ -81,6 +85,7 @@ enum placeholder {
 	REGISTER_0, REGISTER_1, REGISTER_2, REGISTER_3, REGISTER_4, REGISTER_5, REGISTER_6, REGISTER_7,	/* by argument */
 	REGISTER_RESULT,
 	REGISTER_STACK,
+	REGISTER_LINK,	/* the return address, where a call pushes none */
 };
 
 HELPER(KFUNC_bpf_rdonly_cast, void *, bpf_rdonly_cast, u64 address, u64 type);

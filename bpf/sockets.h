@@ -2,6 +2,7 @@
 /* Who sent a packet, which socket got it, and who read it. */
 #pragma once
 
+#include "application.h"
 #include "kernel.h"
 #include "log.h"
 #include "machine.h"
@@ -39,26 +40,28 @@ INLINE bool answers_by_itself(u64 sk)
 	       preempt_count() & SOFT_INTERRUPTS_OFF;
 }
 
-/* TCP sends much from interrupts. Then the sender is whoever last used the socket. */
+enum sender { NO_SENDER, CURRENT_SENDER, EARLIER_SENDER };
+
+/* TCP sends much from interrupts. Then the sender is whoever last used the socket. Returns an enum sender. */
 GLOBAL int find_sender(struct owner *owner, u64 skb)
 {
 	u64 sk = GET(sk_buff, skb, sk);
 	u32 inode = inode_of(sk);
 
 	if (!owner || !inode)
-		return false;
+		return NO_SENDER;
 	struct owner *known = bpf_map_lookup_elem(&owners, &inode);
 	if (!answers_by_itself(sk) && current_process(owner)) {
 		struct owner on_stack = *owner;	/* 6.1 takes a map's value from nowhere else */
 
 		if (!known || known->pid != owner->pid)
 			bpf_map_update_elem(&owners, &inode, &on_stack, 0);
-		return true;
+		return CURRENT_SENDER;
 	}
 	if (!known || !known->pid)
-		return false;
+		return NO_SENDER;
 	*owner = *known;
-	return true;
+	return EARLIER_SENDER;
 }
 
 GLOBAL int note_process(struct log *log, u32 kind, struct owner *owner)
@@ -71,9 +74,12 @@ GLOBAL int note_process(struct log *log, u32 kind, struct owner *owner)
 INLINE void note_sender(struct log *log, u64 skb)
 {
 	struct owner owner = {};
+	enum sender sender = find_sender(&owner, skb);
 
-	if (find_sender(&owner, skb))
+	if (sender)
 		note_process(log, NOTE_SENDER, &owner);
+	if (SETTING(UPROBES) && sender == CURRENT_SENDER)
+		note_within(log);
 }
 
 GLOBAL int note_reader(struct log *log)

@@ -93,11 +93,15 @@ struct counters {
 	u64 events;
 	u64 skipped;			/* packets that may lack hops */
 	u64 serial, samples, calls;
+	u64 at_sockets, injected;	/* matching packets that `pktrace fault` has seen, and dropped */
 	u64 last_upcall;		/* a time */
 };
 
 /* The per-CPU addresses of the map `cpus`, and of the kernel's variable; 0 if not known. */
 struct per_cpu { u64 own, preempt_count; };
+
+/* The first so many are dropped, and a share in 2^32 of all. `collector` is its task. */
+struct fault { u64 first, share, seed, collector; };
 
 struct shared {
 	u32 hints[BUCKETS];	/* first: kmod/ reads them too */
@@ -114,6 +118,7 @@ struct shared {
 	u32 has_one_cpu;	/* no other is even possible */
 	u64 page_array, page_memory;	/* some struct page, and the address of its bytes */
 	struct per_cpu per_cpu;
+	struct fault fault;
 	u64 busy_flags[2 * MAX_BUSY_FLAGS];	/* per-CPU addresses; the second half is for programs that end packets */
 	u64 recent_namespaces[RECENT_NAMESPACES];	/* cookies that are in `announced`, which is slower to ask */
 	struct pattern ipv4_patterns[SIEVE_PATTERNS], ipv6_patterns[SIEVE_PATTERNS];
@@ -141,6 +146,7 @@ struct cpu {
 	u64 cause, cause_slot;		/* the packet that the next ICMP error or reset answers */
 	u64 current_skb, last_born, task;
 	u64 passed_frame, passed_program;	/* an XDP_PASS whose skb is yet to be built */
+	u64 injected;			/* the skb that `pktrace fault` has just refused */
 	u64 frame_matched;
 	struct log frame;
 };
@@ -148,7 +154,7 @@ struct cpu {
 struct owner { u32 pid; char comm[16]; };
 struct seen { u64 kind, first, second, third; };
 struct query { u64 address; u8 memory[16]; char name[64]; };
-struct bearings { u64 object, cpu, scheduler_queue; };
+struct bearings { u64 object, process, cpu, scheduler_queue; };
 struct rule_query { u64 handle; u32 digest, position; };
 struct rule_home { u64 net, chain; };
 struct call { u64 place, cookie; };

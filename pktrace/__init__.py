@@ -13,27 +13,29 @@ __all__ = [
     "Finding",
     "Flow",
     "Hop",
+    "Invocation",
     "Packet",
     "PktraceError",
     "Trace",
     "TraceBroke",
     "UsageError",
     "Verdict",
+    "fault",
     "read",
     "trace",
 ]
 
 if TYPE_CHECKING:
-    from pktrace.api.opening import read, trace
+    from pktrace.api.opening import fault, read, trace
     from pktrace.api.view import Trace
     from pktrace.errors import CannotTrace, PktraceError, TraceBroke, UsageError
-    from pktrace.model import Call, Conversation, Finding, Flow, Hop, Packet, Verdict
+    from pktrace.model import Call, Conversation, Finding, Flow, Hop, Invocation, Packet, Verdict
 else:
     _HOMES = {
-        "api.opening": ("read", "trace"),
+        "api.opening": ("fault", "read", "trace"),
         "api.view": ("Trace",),
         "errors": ("CannotTrace", "PktraceError", "TraceBroke", "UsageError"),
-        "model": ("Call", "Conversation", "Finding", "Flow", "Hop", "Packet", "Verdict"),
+        "model": ("Call", "Conversation", "Finding", "Flow", "Hop", "Invocation", "Packet", "Verdict"),
     }
 
     def __getattr__(name):

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from pktrace.forms import Form, Member
 
-EVENT_PACKET = 1; EVENT_RETURN = 2; EVENT_DETAIL = 3; EVENT_RULE = 4; EVENT_NEW_RULE = 16; EVENT_NAMESPACE = 17; EVENT_SOCKET = 18; EVENT_SYMBOL = 19; EVENT_RESCAN = 20; EVENT_WAKE = 21
+EVENT_PACKET = 1; EVENT_RETURN = 2; EVENT_DETAIL = 3; EVENT_RULE = 4; EVENT_INVOCATION = 5; EVENT_NEW_RULE = 16; EVENT_NAMESPACE = 17; EVENT_SOCKET = 18; EVENT_SYMBOL = 19; EVENT_RESCAN = 20; EVENT_WAKE = 21
 END_NOT_YET = 0; END_CONSUMED = 1; END_DROPPED = 2; END_FREED = 3; END_REUSED = 4; END_XDP = 5; END_CALL = 6
 RELATION_NONE = 0; RELATION_COPY = 1; RELATION_FRAGMENT = 2; RELATION_SEGMENT = 3
 PACKET_MATCHED = 1; PACKET_INCOMPLETE = 2; PACKET_INHERITED = 4; PACKET_ASKS = 8; PACKET_PART = 16; PACKET_REPLY = 32; PACKET_SOLICITATION = 64; PACKET_RETURNED = 128
-NOTE_PLACE = 1; NOTE_HEADERS = 2; NOTE_SENDER = 3; NOTE_READER = 4; NOTE_SOCKET = 5; NOTE_DROP = 6; NOTE_MERGE = 7; NOTE_ANSWERS = 8; NOTE_ANSWERED = 9; NOTE_PROGRAM = 10; NOTE_XTABLES = 11; NOTE_EVIDENCE = 12; NOTE_RESULT = 13; NOTE_SOLICITS = 14; NOTE_RULE = 15; NOTE_ENTRIES = 16; NOTE_BOUND = 17; NOTE_SKIPPED = 18; NOTE_DRIVER = 19
+NOTE_PLACE = 1; NOTE_HEADERS = 2; NOTE_SENDER = 3; NOTE_READER = 4; NOTE_SOCKET = 5; NOTE_DROP = 6; NOTE_MERGE = 7; NOTE_ANSWERS = 8; NOTE_ANSWERED = 9; NOTE_PROGRAM = 10; NOTE_XTABLES = 11; NOTE_EVIDENCE = 12; NOTE_RESULT = 13; NOTE_SOLICITS = 14; NOTE_RULE = 15; NOTE_ENTRIES = 16; NOTE_BOUND = 17; NOTE_SKIPPED = 18; NOTE_DRIVER = 19; NOTE_INJECTED = 20; NOTE_WITHIN = 21
 DRIVER_NONE = 0; DRIVER_OFFERED = 1; DRIVER_SENT = 2; DRIVER_FREED_AT_ONCE = 3; DRIVER_FLUSHED = 4; DRIVER_UNSEEN = 5
 DETAIL_STACK = 0; DETAIL_META = 1; DETAIL_SKB = 2; DETAIL_SHARED_INFO = 3; DETAIL_CB = 4; DETAIL_CONNTRACK = 5; DETAIL_FIELDS = 6; DETAIL_FRAME = 7; DETAIL_DROP_STACK = 8
 SETTING_MARKER = 1584857088; PLACEHOLDER_MARKER = 1584922624
@@ -211,13 +211,31 @@ class Query(NamedTuple):
 QUERY = Form(Query, "<Q16s64s")
 class Bearings(NamedTuple):
     object: int
+    process: int
     cpu: int
     scheduler_queue: int
-BEARINGS = Form(Bearings, "<QQQ")
+BEARINGS = Form(Bearings, "<QQQQ")
 class PerCpu(NamedTuple):
     own: int
     preempt_count: int
 PER_CPU = Form(PerCpu, "<QQ")
+class Fault(NamedTuple):
+    first: int
+    share: int
+    seed: int
+    collector: int
+FAULT = Form(Fault, "<QQQQ")
+class WithinNote(NamedTuple):
+    function: int
+    id: int
+WITHIN_NOTE = Form(WithinNote, "<4xIQ")
+class InvocationEvent(NamedTuple):
+    kind: int
+    id: int
+    value: int
+    duration: int
+    time: int
+INVOCATION_EVENT = Form(InvocationEvent, "<B7xQQQQ")
 class RuleQuery(NamedTuple):
     handle: int
     digest: int
@@ -244,7 +262,7 @@ class ModuleStatus(NamedTuple):
 MODULE_STATUS = Form(ModuleStatus, "<IIQ")
 TARGET_PLACES_SIZE, TARGET_PLACES = 24, {"address": Member(0, 8), "cookie": Member(8, 8), "argument_count": Member(16, 1), "skb_position": Member(17, 1), "flags": Member(18, 1), "outcome": Member(19, 1), "reserved": Member(20, 4)}
 VIEW_SIZE, VIEW = 2184, {"skb": Member(0, 8), "length": Member(8, 4), "captured": Member(12, 4), "outbound": Member(16, 1), "has_link": Member(17, 1), "pkt_type": Member(18, 1), "padding": Member(19, 1), "ifindex": Member(20, 4), "netns": Member(24, 4), "netns_sets": Member(28, 4), "dev": Member(32, 16), "comm": Member(48, 16), "pid": Member(64, 4), "reserved": Member(68, 4), "frame": Member(72, 2112)}
-SHARED_SIZE, SHARED = 1857464, {"hints": Member(0, 262144), "refusals": Member(262144, 524288), "skbs": Member(786432, 524288), "ids": Member(1310720, 524288), "counters": Member(1835008, 72), "offsets": Member(1835080, 52), "hinted": Member(1835132, 4), "admitting": Member(1835136, 4), "asleep": Member(1835140, 4), "answers_due": Member(1835144, 4), "drop_evidence": Member(1835148, 4), "has_one_cpu": Member(1835152, 4), "page_array": Member(1835160, 8), "page_memory": Member(1835168, 8), "per_cpu": Member(1835176, 16), "busy_flags": Member(1835192, 1024), "recent_namespaces": Member(1836216, 2048), "ipv4_patterns": Member(1838264, 384), "ipv6_patterns": Member(1838648, 384), "paths": Member(1839032, 16384), "evidence": Member(1855416, 2048)}
+SHARED_SIZE, SHARED = 1857512, {"hints": Member(0, 262144), "refusals": Member(262144, 524288), "skbs": Member(786432, 524288), "ids": Member(1310720, 524288), "counters": Member(1835008, 88), "offsets": Member(1835096, 52), "hinted": Member(1835148, 4), "admitting": Member(1835152, 4), "asleep": Member(1835156, 4), "answers_due": Member(1835160, 4), "drop_evidence": Member(1835164, 4), "has_one_cpu": Member(1835168, 4), "page_array": Member(1835176, 8), "page_memory": Member(1835184, 8), "per_cpu": Member(1835192, 16), "fault": Member(1835208, 32), "busy_flags": Member(1835240, 1024), "recent_namespaces": Member(1836264, 2048), "ipv4_patterns": Member(1838312, 384), "ipv6_patterns": Member(1838696, 384), "paths": Member(1839080, 16384), "evidence": Member(1855464, 2048)}
 LOG_SIZE, LOG = 3448, {"dev": Member(0, 8), "context": Member(8, 8), "net": Member(16, 8), "fingerprint": Member(24, 8), "quick_hash": Member(32, 8), "socket": Member(40, 8), "skb": Member(48, 8), "offering_task": Member(56, 8), "slot": Member(64, 4), "answer_due": Member(68, 4), "packing": Member(72, 1), "reassembling": Member(73, 1), "has_reader": Member(74, 1), "chain_depth": Member(75, 1), "chains": Member(80, 128), "expression": Member(208, 8), "registers": Member(216, 8), "dropping_expression": Member(224, 8), "accepted": Member(232, 1), "hook": Member(233, 1), "translation": Member(234, 1), "is_answer": Member(235, 1), "is_tagged": Member(236, 1), "listener_is_full": Member(237, 1), "may_lack_hops": Member(238, 1), "is_bound": Member(239, 1), "driver": Member(240, 1), "at_risk": Member(241, 1), "event": Member(248, 48), "body": Member(296, 3152)}
-COUNTERS_SIZE, COUNTERS = 72, {"ring_full": Member(0, 8), "table_full": Member(8, 8), "unsampled": Member(16, 8), "events": Member(24, 8), "skipped": Member(32, 8), "serial": Member(40, 8), "samples": Member(48, 8), "calls": Member(56, 8), "last_upcall": Member(64, 8)}
+COUNTERS_SIZE, COUNTERS = 88, {"ring_full": Member(0, 8), "table_full": Member(8, 8), "unsampled": Member(16, 8), "events": Member(24, 8), "skipped": Member(32, 8), "serial": Member(40, 8), "samples": Member(48, 8), "calls": Member(56, 8), "at_sockets": Member(64, 8), "injected": Member(72, 8), "last_upcall": Member(80, 8)}
 OFFSETS_SIZE, OFFSETS = 52, {"chain_blobs": Member(0, 4), "chain_table": Member(4, 4), "chain_name": Member(8, 4), "chain_policy": Member(12, 4), "table_name": Member(16, 4), "table_family": Member(20, 4), "pktinfo_state": Member(24, 4), "conn_tuple": Member(28, 4), "conn_status": Member(32, 4), "xtable_private": Member(36, 4), "xtable_size": Member(40, 4), "xtable_number": Member(44, 4), "xtable_entries": Member(48, 4)}

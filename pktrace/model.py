@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Callable, NamedTuple, Union
 
 HOST = "host"
+INJECTED = "injected"  # the cause of a drop that `pktrace fault` has made
 PROBE_ARTEFACT = "probe-artefact"  # the subcause of a drop that is only due to a probe having no socket
 
 
@@ -128,6 +129,11 @@ class Verdict(NamedTuple):
     untraced: tuple[str, ...] = ()  # functions that might have told more
     routine: bool = False  # a drop that healthy networks make all day, and that loses nothing
 
+    @property
+    def is_expected(self) -> bool:
+        """Whether it is a drop that nobody need be told of."""
+        return self.routine or self.cause == INJECTED
+
 
 class Link(NamedTuple):
     kind: str  # merged-into, answers, answered-by, retransmits, solicits-for, continues, continued-by
@@ -152,6 +158,22 @@ class Leg(NamedTuple):
     dev: str | None
     start: int
     functions: tuple[str, ...]
+
+
+@dataclass
+class Invocation:
+    """A call of a function of --uprobe, within which packets were sent. As an event, it has returned."""
+
+    id: int  # that of its first packet
+    host: str
+    file: str
+    function: str
+    process: Process | None
+    # Once it has returned, if that can be probed:
+    time_ns: int | None = None  # of its beginning
+    duration_ns: int | None = None
+    returned: int | None = None
+    error: str | None = None  # where the result is known to mean failure: EAI_AGAIN, NULL, ...
 
 
 @dataclass
@@ -198,6 +220,7 @@ class Packet:
     # Any object, shared by packets whose `hops` differ in nothing but `offset_ns`. JSON then skips `hops`.
     shape: object = field(default=None, compare=False, repr=False)
     lacks_only_hops: bool = False  # it is not complete, but all that its verdict rests on was seen
+    within: Invocation | None = None
 
     @property
     def flow(self) -> Flow | None:
@@ -285,6 +308,7 @@ class Conversation:
     ways: tuple[Way, ...] = ()
     troubled: bool = False  # a finding is about it
     steps: tuple[Step, ...] = ()  # its first packets, by time; not in JSON
+    within: Invocation | None = None  # of the first of those that has one
 
 
 @dataclass
@@ -303,6 +327,7 @@ class Finding:
     subcause: str | None = None
     host: str = ""
     calls: int = 0  # that failed for it before there was a packet
+    within: tuple[Invocation, ...] = ()  # the first few that it befell
 
 
 @dataclass
@@ -358,6 +383,7 @@ class Tick:
     host_time_ns: int = 0  # on that host's own clock
     unsampled: int = 0  # those of `missed` that --sample left out
     busy_ns: int = 0  # the CPU time that pktrace has used there, divided by the number of CPUs
+    injected: int = 0  # drops that `pktrace fault` has made there so far
 
 
 SKIPPED_HOPS = (
@@ -394,6 +420,9 @@ class Summary:
     host_namespaces: frozenset[str] = frozenset()  # as `device_drops` names them; not in JSON
     is_cut_off: bool = False  # the stream lacks its beginning or its end
     conclusion: Conclusion = field(default_factory=Conclusion)
+    injected: int | None = None  # drops that `pktrace fault` has made, by the kernel's count
+    at_sockets: int = 0  # the matching packets that it could have dropped
+    injected_drops: int = 0  # of the dropped in `verdicts`
 
 
-Event = Union[Header, Notice, Family, Call, Tick, Summary]
+Event = Union[Header, Notice, Family, Call, Invocation, Tick, Summary]

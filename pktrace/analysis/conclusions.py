@@ -14,8 +14,23 @@ from pktrace.analysis.conversations.ledger import Ledger
 from pktrace.analysis.conversations.talk import MAX_STEPS, Talk
 from pktrace.analysis.conversations.troubles import Trouble
 from pktrace.analysis.conversations.waits import SHORTEST_NS
+from pktrace.analysis.invocations import outcome
 from pktrace.analysis.repeats import Run
-from pktrace.model import Call, Conclusion, Conversation, Event, Family, Header, Packet, Summary, Tick
+from pktrace.analysis.tables import Recent
+from pktrace.model import (
+    INJECTED,
+    Call,
+    Conclusion,
+    Conversation,
+    Event,
+    Family,
+    Finding,
+    Header,
+    Invocation,
+    Packet,
+    Summary,
+    Tick,
+)
 from pktrace.words import counted
 
 if TYPE_CHECKING:
@@ -51,6 +66,7 @@ class Concluder:
         self._harmless: dict[object, Trouble] = {}
         self._count = self._forgotten = self._idle_check_ns = 0
         self._next_sweep = _FIRST_SWEEP
+        self._within: Recent[int, Invocation] = Recent(8 * MAX_OPEN)  # by packet
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Family):
@@ -110,7 +126,10 @@ class Concluder:
             self._add(self._held.pop(0))
         for talk in list(self._talks):
             self._close(talk)
-        findings = self._ledger.findings()
+        # What follows from a drop on purpose has been folded into it, and is no finding either.
+        findings = [
+            self._with_invocations(each) for each in self._ledger.findings() if each.cause != INJECTED
+        ]
         if not (findings or cut_short or self._is_narrowed):
             findings = list(summary.conclusion.findings)  # a probe's silence, where nothing accounts for it
         kept = self._troubled + self._healthy
@@ -125,7 +144,21 @@ class Concluder:
         kept.sort(key=lambda each: (not each.troubled, ranks.get(each.id, len(findings)), each.time_ns))
         return Conclusion(findings, kept, self._count, self._caveats())
 
+    def _with_invocations(self, finding: Finding) -> Finding:
+        troubled = (each.within for each in self._troubled if each.id in finding.conversations)
+        found = {each.id: each for each in (*map(self._within.get, finding.examples), *troubled) if each}
+        if not found:
+            return finding
+        first, *others = found.values()
+        caller = f" of {first.process.comm}[{first.process.pid}]" if first.process else ""
+        result = f", which {outcome(first)}" if first.duration_ns is not None else ""
+        more = f" So it did in {counted(len(others), 'other call')} or more." if others else ""
+        told = f"It happened in the call {first.function}{caller}{result}.{more}"
+        return replace(finding, within=(first, *others), explanation=f"{told} {finding.explanation}".strip())
+
     def _add(self, packets: Sequence[Packet]) -> None:
+        if packets[0].within:
+            self._within.keep(packets[0].id, packets[0].within)
         headers = packets[0].headers
         if headers and headers.flow.sport is None and (quoted := header_bytes.quoted(headers)):
             self._index.add_error(packets, quoted)
@@ -173,6 +206,10 @@ class Concluder:
                 self._harmless[trouble.key] = trouble
         if conversation:
             self._count += 1
+            if self._within:
+                conversation.within = next(
+                    filter(None, (self._within.get(step.id) for step in conversation.steps)), None
+                )
             self._ledger.learn_of_lookup(conversation)
             kept = self._troubled if conversation.troubled else self._healthy
             if len(kept) < MAX_KEPT:

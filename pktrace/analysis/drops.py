@@ -113,5 +113,5 @@ def verdict_for(case: Case, diagnosis: Diagnosis, doubt: Doubt, socket: Socket |
         mtu=diagnosis.mtu or (drop.mtu if drop and cause.name == "too-big" else None),
         evidence=evidence,
         untraced=tuple(doubt.untraced),
-        routine=any(is_routine(case, diagnosis) for is_routine in ROUTINES),
+        routine=not case.trail.is_injected and any(is_routine(case, diagnosis) for is_routine in ROUTINES),
     )

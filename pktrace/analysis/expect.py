@@ -339,7 +339,7 @@ class Checker:
     def _facts(self, legs: tuple[Leg, ...], verdict: Verdict) -> int:
         key = (id(legs), id(verdict))
         if key not in self._cache:
-            facts = _ROUTINE_DROP if verdict.routine else _KIND_FACTS.get(verdict.kind, 0)
+            facts = _ROUTINE_DROP if verdict.is_expected else _KIND_FACTS.get(verdict.kind, 0)
             if verdict.kind == "merged" and verdict.socket:
                 facts |= _DELIVERED
             for score in self._scores:

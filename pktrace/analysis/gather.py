@@ -27,7 +27,7 @@ class RuleMet(NamedTuple):
     event: bytes
 
 
-Item = Union[Start, Names, RuleMet, Gathered, Notice, Tick, Summary]
+Item = Union[Start, Names, RuleMet, abi.InvocationEvent, Gathered, Notice, Tick, Summary]
 
 
 class Gatherer:
@@ -38,6 +38,8 @@ class Gatherer:
         self._counters = Counters()
         self._gaps: list[tuple[int, int]] = []  # when the kernel skipped probes
         self._extras: dict[int, Extras] = {}  # by the low half of the id
+        self._returned: list[abi.InvocationEvent] = []
+        self._fault: tuple[int, int] | None = None
         self._extras_bytes = 0
         self._extras_sizes: Counter[int] = Counter()
         # A function returns after the packet that it freed has ended, so with --returns families wait a tick.
@@ -57,10 +59,11 @@ class Gatherer:
             return [self._start]
         if kind == Kind.EVENTS:
             rules, ended = self._read_events(payload)
+            returned, self._returned = self._returned, []
             if not self._start.returns:
-                return [*rules, self._gathered(ended)]
+                return [*rules, self._gathered(ended), *returned]
             self._held_lately += ended
-            return [*rules]
+            return [*rules, *returned]
         if kind == Kind.WAITING and not self._start.drops_only:
             for at, size in events_in(payload):
                 self._families.add_waiting(Log(payload, at, size))
@@ -92,6 +95,8 @@ class Gatherer:
                 self._extras_of(detail.id, size).details.setdefault(detail.hop, {})[detail.detail] = content
             elif kind in (abi.EVENT_RULE, abi.EVENT_NEW_RULE):
                 rules.append(RuleMet(data[at : at + size]))
+            elif kind == abi.EVENT_INVOCATION:
+                self._returned.append(abi.INVOCATION_EVENT.read(data, at))
         return rules, ended
 
     def _extras_of(self, number: int, size: int) -> Extras:
@@ -147,6 +152,7 @@ class Gatherer:
 
     def _clock(self, status: Status) -> Tick:
         assert self._start
+        self._fault = status.fault
         counted, time_ns = self._counters, checked_time(status.time + self._start.clock_offset)
         return Tick(
             time_ns=time_ns,
@@ -157,6 +163,7 @@ class Gatherer:
             host_time_ns=time_ns,
             unsampled=counted.unsampled,
             busy_ns=status.busy,
+            injected=status.fault[0] if status.fault else 0,
         )
 
     def _remaining(self, alive: set[int] | None) -> Gathered:
@@ -180,4 +187,6 @@ class Gatherer:
             unsampled=counters.unsampled,
             device_drops=(end and end.device_drops) or {},
             remarks=counters.remarks(),
+            injected=self._fault and self._fault[0],
+            at_sockets=self._fault[1] if self._fault else 0,
         )

@@ -17,7 +17,19 @@ from typing import NamedTuple
 
 from pktrace.analysis.fingerprint import Fingerprint, fingerprint
 from pktrace.analysis.totals import may_lack_packets, sum_of
-from pktrace.model import Call, Event, Family, Header, Link, Notice, Packet, Summary, Tick, Verdict
+from pktrace.model import (
+    Call,
+    Event,
+    Family,
+    Header,
+    Invocation,
+    Link,
+    Notice,
+    Packet,
+    Summary,
+    Tick,
+    Verdict,
+)
 from pktrace.subsystems.skb import ORIGINS
 
 WAIT_NS = 3_000_000_000
@@ -128,7 +140,7 @@ class Joiner:
             self._ready.append(event)
         elif isinstance(event, Notice):
             self._ready.append(Notice(f"{host.name}: {event.text}") if host.name else event)
-        elif isinstance(event, Call):
+        elif isinstance(event, (Call, Invocation)):
             self._ready.append(event)
         else:
             host.summary = event

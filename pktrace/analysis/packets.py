@@ -12,6 +12,7 @@ from pktrace.analysis import headers as header_bytes
 from pktrace.analysis.details import Details
 from pktrace.analysis.gather import Gathered, Item, RuleMet
 from pktrace.analysis.hops import Hops
+from pktrace.analysis.invocations import Invocations
 from pktrace.analysis.judge import Judge
 from pktrace.analysis.logs import Log, checked_time, each_note
 from pktrace.analysis.relevance import went_astray
@@ -28,6 +29,7 @@ from pktrace.model import (
     Flow,
     Header,
     Headers,
+    Invocation,
     Leg,
     Link,
     Notice,
@@ -78,6 +80,7 @@ class Builder:
         self._paths: Recent[object, tuple[Leg, ...]] = Recent(512)
         self._retransmissions = Retransmissions()
         self._repeats, self._forget_at_ns = Repeats(), 0
+        self._invocations = Invocations()
         self._has_to_mention_cap = False
         self._notices: list[Notice] = []
 
@@ -90,8 +93,11 @@ class Builder:
                 events = self._ended(item.families)
             if self._notices:
                 notices, self._notices = self._notices, []
-                return [*notices, *events]
-            return events
+                events = [*notices, *events]
+            return [*events, *self._returned()] if self._invocations.due else events
+        if isinstance(item, abi.InvocationEvent):
+            self._invocations.returned(self._public_id(item.id), item)
+            return self._returned()
         if isinstance(item, Names):
             self._tables.add(item)
         elif isinstance(item, Tick) and item.time_ns >= self._forget_at_ns:
@@ -105,6 +111,15 @@ class Builder:
             return [self._start(item) if isinstance(item, Start) else item]
         return []
 
+    def _returned(self) -> list[Invocation]:
+        due, self._invocations.due = self._invocations.due, []
+        return due
+
+    def _within(self, story: Story) -> Invocation | None:
+        if not story.within or not (function := self._tables.uprobes.get(story.within.function)):
+            return None
+        return self._invocations.named(self._public_id(story.within.id), self._host, function, story.sender)
+
     def _forget_paths(self, now_ns: int) -> None:
         """Those through namespaces that are gone would fill the caches. The others soon come back."""
         self._forget_at_ns, self._repeats = now_ns + _PATH_LIFE_NS, Repeats()
@@ -114,6 +129,7 @@ class Builder:
     def _start(self, start: Start) -> Header:
         self._host, self._clock_offset, self._drops_only = start.host, start.clock_offset, start.drops_only
         self._has_to_mention_cap = start.caps_hops
+        self._invocations.clock_offset = start.clock_offset
         self._tables.add(start.names)
         self._tables.has_evidence = start.has_evidence
         self._tables.host_netns = start.host_netns
@@ -181,7 +197,12 @@ class Builder:
             review(packets, self._surroundings)
 
     def _learn(self, log: Log, story: Story, packet: Packet) -> None:
-        is_plain = packet.complete and packet.shape and not packet.context and not _needs_review(packet)
+        is_plain = (
+            packet.complete
+            and packet.shape
+            and not (packet.context or packet.within)
+            and not _needs_review(packet)
+        )
         if is_plain and self._judge.is_settled(log, story, packet.last_headers):
             self._repeats.learn(log, story, packet)
 
@@ -276,6 +297,7 @@ class Builder:
             context=_CONTEXTS.get(log.flags & _CONTEXT_FLAGS)
             or ("container" if story.is_bound and not log.flags & abi.PACKET_MATCHED else None),
             shape=None if flows or log.extras else shape,
+            within=self._within(story) if story.within else None,
         )
 
     def _links(

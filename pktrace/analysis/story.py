@@ -42,6 +42,8 @@ class Story:
         self.is_bound = False  # followed on its way to the filter's container
         self.may_lack_hops = self.may_lack_its_drop = False  # the kernel was skipping probes
         self.driver = abi.DRIVER_NONE
+        self.is_injected = False
+        self.within: abi.WithinNote | None = None
         self.result = 0  # of a failed call
         self.socket: Socket | None = None  # once it is known for good
         self._first_hop = log.first_hop
@@ -81,6 +83,10 @@ class Story:
             self._read_result(abi.RESULT_NOTE.read(notes, at), tables)
         elif kind == abi.NOTE_DRIVER:
             self.driver = abi.LINK_NOTE.read(notes, at).id
+        elif kind == abi.NOTE_INJECTED:
+            self.is_injected = True
+        elif kind == abi.NOTE_WITHIN:
+            self.within = abi.WITHIN_NOTE.read(notes, at)
         elif kind == abi.NOTE_BOUND:
             self.is_bound = True
         elif hops:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from pktrace.kernel.namespaces import is_host
 from pktrace.model import HOST, HostNamespace, Process
-from pktrace.stream.records import EvidenceLayout, Names, Traced
+from pktrace.stream.records import EvidenceLayout, Names, Traced, Uprobed
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -46,11 +46,13 @@ class Tables:
         self.ways_in: Recent[str, list[str]] = Recent(1 << 16)
         self.answers: Recent[str, object] = Recent(1 << 14)
         self.answers_added = 0
+        self.uprobes: dict[int, Uprobed] = {}
 
     def add(self, names: Names) -> None:
         self.functions.update(names.functions or {})
         self.names.update(traced.name for traced in (names.functions or {}).values())
         self.reasons.update(names.reasons or {})
+        self.uprobes.update(names.uprobes or {})
         self.enums.update(names.enums or {})
         self.symbols.update(names.symbols or {})
         self.evidence.update(names.evidence or {})

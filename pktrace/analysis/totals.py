@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from pktrace.analysis.repeats import Run
-from pktrace.model import SKIPPED_HOPS, Call, Event, Family, Lost, Summary
+from pktrace.model import INJECTED, SKIPPED_HOPS, Call, Event, Family, Lost, Summary
 
 
 class Totals:
@@ -15,15 +15,16 @@ class Totals:
 
     def __init__(self) -> None:
         self._verdicts: Counter[str] = Counter()
-        self._routine_drops = self._calls = self._routine_calls = 0
+        self._routine_drops = self._injected_drops = self._calls = self._routine_calls = 0
 
     def feed(self, event: Event) -> Sequence[Event]:
         if isinstance(event, Family):
             count = 1 + len(event.logs) if type(event) is Run else 1
             for packet in () if event.waiting else event.packets:
                 self._verdicts[packet.verdict.kind] += count
-                if packet.verdict.routine:
-                    self._routine_drops += count
+                if packet.verdict.kind == "dropped":
+                    self._routine_drops += count * packet.verdict.routine
+                    self._injected_drops += count * (packet.verdict.cause == INJECTED)
         elif isinstance(event, Call):
             self._calls += 1
             self._routine_calls += event.verdict.routine
@@ -37,6 +38,7 @@ class Totals:
             packets=sum(self._verdicts.values()),
             verdicts=dict(self._verdicts),
             routine_drops=self._routine_drops,
+            injected_drops=self._injected_drops,
             calls=self._calls,
             routine_calls=self._routine_calls,
         )
@@ -52,6 +54,7 @@ def _total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
 def sum_of(named: list[tuple[str, Summary]], remarks: list[str]) -> Summary:
     """`named` has each host's name and summary. `remarks` come after the hosts' own."""
     parts = [summary for _, summary in named]
+    injected = [part.injected for part in parts if part.injected is not None]
     return Summary(
         backend=", ".join(dict.fromkeys(part.backend for part in parts)),
         functions_found=sum(part.functions_found for part in parts),
@@ -72,6 +75,9 @@ def sum_of(named: list[tuple[str, Summary]], remarks: list[str]) -> Summary:
         calls=sum(part.calls for part in parts),
         routine_calls=sum(part.routine_calls for part in parts),
         host_namespaces=frozenset(name for part in parts for name in part.host_namespaces),
+        injected=sum(injected) if injected else None,
+        at_sockets=sum(part.at_sockets for part in parts),
+        injected_drops=sum(part.injected_drops for part in parts),
     )
 
 

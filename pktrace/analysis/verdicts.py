@@ -58,7 +58,7 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
     if ending.how in (END_LOST, abi.END_REUSED) and case.stage and not is_cut_again:
         return _outcome(case, "end-lost", explanation="Its end was not seen, because an event was lost.")
     dropped = case.drop
-    if dropped and any(excuse(case) for excuse in EXCUSES):
+    if dropped and not case.trail.is_injected and any(excuse(case) for excuse in EXCUSES):
         case.drop = None
     diagnosis, doubt = drops.diagnose(case, tables)
     if case.trail.may_lack_hops and (unsure := _for_lack_of_hops(case, diagnosis, tables)):

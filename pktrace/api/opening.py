@@ -1,4 +1,4 @@
-"""`pktrace.trace` and `pktrace.read`."""
+"""`pktrace.trace`, `pktrace.fault` and `pktrace.read`."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from pktrace.api.feed import Feed
 from pktrace.api.log import DEFAULT_LIMIT, Log
 from pktrace.api.view import Trace
-from pktrace.collect.request import Limit, Request
+from pktrace.collect.request import SEEDS, Fault, Limit, Request
+from pktrace.errors import UsageError
 from pktrace.filter.parse import parse
 from pktrace.model import Notice
 from pktrace.output.safe import printable
@@ -33,26 +35,62 @@ def trace(
     dns_names: bool = True,
     write: str | os.PathLike[str] | None = None,
     limit: int = DEFAULT_LIMIT,
+    uprobes: Iterable[str] = (),
 ) -> Iterator[Trace]:
     """Traces this machine for the length of a `with` block. The Trace can still be used after it.
 
     `filter` is in pcap syntax or scapy-style. The other arguments mean what the options --filter-netns,
-    --drops, --all-drops, --light, --returns, --snaplen and --write do. With `dns_names=False` no DNS
-    question is recorded. The latest `limit` families are kept in memory.
+    --drops, --all-drops, --light, --returns, --snaplen, --write and --uprobe do. With `dns_names=False`
+    no DNS question is recorded. The latest `limit` families are kept in memory.
 
     Raises UsageError for a bad argument, CannotTrace if this host cannot, and TraceBroke if it breaks off.
     """
-    Limit(1, sys.maxsize).check("limit", limit)
-    words = [" ".join((filter or "").split()), f"filter-netns {netns}" if netns else ""]
-    request = Request(
-        filter=parse(filter, netns=netns),
-        filter_text=", ".join(part for part in words if part),
+    request = replace(
+        _request(filter, netns),
         drops_only=bool(drops),
         light=bool(light),
         returns=bool(returns),
         snaplen=int(snaplen),
         dns_names=bool(dns_names),
+        uprobes=[uprobes] if isinstance(uprobes, str) else list(uprobes),
     )
+    yield from _tracing(request, all_drops, write, limit)
+
+
+@contextlib.contextmanager
+def fault(
+    filter: str,
+    *,
+    drop: int | str,
+    seed: int = 0,
+    netns: str | None = None,
+    light: bool = False,
+    write: str | os.PathLike[str] | None = None,
+    limit: int = DEFAULT_LIMIT,
+) -> Iterator[Trace]:
+    """As `trace`, and meanwhile drops matching packets as they reach a socket of this machine.
+
+    `drop` is how many of the first, or a share such as "20%", which `seed` picks. See `Trace.injected`.
+    """
+    SEEDS.check("seed", seed)
+    try:
+        planned = Fault.of(str(drop), seed)
+    except ValueError as wanted:
+        raise UsageError(f"drop takes {wanted}, not {drop!r}.") from None
+    yield from _tracing(
+        replace(_request(filter, netns), light=bool(light), fault=planned), False, write, limit
+    )
+
+
+def _request(filter: str | None, netns: str | None) -> Request:
+    words = [" ".join((filter or "").split()), f"filter-netns {netns}" if netns else ""]
+    return Request(filter=parse(filter, netns=netns), filter_text=", ".join(part for part in words if part))
+
+
+def _tracing(
+    request: Request, all_drops: bool, write: str | os.PathLike[str] | None, limit: int
+) -> Iterator[Trace]:
+    Limit(1, sys.maxsize).check("limit", limit)
     recording = None if write is None else RecordingWriter(os.fspath(write), Settings(1))
     feed = Feed(request, limit, recording=recording)
     feed.start()
@@ -60,7 +98,7 @@ def trace(
         yield Trace(feed.snapshot, feed.wait, all_drops=bool(all_drops))
     finally:
         feed.stop()
-    _warn(feed.take_notices(), stacklevel=4)
+    _warn(feed.take_notices(), stacklevel=5)
     if feed.error:
         raise feed.error
 

@@ -75,6 +75,11 @@ class Trace:
         return sorted(found, key=lambda conversation: conversation.time_ns)
 
     @property
+    def injected(self) -> int:
+        """How many packets `pktrace.fault` has dropped, by the kernel's count."""
+        return sum({tick.host: tick.injected for tick in self._checked_snapshot().ticks}.values())
+
+    @property
     def complete(self) -> bool:
         """Whether nothing was lost or left out."""
         seen = self._snapshot()

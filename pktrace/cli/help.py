@@ -19,7 +19,7 @@ pktrace shows where each packet went in the kernel, what became of it, and why.
   pktrace icmp --expect delivered -- ./test  assert on the trace in CI
 
 Usage: pktrace [OPTIONS] [FILTER] [-- COMMAND ...]
-       pktrace doctor|functions|probe|watch|report|diff|kmod|completion
+       pktrace doctor|functions|probe|fault|watch|report|diff|kmod|completion
 
   -f, --filter EXPR     pcap syntax or a scapy-style expression, as FILTER is
   -i DEV                only on this device, in any namespace; -i any is all
@@ -50,6 +50,16 @@ Sends one packet, written as in scapy, and traces it and its answer. Needs root.
 
 Usage: pktrace probe PACKET [OPTIONS]"""
 
+FAULT = """\
+Drops matching IP packets as they reach a socket of this host, and traces.
+Forwarded packets reach none, and unix and netlink messages are never touched.
+It ends with the command or the duration, one of which it needs.
+
+  pktrace fault 'udp src port 53' --drop 1 -- ./test
+  pktrace fault 'tcp port 8080' --drop 20% --seed 7 --duration 60
+
+Usage: pktrace fault FILTER --drop N|P% [OPTIONS] [-- COMMAND ...]"""
+
 _EXIT_CODES = """\
 Exit codes
   0  traced; every expectation held    3  this host cannot trace
@@ -60,14 +70,14 @@ Exit codes
 
 def full(command: str = "trace") -> str:
     if command != "trace":
-        return "\n\n".join([REPORT if command == "report" else PROBE, *_groups(command)])
+        return "\n\n".join([{"report": REPORT, "probe": PROBE, "fault": FAULT}[command], *_groups(command)])
     introduction = "\n\n".join(SHORT.split("\n\n")[:3])
     commands = "\n".join(["Commands", *(f"  {name:12}{text}" for name, text in COMMANDS.items())])
     return "\n\n".join([introduction, commands, *_groups(command), _EXIT_CODES])
 
 
 def _groups(command: str) -> list[str]:
-    shown = {title: [option for option in group if command in option.of] for title, group in GROUPS.items()}
+    shown = {title: [option for option in group if option.is_of(command)] for title, group in GROUPS.items()}
     return ["\n".join([title, *map(_entry, group)]) for title, group in shown.items() if group]
 
 

@@ -8,7 +8,7 @@ import signal
 import sys
 from importlib import import_module
 
-from pktrace.cli.options import ALL, COMMANDS
+from pktrace.cli.options import ALL, COMMANDS, FAULT
 from pktrace.cli.parser import parse
 from pktrace.session.outlet import complain, discard_stdout
 
@@ -37,7 +37,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _run(name: str, arguments: list[str]) -> int:
     """The commands in the table of options get parsed options. The others parse their own."""
-    options = parse(arguments, name) if name in ALL else None
+    options = parse(arguments, name) if name in (*ALL, *FAULT) else None
     if options and (options.help or options.help_all):
         from pktrace.cli import help
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Callable, NamedTuple
 
 from pktrace.cli import values
-from pktrace.collect.request import BACKENDS, LIMITS, Limit, Request
+from pktrace.collect.request import BACKENDS, LIMITS, SEEDS, Limit, Request
 from pktrace.output.times import TIMESTAMP_STYLES
 
 # Which commands take an option. A probe is its own filter, runs no command, and starts on this host.
@@ -14,6 +14,7 @@ LIVE = ("trace", "probe")
 SELECT = ("trace", "report")  # those that select packets
 TRACE = ("trace",)
 PROBE = ("probe",)
+FAULT = ("fault",)  # which also takes all that a trace does
 
 
 class Option(NamedTuple):
@@ -25,6 +26,9 @@ class Option(NamedTuple):
     repeats: bool = False
     of: tuple[str, ...] = LIVE
     limit: Limit | None = None
+
+    def is_of(self, command: str) -> bool:
+        return command in self.of or (command == "fault" and "trace" in self.of)
 
     @property
     def flags(self) -> list[str]:
@@ -50,6 +54,7 @@ COMMANDS = {
     "doctor": "what this host can do, and how to get the rest",
     "functions": "the functions found, and why any cannot be attached",
     "probe": "send a scapy-style packet and trace it",
+    "fault": "drop matching packets on purpose at their sockets, and trace",
     "watch": "report new kinds of drop for as long as it runs, at almost no cost",
     "report": "any output from a recording; needs no root",
     "diff": "where two recordings part ways",
@@ -62,6 +67,10 @@ GROUPS = {
         Option("--netns NETNS", "the namespace to start in: name, path, pid or inode", of=PROBE),
         Option("--dev NAME", "send through this device", of=PROBE),
         Option("--inject NAME", "send nothing, and have the packet arrive on this device", of=PROBE),
+    ),
+    "What to drop": (
+        Option("--drop N|P%", "the first N, or that share, of the matching packets", values.fault, of=FAULT),
+        Option("--seed N", "picks the share: the same seed, the same turns", SEEDS.parse, of=FAULT),
     ),
     "Which packets": (
         Option("-f --filter EXPR", "pcap syntax or a scapy-style expression", str, repeats=True, of=SELECT),
@@ -121,6 +130,14 @@ GROUPS = {
         ),
         Option("--filter-trace-tc --filter-trace-xdp", "every tc and XDP program, however many there are"),
     ),
+    "The application": (
+        Option(
+            "--uprobe FILE:FUNCTION",
+            "name this call on the packets that are sent within it",
+            repeats=True,
+            of=TRACE,
+        ),
+    ),
     "Recording": (
         Option("-w --write FILE", "keep a recording"),
         _number("--snaplen BYTES", "keep this much of each packet", "snaplen"),
@@ -168,7 +185,7 @@ OPTIONS = [option for group in GROUPS.values() for option in group]
 
 
 def options_of(command: str) -> list[Option]:
-    return [option for option in OPTIONS if command in option.of]
+    return [option for option in OPTIONS if option.is_of(command)]
 
 
 _ROTATE = "Keep a recording instead: -w FILE --rotate-size 100M --rotate-total 1G."

@@ -14,6 +14,7 @@ from pktrace.errors import UsageError
 
 _BY_FLAG = {flag: option for option in options_of("trace") for flag in option.flags}
 _STDOUT = "-"
+_RUN_COMMANDS = ("trace", "fault")
 _REFUSALS = {
     "report": "{} acts while tracing, so report cannot take it. Give it when you make the recording.",
     "probe": "probe traces its own packet on this host, so it cannot take {}. See pktrace probe --help.",
@@ -46,13 +47,13 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
             raise _unknown(word[:2] if word[:2] in TCPDUMP and len(word) < 7 else word.partition("=")[0])
     options.words, options.command, options.subcommand = words, argv[end + 1 :], subcommand
     options.output_tuple = "--output-tuple=false" not in argv[:end]  # the one switch that is on by default
-    if options.command and subcommand != "trace":
+    if options.command and subcommand not in _RUN_COMMANDS:
         raise UsageError(f"{subcommand} runs no command. Leave out what follows --.")
     for option in known:
         given = getattr(options, option.attribute) != parser.get_default(option.attribute)
-        if given and subcommand not in option.of:
+        if given and not option.is_of(subcommand):
             raise UsageError(_REFUSALS[subcommand].format("/".join(option.flags)))
-    if subcommand == "trace" and end < len(argv) and not options.command:
+    if subcommand in _RUN_COMMANDS and end < len(argv) and not options.command:
         raise UsageError("No command follows --. Give one, or leave out the --.")
     _check_together(options)
     return options

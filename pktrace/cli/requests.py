@@ -95,6 +95,7 @@ def build_request(options: Namespace) -> Request:
         modules=options.kmods or None,
         kernel_btf=options.kernel_btf,
         cache=not options.no_cache,
+        uprobes=list(dict.fromkeys(options.uprobe)),
         heartbeat=bool(options.interval),
     )
 

@@ -17,7 +17,7 @@ from pktrace.cli.signals import Interrupted, Signals
 from pktrace.cli.views import Views, worst
 from pktrace.collect.request import Request
 from pktrace.errors import CannotTrace, TraceBroke, UsageError
-from pktrace.model import Event, Family, Header, Summary
+from pktrace.model import INJECTED, Event, Family, Header, Summary
 from pktrace.session.live import Session
 from pktrace.session.outlet import ProgressLine, complain, say
 from pktrace.stream.recording import RecordingWriter, Rotation, create_file
@@ -107,7 +107,9 @@ class Trace:
 
     def _is_awaited_drop(self, family: Family) -> bool:
         """A lost solicitation is not: the packet that waits for it has no verdict yet."""
-        return has_drop(family, all_drops=self._options.all_drops) and context_of(family) != "solicitation"
+        is_injected = any(packet.verdict.cause == INJECTED for packet in family.packets)
+        is_loss = has_drop(family, all_drops=self._options.all_drops) and not is_injected
+        return is_loss and context_of(family) != "solicitation"
 
     def _events(self) -> Iterator[Event]:
         return self._session.events(runs=self._only_counts)

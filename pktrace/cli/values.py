@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import re
 
+from pktrace.collect.request import Fault
+
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _MAX_SECONDS = 366 * 24 * 3600
 
@@ -39,6 +41,11 @@ def field_paths(text: str) -> list[str]:
     if not all(re.fullmatch(r"skb(\.[A-Za-z_]\w*(\[\d+\])*)+", path, re.ASCII) for path in paths):
         raise ValueError("a field of the skb, such as skb.mark or skb.sk.sk_state")
     return paths
+
+
+def fault(text: str) -> str:
+    Fault.of(text)
+    return text
 
 
 def pattern(text: str) -> re.Pattern[str]:

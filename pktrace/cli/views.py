@@ -17,7 +17,7 @@ from pktrace.cli.hints import nothing_matched
 from pktrace.cli.parser import stdout_is_taken
 from pktrace.cli.requests import details, skips_routine
 from pktrace.errors import TraceBroke
-from pktrace.model import Call, Conversation, Event, Family, Header, Packet, Summary
+from pktrace.model import Call, Conversation, Event, Family, Header, Invocation, Packet, Summary
 from pktrace.output.base import FunctionFilter, Output
 from pktrace.output.ending import Ending, Screen
 from pktrace.output.phrases import counted
@@ -53,7 +53,7 @@ class _WithoutPackets:
         self._output = output
 
     def handle(self, event: Event) -> None:
-        if not isinstance(event, (Family, Call)):
+        if not isinstance(event, (Family, Call, Invocation)):
             self._output.handle(event)
 
 

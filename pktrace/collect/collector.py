@@ -247,6 +247,8 @@ class Collector:
             name: shared.counter(name)
             for name in ("ring_full", "table_full", "events", "unsampled", "skipped")
         }
+        if self._request.fault:
+            counters["fault"] = (shared.counter("injected"), shared.counter("at_sockets"))
         busy = host.share_of_cpus_ns() - self._busy_before
         return Record.of(kind, Status(time=self._told_at, busy=busy, misses=self._misses, **counters, **more))
 

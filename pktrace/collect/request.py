@@ -1,5 +1,6 @@
 """What a collector is asked to do. It travels to another process or host through typed.py."""
 
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
@@ -48,6 +49,26 @@ LIMITS = {
 }
 
 
+class Fault(NamedTuple):
+    """Which of the matching packets that reach a socket are dropped: the first few, or a seeded share."""
+
+    first: int = 0
+    percent: float = 0.0
+    seed: int = 0
+
+    @classmethod
+    def of(cls, text: str, seed: int = 0) -> "Fault":
+        """From `3` or `20%`. Raises ValueError with what it takes."""
+        if re.fullmatch(r"[0-9]{1,12}", text) and int(text):
+            return cls(first=int(text))
+        if re.fullmatch(r"[0-9]{0,3}\.?[0-9]{1,6} ?%", text) and 0 < float(text[:-1]) <= 100:
+            return cls(percent=float(text[:-1]), seed=seed)
+        raise ValueError("a number of packets, such as 1, or a share up to 100%, such as 20%")
+
+
+SEEDS = Limit(0, 10**18 - 1)
+
+
 @dataclass
 class Request:
     filter: Optional[Tree] = None  # None takes every network packet
@@ -74,6 +95,8 @@ class Request:
     cache: bool = True
     list_containers: bool = False  # for a recording
     heartbeat: bool = False  # a TICK about once a second, also while there is no traffic
+    uprobes: list[str] = field(default_factory=list)  # each FILE:FUNCTION
+    fault: Optional[Fault] = None
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
@@ -82,5 +105,21 @@ class Request:
             raise UsageError(
                 "--exhaustive runs the filter at every function, and --light attaches few. Give one of them."
             )
+        for text in self.uprobes:
+            if not all(text.rpartition(":")):
+                raise UsageError(f"--uprobe takes FILE:FUNCTION, such as libc:getaddrinfo, not {text!r}.")
+        if self.fault:
+            self._check_fault()
         if len(self.show) > MAX_SHOWN_FIELDS:
             raise UsageError(f"--show takes {MAX_SHOWN_FIELDS} fields at most. For all, use --output-skb.")
+
+    def _check_fault(self) -> None:
+        if self.filter is None:
+            raise UsageError("pktrace fault needs a filter, or it would drop anybody's packets. Give one.")
+        if self.keep_ssh or self.conntrack or self.inner:
+            raise UsageError(
+                "With --keep-ssh, --conntrack or --inner, pktrace fault could cut the connection that you "
+                "are logged in over. Leave it out, and filter on the packet as its socket gets it."
+            )
+        if self.sample > 1:
+            raise UsageError("--sample would hide packets that pktrace fault drops. Leave it out.")

@@ -42,7 +42,14 @@ def map_sizes(request: Request) -> dict[str, int]:
     remembered = dict.fromkeys(
         ("owners", "announced", "calls", "rule_chains"), max(4096, 256 * (os.cpu_count() or 1))
     )
-    return {"logs": request.max_packets, "ring": request.ring_mib << 20, **remembered}
+    invocations = dict.fromkeys(("threads", "call_sites"), 8 * remembered["calls"]) if request.uprobes else {}
+    return {"logs": request.max_packets, "ring": request.ring_mib << 20, **remembered, **invocations}
+
+
+def unused_templates(request: Request) -> list[str]:
+    return ["before_socket"] * (not request.fault) + ["before_invocation", "after_invocation"] * (
+        not request.uprobes
+    )
 
 
 def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str, int]:
@@ -74,6 +81,8 @@ def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str,
         "DETAILS": sum(1 << detail for detail in details),
         "SHOWN_FIELDS": len(request.show),
         "KEEP_CURRENT_SKB": bool(request.non_skb_functions),
+        "FAULT": bool(request.fault),
+        "UPROBES": bool(request.uprobes),
         "SKB_TYPE": skb.id if skb else 0,
         "SHARED_INFO_TYPE": shared_info.id if shared_info else 0,
     }

@@ -6,7 +6,7 @@ import mmap
 import os
 import pkgutil
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from pktrace import abi
 from pktrace.errors import CannotTrace, UsageError
@@ -42,6 +42,7 @@ class Templates:
         btf_path: str | None = None,
         package: str = "pktrace.collect",
         stem: str = "pktrace",
+        unused: Collection[str] = (),
     ) -> None:
         self._btf = btf
         raw_bytes = btf.find(_RAW_BYTES, STRUCT)
@@ -54,7 +55,7 @@ class Templates:
                 f"pktrace is installed without its {name}. Install it again with pip."
             ) from None
         try:
-            self.object = libbpf.Object(image, sizes, btf_path)
+            self.object = libbpf.Object(image, sizes, btf_path, unused)
         except OSError as error:
             raise CannotTrace(
                 f"libbpf could not set up pktrace's maps: {error.strerror} "
@@ -68,6 +69,8 @@ class Templates:
             "NO_REASON": btf.enum("skb_drop_reason").get("SKB_DROP_REASON_NOT_SPECIFIED", 0),
             "ARGUMENT_REGISTERS": len(HERE.arguments),
             "CALL_PUSHES": HERE.call_pushes,
+            "STACK_AT": 8 * HERE.stack,
+            "FRAME_AT": 8 * HERE.frame,
             "WEAK_ORDER": HERE.is_weakly_ordered,
             "PAGE_SHIFT": mmap.PAGESIZE.bit_length() - 1,
         }
@@ -79,7 +82,7 @@ class Templates:
 
     def _resolve_placeholders(self) -> None:
         """One that this kernel or machine lacks is in code that the settings switch off."""
-        words = {"RESULT": HERE.result, "STACK": HERE.stack}
+        words = {"RESULT": HERE.result, "STACK": HERE.stack, "LINK": HERE.link}
         words |= {str(position): word for position, word in enumerate(HERE.arguments)}
         for name, number in self.types.enum("placeholder").items():
             kind, _, target = name.partition("_")
@@ -152,7 +155,7 @@ class Templates:
         return self._query(0, name).address
 
     def bearings(self, descriptor: int) -> abi.Bearings:
-        question = abi.BEARINGS.pack(abi.Bearings(object=descriptor, cpu=0, scheduler_queue=0))
+        question = abi.BEARINGS.pack(abi.Bearings(object=descriptor, process=0, cpu=0, scheduler_queue=0))
         return abi.BEARINGS.read(self._run("take_bearings", question))
 
     def rule_position(self, digest: int, handle: int) -> int:

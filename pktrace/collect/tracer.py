@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 from pktrace.collect import backends, cache, facts, settings
 from pktrace.collect.catalogue import Catalogue
@@ -30,6 +30,9 @@ from pktrace.stream.records import Counts, Names, Traced
 from pktrace.subsystems import calls, device, driver, programs, skb
 from pktrace.subsystems.declarations import DROP, VALUED
 from pktrace.subsystems.rules import needed_functions
+
+if TYPE_CHECKING:
+    from pktrace.collect.uprobes import Uprobes
 
 _TRACEPOINT = bpf.Target(bpf.PROG_RAW_TRACEPOINT)
 
@@ -59,9 +62,12 @@ class Tracer:
         self._compile_filter()
         shown = settings.shown_fields(request, self._btf)
         self.fields = [described(path, field) for path, field in shown.items()]
+        self._uprobes = self._find_uprobes(stack) if request.uprobes else None
         host.require_tracing_programs(self._btf)
         sizes = settings.map_sizes(request)
-        self.templates = templates = Templates(self._btf, sizes, request.kernel_btf)
+        self.templates = templates = Templates(
+            self._btf, sizes, request.kernel_btf, unused=settings.unused_templates(request)
+        )
         stack.callback(templates.close)
         needs = self._filter.needs
         self._places = Places(needs, templates.object.map_fd) if needs.place else None
@@ -92,6 +98,9 @@ class Tracer:
             )
         stack.callback(self.backend.close)
         self.backend.is_light = request.light
+        self._changing_links = Links()  # these touch programs or packets, so they go first and at once
+        stack.callback(self._changing_links.close)
+        self._fault_program: int | None = None
 
         exhaustive, detailed = bool(templates.settings["EXHAUSTIVE"]), bool(templates.settings["DETAILS"])
         self._numbering = Numbering(request.returns, exhaustive, detailed)
@@ -115,6 +124,26 @@ class Tracer:
                 "and misses a value that comes and goes between two of them."
             )
 
+    def _find_uprobes(self, stack: contextlib.ExitStack) -> Uprobes:
+        from pktrace.collect.uprobes import Uprobes
+
+        found = Uprobes(self._request.uprobes, self._filter.needs.namespaces, stack)
+        self._tables["uprobes"] = found.functions
+        self.notices += found.notices
+        return found
+
+    def _attach_extras(self) -> None:
+        """Before the functions, since the module would keep a trampoline from the one that a fault needs."""
+        if self._uprobes:
+            self._uprobes.attach(self.templates, self._btf, self._changing_links)
+        if fault := self._request.fault:
+            from pktrace.collect.faults import attach_fault
+
+            self._fault_program = attach_fault(
+                fault, self.templates, self._btf, self.shared, self._changing_links
+            )
+            self._harmless.append(self._fault_program)
+
     def discover(self) -> list[Function]:
         entries = self._catalogue.entries({VMLINUX: "", **host.live_modules()})
         return [
@@ -125,6 +154,7 @@ class Tracer:
         self.backend.progress, self.backend.interrupted = progress, interrupted
         try:
             self._attach_tracepoints()
+            self._attach_extras()
             self._attach_modules()
         except bpf.Rejected as error:
             raise explain_rejection(error, bool(self._request.filter)) from None
@@ -328,6 +358,11 @@ class Tracer:
             notices.append(
                 f"The kernel skipped the probe on {calls:,} connects and sends, of any sockets, while "
                 "a task was preempted in it. If one failed before there was a packet, that is not shown."
+            )
+        if self._fault_program and (passed := bpf.program_misses(self._fault_program)):
+            notices.append(
+                f"The kernel skipped pktrace fault for {passed:,} packets, of any sockets, that came while "
+                "it was busy with another on the same CPU. Those were let through."
             )
         if self._skips.kprobes_are_unwatched and self.backend.name == "kprobe":
             notices.append("This kernel hides when it skips kprobes, so packets may lack hops unmarked.")

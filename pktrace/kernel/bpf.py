@@ -8,25 +8,25 @@ import errno
 import os
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pktrace.kernel.machines import HERE
 
 PROG_KPROBE, PROG_SCHED_CLS, PROG_SCHED_ACT, PROG_XDP = 2, 3, 4, 6
 PROG_RAW_TRACEPOINT, PROG_TRACING, PROG_SYSCALL = 17, 26, 31
-TRACE_FENTRY, TRACE_FEXIT, PERF_EVENT = 24, 25, 41
+TRACE_FENTRY, TRACE_FEXIT, MODIFY_RETURN, PERF_EVENT = 24, 25, 26, 41
 SLEEPABLE = 1 << 4
 
 _MAP_UPDATE, _MAP_DELETE, _PROG_LOAD, _TEST_RUN, _PROG_NEXT_ID, _PROG_BY_ID = 2, 3, 5, 10, 11, 13
 _GET_INFO, _TRACEPOINT_OPEN, _BTF_BY_ID, _BTF_NEXT_ID, _LINK_CREATE = 15, 17, 19, 23, 28
 _PROG_QUERY, _QUERY_EFFECTIVE, _MAX_CGROUP_PROGRAMS = 16, 1, 1024
 _MAP_LOOKUP_BATCH = 24
-_KPROBE_MULTI_RETURN = 1
+_MULTI_RETURN = 1
 _LIVE_FRAMES = 2
 _PERF_CLOEXEC = 8
 _LOG_SIZE = 1 << 22
-_KPROBE_PMU = "/sys/bus/event_source/devices/kprobe/type"
+_EVENT_TYPE = "/sys/bus/event_source/devices/{}/type"
 
 _syscall = ctypes.CDLL(None, use_errno=True).syscall
 _syscall.restype = ctypes.c_long
@@ -177,19 +177,42 @@ def link_kprobe_multi(
 ) -> int:
     places, words = array("Q", addresses), array("Q", cookies)
     common = struct.pack("<IIII", program, 0, attach_type, 0)
-    flags = _KPROBE_MULTI_RETURN * at_return
+    flags = _MULTI_RETURN * at_return
     return _bpf(
         _LINK_CREATE, common + struct.pack("<IIQQQ", flags, len(places), 0, _address(places), _address(words))
     )
 
 
-def kprobe_event_type() -> int:
-    with open(_KPROBE_PMU) as file:
+def link_uprobe_multi(
+    program: int, attach_type: int, path: str, cookies: Mapping[int, int], at_return: bool
+) -> int:
+    """`cookies` are by offset in the file."""
+    name, offsets, words = (
+        _buffer(os.fsencode(path) + b"\0"),
+        array("Q", cookies),
+        array("Q", cookies.values()),
+    )
+    places = (_address(name), _address(offsets), 0, _address(words), len(offsets), _MULTI_RETURN * at_return)
+    return _bpf(_LINK_CREATE, struct.pack("<IIIIQQQQII8x", program, 0, attach_type, 0, *places))
+
+
+def event_type(probe: str) -> int:
+    """Of `kprobe` or `uprobe`."""
+    with open(_EVENT_TYPE.format(probe)) as file:
         return int(file.read())
 
 
 def link_kprobe(program: int, event_type: int, address: int, cookie: int, at_return: bool = False) -> int:
-    attributes = _buffer(struct.pack("<IIQ40xQQ40x", event_type, 112, at_return, 0, address))
+    return _link_event(program, event_type, at_return, 0, address, cookie)
+
+
+def link_uprobe(program: int, path: str, offset: int, cookie: int, at_return: bool) -> int:
+    name = _buffer(os.fsencode(path) + b"\0")
+    return _link_event(program, event_type("uprobe"), at_return, _address(name), offset, cookie)
+
+
+def _link_event(program: int, event_type: int, at_return: bool, name: int, place: int, cookie: int) -> int:
+    attributes = _buffer(struct.pack("<IIQ40xQQ40x", event_type, 112, at_return, name, place))
     event = _checked(_syscall(HERE.sys_perf_event_open, _address(attributes), -1, 0, -1, _PERF_CLOEXEC))
     try:
         return _bpf(_LINK_CREATE, struct.pack("<IIIIQ", program, event, PERF_EVENT, 0, cookie))

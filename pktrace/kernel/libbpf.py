@@ -11,7 +11,7 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_long, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -35,6 +35,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_object__close": (None, c_void_p),
     "bpf_object__btf": (c_void_p, c_void_p),
     "bpf_object__find_map_by_name": (c_void_p, c_void_p, c_char_p),
+    "bpf_object__find_program_by_name": (c_void_p, c_void_p, c_char_p),
+    "bpf_program__set_autoload": (c_int, c_void_p, c_int),
     "bpf_map__set_max_entries": (c_int, c_void_p, c_uint),
     "bpf_map__fd": (c_int, c_void_p),
     "bpf_program__name": (c_char_p, c_void_p),
@@ -129,7 +131,14 @@ def _library() -> ctypes.CDLL:
 class Object:
     """The maps of a BPF object, alive in the kernel, and its programs as `templates`."""
 
-    def __init__(self, image: bytes, sizes: Mapping[str, int], kernel_btf: str | None = None) -> None:
+    def __init__(
+        self,
+        image: bytes,
+        sizes: Mapping[str, int],
+        kernel_btf: str | None = None,
+        unused: Collection[str] = (),
+    ) -> None:
+        """The `unused` programs are not relocated."""
         self._library = library = _library()
         _warnings.clear()
         _taken.clear()
@@ -141,6 +150,9 @@ class Object:
             raise OSError(ctypes.get_errno(), " ".join(_warnings[-3:]))
         for map_name, entries in sizes.items():
             library.bpf_map__set_max_entries(self._map(map_name), entries)
+        for program in unused:
+            found = library.bpf_object__find_program_by_name(self._handle, program.encode())
+            library.bpf_program__set_autoload(found, False)
         if error := library.bpf_object__load(self._handle):
             self.close()
             raise OSError(-error, " ".join(_warnings[:3]) or os.strerror(-error))

@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 
 class Machine(NamedTuple):
+    elf_number: int
     sys_bpf: int
     sys_perf_event_open: int
     # Registers, by their place among the words of struct pt_regs.
     arguments: tuple[int, ...]
     result: int
     stack: int
+    frame: int
+    link: int  # has the return address, if a call pushes none
     call_pushes: int  # bytes
     passes_large_by_pointer: bool  # a struct of over 16 bytes; if not, it lies on the stack
     returns_large_by_argument: bool  # the first, hidden one says where such a result goes
@@ -28,11 +31,14 @@ LANDING_PAD_SIZE = 4
 AT_ENTRY = ("+0x0", "+0x1", "+0x4", "+0x5", "+0x8", "+0x9", "+0xc")
 
 X86_64 = Machine(
+    elf_number=62,
     sys_bpf=321,
     sys_perf_event_open=298,
     arguments=(14, 13, 12, 11, 9, 8),  # di, si, dx, cx, r8, r9
     result=10,
     stack=19,
+    frame=4,
+    link=0,
     call_pushes=8,
     passes_large_by_pointer=False,
     returns_large_by_argument=True,
@@ -43,11 +49,14 @@ X86_64 = Machine(
     busy_entry=(b"\xe8", b"\xe9", b"\xcc"),
 )
 ARM64 = Machine(
+    elf_number=183,
     sys_bpf=280,
     sys_perf_event_open=241,
     arguments=tuple(range(8)),
     result=0,
     stack=31,
+    frame=29,
+    link=30,
     call_pushes=0,
     passes_large_by_pointer=True,
     returns_large_by_argument=False,

@@ -20,7 +20,8 @@ def title_text(conversation: Conversation) -> str:
     flow, dns = conversation.flow, conversation.dns
     text = phrases.flow_text(flow._replace(proto="dns") if dns else flow)
     text += printable(f" {dns.type or ''}? {dns.name}") if dns and dns.name else ""
-    return text + (f", {phrases.process_text(conversation.client)}" if conversation.client else "")
+    text += f", {phrases.process_text(conversation.client)}" if conversation.client else ""
+    return text + (f" in {printable(conversation.within.function)}" if conversation.within else "")
 
 
 def outcome_text(conversation: Conversation) -> str:

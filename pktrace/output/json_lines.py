@@ -15,6 +15,7 @@ from pktrace.model import (
     Header,
     Headers,
     Hop,
+    Invocation,
     Notice,
     Packet,
     Summary,
@@ -122,6 +123,7 @@ def _packet(record_type: str, packet: Packet, functions: FunctionFilter | None) 
         f'"flow": {_shared(packet.flow)}, "verdict": {_shared(packet.verdict)}, '
         f'"sender": {_shared(packet.sender)}, "changes": {_each(packet.changes)}, '
         f'"context": {_shared(packet.context)}, '
+        f'"within": {_encode(plain(packet.within)) if packet.within else "null"}, '
         f'"programs": {_each(packet.programs)}, "headers": {first}, "last_headers": {last}, '
         f'"hops": [{_hops(packet, functions)}]}}\n'
     )
@@ -172,6 +174,7 @@ def _conversation(conversation: Conversation) -> dict[str, object]:
         "server",
         "dns",
         "ways",
+        "within",
     )
     values = {name: plain(getattr(conversation, name)) for name in fields}
     return {"type": "conversation", **values, "time": iso_time(conversation.time_ns)}
@@ -190,6 +193,7 @@ def _summary(summary: Summary) -> dict[str, object]:
         "packets": summary.packets,
         "verdicts": dict(summary.verdicts),
         "routine_drops": summary.routine_drops,
+        "injected": summary.injected,
         "calls": summary.calls,
         "routine_calls": summary.routine_calls,
         "complete": summary.complete,
@@ -212,6 +216,7 @@ class JsonOutput:
         self._stream = stream
         self._functions = functions
         self._started = False
+        self._invocations: Cache[int, None] = Cache()  # that a packet has named
         self._early: list[Notice] = []  # held back, because the header is always the first line
 
     def handle(self, event: Event) -> None:
@@ -219,6 +224,8 @@ class JsonOutput:
             record_type = "update" if event.waiting else "packet"
             for packet in event.packets:
                 self._stream.write(_packet(record_type, packet, self._functions))
+                if packet.within:
+                    self._invocations.keep(packet.within.id, None)
         elif isinstance(event, Header):
             self._write(_header("host" if self._started else "header", event))
             self._start()
@@ -232,6 +239,9 @@ class JsonOutput:
             self._stream.flush()
         elif isinstance(event, Call):
             self._write(_call(event))
+        elif isinstance(event, Invocation):
+            if event.id in self._invocations:
+                self._write({"type": "invocation", **plain(event)})
         else:
             self._start()
             for finding in event.conclusion.findings:

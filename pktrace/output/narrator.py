@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pktrace.model import Call, Change, Family, Leg, Packet, Process, Program, Verdict
+from pktrace.model import Call, Change, Family, Invocation, Leg, Packet, Process, Program, Verdict
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.hop_lines import header_lines, hop_lines
@@ -116,6 +116,7 @@ class Narrator:
         self._approaches: Cache[object, int] = Cache()  # paths without their last row
         self._changes_told: Cache[object, tuple[int, tuple[Change, ...]]] = Cache()
         self._calls: Cache[object, int] = Cache()  # when each sort first failed
+        self._invocations: Cache[int, None] = Cache()  # that have been named
         self.announced: Cache[int, tuple[int, Verdict, bool]] = Cache(_MAX_WAITING)
 
     def tell(self, family: Family) -> str:
@@ -138,6 +139,13 @@ class Narrator:
         self._calls.keep(key, call.time_ns)
         body = self._verdict(call.verdict, max(self._width - len(INDENT), _MIN_ROOM))
         return "\n".join([head, *(INDENT + line for line in body)]) + "\n"
+
+    def tell_return(self, invocation: Invocation) -> str:
+        """Nothing, unless one of its packets has been printed."""
+        if invocation.id not in self._invocations:
+            return ""
+        host = f"{printable(invocation.host)}: " if self.name_hosts else ""
+        return "\n".join(wrap(host + phrases.invocation_text(invocation), self._width, "", INDENT)) + "\n"
 
     def first_alike(self, packet: Packet) -> First | None:
         """The packet that was printed in full with this one's path and verdict."""
@@ -293,6 +301,9 @@ class Narrator:
             notes.append("continued")
         elif packet.sender and packet.sender != (like.sender if like else implied):
             notes.append(f"from {phrases.process_text(packet.sender)}")
+        if packet.within and not continued:
+            self._invocations.keep(packet.within.id, None)
+            notes.append(f"in {printable(packet.within.function)}")
         if packet.links:
             notes += map(phrases.link_text, packet.links)
         if packet.context and (why := phrases.context_text(packet)):

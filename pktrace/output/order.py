@@ -8,11 +8,11 @@ from __future__ import annotations
 from operator import itemgetter
 from typing import Union
 
-from pktrace.model import Call, Family, Tick
+from pktrace.model import Call, Family, Invocation, Tick
 
 MAX_HELD = 256  # more than this between two ticks is a flood, which nobody reads as it passes
 
-Told = Union[Family, Call]
+Told = Union[Family, Call, Invocation]
 
 
 class SendOrder:

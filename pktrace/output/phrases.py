@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import groupby
 
 from pktrace import words
+from pktrace.analysis.invocations import outcome
 from pktrace.model import (
     HOST,
     Call,
@@ -15,6 +16,7 @@ from pktrace.model import (
     Flow,
     Header,
     Headers,
+    Invocation,
     Leg,
     Link,
     Packet,
@@ -252,6 +254,12 @@ def verdict_details(verdict: Verdict, *, evidence: bool = True) -> list[str]:
     return lines
 
 
+def invocation_text(invocation: Invocation) -> str:
+    """`getaddrinfo of curl[660], which sent #1, took 5.0 s and failed (EAI_AGAIN)`"""
+    caller = f" of {process_text(invocation.process)}" if invocation.process else ""
+    return f"{printable(invocation.function)}{caller}, which sent #{invocation.id}, {outcome(invocation)}"
+
+
 def header_text(header: Header) -> str:
     what = f"'{header.filter}'" if header.filter else "all packets"
     how = ", light" * header.light + ", drops only" * header.drops_only
@@ -263,8 +271,9 @@ def header_text(header: Header) -> str:
 
 def summary_text(summary: Summary) -> str:
     """`2 packets, 2 dropped. 1,716 functions through tracing-multi. Nothing was lost.`"""
-    dropped = summary.verdicts.get("dropped", 0) - summary.routine_drops
+    dropped = summary.verdicts.get("dropped", 0) - summary.routine_drops - summary.injected_drops
     counts = [counted(summary.packets, "packet"), f"{dropped:,} dropped"]
+    counts += [] if summary.injected is None else [f"{summary.injected:,} injected"]
     counts += [
         f"{summary.verdicts[kind]:,} {kind}" for kind in ("pending", "unknown") if summary.verdicts.get(kind)
     ]
@@ -290,6 +299,16 @@ def summary_remarks(summary: Summary) -> list[str]:
         f"by {rise:,} during the trace; frames that a device drops may never become packets."
         for counter, rise in summary.device_drops.items()
     ]
+    if summary.injected == 0:
+        why = (
+            f"chance spared the {counted(summary.at_sockets, 'matching packet')}"
+            if summary.at_sockets
+            else "no packet that matches reached a socket of this host, as a forwarded one never does"
+        )
+        remarks.append(f"NO DROP WAS INJECTED: {why}.")
+    elif summary.injected:
+        reached = counted(summary.at_sockets, "matching packet")
+        remarks.append(f"Dropped on purpose: {summary.injected:,} of {reached} that reached a socket.")
     if failed := summary.calls - summary.routine_calls:
         remarks.append(f"{counted(failed, 'call')} failed before there was a packet.")
     routine = ((summary.routine_drops, "routine drop"), (summary.routine_calls, "routine failed call"))

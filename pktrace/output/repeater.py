@@ -53,6 +53,7 @@ class Repeater:
             packet.changes
             or packet.links
             or packet.context
+            or packet.within
             or packet.parent is not None
             or not packet.complete
         ):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TextIO
 
 from pktrace.analysis.relevance import has_drop, is_quiet_solicitation
-from pktrace.model import Call, Event, Family, Header, Summary, Tick
+from pktrace.model import Call, Event, Family, Header, Invocation, Summary, Tick
 from pktrace.output.base import FunctionFilter, Output
 from pktrace.output.console import BATCH, Console
 from pktrace.output.narrator import Narrator
@@ -65,6 +65,9 @@ class TextOutput:
         elif isinstance(event, Call):
             if not (self._drops_only and event.verdict.routine):
                 self._tell((self._order.add(event.time_ns, event) or []) if self._order.holds else [event])
+        elif isinstance(event, Invocation):
+            ended_ns = (event.time_ns or 0) + (event.duration_ns or 0)
+            self._tell((self._order.add(ended_ns, event) or []) if self._order.holds else [event])
         else:
             self._keep_order(event)
             if isinstance(event, Header):
@@ -92,8 +95,10 @@ class TextOutput:
         for event in events:
             if isinstance(event, Family):
                 pending.append((repeater is not None and repeater.tell(event)) or narrator.tell(event))
-            else:
+            elif isinstance(event, Call):
                 pending.append(narrator.tell_call(event))
+            else:
+                pending.append(narrator.tell_return(event))
         if len(pending) >= BATCH:
             self._console.drain()
 

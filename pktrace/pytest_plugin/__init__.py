@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Callable
 
 import pytest
 
@@ -75,3 +77,12 @@ def packet_trace(request: pytest.FixtureRequest) -> Trace:
             pytrace=False,
         )
     return trace
+
+
+@pytest.fixture
+def packet_fault(request: pytest.FixtureRequest) -> Iterator[Callable[..., Trace]]:
+    """Takes the arguments of pktrace.fault, and drops packets from then until the test ends."""
+    from pktrace.pytest_plugin.faults import Faults
+
+    with contextlib.ExitStack() as stack:
+        yield Faults(request.config, stack).start

@@ -80,6 +80,14 @@ class Tenants(NamedTuple):
     addresses: list[str]
 
 
+class Uprobed(NamedTuple):
+    """A function of an application."""
+
+    file: str
+    function: str
+    returns: bool  # its return is probed
+
+
 class Names(NamedTuple):
     """Additions to the tables that later records refer to."""
 
@@ -97,6 +105,7 @@ class Names(NamedTuple):
     )
     answers: Optional[dict[str, Any]] = None  # to the subsystems' questions, which know their types
     containers: Optional[dict[int, Tenants]] = None  # by inode; only in a recording
+    uprobes: Optional[dict[int, Uprobed]] = None
 
 
 class Counts(NamedTuple):
@@ -140,6 +149,7 @@ class Status(NamedTuple):
     busy: int = 0  # pktrace's CPU time since the start, divided by the number of CPUs
     gap: Optional[tuple[int, int]] = None  # the kernel skipped probes between these times
     gone: Optional[list[int]] = None  # waiting packets whose end was lost
+    fault: Optional[tuple[int, int]] = None  # packets dropped on purpose, of so many that reached a socket
     # Only at the end:
     functions: Optional[Counts] = None
     device_drops: Optional[dict[str, int]] = None

@@ -65,6 +65,7 @@ class Trail(Protocol):
     sightings: list[Sighting]
     may_lack_hops: bool  # the kernel was skipping probes where it passed
     may_lack_its_drop: bool
+    is_injected: bool  # `pktrace fault` has dropped it
     driver: int  # what a network card's driver did with it, as in enum driver
     links: list[tuple[str, int]]  # their kinds, and the kernel's ids
 

@@ -19,14 +19,14 @@ class Kprobe(Backend):
     @classmethod
     def obstacle(cls, btf: Btf) -> str:
         try:
-            bpf.kprobe_event_type()
+            bpf.event_type("kprobe")
         except OSError:
             return "the kernel was built without CONFIG_KPROBE_EVENTS"
         return ""
 
     def attach(self, probes: Sequence[Probe]) -> None:
         self._links.allow_many()
-        event_type, mask = bpf.kprobe_event_type(), role_mask(probes)
+        event_type, mask = bpf.event_type("kprobe"), role_mask(probes)
         programs: dict[tuple[str, int], int] = {}
         ordered = sorted(self._put_on_fentry(probes), key=self._urgency)
         for done, probe in enumerate(ordered):

@@ -1,0 +1,140 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * --uprobe: within which call of an application a packet is sent.
+ *
+ * Each thread has a stack of the probed calls that it is in. A function whose return must not be probed is
+ * remembered by its return address instead, which is looked for among the sender's frames. That also holds
+ * when its stack has moved, or has gone on in another thread.
+ */
+#pragma once
+
+#include "log.h"
+
+#define MAX_NESTING 8
+#define MAX_FRAMES 64
+
+struct invocation { u64 id, function, stack, time; };	/* `id` is 0 until it has sent a packet */
+struct thread { u64 life, depth; struct invocation calls[MAX_NESTING]; };
+struct call_site { u64 life, return_address; };
+
+MAP(threads, BPF_MAP_TYPE_LRU_HASH, 1, 0, u64, struct thread);
+MAP(call_sites, BPF_MAP_TYPE_LRU_HASH, 1, 0, struct call_site, struct invocation);
+
+#define PEEK_USER(address) ({ u64 word_; bpf_probe_read_user(&word_, 8, (void *)(address)); word_; })
+
+/* Changes when an id is used again, or the program is replaced. */
+INLINE u64 life_of(u64 task)
+{
+	return GET(task_struct, task, start_time) + (GET(task_struct, task, self_exec_id) << 56);
+}
+
+INLINE u64 life_of_process(void)
+{
+	return life_of(GET(task_struct, bpf_get_current_task(), group_leader));
+}
+
+INLINE struct thread *this_thread(void)
+{
+	u64 id = bpf_get_current_pid_tgid();
+	struct thread *thread = bpf_map_lookup_elem(&threads, &id);
+
+	return thread && thread->life == life_of(bpf_get_current_task()) ? thread : NULL;
+}
+
+/* The innermost call that is still on a stack whose top is at `stack`. A longjmp leaves others behind. */
+INLINE struct invocation *innermost(struct thread *thread, u64 stack)
+{
+#pragma nounroll
+	for (u32 round = 0; round < MAX_NESTING && thread->depth; round++) {
+		struct invocation *call = &thread->calls[opaque(thread->depth - 1) % MAX_NESTING];
+
+		if (call->stack >= stack)
+			return call;
+		thread->depth--;
+	}
+	return NULL;
+}
+
+INLINE void begin_invocation(void *ctx, u64 cookie)
+{
+	struct invocation call = { 0, FUNCTION_OF(cookie), REGISTER(ctx, STACK), bpf_ktime_get_ns() };
+
+	if (!HAS_FLAG(cookie, RETURN)) {
+		struct call_site site = { life_of_process(), SETTING(CALL_PUSHES) ? PEEK_USER(call.stack) : REGISTER(ctx, LINK) };
+
+		bpf_map_update_elem(&call_sites, &site, &call, 0);
+		return;
+	}
+	struct thread *thread = this_thread();
+	if (!thread) {
+		struct thread fresh = { .life = life_of(bpf_get_current_task()) };
+		u64 id = bpf_get_current_pid_tgid();
+
+		bpf_map_update_elem(&threads, &id, &fresh, 0);
+		if (!(thread = this_thread()))
+			return;
+	}
+	struct invocation *outer = innermost(thread, call.stack);
+	if (outer && outer->stack == call.stack && outer->function == call.function)
+		thread->depth--;	/* it never returned */
+	if (thread->depth < MAX_NESTING)
+		thread->calls[opaque(thread->depth++) % MAX_NESTING] = call;
+}
+
+INLINE void end_invocation(void *ctx, u64 cookie)
+{
+	struct thread *thread = this_thread();
+	u64 stack = call_frame(ctx, true);
+	struct invocation *call = thread ? innermost(thread, stack) : NULL;
+
+	if (!call || call->stack != stack || call->function != FUNCTION_OF(cookie))
+		return;
+	thread->depth--;
+	if (call->id) {
+		u64 now = bpf_ktime_get_ns();
+		struct invocation_event event = { EVENT_INVOCATION, {}, call->id, REGISTER(ctx, RESULT), now - call->time, now };
+
+		if (!send(&event, sizeof(event), ROOM_ALL))
+			COUNT(events, 1);
+	}
+}
+
+INLINE void note_invocation(struct log *log, struct invocation *call)
+{
+	struct within_note *note = ADD_NOTE(log, within_note, NOTE_WITHIN);
+
+	note->id = call->id = call->id ?: log->event.id;
+	note->function = call->function;
+}
+
+struct frame_walk { struct call_site site; u64 frame, is_found; };
+
+static long look_at_frame(u64 index __attribute__((unused)), struct frame_walk *walk)
+{
+	struct call_site site = { walk->site.life, PEEK_USER(walk->frame + 8) };
+
+	walk->site.return_address = site.return_address;
+	walk->is_found = bpf_map_lookup_elem(&call_sites, &site) != NULL;
+	walk->frame = PEEK_USER(walk->frame);
+	return walk->is_found || !walk->frame;
+}
+
+/* For a packet that the current thread is sending. */
+GLOBAL int note_within(struct log *log)
+{
+	u64 pointer = bpf_task_pt_regs(bpf_get_current_task_btf()), registers;
+
+	bpf_probe_read_kernel(&registers, sizeof(registers), &pointer);	/* as a plain number */
+	struct thread *thread = this_thread();
+	struct invocation *call = thread ? innermost(thread, PEEK(u64, registers + SETTING(STACK_AT))) : NULL;
+
+	if (!call) {
+		struct frame_walk walk = { .site.life = life_of_process(), .frame = PEEK(u64, registers + SETTING(FRAME_AT)) };
+
+		bpf_loop(MAX_FRAMES, look_at_frame, &walk, 0);
+		call = walk.is_found ? bpf_map_lookup_elem(&call_sites, &walk.site) : NULL;
+	}
+	if (log && call)
+		note_invocation(log, call);
+	return 0;
+}

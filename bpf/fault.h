@@ -1,0 +1,47 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* `pktrace fault`: the one place that changes a packet's fate. */
+#pragma once
+
+#include "gate.h"
+
+#define PF_EXITING 4
+
+/* The finalizer of SplitMix64. */
+INLINE u64 scramble(u64 number)
+{
+	number = (number ^ number >> 30) * 0xbf58476d1ce4e5b9;
+	number = (number ^ number >> 27) * 0x94d049bb133111eb;
+	return number ^ number >> 31;
+}
+
+INLINE bool is_to_be_dropped(u64 turn)
+{
+	return turn < shared.fault.first || scramble(shared.fault.seed + turn * 0x9e3779b97f4a7c15) >> 32 < shared.fault.share;
+}
+
+/* A killed process may take a minute to close all its probes, and must drop nothing meanwhile. */
+INLINE bool is_collector_alive(void)
+{
+	return shared.admitting && !(GET(task_struct, shared.fault.collector, flags) & PF_EXITING);
+}
+
+/* The filter runs anew, on the packet as it is now: only so is the carrying connection sure to be left out. */
+INLINE bool inject_fault(u64 sk, u64 skb)
+{
+	u32 family = GET(sock, sk, __sk_common.skc_family);
+	struct cpu *cpu = this_cpu();
+
+	if (!cpu || (family != AF_INET && family != AF_INET6) || !is_collector_alive())
+		return false;
+	struct scratch *scratch = claim_scratch();
+	if (!scratch)
+		return false;
+	bool matches = match_skb(scratch, skb, ANYWHERE) == PACKET_MATCHED;
+
+	release_scratch(scratch);
+	if (!matches || !is_to_be_dropped(COUNT(at_sockets, 1)))
+		return false;
+	COUNT(injected, 1);
+	cpu->injected = skb;
+	return true;
+}

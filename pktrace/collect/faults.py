@@ -1,0 +1,38 @@
+"""`pktrace fault`: attaches the program of bpf/fault.h."""
+
+from __future__ import annotations
+
+from pktrace import abi
+from pktrace.collect.links import Links
+from pktrace.collect.memory import Shared
+from pktrace.collect.request import Fault
+from pktrace.collect.templates import Templates
+from pktrace.errors import CannotTrace
+from pktrace.kernel import bpf
+from pktrace.kernel.btf import FUNC, Btf
+from pktrace.subsystems.injection import HOOK
+
+
+def attach_fault(fault: Fault, templates: Templates, btf: Btf, shared: Shared, links: Links) -> int:
+    """Returns the program. It drops nothing until packets are admitted."""
+    if not (hook := btf.find(HOOK, FUNC)):
+        raise CannotTrace(
+            f"pktrace fault drops packets in {HOOK}, and this kernel was built without it "
+            "(CONFIG_SECURITY_NETWORK). Use tc's netem here."
+        )
+    plan = abi.Fault(
+        first=fault.first,
+        share=round(fault.percent / 100 * 2**32),
+        seed=fault.seed,
+        collector=templates.bearings(0).process,
+    )
+    shared.set_item("fault", 0, abi.FAULT.pack(plan))
+    program = templates.load("before_socket", bpf.Target(bpf.PROG_TRACING, bpf.MODIFY_RETURN, hook.id))
+    try:
+        links.add(bpf.link_trampoline(program, bpf.MODIFY_RETURN))
+    except OSError as error:
+        raise CannotTrace(
+            f"The kernel refused to let pktrace fault attach to {HOOK}: {error.strerror}. Another tool "
+            "may hold that function, such as a trace through pktrace's module. End that first."
+        ) from None
+    return program

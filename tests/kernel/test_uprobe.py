@@ -1,0 +1,136 @@
+"""--uprobe: which call of an application sent a packet."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.kernel.support import pktrace, tracing, wait_until
+
+SERVER = "10.0.2.2"
+LOOK_UP = f"""
+import socket, time
+socket.getaddrinfo("127.0.0.1", 1)
+started = time.monotonic()
+try:
+    socket.getaddrinfo("a.test.", 1, socket.AF_INET)
+except socket.gaierror as error:
+    print(error.errno, time.monotonic() - started, file=open("/run/looked-up", "w"))
+socket.socket(type=socket.SOCK_DGRAM).sendto(b"outside", ("{SERVER}", 53))
+"""
+
+
+@pytest.mark.quick_on("7.3", "6.1")
+def test_a_lookup_that_fails_is_named_with_its_time_its_error_and_the_rule(net, tmp_path):
+    net.warm_up()
+    net.router.nft("table ip t { chain c { type filter hook forward priority 0; udp dport 53 drop; }; }")
+    Path("/etc/netns/client").mkdir(parents=True, exist_ok=True)
+    Path("/etc/netns/client/resolv.conf").write_text(f"nameserver {SERVER}\noptions timeout:1 attempts:2\n")
+    command = ["ip", "netns", "exec", "client", sys.executable, "-Sc", LOOK_UP]
+    result = pktrace(
+        "udp port 53", "--uprobe", "libc:getaddr*", "--json", "-w", tmp_path / "r", "--", *command
+    )
+    Path("/etc/netns/client/resolv.conf").unlink()
+
+    assert result.returncode == 0, result.stderr
+    records = [json.loads(line) for line in result.stdout.splitlines()]
+    packets, [call], [finding] = (
+        [each for each in records if each["type"] == kind] for kind in ("packet", "invocation", "finding")
+    )
+    error, seconds = Path("/run/looked-up").read_text().split()
+    assert (call["function"], call["returned"], call["error"]) == ("getaddrinfo", int(error), "EAI_AGAIN")
+    assert 1.9 < call["duration_ns"] / 1e9 <= float(seconds)
+    assert [(each["within"] or {}).get("id") for each in packets] == [call["id"], call["id"], None]
+    assert finding["rule"]["text"] == "udp dport 53 drop" and finding["within"][0]["error"] == "EAI_AGAIN"
+    text = " ".join(pktrace("report", tmp_path / "r").stdout.split())
+    assert "in getaddrinfo" in text and text.count("s and failed (EAI_AGAIN)") == 2, text
+
+
+C_PROGRAM = """
+#include <arpa/inet.h>
+#include <setjmp.h>
+#include <ucontext.h>
+static jmp_buf back;
+int emit(int port)
+{
+	struct sockaddr_in to = { AF_INET, htons(port), { htonl(INADDR_LOOPBACK) } };
+	return sendto(socket(AF_INET, SOCK_DGRAM, 0), "x", 1, 0, (void *)&to, sizeof(to));
+}
+int work_inner(int port) { return emit(port) + 6; }
+int work_outer(void) { emit(1); work_inner(2); emit(3); return -9; }
+void work_left(void) { longjmp(back, 1); }
+int main(int count, char **words)
+{
+#ifdef SWITCHES
+	if (count > 1)
+		swapcontext(0, 0);
+#endif
+	work_outer();
+	if (!setjmp(back))
+		work_left();
+	return emit(4) != 1;
+}
+"""
+
+
+def build(folder, *options):
+    (folder / "app.c").write_text(C_PROGRAM)
+    subprocess.run(["gcc", "-O0", *options, "-o", folder / "app", folder / "app.c"], check=True)
+    return folder / "app"
+
+
+def calls_by_port(trace):
+    return {each["flow"]["dport"]: (each["within"] or {}).get("function") for each in trace.matched}
+
+
+@pytest.mark.quick_on()
+@pytest.mark.parametrize("switches", [False, True])
+def test_nested_calls_and_a_longjmp_with_and_without_return_probes(tmp_path, switches):
+    program = build(tmp_path, *["-DSWITCHES", "-no-pie"] * switches)
+    with tracing("udp dst portrange 1-4", "--light", "--uprobe", f"{program}:work_*") as trace:
+        subprocess.run([program], check=True)
+
+    assert calls_by_port(trace) == {1: "work_outer", 2: "work_inner", 3: "work_outer", 4: None}
+    results = [each["returned"] for each in trace.records if each["type"] == "invocation"]
+    assert results == ([] if switches else [7, -9])
+    assert any("switches stacks" in notice for notice in trace.notices) == switches
+
+
+@pytest.mark.quick_on()
+def test_a_go_program_survives_and_is_named():
+    if not (program := os.environ.get("PKTRACE_GO_PROGRAM")):
+        pytest.skip("run by ./check field uprobe, which builds it")
+    with tracing("udp dst portrange 1-4", "--light", "--uprobe", f"{program}:main.work*") as trace:
+        subprocess.run([program], check=True)
+
+    assert calls_by_port(trace) == {1: "main.workDeep", 4: None}
+    assert any("Go moves its stacks" in notice for notice in trace.notices)
+
+
+CONTAINER = "/sys/fs/cgroup/lxc.payload.box"
+
+
+@pytest.mark.quick_on()
+def test_a_file_inside_a_container_is_found_through_its_own_links(tmp_path):
+    root = tmp_path / "root"
+    (root / "opt").mkdir(parents=True)
+    build(root / "opt", "-static")
+    (root / "app").symlink_to("/opt/app")
+    (root / "busybox").write_bytes(Path("/run/busybox").read_bytes())
+    (root / "busybox").chmod(0o755)
+    os.mkdir(CONTAINER)
+    script = f"echo $$ > {CONTAINER}/cgroup.procs; ip link set lo up; "
+    script += f"exec chroot {root} /busybox sh -c 'echo; read go; /app; read go'"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "-mn", "sh", "-ec", script], **pipes) as container:
+        container.stdout.readline()
+        with tracing("udp", "--container", "box", "--light", "--uprobe", "/app:work_inner") as trace:
+            container.stdin.write(b"\n")
+            container.stdin.flush()
+            trace.wait_for(lambda _: 4 in calls_by_port(trace))
+    wait_until(lambda: not Path(CONTAINER, "cgroup.procs").read_text())
+    os.rmdir(CONTAINER)
+    assert calls_by_port(trace) == {1: None, 2: "work_inner", 3: None, 4: None}
