@@ -24,11 +24,12 @@ def test_the_functions_and_their_offsets_are_those_that_objdump_gives():
     [function] = found("libc:getaddrinfo")
     with open(function.file, "rb") as file:
         elf = read_elf(file.fileno())
+    listing = subprocess.run(["objdump", "-T", function.file], capture_output=True, text=True, check=True).stdout
     for name in ("getaddrinfo", "sendto", "connect"):
-        command = ["objdump", "-F", f"--disassemble={name}", function.file]
-        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        offset = re.search(r"^\w+ <.*> \(File Offset: (\w+)\):", listing, re.MULTILINE)[1]
-        assert elf.functions[name] == {int(offset, 16)}
+        start = int(re.search(rf"^(\w+) .* {name}$", listing, re.MULTILINE)[1], 16)
+        command = ["objdump", "-dF", f"--start-address={start}", f"--stop-address={start + 1}", function.file]
+        code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        assert elf.functions[name] == {int(re.search(r"File Offset: (\w+)", code)[1], 16)}
 
 
 def test_a_function_with_several_names_is_probed_once_and_setjmp_without_its_return():
