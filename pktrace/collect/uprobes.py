@@ -95,7 +95,7 @@ class Uprobes:
         for path, descriptor, elf in files:
             # Of several names for one function, the shortest is the known one.
             names = sorted((each for each in elf.functions if fnmatchcase(each, pattern)), key=len)
-            danger = _danger_of_return_probes(elf)
+            danger = _danger_of_return_probes(path, elf)
             fragile = (
                 {
                     at
@@ -168,11 +168,11 @@ def _roots(inside: Sequence[tuple[str, str]]) -> dict[str, Root]:
     return roots or {f"on {os.uname().nodename}": Root("/")}
 
 
-def _danger_of_return_probes(elf: Elf) -> str:
+def _danger_of_return_probes(path: str, elf: Elf) -> str:
     if elf.sections & _GO_SECTIONS:
         return "Go moves its stacks"
     # The C library has such functions without being a user of them.
-    used = elf.imported if "getaddrinfo" in elf.functions else {*elf.imported, *elf.functions}
+    used = elf.imported if short_name(path) == "libc" else {*elf.imported, *elf.functions}
     if any(name in _MOVES_STACKS for name in used):
         return "it switches stacks"
     if any(name in _UNWINDS for name in used):

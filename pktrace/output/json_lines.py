@@ -34,7 +34,9 @@ _templates: Cache[int, tuple[list[str], object]] = Cache(256)  # by a shape's id
 def plain(value: Any) -> Any:
     """The model's named tuples as dicts, at any depth."""
     if not isinstance(value, tuple):
-        return value
+        return (
+            {name: plain(item) for name, item in vars(value).items()} if type(value) is Invocation else value
+        )
     names = getattr(value, "_fields", None)
     items = [plain(item) for item in value]
     return items if names is None else dict(zip(names, items))

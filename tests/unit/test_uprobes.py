@@ -24,7 +24,9 @@ def test_the_functions_and_their_offsets_are_those_that_objdump_gives():
     [function] = found("libc:getaddrinfo")
     with open(function.file, "rb") as file:
         elf = read_elf(file.fileno())
-    listing = subprocess.run(["objdump", "-T", function.file], capture_output=True, text=True, check=True).stdout
+    listing = subprocess.run(
+        ["objdump", "-T", function.file], capture_output=True, text=True, check=True
+    ).stdout
     for name in ("getaddrinfo", "sendto", "connect"):
         start = int(re.search(rf"^(\w+) .* {name}$", listing, re.MULTILINE)[1], 16)
         command = ["objdump", "-dF", f"--start-address={start}", f"--stop-address={start + 1}", function.file]
