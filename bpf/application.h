@@ -41,14 +41,20 @@ INLINE struct thread *this_thread(void)
 	return thread && thread->life == life_of(bpf_get_current_task()) ? thread : NULL;
 }
 
+/* A probed call returns to the start of a page. Where the stack has anything else, a later call has taken its place. */
+INLINE bool was_left(struct invocation *call)
+{
+	return SETTING(CALL_PUSHES) && PEEK_USER(call->stack) & 0xfff;
+}
+
 /* The innermost call that is still on a stack whose top is at `stack`. A longjmp leaves others behind. */
-INLINE struct invocation *innermost(struct thread *thread, u64 stack)
+INLINE struct invocation *innermost(struct thread *thread, u64 stack, bool is_returning)
 {
 #pragma nounroll
 	for (u32 round = 0; round < MAX_NESTING && thread->depth; round++) {
 		struct invocation *call = &thread->calls[opaque(thread->depth - 1) % MAX_NESTING];
 
-		if (call->stack >= stack)
+		if (call->stack >= stack && (is_returning || !was_left(call)))
 			return call;
 		thread->depth--;
 	}
@@ -74,7 +80,7 @@ INLINE void begin_invocation(void *ctx, u64 cookie)
 		if (!(thread = this_thread()))
 			return;
 	}
-	struct invocation *outer = innermost(thread, call.stack);
+	struct invocation *outer = innermost(thread, call.stack, false);
 	if (outer && outer->stack == call.stack && outer->function == call.function)
 		thread->depth--;	/* it never returned */
 	if (thread->depth < MAX_NESTING)
@@ -85,7 +91,7 @@ INLINE void end_invocation(void *ctx, u64 cookie)
 {
 	struct thread *thread = this_thread();
 	u64 stack = call_frame(ctx, true);
-	struct invocation *call = thread ? innermost(thread, stack) : NULL;
+	struct invocation *call = thread ? innermost(thread, stack, true) : NULL;
 
 	if (!call || call->stack != stack || call->function != FUNCTION_OF(cookie))
 		return;
@@ -126,7 +132,7 @@ GLOBAL int note_within(struct log *log)
 
 	bpf_probe_read_kernel(&registers, sizeof(registers), &pointer);	/* as a plain number */
 	struct thread *thread = this_thread();
-	struct invocation *call = thread ? innermost(thread, PEEK(u64, registers + SETTING(STACK_AT))) : NULL;
+	struct invocation *call = thread ? innermost(thread, PEEK(u64, registers + SETTING(STACK_AT)), false) : NULL;
 
 	if (!call) {
 		struct frame_walk walk = { .site.life = life_of_process(), .frame = PEEK(u64, registers + SETTING(FRAME_AT)) };
