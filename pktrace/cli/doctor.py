@@ -14,7 +14,7 @@ from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
 from pktrace.errors import CannotTrace, PktraceError
 from pktrace.filter.parse import parse
-from pktrace.kernel import host, libbpf
+from pktrace.kernel import host, libbpf, namespaces
 from pktrace.kernel.btf import FUNC, Btf
 from pktrace.output.safe import printable
 
@@ -52,9 +52,7 @@ def _trial() -> Finding:
         with contextlib.ExitStack() as stack:
             tracer = Tracer(Request(backend="auto"), stack)
             if tracer.backend.name == "kprobe":  # attaching would take minutes
-                return Finding(
-                    "ok", "default", "kprobe; --light, or the module of `pktrace kmod build`, is far quicker"
-                )
+                return Finding("ok", "default", " ".join(["kprobe.", *tracer.notices]))
             tracer.start(lambda _text: None, lambda: False)
             counts = tracer.function_counts()
     except PktraceError as error:
@@ -75,6 +73,8 @@ def _abilities(btf: Btf) -> Iterator[Finding]:
 
 
 def _tools() -> Iterator[Finding]:
+    for notice in namespaces.container_notices() if host.may_trace() else ():
+        yield Finding("no", "container", notice)
     yield _attempt("libpcap", lambda: parse("tcp"), "for filters in pcap syntax", failure="no")
     if host.find_tool("nft"):
         yield Finding("ok", "nft", "for the text of firewall rules")

@@ -24,7 +24,8 @@ from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.compile import compile_filter
-from pktrace.kernel import bpf, host, libbpf, processes
+from pktrace.kernel import bpf, host, libbpf, namespaces, processes
+from pktrace.kernel.machines import HERE, X86_64
 from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Counts, Names, Traced
 from pktrace.subsystems import calls, device, driver, programs, skb
@@ -94,7 +95,8 @@ class Tracer:
         if self.backend.name == "kprobe" and request.backend == "auto" and not request.light:
             self.notices.append(
                 "This kernel takes probes one by one, which makes a full trace slow to start and to leave. "
-                "--light gives the same verdicts far sooner; so does the module of `pktrace kmod build`."
+                "--light gives the same verdicts far sooner"
+                + ("; so does the module of `pktrace kmod build`." if HERE is X86_64 else ".")
             )
         stack.callback(self.backend.close)
         self.backend.is_light = request.light
@@ -162,6 +164,7 @@ class Tracer:
         self._started = True
         self._check_coverage(interrupted())
         self._programs.attach_new()
+        self.notices += namespaces.container_notices()
         self.notices += self._places.notices() if self._places else ()
         if self._use_cache and len(self._btf.index.found) > self._cached_lookups:
             cache.write_index(self._btf)

@@ -17,6 +17,7 @@ KALLSYMS = "/proc/kallsyms"
 FTRACE_LISTS = (
     "/sys/kernel/tracing/available_filter_functions_addrs",
     "/sys/kernel/debug/tracing/available_filter_functions_addrs",
+    "/proc/1/root/sys/kernel/tracing/available_filter_functions_addrs",  # the host's, from a container
 )
 KPTR_RESTRICT = "/proc/sys/kernel/kptr_restrict"
 VMLINUX = "vmlinux"
