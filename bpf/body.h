@@ -196,7 +196,7 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 				read_tracing_evidence(ctx, log, skb, cookie >> COOKIE_EVIDENCE);
 		}
 		if (IS_WHOLE && SETTING(DETAILS))
-			send_details(ctx, log, skb);
+			send_details(ctx, IS_KPROBE, log, skb);
 		if (IS_EXHAUSTIVE && !log->fingerprint && !log->event.parent)
 			note_headers(log, skb, IS(GATE_ROLES) ? role : ANYWHERE);
 		if (IS(ROLE_BIT(XTABLES)))

@@ -85,14 +85,26 @@ GLOBAL int send_stack(struct scratch *scratch, struct log *log, u32 detail, s64 
 	return send_detail(scratch, log, detail, size);
 }
 
-INLINE void send_details(void *ctx, struct log *log, u64 skb)
+/* At a function's entry on arm64 its caller is only in a register, which a kprobe's stack leaves out. */
+INLINE long read_stack(void *ctx, bool is_kprobe, u64 *frames)
+{
+	if (!is_kprobe || SETTING(CALL_PUSHES))
+		return bpf_get_stack(ctx, frames, 8 * STACK_DEPTH, 0);
+	long size = bpf_get_stack(ctx, frames + 1, 8 * STACK_DEPTH - 8, 0);
+
+	frames[0] = frames[1];
+	frames[1] = REGISTER(ctx, LINK);
+	return size > 0 ? size + 8 : size;
+}
+
+INLINE void send_details(void *ctx, bool is_kprobe, struct log *log, u64 skb)
 {
 	struct scratch *scratch = claim_scratch();
 
 	if (!scratch)
 		return;
 	if (WANTS(STACK))
-		send_stack(scratch, log, DETAIL_STACK, bpf_get_stack(ctx, scratch->detail.data, 8 * STACK_DEPTH, 0));
+		send_stack(scratch, log, DETAIL_STACK, read_stack(ctx, is_kprobe, (u64 *)scratch->detail.data));
 	send_skb_details(scratch, log, skb);
 	release_scratch(scratch);
 }

@@ -12,7 +12,7 @@ enum where {
 	AT_NETWORK = ROLE_GATE_NETWORK,
 	AT_TRANSMIT = ROLE_GATE_TRANSMIT,
 	AT_RECEIVE = ROLE_GATE_RECEIVE,
-	AT_FRAGS = ROLE_GATE_FRAGS,
+	AT_FRAME = ROLE_GATE_FRAGS,	/* its data begins with an Ethernet header, and nothing else is set */
 	ANYWHERE,
 };
 
@@ -190,7 +190,7 @@ GLOBAL int fill_view(struct scratch *scratch, u64 skb, u32 where, u32 wanted)
 	u32 type = READ(opened, protocol);
 	bool outbound = true;
 
-	if (where == AT_FRAGS) {
+	if (where == AT_FRAME) {
 		*view_flags(view) = 0;
 		view->has_link = true;
 		view->skb = skb;

@@ -336,7 +336,7 @@ GLOBAL int admit(u64 skb, u32 where, u32 flags, u32 cause_slot)
 		cpu->passed_frame = 0;
 		note_program(log, skb, cpu->passed_program, XDP_PASS);
 	}
-	if (where != AT_RECEIVE && where != AT_FRAGS && !GET(sk_buff, skb, skb_iif))
+	if (where != AT_RECEIVE && !GET(sk_buff, skb, skb_iif))
 		note_sender(log, skb);
 	return slot;
 }

@@ -280,7 +280,7 @@ GLOBAL int headers_may_differ(struct log *log, u64 skb, u32 where)
 		quick_hash = mix(mix(mix(second, third), READ(words, word[3])), READ(words, word[4]));
 		quick_hash = mix(quick_hash, READ(words, word[5]) << 32 | (first >> 48 & 0xff));
 	}
-	if (quick_hash && where != AT_FRAGS && quick_hash == log->quick_hash &&
+	if (quick_hash && where != AT_FRAME && quick_hash == log->quick_hash &&
 	    (log->fingerprint & 1 || where < AT_TRANSMIT) && !has_vlan_tag(skb) && !log->is_tagged)
 		return false;
 	log->quick_hash = quick_hash;

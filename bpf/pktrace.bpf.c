@@ -4,6 +4,7 @@
 #include "calls.h"
 #include "described.h"
 #include "drop.h"
+#include "fault.h"
 #include "programs.h"
 #include "query.h"
 #include "machine.h"
@@ -132,10 +133,12 @@ TEMPLATE int at_device(u64 *ctx)
 {
 	u64 skb = ctx[0], cookie = cookie_of(ctx), where = ROLE_OF(cookie);
 
-	if (where == AT_FRAGS)
+	if (where == ROLE_GATE_FRAGS) {
 		forget(skb, END_REUSED, false);	/* the driver fills one skb again and again */
-	else if (!hint_of(skb) && is_surely_rejected(skb, where))
+		where = AT_RECEIVE;
+	} else if (!hint_of(skb) && is_surely_rejected(skb, where)) {
 		return 0;
+	}
 	u32 slot = slot_of(skb);
 	bool is_new = slot == NO_SLOT;
 
@@ -200,6 +203,23 @@ TEMPLATE int after_call(void *ctx)
 			bpf_get_func_arg(ctx, position, &roots.value[position]);
 		report_call(&roots, cookie_of(ctx), -result);
 	}
+	return 0;
+}
+
+TEMPLATE int before_socket(void *ctx)
+{
+	return inject_fault(argument(ctx, TRACING, 0), argument(ctx, TRACING, 1)) ? -1 /* EPERM */ : 0;
+}
+
+TEMPLATE int before_invocation(void *ctx)
+{
+	begin_invocation(ctx, bpf_get_attach_cookie(ctx));
+	return 0;
+}
+
+TEMPLATE int after_invocation(void *ctx)
+{
+	end_invocation(ctx, bpf_get_attach_cookie(ctx));
 	return 0;
 }
 

@@ -37,7 +37,7 @@ GLOBAL int note_upcall(struct log *log, u64 skb, u32 is_back)
 	if (!log)
 		return 0;
 	log->fingerprint = log->quick_hash = 0;
-	note_headers(log, skb, is_back ? AT_FRAGS : AT_TRANSMIT);
+	note_headers(log, skb, is_back ? AT_FRAME : AT_TRANSMIT);
 
 	struct scratch *scratch = is_back ? NULL : claim_scratch();
 	if (!scratch)
@@ -71,7 +71,7 @@ GLOBAL int admit_returned(u64 skb, u64 function)
 
 	if (!scratch)
 		return NO_SLOT;
-	bool is_frame = fill_view(scratch, skb, AT_FRAGS, HEADERS_MAX | WITH_VLAN);
+	bool is_frame = fill_view(scratch, skb, AT_FRAME, HEADERS_MAX | WITH_VLAN);
 	u64 key = upcall_key(scratch), *found = bpf_map_lookup_elem(&upcalls, &key), upcall = found ? *found : 0;
 	bool is_awaited = is_frame && upcall && (bpf_ktime_get_ns() << 8) - (upcall & ~0xffULL) < UPCALL_PATIENCE_NS << 8;
 

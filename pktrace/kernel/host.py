@@ -49,7 +49,7 @@ def require_architecture() -> None:
 
 
 def kernel_version() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:3]))
 
 
 def _status(field: str) -> str:

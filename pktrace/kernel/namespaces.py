@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from pktrace.kernel import containers, roots
 from pktrace.kernel.containers import Identity
-from pktrace.kernel.host import read_text
+from pktrace.kernel.host import kernel_version, read_text
 from pktrace.model import HOST
 
 NAMED = "/run/netns"
@@ -53,7 +53,7 @@ def host_inode() -> int:
     """0 if a container hides it."""
     if _inode("/proc/1/ns/pid") == _FIRST_PID_NAMESPACE:
         return init_inode()
-    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= _HOST_INODE_SINCE:
+    if kernel_version() >= _HOST_INODE_SINCE:
         return _HOST_INODE
     with contextlib.suppress(OSError), entered(_INIT, init_inode()), socket.socket(socket.AF_UNIX) as asker:
         cookie = int.from_bytes(asker.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8), sys.byteorder)
@@ -175,7 +175,7 @@ class Directory:
         return self._tenants[inode]
 
     def _container_name(self, inode: int) -> str | None:
-        """Each runtime and each user has names of their own. The oldest keeps a name, and the others go by id."""
+        """Each runtime and user has its own names. The oldest keeps a name, and the others go by id."""
         tenant = self._tenant(inode)
         name = tenant.name()
         if not name or "/" in tenant.pod:

@@ -31,7 +31,7 @@ def link(path: str) -> str:
 
 
 def under(root: str, path: str) -> str:
-    """A path that leads from here to that one. The kernel would follow a link such as /var/run from our root."""
+    """A path that leads there from here. The kernel would follow a link such as /var/run from our root."""
     done: list[str] = []
     left, links = path.split("/")[::-1], 0
     while left:
@@ -63,23 +63,30 @@ def listing(folder: str) -> dict[str, str]:
     return found
 
 
-def read_file(path: str, owner: int = 0) -> bytes:
-    """Empty unless it is a plain file. A user who is not root chose the path, and must be its `owner`."""
+def open_plain(path: str, *, follow: bool = False) -> int | None:
+    """None unless it is a plain file. Opening a device can change it, and opening a pipe can hang."""
     with contextlib.suppress(OSError, ValueError):
-        # Opening a device can change it, and opening a pipe can hang, so this only takes hold of it.
-        held = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+        held = os.open(path, os.O_PATH | os.O_NOFOLLOW * (not follow))
         try:
-            status = os.fstat(held)
-            if stat.S_ISREG(status.st_mode) and owner in (0, status.st_uid) and status.st_size <= _MAX_BYTES:
-                with open(f"/proc/self/fd/{held}", "rb") as file:
-                    return file.read(status.st_size)
+            if stat.S_ISREG(os.fstat(held).st_mode):
+                return os.open(f"/proc/self/fd/{held}", os.O_RDONLY)
         finally:
             os.close(held)
+    return None
+
+
+def read_file(path: str, owner: int = 0) -> bytes:
+    """Empty unless it is a plain file. A user who is not root chose the path, and must be its `owner`."""
+    if (descriptor := open_plain(path)) is not None:
+        with contextlib.suppress(OSError), open(descriptor, "rb") as file:
+            status = os.fstat(descriptor)
+            if owner in (0, status.st_uid) and status.st_size <= _MAX_BYTES:
+                return file.read(status.st_size)
     return b""
 
 
 def cgroup_mounts() -> list[tuple[str, str]]:
-    """Each cgroup2 mount of the host's, and the root that it is under. A container's own has only its part."""
+    """Each cgroup2 mount of the host's, and the root that it is under. A container's has only its part."""
     root, process = (HOST_ROOT, "1") if is_host_elsewhere() else ("", "self")
     mounts = re.findall(r"(?m)^\S+ (\S+) cgroup2 ", read_text(f"/proc/{process}/mounts"))
     return [(re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), each), root) for each in mounts]

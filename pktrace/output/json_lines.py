@@ -17,6 +17,7 @@ from pktrace.model import (
     Header,
     Headers,
     Hop,
+    Invocation,
     Notice,
     Owner,
     Packet,
@@ -36,7 +37,9 @@ _templates: Cache[int, tuple[list[str], object]] = Cache(256)  # by a shape's id
 def plain(value: Any) -> Any:
     """The model's named tuples as dicts, at any depth."""
     if not isinstance(value, tuple):
-        return value
+        return (
+            {name: plain(item) for name, item in vars(value).items()} if type(value) is Invocation else value
+        )
     names = getattr(value, "_fields", None)
     items = [plain(item) for item in value]
     return items if names is None else dict(zip(names, items))
@@ -125,6 +128,7 @@ def _packet(record_type: str, packet: Packet, functions: FunctionFilter | None) 
         f'"flow": {_shared(packet.flow)}, "verdict": {_shared(packet.verdict)}, '
         f'"sender": {_shared(packet.sender)}, "changes": {_each(packet.changes)}, '
         f'"context": {_shared(packet.context)}, '
+        f'"within": {_encode(plain(packet.within)) if packet.within else "null"}, '
         f'"programs": {_each(packet.programs)}, "headers": {first}, "last_headers": {last}, '
         f'"hops": [{_hops(packet, functions)}]}}\n'
     )
@@ -175,6 +179,7 @@ def _conversation(conversation: Conversation) -> dict[str, object]:
         "server",
         "dns",
         "ways",
+        "within",
     )
     values = {name: plain(getattr(conversation, name)) for name in fields}
     return {
@@ -213,6 +218,7 @@ def _summary(summary: Summary) -> dict[str, object]:
         "packets": summary.packets,
         "verdicts": dict(summary.verdicts),
         "routine_drops": summary.routine_drops,
+        "injected": summary.injected,
         "calls": summary.calls,
         "routine_calls": summary.routine_calls,
         "complete": summary.complete,
@@ -236,6 +242,7 @@ class JsonOutput:
         self._functions = functions
         self._started = False
         self._owners: Mapping[str, Owner] = {}
+        self._invocations: Cache[int, None] = Cache()  # that a packet has named
         self._early: list[Notice] = []  # held back, because the header is always the first line
 
     def handle(self, event: Event) -> None:
@@ -244,6 +251,8 @@ class JsonOutput:
             for packet in event.packets:
                 line = _packet(record_type, packet, self._functions)
                 self._stream.write(_with_names(line, packet, self._owners) if self._owners else line)
+                if packet.within:
+                    self._invocations.keep(packet.within.id, None)
         elif isinstance(event, Header):
             self._owners = self._owners if self._started else event.owners
             self._write(_header("host" if self._started else "header", event))
@@ -258,6 +267,9 @@ class JsonOutput:
             self._stream.flush()
         elif isinstance(event, Call):
             self._write(_call(event) | _names_in(self._owners, event.flow))
+        elif isinstance(event, Invocation):
+            if event.id in self._invocations:
+                self._write({"type": "invocation", **plain(event)})
         else:
             self._start()
             for finding in event.conclusion.findings:

@@ -6,7 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pktrace.model import Call, Change, Family, Flow, Leg, Owner, Packet, Process, Program, Verdict
+from pktrace.model import (
+    Call,
+    Change,
+    Family,
+    Flow,
+    Invocation,
+    Leg,
+    Owner,
+    Packet,
+    Process,
+    Program,
+    Verdict,
+)
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.hop_lines import header_lines, hop_lines
@@ -119,6 +131,7 @@ class Narrator:
         self._approaches: Cache[object, int] = Cache()  # paths without their last row
         self._changes_told: Cache[object, tuple[int, tuple[Change, ...]]] = Cache()
         self._calls: Cache[object, int] = Cache()  # when each sort first failed
+        self._invocations: Cache[int, None] = Cache()  # that have been named
         self.announced: Cache[int, tuple[int, Verdict, bool]] = Cache(_MAX_WAITING)
 
     def tell(self, family: Family) -> str:
@@ -147,6 +160,13 @@ class Narrator:
         if not self.owners or (flow.src, flow.dst) in self._introduced:
             return ""
         return phrases.owners_text(flow, self.owners)
+
+    def tell_return(self, invocation: Invocation) -> str:
+        """Nothing, unless one of its packets has been printed."""
+        if invocation.id not in self._invocations:
+            return ""
+        host = f"{printable(invocation.host)}: " if self.name_hosts else ""
+        return "\n".join(wrap(host + phrases.invocation_text(invocation), self._width, "", INDENT)) + "\n"
 
     def first_alike(self, packet: Packet) -> First | None:
         """The packet that was printed in full with this one's path and verdict."""
@@ -305,6 +325,9 @@ class Narrator:
         if self.owners and headers and (names := self.introduction(headers.flow)):
             self._introduced.keep((headers.flow.src, headers.flow.dst), True)
             notes.append(names)
+        if packet.within and not continued:
+            self._invocations.keep(packet.within.id, None)
+            notes.append(f"in {printable(packet.within.function)}")
         if packet.links:
             notes += map(phrases.link_text, packet.links)
         if packet.context and (why := phrases.context_text(packet)):

@@ -95,6 +95,14 @@ class Service(NamedTuple):
     has_ready: Optional[bool]
 
 
+class Uprobed(NamedTuple):
+    """A function of an application."""
+
+    file: str
+    function: str
+    returns: bool  # its return is probed
+
+
 class Names(NamedTuple):
     """Additions to the tables that later records refer to."""
 
@@ -115,6 +123,7 @@ class Names(NamedTuple):
     # From --kube, and only for the first host:
     owners: Optional[dict[str, Owner]] = None  # by address
     services: Optional[dict[str, Service]] = None  # by NAMESPACE/NAME
+    uprobes: Optional[dict[int, Uprobed]] = None
 
 
 class Counts(NamedTuple):
@@ -158,6 +167,7 @@ class Status(NamedTuple):
     busy: int = 0  # pktrace's CPU time since the start, divided by the number of CPUs
     gap: Optional[tuple[int, int]] = None  # the kernel skipped probes between these times
     gone: Optional[list[int]] = None  # waiting packets whose end was lost
+    fault: Optional[tuple[int, int]] = None  # packets dropped on purpose, of so many that reached a socket
     # Only at the end:
     functions: Optional[Counts] = None
     device_drops: Optional[dict[str, int]] = None
