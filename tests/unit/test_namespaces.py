@@ -72,7 +72,10 @@ def host(tmp_path, monkeypatch):
     def moved(call):
         return lambda path, *rest: call(made.path(path), *rest)
 
-    calls = {name: moved(getattr(os, name)) for name in ("stat", "listdir", "readlink", "open")}
+    calls = {name: moved(getattr(os, name)) for name in ("stat", "listdir", "readlink")}
+    calls["open"] = lambda path, flags: (os.open if path.startswith("/proc/self/fd/") else moved(os.open))(
+        path, flags
+    )
     for module in (roots, namespaces):
         monkeypatch.setattr(module, "os", SimpleNamespace(**{**vars(os), **calls}))
     for module in (containers, roots, runtimes):
