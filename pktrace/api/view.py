@@ -26,6 +26,7 @@ from pktrace.output import phrases
 from pktrace.output.expectations import results_text
 from pktrace.output.findings import findings_text
 from pktrace.output.narrator import Narrator
+from pktrace.output.order import Told, time_of
 from pktrace.session.selection import matches_call
 
 Selector = Callable[[Snapshot], Snapshot]
@@ -218,10 +219,11 @@ def tell(seen: Snapshot) -> str:
     narrator = Narrator()
     narrator.name_hosts = len(seen.headers) > 1
     seen = _worth_telling(seen)
-    events: list[Family | Call] = [*seen.families, *seen.calls]
-    events.sort(key=lambda each: (each if isinstance(each, Call) else each.packets[0]).time_ns)
-    told = (narrator.tell_call(each) if isinstance(each, Call) else narrator.tell(each) for each in events)
-    return "".join(told) + _warning(seen)
+    returned = {
+        each.id: each for packet in _packets(seen) if (each := packet.within) and each.duration_ns is not None
+    }
+    events: list[Told] = [*seen.families, *seen.calls, *returned.values()]
+    return "".join(map(narrator.tell_any, sorted(events, key=time_of))) + _warning(seen)
 
 
 def tell_briefly(seen: Snapshot) -> str:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TextIO
 
-from pktrace.model import Call, Event, Family, Flow, Hop, Packet, Verdict
+from pktrace.model import Call, Event, Family, Flow, Hop, Invocation, Packet, Verdict
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter, Output
 from pktrace.output.console import Console
 from pktrace.output.hop_lines import detail_parts, result_text
 from pktrace.output.narrator import Narrator
+from pktrace.output.returns import Returns
 from pktrace.output.safe import printable
 from pktrace.output.times import check_timestamp_style, iso_time
 
@@ -77,6 +78,7 @@ class FlatOutput:
         self._name_hosts = False
         self._row = ""
         self._narrator = Narrator()
+        self._returns = Returns()
         self._told: Cache[int, tuple[int, Verdict]] = Cache(_MAX_WAITING)
 
     @property
@@ -89,6 +91,8 @@ class FlatOutput:
             if isinstance(event, Call):  # it has no hops, and would not fit the columns
                 self._narrator.name_hosts = self._console.hosts > 1
                 self._console.say(self._narrator.tell_call(event).rstrip("\n"))
+            elif isinstance(event, Invocation) and self._returns.on_return(event):
+                self._console.say(phrases.invocation_text(event))
             return
         for packet in event.packets:
             for line in self._packet(packet, event.waiting):
@@ -96,6 +100,9 @@ class FlatOutput:
                     return
                 self._lines += 1
                 self._console.write(line)
+            if packet.within and self._returns.on_packet(packet.within):
+                self._console.flush()
+                self._console.say(phrases.invocation_text(packet.within))
 
     def _start(self) -> None:
         self._name_hosts = self._console.hosts > 1

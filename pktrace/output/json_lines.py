@@ -25,6 +25,7 @@ from pktrace.model import (
     Tick,
 )
 from pktrace.output.base import Cache, FunctionFilter
+from pktrace.output.returns import Returns
 from pktrace.output.times import iso_time
 
 SCHEMA = 1
@@ -190,6 +191,10 @@ def _conversation(conversation: Conversation) -> dict[str, object]:
     }
 
 
+def _invocation(invocation: Invocation) -> dict[str, object]:
+    return {"type": "invocation", **plain(invocation)}
+
+
 def _names(owners: Mapping[str, Owner]) -> dict[str, object]:
     return {"names": {address: plain(owner) for address, owner in owners.items()}} if owners else {}
 
@@ -242,7 +247,7 @@ class JsonOutput:
         self._functions = functions
         self._started = False
         self._owners: Mapping[str, Owner] = {}
-        self._invocations: Cache[int, None] = Cache()  # that a packet has named
+        self._returns = Returns()
         self._early: list[Notice] = []  # held back, because the header is always the first line
 
     def handle(self, event: Event) -> None:
@@ -251,8 +256,8 @@ class JsonOutput:
             for packet in event.packets:
                 line = _packet(record_type, packet, self._functions)
                 self._stream.write(_with_names(line, packet, self._owners) if self._owners else line)
-                if packet.within:
-                    self._invocations.keep(packet.within.id, None)
+                if packet.within and self._returns.on_packet(packet.within):
+                    self._write(_invocation(packet.within))
         elif isinstance(event, Header):
             self._owners = self._owners if self._started else event.owners
             self._write(_header("host" if self._started else "header", event))
@@ -268,8 +273,8 @@ class JsonOutput:
         elif isinstance(event, Call):
             self._write(_call(event) | _names_in(self._owners, event.flow))
         elif isinstance(event, Invocation):
-            if event.id in self._invocations:
-                self._write({"type": "invocation", **plain(event)})
+            if self._returns.on_return(event):
+                self._write(_invocation(event))
         else:
             self._start()
             for finding in event.conclusion.findings:

@@ -37,6 +37,7 @@ from pktrace.output.layout import (
     verdict_color,
     wrap,
 )
+from pktrace.output.returns import Returns
 from pktrace.output.safe import printable
 from pktrace.output.times import SECOND_NS, check_timestamp_style, duration, time_of_day
 
@@ -131,7 +132,8 @@ class Narrator:
         self._approaches: Cache[object, int] = Cache()  # paths without their last row
         self._changes_told: Cache[object, tuple[int, tuple[Change, ...]]] = Cache()
         self._calls: Cache[object, int] = Cache()  # when each sort first failed
-        self._invocations: Cache[int, None] = Cache()  # that have been named
+        self._returns = Returns()
+        self._overdue: list[str] = []  # the lines of returns that came before the family that is being told
         self.announced: Cache[int, tuple[int, Verdict, bool]] = Cache(_MAX_WAITING)
 
     def tell(self, family: Family) -> str:
@@ -142,7 +144,14 @@ class Narrator:
         changed = self._changed(family) if family.waiting or self.announced else None
         for branch in tree(packets if changed is None else [each for each in packets if each.id in changed]):
             lines += self._packet(branch, changed[branch.packet.id] if changed else None)
+        if self._overdue:
+            lines, self._overdue = lines + self._overdue, []
         return "\n".join(lines) + "\n" if lines else ""
+
+    def tell_any(self, event: Family | Call | Invocation) -> str:
+        if isinstance(event, Family):
+            return self.tell(event)
+        return self.tell_call(event) if isinstance(event, Call) else self.tell_return(event)
 
     def tell_call(self, call: Call) -> str:
         """One that failed as an earlier one did takes a single line."""
@@ -162,11 +171,12 @@ class Narrator:
         return phrases.owners_text(flow, self.owners)
 
     def tell_return(self, invocation: Invocation) -> str:
-        """Nothing, unless one of its packets has been printed."""
-        if invocation.id not in self._invocations:
-            return ""
+        """Nothing, until one of its packets has been printed."""
+        return "\n".join(self._return(invocation)) + "\n" if self._returns.on_return(invocation) else ""
+
+    def _return(self, invocation: Invocation) -> list[str]:
         host = f"{printable(invocation.host)}: " if self.name_hosts else ""
-        return "\n".join(wrap(host + phrases.invocation_text(invocation), self._width, "", INDENT)) + "\n"
+        return wrap(host + phrases.invocation_text(invocation), self._width, "", INDENT)
 
     def first_alike(self, packet: Packet) -> First | None:
         """The packet that was printed in full with this one's path and verdict."""
@@ -326,7 +336,8 @@ class Narrator:
             self._introduced.keep((headers.flow.src, headers.flow.dst), True)
             notes.append(names)
         if packet.within and not continued:
-            self._invocations.keep(packet.within.id, None)
+            if self._returns.on_packet(packet.within):
+                self._overdue += self._return(packet.within)
             notes.append(f"in {printable(packet.within.function)}")
         if packet.links:
             notes += map(phrases.link_text, packet.links)

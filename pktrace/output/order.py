@@ -15,6 +15,12 @@ MAX_HELD = 256  # more than this between two ticks is a flood, which nobody read
 Told = Union[Family, Call, Invocation]
 
 
+def time_of(event: Told) -> int:
+    if isinstance(event, Invocation):
+        return (event.time_ns or 0) + (event.duration_ns or 0)
+    return (event if isinstance(event, Call) else event.packets[0]).time_ns
+
+
 class SendOrder:
     """Holds events until the next tick, and the youngest for one more: about 0.2 s in all.
 

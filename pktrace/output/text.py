@@ -10,7 +10,7 @@ from pktrace.model import Call, Event, Family, Header, Invocation, Summary, Tick
 from pktrace.output.base import FunctionFilter, Output
 from pktrace.output.console import BATCH, Console
 from pktrace.output.narrator import Narrator
-from pktrace.output.order import SendOrder, Told
+from pktrace.output.order import SendOrder, Told, time_of
 from pktrace.output.phrases import counted
 from pktrace.output.repeater import Repeater
 
@@ -62,12 +62,9 @@ class TextOutput:
             if len(pending) >= BATCH:
                 self._is_flood = True
                 self._console.drain()
-        elif isinstance(event, Call):
-            if not (self._drops_only and event.verdict.routine):
-                self._tell((self._order.add(event.time_ns, event) or []) if self._order.holds else [event])
-        elif isinstance(event, Invocation):
-            ended_ns = (event.time_ns or 0) + (event.duration_ns or 0)
-            self._tell((self._order.add(ended_ns, event) or []) if self._order.holds else [event])
+        elif isinstance(event, (Call, Invocation)):
+            if not (self._drops_only and isinstance(event, Call) and event.verdict.routine):
+                self._tell((self._order.add(time_of(event), event) or []) if self._order.holds else [event])
         else:
             self._keep_order(event)
             if isinstance(event, Header):
@@ -97,10 +94,8 @@ class TextOutput:
         for event in events:
             if isinstance(event, Family):
                 pending.append((repeater is not None and repeater.tell(event)) or narrator.tell(event))
-            elif isinstance(event, Call):
-                pending.append(narrator.tell_call(event))
             else:
-                pending.append(narrator.tell_return(event))
+                pending.append(narrator.tell_any(event))
         if len(pending) >= BATCH:
             self._console.drain()
 
