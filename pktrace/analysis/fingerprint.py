@@ -9,9 +9,7 @@ from pktrace.model import Flow, Headers
 _SEQUENCE_SPACE = 1 << 32
 _BLOCK_BITS = 16
 _MAX_SEGMENT = 1 << 19  # BIG TCP's limit
-_VLAN_TYPES = (b"\x81\x00", b"\x88\xa8")
-_IPV4, _IPV6 = b"\x08\x00", b"\x86\xdd"
-_TRANSPORTS = {"tcp": 6, "icmp": 1, "icmpv6": 58, "esp": 50}
+_TRANSPORTS = ("tcp", "icmp", "icmpv6", "esp")
 _TCP_END, _TCP_NOP, _TCP_TIMESTAMP = 0, 1, 8
 
 
@@ -38,17 +36,9 @@ class Fingerprint(NamedTuple):
 
 
 def _transport_header(headers: Headers) -> bytes:
-    """Empty if it does not follow the IP header directly."""
-    frame, start = headers.frame, 12
-    while frame[start : start + 2] in _VLAN_TYPES:
-        start += 4
-    ether_type, ip = frame[start : start + 2], frame[start + 2 :]
-    protocol = _TRANSPORTS.get(headers.flow.proto)
-    if ether_type == _IPV4 and len(ip) > 20 and ip[9] == protocol and not (ip[6] & 0x1F or ip[7]):
-        return ip[(ip[0] & 0xF) * 4 :]
-    if ether_type == _IPV6 and len(ip) > 40 and ip[6] == protocol:
-        return ip[40:]
-    return b""
+    """Empty for a later fragment, and for a protocol that numbers nothing."""
+    has_one = headers.flow.proto in _TRANSPORTS and not headers.info.startswith("fragment")
+    return headers.frame[headers.transport_at :] if has_one else b""
 
 
 def _tcp_timestamp(tcp: bytes) -> bytes:

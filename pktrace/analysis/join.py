@@ -7,7 +7,6 @@ has moved on by WAIT_NS. Two hosts' clocks are compared only through packets tha
 
 from __future__ import annotations
 
-import re
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -30,6 +29,7 @@ from pktrace.model import (
     Tick,
     Verdict,
 )
+from pktrace.subsystems.groups import may_reach_many
 from pktrace.subsystems.skb import ORIGINS
 
 WAIT_NS = 3_000_000_000
@@ -37,8 +37,6 @@ IN_FLIGHT_NS = 200_000_000  # a packet that left this shortly before the end may
 MAX_HELD = 8192  # packets, and loose ends
 _MAX_STORY = 256  # larger families are linked, and not merged
 _MAX_CANDIDATES = 64
-
-_TO_MANY = re.compile(r"(22[4-9]|23[0-9]|255)\.|ff..:")
 
 
 @dataclass
@@ -315,7 +313,7 @@ class Joiner:
                 del self._index[end.leaving, key]
         if lost and end.leaving and end.watched and not end.partners:
             flow = end.prints[0].flow
-            to_one_host = flow.proto != "arp" and flow.dst is not None and not _TO_MANY.match(flow.dst)
+            to_one_host = flow.proto != "arp" and flow.dst is not None and not may_reach_many(flow.dst)
             end.lost = to_one_host and not any(host.missed for _, host in self._others(end))
         if end.story:
             self._release_if_whole(end.story)

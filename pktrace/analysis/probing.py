@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from pktrace.analysis.conversations.sent import is_request
-from pktrace.analysis.conversations.symptoms import PATIENCE_NS, TO_MANY
+from pktrace.analysis.conversations.symptoms import PATIENCE_NS
 from pktrace.analysis.expect import doubt_in
 from pktrace.model import (
     PROBE_ARTEFACT,
@@ -20,6 +20,7 @@ from pktrace.model import (
     Tick,
     spoken,
 )
+from pktrace.subsystems.groups import may_reach_many
 from pktrace.subsystems.neighbour import target_of
 from pktrace.words import endpoint
 
@@ -89,7 +90,7 @@ class Probing:
             headline = f"The {_SOLICITATIONS[first.headers.info]} for {target} got no answer"
             unknown = f"It was last seen in {netns}. Check that a host on that link has the address."
             explanation = verdict.explanation if verdict.kind == "delivered" and verdict.subcause else unknown
-        elif not target and verdict.kind == "sent" and not TO_MANY.fullmatch(flow.dst or ""):
+        elif not target and verdict.kind == "sent" and not may_reach_many(flow.dst):
             headline = f"The probe to {endpoint(flow.dst, flow.dport)} got no answer that passed this host"
             explanation = (
                 f"It left {netns} through {verdict.dev}. The fault lies beyond that, "

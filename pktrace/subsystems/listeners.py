@@ -6,7 +6,8 @@ from pktrace.subsystems import bindings, fib, tproxy
 from pktrace.subsystems.bindings import Binding
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import NO_REASON, Cause, Diagnosis
-from pktrace.subsystems.routing import arrival_device, is_multicast, redirections
+from pktrace.subsystems.groups import is_multicast
+from pktrace.subsystems.routing import arrival_device, redirections
 from pktrace.subsystems.rules import explains
 from pktrace.subsystems.sockets import NO_SOCKET
 

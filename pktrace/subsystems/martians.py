@@ -6,12 +6,12 @@ from pktrace.model import Flow, spoken
 from pktrace.subsystems import fib
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import NO_REASON, Cause, Consulted, Diagnosis, implied
+from pktrace.subsystems.groups import is_multicast
 from pktrace.subsystems.routing import (
     AFTER_ROUTING,
     arrival_device,
     decision_on_arrival,
     is_link_local,
-    is_multicast,
     redirections,
 )
 from pktrace.subsystems.rules import explains

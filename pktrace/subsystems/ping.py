@@ -5,7 +5,8 @@ from __future__ import annotations
 from pktrace.subsystems import fib
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import NO_REASON, Cause, Consulted, Diagnosis, Evidence
-from pktrace.subsystems.routing import NO_WAY_BACK, is_multicast
+from pktrace.subsystems.groups import is_multicast
+from pktrace.subsystems.routing import NO_WAY_BACK
 from pktrace.subsystems.rules import explains
 from pktrace.subsystems.sockets import copied_to_raw_socket
 

@@ -25,6 +25,7 @@ from pktrace.subsystems.declarations import (
     role,
     stage,
 )
+from pktrace.subsystems.groups import is_multicast
 from pktrace.subsystems.icmp import SENDS_ERROR
 from pktrace.subsystems.rules import explains
 
@@ -271,12 +272,6 @@ def for_its_ipv4_group(case: Case) -> Diagnosis | None:
     if case.place in AFTER_ROUTING and is_multicast(case.flow.dst) and case.lacks(_ACCEPTS_GROUP):
         return NOT_SUBSCRIBED()
     return None
-
-
-def is_multicast(address: str | None) -> bool:
-    from ipaddress import ip_address
-
-    return address is not None and ip_address(address).is_multicast
 
 
 def is_link_local(address: str | None) -> bool:

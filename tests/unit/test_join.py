@@ -142,7 +142,9 @@ def test_the_retransmission_arrived_and_not_the_first_attempt():
 
 def ipv6(proto, number, transport, **fields):
     frame = bytes(12) + b"\x86\xdd" + struct.pack("!IHBB32x", 6 << 28, len(transport), number, 64) + transport
-    return b.headers(Flow(proto, "fd00::1", None, "fd00::2"), frame=frame, ip_id=None, **fields)
+    return b.headers(
+        Flow(proto, "fd00::1", None, "fd00::2"), frame=frame, transport_at=54, ip_id=None, **fields
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from pktrace.analysis.conversations.hosts import Hosts
@@ -11,6 +10,7 @@ from pktrace.analysis.conversations.sent import Sent
 from pktrace.analysis.conversations.talk import Side
 from pktrace.analysis.conversations.troubles import Rank, Trouble
 from pktrace.model import Dns, Flow, spoken
+from pktrace.subsystems.groups import may_reach_many
 from pktrace.words import counted, endpoint, span
 
 WITHOUT_A_DROP = (
@@ -19,7 +19,6 @@ WITHOUT_A_DROP = (
 )
 PATIENCE_NS = 900_000_000  # just under the second that clients wait before they try again or give up
 _NTP = 123
-TO_MANY = re.compile(r"(22[4-9]|23[0-9])\..*|.*\.255|ff..:.*")
 _NOT_ERRORS = ("fragmentation-needed", "packet-too-big")  # the sender adapts to these
 _DNS_RESULTS = {
     "REFUSED": "The server will not answer this client, or has no other server to ask for this name.",
@@ -274,7 +273,7 @@ class Symptoms:
         """Only where the protocol promises a reply."""
         client, server, talk = self._client, self._server, self._client.talk
         request, count, noun = client.first, client.packets, "Requests to"
-        if not request or client.error or TO_MANY.fullmatch(self._flow.dst or ""):
+        if not request or client.error or may_reach_many(self._flow.dst):
             return None
         patience_ns = PATIENCE_NS
         if talk.kind == "ping":
