@@ -50,7 +50,7 @@ def _remark(hop: Hop) -> str:
 def _tone(packet: Packet) -> str:
     verdict = packet.verdict
     if verdict.kind == "dropped":
-        return "plain" if verdict.routine else "bad"
+        return "plain" if verdict.is_expected else "bad"
     if phrases.is_trouble(verdict) or verdict.unread:
         return "warn"
     return "good" if verdict.kind in ("delivered", "sent") else "plain"

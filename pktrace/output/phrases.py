@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import groupby
 
@@ -10,6 +10,7 @@ from pktrace import words
 from pktrace.analysis.invocations import outcome
 from pktrace.model import (
     HOST,
+    INJECTED,
     Call,
     Change,
     Dns,
@@ -17,7 +18,6 @@ from pktrace.model import (
     Header,
     Headers,
     Invocation,
-    Leg,
     Link,
     Owner,
     Packet,
@@ -118,10 +118,6 @@ def place_text(netns: str | None, dev: str | None = None) -> str:
     return printable(" ".join(name for name in (spoken(netns), dev) if name)) or "-"
 
 
-def places_text(legs: Iterable[Leg]) -> str:
-    return " > ".join(place_text(leg.netns, leg.dev) for leg in legs) or "-"
-
-
 def process_text(process: Process) -> str:
     return f"{printable(process.comm)}[{process.pid}]"
 
@@ -204,8 +200,9 @@ def kind_text(verdict: Verdict) -> str:
 
 
 def outcome_text(verdict: Verdict) -> str:
-    """Its kind, for tables in which routine drops are counted apart."""
-    return printable(verdict.kind) + (" (routine)" if verdict.routine else "")
+    """Its kind, for tables in which routine and injected drops are counted apart."""
+    remark = " (routine)" if verdict.routine else " (injected)" if verdict.cause == INJECTED else ""
+    return printable(verdict.kind) + remark
 
 
 def verdict_text(verdict: Verdict) -> str:

@@ -93,7 +93,7 @@ class Tally:
 
     def add(self, packet: Packet) -> None:
         self.flows.add(packet.flow)
-        if packet.verdict.kind == "dropped" and not packet.verdict.routine:
+        if packet.verdict.kind == "dropped" and not packet.verdict.is_expected:
             self.dropped_flows.add(packet.flow)
         key = (id(packet.legs), id(packet.verdict))
         alike = self._batch.get(key)
@@ -110,7 +110,7 @@ class Tally:
         for legs, verdict, offsets, ids in self._batch.values():
             self.verdicts.add(outcome_text(verdict), len(ids))
             self.paths.add((legs, outcome_text(verdict)), len(ids))
-            if verdict.kind == "dropped" and not verdict.routine:
+            if verdict.kind == "dropped" and not verdict.is_expected:
                 cause = Verdict("dropped", verdict.netns, None, verdict.reason, verdict.cause)
                 self.drops.add(cause._replace(rule=verdict.rule, program=verdict.program), len(ids))
             self._time(legs, offsets)

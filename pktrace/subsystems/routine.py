@@ -6,21 +6,20 @@ of the other copies, where the family has them.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import takewhile
 
-from pktrace.model import Headers, Packet, Program, Verdict
+from pktrace.model import INJECTED, Headers, Packet, Program, Verdict
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import NO_REASON, STAGES, Cause, Consulted, Diagnosis, Evidence, NameSet
+from pktrace.subsystems.groups import is_multicast
 from pktrace.subsystems.programs import DROPPING_RESULTS
 from pktrace.subsystems.rules import Memory, explains, reviews, routine
 from pktrace.subsystems.skb import CLEANUP_REASONS
 
 # Housekeeping is sent to whoever may care, and again and again.
 
-_TO_GROUP = re.compile(r"(22[4-9]|23[0-9])\.|ff..:")
 _LINK_GROUPS = (bytes.fromhex("0180c20000"), bytes.fromhex("01000ccccc"))  # IEEE's reserved ones, and Cisco's
 # The last three are multicast router discovery.
 _REPORTS = NameSet("mld-report mld-done router-solicitation type-151 type-152 type-153")
@@ -33,7 +32,7 @@ _BUILDS_QUERY = NameSet("*br_multicast_send_query* br_*multicast_alloc_query*")
 
 
 def is_to_group(headers: Headers) -> bool:
-    return bool(_TO_GROUP.match(headers.flow.dst or ""))
+    return is_multicast(headers.flow.dst)
 
 
 def _asks_for_neighbour(headers: Headers) -> bool:
@@ -141,7 +140,7 @@ def _path(packet: Packet) -> list[str]:
 
 @lru_cache(maxsize=256)  # outputs know a repeated verdict by its identity
 def _marked(verdict: Verdict, is_routine: bool) -> Verdict:
-    return verdict._replace(routine=is_routine)
+    return verdict._replace(routine=is_routine and verdict.cause != INJECTED)
 
 
 @reviews

@@ -10,7 +10,7 @@ from pktrace.analysis.conversations.sent import what
 from pktrace.analysis.conversations.symptoms import Symptoms
 from pktrace.analysis.conversations.talk import Side, Talk
 from pktrace.analysis.conversations.troubles import Rank, Trouble
-from pktrace.model import PROBE_ARTEFACT, Conversation, Dns, Flow, Step, Way, spoken
+from pktrace.model import INJECTED, PROBE_ARTEFACT, Conversation, Dns, Flow, Step, Way, spoken
 from pktrace.words import counted
 
 FAILED = ("refused", "reset", "never-connected", "stalled", "unanswered")
@@ -81,7 +81,8 @@ def close(talk: Talk, hosts: Hosts, *, judges_silence: bool) -> Closed:
         root.is_fatal = outcome in FAILED
         if root.is_fatal and talk.kind in ("tcp", "dns") and (root.rank == Rank.LOSS or root.is_a_drop):
             root.outcomes[talk.kind, outcome] += 1
-    return Closed(_conversation(client, flow, outcome, dns, bool(troubles)), troubles, harmless)
+    is_troubled = any(each.cause != INJECTED for each in troubles)
+    return Closed(_conversation(client, flow, outcome, dns, is_troubled), troubles, harmless)
 
 
 def _seen_troubles(client: Side, hosts: Hosts) -> list[tuple[Side, Trouble]]:

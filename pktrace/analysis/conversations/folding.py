@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pktrace.analysis.conversations.troubles import Rank, Trouble
+from pktrace.model import INJECTED
 
 _FOLLOW_FROM_A_CLOSED_WINDOW = ("receive-buffer-full", "socket")
 
@@ -20,7 +21,8 @@ def fold_alike(troubles: list[Trouble]) -> list[Trouble]:
     ):
         for root in roots:
             is_there = (root.host, root.netns) == (trouble.host, trouble.netns)
-            if trouble.is_of_an_error and root.rank == Rank.LOSS and not root.is_of_an_error:
+            may_cause_an_error = root.rank == Rank.LOSS and not root.is_of_an_error and root.cause != INJECTED
+            if trouble.is_of_an_error and may_cause_an_error:
                 if root.key != trouble.key:
                     trouble.before, trouble.subjects = "The ICMP error that would tell the sender", {}
                     root.led_to(trouble.key, _sentence(trouble))
