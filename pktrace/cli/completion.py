@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pktrace.cli.options import COMMANDS, OPTIONS, PROBE, Option, options_of
+from pktrace.cli.options import COMMANDS, FAULT, OPTIONS, PROBE, Option, options_of
 from pktrace.errors import UsageError
 
 _USAGE = """\
@@ -47,6 +47,7 @@ _pktrace() {{
                 case ${{COMP_WORDS[1]}} in
                     report) offer="{report_flags}" ;;
                     probe) offer="{probe_flags}" ;;
+                    fault) offer="{fault_flags}" ;;
                     {other_commands}) offer=--help ;;
                     *) offer="{flags}" ;;
                 esac
@@ -92,7 +93,8 @@ def _bash() -> str:
         flags=flags("trace"),
         report_flags=flags("report"),
         probe_flags=flags("probe"),
-        other_commands="|".join(command for command in COMMANDS if command not in ("report", "probe")),
+        fault_flags=flags("fault"),
+        other_commands="|".join(name for name in COMMANDS if name not in ("report", "probe", "fault")),
         commands=" ".join(COMMANDS),
     )
 
@@ -111,8 +113,8 @@ def _fish() -> str:
     ]
     for option in OPTIONS:
         words = [f"-l {flag[2:]}" if flag.startswith("--") else f"-s {flag[1]}" for flag in option.flags]
-        if option.of == PROBE:
-            words.append("-n '__fish_seen_subcommand_from probe'")
+        if option.of in (PROBE, FAULT):
+            words.append(f"-n '__fish_seen_subcommand_from {option.of[0]}'")
         if option.value_name:
             words.append("-r" if option.value_name in ("FILE", "PATH") else "-x")
         if choices := _choices(option):

@@ -36,8 +36,10 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def as_kubectl_plugin() -> int:
-    """`kubectl pktrace` is `pktrace --kube`. The other commands are as they are."""
+    """`kubectl pktrace` is `pktrace --kube`. The commands that cannot run in a cluster are as they are."""
     argv = sys.argv[1:]
+    if argv and argv[0] in FAULT:
+        return main([argv[0], "--kube", *argv[1:]])
     if argv and argv[0] in COMMANDS:
         return main(argv)
     return main(["--kube", *argv] if argv else ["--kube", "--help"])

@@ -11,6 +11,8 @@ import os
 from collections.abc import Sequence
 from typing import Callable
 
+from pktrace.collect.request import Request
+from pktrace.errors import CannotTrace
 from pktrace.kernel.processes import Connection
 
 BURSTS = (64 << 10, 256 << 10)
@@ -30,6 +32,17 @@ def find_carriers(step: Callable[[bytes], None], streams: int) -> list[Connectio
         counts.append(_count())
         step(b"")
     return carriers_among(counts, streams)
+
+
+def notice_of_carriers(request: Request) -> str:
+    """Raises CannotTrace if a fault could hit them."""
+    if request.carriers:
+        ports = ", ".join(f"{client} > {server}" for _, client, _, server in request.carriers)
+        return f"The connections that carry this trace are left out (TCP ports {ports})."
+    missed = "The connections that carry this trace were not found"
+    if request.fault:
+        raise CannotTrace(f"{missed}, so pktrace fault could cut them. Try again, or use --ssh to the node.")
+    return f"{missed}. If the filter matches them, the trace feeds on itself: give one that does not."
 
 
 def _count() -> Counts:

@@ -38,16 +38,6 @@ if TYPE_CHECKING:
 _TRACEPOINT = bpf.Target(bpf.PROG_RAW_TRACEPOINT)
 
 
-def _about_carriers(request: Request) -> str:
-    if not request.carriers:
-        return (
-            "The connections that carry this trace were not found. If the filter matches them, the trace "
-            "feeds on itself: give one that does not."
-        )
-    ports = ", ".join(f"{client} > {server}" for _, client, _, server in request.carriers)
-    return f"The connections that carry this trace are left out (TCP ports {ports})."
-
-
 class Tracer:
     """`take_names` and `notices` have what the stream has yet to say."""
 
@@ -130,7 +120,9 @@ class Tracer:
             ends = ", ".join(f"{client} port {port}" for client, port, _, _ in own)
             self.notices.append(f"Your own ssh connection ({ends}) is left out. --keep-ssh includes it.")
         if request.fellow_streams:
-            self.notices.append(_about_carriers(request))
+            from pktrace.collect.carriers import notice_of_carriers
+
+            self.notices.append(notice_of_carriers(request))
         self._filter = compile_filter(request.filter, self._btf, exclude=[*own, *request.carriers])
         if request.light and self._filter.needs.exhaustive:
             self.notices.append(

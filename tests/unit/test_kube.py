@@ -18,7 +18,10 @@ from pktrace.analysis.cluster import Cluster
 from pktrace.analysis.conversations.services import with_names
 from pktrace.cli.main import as_kubectl_plugin, main
 from pktrace.cli.parser import parse
-from pktrace.collect.carriers import BURSTS, carriers_among, find_carriers
+from pktrace.collect.carriers import BURSTS, carriers_among, find_carriers, notice_of_carriers
+from pktrace.collect.request import Fault, Request
+from pktrace.errors import CannotTrace
+from pktrace.filter.parse import parse as parse_filter
 from pktrace.model import Finding, Owner
 from pktrace.session.kube.jobs import KEEPER
 from pktrace.session.kube.listing import parse_listing
@@ -128,6 +131,22 @@ def test_the_plugin_alone_prints_its_help(capfd, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["kubectl-pktrace"])
     assert as_kubectl_plugin() == 0
     assert "kubectl pktrace --pod" in capfd.readouterr().out
+
+
+def test_a_fault_through_kubectl_is_never_made_on_this_machine(monkeypatch, capfd):
+    monkeypatch.setattr(sys, "argv", ["kubectl-pktrace", "fault", "udp", "--drop", "1"])
+    assert as_kubectl_plugin() == 2
+    assert "where in the cluster" in capfd.readouterr().err
+
+
+def test_a_fault_is_refused_unless_the_carrying_connections_are_found():
+    request = Request(filter=parse_filter("tcp"), fellow_streams=1)
+    assert "were not found" in notice_of_carriers(request)
+    request.fault = Fault(first=1)
+    with pytest.raises(CannotTrace, match="could cut them"):
+        notice_of_carriers(request)
+    request.carriers = [("127.0.0.1", 40000, "127.0.0.1", 10250)]
+    assert "40000 > 10250" in notice_of_carriers(request)
 
 
 def test_the_carriers_are_found_beside_a_busy_connection_and_an_idle_one():

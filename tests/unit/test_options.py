@@ -215,6 +215,8 @@ def test_explain_filter_needs_no_root(capfd):
         ("''", list(COMMANDS)),
         ("--ex", ["--exhaustive", "--explain-filter", "--expect"]),
         ("report file --ex", ["--expect"]),
+        ("fault udp --dro", ["--drop", "--drops"]),
+        ("udp --dro", ["--drops"]),
         ("--backend k", ["kprobe-multi", "kprobe"]),
         ("kmod un", ["unload"]),
         ("-- ls --ex", []),
