@@ -25,11 +25,11 @@ class Elf(NamedTuple):
 
 def read_elf(descriptor: int) -> Elf:
     """Raises ValueError for any other file."""
-    with mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) as data:
-        try:
+    try:
+        with mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) as data:
             return _parse(data)
-        except (struct.error, IndexError, OverflowError) as error:
-            raise ValueError(error) from None
+    except (OSError, struct.error, IndexError, OverflowError) as error:
+        raise ValueError(error) from None
 
 
 def _parse(data: mmap.mmap) -> Elf:

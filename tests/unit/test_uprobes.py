@@ -67,6 +67,12 @@ def test_a_damaged_program_is_refused(tmp_path):
             found(f"{tmp_path}/cut:main")
 
 
+def test_a_file_that_cannot_be_mapped_is_no_program(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(100))
+    with open(tmp_path / "file", "ab") as file, pytest.raises(ValueError, match="denied"):
+        read_elf(file.fileno())
+
+
 def test_a_link_does_not_lead_out_of_a_container(tmp_path):
     (tmp_path / "etc").mkdir()
     (tmp_path / "etc/passwd").write_text("inside")
