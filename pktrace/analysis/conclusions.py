@@ -14,7 +14,6 @@ from pktrace.analysis.conversations.ledger import Ledger
 from pktrace.analysis.conversations.talk import MAX_STEPS, Talk
 from pktrace.analysis.conversations.troubles import Trouble
 from pktrace.analysis.conversations.waits import SHORTEST_NS
-from pktrace.analysis.invocations import outcome
 from pktrace.analysis.repeats import Run
 from pktrace.analysis.tables import Recent
 from pktrace.model import (
@@ -24,7 +23,6 @@ from pktrace.model import (
     Conversation,
     Event,
     Family,
-    Finding,
     Header,
     Invocation,
     Packet,
@@ -34,6 +32,7 @@ from pktrace.model import (
 from pktrace.words import counted
 
 if TYPE_CHECKING:
+    from pktrace.analysis.conversations.services import Naming
     from pktrace.filter.tree import Tree
 
 MAX_OPEN = 8192  # conversations
@@ -42,7 +41,6 @@ IDLE_NS = 60_000_000_000  # then anything but an open TCP connection is over
 _FIRST_SWEEP = 1024
 _MAX_HELD = 4096
 _MAX_HARMLESS = 2
-_MAX_UNTRACED = 3
 
 
 class Concluder:
@@ -68,7 +66,7 @@ class Concluder:
         self._count = self._forgotten = self._idle_check_ns = 0
         self._next_sweep = _FIRST_SWEEP
         self._first: Header | None = None
-        self._untraced: dict[str, str] = {}  # nodes, each with a pod that a conversation had trouble with
+        self._names: Naming | None = None
         self._within: Recent[int, Invocation] = Recent(8 * MAX_OPEN)  # by packet
 
     def handle(self, event: Event) -> None:
@@ -131,15 +129,15 @@ class Concluder:
         for talk in list(self._talks):
             self._close(talk)
         # What follows from a drop on purpose has been folded into it, and is no finding either.
-        findings = [
-            self._with_invocations(each) for each in self._ledger.findings() if each.cause != INJECTED
-        ]
+        findings = [each for each in self._ledger.findings() if each.cause != INJECTED]
+        if self._within:
+            from pktrace.analysis.conversations.within import with_calls
+
+            findings = [with_calls(each, self._within, self._troubled) for each in findings]
         if not (findings or cut_short or self._is_narrowed):
             findings = list(summary.conclusion.findings)  # a probe's silence, where nothing accounts for it
-        if self._first and (owners := self._first.owners):
-            from pktrace.analysis.conversations.services import with_names
-
-            findings = [with_names(finding, owners) for finding in findings]
+        if naming := self._naming():
+            findings = list(map(naming.with_names, findings))
         kept = self._troubled + self._healthy
         # A name that a later search domain resolved troubles nobody.
         named = {number for finding in findings for number in finding.conversations}
@@ -151,18 +149,6 @@ class Concluder:
         }
         kept.sort(key=lambda each: (not each.troubled, ranks.get(each.id, len(findings)), each.time_ns))
         return Conclusion(findings, kept, self._count, self._caveats())
-
-    def _with_invocations(self, finding: Finding) -> Finding:
-        troubled = (each.within for each in self._troubled if each.id in finding.conversations)
-        found = {each.id: each for each in (*map(self._within.get, finding.examples), *troubled) if each}
-        if not found:
-            return finding
-        first, *others = found.values()
-        caller = f" of {first.process.comm}[{first.process.pid}]" if first.process else ""
-        result = f", which {outcome(first)}" if first.duration_ns is not None else ""
-        more = f" So it did in {counted(len(others), 'other call')} or more." if others else ""
-        told = f"It happened in the call {first.function}{caller}{result}.{more}"
-        return replace(finding, within=(first, *others), explanation=f"{told} {finding.explanation}".strip())
 
     def _add(self, packets: Sequence[Packet]) -> None:
         if packets[0].within:
@@ -201,8 +187,8 @@ class Concluder:
     def _close(self, talk: Talk, judges_silence: bool = True) -> None:
         self._index.remove(talk)
         conversation, troubles, harmless = closing.close(talk, self._hosts, judges_silence=judges_silence)
-        if conversation and self._first and self._first.owners:
-            self._add_names(self._first, conversation, troubles)
+        if conversation and (naming := self._naming()):
+            naming.add_names(conversation, troubles)
         talk.dissolve()
         for trouble in troubles:
             if conversation and trouble.subcause == "nxdomain":
@@ -217,9 +203,9 @@ class Concluder:
         if conversation:
             self._count += 1
             if self._within:
-                conversation.within = next(
-                    filter(None, (self._within.get(step.id) for step in conversation.steps)), None
-                )
+                from pktrace.analysis.conversations.within import first_call
+
+                conversation.within = first_call(conversation, self._within)
             self._ledger.learn_of_lookup(conversation)
             kept = self._troubled if conversation.troubled else self._healthy
             if len(kept) < MAX_KEPT:
@@ -227,18 +213,13 @@ class Concluder:
             if self._on_conversation:
                 self._on_conversation(conversation)
 
-    def _add_names(self, first: Header, conversation: Conversation, troubles: list[Trouble]) -> None:
-        from pktrace.analysis.conversations import services
+    def _naming(self) -> Naming | None:
+        """None until a cluster has been listed."""
+        if not self._names and self._first and self._first.owners:
+            from pktrace.analysis.conversations.services import Naming
 
-        flow = conversation.flow
-        conversation.names = services.owners_of(conversation, first.owners)
-        called = first.owners.get(flow.dst or "")
-        if called and called.kind == "service" and (states := first.services.get(called.name)):
-            for trouble in (each for each in troubles if each.is_fatal):
-                services.explain(trouble, flow, services.translated(conversation), called.name, states)
-        for owner in conversation.names.values() if conversation.troubled else ():
-            if owner.node and owner.node not in self._hosts and len(self._untraced) < _MAX_UNTRACED:
-                self._untraced.setdefault(owner.node, owner.name)
+            self._names = Naming(self._first, self._hosts)
+        return self._names
 
     def _caveats(self) -> list[str]:
         caveats = [DROPS_ONLY] if self._hosts.blindness == DROPS_ONLY else list(self._hosts.caveats)
@@ -246,10 +227,7 @@ class Concluder:
             f"No finding, as TCP got over it: {each.headline} ({counted(each.packets, 'packet')})."
             for each in self._harmless.values()
         ]
-        caveats += [
-            f"The pod {pod} is on {node}, which was not traced. To see that side too, add --node {node}."
-            for node, pod in self._untraced.items()
-        ]
+        caveats += self._names.caveats() if self._names else ()
         if self._forgotten:
             caveats.append(
                 f"More than {MAX_OPEN:,} conversations were open at once, so {self._forgotten:,} were "

@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from pktrace.analysis.conversations.hosts import Hosts
 from pktrace.analysis.conversations.troubles import Trouble
-from pktrace.model import Conversation, Finding, Flow, Owner
+from pktrace.model import Conversation, Finding, Flow, Header, Owner
 from pktrace.stream.records import Service
 from pktrace.subsystems.wording import quoted
 
@@ -15,6 +16,35 @@ _ADDRESS = re.compile(
     r"(?<![\w.:])(?:(\d+\.\d+\.\d+\.\d+)(?::\d+)?|\[([\da-f:]+)\]:\d+|([\da-f]*:[\da-f:]*:[\da-f]*))(?![\w/]|\.\d)"
 )
 _NOT_LISTENING = ("no-listener", "closed-port", "other-namespace")
+_MAX_UNTRACED = 3
+
+
+class Naming:
+    """`first` is the header that has the listings."""
+
+    def __init__(self, first: Header, hosts: Hosts) -> None:
+        self._owners, self._services, self._hosts = first.owners, first.services, hosts
+        self._untraced: dict[str, str] = {}  # nodes, each with a pod that a conversation had trouble with
+
+    def add_names(self, conversation: Conversation, troubles: list[Trouble]) -> None:
+        flow = conversation.flow
+        conversation.names = owners_of(conversation, self._owners)
+        called = self._owners.get(flow.dst or "")
+        if called and called.kind == "service" and (states := self._services.get(called.name)):
+            for trouble in (each for each in troubles if each.is_fatal):
+                explain(trouble, flow, translated(conversation), called.name, states)
+        for owner in conversation.names.values() if conversation.troubled else ():
+            if owner.node and owner.node not in self._hosts and len(self._untraced) < _MAX_UNTRACED:
+                self._untraced.setdefault(owner.node, owner.name)
+
+    def with_names(self, finding: Finding) -> Finding:
+        return with_names(finding, self._owners)
+
+    def caveats(self) -> list[str]:
+        return [
+            f"The pod {pod} is on {node}, which was not traced. To see that side too, add --node {node}."
+            for node, pod in self._untraced.items()
+        ]
 
 
 def owners_of(conversation: Conversation, owners: Mapping[str, Owner]) -> dict[str, Owner]:
