@@ -37,16 +37,12 @@ def drop_reasons(btf: Btf) -> dict[int, str]:
 
 
 def share_offsets(btf: Btf, shared: Shared) -> None:
-    def offset(struct_name: str, member: str) -> int | None:
-        found = btf.member(struct_name, member)
-        return found.bit_offset // 8 if found else None
-
-    chain, policy = offset("nft_base_chain", "chain"), offset("nft_base_chain", "policy")
+    chain, policy = btf.offset("nft_base_chain", "chain"), btf.offset("nft_base_chain", "policy")
     if chain is not None and policy is not None:
         shared.set_offset("chain_policy", chain - policy)  # backwards from the chain
-    hashes, first = offset("nf_conn", "tuplehash"), offset("nf_conntrack_tuple_hash", "tuple")
+    hashes, first = btf.offset("nf_conn", "tuplehash"), btf.offset("nf_conntrack_tuple_hash", "tuple")
     if hashes is not None and first is not None:
         shared.set_offset("conn_tuple", hashes + first)
     for name, place in _OFFSETS.items():
-        if (found := offset(*place)) is not None:
+        if (found := btf.offset(*place)) is not None:
             shared.set_offset(name, found)

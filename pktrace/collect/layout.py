@@ -24,22 +24,18 @@ class Layout:
     def _object(self, map_name: str) -> int:
         return self._templates.bearings(self._templates.object.map_fd(map_name)).object
 
-    def _offset(self, struct_name: str, member: str) -> int | None:
-        found = self._btf.member(struct_name, member)
-        return found.bit_offset // 8 if found else None
-
     def _word(self, address: int) -> int:
         return int.from_bytes(self._templates.read_memory(address)[:8], "little")
 
     def _follow(self, address: int, struct_name: str, member: str) -> int:
         """0 if there is nothing to follow."""
-        offset = self._offset(struct_name, member)
+        offset = self._btf.offset(struct_name, member)
         return self._word(address + offset) if address and offset is not None else 0
 
     def share(self, shared: Shared) -> list[str]:
         """Returns notices."""
         # From 6.2 to 6.14, x86 has the count in a struct. arm64 has it in the task.
-        hot, in_hot = self.per_cpu("pcpu_hot"), self._offset("pcpu_hot", "preempt_count")
+        hot, in_hot = self.per_cpu("pcpu_hot"), self._btf.offset("pcpu_hot", "preempt_count")
         count = hot + in_hot if hot and in_hot is not None else self.per_cpu("__preempt_count")
         shared.set_item("per_cpu", 0, abi.PER_CPU.pack(abi.PerCpu(own=self._own, preempt_count=count)))
         shared.set("has_one_cpu", read_text("/sys/devices/system/cpu/possible").strip() == "0")
@@ -47,7 +43,7 @@ class Layout:
         shared.set("page_memory", memory)
         shared.set("page_array", page)
         notices = []
-        if not count and self._offset("thread_info", "preempt_count") is None:
+        if not count and self._btf.offset("thread_info", "preempt_count") is None:
             notices.append(
                 "This kernel does not show whether it is in an interrupt, so senders are not named."
             )
@@ -96,7 +92,7 @@ class Layout:
     def _page_of_the_ring(self, struct_size: int) -> tuple[int, int]:
         """The ring's first page is known by its contents. Both arrays begin at a multiple of 1 GiB."""
         ring_map = self._object("ring")
-        ring, at = self._follow(ring_map, "bpf_ringbuf_map", "rb"), self._offset("bpf_ringbuf", "pages")
+        ring, at = self._follow(ring_map, "bpf_ringbuf_map", "rb"), self._btf.offset("bpf_ringbuf", "pages")
         if not ring or at is None:
             return 0, 0
         mark = self._word(ring + at)

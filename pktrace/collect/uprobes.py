@@ -19,7 +19,7 @@ from pktrace.kernel.elf import Elf, read_elf
 from pktrace.kernel.files import Root, short_name
 from pktrace.kernel.host import kernel_version
 from pktrace.kernel.machines import HERE, X86_64
-from pktrace.kernel.roots import HOST_ROOT, is_host_elsewhere
+from pktrace.kernel.roots import HOST_ROOT, is_host_elsewhere, pids
 from pktrace.stream.records import Uprobed
 from pktrace.subsystems.declarations import NameSet
 
@@ -154,11 +154,10 @@ class Uprobes:
 
 def _roots(inside: Sequence[tuple[str, str]]) -> dict[str, Root]:
     """Those of the filter's containers and pods, or else the host's. By the words that say where that is."""
-    pids = [int(entry) for entry in os.listdir("/proc") if entry.isdigit()]
     roots: dict[str, Root] = {}
     for kind, text in (each for each in inside if each[0] != "netns"):
         mounts = {}
-        for pid in containers.select(pids, kind, text):
+        for pid in containers.select(pids(), kind, text):
             with contextlib.suppress(OSError):
                 mounts[os.stat(f"/proc/{pid}/ns/mnt").st_ino] = pid
         if not mounts:

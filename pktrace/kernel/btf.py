@@ -221,6 +221,11 @@ class Btf:
         members = self.members(composite) if composite else ()
         return next((member for member in members if member.name == name), None)
 
+    def offset(self, struct_name: str, name: str) -> int | None:
+        """Of a member, in bytes."""
+        found = self.member(struct_name, name)
+        return found.bit_offset // 8 if found else None
+
     def enumerators(self, enum: Type) -> dict[str, int]:
         words = enum.extra
         if enum.kind == ENUM64:

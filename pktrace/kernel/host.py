@@ -40,6 +40,11 @@ def read_text(path: str) -> str:
         return ""
 
 
+def net_sysctl(path: str) -> int:
+    """A number below /proc/sys/net, in this thread's namespace. Raises ValueError if there is none."""
+    return int(read_text(f"/proc/sys/net/{path}"))
+
+
 def require_architecture() -> None:
     machine = os.uname().machine
     if machine not in machines.MACHINES:

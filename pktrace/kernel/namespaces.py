@@ -110,8 +110,7 @@ def pinned(kind: str, text: str) -> tuple[str, str]:
 
 def first_processes() -> dict[int, int]:
     """The lowest pid in each namespace. For the host's that is init, so no container lends it a name."""
-    pids = sorted((int(entry) for entry in os.listdir("/proc") if entry.isdigit()), reverse=True)
-    return {_inode(f"/proc/{pid}/ns/net"): pid for pid in pids}
+    return {_inode(f"/proc/{pid}/ns/net"): pid for pid in reversed(roots.pids())}
 
 
 @contextlib.contextmanager
@@ -208,14 +207,12 @@ class Directory:
                 return {int(text) if int(text) >= _LOWEST_INODE else _inode(f"/proc/{text}/ns/net")} - {0}
             if text.startswith("inode:") and text[6:].isdecimal():  # as pwru writes it
                 return {int(text[6:])}
-        pids = (int(entry) for entry in os.listdir("/proc") if entry.isdigit())
-        return {_inode(f"/proc/{pid}/ns/net") for pid in containers.select(pids, kind, text)} - {0}
+        return {_inode(f"/proc/{pid}/ns/net") for pid in containers.select(roots.pids(), kind, text)} - {0}
 
     def containers(self) -> dict[int, set[Identity]]:
         """By inode."""
-        pids = (int(entry) for entry in os.listdir("/proc") if entry.isdigit())
         found: dict[int, set[Identity]] = {}
-        for pid, identity in containers.identify_all(pids).items():
+        for pid, identity in containers.identify_all(roots.pids()).items():
             if inode := _inode(f"/proc/{pid}/ns/net"):
                 found.setdefault(inode, set()).add(identity)
         return found

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterator, Set
 
 from pktrace.kernel.host import read_text
+from pktrace.kernel.roots import pids
 
 MAX_CONNECTIONS = 16
 Connection = tuple[str, int, str, int]  # the client's address and port, then the server's
@@ -17,7 +18,7 @@ def socket_owners(inodes: Set[int]) -> dict[int, tuple[int, str]]:
     """The pid and the name of a process that has each socket open."""
     wanted = {f"socket:[{inode}]": inode for inode in inodes}
     owners = {}
-    for pid in sorted((int(entry) for entry in os.listdir("/proc") if entry.isdigit()), reverse=True):
+    for pid in reversed(pids()):
         with contextlib.suppress(OSError):
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
                 with contextlib.suppress(OSError, KeyError):

@@ -22,6 +22,11 @@ def is_host_elsewhere() -> bool:
         return False
 
 
+def pids() -> list[int]:
+    """The lowest first."""
+    return sorted(int(entry) for entry in os.listdir("/proc") if entry.isdigit())
+
+
 def link(path: str) -> str:
     """Where it points; empty if it is no link."""
     try:

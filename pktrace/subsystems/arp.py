@@ -7,7 +7,7 @@ import socket
 import struct
 from typing import NamedTuple
 
-from pktrace.kernel.host import read_text
+from pktrace.kernel.host import net_sysctl
 from pktrace.model import Verdict
 from pktrace.subsystems import vlan
 from pktrace.subsystems.bridge_flood import left_out
@@ -98,7 +98,7 @@ def _addresses() -> list[tuple[str, str]]:
 @question(Standing)
 def arp_standing(dev: str, target: str, sender: str) -> Standing | None:
     def setting(scope: str, name: str) -> int:
-        return int(read_text(f"/proc/sys/net/ipv4/conf/{scope}/{name}"))
+        return net_sysctl(f"ipv4/conf/{scope}/{name}")
 
     addresses = _addresses()
     owners = [name for address, name in addresses if address == target]

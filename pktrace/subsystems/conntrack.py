@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pktrace.kernel.host import read_text
+from pktrace.kernel.host import net_sysctl
 from pktrace.model import Rule
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
@@ -95,8 +95,10 @@ class Usage(NamedTuple):
 
 @question(Usage)
 def conntrack_usage() -> Usage | None:
-    count, limit = (read_text(f"/proc/sys/net/netfilter/nf_conntrack_{name}") for name in ("count", "max"))
-    return Usage(int(count), int(limit)) if count and limit else None
+    try:
+        return Usage(net_sysctl("netfilter/nf_conntrack_count"), net_sysctl("netfilter/nf_conntrack_max"))
+    except ValueError:
+        return None
 
 
 @explains(near="nf_conntrack_in", reasons=HOOK_REASONS, needs=[LOOKUP, TRACKED], rank=-2)

@@ -12,7 +12,7 @@ import errno
 import json
 from typing import Any, NamedTuple, Optional
 
-from pktrace.kernel.host import read_text, run_tool
+from pktrace.kernel.host import net_sysctl, run_tool
 from pktrace.model import Flow
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import question
@@ -192,9 +192,10 @@ def vrf_of(dev: str) -> Vrf | None:
 
 @question(int)
 def net_setting(path: str) -> int | None:
-    """A number below /proc/sys/net."""
-    text = read_text(f"/proc/sys/net/{path}").strip()
-    return int(text) if text.isdecimal() else None
+    try:
+        return net_sysctl(path)
+    except ValueError:
+        return None
 
 
 class Lookup(NamedTuple):

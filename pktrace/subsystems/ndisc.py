@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 from typing import NamedTuple
 
-from pktrace.kernel.host import read_text
+from pktrace.kernel.host import net_sysctl, read_text
 from pktrace.model import Verdict
 from pktrace.subsystems.bridge_flood import left_out
 from pktrace.subsystems.case import Case
@@ -54,7 +54,7 @@ class Standing(NamedTuple):
 @question(Standing)
 def ndisc_standing(dev: str, target: str) -> Standing | None:
     def is_on(scope: str, name: str) -> bool:
-        return bool(int(read_text(f"/proc/sys/net/ipv6/conf/{scope}/{name}")))
+        return bool(net_sysctl(f"ipv6/conf/{scope}/{name}"))
 
     digits = socket.inet_pton(socket.AF_INET6, target).hex()
     rows = (line.split() for line in read_text("/proc/thread-self/net/if_inet6").splitlines())

@@ -87,17 +87,18 @@ class TracingMulti(Backend):
 
     def _choose_modules(self, probes: Sequence[Probe]) -> set[str]:
         """Those that verdicts need most get trampolines, which are cheaper to call and are skipped less."""
+        wanted = {probe.function.module for probe in probes}
+        if self._side and not self.is_light and len(self._modules | wanted) > 1 + MAX_MODULES:
+            return self._modules & wanted  # a full trace starts sooner, and a light one costs less
         weights: Counter[str] = Counter()
         for probe in probes:
             weights[probe.function.module] += 1 + 100 * (
                 not probe.is_plain or probe.function.name in self._needed
             )
-        if self._side and not self.is_light and len(self._modules | weights.keys()) > 1 + MAX_MODULES:
-            return self._modules & weights.keys()  # a full trace starts sooner, and a light one costs less
         for module, _ in weights.most_common():
             if len(self._modules) <= MAX_MODULES or not self._side:
                 self._modules.add(module)
-        return self._modules & weights.keys()
+        return self._modules & wanted
 
     @staticmethod
     def _kind(probe: Probe) -> tuple[str, object, bool]:
