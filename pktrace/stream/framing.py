@@ -1,4 +1,4 @@
-"""Frames: how records lie in a file or a pipe. docs/recordings.md describes the layout.
+"""Frames: how records lie in a file or a pipe. docs/outputs.md describes the layout.
 
 The head has a checksum of its own, so that a damaged length is not taken for a stream that was cut off.
 """

@@ -1,4 +1,4 @@
-"""Recordings: a signature, then frames. docs/recordings.md describes the format."""
+"""Recordings: a signature, then frames. docs/outputs.md describes the format."""
 
 from __future__ import annotations
 

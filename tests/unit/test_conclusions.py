@@ -249,7 +249,7 @@ def test_text_from_the_host_stays_text():
 
 
 def test_the_manual_has_every_cause_without_a_drop():
-    manual = (Path(__file__).parents[2] / "docs/findings.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/causes.md").read_text()
 
     assert [cause for cause in WITHOUT_A_DROP if f"| `{cause}` |" not in manual] == []
 

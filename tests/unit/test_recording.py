@@ -33,7 +33,7 @@ def read(path):
 
 
 def frames_by_the_docs(data):
-    """Each frame's kind, payload and end, read as docs/recordings.md says."""
+    """Each frame's kind, payload and end, read as docs/outputs.md says."""
     assert data[:16] == b"\x89PKTRACE\r\n\x1a\n\x02\0\0\0"
     at = 16
     while at < len(data):
