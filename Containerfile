@@ -1,4 +1,4 @@
-# The image of scripts/build-image, for those who build with Docker or podman: see docs/containers.md.
+# The image of scripts/build-image, for those who build with Docker or podman: see docs/hosts.md.
 ARG BASE=debian:trixie-slim
 FROM --platform=$BUILDPLATFORM $BASE AS build
 ARG TARGETARCH

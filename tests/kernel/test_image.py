@@ -1,4 +1,4 @@
-"""The archive of scripts/build-image, loaded and run as docs/containers.md says."""
+"""The archive of scripts/build-image, loaded and run as docs/hosts.md says."""
 
 import json
 import os
