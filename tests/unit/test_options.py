@@ -34,8 +34,8 @@ def request(line):
     return build_request(parse(line.split()))
 
 
-def first_cells(page, heading):
-    text = (DOCS / page).read_text().partition(f"\n## {heading}\n")[2]
+def first_cells(heading):
+    text = (DOCS / "options.md").read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     return re.findall(r"^\| (`-.*?) \|", text, re.MULTILINE)
 
 
@@ -151,7 +151,7 @@ def test_any_command_line_is_parsed_or_refused(argv):
 def test_every_flag_of_pwru_works_or_names_its_replacement_and_is_in_the_docs():
     flags = {f"--{name}" for name in PWRU.split()}
     assert flags - FLAGS == set(REPLACED)
-    assert set(re.findall(r"--[\w-]+", " ".join(first_cells("pwru.md", "Flags")))) == flags
+    assert set(re.findall(r"--[\w-]+", " ".join(first_cells("Coming from pwru")))) == flags
 
 
 def test_the_docs_list_exactly_the_options_with_their_values():
@@ -162,7 +162,7 @@ def test_the_docs_list_exactly_the_options_with_their_values():
             + "`"
         )
 
-    assert first_cells("options.md", "Options") == [spelled(option) for option in OPTIONS]
+    assert first_cells("Options") == [spelled(option) for option in OPTIONS]
 
 
 @pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.attribute)
