@@ -1,1 +1,1 @@
-"""The benchmark. bench/run is its entry; docs/development.md has the commands and the method."""
+"""The benchmark. bench/run is its entry; docs/performance.md has the commands and the method."""
