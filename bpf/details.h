@@ -92,7 +92,7 @@ INLINE long read_stack(void *ctx, bool is_kprobe, u64 *frames)
 		return bpf_get_stack(ctx, frames, 8 * STACK_DEPTH, 0);
 	long size = bpf_get_stack(ctx, frames + 1, 8 * STACK_DEPTH - 8, 0);
 
-	frames[0] = frames[1];
+	frames[0] = frames[1] + 1;	/* a frame is named by the byte before it */
 	frames[1] = REGISTER(ctx, LINK);
 	return size > 0 ? size + 8 : size;
 }

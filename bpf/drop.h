@@ -30,10 +30,8 @@ GLOBAL int note_drop(struct log *log, u64 skb, u64 location, u32 reason)
 	if (SETTING(FAULT)) {
 		struct cpu *cpu = this_cpu();
 
-		if (cpu && cpu->injected == skb) {
-			cpu->injected = 0;
+		if (cpu && cpu->injected == skb)
 			note_if_room(log, NOTE_INJECTED, 0);
-		}
 	}
 
 	struct roots roots = { .value[MAX_EVIDENCE_ARGUMENTS] = skb };
@@ -99,4 +97,10 @@ INLINE void record_drop(void *ctx, u64 skb, u64 location, u32 reason, u64 functi
 		report_unfollowed_drop(skb, location, reason, function);
 	}
 	forget(skb, END_DROPPED, true);
+	if (SETTING(FAULT)) {
+		struct cpu *cpu = this_cpu();
+
+		if (cpu && cpu->injected == skb)
+			cpu->injected = 0;
+	}
 }

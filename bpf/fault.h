@@ -31,6 +31,8 @@ INLINE bool inject_fault(u64 sk, u64 skb)
 	u32 family = GET(sock, sk, __sk_common.skc_family);
 	struct cpu *cpu = this_cpu();
 
+	if (unlikely(!shared.admitting))
+		shared.counters.hook_was_called = true;
 	if (!cpu || (family != AF_INET && family != AF_INET6) || !is_collector_alive())
 		return false;
 	struct scratch *scratch = claim_scratch();

@@ -93,6 +93,7 @@ struct counters {
 	u64 events;
 	u64 skipped;			/* packets that may lack hops */
 	u64 serial, samples, calls;
+	u64 hook_was_called;
 	u64 at_sockets, injected;	/* matching packets that `pktrace fault` has seen, and dropped */
 	u64 last_upcall;		/* a time */
 };

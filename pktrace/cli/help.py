@@ -7,6 +7,7 @@ import textwrap
 from pktrace.cli.options import COMMANDS, GROUPS, Option
 
 _WIDTH, _COLUMN = 80, 30
+_REFUSED_BY_FAULT = ("keep_ssh", "conntrack", "inner", "sample", "best_effort")
 
 SHORT = """\
 pktrace shows where each packet went in the kernel, what became of it, and why.
@@ -93,8 +94,14 @@ def full(command: str = "trace") -> str:
     return "\n\n".join([introduction, commands, *_groups(command), _EXIT_CODES])
 
 
+def _is_listed(option: Option, command: str) -> bool:
+    return option.is_of(command) and not (command == "fault" and option.attribute in _REFUSED_BY_FAULT)
+
+
 def _groups(command: str) -> list[str]:
-    shown = {title: [option for option in group if option.is_of(command)] for title, group in GROUPS.items()}
+    shown = {
+        title: [option for option in group if _is_listed(option, command)] for title, group in GROUPS.items()
+    }
     return ["\n".join([title, *map(_entry, group)]) for title, group in shown.items() if group]
 
 

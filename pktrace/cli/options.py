@@ -154,7 +154,7 @@ GROUPS = {
     ),
     "Other hosts": (
         Option("--ssh HOST", "trace there, show here", repeats=True, of=TRACE),
-        Option("--via COMMAND", "the same through a command: kubectl exec -i POD --", repeats=True, of=TRACE),
+        Option("--via COMMAND", "the same through a command: docker exec -i NAME", repeats=True, of=TRACE),
     ),
     "Kubernetes": (
         Option("--kube", "trace on the node of --pod, and on each --node, through kubectl", of=TRACE),

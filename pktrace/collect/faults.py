@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import socket
+
 from pktrace import abi
 from pktrace.collect.links import Links
 from pktrace.collect.memory import Shared
@@ -35,4 +37,12 @@ def attach_fault(fault: Fault, templates: Templates, btf: Btf, shared: Shared, l
             f"The kernel refused to let pktrace fault attach to {HOOK}: {error.strerror}. Another tool "
             "may hold that function, such as a trace through pktrace's module. End that first."
         ) from None
+    sender, receiver = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+    with sender, receiver:
+        sender.send(b"")  # passes the same hook
+    if not shared.counter("hook_was_called"):
+        raise CannotTrace(
+            f"pktrace fault drops packets in {HOOK}, and this kernel never calls it: the compiler has "
+            "inlined it, as LTO does. Use tc's netem here."
+        )
     return program

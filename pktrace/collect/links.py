@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import resource
+
+MANY = 1 << 16
 
 
 class Links:
@@ -16,8 +19,11 @@ class Links:
 
     @staticmethod
     def allow_many() -> None:
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+        """Root may raise the hard limit too, which is often 4,096."""
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        for limit in (hard, max(hard, MANY)):
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
 
     def close(self) -> None:
         while self._descriptors:

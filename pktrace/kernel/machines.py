@@ -28,7 +28,7 @@ class Machine(NamedTuple):
 
 LANDING_PAD_SIZE = 4
 # How a stack shows a function that is stopped at its probe, on either machine.
-AT_ENTRY = ("+0x0", "+0x1", "+0x4", "+0x5", "+0x8", "+0x9", "+0xc")
+AT_ENTRY = ("+0x1", "+0x4", "+0x5", "+0x8", "+0x9", "+0xc", "+0xd")
 
 X86_64 = Machine(
     elf_number=62,

@@ -38,7 +38,7 @@ class Host(NamedTuple):
         except ValueError as error:
             raise UsageError(f"Cannot read the command {command!r}: {error}. Check its quotes.") from None
         if not words or not words[0]:
-            raise UsageError("The transport's command is empty. Give one, such as 'kubectl exec -i POD --'.")
+            raise UsageError("The transport's command is empty. Give one, such as 'docker exec -i NAME'.")
         return cls(f"'{command}'", tuple(words))
 
 

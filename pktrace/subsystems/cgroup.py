@@ -21,6 +21,7 @@ AT_CALL, AT_PACKET = (
     Evidence(function, hook="atype", cgroup_id=f"{_NODE}.id?", cgroup=f"{_NODE}.name as string?")
     for function in (CALL_HOOK, _PACKET_HOOK)
 )
+_OWN_FILTER = Evidence(_PACKET_HOOK, own_filter_length="sk.sk_filter.prog.len")
 _AFTER_INGRESS = Consulted("security_sock_rcv_skb")
 # With bpftool's word for each, and its number in enum bpf_attach_type.
 _HOOKS = {
@@ -133,6 +134,8 @@ def on_its_way_out(case: Case) -> Diagnosis | None:
 @explains(near=_PACKET_HOOK, reasons="SOCKET_FILTER", needs=[AT_PACKET, _AFTER_INGRESS])
 def on_its_way_in(case: Case) -> Diagnosis | None:
     """The cgroup's programs come first, then the security modules, then the socket's own filter."""
+    if case.last(_OWN_FILTER):  # LTO inlines the hop between them, and keeps its symbol
+        return None
     seen = case.last(AT_PACKET)
     if seen and seen.hook == "CGROUP_INET_INGRESS" and case.lacks(_AFTER_INGRESS, seen.at):
         return _by_its_programs(case, seen, inferred=True)

@@ -27,7 +27,7 @@ from pktrace.subsystems.rules import Need, describes, explains
 # A filter for what is inside the tunnel has to see the packet before WireGuard can refuse its source.
 role("GATE_NETWORK", "wg_allowedips_lookup_src")
 stage("network", "wg_receive")
-stage("kernel", "wg_receive_handshake_packet")
+stage("kernel", "wg_receive_handshake_packet wg_socket_set_peer_endpoint_from_skb")  # clang inlines the first
 WRAPS.add("wg_xmit")
 UNWRAPS.add("wg_packet_receive wg_receive")
 MILESTONES.add("wg_xmit")
@@ -194,7 +194,7 @@ def for_its_source(case: Case) -> Diagnosis | None:
     return WRONG_SOURCE(dev=seen.device)
 
 
-_DATA_STEPS: list[Need] = [ARRIVES, SOURCE, _QUEUES, _DECRYPTS, _READS_CIPHERTEXT, _TRIMS_TAG, _IS_AUTHENTIC]
+_DATA_STEPS: list[Need] = [ARRIVES, SOURCE, _QUEUES, _READS_CIPHERTEXT, _TRIMS_TAG, _IS_AUTHENTIC]
 
 
 @explains(near="wg_packet_receive", reasons=NO_REASON, needs=_DATA_STEPS, silent=True)
@@ -209,11 +209,17 @@ def on_its_way_in(case: Case) -> Diagnosis | None:
         return (UNKNOWN_SESSION if is_data else NOT_WIREGUARD)(dev=seen.device)
     if not case.lacks(_IS_AUTHENTIC):
         return NOT_IP(dev=seen.device) if size > _KEEPALIVE_SIZE else None
-    if case.lacks(_DECRYPTS):
-        return None
     if (read_at := case.latest(_READS_CIPHERTEXT, seen.at)) is None:
-        return EXPIRED(dev=seen.device)
+        return None
     return (FORGED if case.lacks(_TRIMS_TAG, read_at) else REPLAYED)(dev=seen.device)
+
+
+@explains(near="wg_prev_queue_enqueue", reasons=NO_REASON, needs=[*_DATA_STEPS, _DECRYPTS], silent=True)
+def for_its_key(case: Case) -> Diagnosis | None:
+    """Decryption gives up on an expired key before it reads anything."""
+    if case.alive or not (seen := case.last(ARRIVES)) or case.lacks(_DECRYPTS):
+        return None
+    return EXPIRED(dev=seen.device) if case.lacks(_READS_CIPHERTEXT, seen.at) else None
 
 
 @explains(
@@ -234,7 +240,9 @@ def as_a_handshake(case: Case) -> Diagnosis | None:
     return (UNKNOWN_PEER if seen.type == _INITIATION else BAD_RESPONSE)(dev=seen.device)
 
 
-@describes(near="wg_socket_endpoint_from_skb wg_receive_handshake_packet")
+@describes(
+    near="wg_socket_endpoint_from_skb wg_receive_handshake_packet wg_socket_set_peer_endpoint_from_skb"
+)
 def as_its_own_message(case: Case, verdict: Verdict) -> Verdict | None:
     if verdict.cause == "kernel":
         return verdict._replace(headline="to WireGuard, as a handshake")

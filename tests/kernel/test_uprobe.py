@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.kernel.support import pktrace, tracing, wait_until
+from tests.kernel.test_ssh import ssh_env  # noqa: F401
 
 SERVER = "10.0.2.2"
 LOOK_UP = f"""
@@ -134,3 +135,14 @@ def test_a_file_inside_a_container_is_found_through_its_own_links(tmp_path):
     wait_until(lambda: not Path(CONTAINER, "cgroup.procs").read_text())
     os.rmdir(CONTAINER)
     assert calls_by_port(trace) == {1: None, 2: "work_inner", 3: None, 4: None}
+
+
+@pytest.mark.quick_on()
+def test_over_ssh(module_net, ssh_env, tmp_path):  # noqa: F811
+    program = build(tmp_path)
+    options = ("udp dst port 2", "--ssh", "far", "--light", "--uprobe", f"{program}:work_inner")
+    result = pktrace(*options, "--", program, env=ssh_env)
+
+    assert "in work_inner" in result.stdout and "and returned 7" in result.stdout, (
+        result.stdout + result.stderr
+    )
