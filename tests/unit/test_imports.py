@@ -1,14 +1,18 @@
 """The package's layers, and what the parts that are shipped over ssh may use."""
 
 import ast
+import marshal
 import sys
 import sysconfig
+import zlib
 from graphlib import CycleError, TopologicalSorter
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+
+from pktrace.session import launch
 
 ROOT = Path(__file__).resolve().parents[2]
 OLDEST_PYTHON = (3, 9)
@@ -127,7 +131,7 @@ def test_a_cycle_through_a_function_is_seen():
     assert set(cycle_in(found)) == set(sources)
 
 
-def test_the_collector_and_all_that_it_imports_need_only_the_standard_library(imports):
+def test_the_collector_and_all_that_it_imports_are_shipped_and_need_only_the_standard_library(imports):
     waiting = [module for module in FILES if part_of(module) in COLLECTOR_PARTS]
     seen = set(waiting)
     foreign = []
@@ -141,6 +145,8 @@ def test_the_collector_and_all_that_it_imports_need_only_the_standard_library(im
 
     assert "pktrace.errors" in seen
     assert foreign == []
+    shipped = marshal.loads(zlib.decompress(launch.bundle()[12:]))
+    assert {f"/<shipped>/{module.replace('.', '/')}.py" for module in seen} <= shipped.keys()
 
 
 def test_everything_has_the_syntax_of_the_oldest_python():
