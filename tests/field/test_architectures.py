@@ -12,7 +12,10 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 SSHD_CONFIG = "HostKey {0}/key\nAuthorizedKeysFile {0}/key.pub\nStrictModes no\nUsePAM no\n"
 # The guest pings its own loopback address for as long as the connection lasts.
-SERVE = "{services}; ping -qc 600 127.0.0.1 >&2 & /usr/sbin/sshd -i -f {folder}/sshd_config"
+# Root's login script could put this machine's own programs on the path.
+SERVE = (
+    "{services}; rm -f /root/.bashrc; ping -qc 600 127.0.0.1 >&2 & /usr/sbin/sshd -i -f {folder}/sshd_config"
+)
 SSH_CONFIG = """User root
 IdentityFile {folder}/key
 UserKnownHostsFile {folder}/known
