@@ -29,7 +29,8 @@ _GO_SECTIONS = {".gopclntab", ".go.buildinfo", ".note.go.buildid"}
 # A return probe replaces the return address, which these would copy elsewhere or unwind through.
 _MOVES_STACKS = NameSet("*swapcontext *jump_fcontext __morestack slp_switch caml_runstack stg_returnToSched")
 _UNWINDS = NameSet("__cxa_throw _Unwind_RaiseException _Unwind_Resume")
-_NEEDS_ITS_RETURN_ADDRESS = NameSet("""*setjmp *longjmp* *context *vfork *clone clone3 dlopen dlmopen dl*sym
+# These keep their return address, or go by it.
+_FRAGILE = NameSet("""*setjmp *longjmp* *context *vfork *clone clone3 dlopen dlmopen dl*sym
     _dl_* backtrace _start __libc_start_* *mcount* __fentry__ __restore_rt _Unwind_*""")
 
 
@@ -97,16 +98,7 @@ class Uprobes:
             # Of several names for one function, the shortest is the known one.
             names = sorted((each for each in elf.functions if fnmatchcase(each, pattern)), key=len)
             danger = _danger_of_return_probes(path, elf)
-            fragile = (
-                {
-                    at
-                    for each in elf.functions
-                    if each in _NEEDS_ITS_RETURN_ADDRESS
-                    for at in elf.functions[each]
-                }
-                if names
-                else set()
-            )
+            fragile = {at for each, offsets in elf.functions.items() if each in _FRAGILE for at in offsets}
             if names and danger:
                 self.notices.append(
                     f"A return probe could crash {path}, because {danger}. So its calls are named "
