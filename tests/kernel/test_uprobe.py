@@ -95,8 +95,8 @@ def test_nested_calls_and_a_longjmp_with_and_without_return_probes(tmp_path, swi
         subprocess.run([program], check=True)
 
     assert calls_by_port(trace) == {1: "work_outer", 2: "work_inner", 3: "work_outer", 4: None}
-    results = [each["returned"] for each in trace.records if each["type"] == "invocation"]
-    assert results == ([] if switches else [7, -9])
+    returns = [(each["function"], each["returned"]) for each in trace.records if each["type"] == "invocation"]
+    assert sorted(returns) == ([] if switches else [("work_inner", 7), ("work_outer", -9)])
     assert any("switches stacks" in notice for notice in trace.notices) == switches
 
 
