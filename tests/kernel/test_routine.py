@@ -127,7 +127,7 @@ def test_a_solicitation_for_the_next_hop(net, scene, is_reachable):
     receiver = net.server.bound("fd08::2", scene.port)
     if not is_reachable:
         net.router.nft("""table bridge fw {
-            chain through { type filter hook forward priority 0; oifname p2 drop; }
+            chain through { type filter hook forward priority filter; oifname p2 drop; }
         }""")
     earlier = len(scene.trace.packets)
     net.client.send("fd08::2", scene.port)
