@@ -15,7 +15,7 @@ from socket import SOCK_STREAM
 import pytest
 
 from tests.kernel.network import Net
-from tests.kernel.support import brief, functions, on_one_cpu, tracing, wait_until
+from tests.kernel.support import SERIES, brief, functions, on_one_cpu, tracing, wait_until
 
 NEAR, FAR = "10.8.0.1", "10.8.0.2"
 DRIVERS = ("vmxnet3", "virtio_net", "e1000e", "pcnet32")
@@ -66,7 +66,16 @@ class Pair:
     def send_at_once(self, port, count):
         """On the CPU of the interrupts, so that one poll finds them all."""
         with on_one_cpu():
-            self.near.send(FAR, port, bytes(1000 * count), (socket.SOL_UDP, UDP_SEGMENT, 1000))
+            if SERIES != "6.1":
+                self.near.send(FAR, port, bytes(1000 * count), (socket.SOL_UDP, UDP_SEGMENT, 1000))
+                return
+            # That kernel segments UDP only for a card that can checksum it.
+            queue = f"dev {self.cards[self.near]} root"
+            self.near.run(f"tc qdisc replace {queue} plug limit 100000")
+            sender = self.near.socket()
+            for _ in range(count):
+                sender.sendto(bytes(1000), (FAR, port))
+            self.near.run(f"tc qdisc change {queue} plug release_indefinite; tc qdisc del {queue}")
 
     def lost(self):
         """By the cards' own counters."""
@@ -81,7 +90,7 @@ class Pair:
 
 @pytest.fixture(scope="module")
 def cards_trace():
-    subprocess.run(["modprobe", "-a", *DRIVERS], check=True)
+    subprocess.run(["modprobe", "-a", "sch_plug", *DRIVERS], check=True)
     with tracing("net 10.8.0.0/16 and not arp and not port 9") as running:
         yield running
     assert running.summary["lost"]["packets"] == 0
