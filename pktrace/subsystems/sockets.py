@@ -29,6 +29,7 @@ from pktrace.subsystems.skb import CLEANUP_REASONS, FREES_OF_PARTS
 RAW_SOCKETS = Consulted("raw_local_deliver raw6_local_deliver")  # get every packet for this host
 _SHARED = Evidence(DROP, has_a_clone="skb.cloned")
 _DESCRIBES_FRAME = Consulted("*_header_parse")  # the last hop at which a capture's copy has its device
+_EMPTIES_A_SOCKET = NameSet("sk_stream_kill_queues *_sock_destruct udp_destruct_common")
 _CLOSING = NameSet("*purge* *destruct* *release* *kill_queues* *disconnect*")
 
 role("SOCKET", "sk_filter_trim_cap udp_queue_rcv_one_skb udpv6_queue_rcv_one_skb raw_rcv rawv6_rcv")
@@ -95,6 +96,11 @@ def copied_to_raw_socket(case: Case) -> bool:
         return bool((seen := case.last(_SHARED)) and seen.has_a_clone)
     after = () if hop is None else case.functions[hop + 1 : hop + 4]
     return "skb_clone" in takewhile(lambda name: name not in STAGES, after)
+
+
+@excuses
+def lay_in_a_socket_since_before_the_trace(case: Case) -> bool:
+    return case.stage is None and case.reason in CLEANUP_REASONS and case.place in _EMPTIES_A_SOCKET
 
 
 @excuses

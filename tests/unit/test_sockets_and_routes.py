@@ -66,3 +66,11 @@ def test_a_listener_that_was_gone_before_ss_ran_is_still_outside_the_vrf():
         (fib.net_setting, "ipv4/udp_l3mdev_accept"): 0,
     }
     assert without_socket(answers).subcause == "outside-vrf"
+
+
+@pytest.mark.parametrize(
+    ("place", "kind"),
+    [("sk_stream_kill_queues", "consumed"), ("inet_sock_destruct", "consumed"), ("ip_forward", "dropped")],
+)
+def test_what_lay_in_a_socket_before_the_trace_began_is_no_drop_when_that_is_closed(place, kind):
+    assert verdict_of("kfree_skb", drop=("NOT_SPECIFIED", place)).kind == kind
