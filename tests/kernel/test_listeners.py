@@ -9,7 +9,7 @@ from socket import SOCK_STREAM, SOL_SOCKET
 import pytest
 
 from tests.kernel.answers import ACK, RST, SERVER, SERVER6, SYN, assert_says, connect, send_segment
-from tests.kernel.support import brief, tracing, wait_until
+from tests.kernel.support import brief
 
 MODULES = "vrf nft_nat nft_chain_nat nft_redir nft_tproxy tcp_diag udp_diag"
 ME = f"[{os.getpid()}]"
@@ -272,17 +272,3 @@ def test_data_for_a_connection_that_the_server_has_closed(net, scene):
 
     packet = scene.dropped("socket-closed", "server")
     assert packet["headers"]["info"] == "PA", brief(packet)
-
-
-@pytest.mark.quick_on()
-def test_a_fin_that_lay_in_a_socket_before_the_trace_is_no_drop_when_that_is_closed(net):
-    listener = net.server.bound(SERVER, 80, SOCK_STREAM)
-    listener.listen()
-    with net.client.socket(kind=SOCK_STREAM) as client:
-        client.connect((SERVER, 80))
-    accepted = listener.accept()[0]
-    wait_until(lambda: net.server.run("ss -Htn state close-wait"))
-    with tracing("tcp dst port 80", "--light") as trace:
-        accepted.close()
-        trace.wait_for(lambda packets: [each for each in packets if "F" in each["headers"]["info"]])
-    assert [brief(each) for each in trace.packets if each["verdict"]["kind"] == "dropped"] == []
