@@ -33,13 +33,16 @@ class Layout:
         return self._word(address + offset) if address and offset is not None else 0
 
     def share(self, shared: Shared) -> list[str]:
-        """Returns notices."""
+        """Tells the programs that are loaded from now on. Returns notices."""
         # From 6.2 to 6.14, x86 has the count in a struct. arm64 has it in the task.
         hot, in_hot = self.per_cpu("pcpu_hot"), self._btf.offset("pcpu_hot", "preempt_count")
         count = hot + in_hot if hot and in_hot is not None else self.per_cpu("__preempt_count")
         shared.set_item("per_cpu", 0, abi.PER_CPU.pack(abi.PerCpu(own=self._own, preempt_count=count)))
         shared.set("has_one_cpu", read_text("/sys/devices/system/cpu/possible").strip() == "0")
-        page, memory = self._some_page()
+        struct_page = self._btf.find("page", STRUCT)
+        size = struct_page.size_or_type if struct_page else 0
+        self._templates.settings["PAGE_STRUCT_SHIFT"] = size.bit_length() - 1
+        page, memory = self._some_page(size)
         shared.set("page_memory", memory)
         shared.set("page_array", page)
         notices = []
@@ -60,7 +63,7 @@ class Layout:
 
     def per_cpu(self, name: str) -> int:
         """The per-CPU address of one of the kernel's variables; 0 if it is not known."""
-        if not self._btf.find(name, VAR):
+        if not self._btf_id(name):
             return 0
         return self._templates.address_of(name) or self._beside_the_run_queue(name)
 
@@ -79,11 +82,8 @@ class Layout:
         found = self._btf.find(variable, VAR)
         return found.id if found else 0
 
-    def _some_page(self) -> tuple[int, int]:
-        """The address of a struct page and that of its bytes, or zeros."""
-        page = self._btf.find("page", STRUCT)
-        size = page.size_or_type if page else 0
-        self._templates.settings["PAGE_STRUCT_SHIFT"] = size.bit_length() - 1
+    def _some_page(self, size: int) -> tuple[int, int]:
+        """The address of a struct page, which has that size, and the address of its bytes; or zeros."""
         if not size or size & size - 1:
             return 0, 0
         array, memory = map(self._templates.address_of, ("vmemmap_base", "page_offset_base"))

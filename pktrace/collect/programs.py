@@ -41,18 +41,10 @@ class Programs:
         """Returns their names."""
         known = len(self._probed)
         left_out: dict[str, list[str]] = {}
-        for program_id in bpf.program_ids(self._last_id):
-            self._last_id = program_id
-            try:
-                program = bpf.open_program(program_id)
-            except OSError:
-                continue
-            try:
-                info = bpf.program_info(program)
-                if info.type in _KINDS and (why := self._attach(program, info)):
-                    left_out.setdefault(why, []).append(f"{info.name or 'id'} ({info.id})")
-            finally:
-                os.close(program)
+        for program, info in bpf.loaded_programs(self._last_id):
+            self._last_id = info.id
+            if info.type in _KINDS and (why := self._attach(program, info)):
+                left_out.setdefault(why, []).append(f"{info.name or 'id'} ({info.id})")
         for why, names in left_out.items():
             listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
             self._notify(f"Some tc or XDP programs are not shown: {listed}. {why}")

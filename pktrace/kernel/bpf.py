@@ -254,8 +254,17 @@ def _ids(command: int, after: int) -> Iterator[int]:
         yield after
 
 
-def program_ids(after: int = 0) -> Iterator[int]:
-    return _ids(_PROG_NEXT_ID, after)
+def loaded_programs(after: int = 0) -> Iterator[tuple[int, ProgramInfo]]:
+    """The host's, from that id on. Each descriptor is closed when the next is asked for."""
+    for program_id in _ids(_PROG_NEXT_ID, after):
+        try:
+            program = open_program(program_id)
+        except OSError:  # it has gone meanwhile
+            continue
+        try:
+            yield program, program_info(program)
+        finally:
+            os.close(program)
 
 
 def open_program(program_id: int) -> int:

@@ -30,7 +30,7 @@ RAW_SOCKETS = Consulted("raw_local_deliver raw6_local_deliver")  # get every pac
 _SHARED = Evidence(DROP, has_a_clone="skb.cloned")
 _DESCRIBES_FRAME = Consulted("*_header_parse")  # the last hop at which a capture's copy has its device
 _EMPTIES_A_SOCKET = NameSet("sk_stream_kill_queues *_sock_destruct udp_destruct_common")
-_CLOSING = NameSet("*purge* *destruct* *release* *kill_queues* *disconnect*")
+_CLOSING = NameSet("*purge* *destruct* *release* *kill_queues* *disconnect*")  # of anything
 
 role("SOCKET", "sk_filter_trim_cap udp_queue_rcv_one_skb udpv6_queue_rcv_one_skb raw_rcv rawv6_rcv")
 role("SOCKET", "__ping_queue_rcv_skb __sock_queue_rcv_skb sock_queue_err_skb")
@@ -99,16 +99,9 @@ def copied_to_raw_socket(case: Case) -> bool:
 
 
 @excuses
-def lay_in_a_socket_since_before_the_trace(case: Case) -> bool:
-    return case.stage is None and case.reason in CLEANUP_REASONS and case.place in _EMPTIES_A_SOCKET
-
-
-@excuses
 def lay_in_a_socket_that_was_closed(case: Case) -> bool:
-    if (
-        case.stage not in ("queued", "tap")
-        or case.reason not in CLEANUP_REASONS
-        or case.place in FREES_OF_PARTS
-    ):
+    if case.reason not in CLEANUP_REASONS or case.place in FREES_OF_PARTS:
         return False
-    return case.place in _CLOSING or case.reason != NO_REASON
+    if case.stage is None:  # it came before the trace began
+        return case.place in _EMPTIES_A_SOCKET
+    return case.stage in ("queued", "tap") and (case.place in _CLOSING or case.reason != NO_REASON)

@@ -55,7 +55,7 @@ class Sentry:
         templates.filter_code = compiled.code
         templates.settings.update(settings.constants(request, compiled, btf))
         try:
-            Layout(btf, templates).share(self._shared)
+            Layout(btf, templates).share(self._shared)  # its notices concern only traces
             self.start = self._description(self.refresh())
             program = templates.load("on_drop", bpf.Target(bpf.PROG_RAW_TRACEPOINT), COOKIE=_DROP_NUMBER)
             stack.callback(os.close, bpf.link_tracepoint(program, DROP, 0))
