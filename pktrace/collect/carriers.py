@@ -40,8 +40,10 @@ def notice_of_carriers(request: Request) -> str:
         ports = ", ".join(f"{client} > {server}" for _, client, _, server in request.carriers)
         return f"The connections that carry this trace are left out (TCP ports {ports})."
     missed = "The connections that carry this trace were not found"
-    if request.fault:
+    if request.fault and request.lifeline:  # a pod's stream is sure to go over TCP
         raise CannotTrace(f"{missed}, so pktrace fault could cut them. Try again, or use --ssh to the node.")
+    if request.fault:
+        return f"{missed}. If its transport goes over this host's network, the filter must leave that out."
     return f"{missed}. If the filter matches them, the trace feeds on itself: give one that does not."
 
 

@@ -12,7 +12,7 @@ from pktrace.collect.templates import Templates
 from pktrace.errors import CannotTrace
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import FUNC, Btf
-from pktrace.subsystems.injection import HOOK
+from pktrace.subsystems.injection import HOOK, own_program_name
 
 
 def attach_fault(fault: Fault, templates: Templates, btf: Btf, shared: Shared, links: Links) -> int:
@@ -29,7 +29,8 @@ def attach_fault(fault: Fault, templates: Templates, btf: Btf, shared: Shared, l
         collector=templates.bearings(0).process,
     )
     shared.set_item("fault", 0, abi.FAULT.pack(plan))
-    program = templates.load("before_socket", bpf.Target(bpf.PROG_TRACING, bpf.MODIFY_RETURN, hook.id))
+    target = bpf.Target(bpf.PROG_TRACING, bpf.MODIFY_RETURN, hook.id)
+    program = templates.load("before_socket", target, own_program_name())
     try:
         links.add(bpf.link_trampoline(program, bpf.MODIFY_RETURN))
     except OSError as error:

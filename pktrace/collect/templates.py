@@ -91,7 +91,7 @@ class Templates:
             elif function := self._btf.find(target, FUNC):
                 self._kfuncs[number] = _INSTRUCTION.pack(_CALL, _KFUNC_CALL, 0, function.id)
 
-    def load(self, template: str, target: bpf.Target, **settings: int) -> int:
+    def load(self, template: str, target: bpf.Target, name: str = "pktrace", /, **settings: int) -> int:
         """Raises bpf.Rejected. A setting that is not given is 0."""
         values = {**self.settings, **settings}
         source = self.object.templates[template]
@@ -107,7 +107,7 @@ class Templates:
             elif operation == _CALL and number in self._kfuncs:
                 code[at : at + 8] = self._kfuncs[number]
         functions = self._splice_filter(code, source.functions)
-        program = bpf.load_program("pktrace", bpf.Code(bytes(code), source.btf_fd, functions), target)
+        program = bpf.load_program(name, bpf.Code(bytes(code), source.btf_fd, functions), target)
         self.programs.append(program)
         return program
 

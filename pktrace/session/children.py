@@ -49,7 +49,7 @@ class Children:
                 self._children.append(Child(launch))
                 self._children[-1].connect(launch.request or self._request)
                 self._connected.append(self._children[-1])
-            if any(launch.request and launch.request.fellow_streams for launch in self._launches):
+            if any((launch.request or self._request).fellow_streams for launch in self._launches):
                 self._lead_search_for_carriers()
             self._await_starts()
         except BaseException:

@@ -106,6 +106,21 @@ def run(name, *arguments):
         return process.wait(400)
 
 
+def in_the_client(script):
+    return [
+        "kubectl",
+        f"--kubeconfig={STATE}/admin",
+        "exec",
+        "-n",
+        "shop",
+        "client",
+        "--",
+        "sh",
+        "-c",
+        script,
+    ]
+
+
 def reported(recording, *options):
     return subprocess.check_output(["pktrace", "report", recording, *options], env=ENV, text=True)
 
@@ -132,22 +147,9 @@ def test_a_pod_is_there_before_its_stream(abandoned):
 def shopping(cluster):
     """The client asks each service once."""
     script = "; ".join(f"wget -qO- http://{each}/" for each in (HEALTHY, WITHOUT_PODS, WRONG_PORT)) + "; true"
-    as_admin = [
-        "kubectl",
-        f"--kubeconfig={STATE}/admin",
-        "exec",
-        "-n",
-        "shop",
-        "client",
-        "--",
-        "sh",
-        "-c",
-        script,
-    ]
     recording, before = KEPT / "shop.pktrace", leftovers()
-    assert run("shop", "--pod", "shop/client", "tcp port 80", "-w", recording, "--", *as_admin) == 0, said(
-        "shop"
-    )
+    options = ("--pod", "shop/client", "tcp port 80", "-w", recording)
+    assert run("shop", *options, "--", *in_the_client(script)) == 0, said("shop")
     assert not [each for each in items("/apis/batch/v1/jobs") if each["metadata"]["name"] not in before]
     return [json.loads(line) for line in reported(recording, "--json").splitlines()]
 
@@ -196,6 +198,15 @@ def test_the_recording_has_the_names_that_the_live_trace_showed(shopping):
     live = said("shop", "out").replace("hello\n", "")
     assert "pod shop/client > service shop/front" in live
     assert reported(KEPT / "shop.pktrace") == live
+
+
+def test_a_pod_survives_an_injected_loss():
+    command = ["kubectl", "pktrace", "fault", "-n", "pktrace", "--pod", "shop/client", "tcp src port 80"]
+    command += ["--drop", "1", "--light", "--expect", "1 dropped:injected", "--expect", "no-findings"]
+    command += ["--", *in_the_client(f"wget -qO- http://{HEALTHY}/")]
+    result = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=400)
+
+    assert result.returncode == 0 and "hello\n" in result.stdout, result.stdout + result.stderr
 
 
 def carrying_connections():

@@ -159,6 +159,38 @@ def test_it_spares_the_ssh_connection_and_stops_with_sigkill(net, tmp_path, back
         assert receiver.recv(10) == b"arrives"
 
 
+@pytest.mark.quick_on()
+def test_it_spares_the_connection_of_another_transport(net):
+    net.warm_up()
+    far = "ip netns exec server socat TCP-LISTEN:4000 EXEC:sh"
+    via = f"ip netns exec client sh -c 'exec socat - TCP:{SERVER}:4000'"
+    send = f"ip netns exec client bash -c 'echo > /dev/udp/{SERVER}/5000'"
+    with net.server.bound(SERVER, 5000), subprocess.Popen(far.split()) as listener:
+        try:
+            wait_until(lambda: ":4000 " in net.server.run("ss -Hltn"))
+            options = ["--via", via, "--drop", "100%", "--light", "--expect", "1 dropped:injected"]
+            result = pktrace("fault", f"host {SERVER}", *options, "--", "sh", "-c", send)
+        finally:
+            listener.kill()
+
+    assert result.returncode == 0 and "> 4000" in result.stderr, result.stderr
+    assert "Dropped on purpose: 1 of 1 " in result.stderr
+
+
+@pytest.mark.quick_on()
+def test_another_trace_says_that_the_drop_may_be_injected(net):
+    net.warm_up()
+    with (
+        net.server.bound(SERVER, 5000),
+        api.fault("udp port 5000", drop=1, light=True) as fault,
+        api.trace("udp port 5000", light=True) as other,
+    ):
+        net.client.send(SERVER, 5000, b"lost")
+        wait_until(lambda: fault.injected and other.packets)
+
+    assert [each.verdict.subcause for each in other.packets if each.matched] == ["perhaps-injected"]
+
+
 PYTEST = """
 import socket
 

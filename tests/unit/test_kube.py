@@ -139,10 +139,12 @@ def test_a_fault_through_kubectl_is_never_made_on_this_machine(monkeypatch, capf
     assert "where in the cluster" in capfd.readouterr().err
 
 
-def test_a_fault_is_refused_unless_the_carrying_connections_are_found():
+def test_a_fault_in_a_pod_is_refused_unless_the_carrying_connections_are_found():
     request = Request(filter=parse_filter("tcp"), fellow_streams=1)
     assert "were not found" in notice_of_carriers(request)
     request.fault = Fault(first=1)
+    assert "the filter must leave that out" in notice_of_carriers(request)
+    request.lifeline = "/run/lifeline"
     with pytest.raises(CannotTrace, match="could cut them"):
         notice_of_carriers(request)
     request.carriers = [("127.0.0.1", 40000, "127.0.0.1", 10250)]
