@@ -33,6 +33,11 @@ class Flow(NamedTuple):
     dport: int | None = None
 
 
+def reply_to(flow: Flow) -> Flow:
+    """The flow in the other direction."""
+    return Flow(flow.proto, flow.dst, flow.dport, flow.src, flow.sport)
+
+
 class Dns(NamedTuple):
     """A DNS message's header, and its question if that was recorded."""
 
@@ -236,6 +241,11 @@ class Packet:
     @property
     def flow(self) -> Flow | None:
         return self.headers.flow if self.headers else None
+
+
+def path_of(packet: Packet) -> list[str]:
+    """The function of each hop, which is cheaper than `hops`."""
+    return [function for leg in packet.legs for function in leg.functions]
 
 
 @dataclass

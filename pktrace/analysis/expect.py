@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from pktrace import abi
 from pktrace.analysis.relevance import context_of
+from pktrace.analysis.tables import Recent
 from pktrace.analysis.totals import may_lack_packets
 from pktrace.errors import UsageError
 from pktrace.model import Event, Family, Finding, Header, Leg, Summary, Verdict, spoken
@@ -247,7 +248,7 @@ class Checker:
         self._left_out: frozenset[str] = frozenset()
         self._seen_facts = 0
         self._summary: Summary | None = None
-        self._cache: dict[tuple[int, int], tuple[int, object]] = {}
+        self._cache: Recent[tuple[int, int], tuple[int, object]] = Recent(_MAX_CACHED)
         self._known: OrderedDict[int, int] = OrderedDict()  # facts by packet id
         self._deferred: OrderedDict[int, list[_Case]] = OrderedDict()  # by a packet that they await
         self._deferred_count = 0
@@ -346,9 +347,7 @@ class Checker:
                 if _is_named(score.expectation, legs, verdict):
                     facts |= score.named_fact
             self._seen_facts |= facts
-            if len(self._cache) >= _MAX_CACHED:
-                self._cache.clear()
-            self._cache[key] = (facts, (legs, verdict))  # the references prevent reuse of the ids
+            self._cache.keep(key, (facts, (legs, verdict)))  # the references prevent reuse of the ids
         return self._cache[key][0]
 
     def _close(self, cases: list[_Case]) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from pktrace.analysis.headers import SEQUENCE_SPACE, ahead
 from pktrace.model import Flow, Headers
 
-_SEQUENCE_SPACE = 1 << 32
 _BLOCK_BITS = 16
 _MAX_SEGMENT = 1 << 19  # BIG TCP's limit
 _TRANSPORTS = ("tcp", "icmp", "icmpv6", "esp")
@@ -29,10 +29,10 @@ class Fingerprint(NamedTuple):
         # NAT between the hosts rewrites one end, and leaves the other.
         if mine[1:3] != theirs[1:3] and mine[3:5] != theirs[3:5]:
             return 0
-        ahead = (other.start - self.start + _SEQUENCE_SPACE // 2) % _SEQUENCE_SPACE - _SEQUENCE_SPACE // 2
-        if ahead == 0 and self.ip_id != other.ip_id:
+        lead = ahead(other.start, self.start)
+        if lead == 0 and self.ip_id != other.ip_id:
             return 0  # a retransmission
-        return max(min(self.size, ahead + other.size) - max(ahead, 0), 0)
+        return max(min(self.size, lead + other.size) - max(lead, 0), 0)
 
 
 def _transport_header(headers: Headers) -> bytes:
@@ -59,7 +59,7 @@ def fingerprint(headers: Headers) -> Fingerprint:
         flags = None if headers.payload_length else headers.info  # segmenting moves PSH and FIN
         common = (headers.tcp_ack, flags, _tcp_timestamp(transport), None if start else flow)
         blocks = range(start >> _BLOCK_BITS, (start + size - 1 >> _BLOCK_BITS) + 1)
-        keys = tuple((block % (_SEQUENCE_SPACE >> _BLOCK_BITS), *common) for block in blocks)
+        keys = tuple((block % (SEQUENCE_SPACE >> _BLOCK_BITS), *common) for block in blocks)
         return Fingerprint(keys, flow, headers.ip_id, headers.ttl or 0, start, size)
     # An echo's and ESP's sequence number. Without an IP id too little is left to see through NAT.
     serial = transport[6:8]

@@ -9,6 +9,8 @@ from struct import Struct
 from pktrace.analysis import dns
 from pktrace.model import Flow, Headers
 
+SEQUENCE_SPACE = 1 << 32  # of TCP
+
 _IPV4 = Struct(">BxHHHBB2x8s")
 _IPV6 = Struct(">4xHBB32s")
 _TCP = Struct(">HHIIBB")
@@ -97,6 +99,11 @@ def inner(outer: Headers) -> Headers:
         if found
         else outer
     )
+
+
+def ahead(one: int, other: int) -> int:
+    """How far one sequence number is ahead of the other; negative if it is behind."""
+    return (one - other + SEQUENCE_SPACE // 2) % SEQUENCE_SPACE - SEQUENCE_SPACE // 2
 
 
 def is_error(headers: Headers) -> bool:

@@ -37,6 +37,7 @@ from pktrace.model import (
     Summary,
     Tick,
     Verdict,
+    path_of,
 )
 from pktrace.stream.records import Names, Start
 from pktrace.subsystems import calls, skb
@@ -388,4 +389,4 @@ def _change_kind(before: Headers, after: Headers, between: Sequence[str]) -> str
 
 
 def _path_before(parent: Packet, birth_hop: int) -> list[str]:
-    return [function for leg in parent.legs for function in leg.functions][: max(birth_hop - 1, 0)]
+    return path_of(parent)[: max(birth_hop - 1, 0)]

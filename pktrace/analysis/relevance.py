@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
-from pktrace.model import Call, Event, Family, Flow, Packet, Summary, Verdict
+from pktrace.model import Call, Event, Family, Flow, Packet, Summary, Verdict, reply_to
 
 _Event = TypeVar("_Event", bound=Event)
 
@@ -49,7 +49,7 @@ def flows(family: Family) -> Iterator[Flow]:
 
 def request_flows(reply: Family) -> list[Flow]:
     """A reply has no link to what it answers, but that had one of these flows."""
-    return [Flow(flow.proto, flow.dst, flow.dport, flow.src, flow.sport) for flow in flows(reply)]
+    return [reply_to(flow) for flow in flows(reply)]
 
 
 @lru_cache(maxsize=1024)  # outputs know a repeated verdict by its identity

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pktrace.analysis.names import steady_chain, steady_device, steady_namespace
-from pktrace.model import Family, Finding, Headers, Leg, Packet, Verdict
+from pktrace.analysis.tables import Recent
+from pktrace.model import Family, Finding, Headers, Leg, Packet, Verdict, path_of
 from pktrace.subsystems.declarations import MILESTONES
 from pktrace.subsystems.fragments import MAKES_FRAGMENT
 
@@ -89,13 +90,13 @@ def _is_ending(packet: Packet, parents: set[int | None]) -> bool:
 
 def _until_cut(parent: Packet, hops: int) -> int:
     """The first fragment is the parent itself, and may be far ahead when the next one sets out."""
-    path = [function for leg in parent.legs for function in leg.functions][:hops]
+    path = path_of(parent)[:hops]
     return max((at + 1 for at, function in enumerate(path) if function in MAKES_FRAGMENT), default=hops)
 
 
 class RouteFinder:
     def __init__(self) -> None:
-        self._courses: dict[tuple[tuple[int, int], ...], tuple[Course, object]] = {}
+        self._courses: Recent[tuple[tuple[int, int], ...], tuple[Course, object]] = Recent(_MAX_CACHED)
 
     def routes(self, family: Family) -> Iterator[Route]:
         packets = {packet.id: packet for packet in family.packets}
@@ -135,7 +136,5 @@ class RouteFinder:
             steps = []
             for legs, hops in parts:
                 steps += [Step(leg.netns, leg.dev, name) for leg in legs for name in leg.functions][:hops]
-            if len(self._courses) >= _MAX_CACHED:
-                self._courses.clear()
-            self._courses[key] = (_course(steps), parts)  # holding the legs keeps their ids taken
+            self._courses.keep(key, (_course(steps), parts))  # holding the legs keeps their ids taken
         return self._courses[key][0]

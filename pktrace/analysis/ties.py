@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 
+from pktrace.analysis.headers import SEQUENCE_SPACE
 from pktrace.analysis.tables import Recent
 from pktrace.model import Event, Family, Flow, Headers, Link, Summary, Tick
 from pktrace.subsystems.fragments import MADE_WHOLE
 
-_SEQUENCE = 1 << 32
 _REMEMBERED = 256  # segments of each flow
 
 
@@ -33,12 +33,14 @@ class Retransmissions:
         key = (headers.flow, netns)
         sent = self._flows.get(key) or self._flows.keep(key, _Sent(start))
         earlier = None
-        if (start - sent.highest) % _SEQUENCE >= _SEQUENCE // 2:
-            carriers = (other for at, length, other in sent.segments if (start - at) % _SEQUENCE < length)
+        if (start - sent.highest) % SEQUENCE_SPACE >= SEQUENCE_SPACE // 2:
+            carriers = (
+                other for at, length, other in sent.segments if (start - at) % SEQUENCE_SPACE < length
+            )
             earlier = min(carriers, default=None)
-        has_news = 0 < (start + size - sent.highest) % _SEQUENCE < _SEQUENCE // 2
+        has_news = 0 < (start + size - sent.highest) % SEQUENCE_SPACE < SEQUENCE_SPACE // 2
         if has_news:
-            sent.highest = (start + size) % _SEQUENCE
+            sent.highest = (start + size) % SEQUENCE_SPACE
         if has_news or earlier is None or earlier > number:
             sent.segments.append((start, size, number))
         return earlier if earlier is not None and earlier < number else None

@@ -9,7 +9,7 @@ from pktrace.analysis.headers import quoted
 from pktrace.analysis.relevance import context_of
 from pktrace.api.log import Snapshot
 from pktrace.api.view import with_answers
-from pktrace.model import Call, Family, Flow
+from pktrace.model import Call, Family, Flow, reply_to
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
 
@@ -44,7 +44,7 @@ class Ownership:
     def pick(self, families: list[Family]) -> list[Family]:
         """What our processes sent or received, and the rest of those conversations."""
         flows = {flow for family in families if self._touches(family) for flow in _flows(family)}
-        flows |= {Flow(flow.proto, flow.dst, flow.dport, flow.src, flow.sport) for flow in flows}
+        flows |= {reply_to(flow) for flow in flows}
 
         def is_ours(family: Family) -> bool:
             if self._touches(family):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pktrace.model import Flow, spoken
+from pktrace.model import Flow, reply_to, spoken
 from pktrace.subsystems import fib
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import NO_REASON, Cause, Consulted, Diagnosis, implied
@@ -138,7 +138,7 @@ def by_the_way_back(case: Case) -> Diagnosis:
     if not onward or not onward.route or len(onward.route.devices) > 1:
         return plain
     answer = fib.Lookup(
-        Flow(flow.proto, src=flow.dst, sport=flow.dport, dst=flow.src, dport=flow.sport),
+        reply_to(flow),
         iif=next(iter(onward.route.devices), "lo") if onward.route.type == "unicast" else "lo",
         mark=case.mark,
         vrf_member=dev,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pktrace.model import Change, Flow, Packet, Rule, spoken
+from pktrace.model import Change, Flow, Packet, Rule, reply_to, spoken
 from pktrace.subsystems import conntrack
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import HELPERS, Cause, Consulted, Diagnosis, implied, return_codes
@@ -128,10 +128,6 @@ def _by_nat(case: Case, change: Change, at: int) -> Change:
     return change._replace(author="rule", rule=table_met(case, at, until))
 
 
-def _reply_to(flow: Flow) -> Flow:
-    return Flow(flow.proto, flow.dst, flow.dport, flow.src, flow.sport)
-
-
 @reviews
 def remember_translations(packets: Sequence[Packet], memory: Memory) -> None:
     for packet in packets:
@@ -143,7 +139,7 @@ def remember_translations(packets: Sequence[Packet], memory: Memory) -> None:
                 and isinstance(after, Flow)
                 and after.dport is not None
             ):
-                key = (Translation, _reply_to(after))
+                key = (Translation, reply_to(after))
                 if change.rule or not memory.recall(key):
                     netns = next(leg.netns for leg in reversed(packet.legs) if leg.start < max(change.hop, 1))
                     memory.keep(key, Translation(netns, before, change.rule))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import takewhile
 
-from pktrace.model import INJECTED, Headers, Packet, Program, Verdict
+from pktrace.model import INJECTED, Headers, Packet, Program, Verdict, path_of
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import NO_REASON, STAGES, Cause, Consulted, Diagnosis, Evidence, NameSet
 from pktrace.subsystems.groups import is_multicast
@@ -134,10 +134,6 @@ def _is_unwanted_copy(packet: Packet) -> bool:
     return is_unwanted(packet.verdict.reason, packet.verdict.function)
 
 
-def _path(packet: Packet) -> list[str]:
-    return [function for leg in packet.legs for function in leg.functions]
-
-
 @lru_cache(maxsize=256)  # outputs know a repeated verdict by its identity
 def _marked(verdict: Verdict, is_routine: bool) -> Verdict:
     return verdict._replace(routine=is_routine and verdict.cause != INJECTED)
@@ -148,9 +144,9 @@ def by_the_fate_of_the_other_copies(packets: Sequence[Packet], _: Memory) -> Non
     drops = [packet for packet in packets if packet.verdict.kind == "dropped"]
     if not drops or not (headers := drops[0].last_headers) or _is_housekeeping(headers):
         return
-    if len(packets) == 1 and "skb_clone" in _path(packets[0]):  # under --drops it comes without the others
+    if len(packets) == 1 and "skb_clone" in path_of(packets[0]):  # under --drops it comes without the others
         return
-    is_flooded = any(_is_one_of_several(_path(packet)) for packet in packets)
+    is_flooded = any(_is_one_of_several(path_of(packet)) for packet in packets)
     if _asks_for_neighbour(headers):
         harmless = _spare_solicitations(packets, drops, is_flooded)
     elif is_flooded:

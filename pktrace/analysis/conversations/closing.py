@@ -10,7 +10,7 @@ from pktrace.analysis.conversations.sent import what
 from pktrace.analysis.conversations.symptoms import Symptoms
 from pktrace.analysis.conversations.talk import Side, Talk
 from pktrace.analysis.conversations.troubles import Rank, Trouble
-from pktrace.model import INJECTED, PROBE_ARTEFACT, Conversation, Dns, Flow, Step, Way, spoken
+from pktrace.model import INJECTED, PROBE_ARTEFACT, Conversation, Dns, Flow, Step, Way, reply_to, spoken
 from pktrace.words import counted
 
 FAILED = ("refused", "reset", "never-connected", "stalled", "unanswered")
@@ -27,7 +27,7 @@ def _flow(client: Side) -> Flow | None:
     if client.first or client.quoted:
         return client.first.headers.flow if client.first else client.quoted
     flow = client.other.first.headers.flow if client.other.first else client.other.quoted
-    return flow and Flow(flow.proto, flow.dst, flow.dport, flow.src, flow.sport)
+    return flow and reply_to(flow)
 
 
 def _dns(client: Side) -> Dns | None:

@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 from pktrace.analysis.conversations.sent import Sent
+from pktrace.analysis.headers import SEQUENCE_SPACE, ahead
 
 FULL_SIZE = 1200  # a segment of this payload or more may not fit a tunnel on its way
-_SEQUENCE = 1 << 32
 _REMEMBERED = 16  # of the retransmissions, and of the gaps
-
-
-def ahead(one: int, other: int) -> int:
-    """How far one sequence number is ahead of the other; negative if it is behind."""
-    return (one - other + _SEQUENCE // 2) % _SEQUENCE - _SEQUENCE // 2
 
 
 class Segments:
@@ -86,7 +81,7 @@ class Segments:
         elif beyond == -1 and not size and not self.fin_ns and "S" not in sent.headers.info:
             self.probes[:] = [*self.probes[-1:], sent.time_ns]
         if beyond + size > 0 or self.next is None:
-            self.next = (seq + size) % _SEQUENCE
+            self.next = (seq + size) % SEQUENCE_SPACE
 
     def _add_window(self, sent: Sent) -> None:
         if sent.time_ns < self.window_ns:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pktrace.analysis.conversations.hosts import Hosts
-from pktrace.analysis.conversations.segments import FULL_SIZE, Segments, ahead
+from pktrace.analysis.conversations.segments import FULL_SIZE, Segments
 from pktrace.analysis.conversations.sent import Sent
 from pktrace.analysis.conversations.talk import Side
 from pktrace.analysis.conversations.troubles import Rank, Trouble
+from pktrace.analysis.headers import ahead
 from pktrace.model import Dns, Flow, spoken
 from pktrace.subsystems.groups import may_reach_many
 from pktrace.words import counted, endpoint, span
