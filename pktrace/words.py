@@ -7,6 +7,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def protocol_name(proto: str) -> str:
+    return proto.upper().replace("V6", "v6")
+
+
 def endpoint(address: str | None, port: int | None) -> str:
     address = address or "*"
     if port is None:

@@ -28,6 +28,7 @@ from pktrace.output.findings import findings_text
 from pktrace.output.narrator import Narrator
 from pktrace.output.order import Told, time_of
 from pktrace.session.selection import matches_call
+from pktrace.words import counted
 
 Selector = Callable[[Snapshot], Snapshot]
 
@@ -247,7 +248,7 @@ def tell_briefly(seen: Snapshot) -> str:
     if not all_families:
         text = f"No packet was seen.\n{text}"
     more = [phrases.families(len(families) - len(shown))] if len(families) > len(shown) else []
-    more += [phrases.counted(len(seen.calls) - len(calls), "call")] if len(seen.calls) > len(calls) else []
+    more += [counted(len(seen.calls) - len(calls), "call")] if len(seen.calls) > len(calls) else []
     if more:
         text += f"Not shown: {' and '.join(more)}.\n"
     if all_families or conclusion.findings:

@@ -20,11 +20,11 @@ from pktrace.errors import TraceBroke
 from pktrace.model import Call, Conversation, Event, Family, Header, Invocation, Packet, Summary
 from pktrace.output.base import FunctionFilter, Output
 from pktrace.output.ending import Ending, Screen
-from pktrace.output.phrases import counted
 from pktrace.output.text import TextOutput
 from pktrace.session.outlet import Outlet, say
 from pktrace.session.selection import Selection
 from pktrace.stream.recording import reserve_file
+from pktrace.words import counted
 
 if TYPE_CHECKING:
     from pktrace.analysis.expect import Checker

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import groupby
 
-from pktrace.model import Conclusion, Conversation, Stop, Way, spoken
+from pktrace.model import HOST, Conclusion, Conversation, Stop, Way, spoken
 from pktrace.output import phrases
 from pktrace.output.layout import GREEN, RED, YELLOW, fill, paint, wrap
 from pktrace.output.safe import printable
-from pktrace.words import span
+from pktrace.words import counted, span
 
 MAX_LISTED = 10
 _ARROWS = {"there": "→", "back": "←"}
@@ -34,8 +34,7 @@ def names_text(conversation: Conversation) -> str:
 def outcome_text(conversation: Conversation) -> str:
     dns, outcome, took = conversation.dns, conversation.outcome, span(conversation.duration_ns)
     if dns and dns.result and outcome == "completed":
-        answers = phrases.counted(dns.answers, "answer") if dns.answers else "no data"
-        return f"{answers if dns.result == 'NOERROR' else printable(dns.result)} in {took}"
+        return f"{phrases.dns_result_text(dns)} in {took}"
     if outcome == "completed":
         return f"completed in {took}"
     word = outcome if outcome == "open" else outcome.replace("-", " ").upper()
@@ -51,14 +50,14 @@ def place_texts(places: Sequence[Stop], name_hosts: bool = False) -> list[str]:
             notes[stop.dev] = notes.get(stop.dev, "") + (f" [{stop.note}]" if stop.note else "")
         devices = (f"{dev or ''}{note}".strip() for dev, note in notes.items())
         name = spoken(netns)
-        name = (host if name == "host" else f"{host}/{name}") if name_hosts else name
+        name = (host if name == HOST else f"{host}/{name}") if name_hosts else name
         texts.append(printable(f"{name} {', '.join(filter(None, devices))}".strip()))
     return texts
 
 
 def _label(way: Way) -> str:
     if not way.what:
-        return phrases.counted(way.packets, "packet")
+        return counted(way.packets, "packet")
     return printable(way.what) + (f" ×{way.packets:,}" if way.packets > 1 else "")
 
 

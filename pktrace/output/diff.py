@@ -17,6 +17,7 @@ from pktrace.output.json_lines import SCHEMA, finding_record, plain
 from pktrace.output.landmarks import is_landmark
 from pktrace.output.layout import BOLD, fill, paint, verdict_color, wrap
 from pktrace.output.safe import printable
+from pktrace.words import counted
 
 _MAX_SHOWN = 20
 _MAX_LISTED = 4
@@ -150,7 +151,7 @@ def _caveats(account: Account) -> Iterator[str]:
         if profile.light and not (good.light and bad.light):
             yield f"The {label} trace was made with --light, so only its functions are compared."
         if profile.unusable:
-            packets = phrases.counted(profile.unusable, "packet")
+            packets = counted(profile.unusable, "packet")
             yield f"Not compared: {packets} of the {label} trace, incomplete or of too many sorts."
     if good.filter != bad.filter:
         yield printable(f"The traces have different filters: '{good.filter}' and '{bad.filter}'.")
@@ -160,14 +161,14 @@ def _caveats(account: Account) -> Iterator[str]:
 
 def _last_line(account: Account) -> str:
     faults, comparison = account.faults, account.comparison
-    count = phrases.counted(len(faults), "difference") if faults else "No difference"
+    count = counted(len(faults), "difference") if faults else "No difference"
     if len(faults) > _MAX_SHOWN:
         count += f", of which {_MAX_SHOWN} are shown (--json has all)"
     if not faults and (account.undecided or comparison.undecided):
         if not comparison.alike:
             return "The traces cannot be compared."
         count += " in the rest"
-    return f"{count}. {phrases.counted(comparison.alike, 'sort')} of packet went the same way in both."
+    return f"{count}. {counted(comparison.alike, 'sort')} of packet went the same way in both."
 
 
 def write_diff(stream: TextIO, account: Account, *, color: bool = False) -> None:

@@ -8,8 +8,9 @@ from pktrace.analysis.expect import Expectation, Result
 from pktrace.model import Finding
 from pktrace.output.layout import indented
 from pktrace.output.narrator import Narrator
-from pktrace.output.phrases import counted, families
+from pktrace.output.phrases import families
 from pktrace.output.safe import printable
+from pktrace.words import counted
 
 
 def _wanted(expectation: Expectation) -> str:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from pktrace.model import Conclusion, Finding
-from pktrace.output import phrases
 from pktrace.output.layout import BOLD, GREEN, RED, paint, rule_lines, wrap
 from pktrace.output.safe import printable
+from pktrace.words import counted
 
 MAX_LISTED = 10
 
 
 def extent_text(finding: Finding) -> str:
     """`4 packets, first #2`"""
-    parts = [phrases.counted(finding.packets, "packet")] if finding.packets else []
-    parts += [phrases.counted(finding.calls, "call")] if finding.calls else []
+    parts = [counted(finding.packets, "packet")] if finding.packets else []
+    parts += [counted(finding.calls, "call")] if finding.calls else []
     parts += [f"{'first ' if finding.packets > 1 else ''}#{finding.examples[0]}"] if finding.examples else []
     return ", ".join(parts)
 
@@ -44,9 +44,7 @@ def findings_text(
 ) -> str:
     """With the caveats. It ends in a newline."""
     findings = conclusion.findings
-    title, its_color = (
-        (phrases.counted(len(findings), "finding"), BOLD) if findings else ("No findings.", GREEN)
-    )
+    title, its_color = (counted(len(findings), "finding"), BOLD) if findings else ("No findings.", GREEN)
     text = paint(title, its_color if color else None) + "\n"
     for finding in findings[:MAX_LISTED]:
         text += finding_text(finding, width=width, color=color, name_hosts=name_hosts)

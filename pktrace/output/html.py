@@ -19,6 +19,7 @@ from pktrace.output.landmarks import is_landmark, join_unplaced
 from pktrace.output.overview import overview
 from pktrace.output.safe import printable
 from pktrace.output.times import time_of_day
+from pktrace.words import counted
 
 MAX_BYTES = 6_000_000
 _HEALTHY_SHARE = 2 / 3  # the rest is kept for drops, which may come after any amount of healthy traffic
@@ -140,7 +141,7 @@ class HtmlOutput:
 
     def _packet(self, packet: Packet, route: dict[str, Any] | None) -> dict[str, object]:
         verdict = packet.verdict
-        ties = [(f"{printable(packet.relation or 'child')} of #{packet.parent}", packet.parent)]
+        ties = [(phrases.relation_text(packet), packet.parent)]
         notes = [phrases.change_text(change) for change in packet.changes]
         notes += [phrases.program_text(each) for each in packet.programs if each != verdict.program]
         if why := phrases.context_text(packet):
@@ -200,13 +201,13 @@ class HtmlOutput:
         warnings += phrases.summary_remarks(summary)
         if self.left_out:
             warnings.append(
-                f"The page is full: the list lacks {phrases.counted(self.left_out, 'packet')}, "
+                f"The page is full: the list lacks {counted(self.left_out, 'packet')}, "
                 f"{self._left_out_drops:,} of them dropped. "
                 "Keep a recording with -w, and narrow it with pktrace report --filter."
             )
         calls = self._calls.most_common()
         if more := self._calls.total - sum(each.count for each in calls):
-            warnings.append(f"The page lacks {phrases.counted(more, 'failed call')} of further sorts.")
+            warnings.append(f"The page lacks {counted(more, 'failed call')} of further sorts.")
         trace = {
             **overview(summary, name_hosts=len(self._headers) > 1),
             "calls": [self._call(each.first, each.count) for each in calls],

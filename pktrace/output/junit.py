@@ -11,20 +11,15 @@ from pktrace.model import Conclusion, Summary
 from pktrace.output import phrases
 from pktrace.output.expectations import evidence, first_of, grounds
 from pktrace.output.findings import findings_text
-from pktrace.output.safe import printable
+from pktrace.output.safe import printable, printable_lines
 
 _TAGS = {"failed": "failure", "undecided": "error"}
 
 
-def _lines(text: str) -> str:
-    # XML has no way to write most control characters, not even as references.
-    return "\n".join(map(printable, text.split("\n")))
-
-
 def _case(suite: ElementTree.Element, name: str, tag: str | None, message: str = "", text: str = "") -> None:
     case = ElementTree.SubElement(suite, "testcase", classname="pktrace", name=printable(name), time="0")
-    if tag:
-        ElementTree.SubElement(case, tag, message=printable(message)).text = _lines(text)
+    if tag:  # XML has no way to write most control characters, not even as references
+        ElementTree.SubElement(case, tag, message=printable(message)).text = printable_lines(text)
 
 
 def write_junit(
@@ -61,7 +56,7 @@ def write_junit(
             _case(suite, name, _TAGS.get(result.outcome), message, evidence(result) + findings)
     if summary:
         lines = [*phrases.summary_remarks(summary), phrases.summary_text(summary)]
-        ElementTree.SubElement(suite, "system-out").text = _lines(findings + "\n".join(lines))
+        ElementTree.SubElement(suite, "system-out").text = printable_lines(findings + "\n".join(lines))
     counts = {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}
     for attribute, path in counts.items():
         suite.set(attribute, str(len(suite.findall(f"testcase{path}"))))

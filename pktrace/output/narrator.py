@@ -40,6 +40,7 @@ from pktrace.output.layout import (
 from pktrace.output.returns import Returns
 from pktrace.output.safe import printable
 from pktrace.output.times import SECOND_NS, check_timestamp_style, duration, time_of_day
+from pktrace.words import counted
 
 _MAX_PLACE_WIDTH = 20
 _MIN_OFFSET_WIDTH = 8
@@ -321,7 +322,7 @@ class Narrator:
         line = f"{branch.head}#{packet.id}  "
         notes = []
         if packet.parent is not None:
-            notes.append(f"{printable(packet.relation or 'child')} of #{packet.parent}")
+            notes.append(phrases.relation_text(packet))
         if parent is None:
             line += self._stamp(packet) + phrases.packet_text(headers)
         elif headers is None or headers.flow == parent.flow:
@@ -387,7 +388,7 @@ class Narrator:
             rows = fill([printable(name) for name in leg.functions], " > ", room - len(label))
             lines += [label + rows[0], *(" " * len(label) + row for row in rows[1:])]
         if shown.hidden:
-            note = f"({phrases.counted(shown.hidden, 'hop')} hidden)"
+            note = f"({counted(shown.hidden, 'hop')} hidden)"
             if lines and len(lines[-1]) + len(note) < room:
                 lines[-1] += " " + self._paint(note, DIM)
             else:

@@ -12,6 +12,7 @@ from pktrace.output.findings import extent_text
 from pktrace.output.ladder import ARRIVED, LOST, Ladder, ladder
 from pktrace.output.safe import printable
 from pktrace.output.times import duration, time_of_day
+from pktrace.words import counted
 
 _MAX_FINDINGS = 50
 _MAX_CONVERSATIONS = 100
@@ -83,7 +84,7 @@ def _conversation(
     if len(rungs) < conversation.packets:
         notes.append(f"The first {len(rungs):,} of {conversation.packets:,} packets.")
     if conversation.retransmissions:
-        notes.append(f"{phrases.counted(conversation.retransmissions, 'retransmission')}.")
+        notes.append(f"{counted(conversation.retransmissions, 'retransmission')}.")
     return {
         "id": conversation.id,
         "time": time_of_day(conversation.time_ns),
@@ -101,7 +102,7 @@ def overview(summary: Summary, *, name_hosts: bool) -> dict[str, object]:
     conclusion = summary.conclusion
     findings, conversations = conclusion.findings, conclusion.conversations[:_MAX_CONVERSATIONS]
     if findings:
-        answer, tone = phrases.counted(len(findings), "finding"), "bad"
+        answer, tone = counted(len(findings), "finding"), "bad"
         if len(findings) > _MAX_FINDINGS:
             answer += f", of which {_MAX_FINDINGS} are shown"
     elif not summary.packets:

@@ -14,6 +14,7 @@ from pktrace.output.base import Cache
 from pktrace.output.landmarks import join_unplaced, outline_to
 from pktrace.output.safe import printable
 from pktrace.version import VERSION
+from pktrace.words import counted
 
 _SECTION, _INTERFACE, _STATISTICS, _PACKET = 0x0A0D0D0A, 1, 5, 6
 _BYTE_ORDER = 0x1A2B3C4D
@@ -51,7 +52,7 @@ def _time(time_ns: int) -> bytes:
 def _identity(packet: Packet) -> str:
     notes = [f"#{packet.id}"]
     if packet.parent is not None:
-        notes.append(f"{printable(packet.relation or 'child')} of #{packet.parent}")
+        notes.append(phrases.relation_text(packet))
     if packet.sender:
         notes.append(f"from {phrases.process_text(packet.sender)}")
     notes += map(phrases.link_text, packet.links)
@@ -144,7 +145,7 @@ class PcapngOutput:
     def _summary(self, summary: Summary) -> None:
         lines = [phrases.summary_text(summary), *phrases.summary_remarks(summary)]
         if self._without_headers:
-            lines.append(f"Left out for lack of headers: {phrases.counted(self._without_headers, 'packet')}.")
+            lines.append(f"Left out for lack of headers: {counted(self._without_headers, 'packet')}.")
         if not self._described:
             self._interface("", None, None)
         body = struct.pack("<I", 0) + _time(self._time_ns)

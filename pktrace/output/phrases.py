@@ -31,7 +31,7 @@ from pktrace.model import (
 )
 from pktrace.output.base import Cache
 from pktrace.output.safe import printable
-from pktrace.words import counted as counted
+from pktrace.words import counted
 
 _LINK_WORDS = {"merged-into": "merged into", "answered-by": "answered by", "continued-by": "arrived as"}
 _LINK_WORDS |= {"solicits-for": "asks for the next hop of"}
@@ -61,7 +61,7 @@ def endpoint(address: str | None, port: int | None) -> str:
 def flow_text(flow: Flow | None) -> str:
     if flow is None:
         return "(no headers)"
-    proto = printable(flow.proto).upper().replace("V6", "v6")
+    proto = words.protocol_name(printable(flow.proto))
     if flow.src is None and flow.dst is None:
         return proto
     return f"{proto} {endpoint(flow.src, flow.sport)} > {endpoint(flow.dst, flow.dport)}"
@@ -75,13 +75,19 @@ def owners_text(flow: Flow, owners: Mapping[str, Owner]) -> str:
     return printable(" > ".join(str(owners.get(each, each)) for each in ends))
 
 
+def dns_result_text(answer: Dns) -> str:
+    """`2 answers`, `no data` or `NXDOMAIN`"""
+    if answer.result != "NOERROR":
+        return printable(answer.result or "")
+    return counted(answer.answers, "answer") if answer.answers else "no data"
+
+
 def dns_text(dns: Dns) -> str:
     """`A? example.com` for a query, and `A example.com: NXDOMAIN` for its answer."""
     kind = dns.type or "DNS"
     if dns.result is None:
         return printable(f"{kind}? {dns.name}" if dns.name else "DNS query")
-    answers = counted(dns.answers, "answer") if dns.answers else "no data"
-    result = answers if dns.result == "NOERROR" else dns.result
+    result = dns_result_text(dns)
     return printable(f"{kind} {dns.name}: {result}" if dns.name else f"DNS reply: {result}")
 
 
@@ -129,6 +135,11 @@ def socket_text(socket: Socket) -> str:
 
 def program_text(program: Program) -> str:
     return printable(f"{program.kind} program {program.name} (id {program.id}): {program.result}")
+
+
+def relation_text(packet: Packet) -> str:
+    """`clone of #3`"""
+    return f"{printable(packet.relation or 'child')} of #{packet.parent}"
 
 
 def link_text(link: Link) -> str:

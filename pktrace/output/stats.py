@@ -15,6 +15,7 @@ from pktrace.output.layout import fill
 from pktrace.output.safe import printable
 from pktrace.output.tally import MAX_STEPS, Tally, TopCounter
 from pktrace.output.times import SECOND_NS, duration, time_of_day
+from pktrace.words import counted
 
 _PATH_WIDTH = 56
 _PERCENTILES = (50, 90, 99)
@@ -34,7 +35,7 @@ def _table(title: str, headings: Sequence[str], rows: Sequence[Sequence[str]], n
 def _rest(counter: TopCounter[Any], shown: int) -> list[str]:
     lines = []
     if counter.total > shown:
-        lines.append(f"and {phrases.counted(counter.total - shown, 'packet')} more")
+        lines.append(f"and {counted(counter.total - shown, 'packet')} more")
     if not counter.exact:
         lines.append("There were too many to count each: these counts are lower bounds.")
     return lines
@@ -88,7 +89,7 @@ def _calls(tally: Tally, top: int) -> list[str]:
         )
     more = tally.calls.total - sum(each.count for each in common)
     table = _table("Failed calls", ("calls", "netns", "cause, and the first call"), rows, 1)
-    return [*table, f"and {phrases.counted(more, 'call')} more"] if more else table
+    return [*table, f"and {counted(more, 'call')} more"] if more else table
 
 
 def _paths(tally: Tally, top: int) -> list[str]:
@@ -166,7 +167,7 @@ class StatsOutput:
 
     def _write(self, title: str, tally: Tally) -> None:
         tally.settle()
-        lines = [f"== {title}: {phrases.counted(tally.verdicts.total, 'packet')} =="]
+        lines = [f"== {title}: {counted(tally.verdicts.total, 'packet')} =="]
         lines += _flows(tally, self._top) + _verdicts(tally) + _drops(tally, self._top)
         lines += _calls(tally, self._top) + _paths(tally, self._top) + _steps(tally, self._top)
         self._console.write("\n".join(lines) + "\n")

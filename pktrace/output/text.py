@@ -11,8 +11,8 @@ from pktrace.output.base import FunctionFilter, Output
 from pktrace.output.console import BATCH, Console
 from pktrace.output.narrator import Narrator
 from pktrace.output.order import SendOrder, Told, time_of
-from pktrace.output.phrases import counted
 from pktrace.output.repeater import Repeater
+from pktrace.words import counted
 
 
 def story(family: Family) -> str:

@@ -17,7 +17,7 @@ from pktrace.api.view import Selector, Trace, as_counted, tell_briefly
 from pktrace.collect.request import LIMITS, Request
 from pktrace.errors import CannotTrace, PktraceError, UsageError
 from pktrace.model import Call, Family
-from pktrace.output.safe import printable
+from pktrace.output.safe import printable_lines
 from pktrace.pytest_plugin.ownership import Ownership, sees_host_pids
 from pktrace.pytest_plugin.scope import Scope, shared_filter
 
@@ -195,8 +195,9 @@ def _snaplen(config: pytest.Config) -> int:
 
 def _warn(item: pytest.Item, text: str) -> None:
     """Adds to pytest's warnings, bypassing `-W error`: a missing trace must not fail a passing test."""
-    lines = "\n".join(map(printable, text.split("\n")))
-    message = warnings.WarningMessage(RuntimeWarning(f"pktrace: {lines}"), RuntimeWarning, "pktrace", 0)
+    message = warnings.WarningMessage(
+        RuntimeWarning(f"pktrace: {printable_lines(text)}"), RuntimeWarning, "pktrace", 0
+    )
     item.ihook.pytest_warning_recorded.call_historic(
         kwargs={"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
     )

@@ -12,7 +12,7 @@ import time
 from typing import IO, Any, Callable, TextIO
 
 from pktrace.errors import PktraceError, TraceBroke
-from pktrace.output.safe import printable
+from pktrace.output.safe import printable, printable_lines
 from pktrace.stream.recording import create_file
 
 _COPY_BYTES = 1 << 20
@@ -118,9 +118,8 @@ def discard_stdout() -> None:
 
 def say(text: str, stream: TextIO | None = None) -> None:
     """Prints a message, which may quote a remote host or a file, as status."""
-    lines = "\n".join(map(printable, text.split("\n")))
     with contextlib.suppress(OSError):  # stderr is gone, so there is nowhere to report that
-        print(f"pktrace: {lines}", file=stream or sys.stderr, flush=True)
+        print(f"pktrace: {printable_lines(text)}", file=stream or sys.stderr, flush=True)
 
 
 def complain(error: Exception, *, debug: bool = False) -> int:

@@ -11,6 +11,7 @@ from pktrace.analysis.conclusions import Concluder
 from pktrace.analysis.conversations import losses
 from pktrace.model import Family, Finding, Header, Packet, Summary
 from pktrace.watch.kinds import Kind, signature
+from pktrace.words import protocol_name
 
 NOT_AGAIN = "It did not recur while it was traced, so its path is not known."
 NOT_TRACED = "It was not traced, so its path is not known."
@@ -71,7 +72,7 @@ def _headline(group: Sequence[News]) -> str:
     trouble.subjects = dict.fromkeys(filter(None, (kind.subject() for kind in named)))
     protocols = {each.packet.last_headers.flow.proto for each in group if each.packet.last_headers}
     ways = {kind.key.is_reply for kind in kinds}
-    what = f"{protocols.pop().upper().replace('V6', 'v6')} traffic" if len(protocols) == 1 else "Traffic"
+    what = f"{protocol_name(protocols.pop())} traffic" if len(protocols) == 1 else "Traffic"
     way = "with" if len(ways) > 1 else "from" if ways.pop() else "to"
     trouble.before = f"{what} {way}" if trouble.subjects else what
     return trouble.headline

@@ -7,7 +7,7 @@ import socket
 from pktrace.analysis.conversations.troubles import Rank, Trouble
 from pktrace.model import Call, Flow, Headers, Packet, Verdict, spoken
 from pktrace.subsystems import neighbour, tcp
-from pktrace.words import endpoint
+from pktrace.words import endpoint, protocol_name
 
 _MESSAGES = {"who-has": "The ARP request for", "is-at": "The ARP reply from"}
 _MESSAGES |= {"neighbour-solicitation": "The neighbour solicitation for"}
@@ -85,6 +85,6 @@ def name_subject(trouble: Trouble, flow: Flow | None, *, is_reply: bool) -> None
     if flow is None or flow.dst is None:
         trouble.before = f"{flow.proto.upper()} traffic" if flow else "Traffic"
         return
-    protocol = flow.proto.upper().replace("V6", "v6")
+    protocol = protocol_name(flow.proto)
     trouble.before = "The reply from" if is_reply else f"{protocol} traffic to"
     trouble.subjects = {endpoint(flow.dst, flow.dport): None}
