@@ -19,83 +19,83 @@ from pktrace.kernel.btf import FUNC, Btf
 from pktrace.output.safe import printable
 
 
-class Finding(NamedTuple):
+class Check(NamedTuple):
     status: str  # ok; no: an extra is missing; FAILED: tracing is impossible
     subject: str
     text: str
 
 
-def _attempt(subject: str, check: Callable[[], object], success: str, failure: str = "FAILED") -> Finding:
+def _attempt(subject: str, attempt: Callable[[], object], success: str, failure: str = "FAILED") -> Check:
     try:
-        check()
+        attempt()
     except PktraceError as error:
-        return Finding(failure, subject, str(error))
-    return Finding("ok", subject, success)
+        return Check(failure, subject, str(error))
+    return Check("ok", subject, success)
 
 
-def _requirements() -> list[Finding]:
+def _requirements() -> list[Check]:
     system = os.uname()
-    findings = [
+    checks = [
         _attempt("kernel", host.require_architecture, f"Linux {system.release} on {system.machine}"),
         _attempt("privileges", host.require_privileges, "root of the host"),
         _attempt("BTF", host.load_btf, f"{host.BTF_FOLDER}/vmlinux"),
         _attempt("libbpf", libbpf.require, libbpf.LIBRARY),
     ]
-    if all(finding.status == "ok" for finding in findings[:3]):
+    if all(check.status == "ok" for check in checks[:3]):
         takes = "the kernel takes tracing programs"
-        findings.append(_attempt("BPF", lambda: host.require_tracing_programs(host.load_btf()), takes))
-    return findings
+        checks.append(_attempt("BPF", lambda: host.require_tracing_programs(host.load_btf()), takes))
+    return checks
 
 
-def _trial() -> Finding:
+def _trial() -> Check:
     try:
         with contextlib.ExitStack() as stack:
             tracer = Tracer(Request(backend="auto"), stack)
             if tracer.backend.name == "kprobe":  # attaching would take minutes
-                return Finding("ok", "default", " ".join(["kprobe.", *tracer.notices]))
+                return Check("ok", "default", " ".join(["kprobe.", *tracer.notices]))
             tracer.start(lambda _text: None, lambda: False)
             counts = tracer.function_counts()
     except PktraceError as error:
-        return Finding("FAILED", "trial", str(error))
+        return Check("FAILED", "trial", str(error))
     attached = f"{counts.attached:,} of {counts.found:,} functions attached through {tracer.backend.name}."
-    return Finding("ok", "trial", " ".join([attached, *tracer.notices]))
+    return Check("ok", "trial", " ".join([attached, *tracer.notices]))
 
 
-def _abilities(btf: Btf) -> Iterator[Finding]:
+def _abilities(btf: Btf) -> Iterator[Check]:
     for backend in backends.ALL:
         obstacle = backend.obstacle(btf)
-        yield Finding("no" if obstacle else "ok", backend.name, obstacle or backend.description)
+        yield Check("no" if obstacle else "ok", backend.name, obstacle or backend.description)
     if btf.find("bpf_rdonly_cast", FUNC):
-        yield Finding("ok", "direct loads", "packets are read without helper calls")
+        yield Check("ok", "direct loads", "packets are read without helper calls")
     else:
-        yield Finding("no", "direct loads", "they need Linux 6.2; a matching packet costs more without them")
+        yield Check("no", "direct loads", "they need Linux 6.2; a matching packet costs more without them")
     yield _trial()
 
 
-def _tools() -> Iterator[Finding]:
+def _tools() -> Iterator[Check]:
     for notice in namespaces.container_notices() if host.may_trace() else ():
-        yield Finding("no", "container", notice)
+        yield Check("no", "container", notice)
     yield _attempt("libpcap", lambda: parse("tcp"), "for filters in pcap syntax", failure="no")
     if host.find_tool("nft"):
-        yield Finding("ok", "nft", "for the text of firewall rules")
+        yield Check("ok", "nft", "for the text of firewall rules")
     else:
-        yield Finding("no", "nft", "firewall rules are shown by handle only. Install nftables.")
+        yield Check("no", "nft", "firewall rules are shown by handle only. Install nftables.")
     if os.path.isdir(f"/lib/modules/{os.uname().release}/build"):
-        yield Finding("ok", "headers", "for `pktrace kmod build`, and with python3-bpfcc for --where-c")
+        yield Check("ok", "headers", "for `pktrace kmod build`, and with python3-bpfcc for --where-c")
     else:
         remedy = f"Install linux-headers-{os.uname().release}."
-        yield Finding("no", "headers", f"only --where-c and `pktrace kmod build` need them. {remedy}")
+        yield Check("no", "headers", f"only --where-c and `pktrace kmod build` need them. {remedy}")
 
 
 def main(argv: list[str]) -> int:
     argparse.ArgumentParser(
         "pktrace doctor", description="Says what this host can do, and how to get the rest."
     ).parse_args(argv)
-    findings = _requirements()
-    if all(finding.status == "ok" for finding in findings):
-        findings += _abilities(host.load_btf())
-    findings += _tools()
-    for status, subject, text in findings:
+    checks = _requirements()
+    if all(check.status == "ok" for check in checks):
+        checks += _abilities(host.load_btf())
+    checks += _tools()
+    for status, subject, text in checks:
         start = f"{status:7}{subject:15}"
         print(
             textwrap.fill(
@@ -106,7 +106,7 @@ def main(argv: list[str]) -> int:
                 break_on_hyphens=False,
             )
         )
-    if any(finding.status == "FAILED" for finding in findings):
+    if any(check.status == "FAILED" for check in checks):
         print("\nThis host cannot trace. `pktrace report` and `pktrace --ssh HOST` work all the same.")
         return CannotTrace.exit_code
     print("\nThis host can trace.")

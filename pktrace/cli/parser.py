@@ -22,9 +22,13 @@ _REFUSALS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
+    """Raises UsageError, which names the command that shows the `manual`."""
+
+    manual = "pktrace --help-all"
+
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message.removeprefix('argument ')}. See pktrace --help-all.")
+        raise UsageError(f"{message.removeprefix('argument ')}. See {self.manual}.")
 
 
 def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
@@ -33,7 +37,7 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
     end = argv.index("--") if "--" in argv else len(argv)
     # A fixed width spares argparse from importing shutil to measure the terminal.
     formatter = partial(argparse.HelpFormatter, width=80)
-    parser = _Parser(add_help=False, allow_abbrev=False, formatter_class=formatter)
+    parser = Parser(add_help=False, allow_abbrev=False, formatter_class=formatter)
     known = [option for option in OPTIONS if "trace" in option.of or subcommand in option.of]
     for option in known:
         if option.value_name is None:
@@ -64,17 +68,26 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
     return options
 
 
-def _reader(option: Option) -> Callable[[str], object]:
-    def read(text: str) -> object:
+def checked(read: Callable[[str], object]) -> Callable[[str], object]:
+    """One of the functions of values.py, as a `type` for argparse."""
+
+    def check(text: str) -> object:
         try:
-            if option.choices and text not in option.choices:
-                raise ValueError(" or ".join(option.choices))
-            value = option.read(text)
+            return read(text)
         except ValueError as wanted:
             raise argparse.ArgumentTypeError(f"takes {wanted}, not {text[:60]!r}") from None
+
+    return check
+
+
+def _reader(option: Option) -> Callable[[str], object]:
+    def read(text: str) -> object:
+        if option.choices and text not in option.choices:
+            raise ValueError(" or ".join(option.choices))
+        value = option.read(text)
         return [value] if option.repeats and not isinstance(value, list) else value
 
-    return read
+    return checked(read)
 
 
 def _without_go_booleans(argv: Iterable[str]) -> Iterator[str]:

@@ -8,9 +8,9 @@ import json
 import os
 import pkgutil
 import sys
-from typing import Callable, NoReturn
 
 from pktrace.cli import requests, values
+from pktrace.cli.parser import Parser, checked
 from pktrace.cli.signals import Interrupted, Signals
 from pktrace.cli.trace import prepare_ready_file
 from pktrace.cli.views import wants_color, width_of
@@ -32,21 +32,6 @@ LOOPBACK = "127.0.0.1"
 _POD_PORT = 9464
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message.removeprefix('argument ')}. See pktrace watch --help.")
-
-
-def _reader(read: Callable[[str], object]) -> Callable[[str], object]:
-    def checked(text: str) -> object:
-        try:
-            return read(text)
-        except ValueError as wanted:
-            raise argparse.ArgumentTypeError(f"takes {wanted}, not {text[:60]!r}") from None
-
-    return checked
-
-
 def listening_address(text: str) -> tuple[str, int]:
     address, _, port = text.rpartition(":")
     try:
@@ -59,25 +44,26 @@ def listening_address(text: str) -> tuple[str, int]:
 
 
 def _options(argv: list[str]) -> argparse.Namespace:
-    parser = _Parser(
+    parser = Parser(
         "pktrace watch",
         description="Counts drops in the kernel, traces each new kind for a moment, and prints its cause.",
         allow_abbrev=False,
     )
-    add, seconds = parser.add_argument, _reader(values.seconds)
+    parser.manual = "pktrace watch --help"
+    add, seconds = parser.add_argument, checked(values.seconds)
     add("words", nargs="*", metavar="FILTER", help="only drops of these packets")
     add("--json", action="store_true", help="JSON lines")
     add(
         "--metrics",
-        type=_reader(listening_address),
+        type=checked(listening_address),
         metavar="[ADDRESS:]PORT",
         help=f"serve counters for Prometheus; on {LOOPBACK} unless an address is given",
     )
     add("--duration", type=seconds, metavar="SECONDS", help="stop after this long")
-    add("--ready-file", type=_reader(values.not_empty), metavar="PATH", help="created once drops are counted")
+    add("--ready-file", type=checked(values.not_empty), metavar="PATH", help="created once drops are counted")
     add(
         "--budget",
-        type=_reader(Limit(0, 100).parse),
+        type=checked(Limit(0, 100).parse),
         default=10,
         metavar="PERCENT",
         help="the most of the time that it may trace (default 10); 0 never traces",
