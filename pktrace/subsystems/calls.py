@@ -10,6 +10,7 @@ from pktrace.kernel.host import read_text
 from pktrace.subsystems import cgroup, fib, routing
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import Cause, Diagnosis, Evidence, question
+from pktrace.subsystems.links import ODD_OUTPUT
 from pktrace.subsystems.rules import explains, routine
 from pktrace.subsystems.sockets import FILTERED
 
@@ -97,7 +98,7 @@ def path_mtu(address: str, mark: int) -> int | None:
         [route] = fib.ip_json("route", "get", address, "mark", str(mark))
         learned = (metrics["mtu"] for metrics in route.get("metrics", ()) if "mtu" in metrics)
         return int(next(learned, 0) or fib.ip_json("link", "show", "dev", route["dev"])[0]["mtu"])
-    except fib.ODD_OUTPUT:
+    except ODD_OUTPUT:
         return None
 
 

@@ -40,6 +40,9 @@ CLASH = Evidence(
 # It is called whether or not anything is logged. Some kernels pass it a format in place of `log`.
 OUT_OF_WINDOW = Evidence("nf_tcp_log_invalid", nat=f"ct.status & {ANY_NAT}", check="log.type?")
 _ONLY_IGNORED = ("NF_TCP_LOG_OVERSHOT", "NF_TCP_LOG_SEQ_UNDER", "NF_TCP_LOG_ACK_UNDER")
+_BEYOND_THE_DATA, _BEYOND_THE_WINDOW = "it acknowledges data that was not seen", "it is out of the window"
+# The answers of `why_invalid` for which nf_conntrack_tcp_be_liberal helps.
+PASS_IF_LIBERAL = (_BEYOND_THE_DATA, _BEYOND_THE_WINDOW)
 _COMPLAINTS = Consulted("nf_ct_l4proto_log_invalid nf_l4proto_log_invalid")
 
 return_codes("nf_confirm *_conntrack_in *_conntrack_local *_conntrack_defrag ipv6_defrag", VERDICTS, 0xFF)
@@ -133,8 +136,7 @@ def why_invalid(case: Case, since: int, until: int | None = None) -> str | None:
     if seen := case.last(OUT_OF_WINDOW, since, until):
         if seen.check in _ONLY_IGNORED:
             return None
-        is_ahead = seen.check == "NF_TCP_LOG_ACK_OVER"
-        return "it acknowledges data that was not seen" if is_ahead else "it is out of the window"
+        return _BEYOND_THE_DATA if seen.check == "NF_TCP_LOG_ACK_OVER" else _BEYOND_THE_WINDOW
     complained = _COMPLAINTS.any_of(case.functions[since : None if until is None else until + 1])
     return "its flags or its checksum do not fit the connection" if complained else None
 

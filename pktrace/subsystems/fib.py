@@ -9,13 +9,13 @@ rules and its routes to the address.
 from __future__ import annotations
 
 import errno
-import json
 from typing import Any, NamedTuple, Optional
 
-from pktrace.kernel.host import net_sysctl, run_tool
+from pktrace.kernel.host import net_sysctl
 from pktrace.model import Flow
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import question
+from pktrace.subsystems.links import ODD_OUTPUT, json_of
 
 _TABLES = {"253": "default", "254": "main", "255": "local"}
 _TYPE_NAMES = "unicast local broadcast anycast multicast blackhole unreachable prohibit throw"
@@ -99,10 +99,7 @@ class Vrf(NamedTuple):
 
 def ip_json(*arguments: str) -> Any:
     """With numbers for the names that a host can configure. Raises ValueError if `ip` gives no answer."""
-    return json.loads(run_tool("ip", "-json", "-Numeric", *arguments) or "")
-
-
-ODD_OUTPUT = (ValueError, LookupError, TypeError, AttributeError)
+    return json_of("ip", "-Numeric", *arguments)
 
 
 def _table(number: object) -> str:

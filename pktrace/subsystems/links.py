@@ -11,12 +11,18 @@ from pktrace.kernel.host import run_tool
 from pktrace.subsystems.declarations import question
 
 MAX_LISTED = 3
+ODD_OUTPUT = (ValueError, LookupError, TypeError, AttributeError)  # from reading a tool's JSON
+
+
+def json_of(tool: str, *arguments: str) -> Any:
+    """What one of iproute2's tools prints. Raises ValueError if it gives no answer."""
+    return json.loads(run_tool(tool, "-j", *arguments) or "")
 
 
 def rows_of(tool: str, *arguments: str) -> list[dict[str, Any]] | None:
     """What one of iproute2's tools lists; None if it fails."""
     try:
-        content = json.loads(run_tool(tool, "-j", *arguments) or "")
+        content = json_of(tool, *arguments)
     except ValueError:
         return None
     return rows_in(content) if isinstance(content, list) else None
@@ -32,9 +38,9 @@ def part_of(row: dict[str, Any], *keys: str) -> dict[str, Any]:
     return row
 
 
-def listed(items: Sequence[str], separator: str = ", ", last: str = " and ") -> str:
+def listed(items: Sequence[str]) -> str:
     shown = [*items[:MAX_LISTED], f"{len(items) - MAX_LISTED} more"] if len(items) > MAX_LISTED + 1 else items
-    return last.join(filter(None, (separator.join(shown[:-1]), *shown[-1:])))
+    return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
 
 
 class Routes(NamedTuple):

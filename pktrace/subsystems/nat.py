@@ -164,7 +164,9 @@ def _invalid(case: Case, netns: str | None, hops: range, reset: str) -> Diagnosi
     case.require_complete()
     why = conntrack.why_invalid(case, hops.start, hops.stop - 1) or "it does not fit the connection's state"
     remedy = "Drop INVALID packets there"
-    remedy += ", or set net.netfilter.nf_conntrack_tcp_be_liberal=1." if "fit" not in why else "."
+    remedy += (
+        ", or set net.netfilter.nf_conntrack_tcp_be_liberal=1." if why in conntrack.PASS_IF_LIBERAL else "."
+    )
     return INVALID(nat=netns, why=why, reset=reset, remedy=remedy)
 
 

@@ -22,7 +22,7 @@ from pktrace.subsystems.declarations import (
     stage,
 )
 from pktrace.subsystems.device import TRANSMIT_CODES
-from pktrace.subsystems.links import rows_of
+from pktrace.subsystems.links import ODD_OUTPUT, rows_of
 from pktrace.subsystems.reasons import SENTENCES
 from pktrace.subsystems.rules import explains
 
@@ -134,7 +134,7 @@ def qdisc_of_kind(device: str, kind: str) -> Queue | None:
             name: value for name, value in settings[0].items() if all(s.get(name) == value for s in settings)
         }
         return Queue(str(alike[0]["handle"]) if len(alike) == 1 else "", shared)
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except ODD_OUTPUT:
         return None
 
 

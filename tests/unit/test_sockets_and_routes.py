@@ -6,7 +6,7 @@ import pytest
 from scapy.layers.inet import IP, UDP
 from scapy.layers.l2 import Ether
 
-from pktrace.subsystems import bindings, fib
+from pktrace.subsystems import bindings, fib, links
 from pktrace.subsystems.bindings import Binding, Bindings, Ports
 from pktrace.subsystems.fib import Route, Routes, RoutingRule, RoutingRules, Vrf
 from tests.unit.streams import verdict_of
@@ -54,7 +54,7 @@ def test_a_route_is_named_only_if_it_gives_the_error_that_the_packet_met(kind, s
     "output", [None, "", "Error", "7", "[7]", "[{}]", '[{"dst": "x/y", "priority": []}]']
 )
 def test_odd_output_of_ip_is_no_answer(monkeypatch, output):
-    monkeypatch.setattr(fib, "run_tool", lambda *_: output)
+    monkeypatch.setattr(links, "run_tool", lambda *_: output)
     assert (fib.routing_rules.ask(4), fib.routes_to.ask("10.0.2.2")) == (None, None)
 
 
