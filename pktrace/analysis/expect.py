@@ -17,7 +17,7 @@ from typing import NamedTuple
 from pktrace import abi
 from pktrace.analysis.relevance import context_of
 from pktrace.analysis.tables import Recent
-from pktrace.analysis.totals import may_lack_packets
+from pktrace.analysis.totals import doubt_in
 from pktrace.errors import UsageError
 from pktrace.model import Event, Family, Finding, Header, Leg, Summary, Verdict, spoken
 from pktrace.subsystems.light import runs_for_each_rule
@@ -38,8 +38,6 @@ _WITH_NAME = {
 }
 _COUNT = re.compile(r"(?:(all|any)[\s:]|([<>]?=)?\s*([0-9]{1,18})(?:\.\.([0-9]{1,18}))?[\s:])\s*")
 _CONTINUATIONS = ("merged-into", "continued-by")
-# The stop reasons that the user did not ask for. What happened after such a stop is unknown.
-_UNREQUESTED_STOPS = {"pipe": "a closed pipe ended the trace early", "error": "the trace broke off"}
 
 _INCOMPLETE, _DELIVERED, _SENT, _DROPPED, _ROUTINE_DROP = 1, 2, 4, 8, 16
 _LACKS_HOPS = 32  # but its verdicts are whole
@@ -115,18 +113,6 @@ def exit_code(results: Sequence[Result]) -> int:
     """0, 1 if one failed, else 4 if one is undecided."""
     outcomes = {result.outcome for result in results}
     return 1 if "failed" in outcomes else 4 if "undecided" in outcomes else 0
-
-
-def doubt_in(summary: Summary) -> str | None:
-    """Why a trace that ended with this summary may lack packets, if it may."""
-    lacks_packets = may_lack_packets(summary)
-    if lacks_packets and (summary.lost.events or summary.lost.packets):
-        return "events were lost"
-    if summary.stop_reason in _UNREQUESTED_STOPS:
-        return _UNREQUESTED_STOPS[summary.stop_reason]
-    if lacks_packets:
-        return "the trace is incomplete"
-    return "--sample left packets out" if summary.unsampled else None
 
 
 def _is_named(expectation: Expectation, legs: tuple[Leg, ...], verdict: Verdict) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pktrace.analysis.conversations.sent import is_request
 from pktrace.analysis.conversations.symptoms import PATIENCE_NS
-from pktrace.analysis.expect import doubt_in
+from pktrace.analysis.totals import doubt_in
 from pktrace.model import (
     PROBE_ARTEFACT,
     Conclusion,

@@ -9,6 +9,9 @@ from dataclasses import replace
 from pktrace.analysis.repeats import Run
 from pktrace.model import INJECTED, SKIPPED_HOPS, Call, Event, Family, Lost, Summary
 
+# The stop reasons that the user did not ask for. What happened after such a stop is unknown.
+_UNREQUESTED_STOPS = {"pipe": "a closed pipe ended the trace early", "error": "the trace broke off"}
+
 
 class Totals:
     """The stage that makes the summary count the packets and the failed calls that have passed."""
@@ -90,3 +93,15 @@ def may_lack_packets(summary: Summary) -> bool:
         or bool(summary.lost.packets)
         or not (summary.complete or hops)
     )
+
+
+def doubt_in(summary: Summary) -> str | None:
+    """Why a trace that ended with this summary may lack packets, if it may."""
+    lacks_packets = may_lack_packets(summary)
+    if lacks_packets and (summary.lost.events or summary.lost.packets):
+        return "events were lost"
+    if summary.stop_reason in _UNREQUESTED_STOPS:
+        return _UNREQUESTED_STOPS[summary.stop_reason]
+    if lacks_packets:
+        return "the trace is incomplete"
+    return "--sample left packets out" if summary.unsampled else None

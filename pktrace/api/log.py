@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pktrace.analysis.expect import doubt_in
+from pktrace.analysis.totals import doubt_in
 from pktrace.errors import PktraceError
 from pktrace.filter.tree import Tree
-from pktrace.model import Call, Event, Family, Header, Summary, Tick
+from pktrace.model import Call, Event, Family, Header, Packet, Summary, Tick
 
 DEFAULT_LIMIT = 100_000
 _MAX_TICKS = 4096  # without the older ones, fewer of the old waits count as findings
@@ -26,6 +26,9 @@ class Snapshot(NamedTuple):
     summary: Summary | None = None  # once the trace has ended
     has_forgotten: bool = False  # some families did not fit
     filters: tuple[Tree, ...] = ()  # that narrowed it afterwards
+
+    def packets(self) -> list[Packet]:
+        return [packet for family in self.families for packet in family.packets]
 
 
 class Log:

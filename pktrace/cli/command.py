@@ -7,7 +7,7 @@ import os
 import signal
 from collections.abc import Sequence
 
-from pktrace.session.outlet import say
+from pktrace.session.status import say
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # as in the shell
 

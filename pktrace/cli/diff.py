@@ -18,8 +18,8 @@ from pktrace.filter.tree import Tree
 from pktrace.model import Event
 from pktrace.output.diff import write_diff, write_diff_json
 from pktrace.session.events import recorded_events
-from pktrace.session.outlet import discard_stdout
 from pktrace.session.selection import Selection
+from pktrace.session.status import discard_stdout
 from pktrace.stream.recording import RecordingReader
 
 

@@ -10,7 +10,7 @@ from importlib import import_module
 
 from pktrace.cli.options import ALL, COMMANDS, FAULT
 from pktrace.cli.parser import parse
-from pktrace.session.outlet import complain, discard_stdout
+from pktrace.session.status import complain, discard_stdout
 
 
 def main(argv: list[str] | None = None) -> int:

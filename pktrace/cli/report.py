@@ -15,7 +15,7 @@ from pktrace.cli.views import Views
 from pktrace.errors import UsageError
 from pktrace.model import Event, Family, Notice, Summary
 from pktrace.session.events import recorded_events
-from pktrace.session.outlet import ProgressLine
+from pktrace.session.status import ProgressLine
 from pktrace.stream.recording import RecordingReader
 
 if TYPE_CHECKING:

@@ -19,8 +19,9 @@ from pktrace.collect.request import Request
 from pktrace.errors import CannotTrace, TraceBroke, UsageError
 from pktrace.model import INJECTED, Event, Family, Header, Summary
 from pktrace.session.live import Session
-from pktrace.session.outlet import ProgressLine, complain, say
-from pktrace.stream.recording import RecordingWriter, Rotation, create_file
+from pktrace.session.status import ProgressLine, complain, say
+from pktrace.stream.files import create_file
+from pktrace.stream.recording import RecordingWriter, Rotation
 from pktrace.stream.records import Outcome, Settings
 from pktrace.version import VERSION
 

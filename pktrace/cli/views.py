@@ -21,9 +21,10 @@ from pktrace.model import Call, Conversation, Event, Family, Header, Invocation,
 from pktrace.output.base import FunctionFilter, Output
 from pktrace.output.ending import Ending, Screen
 from pktrace.output.text import TextOutput
-from pktrace.session.outlet import Outlet, say
+from pktrace.session.outlet import Outlet
 from pktrace.session.selection import Selection
-from pktrace.stream.recording import reserve_file
+from pktrace.session.status import say
+from pktrace.stream.files import reserve_file
 from pktrace.words import counted
 
 if TYPE_CHECKING:

@@ -21,8 +21,8 @@ from pktrace.model import Header, Notice
 from pktrace.output.findings import finding_text
 from pktrace.output.json_lines import SCHEMA, finding_record
 from pktrace.output.times import iso_time
-from pktrace.session.outlet import say
-from pktrace.stream.recording import create_file
+from pktrace.session.status import say
+from pktrace.stream.files import create_file
 from pktrace.watch.reports import Report
 from pktrace.watch.totals import Totals
 from pktrace.watch.watcher import Event, Watcher

@@ -10,8 +10,8 @@ from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter, Output
 from pktrace.output.console import Console
 from pktrace.output.hop_lines import detail_parts, result_text
+from pktrace.output.invocations import Returns
 from pktrace.output.narrator import Narrator
-from pktrace.output.returns import Returns
 from pktrace.output.safe import printable
 from pktrace.output.times import check_timestamp_style, iso_time
 

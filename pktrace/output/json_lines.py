@@ -25,7 +25,7 @@ from pktrace.model import (
     Tick,
 )
 from pktrace.output.base import Cache, FunctionFilter
-from pktrace.output.returns import Returns
+from pktrace.output.invocations import Returns
 from pktrace.output.times import iso_time
 
 SCHEMA = 1

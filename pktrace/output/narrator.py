@@ -22,6 +22,7 @@ from pktrace.model import (
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.hop_lines import header_lines, hop_lines
+from pktrace.output.invocations import Returns
 from pktrace.output.landmarks import Outline, is_cut_short, outline, outline_to
 from pktrace.output.layout import (
     DIM,
@@ -37,7 +38,6 @@ from pktrace.output.layout import (
     verdict_color,
     wrap,
 )
-from pktrace.output.returns import Returns
 from pktrace.output.safe import printable
 from pktrace.output.times import SECOND_NS, check_timestamp_style, duration, time_of_day
 from pktrace.words import counted

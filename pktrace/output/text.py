@@ -15,13 +15,6 @@ from pktrace.output.repeater import Repeater
 from pktrace.words import counted
 
 
-def story(family: Family) -> str:
-    """One family, told without reference to any other."""
-    narrator = Narrator()
-    narrator.name_hosts = len({packet.host for packet in family.packets}) > 1
-    return narrator.tell(family)
-
-
 class TextOutput:
     """Writes packets to `stream`, and everything about the trace itself to `status_stream`."""
 

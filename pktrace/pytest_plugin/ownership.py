@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pktrace.analysis.headers import quoted
 from pktrace.analysis.relevance import context_of
 from pktrace.api.log import Snapshot
-from pktrace.api.view import with_answers
+from pktrace.api.selection import with_answers
 from pktrace.model import Call, Family, Flow, reply_to
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO

@@ -13,7 +13,9 @@ import pytest
 
 from pktrace.api.feed import Feed
 from pktrace.api.log import DEFAULT_LIMIT, Snapshot
-from pktrace.api.view import Selector, Trace, as_counted, tell_briefly
+from pktrace.api.selection import Selector
+from pktrace.api.telling import as_counted, tell_briefly
+from pktrace.api.view import Trace
 from pktrace.collect.request import LIMITS, Request
 from pktrace.errors import CannotTrace, PktraceError, UsageError
 from pktrace.model import Call, Family

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pktrace.api.view import Selector, by_filter
+from pktrace.api.selection import Selector, by_filter
 from pktrace.errors import UsageError
 from pktrace.filter.locate import MAX_HEADERS
 from pktrace.filter.needs import needs_of

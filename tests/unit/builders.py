@@ -28,6 +28,7 @@ from pktrace.model import (
     Summary,
     Verdict,
 )
+from pktrace.output.narrator import Narrator
 
 START_NS = 1_798_207_327_113_204_118  # 2026-12-25T14:02:07.113204118Z
 HOSTILE = "\x1b]0;x\x07\x9b2J\u202e</script><img src=x onerror=alert(1)>&\"'\n\x00\udc80"
@@ -216,3 +217,10 @@ def program(name):
     if path is None:
         (pytest.fail if os.environ.get("PKTRACE_NO_SKIPS") else pytest.skip)(f"{name} is not installed")
     return path
+
+
+def story(family):
+    """One family, told without reference to any other."""
+    narrator = Narrator()
+    narrator.name_hosts = len({packet.host for packet in family.packets}) > 1
+    return narrator.tell(family)

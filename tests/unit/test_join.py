@@ -12,7 +12,6 @@ from pktrace.analysis import join
 from pktrace.analysis.expect import Checker, parse_expectation
 from pktrace.analysis.join import Joiner
 from pktrace.model import Change, Family, Flow, Lost, Notice, Tick
-from pktrace.output.text import story
 from tests.unit import builders as b
 
 SECOND = 10**9
@@ -85,7 +84,7 @@ def test_a_packet_that_crosses_is_one_story_at_once():
     hosts.leave(b.headers())
 
     assert hosts.stories == [[2, 1]]
-    heads = " ".join(story(hosts.families[0]).split())
+    heads = " ".join(b.story(hosts.families[0]).split())
     assert "node0 TCP 10.0.1.2:40312 > 10.0.2.2:80 [S], arrived as #1" in heads
     assert "node1 TCP 10.0.1.2:40312 > 10.0.2.2:80 [S], continues #2" in heads
     hosts.finish()
@@ -117,7 +116,7 @@ def test_a_loss_is_said_only_once_the_other_host_has_had_time_on_its_own_clock()
     assert hosts.families == []
 
     hosts.tick(65, hosts=[1])
-    assert "NEVER ARRIVED" in story(hosts.families[0])
+    assert "NEVER ARRIVED" in b.story(hosts.families[0])
 
 
 def test_a_host_whose_stream_lags_is_waited_for():

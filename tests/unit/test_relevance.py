@@ -16,7 +16,7 @@ from pktrace.analysis.diff import compare
 from pktrace.analysis.relevance import without_routine
 from pktrace.analysis.totals import sum_of
 from pktrace.api.log import Snapshot
-from pktrace.api.view import tell_briefly
+from pktrace.api.telling import tell_briefly
 from pktrace.model import Change, Family, Process
 from pktrace.output.pcapng import PcapngOutput
 from pktrace.pytest_plugin.ownership import Ownership

@@ -14,7 +14,7 @@ from pktrace.errors import UsageError
 from pktrace.model import Change, Dns, Family, Link, Lost, Notice, Process, Program, Tick
 from pktrace.output.narrator import Narrator
 from pktrace.output.safe import printable
-from pktrace.output.text import TextOutput, story
+from pktrace.output.text import TextOutput
 from tests.unit import builders as b
 
 SHORT = "client eth0: ip_output skb_push veth_xmit | router left: ip_rcv nf_hook_slow kfree_skbmem"
@@ -61,7 +61,7 @@ def test_another_rule_on_the_same_path_is_never_hidden_behind_the_first():
 
 def test_a_family_is_a_tree_with_its_rewrites_and_links():
     nat = Change(3, "rewrite", b.WEB._replace(dst="10.96.0.1"), b.WEB)
-    told = story(
+    told = b.story(
         Family(
             [
                 b.packet(1, "client -: tcp_connect", b.SPLIT),

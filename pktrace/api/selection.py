@@ -1,0 +1,68 @@
+"""Narrows a snapshot to the families that a further filter picks, with their answers."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from dataclasses import replace
+from typing import Callable
+
+from pktrace.analysis.relevance import (
+    causes,
+    context_of,
+    flows,
+    request_flows,
+)
+from pktrace.api.log import Snapshot
+from pktrace.filter.tree import Tree
+from pktrace.model import Family, Flow, Packet
+from pktrace.session.selection import matches_call
+
+Selector = Callable[[Snapshot], Snapshot]
+
+
+def by_filter(tree: Tree | None) -> Selector:
+    """Raises UsageError for a filter that only the kernel can run."""
+    if tree is None:
+        return lambda seen: seen
+    from pktrace.filter.interpret import matcher
+
+    matches = matcher(tree)
+
+    def pick(seen: Snapshot) -> Snapshot:
+        # Copies, because the same packet may be matched in one view and an answer in another.
+        marked = [
+            Family([_marked(packet, matches(packet)) for packet in family.packets], family.waiting)
+            for family in seen.families
+        ]
+        replies = {family.packets[0].id for family in seen.families if context_of(family) == "reply"}
+        return seen._replace(
+            families=with_answers(marked, lambda family: family.matched, replies),
+            calls=[call for call in seen.calls if matches_call(matches, call)],
+            filters=(*seen.filters, tree),
+        )
+
+    return pick
+
+
+def _marked(packet: Packet, matched: bool) -> Packet:
+    return packet if packet.matched == matched else replace(packet, matched=matched)
+
+
+def with_answers(
+    families: Iterable[Family], wanted: Callable[[Family], bool], replies: Container[int] = ()
+) -> list[Family]:
+    """The wanted families, with those that answer them or solicit for them. They must come oldest first.
+
+    `replies` has the first ids of those that were followed as replies, which go with their requests' flows.
+    """
+    chosen, ids, requests = [], set[int](), set[Flow]()
+    for family in families:
+        if wanted(family):
+            requests.update(flows(family) if replies else ())
+        elif ids.isdisjoint(causes(family)) and (
+            family.packets[0].id not in replies or requests.isdisjoint(request_flows(family))
+        ):
+            continue
+        chosen.append(family)
+        ids.update(packet.id for packet in family.packets)
+    return chosen
