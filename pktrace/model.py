@@ -412,9 +412,8 @@ class Tick:
     injected: int = 0  # drops that `pktrace fault` has made there so far
 
 
-SKIPPED_HOPS = (
-    "skipped-hops"  # a cause of lost events that hides no packet; it counts one for each that it befell
-)
+# A cause of lost events that hides no packet. It counts one for each packet that it befell.
+SKIPPED_HOPS = "skipped-hops"
 
 
 @dataclass

@@ -178,9 +178,8 @@ class _Score:
                 return False
             if facts & _ROUTINE_DROP and not facts & (_DELIVERED | _SENT):
                 return None
-            if facts & _LACKS_HOPS and not facts & (
-                _DELIVERED | _SENT
-            ):  # a relative may not have been tied to it
+            # A relative may not have been tied to it.
+            if facts & _LACKS_HOPS and not facts & (_DELIVERED | _SENT):
                 return None
             return None if facts & _INCOMPLETE else bool(facts & _KIND_FACTS[test])
         wanted = test not in ("no-drops", "not-through")

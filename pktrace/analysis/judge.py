@@ -26,9 +26,8 @@ class Judge:
         self._tables, self._surroundings = tables, surroundings
         self._rules: Recent[int, bytes] = Recent(1 << 14)  # events, by their id
         self._verdicts: Recent[Verdict, Verdict] = Recent(1024)
-        self._particular: Recent[object, tuple[Verdict, int | None]] = Recent(
-            1024
-        )  # with the version it needs
+        # Each with the version of the surroundings that it needs.
+        self._particular: Recent[object, tuple[Verdict, int | None]] = Recent(1024)
         self._listeners: Recent[tuple[str | None, str, int | None], Socket] = Recent(4096)
 
     def learn_rule(self, event: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Every option of a trace, `report` and `probe`. The parser, the help and the completions come from it."""
+"""Every option of a trace, `report`, `probe` and `fault`, for the parser, the help and the completions."""
 
 from __future__ import annotations
 

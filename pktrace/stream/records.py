@@ -14,9 +14,8 @@ from pktrace.forms import text
 from pktrace.model import Owner
 from pktrace.typed import Malformed
 
-RING_HEADER = Struct(
-    "<II"
-)  # the kernel's, before each event: its length. The next starts at a multiple of 8.
+# The kernel's, before each event: its length. The next starts at a multiple of 8.
+RING_HEADER = Struct("<II")
 
 
 class Kind(IntEnum):
@@ -115,9 +114,7 @@ class Names(NamedTuple):
     rules: Optional[dict[str, str]] = None  # by rule_key
     evidence: Optional[dict[int, EvidenceLayout]] = None
     untraced: Optional[dict[str, str]] = None  # functions that verdicts need and that are not attached: why
-    ways_in: Optional[dict[str, list[str]]] = (
-        None  # by a namespace's name: the words that run a command there
-    )
+    ways_in: Optional[dict[str, list[str]]] = None  # by namespace: the words that run a command there
     answers: Optional[dict[str, Any]] = None  # to the subsystems' questions, which know their types
     containers: Optional[dict[int, Tenants]] = None  # by inode; only in a recording
     # From --kube, and only for the first host:

@@ -113,9 +113,8 @@ class Case:
         self.dev = next(
             (each.dev for each in reversed(trail.places) if each.dev and each.netns == self.netns), None
         )
-        self.program = (
-            trail.programs[max(trail.programs)] if trail.programs else None
-        )  # the last tc or XDP one
+        # The last tc or XDP one.
+        self.program = trail.programs[max(trail.programs)] if trail.programs else None
         self.drop = drop
         self.rule = rule  # the nftables rule or policy that dropped it
         self.acted = acted  # the nftables rules that translated or queued it, each with its hop

@@ -31,9 +31,8 @@ from pktrace.subsystems.rules import explains
 
 role("GATE_LOCAL_OUT", "__ip_local_out __ip6_local_out")
 role("GATE_NETWORK", "ip6_output")  # IPv6 TCP bypasses __ip6_local_out
-role(
-    "GATE_NETWORK", "ip_protocol_deliver_rcu ip6_protocol_deliver_rcu"
-)  # after hooks, reassembly, decryption
+# After hooks, reassembly, decryption.
+role("GATE_NETWORK", "ip_protocol_deliver_rcu ip6_protocol_deliver_rcu")
 # So that a rewrite is shown near the hook that made it. IPv6 reassembles after its last gate.
 role("HEADERS", "ip_forward ip6_forward ip_local_deliver ip6_input ip_finish_output ip6_finish_output")
 role("HEADERS", "udpv6_rcv tcp_v6_rcv icmpv6_rcv")

@@ -12,9 +12,8 @@ from typing import Callable, Optional
 
 from pktrace.model import HOST, HostNamespace
 
-WayIn = Callable[
-    [Optional[str]], Optional[Sequence[str]]
-]  # from a namespace's name to the words that enter it
+# From a namespace's name to the words that enter it.
+WayIn = Callable[[Optional[str]], Optional[Sequence[str]]]
 
 _WORD = re.compile(r"\{(\w+)\}")
 _ELSEWHERE = re.compile(r"(?:host|in (\w+)): ")

@@ -71,9 +71,8 @@ def _replies(request: Headers, is_error: bool) -> Iterator[Headers]:
     if is_error:
         frame[addresses - (2 if is_ipv6 else 3)] = 58 if is_ipv6 else 1
         frame[at : at + 2] = (1, 4) if is_ipv6 else (3, 3)
-        frame[at + 8 :] = request.frame[
-            addresses - (8 if is_ipv6 else 12) :
-        ]  # a probe's filter reads the quote
+        # A probe's filter reads the quote.
+        frame[at + 8 :] = request.frame[addresses - (8 if is_ipv6 else 12) :]
     elif flow.sport is None:
         frame[at] = 129 if is_ipv6 else 0
     else:

@@ -44,9 +44,8 @@ class Trouble:
     examples: list[int] = field(default_factory=list)
     last_ns: int = 0
     waited_ns: int = 0  # the longest; the words are those of that wait
-    resolving: set[str] = field(
-        default_factory=set
-    )  # the next hops whose ARP or neighbour discovery it befell
+    # The next hops whose ARP or neighbour discovery it befell.
+    resolving: set[str] = field(default_factory=set)
     awaited: set[str] = field(default_factory=set)  # those that its packets waited for in vain
     is_fatal: bool = False  # a conversation failed of it
     is_a_drop: bool = False
