@@ -14,6 +14,7 @@ Usage: pktrace completion bash|zsh|fish
 
 _EXPECTATIONS = (
     "delivered",
+    "sent",
     "dropped",
     "no-drops",
     "no-findings",

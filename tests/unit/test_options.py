@@ -219,6 +219,7 @@ def test_explain_filter_needs_no_root(capfd):
         ("udp --dro", ["--drops"]),
         ("--backend k", ["kprobe-multi", "kprobe"]),
         ("kmod un", ["unload"]),
+        ("--expect s", ["sent"]),
         ("-- ls --ex", []),
     ],
 )
