@@ -263,3 +263,14 @@ def test_an_idle_exchange_is_closed_during_the_trace_and_an_open_connection_is_n
     concluder.handle(Tick(b.START_NS + 70 * SECOND))
 
     assert [each.flow.proto for each in closed] == ["udp"]
+
+
+@pytest.mark.parametrize("seq", [0, 1000])
+@pytest.mark.parametrize("size", [3, 1400])
+def test_a_segment_that_is_sent_in_vain_was_never_acknowledged_whatever_its_number(seq, size):
+    handshake = [up("S", (seq - 1) % (1 << 32)), down("SA", 0, seq), up("A", seq, 1)]
+    data = up("PA", seq, 1) / ("x" * size)
+    families = [sent(n, layers, n / 100) for n, layers in enumerate([*handshake, data], 1)]
+    families += [sent(n, data, n / 5, links=(Link("retransmits", 4),)) for n in (5, 6)]
+    [finding] = conclude(families).findings
+    assert "never acknowledged" in finding.explanation and "never came" not in finding.explanation

@@ -151,7 +151,7 @@ class Symptoms:
             trouble = self._trouble("full-size-stall", sent, "The connection to", after, sent.verdict.netns)
             fate = (
                 f"of {size:,} bytes from {source} were never acknowledged"
-                if seq
+                if seq is not None
                 else f"from {source} never came"
             )
             trouble.explanation = (
@@ -162,7 +162,7 @@ class Symptoms:
             trouble = self._trouble("stalled", sent, "The connection to", "stalled", sent.verdict.netns)
             trouble.explanation = (
                 f"{source} sent data again and again, and {target} never acknowledged it. {_last_seen(sent)}"
-                if seq
+                if seq is not None
                 else f"{counted(size, 'byte')} from {source} never came, though later ones did."
             )
         trouble.key = (trouble.key, seq is None)
