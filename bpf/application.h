@@ -12,13 +12,16 @@
 
 #define MAX_NESTING 8
 #define MAX_FRAMES 64
+#define X86_CALL 0xe8
+#define ARM64_BL 0x25
 
 struct invocation { u64 id, function, stack, time; };	/* `id` is 0 until it has sent a packet */
 struct thread { u64 life, depth; struct invocation calls[MAX_NESTING]; };
 struct call_site { u64 life, return_address; };
+struct callee { struct invocation call; u64 start, size; };	/* with where its code is */
 
 MAP(threads, BPF_MAP_TYPE_LRU_HASH, 1, 0, u64, struct thread);
-MAP(call_sites, BPF_MAP_TYPE_LRU_HASH, 1, 0, struct call_site, struct invocation);
+MAP(call_sites, BPF_MAP_TYPE_LRU_HASH, 1, 0, struct call_site, struct callee);
 
 #define PEEK_USER(address) ({ u64 word_; bpf_probe_read_user(&word_, 8, (void *)(address)); word_; })
 
@@ -61,14 +64,25 @@ INLINE struct invocation *innermost(struct thread *thread, u64 stack, bool is_re
 	return NULL;
 }
 
+/* Any other call may lead to another function each time. */
+INLINE bool follows_direct_call(u64 return_address)
+{
+	return SETTING(CALL_PUSHES) ? (u8)PEEK_USER(return_address - 5) == X86_CALL : (u32)PEEK_USER(return_address - 4) >> 26 == ARM64_BL;
+}
+
 INLINE void begin_invocation(void *ctx, u64 cookie)
 {
 	struct invocation call = { 0, FUNCTION_OF(cookie), REGISTER(ctx, STACK), bpf_ktime_get_ns() };
 
 	if (!HAS_FLAG(cookie, RETURN)) {
 		struct call_site site = { life_of_process(), SETTING(CALL_PUSHES) ? PEEK_USER(call.stack) : REGISTER(ctx, LINK) };
+		struct callee callee = { call, 0, ~0ULL };
 
-		bpf_map_update_elem(&call_sites, &site, &call, 0);
+		if (!follows_direct_call(site.return_address)) {
+			callee.start = REGISTER(ctx, INSTRUCTION);
+			callee.size = cookie >> COOKIE_EVIDENCE;
+		}
+		bpf_map_update_elem(&call_sites, &site, &callee, 0);
 		return;
 	}
 	struct thread *thread = this_thread();
@@ -118,9 +132,11 @@ struct frame_walk { struct call_site site; u64 frame, is_found; };
 static long look_at_frame(u64 index __attribute__((unused)), struct frame_walk *walk)
 {
 	struct call_site site = { walk->site.life, PEEK_USER(walk->frame + 8) };
+	struct callee *callee = bpf_map_lookup_elem(&call_sites, &site);
 
+	/* The frame before it returns into the function that was called here. */
+	walk->is_found = callee && walk->site.return_address - callee->start <= callee->size;
 	walk->site.return_address = site.return_address;
-	walk->is_found = bpf_map_lookup_elem(&call_sites, &site) != NULL;
 	walk->frame = PEEK_USER(walk->frame);
 	return walk->is_found || !walk->frame;
 }
@@ -138,7 +154,9 @@ GLOBAL int note_within(struct log *log)
 		struct frame_walk walk = { .site.life = life_of_process(), .frame = PEEK(u64, registers + SETTING(FRAME_AT)) };
 
 		bpf_loop(MAX_FRAMES, look_at_frame, &walk, 0);
-		call = walk.is_found ? bpf_map_lookup_elem(&call_sites, &walk.site) : NULL;
+		struct callee *callee = walk.is_found ? bpf_map_lookup_elem(&call_sites, &walk.site) : NULL;
+
+		call = callee ? &callee->call : NULL;
 	}
 	if (log && call)
 		note_invocation(log, call);

@@ -85,6 +85,7 @@ enum placeholder {
 	REGISTER_0, REGISTER_1, REGISTER_2, REGISTER_3, REGISTER_4, REGISTER_5, REGISTER_6, REGISTER_7,	/* by argument */
 	REGISTER_RESULT,
 	REGISTER_STACK,
+	REGISTER_INSTRUCTION,
 	REGISTER_LINK,	/* the return address, where a call pushes none */
 };
 
@@ -137,7 +138,7 @@ enum cookie {
 	COOKIE_RETURN,		/* its return is probed */
 	COOKIE_ALWAYS,		/* a hint of 0 for that argument does not settle it */
 	COOKIE_RESULT,		/* what it returns is evidence */
-	COOKIE_EVIDENCE,	/* the number of its first evidence, or 0 */
+	COOKIE_EVIDENCE,	/* the number of its first evidence, or 0. For --uprobe, the function's size */
 };
 
 /* A bit in the number of a function that runs for each firewall rule, and the hops after which it gets none. */

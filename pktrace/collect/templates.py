@@ -82,7 +82,12 @@ class Templates:
 
     def _resolve_placeholders(self) -> None:
         """One that this kernel or machine lacks is in code that the settings switch off."""
-        words = {"RESULT": HERE.result, "STACK": HERE.stack, "LINK": HERE.link}
+        words = {
+            "RESULT": HERE.result,
+            "STACK": HERE.stack,
+            "INSTRUCTION": HERE.instruction,
+            "LINK": HERE.link,
+        }
         words |= {str(position): word for position, word in enumerate(HERE.arguments)}
         for name, number in self.types.enum("placeholder").items():
             kind, _, target = name.partition("_")

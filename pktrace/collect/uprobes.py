@@ -29,6 +29,8 @@ _GO_SECTIONS = {".gopclntab", ".go.buildinfo", ".note.go.buildid"}
 # A return probe replaces the return address, which these would copy elsewhere or unwind through.
 _MOVES_STACKS = NameSet("*swapcontext *jump_fcontext __morestack slp_switch caml_runstack stg_returnToSched")
 _UNWINDS = NameSet("__cxa_throw _Unwind_RaiseException _Unwind_Resume")
+# A function's rare part, where a return probe would overwrite one of its variables.
+_JUMPED_TO = NameSet("*.cold *.cold.*")
 # These keep their return address, or go by it.
 _FRAGILE = NameSet("""*setjmp *longjmp* *context *vfork *clone clone3 dlopen dlmopen dl*sym
     _dl_* backtrace _start __libc_start_* *mcount* __fentry__ __restore_rt _Unwind_*""")
@@ -37,6 +39,7 @@ _FRAGILE = NameSet("""*setjmp *longjmp* *context *vfork *clone clone3 dlopen dlm
 class Target(NamedTuple):
     path: str  # through a descriptor of ours
     offset: int
+    size: int
     function: Uprobed
 
 
@@ -84,11 +87,14 @@ class Uprobes:
             )
             raise UsageError(
                 f"--uprobe: there is no file {name} {' or '.join(roots)}. "
-                + _suggestion(name, {each for names in every for each in names}, "Give its whole path.")
+                + _suggestion(
+                    name, {each for names in every for each in names} - {name}, "Give its whole path."
+                )
             )
 
     def _targets(self, name: str, pattern: str, roots: dict[str, Root]) -> list[tuple[object, Target]]:
-        files, targets = list(self._files(name, roots)), []
+        files = list(self._files(name, roots))
+        targets: list[tuple[object, Target]] = []
         if not files:
             raise UsageError(
                 f"--uprobe: {name} is no 64-bit program or library for this machine. "
@@ -96,7 +102,7 @@ class Uprobes:
             )
         for path, descriptor, elf in files:
             # Of several names for one function, the shortest is the known one.
-            names = sorted((each for each in elf.functions if fnmatchcase(each, pattern)), key=len)
+            names = sorted((each for each in _callable(elf) if fnmatchcase(each, pattern)), key=len)
             danger = _danger_of_return_probes(path, elf)
             fragile = {at for each, offsets in elf.functions.items() if each in _FRAGILE for at in offsets}
             if names and danger:
@@ -105,16 +111,15 @@ class Uprobes:
                     "without their duration and result, and only where it keeps frame pointers."
                 )
             for each in names:
-                for at in elf.functions[each]:
+                for at, size in elf.functions[each].items():
                     function = Uprobed(path, each, returns=not danger and at not in fragile)
-                    targets.append(
-                        ((os.fstat(descriptor)[1:3], at), Target(f"/proc/self/fd/{descriptor}", at, function))
-                    )
+                    target = Target(f"/proc/self/fd/{descriptor}", at, size, function)
+                    targets.append(((os.fstat(descriptor)[1:3], at), target))
         if not targets:
             raise UsageError(
                 f"--uprobe: {files[0][0]} has no function {pattern}. {_advice(pattern, files[0][2])}"
             )
-        return list(targets)
+        return targets
 
     def attach(self, templates: Templates, btf: Btf, links: Links) -> None:
         multi = btf.enum("bpf_attach_type").get("BPF_TRACE_UPROBE_MULTI", 0)
@@ -126,9 +131,10 @@ class Uprobes:
         # The returns come first, so that no call is begun that cannot be seen to end.
         for template, at_return in (("after_invocation", True), ("before_invocation", False)):
             files: dict[str, dict[int, int]] = {}
-            for number, (path, offset, function) in self._numbered.items():
+            for number, (path, offset, size, function) in self._numbered.items():
                 if function.returns or not at_return:
-                    files.setdefault(path, {})[offset] = number | function.returns << abi.COOKIE_RETURN
+                    cookie = number | function.returns << abi.COOKIE_RETURN | size << abi.COOKIE_EVIDENCE
+                    files.setdefault(path, {})[offset] = cookie
             program = templates.load(template, bpf.Target(bpf.PROG_KPROBE, multi))
             try:
                 for path, cookies in files.items():
@@ -161,6 +167,11 @@ def _roots(inside: Sequence[tuple[str, str]]) -> dict[str, Root]:
     return roots or ({"on the host": Root(HOST_ROOT), **own} if is_host_elsewhere() else own)
 
 
+def _callable(elf: Elf) -> list[str]:
+    """Beside a function that the loader picks, one of the same name serves only old programs."""
+    return [name for name in elf.functions if name not in elf.indirect and name not in _JUMPED_TO]
+
+
 def _danger_of_return_probes(path: str, elf: Elf) -> str:
     if elf.sections & _GO_SECTIONS:
         return "Go moves its stacks"
@@ -183,7 +194,7 @@ def _advice(pattern: str, elf: Elf) -> str:
         return f"It calls one of that name in a library. Name that, as in libc:{pattern}."
     if not elf.functions:
         return "It is stripped of its symbols. Use a build that has them, or name a library that it calls."
-    return _suggestion(pattern, elf.functions, "`nm -D FILE` lists its functions.")
+    return _suggestion(pattern, _callable(elf), "`nm -D FILE` lists its functions.")
 
 
 def _suggestion(wanted: str, names: Iterable[str], otherwise: str) -> str:

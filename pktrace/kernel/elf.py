@@ -9,7 +9,7 @@ from typing import NamedTuple
 _HEADER = struct.Struct("<6s12xH12xQQ6xHHHHH")
 _SEGMENT = struct.Struct("<I4xQQ8xQ")  # its type, its place in the file and in memory, and its size
 _SECTION = struct.Struct("<II16xQQI")  # its name, type, place, size, and the section of its names
-_SYMBOL = struct.Struct("<IBxHQ8x")
+_SYMBOL = struct.Struct("<IBxHQQ")
 _MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
 _LOADED, _SYMBOL_TABLES = 1, (2, 11)
 _FUNCTION, _CHOSEN_AT_RUN_TIME = 2, 10
@@ -17,7 +17,8 @@ _FUNCTION, _CHOSEN_AT_RUN_TIME = 2, 10
 
 class Elf(NamedTuple):
     machine: int
-    functions: dict[str, set[int]]  # their offsets in the file; a name may have several versions
+    # Their sizes, by offset in the file: a name may have several versions.
+    functions: dict[str, dict[int, int]]
     indirect: set[str]  # the loader picks their code
     imported: set[str]
     sections: set[str]
@@ -48,7 +49,7 @@ def _parse(data: mmap.mmap) -> Elf:
 
     found = Elf(machine, {}, set(), set(), {text(of_names, section[0]) for section in sections})
     for _, kind, at, size, names in sections:
-        for name, info, home, address in _SYMBOL.iter_unpack(
+        for name, info, home, address, extent in _SYMBOL.iter_unpack(
             data[at : at + size] if kind in _SYMBOL_TABLES else b""
         ):
             if not home:
@@ -61,5 +62,5 @@ def _parse(data: mmap.mmap) -> Elf:
                     for place, start, length in loaded
                     if 0 <= address - start < length
                 )
-                found.functions.setdefault(text(names, name), set()).update(offsets)
+                found.functions.setdefault(text(names, name), {}).update(dict.fromkeys(offsets, extent))
     return found

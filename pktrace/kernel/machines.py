@@ -15,6 +15,7 @@ class Machine(NamedTuple):
     result: int
     stack: int
     frame: int
+    instruction: int
     link: int  # has the return address, if a call pushes none
     call_pushes: int  # bytes
     passes_large_by_pointer: bool  # a struct of over 16 bytes; if not, it lies on the stack
@@ -38,6 +39,7 @@ X86_64 = Machine(
     result=10,
     stack=19,
     frame=4,
+    instruction=16,
     link=0,
     call_pushes=8,
     passes_large_by_pointer=False,
@@ -56,6 +58,7 @@ ARM64 = Machine(
     result=0,
     stack=31,
     frame=29,
+    instruction=32,
     link=30,
     call_pushes=0,
     passes_large_by_pointer=True,

@@ -24,7 +24,18 @@ func workDeep() {
 	emit(1)
 }
 
+//go:noinline
+func workCalled() { emit(2) }
+
+//go:noinline
+func other() { emit(3) }
+
+var handlers = []func(){workCalled, other}
+
 func main() {
 	workDeep()
+	for _, handler := range handlers { // one call site for both
+		handler()
+	}
 	emit(4)
 }

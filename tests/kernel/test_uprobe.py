@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from socket import SOCK_STREAM
 
 import pytest
 
@@ -48,6 +49,40 @@ def test_a_lookup_that_fails_is_named_with_its_time_its_error_and_the_rule(net, 
     assert finding["rule"]["text"] == "udp dport 53 drop" and finding["within"][0]["error"] == "EAI_AGAIN"
     text = " ".join(pktrace("report", tmp_path / "r").stdout.split())
     assert "in getaddrinfo" in text and text.count("s and failed (EAI_AGAIN)") == 2, text
+
+
+TWO_LOSSES = f"""
+import contextlib, socket, subprocess
+with contextlib.suppress(socket.gaierror):
+    socket.getaddrinfo("a.test.", 1, socket.AF_INET)
+client = socket.create_connection(("{SERVER}", 80))
+subprocess.run("ip netns exec router nft add rule t c tcp dport 80 drop".split(), check=True)
+client.send(b"x")
+"""
+
+
+@pytest.mark.quick_on()
+def test_a_finding_names_the_call_that_waited_and_not_one_that_was_over(net):
+    net.warm_up()
+    net.router.nft("table ip t { chain c { type filter hook forward priority 0; udp sport 53 drop; }; }")
+    Path("/etc/netns/client").mkdir(parents=True, exist_ok=True)
+    Path("/etc/netns/client/resolv.conf").write_text(f"nameserver {SERVER}\noptions timeout:3 attempts:1\n")
+    probes = ("--uprobe", "libc:getaddrinfo", "--uprobe", "libc:connect")
+    with (
+        net.server.bound(SERVER, 80, SOCK_STREAM) as listener,
+        net.server.bound(SERVER, 53) as resolver,
+        tracing("udp port 53 or tcp port 80", "--light", *probes) as trace,
+    ):
+        listener.listen()
+        with subprocess.Popen(["ip", "netns", "exec", "client", sys.executable, "-Sc", TWO_LOSSES]):
+            query, asker = resolver.recvfrom(512)
+            resolver.sendto(query[:2] + b"\x81\x80" + query[4:], asker)
+    Path("/etc/netns/client/resolv.conf").unlink()
+
+    findings = [each for each in trace.records if each["type"] == "finding"]
+    calls = {each["rule"]["text"]: [call["function"] for call in each["within"]] for each in findings}
+    assert calls == {"udp sport 53 drop": ["getaddrinfo"], "tcp dport 80 drop": []}
+    assert "connect" in {(each["within"] or {}).get("function") for each in trace.matched}
 
 
 C_PROGRAM = """
@@ -107,7 +142,7 @@ def test_a_go_program_survives_and_is_named():
     with tracing("udp dst portrange 1-4", "--light", "--uprobe", f"{program}:main.work*") as trace:
         subprocess.run([program], check=True)
 
-    assert calls_by_port(trace) == {1: "main.workDeep", 4: None}
+    assert calls_by_port(trace) == {1: "main.workDeep", 2: "main.workCalled", 3: None, 4: None}
     assert any("Go moves its stacks" in notice for notice in trace.notices)
 
 

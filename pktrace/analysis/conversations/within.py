@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from pktrace.analysis.invocations import outcome
@@ -14,11 +14,25 @@ def first_call(conversation: Conversation, by_packet: Mapping[int, Invocation]) 
     return next(filter(None, (by_packet.get(step.id) for step in conversation.steps)), None)
 
 
+def _waiting_calls(
+    finding: Finding, by_packet: Mapping[int, Invocation], troubled: Iterable[Conversation]
+) -> Iterator[Invocation]:
+    """Those that had sent a packet of the conversation and not yet returned, as when a reply is lost."""
+    for conversation in (each for each in troubled if each.id in finding.conversations):
+        times = [
+            conversation.time_ns + step.time_ns for step in conversation.steps if step.id in finding.examples
+        ]
+        for call in filter(None, (by_packet.get(step.id) for step in conversation.steps)):
+            start, duration = call.time_ns, call.duration_ns
+            if start and duration and any(start <= time <= start + duration for time in times):
+                yield call
+
+
 def with_calls(
     finding: Finding, by_packet: Mapping[int, Invocation], troubled: Iterable[Conversation]
 ) -> Finding:
-    its = (each.within for each in troubled if each.id in finding.conversations)
-    found = {each.id: each for each in (*map(by_packet.get, finding.examples), *its) if each}
+    senders = list(filter(None, map(by_packet.get, finding.examples)))
+    found = {each.id: each for each in senders or _waiting_calls(finding, by_packet, troubled)}
     if not found:
         return finding
     first, *others = found.values()
