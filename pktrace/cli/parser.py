@@ -14,6 +14,7 @@ from pktrace.errors import UsageError
 
 _BY_FLAG = {flag: option for option in options_of("trace") for flag in option.flags}
 _STDOUT = "-"
+_NAMESPACE = "[a-z0-9][a-z0-9-]*"
 _FOR_KUBE = ("node", "image", "namespace", "context", "kubeconfig")
 _RUN_COMMANDS = ("trace", "fault")
 _REFUSALS = {
@@ -38,6 +39,7 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
     # A fixed width spares argparse from importing shutil to measure the terminal.
     formatter = partial(argparse.HelpFormatter, width=80)
     parser = Parser(add_help=False, allow_abbrev=False, formatter_class=formatter)
+    parser.manual = _manual(subcommand)
     known = [option for option in OPTIONS if "trace" in option.of or subcommand in option.of]
     for option in known:
         if option.value_name is None:
@@ -53,7 +55,7 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
             flag = word[:2] if word[:2] in TCPDUMP and len(word) < 7 else word.partition("=")[0]
             if options.kube and flag in KUBECTL:
                 raise UsageError(f"kubectl's {flag} is not an option of pktrace. {KUBECTL[flag]}")
-            raise _unknown(flag)
+            raise _unknown(flag, subcommand)
     options.words, options.command, options.subcommand = words, argv[end + 1 :], subcommand
     options.output_tuple = "--output-tuple=false" not in argv[:end]  # the one switch that is on by default
     if options.command and subcommand not in _RUN_COMMANDS:
@@ -66,6 +68,10 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
         raise UsageError("No command follows --. Give one, or leave out the --.")
     _check_together(options)
     return options
+
+
+def _manual(subcommand: str) -> str:
+    return "pktrace fault --help" if subcommand == "fault" else Parser.manual
 
 
 def checked(read: Callable[[str], object]) -> Callable[[str], object]:
@@ -103,9 +109,17 @@ def _without_go_booleans(argv: Iterable[str]) -> Iterator[str]:
 def _as_for_kubectl(argv: Sequence[str]) -> Iterator[str]:
     """-n before a word that can be a namespace is kubectl's. Otherwise it is tcpdump's."""
     for word, following in zip(argv, [*argv[1:], ""]):
-        if word.startswith("-n=") or (word == "-n" and re.fullmatch("[a-z0-9][a-z0-9-]*", following)):
+        if word.startswith("-n=") or (word == "-n" and re.fullmatch(_NAMESPACE, following)):
             word = f"--namespace{word[2:]}"
+        elif re.fullmatch(f"-n{_NAMESPACE}", word) and not _is_cluster(word):
+            word = f"--namespace={word[2:]}"
         yield word
+
+
+def _is_cluster(word: str) -> bool:
+    """As -nn and -nni are, and -nistio-system is not."""
+    *switches, last = (_BY_FLAG.get(f"-{letter}") for letter in word[1:])
+    return last is not None and all(option and not option.value_name for option in switches)
 
 
 def _without_clusters(argv: Iterable[str]) -> Iterator[str]:
@@ -117,15 +131,16 @@ def _without_clusters(argv: Iterable[str]) -> Iterator[str]:
         yield word
 
 
-def _unknown(flag: str) -> UsageError:
+def _unknown(flag: str, subcommand: str) -> UsageError:
     if flag in REPLACED:
         return UsageError(f"pwru's {flag} is not an option of pktrace. {REPLACED[flag]}")
     if flag in TCPDUMP:
         return UsageError(f"tcpdump's {flag} is not an option of pktrace. {TCPDUMP[flag]}")
     import difflib
 
-    close = difflib.get_close_matches(flag, _BY_FLAG, n=1, cutoff=0.7)
-    advice = f"Did you mean {close[0]}?" if close else "See pktrace --help-all; a command goes after --."
+    flags = {each for option in options_of(subcommand) for each in option.flags}
+    close = difflib.get_close_matches(flag, flags | set(_BY_FLAG), n=1, cutoff=0.7)
+    advice = f"Did you mean {close[0]}?" if close else f"See {_manual(subcommand)}; a command goes after --."
     return UsageError(f"There is no option {flag[:60]}. {advice}")
 
 

@@ -88,6 +88,11 @@ def main(argv: list[str]) -> int:
         raise UsageError("watch runs no command. Leave out what follows --, or trace it: pktrace -- COMMAND")
     options = _options(argv)
     if options.unit:
+        if vars(options) != vars(_options(["--unit"])):
+            raise UsageError(
+                "--unit takes nothing else: the unit reads its filter and options from "
+                "/etc/default/pktrace-watch."
+            )
         print((pkgutil.get_data("pktrace.watch", "pktrace-watch.service") or b"").decode(), end="")
         return 0
     text, totals = " ".join(options.words), Totals()

@@ -24,6 +24,7 @@ from pktrace.errors import CannotTrace
 from pktrace.filter.parse import parse as parse_filter
 from pktrace.model import Finding, Owner
 from pktrace.session.kube.jobs import KEEPER
+from pktrace.session.kube.kubectl import Kubectl
 from pktrace.session.kube.listing import parse_listing
 from pktrace.stream.recording import RecordingReader, RecordingWriter
 from pktrace.stream.records import Kind, Names, Record
@@ -117,6 +118,9 @@ def test_a_mistake_is_named_before_the_cluster_is_asked(capfd, monkeypatch, line
     [
         (["--kube", "-n", "shop", "tcp"], "shop", ["tcp"]),
         (["--kube", "-n=shop"], "shop", []),
+        (["--kube", "-nshop"], "shop", []),
+        (["--kube", "-nistio-system"], "istio-system", []),
+        (["--kube", "-nni", "eth0", "tcp"], None, ["tcp"]),
         (["--kube", "-n", "tcp port 80"], None, ["tcp port 80"]),
         (["--kube", "-nn", "tcp"], None, ["tcp"]),
         (["-n", "tcp"], None, ["tcp"]),
@@ -287,3 +291,11 @@ def test_each_faulty_service_has_its_finding(tmp_path, capfd):
 def test_a_service_is_blamed_only_for_what_its_listing_shows(tmp_path, capfd, change, cause, sentence):
     explanation = findings_with(tmp_path, capfd, change)[cause]
     assert sentence in explanation if sentence else "The service" not in explanation
+
+
+def test_kubectls_log_is_left_out_of_its_complaint(tmp_path, monkeypatch):
+    log = "E1225 22:41:07.101 91 memcache.go:265] couldn't get current server API group list"
+    (tmp_path / "kubectl").write_text(f'#!/bin/sh\necho "{log}" >&2; echo "it was refused" >&2; exit 1')
+    (tmp_path / "kubectl").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert Kubectl().attempt("get") == ("", "it was refused")

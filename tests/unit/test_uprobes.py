@@ -31,7 +31,7 @@ def test_the_functions_and_their_offsets_are_those_that_objdump_gives():
         start = int(re.search(rf"^(\w+) .* {name}$", listing, re.MULTILINE)[1], 16)
         command = ["objdump", "-dF", f"--start-address={start}", f"--stop-address={start + 1}", function.file]
         code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        assert elf.functions[name] == {int(re.search(r"File Offset: (\w+)", code)[1], 16)}
+        assert set(elf.functions[name]) == {int(re.search(r"File Offset: (\w+)", code)[1], 16)}
 
 
 def test_a_function_with_several_names_is_probed_once_and_setjmp_without_its_return():
@@ -45,6 +45,7 @@ def test_a_function_with_several_names_is_probed_once_and_setjmp_without_its_ret
     [
         ("libc:getadrinfo", "has no function getadrinfo. Did you mean getaddrinfo"),
         ("libc:memmove", "chosen when a program starts"),
+        ("libc:memcpy", "chosen when a program starts"),  # it also has a version for old programs
         ("libcc:connect", "there is no file libcc on .* Did you mean .*libc"),
         ("/usr/bin/envv:main", "Did you mean /usr/bin/env"),
         (f"{sys.executable}:getaddrinfo", "as in libc:getaddrinfo"),
@@ -56,6 +57,14 @@ def test_a_function_with_several_names_is_probed_once_and_setjmp_without_its_ret
 def test_what_is_not_there_is_refused_with_advice(wanted, said):
     with pytest.raises(UsageError, match=said):
         found(wanted)
+
+
+def test_the_cold_part_of_a_function_is_not_probed(tmp_path):
+    source = "int work(int n) { if (n > 5) __builtin_abort(); return n; } int main(int n) { return work(n); }"
+    program = tmp_path / "app"
+    subprocess.run(["gcc", "-O2", "-xc", "-", "-o", program], input=source, text=True, check=True)
+    assert b"work.cold" in program.read_bytes()
+    assert [each.function for each in found(f"{program}:work*")] == ["work"]
 
 
 def test_a_damaged_program_is_refused(tmp_path):
@@ -96,6 +105,8 @@ def test_a_link_does_not_lead_out_of_a_container(tmp_path):
         ("fault udp --drop 1 --keep-ssh --duration 1", "logged in over"),
         ("fault udp --drop 1 --best-effort -- true", "could pass"),
         ("udp --drop 1", "--drops"),
+        ("fault udp --drop 5% --sed 1 --duration 1", "Did you mean --seed?"),
+        ("fault udp --wrong", "See pktrace fault --help"),
     ],
 )
 def test_bad_usage_is_refused_before_anything_is_attached(arguments, said, capfd):

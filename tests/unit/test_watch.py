@@ -95,6 +95,12 @@ def test_the_budget_holds_however_long_the_flood(monkeypatch):
     assert 1000 <= spent <= 1000 + 30 + 7
 
 
+@pytest.mark.parametrize("more", ["udp", "--metrics=9464", "--daemonset"])
+def test_the_unit_does_not_silently_lose_options(more, capfd):
+    assert main(["watch", "--unit", more]) == 2
+    assert "/etc/default/pktrace-watch" in capfd.readouterr().err
+
+
 def test_systemd_accepts_the_unit(tmp_path, capsys):
     assert main(["watch", "--unit"]) == 0
     unit = tmp_path / "pktrace-watch.service"

@@ -12,6 +12,7 @@ from pktrace.errors import CannotTrace, PktraceError, UsageError
 ANSWER_SECONDS = 90.0
 ANOTHER_NAMESPACE = "Or start pktrace's pod in another namespace: --namespace NAME, with --pod NAMESPACE/POD."
 
+_ASIDE = re.compile(r"Warning:|[IWE]\d{4} \d\d:")  # the latter is its log, which repeats the error
 _RBAC = re.compile(
     r'User "(?P<user>[^"]*)" cannot (?P<verb>\w+) resource "(?P<resource>[^"]+)" in API group "[^"]*" '
     r'(?:in the namespace "(?P<namespace>[^"]+)"|at the cluster scope)'
@@ -56,7 +57,7 @@ class Kubectl(NamedTuple):
             return "", f"there was no answer in {seconds:.0f} seconds"
         if result.returncode == 0:
             return result.stdout, ""
-        lines = [line for line in result.stderr.splitlines() if line and not line.startswith("Warning:")]
+        lines = [line for line in result.stderr.splitlines() if line and not _ASIDE.match(line)]
         return result.stdout, "\n".join(lines[-4:])[-2000:] or f"it exited with code {result.returncode}"
 
     def run(self, *words: str, given: object = None) -> str:
