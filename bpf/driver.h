@@ -11,6 +11,7 @@
 
 #define LINK_STATE_MASK 5	/* of net_device.state: started, and no carrier */
 #define LINK_WORKS 1
+#define NETDEV_TX_BUSY 0x10
 
 /* A virtual device hangs on no bus. */
 INLINE bool is_card(u64 dev)
@@ -28,10 +29,13 @@ INLINE void offer_to_driver(struct log *log, u64 dev)
 }
 
 /* Another CPU may be ending the log by now, so this records no hop. */
-INLINE void return_from_driver(struct log *log)
+INLINE void return_from_driver(struct log *log, u32 result)
 {
-	if (log && log->offering_task == bpf_get_current_task())
-		ONCE(log->offering_task) = 0;
+	if (!log || log->offering_task != bpf_get_current_task())
+		return;
+	ONCE(log->offering_task) = 0;
+	if (result == NETDEV_TX_BUSY)	/* it goes back to its queue */
+		log->driver = DRIVER_NONE;
 }
 
 /* Where the driver lets go of it. The kernel may do the freeing later. */

@@ -5,9 +5,9 @@
 #include "described.h"
 #include "drop.h"
 #include "fault.h"
+#include "machine.h"
 #include "programs.h"
 #include "query.h"
-#include "machine.h"
 
 char LICENSE[] SEC("license") = "GPL";
 
@@ -165,7 +165,7 @@ TEMPLATE int at_device(u64 *ctx)
 TEMPLATE int after_driver(u64 *ctx)
 {
 	if (unlikely(hint_of(ctx[0])))
-		return_from_driver(log_of(ctx[0]));
+		return_from_driver(log_of(ctx[0]), ctx[1]);
 	return 0;
 }
 
