@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernel.support import PKTRACE, pktrace, tracing
+from tests.kernel.support import FLAVOUR, PKTRACE, pktrace, tracing
 
 RESTRICTION = Path("/proc/sys/kernel/kptr_restrict")
 TUNSETIFF, IFF_TAP, IFF_NAPI_FRAGS, IFF_NO_PI = 0x400454CA, 0x2, 0x30, 0x1000
@@ -73,3 +73,15 @@ def test_what_a_start_without_tracefs_found_is_not_kept_for_later_ones():
     listed("unshare", "-m", "sh", "-c", 'umount -l /sys/kernel/tracing /sys/kernel/debug; exec "$@"', "sh")
     guessed = Path("/run/pktrace/functions").read_bytes()
     assert listed() == fresh and Path("/run/pktrace/functions").read_bytes() != guessed
+
+
+@pytest.mark.quick_on()
+def test_doctor_names_the_back_end_that_a_trace_takes():
+    result = pktrace("doctor")
+    with tracing("icmp", "--light") as trace:
+        backend = trace.header["backend"]
+
+    assert result.returncode == 0 and "This host can trace." in result.stdout, result.stdout
+    assert ["ok", backend] in [line.split()[:2] for line in result.stdout.splitlines()]
+    if FLAVOUR == "arm64":
+        assert "only for x86-64" in result.stdout and "x86_64" in pktrace("kmod", "build").stderr
