@@ -7,9 +7,9 @@
 #include "firewall.h"
 #include "gate.h"
 #include "lineage.h"
+#include "machine.h"
 #include "sockets.h"
 #include "upcall.h"
-#include "machine.h"
 #include "xtables.h"
 
 #define GATE_ROLES (ROLE_BIT(GATE_LOCAL_OUT) | ROLE_BIT(GATE_NETWORK) | ROLE_BIT(GATE_TRANSMIT))

@@ -4,10 +4,10 @@
 
 #include "driver.h"
 #include "kernel.h"
+#include "machine.h"
 #include "ring.h"
 #include "skips.h"
 #include "table.h"
-#include "machine.h"
 
 #define MAX_PATH_HOPS 0xff00
 #define NO_PLACE (~0ULL)

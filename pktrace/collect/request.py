@@ -4,13 +4,13 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
+from pktrace.abi import MAX_SHOWN_FIELDS
 from pktrace.errors import UsageError
 from pktrace.filter.tree import Connection, Tree
 
 BACKENDS = ("tracing-multi", "kprobe-multi", "trampoline", "kprobe")
 DETAILS = ("stack", "caller", "meta", "skb", "shared-info", "cb", "conntrack")
 MAX_SNAPLEN = 2048
-MAX_SHOWN_FIELDS = 16
 
 
 class Limit(NamedTuple):

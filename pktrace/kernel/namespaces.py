@@ -49,6 +49,11 @@ def is_host(inode: int, cookie: int) -> bool:
     return inode == _HOST_INODE or cookie == _HOST_COOKIE
 
 
+def sees_host_pids() -> bool:
+    """A trace has the host's pids, which mean nothing in a container."""
+    return _inode("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE
+
+
 def host_inode() -> int:
     """0 if a container hides it."""
     if _inode("/proc/1/ns/pid") == _FIRST_PID_NAMESPACE:
@@ -90,7 +95,7 @@ def container_notices(*, needs_network: bool = True) -> Iterator[str]:
     elif not _inode(roots.HOST_ROOT):
         yield f"This container may not look into the host's processes, {unnamed} Start it with --privileged."
         return
-    elif _inode("/proc/self/ns/pid") != _FIRST_PID_NAMESPACE:
+    elif not sees_host_pids():
         yield f"This container cannot see the host's processes, {unnamed} Start it with --pid=host."
         network = host_inode()
     else:

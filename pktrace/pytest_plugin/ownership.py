@@ -11,16 +11,6 @@ from pktrace.api.log import Snapshot
 from pktrace.api.selection import with_answers
 from pktrace.model import Call, Family, Flow, reply_to
 
-_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
-
-
-def sees_host_pids() -> bool:
-    """A trace has the host's pids, which mean nothing in a container."""
-    try:
-        return os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE
-    except OSError:
-        return False
-
 
 class Ownership:
     """`claim_exited` decides on a process that is gone before its parent can be looked up."""

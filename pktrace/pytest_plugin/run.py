@@ -18,9 +18,10 @@ from pktrace.api.telling import as_counted, tell_briefly
 from pktrace.api.view import Trace
 from pktrace.collect.request import LIMITS, Request
 from pktrace.errors import CannotTrace, PktraceError, UsageError
+from pktrace.kernel.namespaces import sees_host_pids
 from pktrace.model import Call, Family
 from pktrace.output.safe import printable_lines
-from pktrace.pytest_plugin.ownership import Ownership, sees_host_pids
+from pktrace.pytest_plugin.ownership import Ownership
 from pktrace.pytest_plugin.scope import Scope, shared_filter
 
 _SECTION = "pktrace: this test's packets and findings"
