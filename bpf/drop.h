@@ -8,6 +8,14 @@
 #include "gate.h"
 #include "lineage.h"
 
+/* This CPU, if `pktrace fault` has just refused the packet on it. */
+INLINE struct cpu *injector_of(u64 skb)
+{
+	struct cpu *cpu = SETTING(FAULT) ? this_cpu() : NULL;
+
+	return cpu && cpu->injected == skb ? cpu : NULL;
+}
+
 /* With what the kernel's reason leaves open: the route's error, the MTU, and whether forwarding is on. */
 GLOBAL int note_drop(struct log *log, u64 skb, u64 location, u32 reason)
 {
@@ -27,12 +35,8 @@ GLOBAL int note_drop(struct log *log, u64 skb, u64 location, u32 reason)
 	if (FIELD_EXISTS(net, ipv6) && GET(ipv6_devconf, GET(net, log->net, ipv6.devconf_all), forwarding))
 		note->forwarding |= 2;
 	announce_symbol(location);
-	if (SETTING(FAULT)) {
-		struct cpu *cpu = this_cpu();
-
-		if (cpu && cpu->injected == skb)
-			note_if_room(log, NOTE_INJECTED, 0);
-	}
+	if (injector_of(skb))
+		note_if_room(log, NOTE_INJECTED, 0);
 
 	struct roots roots = { .value[MAX_EVIDENCE_ARGUMENTS] = skb };
 	record_evidence(log, &roots, shared.drop_evidence);
@@ -97,10 +101,7 @@ INLINE void record_drop(void *ctx, u64 skb, u64 location, u32 reason, u64 functi
 		report_unfollowed_drop(skb, location, reason, function);
 	}
 	forget(skb, END_DROPPED, true);
-	if (SETTING(FAULT)) {
-		struct cpu *cpu = this_cpu();
-
-		if (cpu && cpu->injected == skb)
-			cpu->injected = 0;
-	}
+	struct cpu *cpu = injector_of(skb);
+	if (cpu)
+		cpu->injected = 0;
 }

@@ -5,6 +5,7 @@
 #include "gate.h"
 
 #define PF_EXITING 4
+#define TASK_IS_STOPPED 4
 
 /* The finalizer of SplitMix64. */
 INLINE u64 scramble(u64 number)
@@ -19,10 +20,13 @@ INLINE bool is_to_be_dropped(u64 turn)
 	return turn < shared.fault.first || scramble(shared.fault.seed + turn * 0x9e3779b97f4a7c15) >> 32 < shared.fault.share;
 }
 
-/* A killed process may take a minute to close all its probes, and must drop nothing meanwhile. */
-INLINE bool is_collector_alive(void)
+/* A killed process may take a minute to close all its probes, and one that Ctrl-Z has stopped cannot end the fault. */
+INLINE bool is_collector_running(void)
 {
-	return shared.admitting && !(GET(task_struct, shared.fault.collector, flags) & PF_EXITING);
+	u64 task = shared.fault.collector;
+
+	return shared.admitting && task && !(GET(task_struct, task, flags) & PF_EXITING) &&
+	       !(GET(task_struct, task, __state) & TASK_IS_STOPPED);
 }
 
 /* The filter runs anew, on the packet as it is now: only so is the carrying connection sure to be left out. */
@@ -33,7 +37,7 @@ INLINE bool inject_fault(u64 sk, u64 skb)
 
 	if (unlikely(!shared.admitting))
 		shared.counters.hook_was_called = true;
-	if (!cpu || (family != AF_INET && family != AF_INET6) || !is_collector_alive())
+	if (!cpu || (family != AF_INET && family != AF_INET6) || !is_collector_running())
 		return false;
 	struct scratch *scratch = claim_scratch();
 	if (!scratch)

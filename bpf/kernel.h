@@ -73,7 +73,7 @@ struct sched_entity { void *cfs_rq; };
 struct task_struct {
 	struct thread_info thread_info;
 	struct sched_entity se;
-	u32 flags;
+	u32 __state, flags;
 	int softirq_disable_cnt;
 	u64 start_time, self_exec_id;
 	void *group_leader, *files;

@@ -22,6 +22,7 @@ from pktrace.analysis.surroundings import Recorded
 from pktrace.analysis.tables import Recent, Tables
 from pktrace.analysis.ties import Retransmissions
 from pktrace.model import (
+    INJECTED,
     Call,
     Change,
     Event,
@@ -40,7 +41,7 @@ from pktrace.model import (
     path_of,
 )
 from pktrace.stream.records import Names, Start
-from pktrace.subsystems import calls, skb
+from pktrace.subsystems import calls, skb, tcp
 from pktrace.subsystems.case import last_stage
 from pktrace.subsystems.declarations import UNWRAPS, WRAPS
 from pktrace.subsystems.light import runs_for_each_rule
@@ -322,7 +323,10 @@ def _is_capped(story: Story) -> bool:
 
 
 def _needs_review(packet: Packet) -> bool:
-    return bool(packet.changes or packet.links or packet.verdict.subcause or packet.verdict.evidence)
+    verdict = packet.verdict
+    if packet.changes or packet.links or verdict.subcause or verdict.evidence:
+        return True
+    return verdict.kind == "dropped" and (verdict.cause == INJECTED or tcp.is_aftermath(verdict))
 
 
 def _is_worth_showing(bound: list[Packet], waiting: bool) -> bool:

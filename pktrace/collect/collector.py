@@ -81,6 +81,9 @@ class Collector:
         """Ends records() after `grace` seconds. Safe from a signal handler or another thread."""
         deadline = time.monotonic() + grace
         self._deadline = min(deadline, self._deadline or deadline)
+        if self._request.fault:  # at once, for records() may be held up by an output
+            with contextlib.suppress(AttributeError, ValueError):  # its memory is not there yet, or no more
+                self._tracer.shared.set_item("fault", 0, bytes(abi.FAULT.size))
         self._ring_bell()
 
     def sync(self) -> int:

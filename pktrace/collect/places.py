@@ -60,8 +60,13 @@ class Places:
                 bpf.update_map(self._map_fd(name), key, struct.pack("I", bits))
         self._written[name] = entries
 
+    def in_host_network(self) -> list[str]:
+        """The containers and pods that have no network of their own."""
+        bits, wanted = self._sets.get(namespaces.host_inode(), 0), enumerate(self._needs.namespaces)
+        return [f"{kind} {text!r}" for index, (kind, text) in wanted if kind != "netns" and bits >> index & 1]
+
     def notices(self) -> Iterator[str]:
-        absent, in_host = self._absent(), self._sets.get(namespaces.host_inode(), 0)
+        absent = self._absent()
         for index, (kind, text) in enumerate(self._needs.namespaces):
             if index in absent and (kind, text) == ("netns", HOST):
                 yield (
@@ -70,8 +75,8 @@ class Places:
                 )
             elif index in absent:
                 yield _not_there(kind, text, _names_of(kind))
-            elif kind != "netns" and in_host >> index & 1:
-                yield f"The {kind} {text!r} uses the host's network, so the host's packets match too."
+        for name in self.in_host_network():
+            yield f"The {name} uses the host's network, so the host's packets match too."
         devices = namespaces.Directory().devices() if self._needs.devices else set()
         for pattern in self._needs.devices:
             if not any(

@@ -21,10 +21,11 @@ from pktrace.collect.probes import WITH_RETURNS, Numbering
 from pktrace.collect.programs import Programs
 from pktrace.collect.request import Request
 from pktrace.collect.skips import Skips
+from pktrace.collect.spared import spared_connections
 from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.compile import compile_filter
-from pktrace.kernel import bpf, host, libbpf, namespaces, processes
+from pktrace.kernel import bpf, host, libbpf, namespaces
 from pktrace.kernel.machines import HERE, X86_64
 from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Counts, Names, Traced
@@ -114,16 +115,9 @@ class Tracer:
 
     def _compile_filter(self) -> None:
         request = self._request
-        inherited = None if request.keep_ssh else processes.ssh_connection()
-        own = processes.current_connections(inherited) if inherited else []
-        if own:
-            ends = ", ".join(f"{client} port {port}" for client, port, _, _ in own)
-            self.notices.append(f"Your own ssh connection ({ends}) is left out. --keep-ssh includes it.")
-        if request.fellow_streams:
-            from pktrace.collect.carriers import notice_of_carriers
-
-            self.notices.append(notice_of_carriers(request))
-        self._filter = compile_filter(request.filter, self._btf, exclude=[*own, *request.carriers])
+        spared, notices = spared_connections(request)
+        self.notices += notices
+        self._filter = compile_filter(request.filter, self._btf, exclude=spared)
         if request.light and self._filter.needs.exhaustive:
             self.notices.append(
                 "The filter tests something that changes on the way. With --light it runs at few functions, "
@@ -170,6 +164,11 @@ class Tracer:
         self._programs.attach_new()
         self.notices += namespaces.container_notices()
         self.notices += self._places.notices() if self._places else ()
+        if self._request.fault and self._places and (shared := self._places.in_host_network()):
+            raise UsageError(
+                f"The {shared[0]} uses the host's network, so pktrace fault would drop the host's packets "
+                "too. Leave it out, and filter on its ports."
+            )
         if self._use_cache and len(self._btf.index.found) > self._cached_lookups:
             cache.write_index(self._btf)
         self.shared.set("admitting", True)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from pktrace.kernel import namespaces
 from pktrace.kernel.addresses import ATTRIBUTE, dump, parts
-from pktrace.kernel.processes import Connection
+from pktrace.kernel.processes import Connection, address_text
 
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _INFO, _ESTABLISHED = 4, 20, 2, 1
 _REQUEST = struct.Struct("=BBBxI48x")  # family, protocol, wanted attributes, states
@@ -28,16 +28,12 @@ def bytes_carried() -> dict[Connection, tuple[int, int]]:
 
 
 def _in_this_namespace() -> Iterator[tuple[Connection, tuple[int, int]]]:
-    for family in (socket.AF_INET, socket.AF_INET6):
+    for family, size in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
         request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _INFO - 1, 1 << _ESTABLISHED)
         for message in dump(_NETLINK_SOCK_DIAG, _BY_FAMILY, request, answer=_BY_FAMILY):
             port, peer_port, address, peer = _SOCKET.unpack_from(message)
             info = dict(parts(message[_SOCKET.size :], ATTRIBUTE)).get(_INFO, b"")
             if len(info) >= _COUNTERS.size:
                 received, sent, again = _COUNTERS.unpack_from(info)
-                yield (_text(family, peer), peer_port, _text(family, address), port), (received, sent - again)
-
-
-def _text(family: int, packed: bytes) -> str:
-    address = socket.inet_ntop(family, packed[:4] if family == socket.AF_INET else packed)
-    return address.removeprefix("::ffff:") if "." in address else address
+                ends = (address_text(peer[:size]), peer_port, address_text(address[:size]), port)
+                yield ends, (received, sent - again)

@@ -33,12 +33,24 @@ def ssh_connection() -> Connection | None:
     """sudo removes SSH_CONNECTION from the environment, but the shell above it still has it."""
     value, pid = os.environ.get("SSH_CONNECTION", ""), os.getppid()
     while not value and pid > 1:
-        variables = read_text(f"/proc/{pid}/environ").split("\0")
-        value = next((entry[15:] for entry in variables if entry.startswith("SSH_CONNECTION=")), "")
+        value = _login_of(pid)
         status = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
         pid = int(status[1]) if status else 0
-    if not value:
-        return None
+    return _parse_login(value) if value else None
+
+
+def all_logins() -> list[Connection]:
+    """The ssh connections of all processes, the newest first."""
+    values = dict.fromkeys(map(_login_of, reversed(pids())))
+    return list(filter(None, map(_parse_login, values)))[:MAX_CONNECTIONS]
+
+
+def _login_of(pid: int) -> str:
+    variables = read_text(f"/proc/{pid}/environ").split("\0")
+    return next((entry[15:] for entry in variables if entry.startswith("SSH_CONNECTION=")), "")
+
+
+def _parse_login(value: str) -> Connection | None:
     from ipaddress import ip_address
 
     try:
@@ -51,11 +63,16 @@ def ssh_connection() -> Connection | None:
 
 
 def parse_endpoint(text: str) -> tuple[str, int]:
-    """From /proc/net/tcp and its like. An IPv4 address that is mapped into IPv6 comes back as IPv4."""
+    """From /proc/net/tcp and its like."""
     words, _, port = text.partition(":")
     raw = b"".join(bytes.fromhex(words[at : at + 8])[::-1] for at in range(0, len(words), 8))
+    return address_text(raw), int(port, 16)
+
+
+def address_text(raw: bytes) -> str:
+    """An IPv4 address that is mapped into IPv6 comes back as IPv4."""
     address = socket.inet_ntop(socket.AF_INET if len(raw) == 4 else socket.AF_INET6, raw)
-    return address.removeprefix("::ffff:") if "." in address else address, int(port, 16)
+    return address.removeprefix("::ffff:") if "." in address else address
 
 
 def _established() -> Iterator[Connection]:

@@ -147,7 +147,8 @@ def _open_source(
     from pktrace.session.children import Children
     from pktrace.session.launch import local_launch, remote_launch
 
-    if request.fault and any(host.transport[0] != "ssh" for host in hosts):  # only ssh names its connection
+    # Only ssh names its connection, and one host may be the way to another.
+    if request.fault and [host.transport[0] for host in hosts] != ["ssh"]:
         request = replace(request, fellow_streams=len(hosts))
     return Children(request, [remote_launch(host) for host in hosts] or [local_launch(sudo)], progress)
 

@@ -39,7 +39,7 @@ def is_harmless(verdict: Verdict, headers: Headers | None, *, is_asked_for: bool
     """Also for a packet with a path. `is_asked_for`: a filter has picked it."""
     if verdict.kind != "dropped" or verdict.routine:
         return True
-    if verdict.cause in tcp.AFTERMATH or verdict.subcause in tcp.AFTERMATH:
+    if tcp.is_aftermath(verdict):
         # Data for a connection that is gone is as common, but a wrong sequence number in it is not.
         return verdict.cause != "tcp-invalid" or is_bare_ack(headers)
     is_unheard = headers and _is_for_many(headers) and is_unwanted(verdict.reason, verdict.function)

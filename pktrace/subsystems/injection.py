@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from pktrace.kernel import bpf
-from pktrace.model import INJECTED
+from pktrace.model import INJECTED, Packet
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import Cause, Diagnosis, question
-from pktrace.subsystems.rules import explains
+from pktrace.subsystems.rules import Memory, explains, reviews
 from pktrace.subsystems.sockets import FILTERED
+from pktrace.subsystems.tcp import is_aftermath
 
 HOOK = "security_sock_rcv_skb"  # kernels let a program replace the result of security_* functions
 _PROGRAM_PREFIX = "pktrace_f"
@@ -42,3 +44,25 @@ def by_pktrace_fault(case: Case) -> Diagnosis | None:
 @explains(reasons="SOCKET_FILTER SECURITY_HOOK", rank=9)
 def beside_pktrace_fault(case: Case) -> Diagnosis | None:
     return PERHAPS_ON_PURPOSE() if case.ask(another_fault_runs) else None
+
+
+def _connections(packet: Packet) -> list[object]:
+    """As each end sees it, since NAT may lie between them."""
+    flows = [each.flow for each in (packet.headers, packet.last_headers) if each]
+    return [(INJECTED, frozenset([(flow.src, flow.sport), (flow.dst, flow.dport)])) for flow in flows]
+
+
+@reviews
+def as_tcp_recovers_from_it(packets: Sequence[Packet], memory: Memory) -> None:
+    """After a lost ACK, say, the other end gets the same data twice."""
+    for packet in packets:
+        verdict = packet.verdict
+        if verdict.cause == INJECTED:
+            for key in _connections(packet):
+                memory.keep(key, True)
+        elif (
+            verdict.kind == "dropped"
+            and is_aftermath(verdict)
+            and any(map(memory.recall, _connections(packet)))
+        ):
+            packet.verdict = verdict._replace(routine=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pktrace.model import Verdict
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
     BUSY,
@@ -25,8 +26,7 @@ from pktrace.subsystems.sockets import CLOSED, NO_SOCKET
 COALESCED = "kfree_skb_partial"  # the last hop of a segment whose data has joined the one before
 RESET = "TCP_RESET"  # the kernel's reason, also for one that has ended its connection
 OUT_OF_ORDER = "tcp_data_queue_ofo"
-# The causes and subcauses of drops that mostly follow from an earlier loss, or from the connection's end.
-AFTERMATH = ("tcp-duplicate", "tcp-invalid", "socket-closed", "no-connection", "out-of-order")
+_AFTERMATH = ("tcp-duplicate", "tcp-invalid", "socket-closed", "no-connection", "out-of-order")
 SENDS_RESET = Consulted("tcp_v4_send_reset tcp_v6_send_reset")
 KNOWS_THE_HANDSHAKE = Consulted("tcp_check_req tcp_v4_syn_recv_sock tcp_v6_syn_recv_sock")
 _HANDS_TO_SOCKET = Consulted("tcp_v4_do_rcv tcp_v6_do_rcv")
@@ -100,6 +100,11 @@ NOT_FOR_THIS_HANDSHAKE = INVALID.variant(
     "handshake",
     "Its sequence numbers or timestamp do not fit the handshake that is under way on these ports.",
 )
+
+
+def is_aftermath(verdict: Verdict) -> bool:
+    """Whether such a drop mostly follows from an earlier loss, or from the connection's end."""
+    return verdict.cause in _AFTERMATH or verdict.subcause in _AFTERMATH
 
 
 @explains(reasons=f"NO_SOCKET TCP_FLAGS TCP_RESET {NO_REASON}")

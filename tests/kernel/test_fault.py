@@ -1,20 +1,25 @@
 """`pktrace fault`: packets that are lost on purpose, and those that must not be."""
 
+import fcntl
 import hashlib
 import json
 import os
 import random
+import select
 import signal
 import socket
 import subprocess
 import sys
+import termios
 import threading
+from pathlib import Path
 from socket import SOCK_STREAM
 
 import pytest
 
 import pktrace as api
-from tests.kernel.support import PKTRACE, SERIES, pktrace, wait_until
+from tests.kernel.support import PKTRACE, SERIES, on_one_cpu, pktrace, wait_until
+from tests.kernel.test_ssh import ssh_env  # noqa: F401
 from tests.kernel.test_tracing import counter
 
 SERVER = "10.0.2.2"
@@ -81,6 +86,32 @@ def test_tcp_delivers_the_same_bytes_through_a_fifth_of_loss_and_others_are_unto
     injected = [packet for packet in trace.packets if packet.verdict.cause == "injected"]
     assert 3 <= trace.injected == len(injected) <= counter(net.client, "TcpRetransSegs") + 3
     assert [finding.headline for finding in trace.findings] == []
+
+
+def ruleset_and_qdiscs(net):
+    return [side.run("nft list ruleset; tc qdisc show") for side in (net.client, net.router, net.server)]
+
+
+@pytest.mark.quick_on()
+def test_what_tcp_does_about_lost_acks_is_no_drop_and_no_setting_changes(net):
+    net.warm_up()
+    before = ruleset_and_qdiscs(net)
+    with (
+        on_one_cpu(),
+        net.server.bound(SERVER, 80, SOCK_STREAM) as listener,
+        net.client.socket(kind=SOCK_STREAM) as client,
+    ):
+        listener.listen()
+        client.connect((SERVER, 80))
+        with listener.accept()[0], api.fault("tcp port 80", drop="30%", seed=5, light=True) as trace:
+            for _ in range(12):
+                client.send(b"x")
+                wait_until(lambda: fcntl.ioctl(client, termios.TIOCOUTQ, bytes(4)) == bytes(4))
+            assert ruleset_and_qdiscs(net) == before
+
+    assert counter(net.server, "TcpExtTCPDSACKOldSent") > 0  # it got data twice
+    assert "tcp-duplicate" in {packet.verdict.cause for packet in trace.packets}
+    trace.expect("no-drops", "no-findings")
 
 
 SEND = """
@@ -159,6 +190,43 @@ def test_it_spares_the_ssh_connection_and_stops_with_sigkill(net, tmp_path, back
         assert receiver.recv(10) == b"arrives"
 
 
+def arrives(receiver):
+    receiver.sendto(b"x", receiver.getsockname())
+    return bool(select.select([receiver], [], [], 0.05)[0] and receiver.recv(1))
+
+
+@pytest.mark.quick_on()
+def test_it_drops_nothing_while_it_is_stopped_nor_after_its_time_if_nobody_reads_its_output(net, tmp_path):
+    receiver, ready = net.server.bound("127.0.0.1", 5000), tmp_path / "ready"
+    options = f"--drop 100% --duration 10 --light --json --ready-file {ready}".split()
+    with subprocess.Popen([*PKTRACE, "fault", "udp port 5000", *options], stdout=subprocess.PIPE) as process:
+        try:
+            fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, 4096)
+            wait_until(ready.exists, 180)
+            assert not arrives(receiver)
+            process.send_signal(signal.SIGSTOP)
+            wait_until(lambda: "(stopped)" in Path(f"/proc/{process.pid}/status").read_text())
+            assert arrives(receiver)
+            process.send_signal(signal.SIGCONT)
+            assert not arrives(receiver)
+            wait_until(lambda: arrives(receiver))
+            assert process.poll() is None  # it is still writing
+        finally:
+            process.kill()
+
+
+@pytest.mark.quick_on()
+def test_a_container_in_the_hosts_network_is_refused():
+    group = Path("/sys/fs/cgroup/lxc.payload.shared")
+    group.mkdir()
+    with subprocess.Popen(["unshare", "-m", "cat"], stdin=subprocess.PIPE) as container:
+        (group / "cgroup.procs").write_text(str(container.pid))
+        result = pktrace("fault", "udp", "--container", "shared", "--drop", 1, "--light", "--", "true")
+    group.rmdir()
+
+    assert result.returncode == 2 and "the host's network" in result.stderr, result.stderr
+
+
 @pytest.mark.quick_on()
 def test_it_spares_the_connection_of_another_transport(net):
     net.warm_up()
@@ -226,3 +294,14 @@ def test_the_fixture(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=180)
 
     assert "2 passed" in result.stdout, result.stdout
+
+
+@pytest.mark.quick_on()
+def test_over_ssh_it_drops_all_but_its_own_connection(module_net, ssh_env):  # noqa: F811
+    module_net.warm_up()
+    send = f"ip netns exec client bash -c 'echo > /dev/udp/{SERVER}/5000'"
+    options = ["--ssh", "far", "--drop", "100%", "--light", "--expect", "1 dropped:injected"]
+    with module_net.server.bound(SERVER, 5000):
+        result = pktrace("fault", f"host {SERVER}", *options, "--", "sh", "-c", send, env=ssh_env)
+
+    assert result.returncode == 0 and "Dropped on purpose: 1 of 1 " in result.stderr, result.stderr

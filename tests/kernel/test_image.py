@@ -104,6 +104,13 @@ def test_without_another_flag_it_traces_and_names_that(runtime, given, missing):
     assert result.returncode == 0 and missing in said and given not in said, said
 
 
+def test_a_fault_spares_the_logins_of_the_host():
+    login = {**os.environ, "SSH_CONNECTION": "10.0.1.2 40000 10.0.2.2 22"}
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env=login):
+        result = attempt(f"{PODMAN} run --rm {FLAGS} {IMAGE} fault tcp --drop 100% --light --duration 0.1")
+    assert "(10.0.1.2 port 40000) are left out" in words(result.stderr), result.stderr
+
+
 def test_containerd_takes_it_and_it_has_the_metrics_extra():
     run(f"{CTR} images import {ARCHIVE}")
     run(f"{CTR} run --rm {IMAGE} extra python3 -c 'import prometheus_client'")

@@ -20,7 +20,7 @@ def _where(verdict: Verdict) -> str:
 
 
 def _of_verdict(verdict: Verdict, host: str, time_ns: int, before: str, after: str) -> Trouble:
-    is_echo = verdict.cause in tcp.AFTERMATH or verdict.subcause in tcp.AFTERMATH
+    is_echo = tcp.is_aftermath(verdict)
     explanation = verdict.explanation
     if program := verdict.program:
         explanation += f" The {program.kind} program {program.name} (id {program.id}) gave {program.result}."

@@ -77,14 +77,19 @@ class Pods:
                 remote_launch(host)._replace(request=self._request_for(host.label, jobs), advice=_EXEC_ADVICE)
                 for host in jobs.start()
             ]
+            if self._request.fault:  # it drops as soon as its collector has started
+                self._await_listing()
             try:
                 self._children = stack.enter_context(Children(self._request, launches, self._progress))
             except CannotTrace as error:
                 raise refusal_by_rbac(str(error)) or error from None
-            self._progress("Listing the cluster's pods and services")
-            self._listed.wait()
+            self._await_listing()
             self._stack = stack.pop_all()
         return self
+
+    def _await_listing(self) -> None:
+        self._progress("Listing the cluster's pods and services")
+        self._listed.wait()
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
