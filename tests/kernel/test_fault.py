@@ -103,9 +103,10 @@ def test_what_tcp_does_about_lost_acks_is_no_drop_and_no_setting_changes(net):
     ):
         listener.listen()
         client.connect((SERVER, 80))
-        with listener.accept()[0], api.fault("tcp port 80", drop="30%", seed=5, light=True) as trace:
+        with listener.accept()[0] as peer, api.fault("tcp port 80", drop="30%", seed=5, light=True) as trace:
             for _ in range(12):
                 client.send(b"x")
+                assert peer.recv(1) == b"x"
                 wait_until(lambda: fcntl.ioctl(client, termios.TIOCOUTQ, bytes(4)) == bytes(4))
             assert ruleset_and_qdiscs(net) == before
 
