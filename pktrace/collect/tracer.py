@@ -29,9 +29,10 @@ from pktrace.kernel import bpf, host, libbpf, namespaces
 from pktrace.kernel.machines import HERE, X86_64
 from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Counts, Names, Traced
-from pktrace.subsystems import calls, device, driver, programs, skb
+from pktrace.subsystems import calls, device, driver, injection, programs, skb
 from pktrace.subsystems.declarations import DROP, VALUED
 from pktrace.subsystems.rules import needed_functions
+from pktrace.words import counted
 
 if TYPE_CHECKING:
     from pktrace.collect.uprobes import Uprobes
@@ -309,9 +310,11 @@ class Tracer:
                 f"{len(missing)} modules have no BTF and are not traced, such as {missing[0]}. "
                 "They need CONFIG_DEBUG_INFO_BTF_MODULES."
             )
-        if held := len(self.backend.without_returns):
+        unmissed = {injection.HOOK} if self._request.fault and not self._request.returns else set()
+        if held := self.backend.without_returns - unmissed:
             self.notices.append(
-                f"Another tool's trampoline holds {held} functions, so their returns are not seen."
+                f"Another BPF program's trampoline holds {counted(len(held), 'function')}, such as "
+                f"{min(held)}, so no return is seen there."
             )
 
     def take_names(self) -> Names:

@@ -141,6 +141,7 @@ def arrivals(*options):
     labelled = [
         each for each in records if each["type"] == "packet" and each["verdict"]["cause"] == "injected"
     ]
+    assert "trampoline holds" not in result.stderr
     assert records[-1]["injected"] == len(labelled) == 40 - len(numbers)
     return numbers
 

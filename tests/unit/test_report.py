@@ -75,6 +75,18 @@ def test_format_2_keeps_evidence_rules_and_context(packets):
         assert packet["changes"][0]["rule"]["text"] == "ip daddr 10.96.0.10 dnat to 10.0.1.2"
 
 
+def test_format_2_keeps_faults_calls_programs_and_details(packets):
+    """Three datagrams on Linux 7.3, under `fault --uprobe libc:sendto --returns --show skb.len`."""
+    sent, injected, filtered, refused = packets(SAMPLE.with_name("v2-fault.pktrace"))
+
+    assert (sent["verdict"]["kind"], injected["verdict"]["cause"]) == ("sent", "injected")
+    assert (sent["within"]["function"], sent["within"]["returned"]) == ("sendto", 3)
+    assert filtered["verdict"]["rule"]["text"] == "-A FORWARD -p udp -m udp --dport 5001 -j DROP"
+    assert [(each["name"], each["result"]) for each in refused["programs"]] == [("refuse", "TC_ACT_SHOT")]
+    hook = injected["hops"][-2]
+    assert (hook["return_name"], hook["detail"]) == ("-EPERM", {"conntrack": "none", "skb.len": 8 + 3})
+
+
 def test_drops_keeps_every_drop_and_little_else(packets):
     def drops(found):
         return [packet for packet in found if packet["verdict"]["kind"] == "dropped"]
