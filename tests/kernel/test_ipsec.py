@@ -1,6 +1,7 @@
 """Packets that fail one of IPsec's checks."""
 
 import contextlib
+from pathlib import Path
 
 import pytest
 
@@ -77,6 +78,8 @@ def test_a_receiver_whose_settings_differ(net, scene, server, cause, subcause, w
     net.client.send(SERVER, scene.port)
 
     found, explanation = said(scene, cause, "server")
+    if cause == "ipsec" and not Path("/proc/self/loginuid").exists():  # a kernel without CONFIG_AUDIT
+        subcause, words = None, "cannot tell more without xfrm_audit_state_"
     assert (found, words in explanation) == (subcause, True), explanation
     assert net.server.run(f"grep -w XfrmIn{counter} /proc/net/xfrm_stat").split()[1] == "1"
 

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tests.kernel.support import brief, functions, passes_through, places, wait_until
+from tests.kernel.support import FLAVOUR, brief, functions, passes_through, places, wait_until
 
 MODULES = "bridge vxlan wireguard esp4 nft_nat nft_masq nft_chain_nat nft_ct"
 SERVER = "10.0.2.2"
@@ -245,7 +245,7 @@ def test_hops_stay_in_order_when_a_packet_changes_cpu(net, scene):
             "ip_forward",
             receives,
             "udp_queue_rcv_one_skb",
-            "skb_consume_udp",
+            "__consume_stateless_skb" if FLAVOUR == "lto" else "skb_consume_udp",  # which LTO inlines
         )
         assert functions(packet).count(receives) == 2
         offsets = [hop["offset_ns"] for hop in packet["hops"]]
