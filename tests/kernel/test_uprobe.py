@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from socket import SOCK_STREAM
 
 import pytest
 
-from tests.kernel.support import pktrace, tracing, wait_until
+from tests.kernel.support import FLAVOUR, pktrace, tracing, wait_until
 from tests.kernel.test_ssh import ssh_env  # noqa: F401
 
 SERVER = "10.0.2.2"
@@ -142,7 +143,10 @@ def test_a_go_program_survives_and_is_named():
     with tracing("udp dst portrange 1-4", "--light", "--uprobe", f"{program}:main.work*") as trace:
         subprocess.run([program], check=True)
 
-    assert calls_by_port(trace) == {1: "main.workDeep", 2: "main.workCalled", 3: None, 4: None}
+    # On arm64, Go before 1.21 leaves its frame pointers behind when it moves a stack.
+    minor = int(re.search(rb"go1\.(\d+)", Path(program).read_bytes())[1])
+    moved = None if FLAVOUR == "arm64" and minor < 21 else "main.workDeep"
+    assert calls_by_port(trace) == {1: moved, 2: "main.workCalled", 3: None, 4: None}
     assert any("Go moves its stacks" in notice for notice in trace.notices)
 
 
