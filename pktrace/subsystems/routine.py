@@ -17,6 +17,7 @@ from pktrace.subsystems.groups import is_multicast
 from pktrace.subsystems.programs import DROPPING_RESULTS
 from pktrace.subsystems.rules import Memory, explains, reviews, routine
 from pktrace.subsystems.skb import CLEANUP_REASONS
+from pktrace.subsystems.tcp import DUPLICATE
 
 # Housekeeping is sent to whoever may care, and again and again.
 
@@ -211,13 +212,11 @@ def is_bare_ack(headers: Headers | None, payload_length: int = 0) -> bool:
 
 
 @explains(near="tcp_send_dupack", reasons=_OUT_OF_SEQUENCE, needs=[DUPLICATE_ACK], rank=-1)
-def as_a_probe(case: Case) -> Diagnosis | None:
-    seen = case.last(DUPLICATE_ACK)
-    return (
-        PROBE()
-        if seen and is_bare_ack(case.headers) and (seen.expected - seen.seq) % (1 << 32) == 1
-        else None
-    )
+def as_a_probe_or_a_duplicate(case: Case) -> Diagnosis | None:
+    behind = (seen.expected - seen.seq) % (1 << 32) if (seen := case.last(DUPLICATE_ACK)) else 0
+    if behind == 1 and is_bare_ack(case.headers):
+        return PROBE()
+    return DUPLICATE() if 0 < behind < 1 << 31 else None
 
 
 @routine

@@ -7,10 +7,12 @@ from socket import AF_INET, SOCK_STREAM, SOL_SOCKET
 
 import pytest
 
+from tests.kernel.answers import send_segment
 from tests.kernel.support import brief, pktrace, tracing, wait_until
 
 MODULES = "bridge nft_meta_bridge"
 IP_RECVERR = 11
+FIN_ACK = 0x11
 NOBODY = "02:00:00:00:00:99"
 
 
@@ -47,6 +49,16 @@ def test_a_sender_probes_a_closed_window_faster_than_it_is_answered(net, scene):
     client.send(bytes(30000))
 
     assert probes(scene, 3) == {("tcp-duplicate", "probe", True)}
+
+
+@pytest.mark.parametrize(("ahead", "cause"), [(-100, "tcp-duplicate"), (1 << 29, "tcp-invalid")])
+def test_a_segment_outside_the_window_is_a_duplicate_only_if_it_is_behind(net, scene, ahead, cause):
+    client = connection(net, scene.port)
+    [syn] = scene.wait(lambda packets: [each for each in packets if each["headers"]["info"] == "S"])
+    seq = (syn["headers"]["tcp_seq"] + ahead) % (1 << 32)
+    send_segment(net, scene.port, FIN_ACK, sport=client.getsockname()[1], seq=seq)
+
+    assert scene.dropped(cause, "server")["headers"]["tcp_seq"] == seq
 
 
 def test_a_socket_is_closed_with_an_error_unread(net, scene):
