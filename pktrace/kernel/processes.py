@@ -21,9 +21,13 @@ def socket_owners(inodes: Set[int]) -> dict[int, tuple[int, str]]:
     for pid in reversed(pids()):
         with contextlib.suppress(OSError):
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
-                with contextlib.suppress(OSError, KeyError):
-                    inode = wanted.pop(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
-                    owners[inode] = (pid, read_text(f"/proc/{pid}/comm").removesuffix("\n"))
+                with contextlib.suppress(OSError):
+                    link = f"/proc/{pid}/fd/{descriptor}"
+                    if (target := os.readlink(link)) in wanted:
+                        name = read_text(f"/proc/{pid}/comm").removesuffix("\n")
+                        # An exec meanwhile may have closed it, and the name is then the new program's.
+                        if os.readlink(link) == target:
+                            owners[wanted.pop(target)] = (pid, name)
         if not wanted:
             break
     return owners

@@ -3,6 +3,8 @@
 import errno
 import os
 import socket
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -176,3 +178,25 @@ def test_only_an_unprivileged_process_trusts_its_path(files, monkeypatch, own_to
     pretend(monkeypatch, host, geteuid=lambda: uid)
     assert host.find_tool("sh") in ([f"{own_tools}/sh"] if trusted else ["/usr/bin/sh", "/bin/sh"])
     assert host.find_tool("no-such-tool") is None
+
+
+def test_a_child_that_execs_while_it_is_looked_at_does_not_own_its_parents_socket(monkeypatch):
+    read_text = processes.read_text
+    program = (
+        "import os, sys; os.set_inheritable(int(sys.argv[1]), False); input(); os.execvp('cat', ['cat'])"
+    )
+    with socket.socket() as own:
+        command = [sys.executable, "-Sc", program, str(own.fileno())]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+        with subprocess.Popen(command, pass_fds=[own.fileno()], **pipes) as child:
+
+            def after_the_exec(path):
+                if path == f"/proc/{child.pid}/comm":
+                    os.write(child.stdin.fileno(), b"\n")
+                    while read_text(path) != "cat\n":
+                        assert child.poll() is None
+                return read_text(path)
+
+            monkeypatch.setattr(processes, "read_text", after_the_exec)
+            inode = os.fstat(own.fileno()).st_ino
+            assert processes.socket_owners({inode})[inode][0] == os.getpid()
