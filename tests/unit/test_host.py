@@ -182,9 +182,7 @@ def test_only_an_unprivileged_process_trusts_its_path(files, monkeypatch, own_to
 
 def test_a_child_that_execs_while_it_is_looked_at_does_not_own_its_parents_socket(monkeypatch):
     read_text = processes.read_text
-    program = (
-        "import os, sys; os.set_inheritable(int(sys.argv[1]), False); input(); os.execvp('cat', ['cat'])"
-    )
+    program = "import os, sys; os.set_inheritable(int(sys.argv[1]), False); input(); os.execlp('cat', 'cat')"
     with socket.socket() as own:
         command = [sys.executable, "-Sc", program, str(own.fileno())]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
