@@ -40,6 +40,8 @@ def options_of_its_trace(item):
 def runs_here(item):
     if item.get_closest_marker("parallel") and not PARALLEL:
         return False
+    if item.get_closest_marker("long") and QUICK:
+        return False
     limits = [*item.iter_markers("kernels"), *(item.iter_markers("quick_on") if QUICK else ())]
     return all(SERIES in mark.args for mark in limits) and not (QUICK and is_covered_elsewhere(item))
 

@@ -65,6 +65,7 @@ def test_the_check_of_a_cause_that_older_kernels_lack_runs():
 
 
 @pytest.mark.kernels("6.12")
+@pytest.mark.long
 def test_the_check_of_every_cause_runs(net):
     """Also of those that no scenario reaches."""
     causes = (cause for cause in CAUSES if cause.check and cause is not qdisc.CONTENDED)

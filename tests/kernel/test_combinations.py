@@ -41,7 +41,7 @@ def test_kmods_still_matches_connections_and_says_what_a_verdict_lacks(net):
     assert "--kmods leaves out nft_reject_ipv4" in verdict["explanation"]
 
 
-@pytest.mark.quick_on("7.3")
+@pytest.mark.long
 def test_returns_leave_a_drop_after_a_tail_call_its_place(net):
     subprocess.run(["modprobe", "bridge"], check=True)
     net.warm_up()

@@ -302,7 +302,7 @@ def test_500_hosts_pass_the_verifier_in_both_languages(net):
 
 
 @pytest.mark.kernels("6.12", "6.1")
-@pytest.mark.quick_on("6.12")
+@pytest.mark.long
 def test_a_c_condition_uses_the_kernels_macros(net):
     condition = "skb_shinfo(skb)->gso_size > 1400 && skb->ip_summed == CHECKSUM_PARTIAL"
     with matching("udp", where_c=condition) as packets:

@@ -15,6 +15,7 @@ def probes():
     return Path("/sys/kernel/debug/kprobes/list").read_text().count("\n")
 
 
+@pytest.mark.long
 def test_single_kprobes_tell_the_same_stories_as_the_trampoline_and_exit_at_once(net):
     net.warm_up()
     for side in (net.client, net.router, net.server):  # or they would go stale between the two traces

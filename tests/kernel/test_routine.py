@@ -156,7 +156,7 @@ def test_a_solicitation_for_the_next_hop(net, scene, is_reachable):
     assert drops(scene.trace.packets) == expected
 
 
-@pytest.mark.quick_on("6.12")
+@pytest.mark.long
 def test_one_rule_is_shown_alone_while_devices_come_and_go(net, tmp_path):
     net.router.run("modprobe bridge")
     net.warm_up()

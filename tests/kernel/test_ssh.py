@@ -101,6 +101,7 @@ def test_a_far_trace_leaves_out_its_own_connection(module_net, ssh_env):
     assert summary["complete"]
 
 
+@pytest.mark.long
 def test_a_dropped_link_stops_the_far_side_and_leaves_the_recording_intact(module_net, ssh_env, tmp_path):
     recording = str(tmp_path / "r")
     with json_trace("--ssh", "far", "udp port 9", "-w", recording, env=ssh_env) as (process, records):

@@ -145,7 +145,7 @@ def test_an_http_request_and_one_of_two_flows_take_the_same_paths_through_every_
     assert len(set(paths.values())) == 1, paths
 
 
-@pytest.mark.quick_on("6.12")
+@pytest.mark.long
 def test_gates_and_the_filter_at_every_function_pick_the_same_packets(net):
     text = "not port 22 and not icmp6 and not ip6 multicast"
     with tracing(text) as gates, tracing(text, "--exhaustive") as everywhere:

@@ -67,9 +67,9 @@ ANSWERS = {
             prints=["blackhole default"],
         ),
     ),
-    "bond-backup": answer("6.12", Loss("bond-inactive-port", "router", "left", "bond0", "inactive|backup")),
+    "bond-backup": answer("6.1", Loss("bond-inactive-port", "router", "left", "bond0", "inactive|backup")),
     "bridge-forward-policy": answer(
-        "6.12", Loss("firewall-policy", "router", "filter", "FORWARD", "bridge-nf-call-iptables")
+        "6.1", Loss("firewall-policy", "router", "filter", "FORWARD", "bridge-nf-call-iptables")
     ),
     "bridge-vlan": answer(
         "6.1",
@@ -77,7 +77,7 @@ ANSWERS = {
         consequences=[Loss("neighbour-failed", "client")],
     ),
     "buried-in-noise": answer(
-        "6.12", Loss("firewall-rule", "router", "-A FORWARD -p tcp -j DROP"), has_routine_drops=True
+        "6.1", Loss("firewall-rule", "router", "-A FORWARD -p tcp -j DROP"), has_routine_drops=True
     ),
     "cgnat-reply": answer(
         "6.1",
@@ -105,7 +105,7 @@ ANSWERS = {
         consequences=[Loss("no-socket/no-connection", "server")],
     ),
     "dns-refused": answer(
-        "6.12", finding=Loss("dns-error", "client", r"app\.test \(A\)", "REFUSED"), outcome="completed"
+        "6.1", finding=Loss("dns-error", "client", r"app\.test \(A\)", "REFUSED"), outcome="completed"
     ),
     "hairpin-port": answer(
         "6.1", Loss("no-target/hairpin-off", "router", "br0", "bridge link set dev left hairpin on")
@@ -137,7 +137,7 @@ ANSWERS = {
         outcome="stalled",
     ),
     "nat-loopback": answer(
-        "6.12", Loss("no-socket/nat-bypassed", "client", "10.0.1.3", "198.51.100.1", "router", "SNAT")
+        "6.1", Loss("no-socket/nat-bypassed", "client", "10.0.1.3", "198.51.100.1", "router", "SNAT")
     ),
     "netem-delay": answer(
         "6.1", finding=Loss("delay/qdisc", "router", r"3\d\d ms", "netem", "right", prints=["delay 300ms"])
@@ -162,17 +162,17 @@ ANSWERS = {
     ),
     "own-source": answer("6.1", Loss("martian", "client", "10.0.1.2", "SNAT", "accept_local")),
     "proxy-arp-no-route": answer(
-        "6.12", Loss("neighbour-failed", "client", "router", "no route", "192.0.2.1")
+        "6.1", Loss("neighbour-failed", "client", "router", "no route", "192.0.2.1")
     ),
     "reply-dropped": answer(
-        "6.12",
+        "6.1",
         Loss("firewall-rule", "router", "-A FORWARD -i right -j DROP"),
         consequences=[Loss("tcp-duplicate/repeated-syn", "server")],
         finding=Loss("firewall-rule", "router", "reply", "SYN had arrived", "-A FORWARD -i right -j DROP"),
         outcome="never-connected",
     ),
     "route-localnet": answer(
-        "6.12", Loss("martian", "server", "127.0.0.1", "net.ipv4.conf.eth0.route_localnet=1")
+        "6.1", Loss("martian", "server", "127.0.0.1", "net.ipv4.conf.eth0.route_localnet=1")
     ),
     "rule-prohibit": answer(
         "7.3",
@@ -197,7 +197,7 @@ ANSWERS = {
         ),
     ),
     "veth-mtu": answer("6.1", Loss("peer-refused", "router", "1402", "eth0", "server", "right")),
-    "vrf-listener": answer("6.12", Loss("no-socket", "server", "179", "blue", "net.ipv4.tcp_l3mdev_accept")),
+    "vrf-listener": answer("6.1", Loss("no-socket", "server", "179", "blue", "net.ipv4.tcp_l3mdev_accept")),
     "vtep-mac": answer("6.1", Loss("other-host", "server", "02:00:00:00:00:02", "vx0", "02:00:00:00:00:99")),
     "wireguard-source": answer(
         "6.12", Loss("wireguard", "server", "wg0", "10.9.0.1", "AllowedIPs", prints=["10.9.0.7/32"])
