@@ -26,17 +26,23 @@ socket.socket(type=socket.SOCK_DGRAM).sendto(b"outside", ("{SERVER}", 53))
 """
 
 
+@pytest.fixture
+def resolv_conf():
+    path = Path("/etc/netns/client/resolv.conf")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    yield path
+    path.unlink(missing_ok=True)
+
+
 @pytest.mark.quick_on("7.3", "6.1")
-def test_a_lookup_that_fails_is_named_with_its_time_its_error_and_the_rule(net, tmp_path):
+def test_a_lookup_that_fails_is_named_with_its_time_its_error_and_the_rule(net, resolv_conf, tmp_path):
     net.warm_up()
     net.router.nft("table ip t { chain c { type filter hook forward priority 0; udp dport 53 drop; }; }")
-    Path("/etc/netns/client").mkdir(parents=True, exist_ok=True)
-    Path("/etc/netns/client/resolv.conf").write_text(f"nameserver {SERVER}\noptions timeout:1 attempts:2\n")
+    resolv_conf.write_text(f"nameserver {SERVER}\noptions timeout:1 attempts:2\n")
     command = ["ip", "netns", "exec", "client", sys.executable, "-Sc", LOOK_UP]
     result = pktrace(
         "udp port 53", "--uprobe", "libc:getaddr*", "--json", "-w", tmp_path / "r", "--", *command
     )
-    Path("/etc/netns/client/resolv.conf").unlink()
 
     assert result.returncode == 0, result.stderr
     records = [json.loads(line) for line in result.stdout.splitlines()]
@@ -63,11 +69,10 @@ client.send(b"x")
 
 
 @pytest.mark.quick_on()
-def test_a_finding_names_the_call_that_waited_and_not_one_that_was_over(net):
+def test_a_finding_names_the_call_that_waited_and_not_one_that_was_over(net, resolv_conf):
     net.warm_up()
     net.router.nft("table ip t { chain c { type filter hook forward priority 0; udp sport 53 drop; }; }")
-    Path("/etc/netns/client").mkdir(parents=True, exist_ok=True)
-    Path("/etc/netns/client/resolv.conf").write_text(f"nameserver {SERVER}\noptions timeout:3 attempts:1\n")
+    resolv_conf.write_text(f"nameserver {SERVER}\noptions timeout:3 attempts:1\n")
     probes = ("--uprobe", "libc:getaddrinfo", "--uprobe", "libc:connect")
     with (
         net.server.bound(SERVER, 80, SOCK_STREAM) as listener,
@@ -78,7 +83,6 @@ def test_a_finding_names_the_call_that_waited_and_not_one_that_was_over(net):
         with subprocess.Popen(["ip", "netns", "exec", "client", sys.executable, "-Sc", TWO_LOSSES]):
             query, asker = resolver.recvfrom(512)
             resolver.sendto(query[:2] + b"\x81\x80" + query[4:], asker)
-    Path("/etc/netns/client/resolv.conf").unlink()
 
     findings = [each for each in trace.records if each["type"] == "finding"]
     calls = {each["rule"]["text"]: [call["function"] for call in each["within"]] for each in findings}
