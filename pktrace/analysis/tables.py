@@ -87,5 +87,13 @@ class Tables:
 
     def function_at(self, address: int) -> str | None:
         """`ip_rcv_core.isra.0+0x1f/0x90 [module]` is in ip_rcv_core."""
+        if self.is_not_after_a_call(address):
+            return f"{address:#x}"
         symbol = self.symbols.get(address)
         return symbol.partition("+")[0].partition(".")[0] if symbol else None
+
+    def is_not_after_a_call(self, address: int) -> bool:
+        """The kernel names a return address by the byte before it. So the hook of a return probe, which is
+        returned to at its start, appears as the very end of whatever precedes it: `other+0x10/0x10`."""
+        offset, _, size = self.symbols.get(address, "").partition("+")[2].partition(" ")[0].partition("/")
+        return bool(size) and offset == size

@@ -96,6 +96,15 @@ def modules_are_unloaded(guest):
 
 
 @pytest.fixture
+def trampoline():
+    if SERIES == "6.12":
+        subprocess.run(["insmod", os.environ["PKTRACE_KMOD"]], check=True)
+    yield
+    if SERIES == "6.12":
+        wait_until(lambda: subprocess.run(["rmmod", "pktrace"]).returncode == 0)
+
+
+@pytest.fixture
 def net():
     made = Net()
     yield made

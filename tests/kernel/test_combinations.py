@@ -10,8 +10,8 @@ from pktrace import abi
 from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
 from pktrace.filter.parse import parse
-from tests.kernel.support import tracing
-from tests.kernel.test_tracing import counter
+from tests.kernel.support import SERIES, tracing
+from tests.kernel.test_tracing import BACKENDS, counter
 
 SERVER = "10.0.2.2"
 
@@ -42,7 +42,7 @@ def test_kmods_still_matches_connections_and_says_what_a_verdict_lacks(net):
 
 
 @pytest.mark.long
-def test_returns_leave_a_drop_after_a_tail_call_its_place(net):
+def test_returns_leave_a_drop_after_a_tail_call_its_place(net, trampoline):
     subprocess.run(["modprobe", "bridge"], check=True)
     net.warm_up()
     net.warm_up("fd00:2::2")
@@ -62,7 +62,9 @@ def test_returns_leave_a_drop_after_a_tail_call_its_place(net):
         )
 
     plain = places()
-    assert len(plain) == 4 and places("--returns") == plain
+    assert len(plain) == 4
+    for backend in BACKENDS[SERIES]:
+        assert places("--returns", "--backend", backend) == plain, backend
 
 
 @pytest.mark.quick_on("7.3")

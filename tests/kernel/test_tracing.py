@@ -127,15 +127,6 @@ def trace_http_and_udp(net, *options):
     return trace, Counter(tuple(functions(packet)) for packet in datagrams).most_common(1)[0][0]
 
 
-@pytest.fixture
-def trampoline():
-    if SERIES == "6.12":
-        subprocess.run(["insmod", os.environ["PKTRACE_KMOD"]], check=True)
-    yield
-    if SERIES == "6.12":
-        wait_until(lambda: subprocess.run(["rmmod", "pktrace"]).returncode == 0)
-
-
 def test_an_http_request_and_one_of_two_flows_take_the_same_paths_through_every_back_end(net, trampoline):
     paths = {}
     for backend in BACKENDS[SERIES]:
@@ -155,6 +146,9 @@ def test_gates_and_the_filter_at_every_function_pick_the_same_packets(net):
         http_request(net)
         net.warm_up("fd00:2::2")
         net.client.run(f"ping -nc1 {SERVER}")
+        # Otherwise neighbours are probed five seconds later, when only one of the traces may be left.
+        for netns in (net.client, net.router, net.server):
+            netns.run("ip neigh flush all")
 
     def picked(trace):
         return Counter((*packet["flow"].values(), packet["headers"]["info"]) for packet in trace.matched)

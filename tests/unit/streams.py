@@ -146,7 +146,10 @@ def verdict_of(
             hops = len(functions) - (functions[::-1].index(function) if function in functions else 0)
             notes += note(abi.NOTE_EVIDENCE, hops, abi.EVIDENCE_NOTE, data, number=number, readable=0xFFFF)
     if drop:
-        names |= {"reasons": {2: drop[0]}, "symbols": {4096: f"{drop[1]}+0x1f/0x90"}}
+        names |= {
+            "reasons": {2: drop[0]},
+            "symbols": {4096: drop[1] if "+" in drop[1] else f"{drop[1]}+0x1f/0x90"},
+        }
         facts = {
             "reason": 2,
             "location": 4096,

@@ -115,8 +115,11 @@ def test_what_another_subsystem_lacks_does_not_weaken_a_clear_verdict():
     assert (verdict.cause, verdict.untraced) == ("rp-filter", ())
 
 
-def test_a_return_probe_is_never_a_drops_place():
-    verdict = verdict_of("ip_rcv dst_discard kfree_skb_reason", ("NOT_SPECIFIED", "bpf_trampoline_6442"))
+@pytest.mark.parametrize(
+    "place", ["bpf_trampoline_6442", "before_it+0x10/0x10", "before_it+0x9/0x9 [module]"]
+)
+def test_a_return_probe_is_never_a_drops_place(place):
+    verdict = verdict_of("ip_rcv dst_discard kfree_skb_reason", ("NOT_SPECIFIED", place))
     assert (verdict.function, verdict.cause) == ("dst_discard", "blackhole-route")
 
 
