@@ -240,6 +240,37 @@ def as_the_same_probe_again(packets: Sequence[Packet], memory: Memory) -> None:
                 packet.verdict = earlier[1] if (seq - earlier[0]) % (1 << 32) < 1 << 20 else verdict
 
 
+# A segment that is handled on another CPU, or takes another queue, may overtake an ACK.
+
+_ACKNOWLEDGED = Evidence(
+    "tcp_send_dupack", ack="skb.cb(tcp_skb_cb).ack_seq", unacknowledged="sk(tcp_sock).snd_una"
+)
+LATE_ACK = Cause(
+    "tcp-duplicate",
+    "as a late ACK",
+    "A later segment has overtaken it, so it says nothing new.",
+    subcause="late-ack",
+    reasons="TCP_RFC7323_PAWS_ACK",
+)
+
+
+@explains(near="tcp_send_dupack", reasons="TCP_RFC7323_PAWS", needs=[DUPLICATE_ACK, _ACKNOWLEDGED], rank=-1)
+def as_a_late_ack(case: Case) -> Diagnosis | None:
+    """Newer kernels have a reason of its own for one that data overtook, but not for one that an ACK did."""
+    if not is_bare_ack(case.headers):
+        return None
+    sent, seen = case.last(DUPLICATE_ACK), case.last(_ACKNOWLEDGED)
+    if not sent or not seen:
+        return None
+    behind = ((sent.expected - sent.seq) % (1 << 32), (seen.unacknowledged - seen.ack) % (1 << 32))
+    return LATE_ACK() if 0 < max(behind) < 1 << 31 else None
+
+
+@routine
+def was_overtaken(_: Case, diagnosis: Diagnosis) -> bool:
+    return diagnosis.cause is LATE_ACK
+
+
 # Error queues.
 
 # These free an entry if the queue is full.

@@ -55,7 +55,7 @@ DUPLICATE = Cause(
     "tcp-duplicate",
     "as a duplicate",
     "TCP already had this; that is harmless unless it is frequent.",
-    reasons="TCP_OLD_DATA TCP_OLD_ACK TCP_OLD_SEQUENCE TCP_OFOMERGE TCP_TOO_OLD_ACK TCP_RFC7323_PAWS_ACK",
+    reasons="TCP_OLD_DATA TCP_OLD_ACK TCP_OLD_SEQUENCE TCP_OFOMERGE TCP_TOO_OLD_ACK",
 )
 INVALID = Cause(
     "tcp-invalid",

@@ -3,6 +3,7 @@
 import json
 import select
 import socket
+import struct
 from socket import AF_INET, SOCK_STREAM, SOL_SOCKET
 
 import pytest
@@ -12,7 +13,8 @@ from tests.kernel.support import brief, pktrace, tracing, wait_until
 
 MODULES = "bridge nft_meta_bridge"
 IP_RECVERR = 11
-FIN_ACK = 0x11
+TCP_TIMESTAMP = 24
+ACK, FIN_ACK = 0x10, 0x11
 NOBODY = "02:00:00:00:00:99"
 
 
@@ -59,6 +61,37 @@ def test_a_segment_outside_the_window_is_a_duplicate_only_if_it_is_behind(net, s
     send_segment(net, scene.port, FIN_ACK, sport=client.getsockname()[1], seq=seq)
 
     assert scene.dropped(cause, "server")["headers"]["tcp_seq"] == seq
+
+
+@pytest.mark.parametrize(
+    ("seq_ahead", "ack_ahead", "answer"),
+    [
+        (-5, 0, ("tcp-duplicate", "late-ack", True)),
+        (0, -5, ("tcp-duplicate", "late-ack", True)),
+        (0, 5, ("tcp-invalid", None, False)),
+    ],
+)
+def test_an_ack_with_an_old_timestamp_is_routine_only_if_it_says_nothing_new(
+    net, scene, seq_ahead, ack_ahead, answer
+):
+    client = connection(net, scene.port)
+    [ack] = scene.wait(
+        lambda packets: [each["headers"] for each in packets if each["headers"]["info"] == "A"]
+    )
+    earlier = (client.getsockopt(socket.IPPROTO_TCP, TCP_TIMESTAMP) - 600_000) % (1 << 32)
+    send_segment(
+        net,
+        scene.port,
+        ACK,
+        sport=client.getsockname()[1],
+        seq=(ack["tcp_seq"] + seq_ahead) % (1 << 32),
+        ack=(ack["tcp_ack"] + ack_ahead) % (1 << 32),
+        options=struct.pack(">4BII", 1, 1, 8, 10, earlier, 0),
+    )
+
+    verdict = scene.dropped(answer[0], "server")["verdict"]
+    assert verdict["reason"].startswith("TCP_RFC7323_PAWS")
+    assert (verdict["cause"], verdict["subcause"], verdict["routine"]) == answer
 
 
 def test_a_socket_is_closed_with_an_error_unread(net, scene):
