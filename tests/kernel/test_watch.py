@@ -116,7 +116,12 @@ def sending(sender, port, address=SERVER):
 
 
 def links():
-    return json.loads(subprocess.run(["bpftool", "-j", "link"], capture_output=True, check=True).stdout)
+    def listing():
+        """bpftool fails if it meets a link that is just being made or removed."""
+        result = subprocess.run(["bpftool", "-j", "link"], stdout=subprocess.PIPE)
+        return result.returncode == 0 and result.stdout
+
+    return json.loads(wait_until(listing))
 
 
 def children_of(running):
