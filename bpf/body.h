@@ -97,6 +97,7 @@ INLINE void act_on_role(const enum backend backend, struct log *log, u64 skb, u3
 		note_socket(log, first);
 	} else if (IS(ROLE_BIT(READ))) {
 		note_reader(log);
+		note_skips_at_a_read(log);
 	} else if (IS(MERGE_ROLES)) {
 		record_merge(log, first, role == ROLE_GRO);
 	} else if (IS(ROLE_BIT(REASSEMBLE))) {

@@ -113,6 +113,13 @@ INLINE void note_skips_at_the_end(struct log *log, u32 ending)
 	note_skips(log);
 }
 
+/* If the probe on its free is skipped, a packet that was read may be left to another CPU, which sees no flag. */
+INLINE void note_skips_at_a_read(struct log *log)
+{
+	if (shared.busy_flags[MAX_BUSY_FLAGS] && !log->may_lack_hops && first_busy(MAX_BUSY_FLAGS))
+		mark_skipped(log, false);
+}
+
 /* Before it has a device, a packet is where its route or its socket is. */
 INLINE u64 namespace_of_sender(u64 skb)
 {

@@ -4,7 +4,8 @@
  *
  * It skips a program that is already running on this CPU, under an interrupt or in a task that was preempted.
  * For kprobes, any one that is running blocks them all. Either shows in a per-CPU flag. Every stretch of a
- * packet's way begins or ends where it is admitted, passes a device or is freed, so the flags are read there.
+ * packet's way begins or ends where it is admitted, passes a device, is read or is freed, so the flags
+ * are read there.
  */
 #pragma once
 
