@@ -16,11 +16,13 @@ from pktrace.model import HOST
 class Places:
     """Bit N of a value in either map stands for the Nth of `needs.namespaces`."""
 
-    def __init__(self, needs: Needs, map_fd: Callable[[str], int]) -> None:
-        self._needs, self._map_fd = needs, map_fd
+    def __init__(self, needs: Needs, map_fd: Callable[[str], int], *, drops: bool = False) -> None:
+        """With `drops`, a container or pod never stands for the host's namespace."""
+        self._needs, self._map_fd, self._drops = needs, map_fd, drops
         self._wanted = [namespaces.pinned(*wanted) for wanted in needs.namespaces]
         self._sets: dict[int, int] = {}
         self._written: dict[str, dict[bytes, int]] = {}
+        self._said_to_share: set[str] = set()
 
     @property
     def awaits_container(self) -> bool:
@@ -36,7 +38,11 @@ class Places:
             return
         directory = namespaces.Directory()
         self._sets = directory.sets(self._wanted)
-        inodes = {struct.pack("I", inode): bits for inode, bits in self._sets.items() if inode < 2**32}
+        sets = dict(self._sets)
+        if self._drops:
+            for index in self._sharing():
+                sets[namespaces.host_inode()] &= ~(1 << index)
+        inodes = {struct.pack("I", inode): bits for inode, bits in sets.items() if inode < 2**32}
         self._write("netns_sets", inodes)
         if self._needs.destinations:
             self._write("destinations", self._destinations(directory))
@@ -60,10 +66,25 @@ class Places:
                 bpf.update_map(self._map_fd(name), key, struct.pack("I", bits))
         self._written[name] = entries
 
+    def _sharing(self) -> dict[int, str]:
+        bits, wanted = self._sets.get(namespaces.host_inode(), 0), enumerate(self._needs.namespaces)
+        return {at: f"{kind} {text!r}" for at, (kind, text) in wanted if kind != "netns" and bits >> at & 1}
+
     def in_host_network(self) -> list[str]:
         """The containers and pods that have no network of their own."""
-        bits, wanted = self._sets.get(namespaces.host_inode(), 0), enumerate(self._needs.namespaces)
-        return [f"{kind} {text!r}" for index, (kind, text) in wanted if kind != "netns" and bits >> index & 1]
+        return list(self._sharing().values())
+
+    def new_in_host_network(self) -> Iterator[str]:
+        """A notice for each, once."""
+        so = (
+            "its packets cannot be told from the host's, and none is dropped. Filter on its ports instead"
+            if self._drops
+            else "the host's packets match too"
+        )
+        for name in self.in_host_network():
+            if name not in self._said_to_share:
+                self._said_to_share.add(name)
+                yield f"The {name} uses the host's network, so {so}."
 
     def notices(self) -> Iterator[str]:
         absent = self._absent()
@@ -75,8 +96,7 @@ class Places:
                 )
             elif index in absent:
                 yield _not_there(kind, text, _names_of(kind))
-        for name in self.in_host_network():
-            yield f"The {name} uses the host's network, so the host's packets match too."
+        yield from self.new_in_host_network()
         devices = namespaces.Directory().devices() if self._needs.devices else set()
         for pattern in self._needs.devices:
             if not any(

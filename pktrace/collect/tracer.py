@@ -73,7 +73,8 @@ class Tracer:
         )
         stack.callback(templates.close)
         needs = self._filter.needs
-        self._places = Places(needs, templates.object.map_fd) if needs.place else None
+        drops = bool(request.fault)
+        self._places = Places(needs, templates.object.map_fd, drops=drops) if needs.place else None
         self.shared = Shared(templates, request.max_packets)
         stack.callback(self.shared.close)
         self.ring = Ring(templates.object.map_fd("ring"), sizes["ring"])
@@ -338,6 +339,7 @@ class Tracer:
     def refresh_namespaces(self) -> None:
         if self._places:
             self._places.refresh()
+            self.notices += self._places.new_in_host_network() if self._started else ()
         if self._inventory and ((changes := self._inventory.changes()) or not self._started):
             self._tables.setdefault("containers", {}).update(changes)
 

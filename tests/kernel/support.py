@@ -83,13 +83,14 @@ def brief(packet):
 class Trace:
     """A running `pktrace --json`."""
 
-    def __init__(self, arguments, folder):
+    def __init__(self, arguments, folder, command=None):
         ready, self._errors = Path(folder, "ready"), Path(folder, "errors")
         self.records, self.packets, self.updates = [], [], []
         self._changed = threading.Condition()
         with self._errors.open("w") as errors:
-            command = [*PKTRACE, "--json", "--ready-file", ready, *map(str, arguments)]
-            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors)
+            start = [*PKTRACE, command] if command else PKTRACE
+            line = [*start, "--json", "--ready-file", ready, *map(str, arguments)]
+            self.process = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
         wait_until(lambda: ready.exists() or self.process.poll() is not None, 600)
@@ -157,9 +158,9 @@ class Trace:
 
 
 @contextlib.contextmanager
-def tracing(*arguments):
+def tracing(*arguments, command=None):
     with tempfile.TemporaryDirectory() as folder:
-        trace = Trace(arguments, folder)
+        trace = Trace(arguments, folder, command)
         try:
             yield trace
         finally:

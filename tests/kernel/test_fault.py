@@ -1,5 +1,6 @@
 """`pktrace fault`: packets that are lost on purpose, and those that must not be."""
 
+import contextlib
 import fcntl
 import hashlib
 import json
@@ -18,7 +19,7 @@ from socket import SOCK_STREAM
 import pytest
 
 import pktrace as api
-from tests.kernel.support import PKTRACE, SERIES, on_one_cpu, pktrace, wait_until
+from tests.kernel.support import PKTRACE, SERIES, on_one_cpu, pktrace, tracing, wait_until
 from tests.kernel.test_ssh import ssh_env  # noqa: F401
 from tests.kernel.test_tracing import counter
 
@@ -217,16 +218,37 @@ def test_it_drops_nothing_while_it_is_stopped_nor_after_its_time_if_nobody_reads
             process.kill()
 
 
-@pytest.mark.quick_on()
-def test_a_container_in_the_hosts_network_is_refused():
-    group = Path("/sys/fs/cgroup/lxc.payload.shared")
+@contextlib.contextmanager
+def container_in_the_hosts_network(name):
+    group = Path(f"/sys/fs/cgroup/lxc.payload.{name}")
     group.mkdir()
     with subprocess.Popen(["unshare", "-m", "cat"], stdin=subprocess.PIPE) as container:
         (group / "cgroup.procs").write_text(str(container.pid))
-        result = pktrace("fault", "udp", "--container", "shared", "--drop", 1, "--light", "--", "true")
+        yield
     group.rmdir()
 
+
+@pytest.mark.quick_on()
+def test_a_container_in_the_hosts_network_is_refused():
+    with container_in_the_hosts_network("shared"):
+        result = pktrace("fault", "udp", "--container", "shared", "--drop", 1, "--light", "--", "true")
+
     assert result.returncode == 2 and "the host's network" in result.stderr, result.stderr
+
+
+@pytest.mark.quick_on()
+def test_one_that_starts_later_costs_the_host_no_packet():
+    options = "udp --container late --drop 100% --duration 300 --light"
+    with (
+        socket.socket(type=socket.SOCK_DGRAM) as receiver,
+        tracing(*options.split(), command="fault") as trace,
+        container_in_the_hosts_network("late"),
+    ):
+        receiver.bind(("127.0.0.1", 0))
+        wait_until(lambda: any("uses the host's network" in notice for notice in trace.notices))
+        assert arrives(receiver)
+
+    assert trace.summary["injected"] == 0
 
 
 @pytest.mark.quick_on()
