@@ -67,6 +67,11 @@ DIRECT = QDISC.variant(
     "tc -s qdisc show dev {dev}; tc class show dev {dev}",
 )
 RESET = QDISC.variant("reset", "It was still queued when {which} was replaced, or its device went down.")
+HELD = QDISC.variant(
+    "reset-while-held",
+    "It was next to be sent when the qdisc was replaced, or its device went down.",
+    headline="by the qdisc on {dev}",
+)
 CONTENDED = QDISC.variant(
     "max-burst",
     "More packets waited for the lock of the qdisc than net.core.qdisc_max_burst allows.",
@@ -201,6 +206,12 @@ def by_a_qdisc(case: Case) -> Diagnosis | None:
     if kinds[-2:] == ["tbf", "bfifo"] and which == kind:
         which = "tbf's queue"
     return cause(inferred=inferred, qdisc=path, which=which, limit=_described(cause, kind, queue))
+
+
+@explains(near="qdisc_reset", reasons=f"{NO_REASON} QUEUE_PURGE")
+def while_it_was_held(case: Case) -> Diagnosis | None:
+    """What a busy driver has handed back is held beside the queue, which it may never have entered."""
+    return HELD(inferred=True) if case.place == "qdisc_reset" else None
 
 
 def kinds_in(functions: Sequence[str]) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import select
 import socket
 import struct
 import subprocess
@@ -26,6 +27,7 @@ OFFLOADS = {
 }
 UDP_SEGMENT, SO_BUSY_POLL, SOL_PACKET, PACKET_VNET_HDR = 103, 46, 263, 15
 TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x1, 0x1000
+RTM_DELQDISC, NLM_F_REQUEST, TC_H_ROOT = 37, 0x1, 0xFFFFFFFF
 
 pytestmark = pytest.mark.quick_on("7.3")
 slow = pytest.mark.quick_on()
@@ -240,6 +242,57 @@ def test_a_full_queue_before_a_card_is_a_drop(pair, share):
 
     [packet] = of_kind(share.until_marker(pair), "dropped")
     assert (packet["flow"]["dport"], packet["verdict"]["cause"]) == (85, "qdisc")
+
+
+@contextlib.contextmanager
+def completions_held_back(pair):
+    """The card's poll gets a thread on this CPU, which cannot run until this one sleeps."""
+    card = pair.cards[pair.near]
+    switch = f"unshare -m sh -c 'mount -t sysfs - /sys; echo {{}} > /sys/class/net/{card}/threaded'"
+    pair.near.run(switch.format(1))
+    try:
+        with on_one_cpu():
+            for thread in subprocess.check_output(["pgrep", f"napi/{card}-"]).split():
+                os.sched_setaffinity(int(thread), os.sched_getaffinity(0))
+            os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+            yield
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        pair.near.run(switch.format(0))
+
+
+@slow
+@pytest.mark.parametrize("pair", ["vmxnet3"], indirect=True)
+def test_a_frame_that_a_busy_driver_hands_back_is_not_taken_for_sent(pair, cards_trace):
+    card, sent = pair.cards[pair.near], 36
+    index = json.loads(pair.near.run(f"ip -j link show {card}"))[0]["ifindex"]
+    delete_queue = struct.pack("IHH8x4xi4xI4x", 36, RTM_DELQDISC, NLM_F_REQUEST, index, TC_H_ROOT)
+    netlink, sender = pair.near.socket(socket.AF_NETLINK, socket.SOCK_RAW), pair.near.socket()
+
+    def overflow():
+        """Nothing is left to drop if this thread happens to sleep, as it would to run tc."""
+        share = Share(cards_trace)
+        pair.near.run(f"tc qdisc replace dev {card} root pfifo limit 100")
+        with pair.far.bound(FAR, 87) as receiver:
+            with completions_held_back(pair):
+                for _ in range(sent):
+                    sender.sendto(b"x", (FAR, 87))
+                netlink.send(delete_queue)
+            dropped, arrived = of_kind(share.until_marker(pair), "dropped"), 0
+            while select.select([receiver], [], [], 0)[0]:
+                arrived += len(receiver.recv(1))
+        assert len(dropped) == sent - arrived
+        return dropped
+
+    pair.near.run(f"ethtool -G {card} tx 32")
+    dropped = wait_until(overflow)
+    pair.near.run(f"ethtool -G {card} tx 512")
+
+    assert sum("vmxnet3_xmit_frame" in functions(each) for each in dropped) == 1
+    for packet in dropped:
+        verdict = packet["verdict"]
+        expected = "reset-while-held" if "vmxnet3_xmit_frame" in functions(packet) else "reset"
+        assert (verdict["cause"], verdict["subcause"]) == ("qdisc", expected), brief(packet)
 
 
 @contextlib.contextmanager
