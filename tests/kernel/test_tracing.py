@@ -1,5 +1,6 @@
 """The main job: each matching packet's path and fate, and no other packet's."""
 
+import difflib
 import json
 import os
 import socket
@@ -64,7 +65,9 @@ def other_sockets_are_busy(net):
         left.send(b"unix")
         right.recv(10)
         left.send(b"never read")
-    net.router.run("ip neigh flush all; ip address show")
+    # The client's too: a neighbour that has gone stale since an earlier trace lengthens the path.
+    for netns in (net.client, net.router):
+        netns.run("ip neigh flush all; ip address show")
 
 
 def interleave(net, wanted, other, count):
@@ -133,7 +136,9 @@ def test_an_http_request_and_one_of_two_flows_take_the_same_paths_through_every_
         trace, paths[backend] = trace_http_and_udp(net, "--backend", backend)
         assert trace.header["backend"] == backend
         assert trace.header["functions"]["attached"] > 1500
-    assert len(set(paths.values())) == 1, paths
+    first, *others = paths.values()
+    for other in others:
+        assert other == first, "\n".join(difflib.unified_diff(first, other, lineterm=""))
 
 
 @pytest.mark.long

@@ -64,7 +64,8 @@ def test_a_mistake_is_refused_before_anything_is_attached(cli, arguments):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_is_a_normal_end(cli, number):
-    with cli.tracing("--json", plan="delivered") as process:
+    without_nohup = ["env", "--default-signal=HUP", *cli.argv]
+    with cli.tracing("--json", plan="delivered", argv=without_nohup) as process:
         process.send_signal(number)
         result = ended(process)
     summary = json_lines(result.stdout)[-1]
