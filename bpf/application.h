@@ -44,10 +44,40 @@ INLINE struct thread *this_thread(void)
 	return thread && thread->life == life_of(bpf_get_current_task()) ? thread : NULL;
 }
 
+INLINE u64 user_register(u64 offset)
+{
+	u64 pointer = bpf_task_pt_regs(bpf_get_current_task_btf()), registers;
+
+	bpf_probe_read_kernel(&registers, sizeof(registers), &pointer);	/* as a plain number */
+	return PEEK(u64, registers + offset);
+}
+
+struct climb { u64 stack, frame, return_address; };
+
+static long climb_to_stack(u64 index __attribute__((unused)), struct climb *climb)
+{
+	if (!climb->frame || climb->frame >= climb->stack)
+		return 1;
+	climb->return_address = PEEK_USER(climb->frame + 8);
+	climb->frame = PEEK_USER(climb->frame);
+	return 0;
+}
+
+/* Where the call that was made at `stack` will return to, or 0. On arm64 only the chain of frames leads there. */
+GLOBAL u64 return_address_at(u64 stack)
+{
+	if (SETTING(CALL_PUSHES))
+		return PEEK_USER(stack);
+	struct climb climb = { stack, user_register(SETTING(FRAME_AT)), user_register(SETTING(FRAME_AT) + 8) };
+
+	bpf_loop(MAX_FRAMES, climb_to_stack, &climb, 0);
+	return climb.frame >= stack ? climb.return_address : 0;
+}
+
 /* A probed call returns to the start of a page. Where the stack has anything else, a later call has taken its place. */
 INLINE bool was_left(struct invocation *call)
 {
-	return SETTING(CALL_PUSHES) && PEEK_USER(call->stack) & 0xfff;
+	return return_address_at(call->stack) & 0xfff;
 }
 
 /* The innermost call that is still on a stack whose top is at `stack`. A longjmp leaves others behind. */
@@ -144,14 +174,11 @@ static long look_at_frame(u64 index __attribute__((unused)), struct frame_walk *
 /* For a packet that the current thread is sending. */
 GLOBAL int note_within(struct log *log)
 {
-	u64 pointer = bpf_task_pt_regs(bpf_get_current_task_btf()), registers;
-
-	bpf_probe_read_kernel(&registers, sizeof(registers), &pointer);	/* as a plain number */
 	struct thread *thread = this_thread();
-	struct invocation *call = thread ? innermost(thread, PEEK(u64, registers + SETTING(STACK_AT)), false) : NULL;
+	struct invocation *call = thread ? innermost(thread, user_register(SETTING(STACK_AT)), false) : NULL;
 
 	if (!call) {
-		struct frame_walk walk = { .site.life = life_of_process(), .frame = PEEK(u64, registers + SETTING(FRAME_AT)) };
+		struct frame_walk walk = { .site.life = life_of_process(), .frame = user_register(SETTING(FRAME_AT)) };
 
 		bpf_loop(MAX_FRAMES, look_at_frame, &walk, 0);
 		struct callee *callee = walk.is_found ? bpf_map_lookup_elem(&call_sites, &walk.site) : NULL;

@@ -90,37 +90,17 @@ def test_a_finding_names_the_call_that_waited_and_not_one_that_was_over(net, res
     assert "connect" in {(each["within"] or {}).get("function") for each in trace.matched}
 
 
-C_PROGRAM = """
-#include <arpa/inet.h>
-#include <setjmp.h>
-#include <ucontext.h>
-static jmp_buf back;
-int emit(int port)
-{
-	struct sockaddr_in to = { AF_INET, htons(port), { htonl(INADDR_LOOPBACK) } };
-	return sendto(socket(AF_INET, SOCK_DGRAM, 0), "x", 1, 0, (void *)&to, sizeof(to));
-}
-int work_inner(int port) { return emit(port) + 6; }
-int work_outer(void) { emit(1); work_inner(2); emit(3); return -9; }
-void work_left(void) { longjmp(back, 1); }
-int main(int count, char **words)
-{
-#ifdef SWITCHES
-	if (count > 1)
-		swapcontext(0, 0);
-#endif
-	work_outer();
-	if (!setjmp(back))
-		work_left();
-	return emit(4) != 1;
-}
-"""
-
-
 def build(folder, *options):
-    (folder / "app.c").write_text(C_PROGRAM)
-    subprocess.run(["gcc", "-O0", *options, "-o", folder / "app", folder / "app.c"], check=True)
+    subprocess.run(
+        ["gcc", "-O0", *options, "-o", folder / "app", Path(__file__).with_name("calls.c")], check=True
+    )
     return folder / "app"
+
+
+def prebuilt(name):
+    if not (folder := os.environ.get("PKTRACE_PROGRAMS")):
+        pytest.skip("run by ./check field uprobe and kernels, which build the program")
+    return Path(folder, name)
 
 
 def calls_by_port(trace):
@@ -130,7 +110,10 @@ def calls_by_port(trace):
 @pytest.mark.quick_on()
 @pytest.mark.parametrize("switches", [False, True])
 def test_nested_calls_and_a_longjmp_with_and_without_return_probes(tmp_path, switches):
-    program = build(tmp_path, *["-DSWITCHES", "-no-pie"] * switches)
+    if FLAVOUR == "arm64":  # that guest has no compiler
+        program = prebuilt("switching" if switches else "calls")
+    else:
+        program = build(tmp_path, *["-DSWITCHES", "-no-pie"] * switches)
     with tracing("udp dst portrange 1-4", "--light", "--uprobe", f"{program}:work_*") as trace:
         subprocess.run([program], check=True)
 
@@ -142,13 +125,12 @@ def test_nested_calls_and_a_longjmp_with_and_without_return_probes(tmp_path, swi
 
 @pytest.mark.quick_on()
 def test_a_go_program_survives_and_is_named():
-    if not (program := os.environ.get("PKTRACE_GO_PROGRAM")):
-        pytest.skip("run by ./check field uprobe, which builds it")
+    program = prebuilt("go")
     with tracing("udp dst portrange 1-4", "--light", "--uprobe", f"{program}:main.work*") as trace:
         subprocess.run([program], check=True)
 
     # On arm64, Go before 1.21 leaves its frame pointers behind when it moves a stack.
-    minor = int(re.search(rb"go1\.(\d+)", Path(program).read_bytes())[1])
+    minor = int(re.search(rb"go1\.(\d+)", program.read_bytes())[1])
     moved = None if FLAVOUR == "arm64" and minor < 21 else "main.workDeep"
     assert calls_by_port(trace) == {1: moved, 2: "main.workCalled", 3: None, 4: None}
     assert any("Go moves its stacks" in notice for notice in trace.notices)
