@@ -248,7 +248,7 @@ class Tracer:
         for (module, name), why in self.backend.skipped.items():
             self._note_untraced({name} if module in modules else set(), why)
         blind = {each.function.name for each in probes if each.role in WITH_RETURNS} | evidence.results
-        self._note_untraced(blind & self.backend.without_returns, "another tool's trampoline holds it")
+        self._note_untraced(blind & self.backend.without_returns, "another tracer holds it")
         if self._started and taking and probes:
             names = ", ".join(sorted({function.module for function in taking}))
             self.notices.append(f"Now also tracing {names}. Earlier packets have no hops there.")
@@ -314,8 +314,8 @@ class Tracer:
         unmissed = {injection.HOOK} if self._request.fault and not self._request.returns else set()
         if held := self.backend.without_returns - unmissed:
             self.notices.append(
-                f"Another BPF program's trampoline holds {counted(len(held), 'function')}, such as "
-                f"{min(held)}, so no return is seen there."
+                f"Another tracer holds {counted(len(held), 'function')}, such as {min(held)}, so no return "
+                "is seen there. Start again once its probes are gone, which for kprobes can take a minute."
             )
 
     def take_names(self) -> Names:

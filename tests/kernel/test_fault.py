@@ -142,7 +142,7 @@ def arrivals(*options):
     labelled = [
         each for each in records if each["type"] == "packet" and each["verdict"]["cause"] == "injected"
     ]
-    assert "trampoline holds" not in result.stderr
+    assert "tracer holds" not in result.stderr
     assert records[-1]["injected"] == len(labelled) == 40 - len(numbers)
     return numbers
 
@@ -154,12 +154,14 @@ def test_it_drops_the_first_beside_the_best_back_end_and_no_unix_or_netlink_mess
 
 @pytest.mark.quick_on()
 def test_a_seed_picks_the_same_packets_beside_every_back_end():
+    with_another_seed = arrivals("--drop", "50%", "--seed", 2, "--light")
+    # Single kprobes come last, since they hold their functions for a while after their trace.
     runs = [
         arrivals("--drop", "50%", "--seed", 1, "--light", "--backend", name)
-        for name in [*BACKENDS[SERIES], "auto"]
+        for name in ["auto", *BACKENDS[SERIES]]
     ]
     assert runs == [runs[0]] * len(runs) and 8 < len(runs[0]) < 32
-    assert arrivals("--drop", "50%", "--seed", 2, "--light") != runs[0]
+    assert with_another_seed != runs[0]
 
 
 @pytest.mark.quick_on()

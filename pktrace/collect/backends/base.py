@@ -72,7 +72,7 @@ class Backend:
         self.is_light = False
         self.interrupted: Callable[[], bool] = lambda: False
         self.skipped: dict[tuple[str, str], str] = {}  # by module and name
-        self.without_returns: set[str] = set()  # attached, but another tool's trampoline holds them
+        self.without_returns: set[str] = set()  # attached, but another tracer holds them
 
     @classmethod
     def obstacle(cls, btf: Btf) -> str:
