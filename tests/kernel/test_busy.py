@@ -123,9 +123,12 @@ def test_every_verdict_is_right_and_a_complete_packet_has_every_hop(busy, backen
                 if sum(each[name] >= count for each in whole) > 0.9 * len(whole)
             }
         )
-        assert len(usual) > 40 and [usual - each for each in whole if usual - each] == []
+        assert len(usual) > 40
+        lacking = [(lacks, each) for each in datagrams if (lacks := usual - Counter(functions(each)))]
+        unmarked = [f"lacks {lacks}: {json.dumps(each)}" for lacks, each in lacking if each["complete"]]
+        assert not unmarked, "\n".join(unmarked[:3])
         marked.update("complete" if each["complete"] else "marked" for each in matched)
-        marked["lacking"] += sum(bool(usual - Counter(functions(each))) for each in datagrams)
+        marked["lacking"] += len(lacking)
         marked["datagrams marked"] += sum(not each["complete"] for each in datagrams)
         print(backend, dict(marked), flush=True)
     assert marked["complete"] > marked["marked"] / 4
