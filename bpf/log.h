@@ -97,10 +97,17 @@ INLINE void mark_skipped(struct log *log, bool may_be_dropped)
 	note_if_room(log, NOTE_SKIPPED, may_be_dropped);
 }
 
+INLINE void note_skips_before_a_preemption(struct log *log)
+{
+	if (SETTING(SWITCHES) && take_suspicion() && !log->may_lack_hops)
+		mark_skipped(log, false);
+}
+
 INLINE void note_skips(struct log *log)
 {
 	if (shared.busy_flags[0] && !log->may_lack_hops && first_busy(0))
 		mark_skipped(log, false);
+	note_skips_before_a_preemption(log);
 }
 
 /* A packet that was freed without a word may have passed an earlier free unseen. The drop's flag is the first. */
@@ -110,6 +117,8 @@ INLINE void note_skips_at_the_end(struct log *log, u32 ending)
 
 	if (busy)
 		mark_skipped(log, busy == MAX_BUSY_FLAGS + 1);
+	if (ending == END_FREED && SETTING(SWITCHES) && take_suspicion())
+		mark_skipped(log, true);
 	note_skips(log);
 }
 
@@ -118,6 +127,7 @@ INLINE void note_skips_at_a_read(struct log *log)
 {
 	if (shared.busy_flags[MAX_BUSY_FLAGS] && !log->may_lack_hops && first_busy(MAX_BUSY_FLAGS))
 		mark_skipped(log, false);
+	note_skips_before_a_preemption(log);
 }
 
 /* Before it has a device, a packet is where its route or its socket is. */

@@ -184,6 +184,12 @@ TEMPLATE int on_consume(u64 *ctx)
 	return 0;
 }
 
+TEMPLATE int on_switch(u64 *ctx)
+{
+	leave_cpu(ctx[0]);
+	return 0;
+}
+
 TEMPLATE int on_change(void)
 {
 	u64 event = EVENT_RESCAN;

@@ -52,6 +52,7 @@ enum setting {
 	SET_SHOWN_FIELDS,
 	SET_FAULT,
 	SET_UPROBES,
+	SET_SWITCHES,	/* task switches are watched, for skips.h */
 	SET_KEEP_CURRENT_SKB,	/* remember the last packet of each CPU, for functions without an skb */
 
 	/* Of the kernel. */

@@ -6,6 +6,9 @@
  * For kprobes, any one that is running blocks them all. Either shows in a per-CPU flag. Every stretch of a
  * packet's way begins or ends where it is admitted, passes a device, is read or is freed, so the flags
  * are read there.
+ *
+ * A task may be preempted between a skip and that look, and come back to find the flag down. So one that is
+ * preempted while probes are being skipped becomes a suspect, until its next look or until it sleeps.
  */
 #pragma once
 
@@ -41,4 +44,53 @@ GLOBAL int first_busy(u32 first)
 
 	bpf_loop(MAX_BUSY_FLAGS / FLAGS_AT_ONCE, read_flags, &search, 0);
 	return search.found;
+}
+
+INLINE u64 *place_of_suspect(u64 task)
+{
+	return &shared.suspects[task * 0x9e3779b97f4a7c15ULL >> (64 - SUSPECT_BITS)];
+}
+
+/* An interrupt's packets have nothing to do with the task beneath it. */
+GLOBAL int take_suspicion(void)
+{
+	u64 task = bpf_get_current_task(), *place = place_of_suspect(task);
+
+	if (ONCE(*place) != task || in_interrupt())
+		return false;
+	ONCE(*place) = 0;
+	return true;
+}
+
+struct miss_sum { u64 cpu_offset, total; };
+
+static long add_misses(u64 index, struct miss_sum *sum)
+{
+	u64 counter = shared.miss_counters[index & (2 * MAX_BUSY_FLAGS - 1)];
+
+	if (!counter)
+		return 1;
+	sum->total += PEEK(u64, counter + sum->cpu_offset);
+	return 0;
+}
+
+/* A flag alone may be the task's own, with nothing skipped. */
+INLINE void leave_cpu(bool is_preempted)
+{
+	u64 task = bpf_get_current_task(), *place = place_of_suspect(task);
+
+	if (!is_preempted) {
+		if (ONCE(*place) == task)
+			ONCE(*place) = 0;
+		return;
+	}
+	struct miss_sum sum = { cpu_offset(), 0 };
+	struct cpu *cpu = this_cpu();
+
+	bpf_loop(2 * MAX_BUSY_FLAGS, add_misses, &sum, 0);
+	if (!cpu || cpu->misses == sum.total)
+		return;
+	cpu->misses = sum.total;
+	if (first_busy(0) || first_busy(MAX_BUSY_FLAGS))
+		ONCE(*place) = task;
 }

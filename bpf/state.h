@@ -15,6 +15,7 @@
 #define MAX_CHAINS 16
 #define SCRATCH_LEVELS 4
 #define RECENT_NAMESPACES 256
+#define SUSPECT_BITS 8
 
 enum limit {
 	MAX_SLOTS = 65536,
@@ -121,6 +122,8 @@ struct shared {
 	struct per_cpu per_cpu;
 	struct fault fault;
 	u64 busy_flags[2 * MAX_BUSY_FLAGS];	/* per-CPU addresses; the second half is for programs that end packets */
+	u64 miss_counters[2 * MAX_BUSY_FLAGS];	/* per-CPU addresses too, up to the first 0 */
+	u64 suspects[1 << SUSPECT_BITS];	/* tasks that were preempted while their probes were being skipped */
 	u64 recent_namespaces[RECENT_NAMESPACES];	/* cookies that are in `announced`, which is slower to ask */
 	struct pattern ipv4_patterns[SIEVE_PATTERNS], ipv6_patterns[SIEVE_PATTERNS];
 	struct path paths[MAX_PATHS];
@@ -148,6 +151,7 @@ struct cpu {
 	u64 current_skb, last_born, task;
 	u64 passed_frame, passed_program;	/* an XDP_PASS whose skb is yet to be built */
 	u64 injected;			/* the skb that `pktrace fault` has just refused */
+	u64 misses;			/* the sum of shared.miss_counters when a task was last preempted */
 	u64 frame_matched;
 	struct log frame;
 };

@@ -61,6 +61,12 @@ class Layout:
         """The per-CPU address of the word that says that it is running."""
         return self._follow(self._templates.bearings(program).object, "bpf_prog", "active")
 
+    def miss_counter(self, program: int) -> int:
+        """The per-CPU address of the count of its skips."""
+        stats = self._follow(self._templates.bearings(program).object, "bpf_prog", "stats")
+        offset = self._btf.offset("bpf_prog_stats", "misses")
+        return stats + offset if stats and offset is not None else 0
+
     def per_cpu(self, name: str) -> int:
         """The per-CPU address of one of the kernel's variables; 0 if it is not known."""
         if not self._btf_id(name):

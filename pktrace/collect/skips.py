@@ -19,6 +19,7 @@ class Skips:
         self.watched: set[int] = set()
         self.kprobes_are_unwatched = False
         self._counts = [0, 0]  # of the flags on the way, and of those for the end
+        self._miss_counters = 0
         self._kprobe_flags: int | None = None
 
     def load(self, template: str, target: bpf.Target, *, ends: int = False, **settings: int) -> int:
@@ -31,6 +32,9 @@ class Skips:
         if flag := self._layout.busy_flag(program):
             self._add(ends, flag)
             self.watched.add(program)
+            if self._templates.settings["SWITCHES"] and (counter := self._layout.miss_counter(program)):
+                self._shared.set_item("miss_counters", self._miss_counters, counter.to_bytes(8, "little"))
+                self._miss_counters += 1
         return program
 
     def _load_kprobe(self, template: str, target: bpf.Target, settings: dict[str, int]) -> int:

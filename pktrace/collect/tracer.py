@@ -103,6 +103,7 @@ class Tracer:
             )
         stack.callback(self.backend.close)
         self.backend.is_light = request.light
+        templates.settings["SWITCHES"] = self.backend.shares_preemptible_programs and not request.light
         self._changing_links = Links()  # these touch programs or packets, so they go first and at once
         stack.callback(self._changing_links.close)
         self._fault_program: int | None = None
@@ -198,6 +199,8 @@ class Tracer:
         ]
         attach("module_load", self._harmless[0])
         attach(skb.CONSUME, self._harmless[1])
+        if self.templates.settings["SWITCHES"]:
+            attach("sched_switch", self.templates.load("on_switch", _TRACEPOINT))
         cookie = self._numbering.cookie("PLAIN", Traced(DROP))
         attach(DROP, self._skips.load("on_drop", _TRACEPOINT, ends=True, COOKIE=cookie))
         attach(driver.RETURNED, load("after_driver"))

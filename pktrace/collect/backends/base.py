@@ -63,6 +63,7 @@ def multi_link_obstacle(
 class Backend:
     name = ""
     description = ""
+    shares_preemptible_programs = False  # a task that is preempted in one blinds many functions
 
     def __init__(self, templates: Templates, btf: Btf, links: Links, skips: Skips) -> None:
         self._templates, self._btf, self._links, self._skips = templates, btf, links, skips

@@ -32,6 +32,7 @@ MAX_MODULES = 8
 class TracingMulti(Backend):
     name = "tracing-multi"
     description = "the kernel's own trampolines, attached in batches"
+    shares_preemptible_programs = True
 
     def __init__(self, templates: Templates, btf: Btf, links: Links, skips: Skips) -> None:
         super().__init__(templates, btf, links, skips)
