@@ -55,6 +55,10 @@ for pid in sys.argv[1:]: os.kill(int(pid), signal.SIGSTOP)
 def busy(module_net):
     net = module_net
     net.warm_up()
+    # A neighbour that goes stale adds hops for a while, which the other packets would seem to lack.
+    for namespace in (net.client, net.router, net.server):
+        for each in json.loads(namespace.run("ip -j -4 neigh")):
+            namespace.run(f"ip neigh change {each['dst']} dev {each['dev']} nud permanent")
     for namespace, devices in (("client", "eth0"), ("router", "left right"), ("server", "eth0")):
         steer = f"for each in {devices}; do echo 3 > /sys/class/net/$each/queues/rx-0/rps_cpus; done"
         subprocess.run(["ip", "netns", "exec", namespace, "sh", "-ec", steer], check=True)
@@ -110,9 +114,11 @@ def test_every_verdict_is_right_and_a_complete_packet_has_every_hop(busy, backen
         result, packets = trace(backend, busy)
         matched = [each for each in packets if each["matched"]]
         wrong = [each for each in packets if each["verdict"]["kind"] in ("dropped", "unknown", "pending")]
-        wrong = [each for each in wrong if each["verdict"]["cause"] != "tcp-duplicate"]
+        # A late ACK makes TCP send data again, and the receiver really drops that.
+        resent = [each for each in wrong if each["verdict"]["cause"] == "tcp-duplicate"]
+        wrong = [each for each in wrong if each not in resent]
         assert not wrong, "\n".join(map(brief, wrong[:3]))
-        assert result.returncode == 0, result.stderr
+        assert result.returncode == any(not each["verdict"]["routine"] for each in resent), result.stderr
         assert len(matched) >= PACKETS
         datagrams = [each for each in matched if each["flow"]["proto"] == "udp"]
         whole = [Counter(functions(each)) for each in datagrams if each["complete"]]
