@@ -266,6 +266,15 @@ def as_a_late_ack(case: Case) -> Diagnosis | None:
     return LATE_ACK() if 0 < max(behind) < 1 << 31 else None
 
 
+@explains(near="tcp_send_dupack", reasons="TCP_RFC7323_PAWS", needs=[DUPLICATE_ACK], rank=-1)
+def as_overtaken_by_its_retransmission(case: Case) -> Diagnosis | None:
+    """TCP tests the timestamp first, so that is the reason also for data that it has already."""
+    if not (headers := case.headers) or not (seen := case.last(DUPLICATE_ACK)):
+        return None
+    size = headers.payload_length + ("F" in headers.info)
+    return DUPLICATE() if 0 < size <= (seen.expected - seen.seq) % (1 << 32) < 1 << 31 else None
+
+
 @routine
 def was_overtaken(_: Case, diagnosis: Diagnosis) -> bool:
     return diagnosis.cause is LATE_ACK

@@ -27,10 +27,11 @@ def connect(namespace, address, port, *options):
     return client
 
 
-def send_segment(net, port, flags, *, sport=1000, seq=1, ack=1, options=b""):
+def send_segment(net, port, flags, *, sport=1000, seq=1, ack=1, options=b"", data=b""):
     size = 20 + len(options)
-    segment = struct.pack(">HHIIBBHHH", sport, port, seq, ack, size << 2, flags, 100, 0, 0) + options
-    words = socket.inet_aton("10.0.1.2") + socket.inet_aton(SERVER) + struct.pack(">HH", 6, size) + segment
+    segment = struct.pack(">HHIIBBHHH", sport, port, seq, ack, size << 2, flags, 100, 0, 0) + options + data
+    addresses = socket.inet_aton("10.0.1.2") + socket.inet_aton(SERVER)
+    words = addresses + struct.pack(">HH", 6, len(segment)) + segment
     checksum = -sum(struct.unpack(f">{len(words) // 2}H", words)) % 0xFFFF
     with net.client.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP) as raw:
         raw.sendto(segment[:16] + struct.pack(">H", checksum) + segment[18:], (SERVER, 0))

@@ -64,15 +64,17 @@ def test_a_segment_outside_the_window_is_a_duplicate_only_if_it_is_behind(net, s
 
 
 @pytest.mark.parametrize(
-    ("seq_ahead", "ack_ahead", "answer"),
+    ("seq_ahead", "ack_ahead", "size", "answer"),
     [
-        (-5, 0, ("tcp-duplicate", "late-ack", True)),
-        (0, -5, ("tcp-duplicate", "late-ack", True)),
-        (0, 5, ("tcp-invalid", None, False)),
+        (-5, 0, 0, ("tcp-duplicate", "late-ack", True)),
+        (0, -5, 0, ("tcp-duplicate", "late-ack", True)),
+        (0, 5, 0, ("tcp-invalid", None, False)),
+        (-4, 0, 4, ("tcp-duplicate", None, False)),
+        (-2, 0, 4, ("tcp-invalid", None, False)),
     ],
 )
-def test_an_ack_with_an_old_timestamp_is_routine_only_if_it_says_nothing_new(
-    net, scene, seq_ahead, ack_ahead, answer
+def test_a_segment_with_an_old_timestamp_is_a_duplicate_only_if_it_says_nothing_new(
+    net, scene, seq_ahead, ack_ahead, size, answer
 ):
     client = connection(net, scene.port)
     [ack] = scene.wait(
@@ -87,6 +89,7 @@ def test_an_ack_with_an_old_timestamp_is_routine_only_if_it_says_nothing_new(
         seq=(ack["tcp_seq"] + seq_ahead) % (1 << 32),
         ack=(ack["tcp_ack"] + ack_ahead) % (1 << 32),
         options=struct.pack(">4BII", 1, 1, 8, 10, earlier, 0),
+        data=bytes(size),
     )
 
     verdict = scene.dropped(answer[0], "server")["verdict"]
