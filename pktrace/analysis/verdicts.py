@@ -54,7 +54,7 @@ class Ending(NamedTuple):
 def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
     # A datagram that was put together, or a list that GRO has made, is cut again into the same buffers.
     is_held = case.stage == "reassembly" or (case.stage == "gro" and ending.merge is not None)
-    is_cut_again = ending.how == abi.END_REUSED and is_held and case.complete
+    is_cut_again = ending.how == abi.END_REUSED and ((is_held and case.complete) or _merged_unseen(case))
     if ending.how in (END_LOST, abi.END_REUSED) and case.stage and not is_cut_again:
         return _outcome(case, "end-lost", explanation="Its end was not seen, because an event was lost.")
     dropped = case.drop
@@ -124,10 +124,17 @@ def _is_fragment_freed_with_its_datagram(case: Case) -> bool:
     return is_part and bool(case.headers and "fragment" in case.headers.info)
 
 
+def _merged_unseen(case: Case) -> bool:
+    """GRO keeps only what it merges. All else goes on through a tracepoint, or is freed as a drop."""
+    return case.stage == "gro" and case.trail.may_lack_hops and not case.alive
+
+
 def _merged(case: Case, ending: Ending) -> Verdict | None:
     merge = ending.merge
     if (case.stage == "reassembly" and not case.alive) or _is_fragment_freed_with_its_datagram(case):
         return _outcome(case, "reassembled", inferred=True, headline="into its datagram")
+    if _merged_unseen(case):
+        return _outcome(case, "gro", inferred=True, headline="by GRO")
     if merge is None:
         return None
     if _role(case.functions[merge[0]]) != "COALESCE":
@@ -178,9 +185,11 @@ def _by_stage(case: Case, ending: Ending) -> Verdict:
         return _outcome(case, cause, headline=case.say(headline), check=check and case.command(check))
     if case.program and case.program.result in ("XDP_TX", "XDP_REDIRECT"):
         return _by_xdp(case)
-    if any(_role(name) in ("COPY", "FRAGMENT", "SEGMENT") for name in tail):
-        if CUTS.any_of(tail):
-            return _outcome(case, "cut", headline="into pieces")
+    has_offspring = any(_role(name) in ("COPY", "FRAGMENT", "SEGMENT") for name in tail)
+    # A packet that cannot be cut is freed as a drop.
+    if CUTS.any_of(tail) and (has_offspring or (case.trail.may_lack_hops and not case.drop)):
+        return _outcome(case, "cut", inferred=not has_offspring, headline="into pieces")
+    if has_offspring:
         return _outcome(case, "copied", headline="into its copy")
     if stage is None and neighbour.SOLICITS.any_of(tail):
         return _outcome(case, "solicited", headline="after asking for the next hop's link address")

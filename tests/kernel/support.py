@@ -30,6 +30,12 @@ LIGHT = [
         ("kprobe", "6.1"),
     )
 ]
+# Takes a CPU and a period. At a real-time priority it preempts other tasks there, also inside a probe.
+WAKER = """
+import os, sys, time
+os.sched_setaffinity(0, [int(sys.argv[1])]); os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+while True: time.sleep(float(sys.argv[2]))
+"""
 
 
 def wait_until(condition, timeout=60):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.kernel.answers import SERVER
-from tests.kernel.support import SERIES, brief, functions, pktrace, wait_until
+from tests.kernel.support import SERIES, WAKER, brief, functions, pktrace, wait_until
 
 pytestmark = pytest.mark.parallel
 PORT, PACKETS, RUNS = 7000, 300, 10
@@ -29,12 +29,6 @@ assert ctypes.CDLL(None).setns(os.open("/run/netns/client", os.O_RDONLY), 0) == 
 while time.monotonic() < end:
     with socket.create_connection(("{SERVER}", 9090)) as client, listener.accept()[0] as server:
         client.send(b"?"); server.send(server.recv(1)); client.recv(1)
-"""
-# At a real-time priority it preempts the others, also between a skipped probe and pktrace's look for it.
-WAKER = """
-import os, sys, time
-os.sched_setaffinity(0, [int(sys.argv[1])]); os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
-while True: time.sleep(0.0005)
 """
 # Datagrams, segments and pings in turn.
 HEALTHY = f"""
@@ -81,7 +75,7 @@ def busy(module_net):
         background = [
             start(net.client, "iperf3", "-c", SERVER, "-t", "1500"),
             start(net.server, sys.executable, "-S", "-c", CONNECTIONS),
-            *(start(net.server, sys.executable, "-S", "-c", WAKER, cpu) for cpu in "01"),
+            *(start(net.server, sys.executable, "-S", "-c", WAKER, cpu, "0.0005") for cpu in "01"),
         ]
         # They pause while pktrace starts and ends, which would take minutes beside them.
         wait_until(lambda: net.server.run("ss -Htn state established sport 5201").count("\n") == 2)

@@ -16,7 +16,7 @@ from socket import SOCK_STREAM
 import pytest
 
 from tests.kernel.network import Net
-from tests.kernel.support import SERIES, brief, functions, on_one_cpu, tracing, wait_until
+from tests.kernel.support import SERIES, WAKER, brief, functions, on_one_cpu, tracing, wait_until
 
 NEAR, FAR = "10.8.0.1", "10.8.0.2"
 DRIVERS = ("vmxnet3", "virtio_net", "e1000e", "pcnet32")
@@ -153,6 +153,12 @@ def transfer(pair, port, size):
     server.join()
 
 
+def false_alarms(packets):
+    """An emulated guest is slow enough for TCP to send something twice."""
+    alarms = of_kind(packets, "dropped", "unknown")
+    return "\n".join(brief(each) for each in alarms if each["verdict"]["cause"] != "tcp-duplicate")
+
+
 @pytest.mark.parametrize(
     "offloads", [pytest.param("offloads", marks=slow), pytest.param("no-offloads", marks=slow), "gro-list"]
 )
@@ -166,15 +172,31 @@ def test_healthy_traffic_has_no_drop_and_nothing_unknown(pair, share, offloads):
     assert [len(receiver.recv(2000)) for _ in range(5)] == [1000] * 5
 
     packets = share.until_marker(pair)
-    # An emulated guest is slow enough for TCP to send something twice.
-    wrong = [
-        each for each in of_kind(packets, "dropped", "unknown") if each["verdict"]["cause"] != "tcp-duplicate"
-    ]
-    assert [brief(each) for each in wrong] == [] and pair.lost() == 0
+    assert false_alarms(packets) == "" and pair.lost() == 0
     if offloads == "gro-list" and pair.driver != "pcnet32":
         assert [each for each in of_kind(packets, "merged") if each["flow"]["dport"] == 82]
     pings = [each for each in of_kind(packets, "sent") if each["flow"]["proto"] == "icmp"]
     assert len(pings) == 6 and {each["verdict"]["explanation"] for each in pings} == {""}
+
+
+@slow
+@pytest.mark.parametrize("offloads", ["offloads", "gro-list"])
+@pytest.mark.parametrize("pair", ["virtio_net"], indirect=True)
+def test_merging_and_cutting_raise_no_alarm_while_probes_are_skipped(pair, share, offloads):
+    pair.set_offloads(OFFLOADS[offloads])
+    receiver = pair.far.bound(FAR, 82)
+    with contextlib.ExitStack() as stack:
+        for cpu in "01":
+            waker = stack.enter_context(subprocess.Popen([sys.executable, "-S", "-c", WAKER, cpu, "0.002"]))
+            stack.callback(waker.kill)
+        for port in range(100, 112):
+            transfer(pair, port, 150_000)
+            pair.send_at_once(82, 5)
+            assert [len(receiver.recv(2000)) for _ in range(5)] == [1000] * 5
+
+    packets = share.until_marker(pair)
+    assert false_alarms(packets) == "" and pair.lost() == 0
+    assert {"gro", "cut"} <= {each["verdict"]["cause"] for each in packets}
 
 
 @pytest.mark.parametrize("pair", WITH_GRO, indirect=True)

@@ -14,6 +14,8 @@ from tests.unit.streams import verdict_of
 LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02") / IP(src="10.0.1.2", dst="10.0.2.2")
 SEGMENT, DATAGRAM, PONG = (bytes(LINK / each) for each in (TCP(flags="A"), UDP() / "x", ICMP(type=0)))
 ARRIVING = "netif_receive_skb raw_local_deliver"
+IN_GRO = "napi_gro_receive_entry dev_gro_receive tcp_gro_receive"
+IN_GSO = "__dev_queue_xmit skb_segment"
 
 
 @pytest.mark.parametrize(
@@ -36,6 +38,18 @@ ARRIVING = "netif_receive_skb raw_local_deliver"
             {"frame": SEGMENT, "skipped": 1, "ending": abi.END_FREED},
             ("unknown", "end-lost"),
         ),
+        (f"{IN_GRO} __napi_kfree_skb", None, {"ending": abi.END_FREED}, ("merged", "gro")),
+        (IN_GRO, None, {"ending": abi.END_REUSED}, ("merged", "gro")),
+        (IN_GRO, None, {"ending": abi.END_REUSED, "skipped": None}, ("unknown", "end-lost")),
+        (IN_GRO, ("NOT_SPECIFIED", "gro_cleanup"), {}, ("dropped", "unspecified")),
+        (
+            f"{IN_GRO} sk_skb_reason_drop",
+            None,
+            {"skipped": 1, "ending": abi.END_FREED},
+            ("unknown", "end-lost"),
+        ),
+        (f"{IN_GSO} consume_skb", None, {}, ("split", "cut")),
+        (IN_GSO, ("NOT_SPECIFIED", "validate_xmit_skb"), {}, ("dropped", "unspecified")),
     ],
 )
 def test_a_verdict_stands_only_on_what_was_seen(path, drop, more, wanted):
@@ -52,6 +66,7 @@ def test_a_verdict_stands_only_on_what_was_seen(path, drop, more, wanted):
         ("no-findings", b.DELIVERED, "held"),
         ("delivered", b.FIREWALLED, "failed"),
         ("delivered", Verdict("split", cause="cut"), "undecided"),
+        ("delivered", Verdict("merged", cause="gro"), "undecided"),
         ("through:ip_rcv", b.DELIVERED, "held"),
         ("through:ip_error", b.DELIVERED, "undecided"),
         ("not-through:ip_error", b.DELIVERED, "undecided"),
