@@ -146,11 +146,12 @@ TEMPLATE int at_device(u64 *ctx)
 		return 0;
 	struct log *log = log_at(slot);
 	if (log) {
-		/* On the way in, a function has mostly recorded the hop already, unless few are attached. */
-		if (is_new || where == AT_TRANSMIT || SETTING(LIGHT) || !hops_so_far(log) || log->dev != GET(sk_buff, skb, dev))
-			record_hop(log, skb, FUNCTION_OF(cookie));
 		if (!is_new)
 			note_skips(log);
+		/* On the way in, a function has mostly recorded the hop already, unless few are attached or some are skipped. */
+		if (is_new || where == AT_TRANSMIT || SETTING(LIGHT) || log->may_lack_hops || !hops_so_far(log) ||
+		    log->dev != GET(sk_buff, skb, dev))
+			record_hop(log, skb, FUNCTION_OF(cookie));
 		log->reassembling = log->at_risk = false;
 		if (where == AT_TRANSMIT)
 			offer_to_driver(log, GET(sk_buff, skb, dev));

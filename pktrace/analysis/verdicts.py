@@ -125,13 +125,15 @@ def _is_fragment_freed_with_its_datagram(case: Case) -> bool:
 
 
 def _merged_unseen(case: Case) -> bool:
-    """GRO keeps only what it merges. All else goes on through a tracepoint, or is freed as a drop."""
+    """GRO keeps only what it merges. The rest is dropped, or passes a tracepoint, whose hop is then kept."""
     return case.stage == "gro" and case.trail.may_lack_hops and not case.alive
 
 
 def _merged(case: Case, ending: Ending) -> Verdict | None:
     merge = ending.merge
-    if (case.stage == "reassembly" and not case.alive) or _is_fragment_freed_with_its_datagram(case):
+    went_on_as_the_whole = case.trail.may_lack_hops and sockets.RAW_SOCKETS.any_of(case.tail)
+    was_queued = case.stage == "reassembly" and not case.alive and not went_on_as_the_whole
+    if was_queued or _is_fragment_freed_with_its_datagram(case):
         return _outcome(case, "reassembled", inferred=True, headline="into its datagram")
     if _merged_unseen(case):
         return _outcome(case, "gro", inferred=True, headline="by GRO")

@@ -36,10 +36,10 @@ TRANSMIT_CODES = dict(enumerate(("NET_XMIT_SUCCESS", "NET_XMIT_DROP", "NET_XMIT_
 
 role("GATE_TRANSMIT", "__dev_queue_xmit __dev_direct_xmit")  # packet sockets and AF_XDP bypass the queue
 role("GRO", "skb_gro_receive skb_gro_receive_list", (1, 0))
-stage("network", "__dev_queue_xmit netif_receive_skb napi_gro_receive_entry napi_gro_frags_entry")
+stage("network", "__dev_queue_xmit netif_receive_skb")
 stage("network", "__dev_forward_skb __dev_forward_skb2 veth_xdp_rcv_skb")
 stage("backlog", "enqueue_to_backlog netif_rx_internal __netif_rx netif_rx gro_cells_receive")
-stage("gro", "dev_gro_receive")
+stage("gro", "napi_gro_receive_entry napi_gro_frags_entry dev_gro_receive")
 ANCHORS.add("skb_gro_receive")
 stage("transmit", "net_dev_start_xmit dev_hard_start_xmit __dev_direct_xmit")
 implied("dev_hard_start_xmit", by="net_dev_start_xmit")

@@ -1,6 +1,6 @@
 """Cutting IP packets into fragments, and putting them together."""
 
-from pktrace.subsystems.declarations import CUTS, HELPERS, MILESTONES, Cause, Consulted, role, stage
+from pktrace.subsystems.declarations import ANCHORS, CUTS, HELPERS, MILESTONES, Cause, Consulted, role, stage
 
 MADE_WHOLE = Consulted("inet_frag_reasm_finish")
 MAKES_FRAGMENT = Consulted("ip_copy_metadata ip6_copy_metadata")
@@ -9,6 +9,7 @@ role("FRAGMENT", " ".join(MAKES_FRAGMENT), (1, 0))
 role("REASSEMBLE", "inet_frag_reasm_prepare")
 # Not nf_ct_frag6_gather, which every tracked IPv6 packet passes.
 stage("reassembly", "ip_defrag ipv6_frag_rcv inet_frag_queue_insert")
+ANCHORS.add("inet_frag_queue_insert inet_frag_reasm_prepare")
 CUTS.add("ip_do_fragment ip6_fragment")
 MILESTONES.add("ip_do_fragment ip6_fragment")
 HELPERS.add("ip_frag_init ip_fraglist_* ip6_fraglist_*")

@@ -15,6 +15,7 @@ LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02") / IP(src="10.0.1.
 SEGMENT, DATAGRAM, PONG = (bytes(LINK / each) for each in (TCP(flags="A"), UDP() / "x", ICMP(type=0)))
 ARRIVING = "netif_receive_skb raw_local_deliver"
 IN_GRO = "napi_gro_receive_entry dev_gro_receive tcp_gro_receive"
+REASSEMBLING = "netif_receive_skb inet_frag_queue_insert inet_frag_reasm_prepare"
 IN_GSO = "__dev_queue_xmit skb_segment"
 
 
@@ -40,6 +41,8 @@ IN_GSO = "__dev_queue_xmit skb_segment"
         ),
         (f"{IN_GRO} __napi_kfree_skb", None, {"ending": abi.END_FREED}, ("merged", "gro")),
         (IN_GRO, None, {"ending": abi.END_REUSED}, ("merged", "gro")),
+        ("napi_gro_receive_entry", ("NOT_SPECIFIED", "skb_release_data"), {}, ("merged", "gro")),
+        (f"{IN_GRO} netif_receive_skb", None, {}, ("unknown", "not-traced")),
         (IN_GRO, None, {"ending": abi.END_REUSED, "skipped": None}, ("unknown", "end-lost")),
         (IN_GRO, ("NOT_SPECIFIED", "gro_cleanup"), {}, ("dropped", "unspecified")),
         (
@@ -47,6 +50,13 @@ IN_GSO = "__dev_queue_xmit skb_segment"
             None,
             {"skipped": 1, "ending": abi.END_FREED},
             ("unknown", "end-lost"),
+        ),
+        (f"{REASSEMBLING} kfree_skb_partial", None, {}, ("merged", "reassembled")),
+        (
+            f"{REASSEMBLING} raw_local_deliver",
+            None,
+            {"frame": SEGMENT},
+            ("delivered", "socket"),
         ),
         (f"{IN_GSO} consume_skb", None, {}, ("split", "cut")),
         (IN_GSO, ("NOT_SPECIFIED", "validate_xmit_skb"), {}, ("dropped", "unspecified")),
