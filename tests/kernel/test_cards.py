@@ -99,19 +99,22 @@ def cards_trace():
 
 
 class Share:
-    """One test's part of the trace."""
+    """One test's part of the trace. It goes by ids, since an earlier test's fragments are shown late."""
 
     def __init__(self, trace):
-        self._trace, self._start = trace, len(trace.packets)
+        self._trace, self._last_id = trace, max((each["id"] for each in trace.packets), default=0)
+
+    def _own(self, packets):
+        return [each for each in packets if each["id"] > self._last_id]
 
     def wait_for(self, condition):
-        return self._trace.wait_for(lambda packets: condition(packets[self._start :]))
+        return self._trace.wait_for(lambda packets: condition(self._own(packets)))
 
     def until_marker(self, pair):
         """All that has ended before a last datagram. That is dropped, since other packets overtake drops."""
         pair.near.send(FAR, 7)
         self.wait_for(lambda packets: [each for each in of_kind(packets, "dropped") if is_marker(each)])
-        return [each for each in self._trace.packets[self._start :] if not is_marker(each)]
+        return [each for each in self._own(self._trace.packets) if not is_marker(each)]
 
 
 def is_marker(packet):
