@@ -28,6 +28,7 @@ def test_a_broken_expectation_exits_1_and_shows_the_packet(module_net):
     assert (summary["stop_reason"], summary["command_exit"], summary["complete"]) == ("command", 0, True)
 
 
+@pytest.mark.long
 def test_count_stops_by_itself_though_more_packets_came(module_net):
     argv = [*PKTRACE, "udp port 9", "--json", "-c", "2"]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as process:

@@ -16,7 +16,7 @@ from tests.kernel.test_tracing import BACKENDS, counter
 SERVER = "10.0.2.2"
 
 
-@pytest.mark.quick_on("6.12")
+@pytest.mark.long
 def test_kmods_still_matches_connections_and_says_what_a_verdict_lacks(net):
     net.warm_up()
     net.router.nft(f"""table ip fw {{
@@ -67,7 +67,7 @@ def test_returns_leave_a_drop_after_a_tail_call_its_place(net, trampoline):
         assert places("--returns", "--backend", backend) == plain, backend
 
 
-@pytest.mark.quick_on("7.3")
+@pytest.mark.long
 def test_an_icmp_error_that_is_never_sent_is_not_awaited_for_ever(net):
     net.warm_up()
     net.server.sysctl("net.ipv4.icmp_ratelimit", 1_000_000)

@@ -94,7 +94,7 @@ def test_what_was_bound_for_a_container_and_died_on_the_host_is_shown(net, tmp_p
     assert report.returncode == 0, report.stderr
 
 
-@pytest.mark.quick_on("7.3")
+@pytest.mark.long
 def test_from_a_container_with_the_hosts_pids_the_hosts_names_are_found(net, tmp_path):
     """It has a root, a /run and a cgroup namespace of its own, and no tracefs."""
     script = f"""cd {tmp_path}; mount -t tmpfs none .; cd {tmp_path}

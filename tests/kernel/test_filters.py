@@ -196,9 +196,7 @@ def tcpdump(namespace, device, text, directory):
     ("text", "expected"),
     [
         pytest.param("udp port 9", PORT_9, marks=pytest.mark.quick_on("6.1")),
-        pytest.param(
-            "vlan 7", {"offloaded tag", "tag in the frame"}, marks=pytest.mark.quick_on("6.1", "7.3")
-        ),
+        pytest.param("vlan 7", {"offloaded tag", "tag in the frame"}, marks=pytest.mark.quick_on("6.1")),
         pytest.param("arp or icmp6", {"arp", "icmp6"}, marks=pytest.mark.quick_on("6.12")),
         pytest.param(
             "udp",
@@ -246,7 +244,7 @@ def cgroups():
         path.rmdir()
 
 
-@pytest.mark.quick_on("7.3")
+@pytest.mark.long
 def test_metadata_is_tested_wherever_on_the_path_it_holds(net, cgroups):
     net.router.run("ip link set right mtu 1400")
     net.router.nft("table ip t { chain c { type filter hook forward priority 0; meta mark set 0x90; }; }")
@@ -285,7 +283,7 @@ def test_metadata_is_tested_wherever_on_the_path_it_holds(net, cgroups):
     assert {condition: port in picked for port, condition in ports.items()} == cases
 
 
-@pytest.mark.quick_on("6.1")
+@pytest.mark.long
 def test_500_hosts_pass_the_verifier_in_both_languages(net):
     hosts = [f"10.78.{number // 250}.{number % 250 + 1}" for number in range(501)]
     hosts6 = [f"fd78:{number}::1" for number in range(501)]
@@ -313,7 +311,7 @@ def test_a_c_condition_uses_the_kernels_macros(net):
     assert {packet.flow.dport for packet in packets} == {3}
 
 
-@pytest.mark.quick_on("6.1")
+@pytest.mark.long
 def test_host_is_the_namespace_that_the_kernel_started_with(net):
     with matching("UDP.dport == 7 and netns == host") as packets:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:

@@ -42,7 +42,7 @@ def test_rules_that_are_loaded_during_a_trace_make_a_bounded_path(net, scene):
     assert any("so many firewall rules" in notice for notice in scene.trace.notices) == is_capped
 
 
-@pytest.mark.quick_on("7.3")
+@pytest.mark.long
 @pytest.mark.parametrize("options", [(), pytest.param(("--light",), marks=pytest.mark.quick_on())], ids=str)
 def test_what_runs_for_each_of_many_rules_is_left_out_and_the_rule_is_named(net, options):
     subprocess.run(["modprobe", "-a", *MODULES.split()], check=True)

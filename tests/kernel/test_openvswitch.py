@@ -159,7 +159,7 @@ def test_a_daemon_that_has_died(net, scene, switch):
     assert scene.dropped("openvswitch", "router")["verdict"]["subcause"] == "upcall-failed"
 
 
-@pytest.mark.quick_on("6.12")
+@pytest.mark.long
 def test_drops_only_shows_both_drops_and_no_packet_that_came_back(net, switch):
     switch.rules("udp,tp_dst=8,actions=drop", "udp,tp_dst=9,actions=output:right")
     net.server.bound(SERVER, 9)  # and never read, so that the packet is still alive at the end

@@ -56,6 +56,7 @@ def test_a_stopped_reader_loses_whole_packets_counts_them_and_keeps_every_drop(n
     assert any("--ring-size" in remark for remark in trace.summary["remarks"])
 
 
+@pytest.mark.long
 @pytest.mark.kernels("7.3")
 def test_a_blocked_stdout_costs_packets_and_no_memory(net, tmp_path):
     ready = tmp_path / "ready"
@@ -83,7 +84,7 @@ def test_a_blocked_stdout_costs_packets_and_no_memory(net, tmp_path):
     assert summary["lost"]["packets"] and summary["packets"] + summary["lost"]["packets"] == 1800
 
 
-@pytest.mark.quick_on("7.3")
+@pytest.mark.long
 def test_with_drops_only_a_flood_costs_nothing_and_each_drop_has_its_whole_path(net):
     with tracing("udp port 5", "--drops", "--ring-size", 1) as trace:
         trace.process.send_signal(signal.SIGSTOP)
@@ -95,7 +96,7 @@ def test_with_drops_only_a_flood_costs_nothing_and_each_drop_has_its_whole_path(
     assert trace.summary["lost"]["packets"] == 0
 
 
-@pytest.mark.quick_on("6.1")
+@pytest.mark.long
 def test_more_packets_in_flight_than_the_table_holds_and_a_second_tracer_that_samples(net):
     with (
         tracing("udp port 5", "--max-packets", 16) as small,

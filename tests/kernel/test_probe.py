@@ -84,6 +84,7 @@ def test_an_injected_packet_meets_the_firewall_of_the_device_that_it_arrives_on(
     assert [packet["flow"]["proto"] for packet in answers(others, sent)] == ["icmp"]
 
 
+@pytest.mark.long
 def test_an_ipv6_echo_request_gets_its_reply(module_net):
     module_net.warm_up("fd00:2::2")
     request, others = probe('IPv6(dst="fd00:2::2")/ICMPv6EchoRequest()', "--netns", "client")
@@ -93,6 +94,7 @@ def test_an_ipv6_echo_request_gets_its_reply(module_net):
     assert answers(others, request) == others
 
 
+@pytest.mark.long
 def test_a_probe_that_leaves_and_gets_no_answer_says_so_live_and_in_its_recording(module_net, tmp_path):
     module_net.router.run("ip link add void up type dummy")
     module_net.router.run("ip address add 10.0.9.1/24 dev void")

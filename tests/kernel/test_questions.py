@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 
+import pytest
+
 from tests.kernel.support import tracing, wait_until
 from tests.kernel.test_fates import SERVER
 
@@ -27,6 +29,7 @@ def with_port(port):
     return lambda packets: [p for p in packets if p["matched"] and p["flow"]["dport"] == port]
 
 
+@pytest.mark.quick_on("6.1")
 def test_a_slow_answer_delays_only_its_own_drop(net, tmp_path):
     net.warm_up()
     net.router.nft("table ip fw { chain c { type filter hook forward priority 0; udp dport 5001 drop; }; }")
@@ -45,6 +48,7 @@ def test_a_slow_answer_delays_only_its_own_drop(net, tmp_path):
     assert dropped["verdict"]["rule"]["text"] == "udp dport 5001 drop"
 
 
+@pytest.mark.long
 def test_a_flood_through_many_rules_starts_one_process(net, tmp_path):
     net.warm_up()
     ports = range(5000, 5100)

@@ -136,6 +136,7 @@ def next_ipv4(descriptor):
     raise AssertionError("no packet left through the wire")
 
 
+@pytest.mark.long
 def test_two_hosts_join_a_packet_that_crossed_and_name_one_that_did_not(module_net):
     hosts = []
     for name in ("client", "server"):

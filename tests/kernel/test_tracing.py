@@ -218,6 +218,7 @@ def test_a_host_that_cannot_trace_says_why_and_what_to_do(prefix, complaint):
     assert complaint in " ".join(result.stderr.split())
 
 
+@pytest.mark.long
 @pytest.mark.kernels("7.3")
 def test_a_privileged_container_without_tracefs_traces_and_a_closed_pipe_ends_it(net):
     script = f"""umount -l /sys/kernel/tracing /sys/kernel/debug; ip link set lo up; set -o pipefail

@@ -135,7 +135,7 @@ def test_a_healthy_tunnel_drops_nothing_and_damaged_messages_are_told_apart(net,
     assert [packet["verdict"]["subcause"] for packet in scene.with_verdict("dropped")] == list(damaged)
 
 
-@pytest.mark.quick_on("6.12")
+@pytest.mark.long
 def test_the_receiving_host_alone_shows_a_refused_source_under_drops(net, tmp_path):
     tunnel = Tunnel(net, tmp_path)
     tunnel.up()
