@@ -132,7 +132,9 @@ def _merged_unseen(case: Case) -> bool:
 def _merged(case: Case, ending: Ending) -> Verdict | None:
     merge = ending.merge
     went_on_as_the_whole = case.trail.may_lack_hops and sockets.RAW_SOCKETS.any_of(case.tail)
-    was_queued = case.stage == "reassembly" and not case.alive and not went_on_as_the_whole
+    # One that cannot be coalesced lives on as a part of its datagram.
+    has_left_the_queue = not case.alive or merge is not None or READS.any_of(case.tail)
+    was_queued = case.stage == "reassembly" and has_left_the_queue and not went_on_as_the_whole
     if was_queued or _is_fragment_freed_with_its_datagram(case):
         return _outcome(case, "reassembled", inferred=True, headline="into its datagram")
     if _merged_unseen(case):

@@ -191,6 +191,19 @@ def test_a_router_that_tracks_connections_puts_fragments_together_and_cuts_them_
     assert set(kinds(packets)) - {"split"} == {"delivered", "merged"}, list(map(brief, packets))
 
 
+def test_the_fragments_of_an_unread_datagram_wait_for_no_others(net, scene):
+    net.warm_up()
+    with net.server.bound(SERVER, scene.port):
+        net.client.send(SERVER, scene.port, bytes(4096))
+
+        def latest_causes(_):
+            shown = scene.packets(scene.trace.updates)
+            causes = {each["id"]: each["verdict"]["cause"] for each in shown}
+            return "unread" in causes.values() and set(causes.values())
+
+        assert scene.trace.wait_for(latest_causes) == {"reassembled", "unread"}
+
+
 def test_a_retransmission_is_tied_to_the_first_attempt(net, scene):
     listener = net.server.bound(SERVER, scene.port, socket.SOCK_STREAM)
     listener.listen()
