@@ -38,11 +38,11 @@ while True: time.sleep(float(sys.argv[2]))
 """
 
 
-def wait_until(condition, timeout=60):
+def wait_until(condition, timeout=60, period=0.02):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {condition}"
-        time.sleep(0.02)
+        time.sleep(period)
     return result
 
 

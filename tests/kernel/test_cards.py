@@ -102,10 +102,11 @@ class Share:
     """One test's part of the trace. It goes by ids, since an earlier test's fragments are shown late."""
 
     def __init__(self, trace):
-        self._trace, self._last_id = trace, max((each["id"] for each in trace.packets), default=0)
+        self._trace, self._start = trace, len(trace.packets)
+        self._last_id = max((each["id"] for each in trace.packets), default=0)
 
     def _own(self, packets):
-        return [each for each in packets if each["id"] > self._last_id]
+        return [each for each in packets[self._start :] if each["id"] > self._last_id]
 
     def wait_for(self, condition):
         return self._trace.wait_for(lambda packets: condition(self._own(packets)))
@@ -113,7 +114,8 @@ class Share:
     def until_marker(self, pair):
         """All that has ended before a last datagram. That is dropped, since other packets overtake drops."""
         pair.near.send(FAR, 7)
-        self.wait_for(lambda packets: [each for each in of_kind(packets, "dropped") if is_marker(each)])
+        # Polled, because a look at thousands of packets for each new one would starve pktrace.
+        wait_until(lambda: any(map(is_marker, of_kind(self._own(self._trace.packets), "dropped"))), 120, 0.3)
         return [each for each in self._own(self._trace.packets) if not is_marker(each)]
 
 
@@ -199,7 +201,7 @@ def test_merging_and_cutting_raise_no_alarm_while_probes_are_skipped(pair, share
 
     packets = share.until_marker(pair)
     assert false_alarms(packets) == "" and pair.lost() == 0
-    assert {"gro", "reassembled"} & {each["verdict"]["cause"] for each in packets}
+    assert len(of_kind(packets, "merged")) > 100
 
 
 @pytest.mark.parametrize("pair", WITH_GRO, indirect=True)
