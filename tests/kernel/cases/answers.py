@@ -42,7 +42,7 @@ class Loss:
 
 
 class Answer(NamedTuple):
-    quick_on: str
+    quick_on: Optional[str]  # None leaves it to ./check field cases
     losses: tuple = ()
     consequences: tuple = ()  # may be shown too
     has_routine_drops: bool = False
@@ -56,7 +56,7 @@ def answer(quick_on, *losses, **more):
 
 ANSWERS = {
     "blackhole-table": answer(
-        "6.1",
+        None,
         Loss(
             "blackhole-route",
             "router",
@@ -67,7 +67,7 @@ ANSWERS = {
             prints=["blackhole default"],
         ),
     ),
-    "bond-backup": answer("6.1", Loss("bond-inactive-port", "router", "left", "bond0", "inactive|backup")),
+    "bond-backup": answer(None, Loss("bond-inactive-port", "router", "left", "bond0", "inactive|backup")),
     "bridge-forward-policy": answer(
         "6.1", Loss("firewall-policy", "router", "filter", "FORWARD", "bridge-nf-call-iptables")
     ),
@@ -80,11 +80,11 @@ ANSWERS = {
         "6.1", Loss("firewall-rule", "router", "-A FORWARD -p tcp -j DROP"), has_routine_drops=True
     ),
     "cgnat-reply": answer(
-        "6.1",
+        None,
         Loss("firewall-rule", "client", "vpn-input", "-s 100.64.0.0/10", "-j DROP", prints=["100.64.0.0/10"]),
     ),
     "cgroup-egress": answer(
-        "6.12",
+        None,
         Loss(
             "socket-filter",
             "client",
@@ -149,7 +149,7 @@ ANSWERS = {
         ),
     ),
     "ovs-drop-flow": answer(
-        "6.12",
+        None,
         *(
             Loss(
                 f"openvswitch/{subcause}",
@@ -160,10 +160,8 @@ ANSWERS = {
             for subcause in ("never-returned", "flow")
         ),
     ),
-    "own-source": answer("6.1", Loss("martian", "client", "10.0.1.2", "SNAT", "accept_local")),
-    "proxy-arp-no-route": answer(
-        "6.1", Loss("neighbour-failed", "client", "router", "no route", "192.0.2.1")
-    ),
+    "own-source": answer(None, Loss("martian", "client", "10.0.1.2", "SNAT", "accept_local")),
+    "proxy-arp-no-route": answer(None, Loss("neighbour-failed", "client", "router", "no route", "192.0.2.1")),
     "reply-dropped": answer(
         "6.1",
         Loss("firewall-rule", "router", "-A FORWARD -i right -j DROP"),
@@ -172,7 +170,7 @@ ANSWERS = {
         outcome="never-connected",
     ),
     "route-localnet": answer(
-        "6.1", Loss("martian", "server", "127.0.0.1", "net.ipv4.conf.eth0.route_localnet=1")
+        None, Loss("martian", "server", "127.0.0.1", "net.ipv4.conf.eth0.route_localnet=1")
     ),
     "rule-prohibit": answer(
         "7.3",
@@ -197,10 +195,10 @@ ANSWERS = {
         ),
     ),
     "veth-mtu": answer("6.1", Loss("peer-refused", "router", "1402", "eth0", "server", "right")),
-    "vrf-listener": answer("6.1", Loss("no-socket", "server", "179", "blue", "net.ipv4.tcp_l3mdev_accept")),
-    "vtep-mac": answer("6.1", Loss("other-host", "server", "02:00:00:00:00:02", "vx0", "02:00:00:00:00:99")),
+    "vrf-listener": answer(None, Loss("no-socket", "server", "179", "blue", "net.ipv4.tcp_l3mdev_accept")),
+    "vtep-mac": answer(None, Loss("other-host", "server", "02:00:00:00:00:02", "vx0", "02:00:00:00:00:99")),
     "wireguard-source": answer(
-        "6.12", Loss("wireguard", "server", "wg0", "10.9.0.1", "AllowedIPs", prints=["10.9.0.7/32"])
+        None, Loss("wireguard", "server", "wg0", "10.9.0.1", "AllowedIPs", prints=["10.9.0.7/32"])
     ),
     "zero-window": answer(
         "6.1", finding=Loss("zero-window", "server", "socat", "did not read"), outcome="stalled"
