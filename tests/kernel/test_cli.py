@@ -37,10 +37,11 @@ def test_count_stops_by_itself_though_more_packets_came(module_net):
             with module_net.client.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
                 for _ in range(5):
                     sender.sendto(b"x", ("10.0.2.2", 9))
-            assert process.wait(120) == 0
+            rest = process.communicate(timeout=120)[0]  # it may be more than a pipe holds
+            assert process.returncode == 0
         finally:
             process.kill()
-        *packets, summary = map(json.loads, process.stdout)
+        *packets, summary = map(json.loads, rest.splitlines())
 
     assert sum(packet["type"] == "packet" and packet["matched"] for packet in packets) == 2
     assert summary["stop_reason"] == "count"
