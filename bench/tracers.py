@@ -60,7 +60,7 @@ def read_totals(status: str) -> Totals:
     functions = _number(r"([\d,]+) functions? through", status)
     if packets is None or functions is None:
         raise Failure(f"pktrace printed no summary: {_last_words(status)}")
-    lost = _number(r"LOST: ([\d,]+) packet", status) or 0
+    lost = _number(r"INCOMPLETE: pktrace did not record ([\d,]+) packet", status) or 0
     return Totals(packets, lost, functions)
 
 

@@ -242,6 +242,10 @@ class Packet:
     def flow(self) -> Flow | None:
         return self.headers.flow if self.headers else None
 
+    @property
+    def verdict_complete(self) -> bool:
+        return self.complete or self.lacks_only_hops
+
 
 def path_of(packet: Packet) -> list[str]:
     """The function of each hop, which is cheaper than `hops`."""

@@ -15,7 +15,7 @@ from pktrace.subsystems.rules import ROUTINES, RULES, DropRule, Need
 from pktrace.subsystems.skb import OTHER, UNSPECIFIED
 
 _NOT_IN_KERNEL = "this kernel has it in no form that can be probed"
-_LOST_EVENTS = "Events of this packet were lost, so pktrace cannot tell more."
+_LOST_EVENTS = "pktrace missed events of this packet, so it cannot tell more."
 
 
 class Doubt(NamedTuple):

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pktrace.analysis.repeats import Run
 from pktrace.model import INJECTED, SKIPPED_HOPS, Call, Event, Family, Lost, Summary
 
+MISSED_EVENTS = "pktrace missed events"
 # The stop reasons that the user did not ask for. What happened after such a stop is unknown.
 _UNREQUESTED_STOPS = {"pipe": "a closed pipe ended the trace early", "error": "the trace broke off"}
 
@@ -99,7 +100,7 @@ def doubt_in(summary: Summary) -> str | None:
     """Why a trace that ended with this summary may lack packets, if it may."""
     lacks_packets = may_lack_packets(summary)
     if lacks_packets and (summary.lost.events or summary.lost.packets):
-        return "events were lost"
+        return MISSED_EVENTS
     if summary.stop_reason in _UNREQUESTED_STOPS:
         return _UNREQUESTED_STOPS[summary.stop_reason]
     if lacks_packets:

@@ -56,7 +56,9 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
     is_held = case.stage == "reassembly" or (case.stage == "gro" and ending.merge is not None)
     is_cut_again = ending.how == abi.END_REUSED and ((is_held and case.complete) or _merged_unseen(case))
     if ending.how in (END_LOST, abi.END_REUSED) and case.stage and not is_cut_again:
-        return _outcome(case, "end-lost", explanation="Its end was not seen, because an event was lost.")
+        return _outcome(
+            case, "end-lost", explanation="Its end was not seen, because pktrace missed an event."
+        )
     dropped = case.drop
     if dropped and not case.trail.is_injected and any(excuse(case) for excuse in EXCUSES):
         case.drop = None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pktrace.analysis.totals import doubt_in
+from pktrace.analysis.totals import MISSED_EVENTS, doubt_in
 from pktrace.errors import PktraceError
 from pktrace.filter.tree import Tree
 from pktrace.model import Call, Event, Family, Header, Packet, Summary, Tick
@@ -57,7 +57,7 @@ class Log:
         elif isinstance(event, Tick):
             self._keep_tick(event)
             if event.missed > self._after.missed:
-                self._doubt = self._doubt or "events were lost"
+                self._doubt = self._doubt or MISSED_EVENTS
         elif isinstance(event, Summary):
             self._summary, self._doubt = event, self._doubt or doubt_in(event)
 

@@ -241,5 +241,5 @@ REPLACED = {
     "--output-file-max-age": _ROTATE,
     "--output-file-compress": "Compress a recording instead: -w - | gzip > FILE.gz",
     "--netns-names-max-length": "Leave it out: names are never cut.",
-    "--set-percpu-buf": "Leave it out; if events are lost, raise --ring-size.",
+    "--set-percpu-buf": "Leave it out; if pktrace misses events, raise --ring-size.",
 }

@@ -15,7 +15,15 @@ BATCH = 256
 class Console:
     """`ending` writes what stands between the data and the summary."""
 
-    def __init__(self, stream: TextIO, status_stream: TextIO | None, ending: Output | None = None) -> None:
+    def __init__(
+        self,
+        stream: TextIO,
+        status_stream: TextIO | None,
+        ending: Output | None = None,
+        *,
+        shows_hops: bool = False,
+    ) -> None:
+        self._shows_hops = shows_hops
         self._ending = ending
         self.pending: list[str] = []
         self.hosts = 0
@@ -50,7 +58,8 @@ class Console:
             elif isinstance(event, Notice):
                 self.say(printable(event.text))
             elif isinstance(event, Summary):
-                self.say("\n".join(["", *phrases.summary_remarks(event), phrases.summary_text(event)]))
+                remarks = phrases.summary_remarks(event, shows_hops=self._shows_hops)
+                self.say("\n".join(["", *remarks, phrases.summary_text(event)]))
 
     def say(self, text: str) -> None:
         if self._status_stream:

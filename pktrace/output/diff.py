@@ -66,7 +66,7 @@ def _lead_lines(fault: Fault, lead: Difference, color: bool) -> Iterator[str]:
         yield f"  The paths part {where}"
         paths = (_next_text(parting.good_next, step), _next_text(parting.bad_next, step))
     elif lead.kind == "parted":
-        yield "  The ends differ. Events were lost on the way there"
+        yield "  The ends differ. pktrace missed events on the way there"
     else:
         yield f"  The {'good' if lead.bad else 'bad'} trace has no such packet"
     for label, way, path in zip(("good", "bad"), (lead.good, lead.bad), paths):

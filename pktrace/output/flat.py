@@ -66,7 +66,7 @@ class FlatOutput:
         max_lines: int | None = None,
         ending: Output | None = None,
     ) -> None:
-        self._console = Console(stream, status_stream, ending)
+        self._console = Console(stream, status_stream, ending, shows_hops=True)
         self._timestamp = check_timestamp_style(timestamp)
         self._meta = meta
         self._flow = flow or tcp_flags

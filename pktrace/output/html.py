@@ -10,6 +10,7 @@ from string import Template
 from typing import Any, TextIO
 
 from pktrace.analysis.relevance import is_quiet_solicitation
+from pktrace.analysis.totals import may_lack_packets
 from pktrace.model import Call, Event, Family, Header, Hop, Notice, Packet, Summary, spoken
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
@@ -163,6 +164,7 @@ class HtmlOutput:
             "details": phrases.verdict_details(verdict),
             "notes": notes,
             "complete": packet.complete,
+            "sure": packet.verdict_complete,
             "ties": (ties if packet.parent is not None else [])
             + [(phrases.link_text(link), link.id) for link in packet.links],
             "hops": [
@@ -213,7 +215,7 @@ class HtmlOutput:
             "calls": [self._call(each.first, each.count) for each in calls],
             "headers": self._headers,
             "summary": phrases.summary_text(summary),
-            "complete": summary.complete,
+            "complete": not may_lack_packets(summary),
             "warnings": list(dict.fromkeys(warnings)),
             "total": len(self._packets) + self.left_out,
             "asides": self._asides,

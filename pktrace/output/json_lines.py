@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, TextIO
 
+from pktrace.analysis.losses import skipped_hops_remarks
 from pktrace.model import (
     Call,
     Conversation,
@@ -123,7 +124,7 @@ def _packet(record_type: str, packet: Packet, functions: FunctionFilter | None) 
         f'{{"type": "{record_type}", "id": {packet.id}, "host": {_shared(packet.host)}, '
         f'"time": "{iso_time(packet.time_ns)}", '
         f'"matched": {_BOOLEANS[bool(packet.matched)]}, "complete": {_BOOLEANS[bool(packet.complete)]}, '
-        f'"verdict_complete": {_BOOLEANS[bool(packet.complete or packet.lacks_only_hops)]}, '
+        f'"verdict_complete": {_BOOLEANS[bool(packet.verdict_complete)]}, '
         f'"parent": {"null" if packet.parent is None else packet.parent}, '
         f'"relation": {_shared(packet.relation)}, "links": {_each(packet.links)}, '
         f'"flow": {_shared(packet.flow)}, "verdict": {_shared(packet.verdict)}, '
@@ -230,7 +231,7 @@ def _summary(summary: Summary) -> dict[str, object]:
         "lost": {"events": lost.events, "packets": lost.packets, "causes": dict(lost.causes)},
         "unsampled": summary.unsampled,
         "device_drops": dict(summary.device_drops),
-        "remarks": list(summary.remarks),
+        "remarks": [*summary.remarks, *skipped_hops_remarks(summary)],
         "conversations": summary.conclusion.conversation_count,
         "findings": len(summary.conclusion.findings),
         "caveats": list(summary.conclusion.caveats),

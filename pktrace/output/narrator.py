@@ -47,7 +47,7 @@ _MIN_OFFSET_WIDTH = 8
 _MIN_ROOM = 30
 _MIN_SHARED_LEGS = 3
 _MAX_WAITING = 65536
-_INCOMPLETE = "INCOMPLETE: events were lost, so hops may be missing"
+_INCOMPLETE = "INCOMPLETE: pktrace may have missed some of its hops"
 
 
 @dataclass
@@ -190,7 +190,7 @@ class Narrator:
         """The ids of the packets that have changed, each with its first new hop if it was printed before."""
         changed: dict[int, int | None] = {}
         for packet in family.packets:
-            now = (len(packet.offsets_ns), packet.verdict, packet.complete)
+            now = (len(packet.offsets_ns), packet.verdict, self._is_marked(packet))
             before = self.announced.pop(packet.id, None)
             if before != now:
                 changed[packet.id] = before[0] if before else None
@@ -225,15 +225,19 @@ class Narrator:
             if not changed_as:
                 self._changes_told.keep(_changes_key(packet), (packet.id, packet.changes))
                 body = self._changes(packet, first_hop or 0, room) + body
-        if first and not packet.complete:
+        if first and self._is_marked(packet):
             flag = self._paint("INCOMPLETE", YELLOW)
             first = First(first.sender, f"{first.note}, INCOMPLETE", f"{first.painted}, {flag}")
-        elif not packet.complete:
+        elif self._is_marked(packet):
             self._mark_incomplete(packet.verdict, body, room)
         lines = self._head(branch, first, changed_as, implied, continued=first_hop is not None)
         if body:
             lines += [branch.body + line for line in body]
         return lines
+
+    def _is_marked(self, packet: Packet) -> bool:
+        """A skipped hop that left the verdict standing matters only to those who ask for hops."""
+        return not (packet.complete if self._verbose or self._functions else packet.verdict_complete)
 
     def _mark_incomplete(self, verdict: Verdict, body: list[str], room: int) -> None:
         """Where all went well the word will do: a notice has just explained it."""

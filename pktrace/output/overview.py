@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
+from pktrace.analysis.totals import may_lack_packets
 from pktrace.model import Conversation, Finding, Step, Summary, spoken
 from pktrace.output import phrases
 from pktrace.output.conversations import names_text, outcome_text, title_text
@@ -107,7 +108,7 @@ def overview(summary: Summary, *, name_hosts: bool) -> dict[str, object]:
             answer += f", of which {_MAX_FINDINGS} are shown"
     elif not summary.packets:
         answer, tone = "No findings, and no packets", "warn"
-    elif conclusion.caveats or not summary.complete:
+    elif conclusion.caveats or may_lack_packets(summary) or summary.verdicts.get("unknown"):
         answer, tone = "No findings, but not everything could be judged", "warn"
     else:
         answer, tone = "No findings", "good"

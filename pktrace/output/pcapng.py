@@ -58,7 +58,7 @@ def _identity(packet: Packet) -> str:
     notes += map(phrases.link_text, packet.links)
     if why := phrases.context_text(packet):
         notes.append(why)
-    if not packet.complete:
+    if not packet.verdict_complete:
         notes.append("INCOMPLETE")
     return ", ".join(notes)
 

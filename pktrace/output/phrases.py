@@ -8,9 +8,12 @@ from itertools import groupby
 
 from pktrace import words
 from pktrace.analysis.invocations import outcome
+from pktrace.analysis.losses import skipped_hops_remarks
+from pktrace.analysis.totals import may_lack_packets
 from pktrace.model import (
     HOST,
     INJECTED,
+    SKIPPED_HOPS,
     Call,
     Change,
     Dns,
@@ -287,28 +290,30 @@ def header_text(header: Header) -> str:
 
 
 def summary_text(summary: Summary) -> str:
-    """`2 packets, 2 dropped. 1,716 functions through tracing-multi. Nothing was lost.`"""
+    """`2 packets, 2 dropped. 1,716 functions through tracing-multi.`"""
     dropped = summary.verdicts.get("dropped", 0) - summary.routine_drops - summary.injected_drops
     counts = [counted(summary.packets, "packet"), f"{dropped:,} dropped"]
     counts += [] if summary.injected is None else [f"{summary.injected:,} injected"]
     counts += [
         f"{summary.verdicts[kind]:,} {kind}" for kind in ("pending", "unknown") if summary.verdicts.get(kind)
     ]
-    lost = [
-        counted(number, noun)
-        for number, noun in ((summary.lost.packets, "packet"), (summary.lost.events, "event"))
-        if number
-    ]
-    if lost:
-        ending = f"LOST: {' and '.join(lost)}."
-    else:
-        ending = "Nothing was lost." if summary.complete else "The trace is INCOMPLETE."
     functions = counted(summary.functions_attached, "function")
-    return f"{', '.join(counts)}. {functions} through {printable(summary.backend)}. {ending}"
+    return f"{', '.join(counts)}. {functions} through {printable(summary.backend)}.{_gaps_text(summary)}"
 
 
-def summary_remarks(summary: Summary) -> list[str]:
+def _gaps_text(summary: Summary) -> str:
+    if not may_lack_packets(summary):
+        return ""
+    events = summary.lost.events - summary.lost.causes.get(SKIPPED_HOPS, 0)
+    counts = ((summary.lost.packets, "packet"), (events, "event"))
+    missed = " and ".join(counted(number, noun) for number, noun in counts if number)
+    return f" The trace is INCOMPLETE{f': pktrace did not record {missed}' if missed else ''}."
+
+
+def summary_remarks(summary: Summary, *, shows_hops: bool = False) -> list[str]:
     remarks = list(summary.remarks)
+    if shows_hops or summary.verdicts.get("unknown"):
+        remarks += skipped_hops_remarks(summary)
     if summary.unsampled:
         remarks.append(f"--sample left out {counted(summary.unsampled, 'matching packet')}.")
     remarks += [

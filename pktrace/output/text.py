@@ -30,7 +30,7 @@ class TextOutput:
         timestamp: str = "absolute",
         ending: Output | None = None,
     ) -> None:
-        self._console = Console(stream, status_stream, ending)
+        self._console = Console(stream, status_stream, ending, shows_hops=verbose or bool(functions))
         self._verbose = verbose
         self._drops_only = False
         self._order = SendOrder()

@@ -95,7 +95,7 @@ def test_a_policy_is_not_blamed_where_a_rule_may_have_gone_unseen():
 
     verdict = by_policy(flags=abi.PACKET_INCOMPLETE)
     assert (verdict.cause, verdict.rule) == ("firewall", None)
-    assert "Events of this packet were lost" in verdict.explanation
+    assert "pktrace missed events of this packet" in verdict.explanation
 
 
 def test_a_recording_of_format_1_keeps_its_verdicts():

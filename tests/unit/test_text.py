@@ -46,7 +46,7 @@ def test_a_drop_is_told_once_and_then_referred_to():
         "      check: nft -a list chain inet fw web",
         "#4  14:02:08.120551  TCP 10.0.1.2:40312 > 10.0.2.2:80 [S]  as #3, DROPPED",
     ]
-    assert status.endswith("2 packets, 2 dropped. 1,716 functions through tracing-multi. Nothing was lost.\n")
+    assert status.endswith("2 packets, 2 dropped. 1,716 functions through tracing-multi.\n")
 
 
 def test_another_rule_on_the_same_path_is_never_hidden_behind_the_first():
@@ -99,7 +99,7 @@ def test_losses_are_said_for_the_packet_and_for_the_trace():
 
     assert "INCOMPLETE" in data
     assert "Raise --ring." in status
-    assert status.endswith("LOST: 1 packet and 3 events.\n")
+    assert status.endswith("The trace is INCOMPLETE: pktrace did not record 1 packet and 3 events.\n")
 
 
 def test_verbose_has_every_hop_with_its_result_and_the_decoded_headers():

@@ -217,7 +217,7 @@ function listPackets() {
     html("tr", { "data-id": packet.id, class: packet === state.packet ? "chosen" : "" },
       html("td", { class: "number" }, packet.id), html("td", {}, packet.time),
       html("td", { class: "wide" }, packet.text),
-      html("td", { class: packet.tone }, packet.kind + (packet.complete ? "" : " (incomplete)"))),
+      html("td", { class: packet.tone }, packet.kind + (packet.sure ? "" : " (incomplete)"))),
     () => choose(packet))));
 }
 
@@ -259,7 +259,7 @@ function choose(packet) {
     html("p", { class: packet.tone }, packet.verdict),
     ...packet.details.map((line) => html("p", {}, line)),
     ...packet.notes.map((line) => html("p", { class: "plain" }, line)),
-    html("p", { class: "warn" }, packet.complete ? "" : "INCOMPLETE: events were lost, so hops may be missing."),
+    html("p", { class: "warn" }, packet.complete ? "" : "INCOMPLETE: pktrace may have missed some of its hops."),
     html("p", {}, ...ties),
   ]);
   listHops();
