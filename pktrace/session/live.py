@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from pktrace.collect.request import Request
 from pktrace.errors import PktraceError, TraceBroke, UsageError
 from pktrace.kernel.host import may_trace
-from pktrace.model import Event, Tick
+from pktrace.model import Event, Notice, Tick
 from pktrace.session.events import Analysis, error_in
 from pktrace.session.source import Host, InProcess, Progress
 from pktrace.stream.framing import Tagged, error_record
@@ -101,6 +101,8 @@ class Session:
             if record.kind == Kind.TICK and self.hosts > 1:
                 self._share_sync(host, events)
             yield from events
+            while self._recording and self._recording.notices:
+                yield Notice(self._recording.notices.pop(0))
         events, summary = analysis.finish()
         summary.stop_reason = "error" if self.error else self._stop_reason or "signal"
         yield from events

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import stat
 from collections import deque
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ _CAPTURE_MAGICS = {"d4c3b2a1", "a1b2c3d4", "4d3cb2a1", "a1b23c4d", "0a0d0d0a"}
 _GZIP_MAGIC = b"\x1f\x8b"
 _UNPACKERS = {_GZIP_MAGIC: "zcat", b"\xfd7zXZ": "xzcat", b"\x28\xb5\x2f\xfd": "zstdcat", b"BZh": "bzcat"}
 _READ_SIZE = 1 << 16
+_LONGEST_PART_NUMBER = 5  # digits. A longer one is a date, which no rotation is likely to reach.
 
 
 class Rotation(NamedTuple):
@@ -38,12 +40,13 @@ class Rotation(NamedTuple):
 class RecordingWriter:
     """Writes each record at once, so that a killed process leaves a file that can be read.
 
-    An old file at `path` stays until the first record of the trace.
+    An old recording at `path` stays until the first record of the trace, and then goes with all its parts.
     With rotation, `path` is the newest part, and the older ones are `path.1`, `path.2` and so on.
     """
 
     def __init__(self, path: str, settings: Settings, rotation: Rotation | None = None) -> None:
         self.path = path
+        self.notices: list[str] = []  # for the caller to take
         self._rotation = rotation
         # The records that a part must start with to be readable alone.
         self._lasting = bytearray()
@@ -59,12 +62,15 @@ class RecordingWriter:
             raise UsageError(f"Cannot rotate {path}: it is not a plain file. Leave out --rotate-size.")
         if (descriptor := reserve_file(path)) is not None:
             self._begin(descriptor)
+        elif rotation:
+            _refuse_to_mix(path)
 
     def write(self, source: int, record: Record) -> None:
         """Raises TraceBroke once if the file fails, and does nothing from then on."""
         if self._closed or (self._descriptor is None and record.kind == Kind.ERROR):
             return
         if self._descriptor is None:
+            self._remove_old_parts()
             self._begin(create_file(self.path, private=True))
         frame = encode(record, source)
         if self._rotation:
@@ -75,6 +81,21 @@ class RecordingWriter:
             if record.kind in (Kind.START, Kind.NAMES):
                 self._remember(record, frame)
         self._append(frame)
+
+    def _remove_old_parts(self) -> None:
+        parts = neighbours_of(self.path).parts
+        try:
+            for part in parts:
+                os.unlink(part)
+        except OSError as error:
+            self.close()
+            raise TraceBroke(
+                f"Cannot replace the earlier recording's {error.filename}: {error.strerror}. "
+                "Choose another path."
+            ) from None
+        if parts:
+            which = f"parts {parts[0]} to {parts[-1]}" if len(parts) > 1 else f"part {parts[0]}"
+            self.notices.append(f"Replaced the earlier recording {self.path}, and deleted its older {which}.")
 
     def _remember(self, record: Record, frame: bytes) -> None:
         tables = list(json.loads(record.payload)) if record.kind == Kind.NAMES else []
@@ -122,6 +143,8 @@ class RecordingWriter:
         self._settings = self._settings._replace(part=self._settings.part + 1)
         self._parts.append((part, self._size))
         try:
+            if os.path.lexists(part):
+                raise UsageError(f"{part} is in the way. Record under another name.")
             os.replace(self.path, part)
             room = rotation.total_bytes - rotation.file_bytes
             while len(self._parts) > 1 and sum(size for _, size in self._parts) > room:
@@ -130,6 +153,18 @@ class RecordingWriter:
             self._begin(create_file(self.path, private=True))
         except (OSError, UsageError) as error:
             raise TraceBroke(f"Cannot rotate {self.path}: {error}") from None
+
+
+def _refuse_to_mix(path: str) -> None:
+    others = [
+        each for each in neighbours_of(path).others if len(each) <= len(path) + 1 + _LONGEST_PART_NUMBER
+    ]
+    if others:
+        more = f" and {len(others) - 1:,} more" if len(others) > 1 else ""
+        raise UsageError(
+            f"Cannot rotate {path}: its parts need the name of {others[0]}{more}, which is no part of a "
+            f"recording now at {path}. Move or delete what is in the way, or record under another name."
+        )
 
 
 def _envelope(kind: Envelope, content: dict[str, Any]) -> bytes:
@@ -257,6 +292,42 @@ class RecordingReader:
             ) from None
         except OSError as error:
             raise UsageError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
+
+
+class Neighbours(NamedTuple):
+    """The files that are named like parts of a recording."""
+
+    parts: list[str]  # those that are, oldest first
+    others: list[str]
+
+
+def neighbours_of(path: str) -> Neighbours:
+    """A name proves nothing. A part has the number of its name, and begins as the newest part does."""
+    folder, name = os.path.split(path)
+    try:
+        names = os.listdir(folder or ".")
+    except OSError:
+        names = []
+    pattern = re.compile(re.escape(name) + r"\.([1-9][0-9]*)")
+    numbers = sorted(int(match[1]) for match in map(pattern.fullmatch, names) if match)
+    newest = _beginning(path) if numbers else None
+    found = Neighbours([], [])
+    for number in numbers:
+        part = f"{path}.{number}"
+        is_part = newest and number < newest[0] and _beginning(part) == (number, newest[1])
+        (found.parts if is_part else found.others).append(part)
+    return found
+
+
+def _beginning(path: str) -> tuple[int, Tagged] | None:
+    """A recording's part number and its START, whose host and time tell one trace from another."""
+    try:
+        if not stat.S_ISREG(os.lstat(path).st_mode):
+            return None
+        with RecordingReader(path) as reader:
+            return reader.settings.part, next(reader.records())
+    except (OSError, UsageError):
+        return None
 
 
 def _split(pieces: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 import zlib
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pktrace.errors import UsageError
+from pktrace.errors import TraceBroke, UsageError
 from pktrace.stream.framing import Decoder, encode
 from pktrace.stream.recording import RecordingReader, RecordingWriter, Rotation
 from pktrace.stream.records import Kind, Outcome, Record, Settings
@@ -116,6 +117,65 @@ def test_rotation_keeps_the_newest_parts_under_the_cap_and_each_reads_alone(tmp_
         assert outcome.stop_reason == ("rotated" if path in older else "command")
         kept += records[2:]
     assert kept == events[-len(kept) :]
+
+
+def rotated(path, name, count, rotation=Rotation(2000, 1 << 20)):  # noqa: B008
+    start = Record.of(Kind.START, {"host": name})
+    return write(path, [start, *[Record(Kind.EVENTS, bytes(100))] * count], rotation)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("rotation", [Rotation(2000, 1 << 20), None])
+def test_a_recording_replaces_every_part_of_the_one_before_and_no_other_file(tmp_path, rotation):
+    rotated(tmp_path / "r", "first", 200)
+    for name in ("r.01", "r.1.gz", "r.20261231", "rr.1", "r1"):
+        (tmp_path / name).write_bytes((tmp_path / "r.1").read_bytes())
+    others = {
+        name: data for name, data in contents(tmp_path).items() if not re.fullmatch(r"r(\.[1-9]\d?)?", name)
+    }
+
+    rotated(tmp_path / "r", "second", 40, rotation)
+
+    now = contents(tmp_path)
+    assert {name: now.pop(name) for name in others} == others and len(others) == 5
+    assert sorted(now) == (["r", "r.1", "r.2"] if rotation else ["r"])
+    assert all(b"second" in data for data in now.values())
+
+
+@pytest.mark.parametrize(
+    "put_in_the_way",
+    [
+        lambda folder: (folder / "r.1").write_text("notes"),
+        lambda folder: write(folder / "r.1"),
+        lambda folder: (folder / "r.9").write_bytes((folder / "r").read_bytes()),
+        lambda folder: (folder / "r").unlink(),
+        lambda folder: rotated(folder / "x", "other", 40).with_name("x.1").rename(folder / "r.1"),
+    ],
+)
+def test_a_file_that_is_only_named_like_a_part_is_neither_lost_nor_mixed_in(tmp_path, put_in_the_way):
+    rotated(tmp_path / "r", "first", 20)
+    put_in_the_way(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(UsageError, match=r"need the name of \S+/r\.[19]") as refusal:
+        rotated(tmp_path / "r", "second", 40)
+    assert contents(tmp_path) == before
+
+    name = re.search(r"r\.[19]", str(refusal.value))[0]
+    write(tmp_path / "r")
+    assert (tmp_path / name).read_bytes() == before[name]
+
+
+def test_a_file_that_comes_in_the_way_later_is_not_overwritten(tmp_path):
+    writer = RecordingWriter(str(tmp_path / "r"), Settings(), Rotation(2000, 7000))
+    writer.write(0, START)
+    (tmp_path / "r.1").write_text("notes")
+    with pytest.raises(TraceBroke, match="in the way"):
+        for _ in range(40):
+            writer.write(0, Record(Kind.EVENTS, bytes(100)))
+    assert (tmp_path / "r.1").read_text() == "notes"
 
 
 def test_a_long_rotation_does_not_repeat_the_owner_of_every_socket_ever_seen(tmp_path):

@@ -159,6 +159,16 @@ def test_each_part_of_a_rotated_recording_says_that_it_is_one(cli):
     assert "Earlier packets are not in it" in cli.run("report", "r", "-q").stderr
 
 
+def test_a_second_recording_says_that_it_took_the_parts_of_the_first_away(cli):
+    cli.run("-w", "r", "--rotate-size", "64K", "-c", "100", "-q", plan="flood")
+    assert (cli.folder / "r.1").exists()
+    assert cli.run("-w", "r", plan="cannot").returncode == 3 and (cli.folder / "r.1").exists()
+
+    header, notice, *_ = json_lines(cli.run("-w", "r", "--json", "--", "true").stdout)
+    assert header["type"] == "header" and "deleted its older part" in notice["text"]
+    assert not list(cli.folder.glob("r.*"))
+
+
 def test_a_hint_follows_a_trace_that_matched_nothing(cli):
     assert "--explain-filter" in cli.run("udp", "port", "9", "--", "true").stderr
     assert "No packet matched" not in cli.run("udp", "--expect", "none", "--", "true").stderr
@@ -275,7 +285,7 @@ FILES = (*VIEWS, "-w", "old.r", "--rotate-size", "64K")
 @pytest.fixture
 def old_files(cli):
     """Returns a function that lists those that have changed. old.h is a link."""
-    paths = [cli.folder / f"old.{suffix}" for suffix in ("p", "h", "o", "r", "r.1")]
+    paths = [cli.folder / f"old.{suffix}" for suffix in ("p", "h", "o", "r", "r.1.bak")]
     (cli.folder / "old.h").symlink_to("page")
     for path in paths:
         path.write_text("old")
