@@ -180,7 +180,8 @@ def _command(tracer: str, ready_file: Path, netns: str | None) -> list[str]:
         return [*entry, "tcpdump", "-n", "-i", "eth0"]
     if tracer == WATCH:
         return [*entry, PKTRACE, WATCH, "--ready-file", str(ready_file)]
-    program = [os.environ["PKTRACE_PWRU"]] if tracer == PWRU else [PKTRACE, "--backend", tracer]
+    ours = [PKTRACE, "--backend", tracer, "--catch-up", "600"]  # the work on every packet counts
+    program = [os.environ["PKTRACE_PWRU"]] if tracer == PWRU else ours
     return [*entry, *program, "--ready-file", str(ready_file)]
 
 

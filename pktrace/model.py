@@ -452,6 +452,7 @@ class Summary:
     injected: int | None = None  # drops that `pktrace fault` has made, by the kernel's count
     at_sockets: int = 0  # the matching packets that it could have dropped
     injected_drops: int = 0  # of the dropped in `verdicts`
+    unread_bytes: int = 0  # of records, which a signal left no time for; at least so many
 
 
 Event = Union[Header, Notice, Family, Call, Invocation, Tick, Summary]

@@ -8,7 +8,7 @@ from typing import NamedTuple, Union
 from pktrace import abi, typed
 from pktrace.analysis.families import Families
 from pktrace.analysis.logs import Extras, Log, checked_time
-from pktrace.analysis.losses import Counters
+from pktrace.analysis.losses import Counters, unread_remark
 from pktrace.model import Notice, Summary, Tick
 from pktrace.stream.records import Counts, Kind, Message, Names, Record, Start, Status, events_in
 from pktrace.typed import Malformed
@@ -32,6 +32,8 @@ Item = Union[Start, Names, RuleMet, abi.InvocationEvent, Gathered, Notice, Tick,
 
 class Gatherer:
     def __init__(self) -> None:
+        self.is_out_of_time = False
+        self._unread_bytes = self._unread_packets = 0
         self._families = Families()
         self._start: Start | None = None
         self._end: Status | None = None
@@ -57,6 +59,9 @@ class Gatherer:
         if not self._start:
             self._start = typed.loads(Start, payload)
             return [self._start]
+        if self.is_out_of_time and (self._unread_bytes or kind == Kind.EVENTS) and kind != Kind.NOTICE:
+            self._pass_over(record)
+            return []
         if kind == Kind.EVENTS:
             rules, ended = self._read_events(payload)
             returned, self._returned = self._returned, []
@@ -78,6 +83,20 @@ class Gatherer:
             self._counters = Counters.of(end)
             return [self._remaining(set(end.alive or ())), self._clock(end)]
         return []
+
+    def _pass_over(self, record: Record) -> None:
+        """The clock stands still too, or the packets that were read would seem to wait in vain."""
+        kind, payload = record
+        if kind == Kind.EVENTS:
+            self._unread_bytes += len(payload)
+            self._unread_packets += sum(
+                payload[at] == abi.EVENT_PACKET
+                and not abi.PACKET_EVENT.read(payload, at).flags & abi.PACKET_PART
+                for at, _ in events_in(payload)
+            )
+        elif kind in (Kind.TICK, Kind.END):
+            status = typed.loads(Status, payload)
+            self._counters, self._fault = Counters.of(status), status.fault
 
     def _read_events(self, data: bytes) -> tuple[list[RuleMet], list[list[Log]]]:
         rules, ended = [], []
@@ -186,7 +205,9 @@ class Gatherer:
             is_cut_off=end is None,
             unsampled=counters.unsampled,
             device_drops=(end and end.device_drops) or {},
-            remarks=counters.remarks(),
+            remarks=counters.remarks()
+            + ([unread_remark(self._unread_packets)] if self._unread_bytes else []),
+            unread_bytes=self._unread_bytes,
             injected=self._fault and self._fault[0],
             at_sockets=self._fault[1] if self._fault else 0,
         )

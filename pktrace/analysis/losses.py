@@ -52,6 +52,13 @@ class Counters(NamedTuple):
         ]
 
 
+def unread_remark(packets: int) -> str:
+    return (
+        f"pktrace was behind at the signal, and left the last {counted(packets, 'packet')} unread. "
+        "A recording made with -w has them, or give it more time with --catch-up SECONDS."
+    )
+
+
 def skipped_hops_remarks(summary: Summary) -> list[str]:
     """Apart from the other remarks, because it matters only to those who look at hops."""
     if not (packets := summary.lost.causes.get(SKIPPED_HOPS)):

@@ -28,8 +28,9 @@ class Pipeline:
         self, host_number: int = 0, hosts: int = 1, later: Sequence[Stage] = (), *, runs: bool = False
     ) -> None:
         tables = Tables()
+        self._gatherer = Gatherer()
         self._stages: list[Stage] = [
-            Gatherer(),
+            self._gatherer,
             Builder(host_number, hosts, tables, runs=runs),
             Upcalls(tables),
             Datagrams(),
@@ -44,6 +45,10 @@ class Pipeline:
             feed = stage.feed
             events = [result for event in events for result in feed(event)]
         return events
+
+    def stop_reading(self) -> None:
+        """From the next packets on, records are only counted."""
+        self._gatherer.is_out_of_time = True
 
     def finish(self) -> list[Event]:
         """The families that remain, then the summary."""

@@ -80,6 +80,7 @@ def sum_of(named: list[tuple[str, Summary]], remarks: list[str]) -> Summary:
         routine_calls=sum(part.routine_calls for part in parts),
         host_namespaces=frozenset(name for part in parts for name in part.host_namespaces),
         injected=sum(injected) if injected else None,
+        unread_bytes=sum(part.unread_bytes for part in parts),
         at_sockets=sum(part.at_sockets for part in parts),
         injected_drops=sum(part.injected_drops for part in parts),
     )
@@ -98,6 +99,8 @@ def may_lack_packets(summary: Summary) -> bool:
 
 def doubt_in(summary: Summary) -> str | None:
     """Why a trace that ended with this summary may lack packets, if it may."""
+    if summary.unread_bytes:
+        return "a signal left a part of the trace unread"
     lacks_packets = may_lack_packets(summary)
     if lacks_packets and (summary.lost.events or summary.lost.packets):
         return MISSED_EVENTS

@@ -96,6 +96,9 @@ GROUPS = {
     "When to stop": (
         Option("-c --count N", "after N families of packets", Limit(1).parse, of=SELECT),
         Option("--duration SECONDS", "after this long", values.seconds),
+        Option(
+            "--catch-up SECONDS", "after Ctrl-C, read on for at most this long (default 3)", values.seconds
+        ),
         Option("--stop-on EVENT", "at the first matching packet with this fate", choices=("drop",)),
         Option("--output-limit-lines N", "after N lines of --flat", Limit(0).parse, of=ALL),
     ),

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pktrace.cli import requests
-from pktrace.cli.parser import destinations, stdout_is_taken
-from pktrace.cli.views import Views
+from pktrace.cli.parser import destinations
+from pktrace.cli.signals import Signals
+from pktrace.cli.views import Views, may_show_progress
 from pktrace.errors import UsageError
-from pktrace.model import Event, Family, Notice, Summary
+from pktrace.model import Event, Notice, Summary
 from pktrace.session.events import recorded_events
-from pktrace.session.status import ProgressLine
+from pktrace.session.status import PROGRESS
 from pktrace.stream.recording import RecordingReader
 
 if TYPE_CHECKING:
@@ -43,9 +44,19 @@ def main(options: Namespace) -> int:
     stops: set[str] = set()
     with RecordingReader(path) as reader:
         views = Views(options, stops.add, matches=matches, is_bound=is_bound, tree=tree, drops=options.drops)
-        with contextlib.closing(views):
+
+        def stop_reading() -> None:
+            """A second after the signal, in which a trace that writes to the pipe can end."""
+            stops.add("signal")
+            reader.stop_waiting()
+            views.abandon_stuck()
+
+        signals = Signals(None, lambda _reason: None, stop_reading)
+        with signals, contextlib.closing(views):
+            signals.arm()
             try:
-                return views.finish(_replay(reader, options, views, stops, places))
+                summary = _replay(reader, options, views, stops, places)
+                return views.finish(summary) or (128 + (signals.received or 0) if summary.unread_bytes else 0)
             except UsageError as error:
                 views.fail(str(error))
                 raise
@@ -59,7 +70,7 @@ def _replay(
         return min(stops - {"count"}, default=None)
 
     events = recorded_events(reader, stopped, places.learn) if places else recorded_events(reader, stopped)
-    if not _prints_to_terminal(options):
+    if may_show_progress(options):
         events = with_progress(reader, events)
     for event in events:
         if isinstance(event, Summary):
@@ -70,26 +81,18 @@ def _replay(
     raise AssertionError("a recording's events end with a summary")
 
 
-def _prints_to_terminal(options: Namespace) -> bool:
-    """If so, a progress line would get between the packets. A pipe counts, as it may lead to a pager."""
-    tables = options.stats and not (options.verbose or options.flat or options.interval)
-    elsewhere = options.quiet or options.brief or tables or options.output_file or stdout_is_taken(options)
-    return not elsewhere and not os.path.isfile("/proc/self/fd/1")
-
-
 def with_progress(reader: RecordingReader, events: Iterator[Event]) -> Iterator[Event]:
-    line = ProgressLine()
     due = time.monotonic() + _PROGRESS_SECONDS
     try:
         for event in events:
-            if not isinstance(event, Family):
-                line.clear()
+            if isinstance(event, Summary):
+                PROGRESS.clear()
             elif time.monotonic() > due:
                 due = time.monotonic() + _PROGRESS_SECONDS
                 done = (
                     f"{reader.consumed / reader.size:.0%}" if reader.size else f"{reader.position >> 20} MiB"
                 )
-                line.show(f"Reading, {done}: {reader.path}")
+                PROGRESS.show(f"Reading, {done}: {reader.path}")
             yield event
     finally:
-        line.clear()
+        PROGRESS.clear()

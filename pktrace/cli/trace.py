@@ -14,18 +14,19 @@ from pktrace.cli import requests
 from pktrace.cli.command import Command
 from pktrace.cli.parser import stdout_is_taken
 from pktrace.cli.signals import Interrupted, Signals
-from pktrace.cli.views import Views, worst
+from pktrace.cli.views import Views, may_show_progress, worst
 from pktrace.collect.request import Request
 from pktrace.errors import CannotTrace, TraceBroke, UsageError
 from pktrace.model import INJECTED, Event, Family, Header, Summary
 from pktrace.session.live import Session
-from pktrace.session.status import ProgressLine, complain, say
+from pktrace.session.status import PROGRESS, complain, say
 from pktrace.stream.files import create_file
 from pktrace.stream.recording import RecordingWriter, Rotation
 from pktrace.stream.records import Outcome, Settings
 from pktrace.version import VERSION
 
 _DEFAULT_PARTS = 10
+_CATCH_UP_SECONDS = 3.0
 _NOT_STARTED = "Stopped before tracing began."
 
 
@@ -57,7 +58,6 @@ class Trace:
         self._only_counts = self._views.only_counts and not probe
         nodes = requests.nodes(options, request)
         self._recording = _open_recording(options, len(nodes or hosts) or 1, probe)
-        self._progress = ProgressLine()
         self._session = Session(
             request,
             hosts,
@@ -74,7 +74,7 @@ class Trace:
             try:
                 code = self._conclude(self._trace())
             except Interrupted:
-                self._progress.clear()
+                PROGRESS.clear()
                 say(_NOT_STARTED)
                 self._views.fail(_NOT_STARTED)
                 # The command has not run and no expectation was checked, so this is no success.
@@ -82,29 +82,33 @@ class Trace:
                 return 128 + (self._signals.received or 0) if unfinished else 0
             except Exception as error:
                 self._signals.arm()
-                self._progress.clear()
+                PROGRESS.clear()
                 code = self._fail(error)
         return self._command_failure() or code
 
     def _stop(self, reason: str) -> None:
         self._session.stop(reason, grace=reason in ("command", "drop"))
+        if reason == "signal":  # also if the trace was ending already
+            self._session.hurry(self._options.catch_up or _CATCH_UP_SECONDS)
 
     def _show_progress(self, text: str) -> None:
-        if not self._began:  # later it would get between the packets
-            self._progress.show(text)
+        # While tracing is on, it would get between the packets.
+        if not self._began or (self._session.is_stopping and may_show_progress(self._options)):
+            PROGRESS.show(text)
 
     def _trace(self) -> Summary:
         session, handle = self._session, self._views.handle
         awaited = session.hosts
         watch_drops = self._options.stop_on == "drop"
         with session:
-            self._progress.clear()
+            PROGRESS.clear()
             for event in self._events():
                 if type(event) is Family:
                     if watch_drops and self._is_awaited_drop(event):
                         self._stop("drop")
                     handle(event)
                 elif isinstance(event, Summary):
+                    PROGRESS.clear()
                     return event
                 else:
                     handle(event)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import stat
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
@@ -41,6 +42,14 @@ _MIN_WIDTH, _PLAIN_WIDTH = 60, 80
 
 def worst(codes: Iterable[int]) -> int:
     return min(filter(None, codes), key=_EXIT_CODE_ORDER.index, default=0)
+
+
+def may_show_progress(options: Namespace) -> bool:
+    """Not while packets go into a pipe: a pager or grep may be writing to the terminal, unseen from here."""
+    tables = options.stats and not (options.verbose or options.flat or options.interval)
+    elsewhere = options.quiet or options.brief or tables or options.output_file or stdout_is_taken(options)
+    mode = os.fstat(1).st_mode
+    return bool(elsewhere or not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)))
 
 
 def wants_color(when: str, stream: TextIO) -> bool:
@@ -141,9 +150,8 @@ class Views:
         self.create_files()
         if self._selection:
             summary = self._selection.recount(summary)
-        summary.conclusion = self._concluder.conclude(
-            summary, cut_short=bool(self._selection and self._selection.full)
-        )
+        cut_short = bool(summary.unread_bytes or (self._selection and self._selection.full))
+        summary.conclusion = self._concluder.conclude(summary, cut_short=cut_short)
         for handle in self._handlers:
             handle(summary)
         self.flush()

@@ -26,6 +26,7 @@ SWEEP_SECONDS = 0.5  # a packet that is alive at two sweeps in a row is reported
 HEARTBEAT_SECONDS = 1.0
 LOOK_SECONDS = 0.25  # between searches for a container that is not there yet
 AFTER_UPCALL_NS = 4_000_000_000  # ticks go on for so long, because only time shows that it has not returned
+QUIET_SECONDS = 0.5  # an end that takes longer shows its progress
 SETTLE_SECONDS = 0.02  # at the end, for packets that are being handled right now
 
 _FOR_THE_INQUIRY = (abi.EVENT_PACKET, abi.EVENT_RULE, abi.EVENT_NEW_RULE, abi.EVENT_NAMESPACE)
@@ -36,6 +37,7 @@ class Collector:
         self._request, self._progress = request, progress or (lambda _text: None)
         self._stack = contextlib.ExitStack()
         self._deadline: float | None = None
+        self._answers_due = float("inf")
         self._sync_numbers = itertools.count(1)
         self._sync_wanted = self._sync_done = 0
         self._bell: int | None = None
@@ -85,6 +87,10 @@ class Collector:
             with contextlib.suppress(AttributeError, ValueError):  # its memory is not there yet, or no more
                 self._tracer.shared.set_item("fault", 0, bytes(abi.FAULT.size))
         self._ring_bell()
+
+    def hurry(self, seconds: float) -> None:
+        """After so long, no drop waits for the host's answers any more. As safe as `stop`."""
+        self._answers_due = time.monotonic() + seconds
 
     def sync(self) -> int:
         """Asks for all that has happened so far, followed by a TICK with this number or a later one."""
@@ -193,8 +199,17 @@ class Collector:
             if tables := self._lookups.resolve(events):
                 yield self._names_record(Names(**tables))
             yield Record(Kind.EVENTS, self._without_held_logs(data, places) if places else data)
-        yield from self._detour.records(patient)
+            self._show_catching_up(f"{tracer.ring.waiting() / (1 << 20):.1f} MiB left to read")
+        yield from self._detour.records(patient, self._goes_on_waiting)
         self._told_at = min(now, self._detour.oldest_time or now)
+
+    def _goes_on_waiting(self, drops: int) -> bool:
+        self._show_catching_up(f"asking the host about drops, {drops:,} left")
+        return time.monotonic() < self._answers_due
+
+    def _show_catching_up(self, text: str) -> None:
+        if self._deadline is not None and time.monotonic() > self._deadline + QUIET_SECONDS:
+            self._progress(f"Catching up: {text}")
 
     def _names_record(self, names: Names) -> Record:
         self._detour.tell(names)

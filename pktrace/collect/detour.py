@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from queue import SimpleQueue
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
 
 MAX_WAITING = 2048
 PATIENCE_SECONDS = 20.0  # for the answers, when the trace ends or is asked to catch up
+_POLL_SECONDS = 0.2
+_HURRIED = (
+    "The signal left no time to ask the host about the last drops ({:,}), so they may lack a rule's text or "
+    "other details. Give it more time with --catch-up SECONDS."
+)
 _UNASKED = (
     "Drops come faster than the host can be asked about them, so some lack a rule's text or other details. "
     "Narrow the filter."
@@ -63,14 +69,22 @@ class Detour:
         self._run_in_thread()
         return True
 
-    def records(self, patient: bool = False) -> Iterator[Record]:
-        """The answers so far, and their logs. With `patient`, all logs."""
+    def records(
+        self, patient: bool = False, goes_on: Callable[[int], bool] = lambda _waiting: True
+    ) -> Iterator[Record]:
+        """The answers so far, and their logs. With `patient`, all logs: they wait while `goes_on`."""
+        answered_at = time.monotonic()
         while True:
             self._progress.clear()
             yield from self._finished()
             if not (patient and self._waiting):
                 break
-            if not self._progress.wait(PATIENCE_SECONDS):
+            is_hurried = not goes_on(len(self._waiting))
+            if not is_hurried and self._progress.wait(_POLL_SECONDS):
+                answered_at = time.monotonic()
+            elif is_hurried or time.monotonic() - answered_at > PATIENCE_SECONDS:
+                if is_hurried:
+                    yield Record.of(Kind.NOTICE, Message(_HURRIED.format(len(self._waiting))))
                 yield _events([self._waiting.popleft() for _ in range(len(self._waiting))])
         if self._is_overloaded and not self._has_complained:
             self._has_complained = True

@@ -104,6 +104,8 @@ class _Server:
             for order in orders:
                 if self._collector and order["do"] == "stop":
                     self._collector.stop(self._grace_seconds if order["grace"] else 0.0)
+                elif self._collector and order["do"] == "hurry":
+                    self._collector.hurry(order["seconds"])
                 elif self._collector and order["do"] == "sync":
                     self._collector.sync()
         finally:

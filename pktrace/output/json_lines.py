@@ -235,6 +235,7 @@ def _summary(summary: Summary) -> dict[str, object]:
         "conversations": summary.conclusion.conversation_count,
         "findings": len(summary.conclusion.findings),
         "caveats": list(summary.conclusion.caveats),
+        "unread_bytes": summary.unread_bytes,
         "stop_reason": summary.stop_reason,
         "command_exit": summary.command_exit,
     }

@@ -72,6 +72,10 @@ class Children:
         for child in self._connected:
             child.order(do="stop", grace=grace)
 
+    def hurry(self, seconds: float) -> None:
+        for child in self._connected:
+            child.order(do="hurry", seconds=seconds)
+
     def sync(self) -> int:
         number = next(self._syncs)  # collectors count their syncs the same way
         for child in self._connected:

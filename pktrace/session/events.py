@@ -29,6 +29,10 @@ class Analysis:
     def feed(self, source: int, record: Record) -> list[Event]:
         return self._pipelines[source].feed(record)
 
+    def stop_reading(self) -> None:
+        for pipeline in self._pipelines:
+            pipeline.stop_reading()
+
     def finish(self) -> tuple[list[Event], Summary]:
         *events, summary = (event for pipeline in self._pipelines for event in pipeline.finish())
         assert isinstance(summary, Summary)
@@ -68,6 +72,11 @@ def read_events(path: str) -> Iterator[Event]:
         yield from recorded_events(reader)
 
 
+def _percent(part: int, whole: int) -> int:
+    """Rounded up, so that a little is not called nothing."""
+    return min(-(-100 * part // whole), 100)
+
+
 def _all_recorded_events(
     reader: RecordingReader, stopped: Callable[[], str | None], on_record: Callable[[int, Record], None]
 ) -> Iterator[Event]:
@@ -76,9 +85,10 @@ def _all_recorded_events(
         yield Notice(
             f"{reader.path} is part {reader.settings.part} of a trace. Earlier packets are not in it."
         )
-    early = None
+    early, unread_bytes = None, 0
     for source, record in reader.records():
         if early := stopped():
+            unread_bytes = len(record.payload)
             break
         if record.kind == Kind.ERROR:
             yield Notice(f"The recorded trace broke off. {error_in(record)}")
@@ -92,6 +102,11 @@ def _all_recorded_events(
     yield from events
     if reader.settings.part > 1:
         summary.complete, summary.is_cut_off = False, True
+    if "signal" in (early, reader.outcome is None and stopped()):  # which also ends a wait for a pipe
+        early, summary.complete, summary.is_cut_off = "signal", False, True
+        summary.unread_bytes = max(reader.size - reader.consumed, 0) + unread_bytes or 1
+        rest = f"the last {_percent(summary.unread_bytes, reader.size)}%" if reader.size else "the rest"
+        summary.remarks = [*summary.remarks, f"The signal left {rest} of {reader.path} unread."]
     if early:
         summary.stop_reason = early
         yield summary

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -32,7 +34,7 @@ class Session:
                 ...
 
     Without `hosts` or `nodes` it traces this machine, through sudo if need be. The collector runs in a child
-    process unless `in_process` is set. `stop` and `sync` are safe from a signal handler or another thread.
+    process unless `in_process` is set. `stop`, `hurry` and `sync` are safe from a signal handler or a thread.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Session:
         self._source: InProcess | Children | Pods | None = None
         self._stop_reason: str | None = None
         self._syncs = [0] * self.hosts
+        self._hurried_at, self._seconds_left = math.inf, math.inf
 
     def __enter__(self) -> Session:
         self._source = self._open().__enter__()
@@ -68,12 +71,26 @@ class Session:
         if source:
             source.__exit__(*exception)
 
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop_reason is not None
+
     def stop(self, reason: str = "command", *, grace: bool = False) -> None:
         """Makes `events` end. With `grace`, packets in flight get a moment. The first reason counts."""
         if self._stop_reason is None:
             self._stop_reason = reason
             if source := self._source:
                 source.stop(grace)
+
+    def hurry(self, seconds: float) -> None:
+        """After `stop`: the host's answers get so long, and so does the work on records that have piled up.
+
+        What remains is still recorded, which is quick. Waiting for a collector does not count.
+        """
+        if self._hurried_at == math.inf:
+            self._hurried_at, self._seconds_left = time.monotonic(), seconds
+            if source := self._source:
+                source.hurry(seconds)
 
     def sync(self) -> int:
         """Returns a number. A Tick whose `sync` is at least that comes after all that has happened so far."""
@@ -88,6 +105,7 @@ class Session:
         """
         analysis = Analysis(self.hosts, runs=runs)
         for host, record in self._records():
+            arrived_at = time.monotonic()
             if self._recording:
                 self._record(self._recording, host, record)
             if record.kind == Kind.ERROR:
@@ -103,6 +121,9 @@ class Session:
             yield from events
             while self._recording and self._recording.notices:
                 yield Notice(self._recording.notices.pop(0))
+            self._seconds_left -= max(time.monotonic() - max(arrived_at, self._hurried_at), 0)
+            if self._seconds_left <= 0:
+                analysis.stop_reading()
         events, summary = analysis.finish()
         summary.stop_reason = "error" if self.error else self._stop_reason or "signal"
         yield from events

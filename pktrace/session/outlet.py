@@ -10,6 +10,7 @@ import time
 from typing import IO, Any, Callable
 
 from pktrace.errors import TraceBroke
+from pktrace.session.status import PROGRESS
 from pktrace.stream.files import create_file
 
 _COPY_BYTES = 1 << 20
@@ -40,6 +41,7 @@ class Outlet(io.RawIOBase):
             _spool_beside(name) if spares_old and descriptor is None and os.path.isfile(name) else None
         )
         self._on_broken = on_broken
+        self._is_terminal = self.isatty()
         self._writing_since: float | None = None
 
     def writable(self) -> bool:
@@ -72,6 +74,8 @@ class Outlet(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         self._writing_since = time.monotonic()
+        if self._is_terminal:
+            PROGRESS.make_way(ends_line=data[-1:] == b"\n")
         try:
             while not self.broken:
                 try:

@@ -65,5 +65,8 @@ class InProcess:
     def stop(self, grace: bool = False) -> None:
         self._collector.stop(self._grace_seconds if grace else 0.0)
 
+    def hurry(self, seconds: float) -> None:
+        self._collector.hurry(seconds)
+
     def sync(self) -> int:
         return self._collector.sync()

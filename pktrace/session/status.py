@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
 from typing import TextIO
 
 from pktrace.errors import PktraceError, TraceBroke
 from pktrace.output.safe import printable, printable_lines
+
+_QUIET_SECONDS = 0.5
 
 
 def discard_stdout() -> None:
@@ -18,6 +21,7 @@ def discard_stdout() -> None:
 
 def say(text: str, stream: TextIO | None = None) -> None:
     """Prints a message, which may quote a remote host or a file, as status."""
+    PROGRESS.clear()
     with contextlib.suppress(OSError):  # stderr is gone, so there is nowhere to report that
         print(f"pktrace: {printable_lines(text)}", file=stream or sys.stderr, flush=True)
 
@@ -42,18 +46,30 @@ def complain(error: Exception, *, debug: bool = False) -> int:
 
 
 class ProgressLine:
-    """One line of status that overwrites itself, on a terminal only."""
+    """One line of status that overwrites itself, on a terminal only, and while nothing else comes there."""
 
     def __init__(self) -> None:
-        self._enabled = os.isatty(2) and os.environ.get("TERM") != "dumb"
         self._shown = False
+        self._busy_until = 0.0
 
     def show(self, text: str) -> None:
-        if self._enabled:
+        if time.monotonic() >= self._busy_until and os.isatty(2) and os.environ.get("TERM") != "dumb":
             self._shown = True
-            print(f"\r{printable(text)[:79]}\x1b[K", end="", file=sys.stderr, flush=True)
+            self._replace(printable(text)[:79])
 
     def clear(self) -> None:
         if self._shown:
             self._shown = False
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._replace("")
+
+    def make_way(self, *, ends_line: bool) -> None:
+        """For other text on the terminal. Half a line of it would be erased by the next progress."""
+        self.clear()
+        self._busy_until = time.monotonic() + _QUIET_SECONDS if ends_line else float("inf")
+
+    def _replace(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # the terminal has hung up
+            print(f"\r{text}\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+PROGRESS = ProgressLine()  # there is one terminal

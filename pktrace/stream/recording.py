@@ -216,6 +216,12 @@ class RecordingReader:
         if not started:
             raise self._empty()
 
+    def stop_waiting(self) -> None:
+        """Call from a signal handler: Python retries an interrupted read of a pipe, and finds its end."""
+        if not self.size:
+            with open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), self._file.fileno(), inheritable=False)
+
     def close(self) -> None:
         self._file.close()
 

@@ -95,7 +95,7 @@ class Trace:
         self._changed = threading.Condition()
         with self._errors.open("w") as errors:
             start = [*PKTRACE, command] if command else PKTRACE
-            line = [*start, "--json", "--ready-file", ready, *map(str, arguments)]
+            line = [*start, "--json", "--ready-file", ready, "--catch-up", "600", *map(str, arguments)]
             self.process = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()

@@ -61,6 +61,7 @@ def test_a_stopped_reader_loses_whole_packets_counts_them_and_keeps_every_drop(n
 def test_a_blocked_stdout_costs_packets_and_no_memory(net, tmp_path):
     ready = tmp_path / "ready"
     command = [*PKTRACE, "udp port 5", "--json", "--ring-size", "1", "--ready-file", ready]
+    command += ["--catch-up", "600"]
 
     def without_huge_pages():  # or the kernel may fill the holes in its heap at any moment
         assert ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0

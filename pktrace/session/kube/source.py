@@ -97,6 +97,9 @@ class Pods:
     def stop(self, grace: bool = False) -> None:
         self._children.stop(grace)
 
+    def hurry(self, seconds: float) -> None:
+        self._children.hurry(seconds)
+
     def sync(self) -> int:
         return self._children.sync()
 

@@ -2,7 +2,7 @@
 
 $SAMPLE is samples/udp.pktrace: in lab/topology on Linux 7.3, the client sent one datagram to port 53, where
 the server read it, and one to port 80, which the router's rule `udp dport 80 drop` dropped.
-$PLAN lists what happens, a word each: delivered, dropped, flood, lost, cannot, hang, crash, die.
+$PLAN lists what happens, a word each: delivered, dropped, flood, backlog, lost, cannot, hang, crash, die.
 """
 
 import itertools
@@ -17,6 +17,7 @@ from pktrace.stream.recording import RecordingReader
 from pktrace.stream.records import Kind, Record
 
 GRACE_SECONDS = 0.3
+BACKLOG = 3000
 
 
 def changed(record, **fields):
@@ -47,6 +48,9 @@ class Collector:
     def stop(self, grace=0.0):
         self._orders.put(("stop", grace))
 
+    def hurry(self, seconds):
+        pass
+
     def sync(self):
         number = next(self._syncs)
         self._orders.put(("sync", number))
@@ -71,6 +75,12 @@ class Collector:
         yield tick
         while (order := self._orders.get())[0] == "sync":
             yield changed(tick, sync=order[1])
+        if "backlog" in self._plan:  # it had piled up by the stop, and ends with a drop
+            names, events = delivered
+            for left in range(BACKLOG, 0, -1):
+                self._progress(f"Catching up: {left}")
+                yield from (names, events) if left == BACKLOG else (events,)
+            yield from dropped
         facts = {
             "file": __file__,
             "object": pkgutil.get_data("pktrace.collect", "stand-in.o").hex(),
