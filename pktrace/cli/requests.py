@@ -102,7 +102,7 @@ def build_request(options: Namespace) -> Request:
         kernel_btf=options.kernel_btf,
         cache=not options.no_cache,
         uprobes=list(dict.fromkeys(options.uprobe)),
-        heartbeat=bool(options.interval),
+        heartbeat=bool(options.interval or options.pcapng),
     )
 
 

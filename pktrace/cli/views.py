@@ -101,6 +101,7 @@ class Views:
         self._checker: Checker | None = None
         self._failure: FailureReport | None = None
         self._page: HtmlOutput | None = None
+        self._finish_capture: Callable[[], None] = lambda: None
         self._functions: FunctionFilter | None = None
         self._on_conversation: Callable[[Conversation], None] | None = None
         if pattern := options.filter_func:
@@ -155,6 +156,7 @@ class Views:
         for handle in self._handlers:
             handle(summary)
         self.flush()
+        self._finish_capture()
         if self._page and self._page.left_out:
             advice = "Keep a recording with -w, and narrow it with pktrace report --filter."
             say(
@@ -294,9 +296,13 @@ class Views:
         if self._options.pcapng:
             from pktrace.output.pcapng import PcapngOutput
 
-            stream = io.BufferedWriter(self._open(self._options.pcapng, private=True), _BUFFER_BYTES)
+            outlet = self._open(self._options.pcapng, private=True)
+            stream = io.BufferedWriter(outlet, _BUFFER_BYTES)
             self._streams.append(stream)
-            outputs.append(PcapngOutput(stream))
+            is_live = self._options.subcommand != "report" or self._options.words[0] == "-"
+            capture = PcapngOutput(stream, is_watched=is_live and not outlet.is_file)
+            self._finish_capture = lambda: outlet.revise(capture.put_interfaces_first)
+            outputs.append(capture)
         if self._options.html:
             from pktrace.output import html
 

@@ -6,8 +6,9 @@ import errno
 import io
 import os
 import select
+import stat
 import time
-from typing import IO, Any, Callable
+from typing import IO, Any, BinaryIO, Callable
 
 from pktrace.errors import TraceBroke
 from pktrace.session.status import PROGRESS
@@ -91,6 +92,23 @@ class Outlet(io.RawIOBase):
         finally:
             self._writing_since = None
         return len(data)
+
+    @property
+    def is_file(self) -> bool:
+        return self.descriptor is None or stat.S_ISREG(os.fstat(self.descriptor).st_mode)
+
+    def revise(self, change: Callable[[BinaryIO], None]) -> None:
+        """Gives `change` the finished file to read and write, at its end. A pipe stays as it is."""
+        if self.broken or not self.is_file:
+            return
+        try:
+            with open(f"/proc/self/fd/{self.create()}", "r+b") as file:
+                file.seek(os.lseek(self.create(), 0, os.SEEK_CUR))
+                change(file)
+        except (PermissionError, FileNotFoundError):
+            pass  # another user opened it for us, or there is no /proc. It is whole as it is.
+        except OSError as error:
+            self.error = TraceBroke(f"Cannot finish {self.label}: {error.strerror}. It may be damaged.")
 
     def abandon_if_stuck(self, seconds: float) -> bool:
         """Call from a signal handler: Python retries the interrupted write, which then goes to /dev/null."""

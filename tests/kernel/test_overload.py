@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import signal
 import subprocess
 from collections import Counter
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from pktrace.kernel import bpf, trampoline
-from tests.kernel.support import PKTRACE, SERIES, functions, passes_through, tracing, wait_until
+from tests.kernel.support import PKTRACE, SERIES, functions, passes_through, pktrace, tracing, wait_until
 
 SERVER, NOWHERE = "10.0.2.2", "10.0.2.77"
 WHOLE_PATH = ("__ip_local_out", "veth_xmit", "ip_rcv", "ip_route_input_noref")
@@ -83,6 +84,18 @@ def test_a_blocked_stdout_costs_packets_and_no_memory(net, tmp_path):
     summary = json.loads(last)
     assert (process.returncode, summary["stop_reason"]) == (0, "signal")
     assert summary["lost"]["packets"] and summary["packets"] + summary["lost"]["packets"] == 1800
+
+
+@pytest.mark.long
+@pytest.mark.kernels("7.3")
+def test_a_signal_leaves_a_backlog_unread_counts_it_and_records_it(net, tmp_path):
+    with tracing("udp port 5", "--catch-up", 0.1, "-w", tmp_path / "r") as trace, trace.frozen():
+        flood(net, 1500)
+
+    [unread] = re.findall(r"left the last ([\d,]+) packets unread", trace.stderr)
+    assert trace.summary["unread_bytes"] and not trace.summary["complete"]
+    assert len(trace.packets) + int(unread.replace(",", "")) == 1500
+    assert "1,500 packets, 0 dropped" in pktrace("report", tmp_path / "r", "-q").stderr
 
 
 @pytest.mark.long
