@@ -54,7 +54,7 @@ class Counters(NamedTuple):
 
 def unread_remark(packets: int) -> str:
     return (
-        f"pktrace was behind at the signal, and left the last {counted(packets, 'packet')} unread. "
+        f"pktrace was behind at the signal, and left {counted(packets, 'packet')} unread. "
         "A recording made with -w has them, or give it more time with --catch-up SECONDS."
     )
 

@@ -92,7 +92,7 @@ def test_a_signal_leaves_a_backlog_unread_counts_it_and_records_it(net, tmp_path
     with tracing("udp port 5", "--catch-up", 0.1, "-w", tmp_path / "r") as trace, trace.frozen():
         flood(net, 1500)
 
-    [unread] = re.findall(r"left the last ([\d,]+) packets unread", trace.stderr)
+    [unread] = re.findall(r"left ([\d,]+) packets unread", trace.stderr)
     assert trace.summary["unread_bytes"] and not trace.summary["complete"]
     assert len(trace.packets) + int(unread.replace(",", "")) == 1500
     assert "1,500 packets, 0 dropped" in pktrace("report", tmp_path / "r", "-q").stderr

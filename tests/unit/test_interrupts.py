@@ -28,7 +28,7 @@ def test_a_signal_leaves_the_backlog_to_the_recording_and_upholds_nothing(cli, n
 
     summary, hosts = json_lines(result.stdout)[-1], len(where) // 2 or 1
     unread = [
-        int(each.split("the last ")[1].split()[0].replace(",", ""))
+        int(each.split("left ")[1].split()[0].replace(",", ""))
         for each in summary["remarks"]
         if "unread" in each
     ]

@@ -80,9 +80,9 @@ def tshark(path, *arguments):
     return subprocess.run(command, capture_output=True, check=True, text=True).stdout.splitlines()
 
 
-@pytest.mark.parametrize("sample", ["http-6.1", "pair-good"])
+@pytest.mark.parametrize("sample", ["http-6.1", "pair-good", "bulk"])
 def test_wiresharks_tools_take_a_healthy_trace_and_flag_nothing(cli, sample):
-    """bulk has downloads through NAT and a tunnel, whole and cut into segments, beside a running tcpdump."""
+    """bulk has downloads through NAT and a tunnel, cut into segments on the way, beside a running tcpdump."""
     [recording], capture = SAMPLE.parent.glob(f"{sample}.pktrace*"), cli.folder / "p"
     capture.write_text("old")
     assert cli.run("report", recording, "-q", "--pcapng", capture).returncode == 0
