@@ -250,7 +250,7 @@ INLINE bool is_error(struct scratch *scratch)
 
 	if (protocol == IPPROTO_TCP)
 		return BYTE(&scratch->view, at + 13) & TCP_FLAG_RST;
-	return (protocol == IPPROTO_ICMP || protocol == IPPROTO_ICMPV6) && scratch->layers.end > at + 24;
+	return is_icmp_error(&scratch->layers);
 }
 
 INLINE bool resolves_neighbour(struct scratch *scratch)

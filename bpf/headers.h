@@ -11,6 +11,23 @@
 #define PORT_VXLAN 4789
 #define PORT_VXLAN_LINUX 8472
 #define PORT_GENEVE 6081
+#define ANY_LENGTH 0xffff
+
+/* In the first two bytes of a tunnel's header. */
+#define VXLAN_HAS_VNI 0x0800
+#define VXLAN_REMOTE_CHECKSUM 0x0020
+#define VXLAN_EXTENSIONS (0x8048 /* group policy */ | 0x0400 /* next protocol */ | VXLAN_REMOTE_CHECKSUM)
+#define GENEVE_MUST_BE_ZERO 0xc03f	/* the version, and reserved bits */
+
+#define DNS_HEADER_SIZE 12
+#define DNS_LABEL_MAX 63
+#define DNS_RESPONSE 0x8000
+#define DNS_MUST_BE_ZERO 0x7840		/* the opcode, and a reserved bit */
+#define DNS_TRUNCATED 0x0200
+#define DNS_RESULT 0x000f
+#define DNS_CLASS_IN 1
+#define DNS_CLASS_CHAOS 3
+#define DNS_CLASS_ANY 255
 
 GLOBAL int skip_ipv6_extension(struct scratch *scratch)
 {
@@ -38,42 +55,14 @@ GLOBAL int skip_ipv6_extension(struct scratch *scratch)
 	return layers->fragmented != 2;
 }
 
-/* Takes in the next label of a DNS name, and after the last, the question's type. False at the end. */
-GLOBAL int add_dns_label(struct scratch *scratch)
-{
-	if (!scratch || scratch->layers.end >= scratch->view.captured)
-		return false;
-	u32 size = BYTE(&scratch->view, scratch->layers.end);
-
-	if (size > 63)
-		return false;
-	scratch->layers.end += size ? 1 + size : 3;
-	return size;
-}
-
-/* After parse_layers. The question is the only payload that is recorded unasked: answers stay out. */
-GLOBAL int add_dns_question(struct scratch *scratch)
-{
-	if (!scratch)
-		return 0;
-	struct layers *layers = &scratch->layers;
-	u32 at = layers->transport;
-
-	if (layers->protocol != IPPROTO_UDP || BIG16(&scratch->view, at + 8 + 4) != 1)
-		return 0;
-#pragma nounroll
-	for (int labels = 0; labels < LABELS_MAX && add_dns_label(scratch); labels++)
-		;
-	return 0;
-}
-
+/* A port is only a hint, so what it suggests is left outside `end`. */
 GLOBAL int parse_transport(struct scratch *scratch)
 {
 	if (!scratch)
 		return 0;
 	struct layers *layers = &scratch->layers;
 	struct view *view = &scratch->view;
-	u32 at = layers->transport, size = 0, inner_type = 0, first = BYTE(view, at), port = BIG16(view, at + 2);
+	u32 at = layers->transport, size = 0, tunnel = 0, inner_type = 0, first = BYTE(view, at), port = BIG16(view, at + 2);
 
 	switch (layers->protocol) {
 	case IPPROTO_TCP:
@@ -88,13 +77,11 @@ GLOBAL int parse_transport(struct scratch *scratch)
 		size = 8;
 		layers->has_ports = true;
 		if (port == PORT_VXLAN || port == PORT_VXLAN_LINUX) {
-			size += 8;
+			tunnel = 8;
 			inner_type = ETH_P_TEB;
 		} else if (port == PORT_GENEVE) {
-			size += 8 + 4 * (BYTE(view, at + 8) & 63);
+			tunnel = 8 + 4 * (BYTE(view, at + 8) & 63);
 			inner_type = BIG16(view, at + 10);
-		} else if (port == PORT_DNS || BIG16(view, at) == PORT_DNS) {
-			size += 12;
 		}
 		break;
 	case IPPROTO_ICMP:	/* an error quotes the headers of its cause */
@@ -119,7 +106,7 @@ GLOBAL int parse_transport(struct scratch *scratch)
 	}
 	layers->end = at + size;
 	if (inner_type) {
-		layers->inner = at + size;
+		layers->inner = at + size + tunnel;
 		layers->inner_type = inner_type;
 	}
 	return 0;
@@ -164,6 +151,151 @@ GLOBAL int parse_layers(struct scratch *scratch, u32 at, u32 type)
 	return 0;
 }
 
+/* Whether the flags and the reserved bits of a datagram to a tunnel's port are those of that tunnel. */
+GLOBAL int has_tunnel_header(struct scratch *scratch)
+{
+	if (!scratch)
+		return false;
+	struct view *view = &scratch->view;
+	u32 udp = scratch->layers.transport, flags = BIG16(view, udp + 8), last = BYTE(view, udp + 15);
+
+	if (BIG16(view, udp + 2) == PORT_GENEVE)
+		return !(flags & GENEVE_MUST_BE_ZERO) && !last;
+	return (flags & ~VXLAN_EXTENSIONS) == VXLAN_HAS_VNI && (!last || flags & VXLAN_REMOTE_CHECKSUM);
+}
+
+/* After parse_layers of a packet inside another. Whether it begins as its type says, and fits `room` bytes. */
+GLOBAL int is_of_its_type(struct scratch *scratch, u32 room)
+{
+	if (!scratch)
+		return false;
+	struct view *view = &scratch->view;
+	u32 at = scratch->layers.network, type = scratch->layers.type, first = BYTE(view, at);
+
+	if (at + 8 > view->captured)
+		return false;
+	if (type == ETH_P_IP)
+		return first >= 0x45 && first <= 0x4f && BIG16(view, at + 2) <= room;
+	if (type == ETH_P_IPV6)
+		return first >> 4 == 6 && BIG16(view, at + 4) <= room;
+	if (type == ETH_P_ARP)
+		return BIG16(view, at + 2) == ETH_P_IP && BIG16(view, at + 4) == 0x0604;
+	if (type < ETH_P_802_3_MIN)	/* a length, and then LLC */
+		return type <= room && first && first == BYTE(view, at + 1) && BYTE(view, at + 2) == 3;
+	return type >= 0x8800 && type <= 0x89ff;	/* LACP, MPLS, PPPoE, EAPOL, LLDP, PTP, FCoE */
+}
+
+/* A plain query, or an answer to one, by its flags and its numbers of records. */
+GLOBAL int has_dns_header(struct scratch *scratch)
+{
+	if (!scratch)
+		return false;
+	struct view *view = &scratch->view;
+	u32 at = scratch->layers.transport + 8, flags = BIG16(view, at + 2), questions = BIG16(view, at + 4);
+	u32 answers = BIG16(view, at + 6), servers = BIG16(view, at + 8), others = BIG16(view, at + 10);
+
+	if (at + DNS_HEADER_SIZE > view->captured || flags & DNS_MUST_BE_ZERO)
+		return false;
+	if (!(flags & DNS_RESPONSE))
+		return questions == 1 && !(flags & DNS_RESULT) && !answers && servers <= 1 && others <= 2;
+	if (!questions)	/* a refusal need not repeat the question */
+		return flags & (DNS_RESULT | DNS_TRUNCATED) && !answers && !servers && others <= 2;
+	return questions == 1 && (servers | others) < 256;
+}
+
+/* Where the label at frame[at] ends. The same place if the name ends there, or nothing more is to be seen. */
+GLOBAL int skip_dns_label(struct scratch *scratch, u32 at)
+{
+	if (!scratch || at >= scratch->view.captured)
+		return at;
+	u32 size = BYTE(&scratch->view, at);
+
+	return size && size <= DNS_LABEL_MAX ? at + 1 + size : at;
+}
+
+/* Where the question's type ends, or as much of a long name as was seen. 0 if it is no question. */
+GLOBAL int end_of_dns_question(struct scratch *scratch, u32 at)
+{
+	if (!scratch)
+		return 0;
+	struct view *view = &scratch->view;
+
+#pragma nounroll
+	for (int labels = 0; labels < LABELS_MAX; labels++) {
+		u32 next = skip_dns_label(scratch, at);
+
+		if (next == at)
+			break;
+		at = next;
+	}
+	if (at + 5 > view->length)
+		return 0;
+	if (at >= view->captured)
+		return at;
+	if (BYTE(view, at))
+		return BYTE(view, at) <= DNS_LABEL_MAX ? at : 0;
+	u32 class = at + 5 > view->captured ? DNS_CLASS_IN : BIG16(view, at + 3);
+
+	return class == DNS_CLASS_IN || class == DNS_CLASS_CHAOS || class == DNS_CLASS_ANY ? at + 3 : 0;
+}
+
+/* The question is the only payload that is recorded unasked: answers stay out. */
+INLINE u32 end_of_datagram(struct scratch *scratch, u32 udp)
+{
+	struct view *view = &scratch->view;
+	u32 header_end = udp + 8 + DNS_HEADER_SIZE;
+
+	scratch->layers.transport = udp;
+	if ((BIG16(view, udp) != PORT_DNS && BIG16(view, udp + 2) != PORT_DNS) || !has_dns_header(scratch))
+		return udp + 8;
+	u32 end = BIG16(view, udp + 8 + 4) ? end_of_dns_question(scratch, header_end) : header_end;
+
+	return !end ? udp + 8 : SETTING(DNS_NAMES) ? end : header_end;
+}
+
+INLINE bool is_icmp_error(struct layers *layers)
+{
+	return (layers->protocol == IPPROTO_ICMP || layers->protocol == IPPROTO_ICMPV6) && layers->end > layers->transport + 24;
+}
+
+/* Of the quoted packet too only the headers, which may be shorter than the eight bytes that every error has. */
+INLINE u32 end_of_icmp_error(struct scratch *scratch)
+{
+	struct layers *layers = &scratch->layers;
+	u32 quote = layers->transport + 8, end = layers->end;
+
+	parse_layers(scratch, quote, layers->protocol == IPPROTO_ICMP ? ETH_P_IP : ETH_P_IPV6);
+	return is_of_its_type(scratch, ANY_LENGTH) ? min(layers->end, end) : quote;
+}
+
+/*
+ * After parse_layers, whose result it overwrites: how much of the frame may be recorded. Any program can use any
+ * port, so bytes count as a header only if they have its form.
+ */
+INLINE u32 end_of_headers(struct scratch *scratch)
+{
+	struct layers *layers = &scratch->layers;
+	u32 udp = layers->transport;
+
+	if (layers->inner && layers->protocol != IPPROTO_UDP) {
+		parse_layers(scratch, layers->inner, layers->inner_type);
+		if (!is_of_its_type(scratch, ANY_LENGTH))
+			return layers->network;
+	} else if (layers->inner) {
+		/* A first fragment is shorter than its datagram, and an offloaded one may be longer than it can say. */
+		u32 stated = BIG16(&scratch->view, udp + 4), present = scratch->view.length - udp;
+
+		if (!has_tunnel_header(scratch))
+			return end_of_datagram(scratch, udp);
+		parse_layers(scratch, layers->inner, layers->inner_type);
+		if (!is_of_its_type(scratch, stated > present ? stated : present))
+			return end_of_datagram(scratch, udp);
+	}
+	if (layers->has_ports && layers->protocol == IPPROTO_UDP)
+		return end_of_datagram(scratch, layers->transport);
+	return is_icmp_error(layers) ? end_of_icmp_error(scratch) : layers->end;
+}
+
 INLINE u64 mix(u64 hash, u64 value)
 {
 	hash = (hash ^ value) * 0x9e3779b97f4a7c15ULL;
@@ -200,12 +332,9 @@ GLOBAL int note_view(struct log *log, struct scratch *scratch)
 	log->is_tagged = scratch->layers.network != ETH_HLEN;
 	if (log->fingerprint == (hash | 1) || (log->fingerprint == hash && !view->has_link))
 		return 0;
-	if (scratch->layers.inner)
-		parse_layers(scratch, scratch->layers.inner, scratch->layers.inner_type);
-	if (SETTING(DNS_NAMES) && scratch->layers.end == scratch->layers.transport + 8 + 12)
-		add_dns_question(scratch);
 
-	u64 captured = at_most(min(scratch->layers.end, view->captured), HEADERS_MAX);
+	u32 end = end_of_headers(scratch);
+	u64 captured = at_most(min(end, view->captured), HEADERS_MAX);
 	u64 size = (offsetof(struct headers_note, frame) + captured + 7) & ~7;
 	if (log->event.headers_size > HEADERS_SIZE - sizeof(struct headers_note))
 		send_part(log);

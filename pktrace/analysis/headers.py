@@ -17,6 +17,8 @@ _TCP = Struct(">HHIIBB")
 _PORTS = Struct(">HH")
 _ETHERNET, _IP, _ARP, _IP6, _TAGS = 0x6558, 0x0800, 0x0806, 0x86DD, (0x8100, 0x88A8)
 _EXTENSIONS, _FRAGMENT = (0, 43, 60), 44
+_VXLAN_HAS_VNI, _VXLAN_REMOTE_CHECKSUM, _VXLAN_EXTENSIONS = 0x0800, 0x0020, 0x8468
+_GENEVE_MUST_BE_ZERO = 0xC03F
 
 _PROTOCOLS = {
     1: "icmp",
@@ -214,11 +216,22 @@ def _icmp_info(frame: bytes, at: int, protocol: int) -> str:
     return name
 
 
+def _is_vxlan(header: bytes) -> bool:
+    """By its flags and reserved bits, as in bpf/headers.h. Any program can use a tunnel's port."""
+    flags = _word(header, 0)
+    is_clear = not _word(header, 7) or bool(flags & _VXLAN_REMOTE_CHECKSUM)
+    return flags & ~_VXLAN_EXTENSIONS == _VXLAN_HAS_VNI and is_clear
+
+
+def _is_geneve(header: bytes) -> bool:
+    return len(header) == 8 and not _word(header, 0) & _GENEVE_MUST_BE_ZERO and not header[7]
+
+
 def _tunnel(frame: bytes, at: int, protocol: int, port: int | None) -> tuple[str, int, int] | None:
     """Its name, and where the inner packet starts, with which type."""
-    if protocol == 17 and port in (4789, 8472):
+    if protocol == 17 and port in (4789, 8472) and _is_vxlan(frame[at + 8 : at + 16]):
         found = "vxlan", at + 16, _ETHERNET
-    elif protocol == 17 and port == 6081 and len(frame) > at + 8:
+    elif protocol == 17 and port == 6081 and _is_geneve(frame[at + 8 : at + 16]):
         found = "geneve", at + 16 + 4 * (frame[at + 8] & 63), _word(frame, at + 10)
     elif protocol == 47 and len(frame) > at:
         found = "gre", at + 4 + 4 * bin(frame[at] & 0xB0).count("1"), _word(frame, at + 2)

@@ -49,7 +49,11 @@ _KEEPALIVE_SIZE = 32
 SENDS = Evidence("wg_xmit", silent=True, device="dev.name")
 # The data still begin with the UDP header, so the message's type lies where a data message has its counter.
 ARRIVES = Evidence(
-    "wg_packet_receive", silent=True, device="wg.dev.name", type="skb.data(message_data).counter & 0xffffffff"
+    "wg_packet_receive",
+    silent=True,
+    device="wg.dev.name",
+    # Only the four bytes after the UDP header. A path has no offsets, but this struct has a field there.
+    type="skb.data(nlmsghdr).nlmsg_seq",
 )
 SOURCE = Evidence("wg_allowedips_lookup_src", silent=True, device="skb.dev.name")
 HANDSHAKE_MAC = Evidence("wg_cookie_validate_packet", mac_state="return")

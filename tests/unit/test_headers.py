@@ -93,6 +93,14 @@ def test_a_tunnel_shows_the_flow_inside(name, packet):
     assert (headers.flow.src, headers.vlan) == (packet.src, None)
 
 
+@pytest.mark.parametrize("port", [53, 4789, 6081, 8472])
+def test_other_data_on_their_ports_is_no_tunnel_and_no_dns(port):
+    rng = random.Random(port)
+    for payload in (b"\0\0\0\0\0\1 is a count " * 9, *(rng.randbytes(200) for _ in range(100))):
+        headers = decoded(V4 / UDP(sport=9, dport=port) / payload)
+        assert (headers.tunnel, headers.inner, headers.dns) == (None, None, None)
+
+
 @pytest.mark.parametrize("version", [4, 6])
 def test_only_the_first_fragment_has_ports(version):
     datagram = UDP(sport=5, dport=9) / bytes(3000)
