@@ -29,6 +29,14 @@ INLINE bool is_collector_running(void)
 	       !(GET(task_struct, task, __state) & TASK_IS_STOPPED);
 }
 
+/* The process that times --duration may be stopped, or on another host. */
+INLINE bool is_time_up(void)
+{
+	u64 deadline = shared.fault_deadline;
+
+	return deadline && bpf_ktime_get_ns() >= deadline;
+}
+
 /* The filter runs anew, on the packet as it is now: only so is the carrying connection sure to be left out. */
 INLINE bool inject_fault(u64 sk, u64 skb)
 {
@@ -37,7 +45,7 @@ INLINE bool inject_fault(u64 sk, u64 skb)
 
 	if (unlikely(!shared.admitting))
 		shared.counters.hook_was_called = true;
-	if (!cpu || (family != AF_INET && family != AF_INET6) || !is_collector_running())
+	if (!cpu || (family != AF_INET && family != AF_INET6) || !is_collector_running() || is_time_up())
 		return false;
 	struct scratch *scratch = claim_scratch();
 	if (!scratch)

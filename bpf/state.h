@@ -121,6 +121,7 @@ struct shared {
 	u64 page_array, page_memory;	/* some struct page, and the address of its bytes */
 	struct per_cpu per_cpu;
 	struct fault fault;
+	u64 fault_deadline;	/* a time, or 0 for none */
 	u64 busy_flags[2 * MAX_BUSY_FLAGS];	/* per-CPU addresses; the second half is for programs that end packets */
 	u64 miss_counters[2 * MAX_BUSY_FLAGS];	/* per-CPU addresses too, up to the first 0 */
 	u64 suspects[1 << SUSPECT_BITS];	/* tasks that were preempted while their probes were being skipped */

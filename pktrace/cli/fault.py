@@ -19,7 +19,7 @@ def main(options: Namespace) -> int:
         raise UsageError("pktrace fault must not be left on. Give a command after --, or --duration SECONDS.")
     if options.best_effort:
         raise UsageError("With --best-effort the command could pass without a packet lost. Leave it out.")
-    fault = Fault.of(options.drop, options.seed or 0)
+    fault = Fault.of(options.drop, options.seed or 0)._replace(seconds=options.duration)
     if fault.first and options.seed is not None:
         raise UsageError(
             "--seed picks a share, and --drop N takes the first N. Give P%, or leave out --seed."

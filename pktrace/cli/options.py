@@ -90,7 +90,7 @@ GROUPS = {
         Option("--drops", "only dropped packets, each with its whole path", of=SELECT),
         Option("--all-drops", "count and show routine drops like any other", of=ALL),
         _number("--sample N", "follow one matching packet in N", "sample", of=TRACE),
-        Option("--keep-ssh", "also trace the ssh or kubectl connection that pktrace runs over", of=TRACE),
+        Option("--keep-ssh", "also trace the connection that pktrace runs over", of=TRACE),
         Option("--explain-filter", "show how the filter is understood, and exit"),
     ),
     "When to stop": (

@@ -23,15 +23,25 @@ _OVERHEAD, _NOISE_BYTES = 1.15, 16 << 10  # framing and TLS; whatever else share
 Counts = dict[Connection, tuple[int, int]]
 
 
-def find_carriers(step: Callable[[bytes], None], streams: int) -> list[Connection]:
-    """`step` sends padding, and returns once that of all the `streams` has arrived."""
+def find_carriers(step: Callable[[bytes], None], streams: int) -> list[Connection] | None:
+    """`step` sends padding, and returns once that of all the `streams` has arrived.
+
+    None if the stream surely takes another way, such as a pipe: no connection has carried even as much.
+    """
     counts = [_count()]
     step(b"")
     for size in BURSTS:
         step(os.urandom(size))  # which no transport can compress
         counts.append(_count())
         step(b"")
-    return carriers_among(counts, streams)
+    if any(each is None for each in counts):
+        return []
+    known = [each or {} for each in counts]
+    return carriers_among(known, streams) if _any_carried_a_burst(*known[-2:]) else None
+
+
+def _any_carried_a_burst(before: Counts, after: Counts) -> bool:
+    return any(sum(now) - sum(before.get(each, ())) >= BURSTS[-1] for each, now in after.items())
 
 
 def notice_of_carriers(request: Request) -> str:
@@ -47,13 +57,13 @@ def notice_of_carriers(request: Request) -> str:
     return f"{missed}. If the filter matches them, the trace feeds on itself: give one that does not."
 
 
-def _count() -> Counts:
+def _count() -> Counts | None:
     from pktrace.kernel.connections import bytes_carried
 
     try:
         return bytes_carried()
     except OSError:  # a kernel without sock_diag
-        return {}
+        return None
 
 
 def carriers_among(counts: Sequence[Counts], streams: int) -> list[Connection]:

@@ -92,6 +92,11 @@ class Collector:
         """After so long, no drop waits for the host's answers any more. As safe as `stop`."""
         self._answers_due = time.monotonic() + seconds
 
+    def restart_fault_clock(self) -> None:
+        """For when the trace's last host is ready, since its duration counts from then."""
+        with contextlib.suppress(ValueError):  # its memory is there no more
+            self._tracer.start_fault_clock()
+
     def sync(self) -> int:
         """Asks for all that has happened so far, followed by a TICK with this number or a later one."""
         self._sync_wanted = number = next(self._sync_numbers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import time
 
 from pktrace import abi
 from pktrace.collect.links import Links
@@ -10,9 +11,16 @@ from pktrace.collect.memory import Shared
 from pktrace.collect.request import Fault
 from pktrace.collect.templates import Templates
 from pktrace.errors import CannotTrace
-from pktrace.kernel import bpf
+from pktrace.kernel import bpf, host
 from pktrace.kernel.btf import FUNC, Btf
 from pktrace.subsystems.injection import HOOK, own_program_name
+
+
+def start_clock(fault: Fault, shared: Shared) -> None:
+    """Its time runs from now."""
+    if fault.seconds:
+        now = time.monotonic_ns() - host.monotonic_shift()
+        shared.set("fault_deadline", now + round(fault.seconds * 1e9))
 
 
 def attach_fault(fault: Fault, templates: Templates, btf: Btf, shared: Shared, links: Links) -> int:

@@ -55,6 +55,7 @@ class Fault(NamedTuple):
     first: int = 0
     percent: float = 0.0
     seed: int = 0
+    seconds: Optional[float] = None  # after which the kernel drops no more
 
     @classmethod
     def of(cls, text: str, seed: int = 0) -> "Fault":

@@ -75,7 +75,10 @@ class _Server:
         if request.fellow_streams:
             from pktrace.collect.carriers import find_carriers
 
-            request.carriers = find_carriers(step, request.fellow_streams)
+            found = find_carriers(step, request.fellow_streams)
+            request.carriers = found or []
+            if found is None and not request.lifeline and not request.fault:
+                request.fellow_streams = 0  # there is nothing to leave out, nor to warn of
         return request
 
     def send(self, record: Record) -> None:
@@ -108,5 +111,7 @@ class _Server:
                     self._collector.hurry(order["seconds"])
                 elif self._collector and order["do"] == "sync":
                     self._collector.sync()
+                elif self._collector and order["do"] == "restart-fault-clock":
+                    self._collector.restart_fault_clock()
         finally:
             os._exit(0)  # nobody could stop the trace any more

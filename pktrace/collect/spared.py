@@ -17,11 +17,16 @@ def spared_connections(request: Request) -> tuple[list[Connection], list[str]]:
     elif request.fault and is_host_elsewhere() and (logins := processes.all_logins()):
         # A container does not descend from the shell that started it.
         notices.append(f"The host's ssh connections ({_clients(logins)}) are left out.")
-    if request.fellow_streams:
+    is_said = request.carriers and {*map(_ends, request.carriers)} <= {*map(_ends, logins)}
+    if request.fellow_streams and not is_said:
         from pktrace.collect.carriers import notice_of_carriers
 
         notices.append(notice_of_carriers(request))
     return [*logins, *request.carriers], notices
+
+
+def _ends(connection: Connection) -> frozenset[tuple[str, int]]:
+    return frozenset((connection[:2], connection[2:]))
 
 
 def _clients(connections: list[Connection]) -> str:

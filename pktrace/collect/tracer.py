@@ -174,7 +174,14 @@ class Tracer:
             )
         if self._use_cache and len(self._btf.index.found) > self._cached_lookups:
             cache.write_index(self._btf)
+        self.start_fault_clock()
         self.shared.set("admitting", True)
+
+    def start_fault_clock(self) -> None:
+        if self._request.fault:
+            from pktrace.collect.faults import start_clock
+
+            start_clock(self._request.fault, self.shared)
 
     def _attach_tracepoints(self) -> None:
         def load(template: str, cookie: int = 0) -> int:

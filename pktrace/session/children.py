@@ -52,6 +52,8 @@ class Children:
             if any((launch.request or self._request).fellow_streams for launch in self._launches):
                 self._lead_search_for_carriers()
             self._await_starts()
+            for child in self._children if self._request.fault and len(self._children) > 1 else ():
+                child.order(do="restart-fault-clock")
         except BaseException:
             self._close(wait_for_detach=False)
             raise

@@ -170,8 +170,9 @@ def _open_source(
     from pktrace.session.children import Children
     from pktrace.session.launch import local_launch, remote_launch
 
-    # Only ssh names its connection, and one host may be the way to another.
-    if request.fault and [host.transport[0] for host in hosts] != ["ssh"]:
+    # Only ssh names its connection. A fault must also spare a host that is the way to another.
+    is_unnamed = not all(host.is_ssh for host in hosts) or (request.fault and len(hosts) > 1)
+    if is_unnamed and not request.keep_ssh:
         request = replace(request, fellow_streams=len(hosts))
     return Children(request, [remote_launch(host) for host in hosts] or [local_launch(sudo)], progress)
 

@@ -17,6 +17,7 @@ class Host(NamedTuple):
 
     label: str
     transport: tuple[str, ...]
+    is_ssh: bool = False  # and nothing else, so SSH_CONNECTION names the connection there
 
     @classmethod
     def over_ssh(cls, destination: str) -> Host:
@@ -26,7 +27,7 @@ class Host(NamedTuple):
             raise UsageError(
                 f"{destination} is not a host. For ssh's options, write --via 'ssh OPTIONS HOST'."
             )
-        return cls(destination, ("ssh", *options, "--", destination))
+        return cls(destination, ("ssh", *options, "--", destination), is_ssh=True)
 
     @classmethod
     def via(cls, command: str) -> Host:

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import termios
 import threading
+import time
 from pathlib import Path
 from socket import SOCK_STREAM
 
@@ -220,6 +221,17 @@ def test_it_drops_nothing_while_it_is_stopped_nor_after_its_time_if_nobody_reads
             process.kill()
 
 
+@pytest.mark.quick_on()
+def test_it_ends_on_time_while_the_process_that_started_the_collector_is_stopped(net):
+    receiver = net.server.bound("127.0.0.1", 5000)
+    options = ["--drop", "100%", "--duration", "8", "--light", "--via", "env"]
+    with tracing("udp port 5000", *options, command="fault") as trace, trace.frozen():
+        began = time.monotonic()
+        assert not arrives(receiver)
+        wait_until(lambda: arrives(receiver), 10)
+        assert time.monotonic() - began > 4
+
+
 @contextlib.contextmanager
 def container_in_the_hosts_network(name):
     group = Path(f"/sys/fs/cgroup/lxc.payload.{name}")
@@ -253,8 +265,8 @@ def test_one_that_starts_later_costs_the_host_no_packet():
     assert trace.summary["injected"] == 0
 
 
-@pytest.mark.quick_on()
-def test_it_spares_the_connection_of_another_transport(net):
+def through_tcp(net, *arguments):
+    """Runs pktrace with the collector behind socat, and sends one datagram."""
     net.warm_up()
     far = "ip netns exec server socat TCP-LISTEN:4000 EXEC:sh"
     via = f"ip netns exec client sh -c 'exec socat - TCP:{SERVER}:4000'"
@@ -262,10 +274,24 @@ def test_it_spares_the_connection_of_another_transport(net):
     with net.server.bound(SERVER, 5000), subprocess.Popen(far.split()) as listener:
         try:
             wait_until(lambda: ":4000 " in net.server.run("ss -Hltn"))
-            options = ["--via", via, "--drop", "100%", "--light", "--expect", "1 dropped:injected"]
-            result = pktrace("fault", f"host {SERVER}", *options, "--", "sh", "-c", send)
+            return pktrace(*arguments, f"host {SERVER}", "--via", via, "--light", "--", "sh", "-c", send)
         finally:
             listener.kill()
+
+
+@pytest.mark.quick_on()
+def test_a_plain_trace_leaves_out_the_connection_of_another_transport(net):
+    result = through_tcp(net, "--json")
+    records = [json.loads(line) for line in result.stdout.splitlines()]
+
+    flows = [each["flow"] for each in records if each["type"] == "packet"]
+    assert [flow["dport"] for flow in flows if flow["proto"] != "arp"] == [5000], result.stderr
+    assert any("> 4000" in each["text"] for each in records if each["type"] == "notice")
+
+
+@pytest.mark.quick_on()
+def test_it_spares_the_connection_of_another_transport(net):
+    result = through_tcp(net, "fault", "--drop", "100%", "--expect", "1 dropped:injected")
 
     assert result.returncode == 0 and "> 4000" in result.stderr, result.stderr
     assert "Dropped on purpose: 1 of 1 " in result.stderr

@@ -155,6 +155,13 @@ def test_a_fault_in_a_pod_is_refused_unless_the_carrying_connections_are_found()
     assert "40000 > 10250" in notice_of_carriers(request)
 
 
+@pytest.mark.parametrize(("rise", "found"), [(100, None), (10 * BURSTS[-1], [])])
+def test_only_a_connection_that_carried_as_much_as_a_burst_leaves_a_doubt(monkeypatch, rise, found):
+    counts = ({("10.0.0.1", 9, "10.0.0.2", 8): (0, rise * turn)} for turn in range(3))
+    monkeypatch.setattr("pktrace.kernel.connections.bytes_carried", counts.__next__)
+    assert find_carriers(lambda _padding: None, 1) == found
+
+
 def test_the_carriers_are_found_beside_a_busy_connection_and_an_idle_one():
     with socket.create_server(("127.0.0.1", 0)) as server:
         pairs = [(socket.create_connection(server.getsockname()), server.accept()[0]) for _ in range(4)]
