@@ -105,6 +105,7 @@ class Rule(NamedTuple):
     jumps: tuple[str, ...] = ()  # the chains from the base chain to `chain`, both included
     hook: str | None = None
     number: int | None = None  # in its chain, from 1; only for iptables-legacy
+    why_no_text: str | None = None  # for a rule of nftables, where that is known
 
 
 class Program(NamedTuple):

@@ -110,6 +110,7 @@ class Judge:
             chain=chains[-1],
             handle=found.handle or None,
             text=self._tables.rules.get(rule_key(found, table)),
+            why_no_text=self._tables.unread_rules.get(rule_key(found, table)),
             policy=bool(found.policy),
             jumps=tuple(chains),
             hook=netfilter.hook_name(family, found.hook),

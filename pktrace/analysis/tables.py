@@ -40,6 +40,7 @@ class Tables:
         self.is_host_name_taken = False  # by a namespace or a container that the user has called so
         self.owners: Recent[int, Process] = Recent(1 << 14)  # by socket inode
         self.rules: Recent[str, str] = Recent(1 << 14)
+        self.unread_rules: Recent[str, str] = Recent(1 << 14)
         self.has_evidence = False
         self.evidence: dict[int, EvidenceLayout] = {}
         self.with_evidence: dict[str, str | None] = {}  # each function's name for its result
@@ -68,6 +69,9 @@ class Tables:
             self.owners.keep(inode, Process(*owner))
         for key, text in (names.rules or {}).items():
             self.rules.keep(key, text)
+            self.unread_rules.pop(key, None)
+        for key, why in (names.unread_rules or {}).items():
+            self.unread_rules.keep(key, why)
         for name, words in (names.ways_in or {}).items():
             self.ways_in.keep(name, words)
         for key, answer in (names.answers or {}).items():

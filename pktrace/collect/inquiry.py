@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Callable, TypeVar
 
 from pktrace import abi, typed
@@ -23,6 +23,7 @@ from pktrace.kernel import namespaces
 from pktrace.stream.records import Names, Start, read_rule, rule_key
 from pktrace.subsystems.case import Place
 from pktrace.subsystems.declarations import Question
+from pktrace.subsystems.nftables import Unread
 
 T = TypeVar("T")
 FRESH_SECONDS = 1.0  # after that, a question is put again
@@ -72,48 +73,59 @@ class Inquiry:
         self._inodes: Recent[int, int] = Recent(4096)  # by cookie
         self._rules = rules.Listings()
         self._tried: Recent[str, float] = Recent(4096)
+        self.has_lacked_time = False
 
     def learn(self, names: Names) -> None:
         self._tables.add(names)
 
-    def consider(self, event: bytes) -> Names | None:
-        """What the stream should say ahead of this event."""
+    def consider(self, event: bytes, kind: Hashable = None) -> Names | None:
+        """What the stream should say ahead of this event. The time is charged to its `kind`."""
         if event[0] == abi.EVENT_NAMESPACE:
             announced = abi.NAMESPACE_EVENT.read(event)
             self._inodes.keep(announced.cookie, announced.inode)
         elif event[0] in (abi.EVENT_RULE, abi.EVENT_NEW_RULE):
             self._builder.feed(RuleMet(event))
-            return self._read_rule(event)
+            return self._read_rule(event, kind)
         elif event[0] == abi.EVENT_PACKET:
-            return self._judge(Log(event, 0, len(event)))
+            return self._judge(Log(event, 0, len(event)), kind)
         return None
 
-    def _judge(self, log: Log) -> Names | None:
+    def _has_time(self, kind: Hashable) -> bool:
+        is_allowed = self._budget.allows(kind)
+        self.has_lacked_time |= not is_allowed
+        return is_allowed
+
+    def _judge(self, log: Log, kind: Hashable) -> Names | None:
         if log.ending == abi.END_NOT_YET:
             (self._parts.get(log.id) or self._parts.keep(log.id, [])).append(log)
             return None
         log.prepend(self._parts.pop(log.id, ()))
-        if self._budget.allows():
-            with self._budget.spending():
+        if self._has_time(kind):
+            with self._budget.spending(kind):
                 self._builder.feed(Gathered([[log]]))
         answers, self._live.unsent = self._live.unsent, {}
         return Names(answers=answers) if answers else None
 
-    def _read_rule(self, event: bytes) -> Names | None:
+    def _read_rule(self, event: bytes, kind: Hashable) -> Names | None:
         rule, table, chains = read_rule(event)
         key = rule_key(rule, table)
         is_due = time.monotonic() - self._tried.get(key, -FRESH_SECONDS) >= FRESH_SECONDS
-        if not rule.handle or key in self._tables.rules or not is_due or not self._budget.allows():
+        if not rule.handle or key in self._tables.rules or not is_due:
             return None
-        text = None
-        with (
-            self._budget.spending(),
-            contextlib.suppress(OSError),
-            _inside(self._inodes.get(rule.netns_cookie)),
-        ):
-            text = self._rules.text(rule, table, chains, lambda: self._position(rule.generation, rule.handle))
-        self._tried.keep(key, time.monotonic())
-        if text is None:
-            return None
-        self._tables.add(names := Names(rules={key: text}))
+        try:
+            if not self._has_time(kind):
+                raise rules.Unreadable(Unread.NO_TIME)
+            with self._budget.spending(kind):
+                names = Names(rules={key: self._text(rule, table, chains)})
+        except rules.Unreadable as error:
+            self._tried.keep(key, time.monotonic())
+            if self._tables.unread_rules.get(key) == error.why:
+                return None
+            names = Names(unread_rules={key: error.why})
+        self._tables.add(names)
         return names
+
+    def _text(self, rule: abi.RuleEvent, table: str, chains: Sequence[str]) -> str:
+        with contextlib.suppress(OSError), _inside(self._inodes.get(rule.netns_cookie)):
+            return self._rules.text(rule, table, chains, lambda: self._position(rule.generation, rule.handle))
+        raise rules.Unreadable(Unread.NO_NAMESPACE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import socket
 import struct
@@ -11,9 +12,9 @@ from itertools import accumulate, takewhile
 from typing import Callable
 
 from pktrace import abi
-from pktrace.kernel.host import TOOL_SECONDS, run_tool
+from pktrace.kernel.host import TOOL_SECONDS, find_tool, run_tool
 from pktrace.subsystems.netfilter import FAMILIES
-from pktrace.subsystems.nftables import HARMLESS_NAME, is_of_iptables
+from pktrace.subsystems.nftables import HARMLESS_NAME, Unread, is_of_iptables
 
 _ATTEMPTS, _KEPT = 3, 64
 _SINGLY = 3  # so many rules, read one by one, cost what their whole chain does with its handles
@@ -21,6 +22,12 @@ _NETLINK_NETFILTER, _NFTABLES, _GET_CHAIN, _GET_RULE, _GET_GENERATION = 12, 10 <
 _REQUEST, _DUMP, _ERROR, _DONE = 1, 0x300, 2, 3
 _RULE_TABLE, _RULE_CHAIN, _RULE_HANDLE, _CHAIN_USE, _GENERATION_ID = 1, 2, 3, 6, 1
 _RULE_LINE = re.compile(r"\t\t(\S.*) # handle (\d+)")
+
+
+class Unreadable(Exception):
+    def __init__(self, why: Unread) -> None:
+        super().__init__()
+        self.why: str = why.value
 
 
 def _attribute(kind: int, value: bytes) -> bytes:
@@ -127,10 +134,21 @@ class Listings:
 
     def text(
         self, rule: abi.RuleEvent, table: str, chains: Sequence[str], position: Callable[[], int]
+    ) -> str:
+        """Raises Unreadable. It must still have a `position` once read: a replaced rule keeps its handle."""
+        text = None
+        if rule.family in FAMILIES and position():
+            with contextlib.suppress(OSError):
+                text = self._listed(rule, table, chains, position)
+        if not position():
+            raise Unreadable(Unread.CHANGED)
+        if text is None:
+            raise Unreadable(Unread.NOT_LISTED if find_tool("nft") else Unread.NO_NFT)
+        return text
+
+    def _listed(
+        self, rule: abi.RuleEvent, table: str, chains: Sequence[str], position: Callable[[], int]
     ) -> str | None:
-        """None unless it still has a `position` once it is read: a replaced rule keeps its handle."""
-        if rule.family not in FAMILIES or not position():
-            return None
         family, chain = FAMILIES[rule.family], chains[-1]
         key, now = (rule.netns_cookie, rule.family, table, chain), generation()
         then, texts = self._known.get(key, (None, {}))
@@ -147,7 +165,7 @@ class Listings:
             if len(self._known) >= _KEPT:
                 self._known.clear()
             self._known[key] = now, texts
-        return texts.get(rule.handle) if position() else None
+        return texts.get(rule.handle)
 
     def _may_read_singly(self, chain: object) -> bool:
         if len(self._read_singly) >= _KEPT:

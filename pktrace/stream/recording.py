@@ -22,7 +22,7 @@ from pktrace.typed import Malformed
 MAGIC = b"\x89PKTRACE\r\n\x1a\n"  # as in PNG, a transfer in text mode spoils it
 FORMAT_VERSION = 2
 # These names never stop coming on a busy host, so a new part repeats only their latest records.
-_PASSING_TABLES = ("answers", "rules", "sockets")
+_PASSING_TABLES = ("answers", "rules", "unread_rules", "sockets")
 _RECENT_NAMES = 256
 _SIGNATURE = MAGIC + FORMAT_VERSION.to_bytes(4, "little")
 _CAPTURE_MAGICS = {"d4c3b2a1", "a1b2c3d4", "4d3cb2a1", "a1b23c4d", "0a0d0d0a"}

@@ -121,6 +121,7 @@ class Names(NamedTuple):
     owners: Optional[dict[str, Owner]] = None  # by address
     services: Optional[dict[str, Service]] = None  # by NAMESPACE/NAME
     uprobes: Optional[dict[int, Uprobed]] = None
+    unread_rules: Optional[dict[str, str]] = None  # why each has no text, by rule_key
 
 
 class Counts(NamedTuple):

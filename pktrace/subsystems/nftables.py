@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from enum import Enum
 
 from pktrace.model import Rule
 from pktrace.subsystems.case import Case
@@ -43,10 +44,27 @@ PER_RULE.add("nft_*_eval* nft_meta_* nft_payload_* skb_copy_bits ipv6_find_hdr")
 HELPERS.add("nft_*")
 
 BY_RULE = Cause("firewall-rule", "by the firewall", "", "{listing}")
-BY_UNREAD_RULE = BY_RULE.variant(
-    "text-unknown", "The rule was changed before it could be read, or nft is not installed."
-)
+BY_UNREAD_RULE = BY_RULE.variant("text-unknown", "{why}")
 BY_POLICY = Cause("firewall-policy", "by the firewall's policy", "", "{listing}")
+
+
+class Unread(str, Enum):
+    """Why a rule has no text. Recordings hold the values."""
+
+    CHANGED = "changed"
+    NO_NFT = "no-nft"
+    NOT_LISTED = "not-listed"
+    NO_NAMESPACE = "no-namespace"
+    NO_TIME = "no-time"
+
+
+_WHY_UNREAD: dict[str | None, str] = {
+    Unread.CHANGED: "The rule was replaced or deleted before its text could be read.",
+    Unread.NO_NFT: "Reading the rule's text takes nft. Install nftables on the traced host.",
+    Unread.NOT_LISTED: "nft did not list the rule when it was asked for its text.",
+    Unread.NO_NAMESPACE: "pktrace could not enter the namespace to read the rule's text.",
+    Unread.NO_TIME: "Too many drops came for pktrace to read the rule's text. Narrow the filter.",
+}
 
 
 def is_of_iptables(family: str, table: str | None, base_chain: str) -> bool:
@@ -71,7 +89,10 @@ def by_a_rule(case: Case) -> Diagnosis | None:
     if hook_user(case) not in CHAIN or not (rule := case.rule) or rule.policy:
         return None
     cause = BY_UNREAD_RULE if rule.text is None else BY_RULE
-    return cause(inferred=False, rule=rule, more=circumstances(case, rule), listing=nft_listing(rule))
+    why = _WHY_UNREAD.get(rule.why_no_text, "")
+    return cause(
+        inferred=False, rule=rule, more=circumstances(case, rule), listing=nft_listing(rule), why=why
+    )
 
 
 @explains(near="nft_do_chain", reasons=HOOK_REASONS, needs=[CHAIN, EXPRESSIONS], rank=-2)

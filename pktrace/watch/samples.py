@@ -13,6 +13,7 @@ from pktrace.analysis.logs import Log, each_note
 from pktrace.analysis.packets import Builder
 from pktrace.analysis.tables import Recent
 from pktrace.collect.budget import Budget
+from pktrace.collect.detour import kind_of
 from pktrace.collect.inquiry import Inquiry
 from pktrace.collect.names import Lookups
 from pktrace.model import Family, Header, Packet
@@ -51,7 +52,7 @@ class Samples:
     def judge(self, number: int, *, asking: bool = False) -> Packet:
         """With `asking`, the rules may put their questions to the host."""
         log, event = self._logs[number]
-        if asking and (answers := self._inquiry.consider(event)):
+        if asking and (answers := self._inquiry.consider(event, kind_of(event))):
             self._builder.feed(answers)
         family = self._builder.feed(Gathered([[log]]))[0]
         assert isinstance(family, Family)

@@ -8,6 +8,7 @@ import pytest
 from pktrace import abi
 from pktrace.collect import rules
 from pktrace.collect.rules import Listings, parse_listing
+from pktrace.subsystems.nftables import Unread
 from tests.unit.streams import packed
 
 INET = 1
@@ -71,14 +72,24 @@ def commands(monkeypatch):
 
 def text_of(table, chain, position=lambda: 1, family=INET, handle=7):
     rule = abi.RULE_EVENT.read(packed(abi.RULE_EVENT, family=family, handle=handle))
-    return Listings().text(rule, table, [chain], position)
+    try:
+        return Listings().text(rule, table, [chain], position)
+    except rules.Unreadable as error:
+        return Unread(error.why)
 
 
 @pytest.mark.parametrize(
-    ("current", "text"), [((True, True), "tcp dport 80 drop"), ((False, False), None), ((True, False), None)]
+    ("current", "text"),
+    [((True, True), "tcp dport 80 drop"), ((False, False), Unread.CHANGED), ((True, False), Unread.CHANGED)],
 )
 def test_a_text_is_given_only_if_the_rule_stood_still(commands, current, text):
     assert text_of("fw", "web", iter(current).__next__) == text
+
+
+@pytest.mark.parametrize(("path", "why"), [(None, Unread.NO_NFT), ("/sbin/nft", Unread.NOT_LISTED)])
+def test_nft_is_called_missing_only_if_it_is(commands, monkeypatch, path, why):
+    monkeypatch.setattr(rules, "find_tool", lambda _name: path)
+    assert text_of("fw", "web", handle=99) is why
 
 
 @pytest.mark.parametrize("name", ["web; flush ruleset", "web\n", "-f", "$x", ""])
@@ -115,8 +126,8 @@ def test_a_line_of_iptables_is_never_given_to_another_rule_while_the_chain_chang
     for _ in range(500):
         handle = rng.choice(chain)
         text = text_of("filter", "FORWARD", position, family=2, handle=handle)
-        assert text in (None, f"-A {handle}")
-        found += bool(text)
+        assert isinstance(text, Unread) or text == f"-A {handle}"
+        found += not isinstance(text, Unread)
     assert found > 350
 
 
