@@ -366,6 +366,8 @@ class Conclusion:
     conversations: Sequence[Conversation] = ()  # a few hundred at most, the troubled ones first
     conversation_count: int = 0
     caveats: Sequence[str] = ()  # sentences on what could not be judged, each with its remedy
+    doubt: str | None = None  # why a fault without a drop may have gone unnoticed
+    absent: Sequence[str] = ()  # in words, each place that the filter names and that was never there
 
 
 @dataclass
@@ -393,6 +395,10 @@ class Header:
     # With --kube the first host's fill up as the trace goes on: see analysis/cluster.py.
     owners: Mapping[str, Owner] = field(default_factory=dict, compare=False, repr=False)
     services: Mapping[str, Sequence[Any]] = field(default_factory=dict, compare=False, repr=False)
+    hosts: int = 1  # in the whole trace, each with a header
+    # These two fill up as the trace goes on: the kernel's drop reasons, and analysis/places.py's Places.
+    reasons: Mapping[int, str] = field(default_factory=dict, compare=False, repr=False)
+    places: object = field(default=None, compare=False, repr=False)
 
 
 @dataclass
@@ -415,10 +421,12 @@ class Tick:
     unsampled: int = 0  # those of `missed` that --sample left out
     busy_ns: int = 0  # the CPU time that pktrace has used there, divided by the number of CPUs
     injected: int = 0  # drops that `pktrace fault` has made there so far
+    stuck: int = 0  # packets that --drops leaves out and that had waited long, at the latest sync or the end
 
 
 # A cause of lost events that hides no packet. It counts one for each packet that it befell.
 SKIPPED_HOPS = "skipped-hops"
+OUTPUT_LIMIT = "output-limit"  # the stop reason of --output-limit-lines, which JSON calls `count`
 
 
 @dataclass

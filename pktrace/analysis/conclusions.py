@@ -14,6 +14,7 @@ from pktrace.analysis.conversations.ledger import Ledger
 from pktrace.analysis.conversations.talk import MAX_STEPS, Talk
 from pktrace.analysis.conversations.troubles import Trouble
 from pktrace.analysis.conversations.waits import SHORTEST_NS
+from pktrace.analysis.places import absent_from_filters
 from pktrace.analysis.repeats import Run
 from pktrace.analysis.tables import Recent
 from pktrace.model import (
@@ -58,6 +59,7 @@ class Concluder:
         self._index.all_drops = self._all_drops = all_drops
         self._sides, self._talks = self._index.sides, self._index.talks
         self._on_conversation, self._is_narrowed = on_conversation, bool(filters)
+        self._filters = filters
         # An ICMP error ends before the packet that caused it, and one that is alive needs the clock.
         self._held: list[list[Packet]] = []
         self._troubled: list[Conversation] = []
@@ -148,7 +150,10 @@ class Concluder:
             for number in finding.conversations
         }
         kept.sort(key=lambda each: (not each.troubled, ranks.get(each.id, len(findings)), each.time_ns))
-        return Conclusion(findings, kept, self._count, self._caveats())
+        absent = absent_from_filters([host.header for host in self._hosts.values()], self._filters)
+        caveats = [f"The filter asks for what was not there: {each}." for each in absent] + self._caveats()
+        doubt = "too many conversations were open at once" if self._forgotten else self._hosts.doubt
+        return Conclusion(findings, kept, self._count, caveats, doubt, tuple(map(str, absent)))
 
     def _add(self, packets: Sequence[Packet]) -> None:
         if packets[0].within:
@@ -186,6 +191,7 @@ class Concluder:
 
     def _close(self, talk: Talk, judges_silence: bool = True) -> None:
         self._index.remove(talk)
+        self._hosts.look_for_replies(talk)
         conversation, troubles, harmless = closing.close(talk, self._hosts, judges_silence=judges_silence)
         if conversation and (naming := self._naming()):
             naming.add_names(conversation, troubles)

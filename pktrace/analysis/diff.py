@@ -10,9 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, Callable, NamedTuple
 
+from pktrace import typed
 from pktrace.analysis.conclusions import Concluder
 from pktrace.analysis.profiles import Profile, Sort, Way, profile_of
 from pktrace.analysis.routes import Course, Step, site_of
+from pktrace.errors import UsageError
 from pktrace.model import Event
 from pktrace.subsystems.device import TRACEPOINT_GATES
 from pktrace.subsystems.light import LightSet
@@ -20,6 +22,8 @@ from pktrace.subsystems.skb import BUFFER_WORK
 
 if TYPE_CHECKING:
     from pktrace.filter.tree import Tree
+
+_Filter = Callable[[Way], bool]
 
 _MAX_ALIGNED = 256
 _HOUSEKEEPING = re.compile("neighbou?r|router-(sol|adv)|mld|listener|type[- ]1(3[0-7]|43)")
@@ -60,35 +64,72 @@ class _Side(NamedTuple):
     ways: list[Way]
     has_gaps: bool  # it may have had other ways too
     drops_only: bool
+    would_pick: _Filter
 
     def may_lack(self, way: Way) -> bool:
-        return self.has_gaps or (self.drops_only and not _is_dropped(way))
+        return self.has_gaps or (self.drops_only and not _is_dropped(way)) or not self.would_pick(way)
+
+
+def _filter_of(profile: Profile, other: Profile) -> _Filter:
+    """Whether its filter would have picked the other trace's packets. Where that is not known, it would."""
+    if profile.filter_tree in (None, other.filter_tree):
+        return lambda _way: True
+    from pktrace.filter.interpret import matcher
+    from pktrace.filter.tree import Tree
+
+    try:
+        matches = matcher(typed.load(Tree, profile.filter_tree))
+    except (UsageError, typed.Malformed):
+        return lambda _way: True
+
+    def would_pick(way: Way) -> bool:
+        try:
+            return any(map(matches, way.family.packets))
+        except (UsageError, LookupError):  # bytes were not recorded, or the recording is damaged
+            return True
+
+    return would_pick
 
 
 def _is_dropped(way: Way) -> bool:
     return way.route.verdict.kind == "dropped"
 
 
-def _pool(profile: Profile, sorts: Sequence[Sort]) -> _Side:
+def _is_part_of(way: Way, whole: Way) -> bool:
+    """Whether skipped hops are all that sets it apart. They can also take the device from a place."""
+    marks = iter(whole.route.course.marks)
+    seen = (mark for mark in way.route.course.marks if mark.dev)
+    return whole.route.complete and way.route.fate == whole.route.fate and all(mark in marks for mark in seen)
+
+
+def _pool(profile: Profile, sorts: Sequence[Sort], would_pick: _Filter) -> _Side:
     pooled: dict[object, Way] = {}
     for sort in sorts:
         for key, way in profile.sorts[sort].items():
-            pool = pooled.setdefault(key, Way(way.route))
+            pool = pooled.setdefault(key, Way(way.route, way.family))
             pool.packets += way.packets
             pool.flows |= way.flows
-    ways = list(pooled.values())
+            pool.is_stuck |= way.is_stuck
+    ways = []
+    for way in pooled.values():
+        wholes = (each for each in pooled.values() if _is_part_of(way, each))
+        if way.route.lacks_only_hops and (whole := next(wholes, None)):
+            whole.packets += way.packets
+            whole.is_stuck |= way.is_stuck
+        else:
+            ways.append(way)
     # An unusable packet may lack the headers that would have put it into this sort.
     is_blurred = not profile.blurred.isdisjoint(sorts) if sorts else bool(profile.unusable)
-    # A packet that the end of the trace caught in flight says nothing, unless all of its sort got stuck.
-    ended = [way for way in ways if way.route.verdict.kind != "pending" or way.route.verdict.cause]
-    return _Side(
-        ended if ended or is_blurred else ways, is_blurred or not profile.complete, profile.drops_only
-    )
+    # A packet that the end of the trace caught in flight says nothing, unless all of its sort were.
+    ended = [way for way in ways if way.route.verdict.kind != "pending" or way.is_stuck]
+    has_gaps = is_blurred or bool(profile.doubt)
+    return _Side(ended if ended or is_blurred else ways, has_gaps, profile.drops_only, would_pick)
 
 
 def _pairs(good: Profile, bad: Profile) -> Iterator[tuple[Sort, _Side, _Side]]:
     """Each sort in both traces. One side has no ways for a sort that has no counterpart."""
     left = (dict.fromkeys(good.sorts), dict.fromkeys(bad.sorts))
+    filters = (_filter_of(good, bad), _filter_of(bad, good))
     for likeness in _ROUNDS:
         groups: dict[object, tuple[list[Sort], list[Sort]]] = {}
         for side, sorts in enumerate(left):
@@ -96,7 +137,8 @@ def _pairs(good: Profile, bad: Profile) -> Iterator[tuple[Sort, _Side, _Side]]:
                 groups.setdefault(likeness(sort), ([], []))[side].append(sort)
         for members in groups.values():
             if all(members) or likeness is _ROUNDS[-1]:
-                yield (members[0] or members[1])[0], _pool(good, members[0]), _pool(bad, members[1])
+                good_side, bad_side = map(_pool, (good, bad), members, filters)
+                yield (members[0] or members[1])[0], good_side, bad_side
                 for sorts, paired in zip(left, members):
                     for sort in paired:
                         del sorts[sort]

@@ -15,11 +15,14 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from pktrace import abi
+from pktrace.analysis.drop_names import DropName
+from pktrace.analysis.fates import Clock, is_pending, without_captures
+from pktrace.analysis.places import find_absent
 from pktrace.analysis.relevance import context_of
 from pktrace.analysis.tables import Recent
 from pktrace.analysis.totals import doubt_in
 from pktrace.errors import UsageError
-from pktrace.model import Event, Family, Finding, Header, Leg, Summary, Verdict, spoken
+from pktrace.model import Event, Family, Finding, Header, Leg, Summary, Tick, Verdict, spoken
 from pktrace.subsystems.light import runs_for_each_rule
 
 MAX_EXAMPLES = 5
@@ -41,7 +44,10 @@ _CONTINUATIONS = ("merged-into", "continued-by")
 
 _INCOMPLETE, _DELIVERED, _SENT, _DROPPED, _ROUTINE_DROP = 1, 2, 4, 8, 16
 _LACKS_HOPS = 32  # but its verdicts are whole
-_FIRST_NAMED_FACT = 64
+_IN_FLIGHT, _STUCK = 64, 128  # it was still alive at the end, since a moment or for long
+_FIRST_NAMED_FACT = 256  # each expectation has two: that it was seen, and that it may be behind a vague drop
+_PLACES = {"dev": "device", "netns": "netns"}
+_STILL_WAITS = "a packet still waited at the end, and may yet be dropped. Trace for longer"
 _KIND_FACTS = {"delivered": _DELIVERED, "sent": _SENT, "dropped": _DROPPED}
 
 
@@ -64,6 +70,7 @@ class Result(NamedTuple):
     untraced: bool = False  # it names a function, and no traced one has that name
     left_out: bool = False  # it hangs on functions whose hops this trace leaves out on purpose
     findings: Sequence[Finding] = ()  # that broke no-findings
+    unknown: str | None = None  # in words: it names a place or a reason that the traced hosts did not have
 
 
 def parse_expectation(text: str) -> Expectation:
@@ -83,7 +90,20 @@ def parse_expectation(text: str) -> Expectation:
         raise UsageError(f"--expect {text!r}: '{test}' {_UNCOUNTED[test]}, so it takes no count.")
     if test == "none":
         return Expectation(text, test, None, 0, 0)
-    return Expectation(text, test, name or None, *_bounds(text, count))
+    expectation = Expectation(text, test, name or None, *_bounds(text, count))
+    _check_drop_name(expectation, None)
+    return expectation
+
+
+def _check_drop_name(expectation: Expectation, reasons: Sequence[str] | None) -> None:
+    if expectation.test != "dropped" or not expectation.name:
+        return
+    if (name := DropName(expectation.name)).is_unknown(reasons):
+        close = name.suggestions(reasons or ())
+        advice = f"Did you mean {' or '.join(close)}?" if close else "docs/causes.md lists the causes."
+        raise UsageError(
+            f"--expect {expectation.text!r} names no cause of a drop, and no reason of the kernel. {advice}"
+        )
 
 
 def _bounds(text: str, count: re.Match[str] | None) -> tuple[int | None, int | None]:
@@ -121,23 +141,23 @@ def _is_named(expectation: Expectation, legs: tuple[Leg, ...], verdict: Verdict)
     if pattern is None:
         return False
     names: list[str | None]
-    if expectation.test == "dropped":
-        pattern = pattern.upper().removeprefix("SKB_DROP_REASON_")
-        words = (verdict.reason, verdict.cause) if verdict.kind == "dropped" else ()
-        names = [word.upper() for word in words if word]
-    elif expectation.test == "dev":
+    if expectation.test == "dev":
         names = [verdict.dev, *(leg.dev for leg in legs)]
     elif expectation.test == "netns":
         names = [verdict.netns, *(leg.netns for leg in legs)]
         names += [spoken(name) for name in names]
     else:
         return _names_function(pattern, (function for leg in legs for function in leg.functions))
-    return any(name == pattern or fnmatchcase(name, pattern) for name in names if name)
+    return any(_fits(name, pattern) for name in names if name)
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
 
 
 def _names_function(pattern: str, functions: Iterable[str]) -> bool:
     names = (name for function in functions for name in (function, function.partition(".")[0]))  # .isra.0
-    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+    return any(_fits(name, pattern) for name in names)
 
 
 @dataclass
@@ -147,14 +167,30 @@ class _Score:
     passed: int = 0
     failed: int = 0
     replies: int = 0
-    unsure: int = 0  # families whose missing hops might have decided it
+    unsure: int = 0  # families that might have decided it, had more been seen of them
+    why_unsure: str | None = None
+    in_flight: int = 0  # families that the end of the trace came too soon for
     passing: list[Family] = field(default_factory=list)
     failing: list[Family] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        test, name = self.expectation.test, self.expectation.name
+        self.drop_name = DropName(name) if test == "dropped" and name else None
+
+    def facts_of(self, legs: tuple[Leg, ...], verdict: Verdict, lacks_hops: bool) -> int:
+        if not self.drop_name:
+            return self.named_fact * _is_named(self.expectation, legs, verdict)
+        if self.drop_name.names(verdict):
+            return self.named_fact
+        return (self.named_fact << 1) * self.drop_name.may_name(verdict, lacks_hops=lacks_hops)
 
     def add(self, family: Family, facts: int) -> None:
         passes = self._passes(facts)
         if passes is None:
-            self.unsure += bool(facts & _LACKS_HOPS and not facts & _ROUTINE_DROP)
+            if why := self._why_unsure(facts):
+                self.unsure, self.why_unsure = self.unsure + 1, self.why_unsure or why
+            else:
+                self.in_flight += bool(facts & _IN_FLIGHT)
             return
         self.passed += passes
         self.failed += not passes
@@ -164,9 +200,19 @@ class _Score:
 
     def add_reply(self, family: Family, facts: int) -> None:
         """One that the filter would have picked, had it got far enough to be translated back."""
-        if facts & _DROPPED and self.expectation.test == "no-drops" and self.expectation.least is None:
+        is_about_all_drops = self.expectation.test == "no-drops" and self.expectation.least is None
+        if is_about_all_drops and facts & (_DROPPED | _STUCK):
             self.replies += 1
             self.add(family, facts)
+
+    def _why_unsure(self, facts: int) -> str | None:
+        if facts & self.named_fact << 1:
+            return "pktrace could not tell the cause of a drop"
+        if facts & _STUCK:
+            return _STILL_WAITS
+        if facts & _LACKS_HOPS and not facts & (_ROUTINE_DROP | _IN_FLIGHT):
+            return "the kernel skipped hops that would decide it"
+        return None
 
     def _passes(self, facts: int) -> bool | None:
         """What was seen counts in any case. What was not seen counts only if nothing was lost."""
@@ -176,7 +222,7 @@ class _Score:
         if test in ("delivered", "sent"):
             if facts & _DROPPED:
                 return False
-            if facts & _ROUTINE_DROP and not facts & (_DELIVERED | _SENT):
+            if facts & (_ROUTINE_DROP | _IN_FLIGHT) and not facts & (_DELIVERED | _SENT):
                 return None
             # A relative may not have been tied to it.
             if facts & _LACKS_HOPS and not facts & (_DELIVERED | _SENT):
@@ -186,8 +232,9 @@ class _Score:
         drops = _DROPPED | _ROUTINE_DROP if test == "dropped" else _DROPPED
         if facts & (self.named_fact if self.expectation.name else drops):
             return wanted
-        needs_every_hop = test not in ("no-drops", "dropped")
-        return None if facts & (_INCOMPLETE | _LACKS_HOPS * needs_every_hop) else not wanted
+        unseen = _INCOMPLETE | self.named_fact << 1 | _IN_FLIGHT * wanted
+        unseen |= _STUCK if test in ("no-drops", "dropped") else _LACKS_HOPS
+        return None if facts & unseen else not wanted
 
     def result(self, families: int, doubt: str | None, *, may_be_empty: bool) -> Result:
         least, most = self.expectation.least, self.expectation.most
@@ -195,14 +242,17 @@ class _Score:
         if self.unsure and (
             least is None or self.passed < least or (most is not None and self.passed + self.unsure > most)
         ):
-            doubt = doubt or "the kernel skipped hops that would decide it"
+            doubt = doubt or self.why_unsure
+        needed = int(not may_be_empty) if least is None else least
+        if self.passed < needed <= self.passed + self.in_flight:
+            doubt = doubt or "a packet that would decide it was still in flight at the end"
         if least is None and self.failed:
             outcome, examples = "failed", self.failing
         elif most is not None and self.passed > most:
             outcome, examples = "failed", self.passing
         elif doubt:
             outcome = "undecided"
-        elif self.passed < (int(not may_be_empty) if least is None else least):
+        elif self.passed < needed:
             outcome, examples = "failed", self.failing
         else:
             outcome = "held"
@@ -221,10 +271,11 @@ class Checker:
     """An output that checks the expectations.
 
     On the Header of a trace that has only drops, it raises UsageError for one that needs healthy packets.
+    On the last Header it does so for a drop's name that neither pktrace nor a traced kernel knows.
     """
 
     def __init__(self, expectations: Iterable[Expectation]) -> None:
-        self._scores = [_Score(each, _FIRST_NAMED_FACT << n) for n, each in enumerate(expectations)]
+        self._scores = [_Score(each, _FIRST_NAMED_FACT << 2 * n) for n, each in enumerate(expectations)]
         self._families = 0
         self._incomplete = False
         self._drops_only = False
@@ -233,7 +284,11 @@ class Checker:
         self._left_out: frozenset[str] = frozenset()
         self._seen_facts = 0
         self._summary: Summary | None = None
-        self._cache: Recent[tuple[int, int], tuple[int, object]] = Recent(_MAX_CACHED)
+        self._headers: list[Header] = []
+        self._clock = Clock()
+        self._alive: list[Family] = []  # at the end; the last tick comes after them
+        self._stuck_unseen: dict[str, int] = {}  # under --drops, by host
+        self._cache: Recent[tuple[int, int, bool], tuple[int, object]] = Recent(_MAX_CACHED)
         self._known: OrderedDict[int, int] = OrderedDict()  # facts by packet id
         self._deferred: OrderedDict[int, list[_Case]] = OrderedDict()  # by a packet that they await
         self._deferred_count = 0
@@ -241,8 +296,13 @@ class Checker:
     def handle(self, event: Event) -> None:
         if isinstance(event, Family):
             if not event.waiting:
-                self._take(event)
+                (self._alive.append if is_pending(event.packets) else self._take)(event)
+        elif isinstance(event, Tick):
+            self._clock.handle(event)
+            self._stuck_unseen[event.host] = event.stuck
         elif isinstance(event, Header):
+            self._clock.handle(event)
+            self._headers.append(event)
             self._functions |= event.functions
             self._light |= event.light
             self._caps_hops |= event.caps_hops
@@ -250,26 +310,53 @@ class Checker:
             if event.drops_only:
                 self._drops_only = True
                 check_drops_only(score.expectation for score in self._scores)
+            for score in self._scores if len(self._headers) == event.hosts else ():
+                _check_drop_name(score.expectation, self._reasons())
         elif isinstance(event, Summary):
             self._summary = event
 
     def results(self) -> list[Result]:
+        alive, self._alive = self._alive, []
+        for family in alive:
+            self._take(family)
         while self._deferred:
             self._give_up_oldest()
-        doubt = doubt_in(self._summary) if self._summary else "the trace is incomplete"
+        doubt = "the trace is incomplete"
+        if summary := self._summary:
+            doubt = next(iter(summary.conclusion.absent), None) or doubt_in(summary) or ""
+        if any(self._stuck_unseen.values()) and not doubt:
+            doubt = f"{_STILL_WAITS}, or without --drops to see it"
         if self._incomplete and not doubt:
             doubt = "some packets could not be followed to their end"
-        return [self._result(score, doubt) for score in self._scores]
+        return [self._result(score, doubt or None) for score in self._scores]
 
     def _result(self, score: _Score, doubt: str | None) -> Result:
         if self._hangs_on_hops_left_out(score):
             return Result(score.expectation, "undecided", self._families, 0, 0, left_out=True)
         if self._is_untraced(score):
             return Result(score.expectation, "undecided", self._families, 0, 0, untraced=True)
-        findings = self._summary.conclusion.findings if self._summary else ()
-        if findings and score.expectation.test == "no-findings":
-            return Result(score.expectation, "failed", self._families, 0, 0, findings=findings)
+        if unknown := self._unknown_name(score):
+            return Result(score.expectation, "undecided", self._families, 0, 0, unknown=unknown)
+        if self._summary and score.expectation.test == "no-findings":
+            if findings := self._summary.conclusion.findings:
+                return Result(score.expectation, "failed", self._families, 0, 0, findings=findings)
+            doubt = doubt or self._summary.conclusion.doubt
         return score.result(self._families, doubt, may_be_empty=self._drops_only)
+
+    def _reasons(self) -> list[str]:
+        return [name for header in self._headers for name in list(header.reasons.values())]
+
+    def _unknown_name(self, score: _Score) -> str | None:
+        """Judged at the end, because a place, or a module with its reasons, may come during the trace."""
+        test, pattern = score.expectation.test, score.expectation.name
+        if not pattern or self._seen_facts & score.named_fact:
+            return None
+        if score.drop_name and (reasons := self._reasons()) and not score.drop_name.is_possible(reasons):
+            return "the traced kernel has no such reason. Name a cause, which is the same on every kernel"
+        if test in _PLACES:
+            absent = find_absent(self._headers, _PLACES[test], pattern, lambda name: _fits(name, pattern))
+            return str(absent) if absent else None
+        return None
 
     def _hangs_on_hops_left_out(self, score: _Score) -> bool:
         """A hop that was seen counts in any case."""
@@ -299,8 +386,10 @@ class Checker:
 
     def _take(self, family: Family) -> None:
         case = _Case(family, 0, set())
-        for packet in family.packets:
-            case.facts |= self._facts(packet.legs, packet.verdict)
+        for packet in without_captures(family.packets):
+            case.facts |= self._facts(packet.legs, packet.verdict, packet.lacks_only_hops)
+            if packet.verdict.kind == "pending":
+                case.facts |= _STUCK if self._clock.is_stuck(packet) else _IN_FLIGHT
             self._has_long_path |= len(packet.offsets_ns) >= abi.LONG_PATH
             if packet.lacks_only_hops:  # its copy in a raw socket may then be missing, too
                 case.facts |= _LACKS_HOPS | _DELIVERED * (packet.verdict.cause == "raw-socket")
@@ -322,15 +411,14 @@ class Checker:
         while self._deferred_count > _MAX_DEFERRED:
             self._give_up_oldest()
 
-    def _facts(self, legs: tuple[Leg, ...], verdict: Verdict) -> int:
-        key = (id(legs), id(verdict))
+    def _facts(self, legs: tuple[Leg, ...], verdict: Verdict, lacks_hops: bool) -> int:
+        key = (id(legs), id(verdict), lacks_hops)
         if key not in self._cache:
             facts = _ROUTINE_DROP if verdict.is_expected else _KIND_FACTS.get(verdict.kind, 0)
             if verdict.kind == "merged" and verdict.socket:
                 facts |= _DELIVERED
             for score in self._scores:
-                if _is_named(score.expectation, legs, verdict):
-                    facts |= score.named_fact
+                facts |= score.facts_of(legs, verdict, lacks_hops)
             self._seen_facts |= facts
             self._cache.keep(key, (facts, (legs, verdict)))  # the references prevent reuse of the ids
         return self._cache[key][0]

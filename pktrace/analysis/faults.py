@@ -9,9 +9,10 @@ from typing import NamedTuple, Optional
 
 from pktrace.analysis.diff import Comparison, Difference
 from pktrace.analysis.names import steady_namespace
-from pktrace.analysis.profiles import Profile, Way
+from pktrace.analysis.profiles import MAX_ROUTES, Profile, Way
 from pktrace.analysis.routes import Mark, site_of
-from pktrace.model import Conversation, Finding, Flow, Verdict
+from pktrace.model import Conversation, Finding, Flow, Verdict, reply_to
+from pktrace.words import counted
 
 _End = tuple[Optional[str], Optional[int]]
 _Talk = tuple[str, frozenset[_End]]  # a protocol, and who speaks it, in either direction
@@ -37,6 +38,27 @@ class Account(NamedTuple):
     @property
     def differs(self) -> bool:
         return bool(self.faults)
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why a difference may have gone unseen, beside the findings and sorts that are undecided."""
+        profiles = {"good": self.comparison.good, "bad": self.comparison.bad}
+        doubts: list[str] = []
+        for side, profile in profiles.items():
+            doubts += [f"{side}: {each}" for each in profile.conclusion.absent]
+            if profile.doubt:
+                doubts.append(f"what the {side} trace lacks: {profile.doubt}")
+            if profile.unusable:
+                packets = counted(profile.unusable, "packet")
+                doubts.append(f"{packets} of the {side} trace, with no sure end or of too many sorts")
+        are_empty = not any(each.packets or each.calls or each.drops_only for each in profiles.values())
+        if are_empty and not doubts:
+            doubts.append("neither trace has a matching packet")
+        return doubts
+
+    @property
+    def undecided_count(self) -> int:
+        return len(self.comparison.undecided) + len(self.undecided) + len(self.doubts)
 
 
 def _way(difference: Difference, side: str) -> Way | None:
@@ -110,17 +132,19 @@ def _may_hide(other: Profile, finding: Finding, own: Profile) -> bool:
     """A trace with gaps is cleared of a finding only by a like conversation that went well, seen whole."""
     if other.drops_only:
         return not finding.calls
-    if other.complete and not other.blurred:
+    topics = {_topic(each): each.flow for each in _conversations(finding, own)}
+    protocols = {"", *(flow.proto for flow in topics.values())}
+    if not other.doubt and not any(sort.proto in protocols or not topics for sort in other.blurred):
         return False
-    blurred = {(sort.proto, sort.service and sort.service[1]) for sort in other.blurred}
-    went_well = {
-        _topic(each)
-        for each in other.conclusion.conversations
-        if each.outcome == "completed"
+    if len(other.blurred_flows) >= MAX_ROUTES:  # so it is not known which were seen whole
+        return True
+    return not any(
+        each.outcome == "completed"
         and not each.troubled
-        and (each.flow.proto, each.flow.dport) not in blurred
-    }
-    return went_well.isdisjoint(map(_topic, _conversations(finding, own)))
+        and _topic(each) in topics
+        and other.blurred_flows.isdisjoint((each.flow, reply_to(each.flow)))
+        for each in other.conclusion.conversations
+    )
 
 
 class _Folder:

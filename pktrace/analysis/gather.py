@@ -23,11 +23,17 @@ class Gathered(NamedTuple):
     waiting: bool = False
 
 
+class Alive(NamedTuple):
+    """All that lives at a sync or at the end, under --drops. It joins no family: its end may never come."""
+
+    logs: list[Log]
+
+
 class RuleMet(NamedTuple):
     event: bytes
 
 
-Item = Union[Start, Names, RuleMet, abi.InvocationEvent, Gathered, Notice, Tick, Summary]
+Item = Union[Start, Names, RuleMet, abi.InvocationEvent, Gathered, Alive, Notice, Tick, Summary]
 
 
 class Gatherer:
@@ -41,6 +47,7 @@ class Gatherer:
         self._gaps: list[tuple[int, int]] = []  # when the kernel skipped probes
         self._extras: dict[int, Extras] = {}  # by the low half of the id
         self._returned: list[abi.InvocationEvent] = []
+        self._alive: list[Log] = []
         self._fault: tuple[int, int] | None = None
         self._extras_bytes = 0
         self._extras_sizes: Counter[int] = Counter()
@@ -69,7 +76,9 @@ class Gatherer:
                 return [*rules, self._gathered(ended), *returned]
             self._held_lately += ended
             return [*rules, *returned]
-        if kind == Kind.WAITING and not self._start.drops_only:
+        if kind == Kind.WAITING and self._start.drops_only:
+            self._alive += (Log(payload, at, size) for at, size in events_in(payload))
+        elif kind == Kind.WAITING:
             for at, size in events_in(payload):
                 self._families.add_waiting(Log(payload, at, size))
         elif kind == Kind.NAMES:
@@ -81,7 +90,7 @@ class Gatherer:
         elif kind == Kind.END:
             self._end = end = typed.loads(Status, payload)
             self._counters = Counters.of(end)
-            return [self._remaining(set(end.alive or ())), self._clock(end)]
+            return [self._remaining(set(end.alive or ())), self._all_alive(), self._clock(end)]
         return []
 
     def _pass_over(self, record: Record) -> None:
@@ -167,7 +176,12 @@ class Gatherer:
         self._held_lately, self._held_longer = [], [] if status.sync else self._held_lately
         due += self._families.forget(set(status.gone)) if status.gone else []
         waiting, abandoned = self._families.tick(status.time)
+        news += [self._all_alive()] if status.sync else []
         return [*news, self._gathered(due + abandoned), self._gathered(waiting, True), self._clock(status)]
+
+    def _all_alive(self) -> Alive:
+        alive, self._alive = self._alive, []
+        return Alive(alive)
 
     def _clock(self, status: Status) -> Tick:
         assert self._start

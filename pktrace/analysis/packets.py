@@ -10,7 +10,8 @@ from functools import partial
 from pktrace import abi
 from pktrace.analysis import headers as header_bytes
 from pktrace.analysis.details import Details
-from pktrace.analysis.gather import Gathered, Item, RuleMet
+from pktrace.analysis.fates import is_stuck
+from pktrace.analysis.gather import Alive, Gathered, Item, RuleMet
 from pktrace.analysis.hops import Hops
 from pktrace.analysis.invocations import Invocations
 from pktrace.analysis.judge import Judge
@@ -22,6 +23,7 @@ from pktrace.analysis.surroundings import Recorded
 from pktrace.analysis.tables import Recent, Tables
 from pktrace.analysis.ties import Retransmissions
 from pktrace.model import (
+    HOST,
     INJECTED,
     Call,
     Change,
@@ -85,6 +87,8 @@ class Builder:
         self._invocations = Invocations()
         self._has_to_mention_cap = False
         self._notices: list[Notice] = []
+        self._alive: list[Packet] | None = None  # under --drops, until the next tick
+        self._stuck = 0
 
     def feed(self, item: Item) -> Sequence[Event]:
         if isinstance(item, Gathered):
@@ -102,8 +106,14 @@ class Builder:
             return self._returned()
         if isinstance(item, Names):
             self._tables.add(item)
-        elif isinstance(item, Tick) and item.time_ns >= self._forget_at_ns:
-            self._forget_paths(item.time_ns)
+        elif isinstance(item, Alive):
+            self._alive = [self._packet(log, None) for log in item.logs if log.flags & abi.PACKET_MATCHED]
+        elif isinstance(item, Tick):
+            if item.time_ns >= self._forget_at_ns:
+                self._forget_paths(item.time_ns)
+            if self._alive is not None:
+                self._stuck, self._alive = sum(is_stuck(each, item.time_ns) for each in self._alive), None
+            item.stuck = self._stuck
             return [item]
         elif isinstance(item, RuleMet):
             self._judge.learn_rule(item.event)
@@ -136,6 +146,7 @@ class Builder:
         self._tables.has_evidence = start.has_evidence
         self._tables.host_netns = start.host_netns
         self._tables.is_host_name_taken |= start.is_host_name_taken
+        self._tables.places.note("netns", start.host_netns, start.host_netns and HOST)
         self._details = Details(start.details, start.fields, self._tables)
         return Header(
             host=start.host,
@@ -155,6 +166,9 @@ class Builder:
             way_in=self._surroundings.way_in,
             owners=self._tables.cluster.owners,
             services=self._tables.cluster.services,
+            hosts=self._stride,
+            reasons=self._tables.reasons,
+            places=self._tables.places,
         )
 
     def _public_id(self, number: int) -> int:
@@ -250,7 +264,9 @@ class Builder:
         shape = self._shapes.get(key := (log.steps, log.notes, log.first_hop))
         if shape is None:
             story = self._stories.get(path := (log.functions().tobytes(), log.notes, log.first_hop))
-            story = story or self._stories.keep(path, Story(log, self._tables, self._paths))
+            if story is None:
+                story = self._stories.keep(path, Story(log, self._tables, self._paths))
+                self._tables.places.see(story.legs)
             shape = self._shapes.keep(key, (story,))
             if self._has_to_mention_cap and _is_capped(story):
                 self._has_to_mention_cap = False

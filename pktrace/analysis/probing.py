@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from pktrace.analysis.conversations.hosts import PATIENCE_NS
 from pktrace.analysis.conversations.sent import is_request
-from pktrace.analysis.conversations.symptoms import PATIENCE_NS
 from pktrace.analysis.totals import doubt_in
 from pktrace.model import (
     PROBE_ARTEFACT,

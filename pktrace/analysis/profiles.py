@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pktrace.analysis.conclusions import Concluder
+from pktrace.analysis.fates import Clock, is_pending
 from pktrace.analysis.headers import quoted
 from pktrace.analysis.relevance import causes, flows
 from pktrace.analysis.routes import Route, RouteFinder
 from pktrace.analysis.tables import Recent
+from pktrace.analysis.totals import doubt_in
 from pktrace.model import Call, Conclusion, Event, Family, Flow, Header, Headers, Summary
 
 MAX_ROUTES = 16384
@@ -32,22 +34,27 @@ class Way:
     """The packets of one sort that took one route. `route` is the first of them."""
 
     route: Route
+    family: Family  # of that first one
     packets: int = 0
+    is_stuck: bool = False  # one of them had waited long when the trace ended
     flows: set[Flow] = field(default_factory=set)  # the first one's, and those of what it answers
 
 
 @dataclass
 class Profile:
     packets: int = 0  # that ended a route
-    unusable: int = 0  # of those: incomplete, or beyond MAX_ROUTES
+    unusable: int = 0  # of those: with an end that is not sure, or beyond MAX_ROUTES
     complete: bool = False
+    doubt: str | None = "the trace is incomplete"  # why it may lack packets
     drops_only: bool = False
     filter: str = ""
+    filter_tree: object = None
     light: bool = False
     left_out: frozenset[str] = frozenset()
     functions: frozenset[str] = frozenset()
     sorts: dict[Sort, dict[object, Way]] = field(default_factory=dict)
     blurred: set[Sort] = field(default_factory=set)  # those with unusable packets
+    blurred_flows: set[Flow] = field(default_factory=set)  # of those packets, up to MAX_ROUTES
     calls: dict[tuple[str | None, Flow], None] = field(default_factory=dict)  # that failed, with the cause
     conclusion: Conclusion = field(default_factory=Conclusion)
 
@@ -78,6 +85,7 @@ class _Profiler:
         self.profile = Profile()
         self._finder = RouteFinder()
         self._kept = 0
+        self.clock = Clock()
         self._latest: Recent[int, Family] = Recent(_REMEMBERED)
         self._early_answers: Recent[int, Way] = Recent(_REMEMBERED)  # by the packet that they answer
 
@@ -90,20 +98,25 @@ class _Profiler:
             self.profile.packets += 1
             if way := self._way(route, family):
                 way.packets += 1
+                if route.verdict.kind == "pending":
+                    way.is_stuck |= any(map(self.clock.is_stuck, family.packets))
             else:
                 self.profile.unusable += 1
+                if len(self.profile.blurred_flows) < MAX_ROUTES:
+                    self.profile.blurred_flows.update(flows(family))
 
     def _way(self, route: Route, family: Family) -> Way | None:
         profile, sort = self.profile, sort_of(route.headers)
-        key = (route.course.marks if route.complete else None, route.fate)
+        is_sure = route.complete or route.lacks_only_hops
+        key = (route.course.marks if is_sure else None, route.fate, route.complete)
         if way := profile.sorts.get(sort, {}).get(key):
             return way
         # Room is kept for drops, which a flood of healthy packets must not crowd out.
         dropped = route.verdict.kind == "dropped"
         has_room = self._kept < (MAX_ROUTES if dropped else MAX_ROUTES // 2)
-        if has_room and (route.complete or dropped):
+        if has_room and (is_sure or dropped):
             self._kept += 1
-            way = profile.sorts.setdefault(sort, {})[key] = Way(route, flows=set(flows(family)))
+            way = profile.sorts.setdefault(sort, {})[key] = Way(route, family, flows=set(flows(family)))
             if route.headers and (about := quoted(route.headers)):
                 way.flows.add(about.flow)
             for cause in causes(family):
@@ -123,19 +136,24 @@ class _Profiler:
 def profile_of(events: Iterable[Event], concluder: Concluder) -> Profile:
     profiler = _Profiler()
     profile = profiler.profile
+    alive: list[Family] = []  # at the end; the last tick comes after them
     for event in events:
         if isinstance(event, Summary):
             profile.complete = event.complete and not event.unsampled
-            profile.conclusion = concluder.conclude(event)
+            profile.doubt, profile.conclusion = doubt_in(event), concluder.conclude(event)
+            for family in alive:
+                profiler.add(family)
             continue
         concluder.handle(event)
+        profiler.clock.handle(event)
         if isinstance(event, Header):
             profile.drops_only, profile.filter = event.drops_only, event.filter
+            profile.filter_tree = event.filter_tree
             profile.light |= event.light
             profile.left_out |= event.left_out
             profile.functions |= event.functions
         elif isinstance(event, Family) and not event.waiting and event.matched:
-            profiler.add(event)
+            (alive.append if is_pending(event.packets) else profiler.add)(event)
         elif isinstance(event, Call) and event.flow and len(profile.calls) < _MAX_CALLS:
             profile.calls[event.verdict.cause, event.flow] = None
     return profile

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pktrace.analysis.fates import without_captures
 from pktrace.analysis.names import steady_chain, steady_device, steady_namespace
 from pktrace.analysis.tables import Recent
 from pktrace.model import Family, Finding, Headers, Leg, Packet, Verdict, path_of
@@ -47,6 +48,7 @@ class Route(NamedTuple):
     verdict: Verdict
     complete: bool
     is_reply: bool = False  # followed before it matched, so its path begins sooner than the filter has it
+    lacks_only_hops: bool = False  # it is not complete, but its end is sure
 
     @property
     def fate(self) -> tuple[object, ...]:
@@ -100,8 +102,9 @@ class RouteFinder:
 
     def routes(self, family: Family) -> Iterator[Route]:
         packets = {packet.id: packet for packet in family.packets}
-        parents = {packet.parent for packet in family.packets}
-        for packet in family.packets:
+        members = without_captures(family.packets)
+        parents = {packet.parent for packet in members}
+        for packet in members:
             if _is_ending(packet, parents) and not packet.verdict.routine:
                 line = self._ancestry(packet, packets)
                 headers = next((each.headers for each, _ in line if each.headers), None)
@@ -109,7 +112,8 @@ class RouteFinder:
                     headers = packet.last_headers  # as translated back
                 complete = all(each.complete for each, _ in line)
                 course = self._course([(each.legs, hops) for each, hops in line])
-                yield Route(course, packet.id, headers, packet.verdict, complete, is_reply)
+                lacks_hops = not complete and all(each.complete or each.lacks_only_hops for each, _ in line)
+                yield Route(course, packet.id, headers, packet.verdict, complete, is_reply, lacks_hops)
 
     @staticmethod
     def _ancestry(packet: Packet, packets: dict[int, Packet]) -> list[tuple[Packet, int]]:

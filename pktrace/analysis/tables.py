@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TypeVar
 
 from pktrace.analysis.cluster import Cluster
+from pktrace.analysis.places import Places
 from pktrace.kernel.namespaces import is_host
 from pktrace.model import HOST, HostNamespace, Process
 from pktrace.stream.records import EvidenceLayout, Names, Traced, Uprobed
@@ -49,6 +50,7 @@ class Tables:
         self.answers: Recent[str, object] = Recent(1 << 14)
         self.answers_added = 0
         self.cluster = Cluster()
+        self.places = Places()
         self.uprobes: dict[int, Uprobed] = {}
 
     def add(self, names: Names) -> None:
@@ -78,9 +80,11 @@ class Tables:
             self.answers.keep(key, answer)
             self.answers_added += 1
         self.cluster.add(names)
+        self.places.add(names)
 
     def namespace(self, inode: int, cookie: int) -> str | None:
         name = self.namespaces.get(cookie) or (str(inode) if inode else None)
+        self.places.note("netns", str(inode) if inode else None)
         if name and is_host(inode, cookie):
             self.host_netns = name
             return name if self.is_host_name_taken else HostNamespace(name)

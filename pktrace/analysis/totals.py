@@ -7,11 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from pktrace.analysis.repeats import Run
-from pktrace.model import INJECTED, SKIPPED_HOPS, Call, Event, Family, Lost, Summary
+from pktrace.model import INJECTED, OUTPUT_LIMIT, SKIPPED_HOPS, Call, Event, Family, Lost, Summary
 
 MISSED_EVENTS = "pktrace missed events"
 # The stop reasons that the user did not ask for. What happened after such a stop is unknown.
-_UNREQUESTED_STOPS = {"pipe": "a closed pipe ended the trace early", "error": "the trace broke off"}
+_UNREQUESTED_STOPS = {
+    "pipe": "a closed pipe ended the trace early",
+    "error": "the trace broke off",
+    OUTPUT_LIMIT: "--output-limit-lines cut the trace short. Leave it out, or stop with -c",
+}
 
 
 class Totals:

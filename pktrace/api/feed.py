@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from dataclasses import replace
 from typing import Callable
 
 from pktrace.api.log import Log, Snapshot
@@ -31,7 +32,7 @@ class Feed:
         recording: RecordingWriter | None = None,
         on_arrival: Callable[[Family | Call], None] = lambda _event: None,
     ) -> None:
-        self._session = Session(request, recording=recording)
+        self._session = Session(replace(request, watch_places=True), recording=recording)
         self._recording = recording
         self._limit = limit
         self._on_arrival = on_arrival

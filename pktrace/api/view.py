@@ -6,17 +6,26 @@ import time
 from typing import Callable
 
 from pktrace.analysis.expect import Checker, exit_code, parse_expectation
+from pktrace.analysis.fates import QUEUED_NS, STUCK_NS, Clock
 from pktrace.api.judgement import conclude
 from pktrace.api.log import Snapshot
 from pktrace.api.selection import by_filter
 from pktrace.api.telling import SHOWN_ON_FAILURE, as_counted, tell, tell_briefly
 from pktrace.errors import UsageError
-from pktrace.model import Call, Conversation, Family, Finding, Packet, Summary
+from pktrace.model import Call, Conversation, Event, Family, Finding, Packet, Summary
 from pktrace.output.expectations import results_text
 from pktrace.output.findings import findings_text
 
 # A packet that stays alive is reported only when asked for.
 _POLL_SECONDS = 0.25
+
+
+def _in_flight(seen: Snapshot) -> set[int]:
+    clock = Clock()
+    events: list[Event] = [*seen.headers, *seen.ticks]
+    for event in events:
+        clock.handle(event)
+    return {each.id for each in seen.packets() if each.verdict.kind == "pending" and not clock.is_stuck(each)}
 
 
 class Trace:
@@ -86,9 +95,10 @@ class Trace:
         if not expectations:
             raise UsageError('expect needs an expectation, as in expect("delivered").')
         checker = Checker([parse_expectation(text) for text in expectations])
-        seen = self._counted_snapshot()
-        for header in seen.headers:
-            checker.handle(header)
+        seen = self._settled_snapshot()
+        events: list[Event] = [*seen.headers, *seen.ticks]
+        for event in events:
+            checker.handle(event)
         for family in seen.families:
             checker.handle(Family(family.packets))
         conclusion = conclude(seen)
@@ -117,6 +127,16 @@ class Trace:
                 told = tell_briefly(as_counted(seen, self._all_drops))
                 raise TimeoutError(f"No such packet was seen {when}.\n{told}".rstrip())
             live = self._wait(min(left, _POLL_SECONDS))
+
+    def _settled_snapshot(self) -> Snapshot:
+        """What is in flight now gets the time to end, or to show that it is stuck."""
+        __tracebackhide__ = True
+        seen = self._counted_snapshot()
+        awaited, deadline = _in_flight(seen), time.monotonic() + QUEUED_NS / 1e9
+        while awaited and time.monotonic() < deadline and self._wait(STUCK_NS / 1e9):
+            seen = self._counted_snapshot()
+            awaited &= _in_flight(seen)
+        return seen
 
     def _counted_snapshot(self) -> Snapshot:
         __tracebackhide__ = True

@@ -27,7 +27,8 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="pktrace diff",
         description="Shows the faults that only one of two recordings has, and where the paths part.",
-        epilog="Exits 0 if the recordings are alike, 1 if they differ, and 2 if one cannot be read.",
+        epilog="Exits 0 if the recordings are alike, 1 if they differ, 2 if one cannot be read, "
+        "and 4 if no difference was found but something could not be compared.",
         allow_abbrev=False,
     )
     parser.add_argument("good", metavar="GOOD", help="a recording from when it worked")
@@ -52,7 +53,7 @@ def main(argv: list[str]) -> int:
         sys.stdout.flush()
     except BrokenPipeError:  # `| head` must not turn a difference into success
         discard_stdout()
-    return int(account.differs)
+    return 1 if account.differs else 4 if account.undecided_count else 0
 
 
 def _events(reader: RecordingReader, tree: Tree | None, all_drops: bool) -> Iterator[Event]:

@@ -14,7 +14,7 @@ from pktrace.cli.parser import destinations
 from pktrace.cli.signals import Signals
 from pktrace.cli.views import Views, may_show_progress
 from pktrace.errors import UsageError
-from pktrace.model import Event, Notice, Summary
+from pktrace.model import OUTPUT_LIMIT, Event, Notice, Summary
 from pktrace.session.events import recorded_events
 from pktrace.session.status import PROGRESS
 from pktrace.stream.recording import RecordingReader
@@ -67,7 +67,7 @@ def _replay(
 ) -> Summary:
     def stopped() -> str | None:
         """--count reads on, because the losses and the command's exit code are at the end."""
-        return min(stops - {"count"}, default=None)
+        return min(stops - {"count", OUTPUT_LIMIT}, default=None)
 
     events = recorded_events(reader, stopped, places.learn) if places else recorded_events(reader, stopped)
     if may_show_progress(options):

@@ -103,6 +103,7 @@ def build_request(options: Namespace) -> Request:
         cache=not options.no_cache,
         uprobes=list(dict.fromkeys(options.uprobe)),
         heartbeat=bool(options.interval or options.pcapng),
+        watch_places=any(word in text for text in options.expect or () for word in ("netns:", "dev:")),
     )
 
 

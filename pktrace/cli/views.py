@@ -9,6 +9,7 @@ import stat
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, BinaryIO, Callable, TextIO
 
@@ -18,7 +19,7 @@ from pktrace.cli.hints import nothing_matched
 from pktrace.cli.parser import stdout_is_taken
 from pktrace.cli.requests import details, skips_routine
 from pktrace.errors import TraceBroke
-from pktrace.model import Call, Conversation, Event, Family, Header, Invocation, Packet, Summary
+from pktrace.model import OUTPUT_LIMIT, Call, Conversation, Event, Family, Header, Invocation, Packet, Summary
 from pktrace.output.base import FunctionFilter, Output
 from pktrace.output.ending import Ending, Screen
 from pktrace.output.text import TextOutput
@@ -108,6 +109,7 @@ class Views:
             self._functions = lru_cache(maxsize=8192)(lambda name: bool(pattern.fullmatch(name)))
 
         count = options.count or (options.json and options.output_limit_lines) or None
+        self._count_reason = "count" if options.count else OUTPUT_LIMIT
         narrows = count or matches or drops
         selection = Selection(
             count=count, matches=matches, is_bound=is_bound, drops=drops, skips_routine=skips_routine(options)
@@ -143,8 +145,10 @@ class Views:
         for chosen in selection.feed(event) if selection else (event,):
             for handle in self._handlers:
                 handle(chosen)
-        if (selection and selection.full) or (self._is_full and self._is_full()):
-            self._stop("count")
+        if selection and selection.full:
+            self._stop(self._count_reason)
+        elif self._is_full and self._is_full():
+            self._stop(OUTPUT_LIMIT)
 
     def finish(self, summary: Summary, *, error: str | None = None) -> int:
         """Ends every output, and returns the exit code that the expectations and the files call for."""
@@ -155,6 +159,9 @@ class Views:
         summary.conclusion = self._concluder.conclude(summary, cut_short=cut_short)
         for handle in self._handlers:
             handle(summary)
+        if self._checker and self._selection and self._selection.full and self._count_reason == OUTPUT_LIMIT:
+            # Whatever ended the trace, the later packets were kept from the checker.
+            self._checker.handle(replace(summary, stop_reason=OUTPUT_LIMIT))
         self.flush()
         self._finish_capture()
         if self._page and self._page.left_out:

@@ -120,6 +120,9 @@ class Collector:
                 sync, busy = self._sync_wanted, not tracer.ring.is_empty() or bool(self._detour.oldest_time)
                 yield from self._drain()
                 syncing = sync != self._sync_done
+                if syncing:
+                    tracer.list_places(thorough=False)
+                    yield from self._news()
                 if syncing or time.monotonic() - swept_at >= SWEEP_SECONDS:
                     yield from self._sweep(everything=syncing)
                     swept_at = time.monotonic()
@@ -251,7 +254,7 @@ class Collector:
         self._alive_before = set(alive)
         gone, self._gone = self._gone, self._announced - self._alive_before
         self._announced = (self._announced & self._alive_before) | waiting
-        ordered = [] if self._request.drops_only else sorted(waiting)
+        ordered = [] if self._request.drops_only and not everything else sorted(waiting)
         for first in range(0, len(ordered), 64):
             logs = b"".join(shared.copy_log(number, alive[number]) for number in ordered[first : first + 64])
             yield Record(Kind.WAITING, logs)
@@ -284,6 +287,7 @@ class Collector:
         yield from self._drain()
         yield from self._sweep(everything=True)
         tracer.notices += tracer.closing_notices()
+        tracer.list_places()
         yield from self._news()
         counts, device_drops = tracer.function_counts(), self._lookups.device_drops()
         yield self._tick(

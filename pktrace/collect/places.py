@@ -23,6 +23,7 @@ class Places:
         self._sets: dict[int, int] = {}
         self._written: dict[str, dict[bytes, int]] = {}
         self._said_to_share: set[str] = set()
+        self.found: set[tuple[str, str]] = set()  # of the filter's names, as they were written
 
     @property
     def awaits_container(self) -> bool:
@@ -38,6 +39,10 @@ class Places:
             return
         directory = namespaces.Directory()
         self._sets = directory.sets(self._wanted)
+        absent = self._absent()
+        for index, (kind, text) in enumerate(self._needs.namespaces):
+            if index not in absent and not (kind == "netns" and namespaces.is_inode(text)):
+                self.found.add((kind, text))
         sets = dict(self._sets)
         if self._drops:
             for index in self._sharing():

@@ -94,7 +94,8 @@ class Request:
     modules: Optional[list[str]] = None  # None is every module
     kernel_btf: Optional[str] = None
     cache: bool = True
-    list_containers: bool = False  # for a recording
+    list_containers: bool = False  # and namespaces and devices, for a recording
+    watch_places: bool = False  # list all of those, and also the short-lived ones, for expectations
     heartbeat: bool = False  # a TICK about once a second, also while there is no traffic
     # For a collector in a pod:
     host_name: Optional[str] = None  # the node's, which need not be its kernel's

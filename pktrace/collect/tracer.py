@@ -11,7 +11,7 @@ from pktrace.collect.catalogue import Catalogue
 from pktrace.collect.depth import Depth
 from pktrace.collect.discovery import Function, module_btf
 from pktrace.collect.evidence import EvidenceTable, described
-from pktrace.collect.inventory import Inventory
+from pktrace.collect.inventory import Census, Inventory
 from pktrace.collect.layout import Layout
 from pktrace.collect.links import Links
 from pktrace.collect.memory import Ring, Shared
@@ -57,7 +57,7 @@ class Tracer:
         self.notices: list[str] = []
         self.functions: list[Function] = []
         self._modules: dict[str, str] = {}
-        self._inventory = Inventory() if request.list_containers else None
+        self._inventory = Inventory() if request.list_containers or request.watch_places else None
         self._tracepoint_programs: list[int] = []
         self._harmless: list[int] = []
         self._started = False
@@ -75,6 +75,7 @@ class Tracer:
         needs = self._filter.needs
         drops = bool(request.fault)
         self._places = Places(needs, templates.object.map_fd, drops=drops) if needs.place else None
+        self._census = Census() if self._inventory or self._places else None
         self.shared = Shared(templates, request.max_packets)
         stack.callback(self.shared.close)
         self.ring = Ring(templates.object.map_fd("ring"), sizes["ring"])
@@ -245,7 +246,8 @@ class Tracer:
             for f in self._depth.choose(modules, taking)
             if f.symbols
         ]
-        signals = [programs.LOADED_OR_UNLOADED, device.CAME_UP if self._filter.needs.namespaces else ""]
+        follows_places = self._places or self._request.watch_places
+        signals = [programs.LOADED_OR_UNLOADED, device.CAME_UP if follows_places else ""]
         signals += device.GOT_ADDRESS if self._filter.needs.destinations else ()
         probes += [probe(f, "RESCAN") for f in found if f.name in signals and f.symbols]
         if not self._started:
@@ -352,6 +354,13 @@ class Tracer:
             self.notices += self._places.new_in_host_network() if self._started else ()
         if self._inventory and ((changes := self._inventory.changes()) or not self._started):
             self._tables.setdefault("containers", {}).update(changes)
+        self.list_places()
+
+    def list_places(self, *, thorough: bool = True) -> None:
+        if self._census:
+            found = self._places.found if self._places else ()
+            for kind, names in self._census.news(found, thorough).items():
+                self._tables.setdefault("places", {}).setdefault(kind, []).extend(names)
 
     @property
     def awaits_container(self) -> bool:

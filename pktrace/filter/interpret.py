@@ -66,10 +66,8 @@ def matcher(
 
     def matches(packet: Packet) -> bool:
         kept, bound_for = None, _NO_CONTAINERS
-        if places:
-            places.see(packet)
-            if on_the_way and not (bound_for := places.bound_for(packet)):
-                return False
+        if places and on_the_way and not (bound_for := places.bound_for(packet)):
+            return False
         for snapshot in dict.fromkeys(_snapshots(packet, by_hop=by_hop, by_leg=needs.place)):
             evaluation = _Evaluation(parsed, snapshot, packet.sender, places, bound_for, tagged=needs.vlan)
             answer = evaluation.answer(root)

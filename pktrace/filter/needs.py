@@ -45,6 +45,14 @@ def needs_of(parsed: Tree) -> Needs:
     )
 
 
+def wanted_places(parsed: Tree) -> Iterator[tuple[str, str]]:
+    """The kind and the name of each place that it picks packets in, rather than leaves them out."""
+    for test in _unnegated(parsed.test):
+        if isinstance(test, Namespace):
+            yield test
+        yield from (("device", name) for name in _device_patterns(test))
+
+
 def _unnegated(node: Optional[Node], negated: bool = False) -> Iterator[Leaf]:
     if isinstance(node, tree.Not):
         yield from _unnegated(node.arg, not negated)

@@ -1,4 +1,4 @@
-"""What a recording says of the containers, pods, namespaces and devices that a filter names."""
+"""What a recording says of the containers and pods that a filter names."""
 
 from __future__ import annotations
 
@@ -7,14 +7,10 @@ from collections.abc import Iterator
 
 from pktrace import typed
 from pktrace.filter.needs import needs_of
-from pktrace.filter.ranges import text_prefix
 from pktrace.filter.tree import Namespace, Tree
-from pktrace.filter.unknown import listing
-from pktrace.kernel.containers import Identity, names_of
-from pktrace.model import Packet, spoken
+from pktrace.kernel.containers import Identity
+from pktrace.model import Packet
 from pktrace.stream.records import Kind, Names, Record, Start, Tenants
-
-_MAX_SEEN = 1 << 14
 
 
 def netns_name(text: str) -> str:
@@ -28,13 +24,11 @@ class RecordedPlaces:
         self._needs = needs_of(parsed)
         self._is_listed = False  # format 1 does not list containers
         self._tenants: dict[tuple[int, int], Tenants] = {}  # by host and inode
-        self._identities: set[Identity] = set()
         self._names: dict[Namespace, set[str]] = {
             t: set() for t in self._needs.namespaces if t.kind != "netns"
         }
         self._inodes: dict[Namespace, set[str]] = {}
         self._destinations: dict[str | None, frozenset[Namespace]] = {}
-        self._seen: set[tuple[str | None, str | None]] = set()
 
     def learn(self, source: int, record: Record) -> None:
         if not self._names or record.kind not in (Kind.START, Kind.NAMES):
@@ -48,8 +42,6 @@ class RecordedPlaces:
             self._tenants.pop((source, inode), None)
             if tenants.identities:
                 self._tenants[source, inode] = tenants
-            if len(self._identities) < _MAX_SEEN:
-                self._identities.update(Identity(*identity) for identity in tenants.identities)
         self._index()
 
     def _index(self) -> None:
@@ -65,14 +57,10 @@ class RecordedPlaces:
                     for address in tenants.addresses if self._needs.destinations >> index & 1 else ():
                         self._destinations[address] = self._destinations.get(address, frozenset()) | {test}
 
-    def see(self, packet: Packet) -> None:
-        if self._needs.place and len(self._seen) < _MAX_SEEN:
-            self._seen.update((leg.netns, leg.dev) for leg in packet.legs)
-
     def is_home_of(self, test: Namespace, netns: str) -> bool:
         if self._is_listed:
             return netns in self._names[test] or netns in self._inodes.get(test, ())
-        return _identity_behind(netns).is_called(*test)
+        return identity_behind(netns).is_called(*test)
 
     def bound_for(self, packet: Packet) -> frozenset[Namespace]:
         """The containers and pods to whose address it was sent, before or after a rewrite."""
@@ -82,39 +70,15 @@ class RecordedPlaces:
 
     def notices(self) -> Iterator[str]:
         """Once all has been read."""
-        seen = {name for netns, _ in self._seen for name in (netns, spoken(netns)) if name}
-        offered = {spoken(netns) or "" for netns, _ in self._seen if netns}
         if self._names and not self._is_listed:
             yield (
                 "This recording does not list containers. One is known only by its namespace's name, and "
                 "what was bound for it and did not arrive is left out. Record again for that."
             )
-        for test in self._needs.namespaces:
-            kind, text = test
-            if kind == "netns":
-                # A named namespace is not seen by its inode.
-                if not text.isdecimal() and netns_name(text) not in seen:
-                    yield _not_there(kind, text, offered)
-            elif not self._is_listed:
-                if not any(self.is_home_of(test, netns) for netns in seen):
-                    yield _not_there("netns", text, offered)
-            elif not any(identity.is_called(kind, text) for identity in self._identities):
-                yield _not_there(kind, text, names_of(kind, self._identities))
-        devices = {dev for _, dev in self._seen if dev}
-        for pattern in self._needs.devices:
-            if not any(
-                f"{name}\0".encode(errors="replace").startswith(text_prefix(pattern)) for name in devices
-            ):
-                yield _not_there("device", pattern, devices)
 
 
-def _identity_behind(netns: str) -> Identity:
+def identity_behind(netns: str) -> Identity:
     """A namespace is named after its pod, its container, or the start of that one's id."""
     if "/" in netns:
         return Identity(pod=netns)
     return Identity(container_id=netns if re.fullmatch("[0-9a-f]{12}", netns) else "", container=netns)
-
-
-def _not_there(kind: str, text: str, names: set[str]) -> str:
-    others = f"It has: {listing(text, names)}." if names else f"It has no {kind} at all."
-    return f"There is no {kind} {text!r} in the recording. {others}"

@@ -8,7 +8,7 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pktrace.kernel import containers, roots
 from pktrace.kernel.containers import Identity
@@ -105,6 +105,11 @@ def container_notices(*, needs_network: bool = True) -> Iterator[str]:
             "This container has a network of its own, in which a command or a probe runs. "
             "For the host's, start it with --network=host."
         )
+
+
+def is_inode(text: str) -> bool:
+    """A filter takes such a number at its word, whether or not a namespace has it."""
+    return text.startswith("inode:") or (text.isdecimal() and int(text) >= _LOWEST_INODE)
 
 
 def pinned(kind: str, text: str) -> tuple[str, str]:
@@ -222,10 +227,10 @@ class Directory:
                 found.setdefault(inode, set()).add(identity)
         return found
 
-    def devices(self) -> set[str]:
-        """The names in all namespaces."""
+    def devices(self, inodes: Iterable[int] | None = None) -> set[str]:
+        """The names in these namespaces, or in all."""
         names: set[str] = set()
-        for inode in self.inodes():
+        for inode in self.inodes() if inodes is None else inodes:
             with contextlib.suppress(OSError), entered(self.path(inode) or "", inode):
                 lines = read_text("/proc/thread-self/net/dev").splitlines()[2:]
                 names.update(line.rpartition(":")[0].strip() for line in lines)

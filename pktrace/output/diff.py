@@ -136,7 +136,7 @@ def _sort_flow(sort: Sort) -> Flow:
 def _undecided(account: Account) -> list[str]:
     lines = [f"seen in {side}: {printable(finding.headline)}" for side, finding in account.undecided]
     flows = (_sort_flow(sort) if sort.proto else None for sort in account.comparison.undecided)
-    return [*lines, *dict.fromkeys(map(phrases.flow_text, flows))]
+    return [*lines, *dict.fromkeys(map(phrases.flow_text, flows)), *map(printable, account.doubts)]
 
 
 def _caveats(account: Account) -> Iterator[str]:
@@ -144,18 +144,15 @@ def _caveats(account: Account) -> Iterator[str]:
     for label, profile in (("good", good), ("bad", bad)):
         if not profile.packets:
             yield f"The {label} trace has no matching packet."
-        if not profile.complete:
+        if profile.doubt:
             yield f"The {label} trace is INCOMPLETE: what is missing from it may have happened."
         if profile.drops_only:
             yield f"The {label} trace was made with --drops, and has no other packets."
         if profile.light and not (good.light and bad.light):
             yield f"The {label} trace was made with --light, so only its functions are compared."
-        if profile.unusable:
-            packets = counted(profile.unusable, "packet")
-            yield f"Not compared: {packets} of the {label} trace, incomplete or of too many sorts."
     if good.filter != bad.filter:
         yield printable(f"The traces have different filters: '{good.filter}' and '{bad.filter}'.")
-    if account.undecided or account.comparison.undecided:
+    if any(profile.doubt or profile.unusable for profile in (good, bad)):
         yield "`pktrace report FILE -q` says what a trace lacks, and how to record it whole."
 
 
@@ -164,7 +161,7 @@ def _last_line(account: Account) -> str:
     count = counted(len(faults), "difference") if faults else "No difference"
     if len(faults) > _MAX_SHOWN:
         count += f", of which {_MAX_SHOWN} are shown (--json has all)"
-    if not faults and (account.undecided or comparison.undecided):
+    if not faults and account.undecided_count:
         if not comparison.alike:
             return "The traces cannot be compared."
         count += " in the rest"
@@ -174,7 +171,7 @@ def _last_line(account: Account) -> str:
 def write_diff(stream: TextIO, account: Account, *, color: bool = False) -> None:
     blocks = [_fault_lines(fault, color) for fault in account.faults[:_MAX_SHOWN]]
     blocks.append(_listed("In both traces", [printable(each.headline) for each in account.shared]))
-    blocks.append(_listed("Cannot compare, because a trace has gaps", _undecided(account)))
+    blocks.append(_listed("Cannot compare", _undecided(account)))
     texts = [*map("\n".join, blocks), "\n".join([*_caveats(account), _last_line(account)])]
     stream.write("\n\n".join(filter(None, texts)) + "\n")
     stream.flush()
@@ -213,7 +210,7 @@ def write_diff_json(stream: TextIO, account: Account) -> None:
         records.append({"type": "difference", **fields, "fault": numbers[id(difference)]})
     records += [_finding_json(fault.finding, fault.side, number) for number, fault in faults if fault.finding]
     totals = {"differences": len(comparison.differences), "alike": comparison.alike, "faults": len(faults)}
-    totals["undecided"] = len(comparison.undecided) + len(account.undecided)
+    totals["undecided"] = account.undecided_count
     profiles = {"good": _profile_json(comparison.good), "bad": _profile_json(comparison.bad)}
     records.append({"type": "summary", **totals, **profiles})
     stream.writelines(json.dumps(record) + "\n" for record in records)

@@ -35,6 +35,8 @@ def grounds(result: Result) -> str:
         return "such hops are left out under --light, and among many rules. Trace with --exhaustive"
     if result.untraced:
         return "no traced function has that name. pktrace functions lists them"
+    if result.unknown:
+        return printable(result.unknown)
     if result.findings:
         return first_of(result.findings)
     if not result.families:
@@ -49,7 +51,7 @@ def grounds(result: Result) -> str:
         text = f"true of {result.passed:,} of {families(result.families)}"
         if expectation.least is not None and result.outcome == "failed":
             text += f", wanted {_wanted(expectation)}"
-    return f"{text}, but {result.doubt}" if result.outcome == "undecided" else text
+    return f"{text}, but {printable(result.doubt or '')}" if result.outcome == "undecided" else text
 
 
 def evidence(result: Result) -> str:

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from pktrace.analysis.losses import skipped_hops_remarks
 from pktrace.model import (
+    OUTPUT_LIMIT,
     Call,
     Conversation,
     Event,
@@ -236,7 +237,7 @@ def _summary(summary: Summary) -> dict[str, object]:
         "findings": len(summary.conclusion.findings),
         "caveats": list(summary.conclusion.caveats),
         "unread_bytes": summary.unread_bytes,
-        "stop_reason": summary.stop_reason,
+        "stop_reason": "count" if summary.stop_reason == OUTPUT_LIMIT else summary.stop_reason,
         "command_exit": summary.command_exit,
     }
 

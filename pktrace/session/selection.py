@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Callable
 
+from pktrace.analysis.fates import is_pending, is_stuck
 from pktrace.analysis.relevance import causes, context_of, flows, has_drop, request_flows, went_astray
 from pktrace.analysis.totals import Totals
 from pktrace.errors import UsageError
-from pktrace.model import Call, Event, Family, Flow, Header, Leg, Packet, Summary
+from pktrace.model import Call, Event, Family, Flow, Header, Leg, Packet, Summary, Tick
 
 # An answer comes close to its cause, so only the latest packets need be remembered.
 _REMEMBERED = 8192
@@ -70,6 +71,7 @@ class Selection:
         self._chosen_lately: OrderedDict[int | Flow, None] = OrderedDict()
         self._early_answers: OrderedDict[int | Flow, list[Family]] = OrderedDict()  # by what they answer
         self._totals = Totals()
+        self._pending: list[Packet] = []  # that `drops` has left out at the end
 
     @property
     def full(self) -> bool:
@@ -84,6 +86,10 @@ class Selection:
             return self._consider(event)
         if isinstance(event, Header) and self._drops:
             return [replace(event, drops_only=True)]
+        if isinstance(event, Tick) and self._pending:
+            own = [each for each in self._pending if event.host in ("", each.host)]
+            stuck = sum(is_stuck(each, event.host_time_ns or event.time_ns) for each in own)
+            return [replace(event, stuck=event.stuck + stuck)]
         if isinstance(event, Call) and (
             self.full or (self._matches and not matches_call(self._matches, event))
         ):
@@ -137,6 +143,8 @@ class Selection:
 
     def _choose(self, family: Family) -> list[Event]:
         shown = [*self._totals.feed(family)] if self._is_shown(family) else []
+        if not shown and family.matched and not family.waiting and is_pending(family.packets):
+            self._pending += family.packets
         numbers = [packet.id for packet in family.packets]
         if not family.waiting:
             self._chosen_waiting.difference_update(numbers)

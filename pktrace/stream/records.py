@@ -122,6 +122,7 @@ class Names(NamedTuple):
     services: Optional[dict[str, Service]] = None  # by NAMESPACE/NAME
     uprobes: Optional[dict[int, Uprobed]] = None
     unread_rules: Optional[dict[str, str]] = None  # why each has no text, by rule_key
+    places: Optional[dict[str, list[str]]] = None  # names that exist, by kind: netns, device, container, pod
 
 
 class Counts(NamedTuple):

@@ -35,6 +35,9 @@ def test_a_program_sees_its_packets_at_once_afterwards_and_in_the_recording(modu
         listener.recv(1, socket.MSG_PEEK)
         assert fates(trace) == wanted[:1]  # though it is unread, and so still alive
         listener.recv(1)
+        module_net.router.run("ip link add brief up type dummy")
+        trace.expect("0 dev:brief")
+        module_net.router.run("ip link del brief")
         sender.sendto(b"x", ("10.0.2.2", 7002))
         sender.sendto(b"x", ("10.0.2.2", 7001))
         drop = trace.wait_for(lambda packet: packet.flow.dport == 7001 and packet.verdict.reason, timeout=60)
@@ -51,6 +54,9 @@ def test_a_program_sees_its_packets_at_once_afterwards_and_in_the_recording(modu
     trace.select("udp port 7000").expect("1 delivered")
     with pytest.raises(AssertionError, match="no traced function"):
         trace.expect("not-through:ip_froward")
+    trace.expect("0 dev:brief", "0 netns:host")
+    with pytest.raises(AssertionError, match="no netns 'ruoter'"):
+        trace.expect("0 netns:ruoter")
 
 
 SUITE = """

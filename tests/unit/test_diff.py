@@ -2,18 +2,21 @@
 
 import io
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pktrace import typed
 from pktrace.analysis import profiles
 from pktrace.analysis.diff import compare
 from pktrace.analysis.faults import fold
 from pktrace.analysis.names import steady_chain, steady_device, steady_namespace
 from pktrace.cli.diff import main
-from pktrace.model import Dns, Family, Flow, HostNamespace, Leg, Link, Verdict
+from pktrace.filter.parse import parse
+from pktrace.model import SKIPPED_HOPS, Dns, Family, Flow, HostNamespace, Leg, Link, Lost, Tick, Verdict
 from pktrace.output.diff import write_diff, write_diff_json
 from pktrace.output.findings import finding_text
 from tests.unit import builders as b
@@ -122,18 +125,19 @@ def test_packets_of_one_trace_only_are_differences_and_come_after_the_parting():
     assert [each.kind for each in comparison.differences] == ["parted", "only-good", "only-bad"]
 
 
-def test_a_packet_in_flight_at_the_end_counts_only_if_all_got_stuck():
-    stuck = b.family(2, b.LEAVING, b.PENDING)
-    assert not compared([b.family()], [b.family(), stuck]).differences
-    assert compared([b.family()], [stuck]).differences
+def test_a_packet_in_flight_at_the_end_counts_only_if_it_is_stuck_or_all_are():
+    alive = b.family(2, b.LEAVING, b.PENDING._replace(cause="awaiting-neighbour"))
+    assert not compared([b.family()], [b.family(), alive]).differences
+    assert compared([b.family()], [alive]).differences
+    assert compared([b.family()], [b.family(), alive, Tick(b.START_NS + 10**9)]).differences
 
 
 def test_lost_events_are_said_and_invent_no_parting():
     cut = b.family(2, "server eth0: tcp_v4_rcv", complete=False)
     text = written(compared([b.family()], [b.family(), cut], complete=False))
     assert "The bad trace is INCOMPLETE" in text
-    assert "Not compared: 1 packet of the bad trace" in text
-    assert "No difference." in text
+    assert "1 packet of the bad trace" in text.partition("Cannot compare")[2]
+    assert "No difference in the rest." in text
 
     (drop,) = compared([b.family()], [b.family(), b.dropped(2, complete=False)]).differences
     assert (drop.bad.route.verdict.kind, drop.parting) == ("dropped", None)
@@ -344,6 +348,55 @@ def test_a_gap_elsewhere_hides_no_fault():
     assert [each.finding.cause for each in fold(compare(good, b.trace(*lookup("REFUSED")))).faults] == [
         "dns-error"
     ]
+
+
+SKIPPED = {"complete": False, "lost": Lost(1, 0, {SKIPPED_HOPS: 1})}
+
+
+def with_a_skipped_hop(number, **fields):
+    path = b.DELIVERED_PATH.replace("ip_forward ", "")
+    return b.family(number, path, complete=False, lacks_only_hops=True, **fields)
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_a_skipped_hop_that_changes_no_verdict_is_no_difference_no_doubt_and_no_cover(swap):
+    def account(others):
+        traces = [b.trace(b.family(), with_a_skipped_hop(2), **SKIPPED), b.trace(*others)]
+        return fold(compare(*(reversed(traces) if swap else traces)))
+
+    alike = account([b.family()])
+    assert (alike.differs, alike.undecided_count) == (False, 0)
+    assert account([b.family(), b.family(2, flow=b.DNS)]).differs
+    assert account([b.family(), b.family(2, ELSEWHERE)]).differs
+    assert account([b.family(), b.dropped(2)]).differs
+
+
+def test_a_packet_with_an_unknown_end_casts_doubt_only_on_its_own_conversation():
+    def good(flow):
+        lost = b.family(3, b.LEAVING, Verdict("unknown"), flow=flow, complete=False)
+        return b.trace(*lookup("NOERROR"), lost, **SKIPPED)
+
+    bad = b.trace(*lookup("REFUSED"))
+    assert fold(compare(good(b.DNS._replace(sport=50000)), bad)).differs
+    for other in (bad, b.trace(*lookup("NOERROR"))):
+        account = fold(compare(good(b.DNS), other))
+        assert not account.differs and account.undecided_count
+
+
+def test_what_a_filter_has_left_out_is_no_difference():
+    def filtered(text, *families):
+        _, *events = b.trace(*families)
+        return [replace(b.header(), filter=text, filter_tree=typed.plain(parse(text), tagged=True)), *events]
+
+    both = filtered("host 10.0.2.2", b.family(), b.family(2, flow=b.DNS))
+    account = fold(compare(filtered("tcp", b.family()), both))
+    assert not account.differs and account.undecided_count
+    assert fold(compare(filtered("tcp or udp", b.family()), both)).differs
+
+
+def test_a_capture_is_no_difference():
+    copy = b.packet(2, b.LEAVING, Verdict("delivered", "client", cause="packet-socket"), parent=1)
+    assert not compared([b.family()], [Family([b.packet(1), copy])]).differences
 
 
 def test_text_calls_the_hosts_namespace_host_and_json_does_not():

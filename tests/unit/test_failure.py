@@ -1,11 +1,14 @@
 """What --on-failure prints."""
 
 import weakref
+from pathlib import Path
 
 from pktrace.analysis.conclusions import Concluder
+from pktrace.filter.parse import parse
 from pktrace.model import Flow, Tick
 from pktrace.output.examples import LIMIT, Examples
 from pktrace.output.failure import FailureReport
+from pktrace.session.events import read_events
 from tests.unit import builders as b
 
 SYSLOG = b.DNS._replace(dport=514)
@@ -35,6 +38,14 @@ def test_each_finding_comes_once_and_last_with_its_first_example_amid_any_noise(
     assert sorted(shown(examples)) == ["#5000", "#6000"]
     assert "nft_do_chain" in examples and "1,006 dropped" in examples
     assert (findings.count("by the firewall"), findings.count("for lack of a route")) == (1, 1)
+
+
+def test_a_place_that_never_existed_is_named_beside_no_findings():
+    *events, summary = read_events(str(Path(__file__).with_name("samples") / "places.pktrace.gz"))
+    concluder = b.play(Concluder(filters=[parse(None, netns="ruoter")]), events[:1])
+    summary.conclusion = concluder.conclude(summary)
+
+    assert "no netns 'ruoter'" in " ".join(FailureReport().text(summary).partition("No findings.")[2].split())
 
 
 def test_a_fault_without_a_drop_has_its_example_too():

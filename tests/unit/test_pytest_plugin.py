@@ -177,7 +177,7 @@ def test_a_test_has_neither_the_findings_nor_the_losses_of_the_one_before(run):
 
         @pytest.mark.pktrace("tcp")
         def test_healthy(packet_trace):
-            happen(b.family, 2)
+            happen(b.family, 2, headers=b.headers(transport_at=34))
             packet_trace.expect("no-findings")
 
         @pytest.mark.parametrize("_", [
@@ -191,7 +191,7 @@ def test_a_test_has_neither_the_findings_nor_the_losses_of_the_one_before(run):
             packet_trace.expect("no-findings")
     """)
 
-    assert list(kinds(outcomes).values()) == ["failure", "passed", "failure", "passed"], output
+    assert list(kinds(outcomes).values()) == ["failure", "passed", "failure", "failure"], output
     assert "got no answer" in outcomes["test_silence[both]"][1]
 
 

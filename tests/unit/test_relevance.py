@@ -186,7 +186,8 @@ def test_a_failed_call_stays_out_of_columns_and_counts(run):
 def test_a_filter_narrows_calls(run):
     for elsewhere in (("udp",), ("tcp port 81",), ("--filter-netns", "server")):
         _, out, err = run(CALL, *elsewhere)
-        assert out == "No findings.\n" and "No packet in the recording matched" in err
+        assert out.startswith("No findings.\n") and FAILED not in out
+        assert "No packet in the recording matched" in err
     trace = pktrace.read(CALL)
     assert [call.flow.dst for call in trace.select("tcp", netns="client").calls] == ["10.0.2.2"]
     assert trace.select("udp").calls == [] and FAILED in trace.story()

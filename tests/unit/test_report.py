@@ -212,16 +212,18 @@ def test_report_finds_a_containers_packets_and_those_that_never_reached_it(repor
         assert {each["id"] for each in found if each["context"] == "container"} == lost
     assert packets(recording, "--container", "db") == packets(recording, "--pod", "web-0", "udp port 1") == []
     assert not any(each["context"] == "container" for each in packets(recording, 'not pod == "web-0"'))
-    code, _, err = report(recording, "--container", "ngnix")
-    assert code == 0 and "no container 'ngnix' in the recording. It has: db, nginx." in err
+    code, out, _ = report(recording, "--container", "ngnix")
+    assert code == 0 and "no container 'ngnix'. It has: db, nginx." in " ".join(out.split())
+    no_drops = ("--drops", "--expect", "no-drops")
+    assert [report(recording, "--container", name, *no_drops)[0] for name in ("db", "ngnix")] == [0, 4]
 
 
 def test_a_name_that_is_not_in_the_recording_lists_those_that_are(report):
     for option, wanted in (("--filter-netns", "router"), ("-i", "left"), ("--container", "router")):
-        code, _, err = report(SAMPLE, option, "nope")
-        assert code == 0 and wanted in err.partition("'nope' in the recording")[2]
-        code, out, err = report(SAMPLE, option, wanted)
-        assert code == 0 and "#" in out and "There is no" not in err
+        code, out, _ = report(SAMPLE, option, "nope")
+        assert code == 0 and wanted in out.partition("'nope'")[2]
+        code, out, _ = report(SAMPLE, option, wanted)
+        assert code == 0 and "#" in out and "not there" not in out
 
 
 def test_diff_exits_1_only_for_a_difference(capfd, tmp_path):

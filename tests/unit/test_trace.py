@@ -266,10 +266,24 @@ def test_a_trace_that_broke_off_upholds_no_expectation_and_nor_does_its_recordin
     assert cli.run("report", "r", "--expect", "no-drops").returncode == 4
 
 
-@pytest.mark.parametrize("stop", [("-c", "1"), ("--duration", "0.01"), ("--output-limit-lines", "1")])
+@pytest.mark.parametrize("stop", [("-c", "1"), ("--duration", "0.01")])
 def test_a_stop_that_was_asked_for_upholds_an_expectation(cli, stop):
     assert cli.run(*NO_DROPS, *stop, plan="delivered").returncode == 0
     assert junit_problems(cli) == {}
+
+
+@pytest.mark.parametrize("view", [(), ("--json",)])
+def test_a_limit_on_the_output_upholds_no_expectation_and_nor_does_its_recording(cli, view):
+    result = cli.run(*NO_DROPS, *view, "--output-limit-lines", "1", "-w", "r", plan="delivered")
+    assert result.returncode == 4 and "--output-limit-lines cut the trace short" in result.stderr
+    assert cli.run("report", "r", "--expect", "no-drops").returncode == 4
+    assert json_lines(cli.run("report", "r", "--json").stdout)[-1]["stop_reason"] == "count"
+
+
+def test_a_reason_that_the_kernel_lacks_is_refused_before_the_command_runs(cli):
+    result = cli.run("--expect", "0 dropped:NETFILTER_DORP", "--", "touch", "ran")
+    assert result.returncode == 2 and "Did you mean NETFILTER_DROP" in result.stderr
+    assert not (cli.folder / "ran").exists()
 
 
 def test_a_signal_upholds_an_expectation(cli):

@@ -5,13 +5,15 @@ from __future__ import annotations
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING
 
-from pktrace.analysis.conversations.talk import Side
-from pktrace.model import SKIPPED_HOPS, Header, Headers, Summary, Tick
+from pktrace.analysis.conversations.talk import Side, Talk
+from pktrace.model import OUTPUT_LIMIT, SKIPPED_HOPS, Header, Summary, Tick
 from pktrace.subsystems import wording
+from pktrace.subsystems.groups import may_reach_many
 
 if TYPE_CHECKING:
+    from pktrace.analysis.conversations.replies import ReplyTest
     from pktrace.filter.tree import Tree
 
 _MAX_TICKS = 4096
@@ -27,6 +29,16 @@ _ONE_WAY = (
 )
 _LOST = "A missing reply is no finding here, because the trace lacks packets or events."
 _CUT_SHORT = "A missing reply is no finding here, because only a part of the trace was looked at."
+_ELSEWHERE = "A missing reply is no finding here, because the replies take another device than the filter's."
+# The same, for an expectation that is undecided.
+_DOUBTS = {
+    DROPS_ONLY: "only drops were traced",
+    _ONE_WAY: "the filter may not show replies. Use one that takes both directions, such as 'host' or 'port'",
+    _LOST: "a missing reply may be among what the trace lacks",
+    _CUT_SHORT: "a reply was overdue, and only a part of the trace was looked at",
+    _ELSEWHERE: "the replies take another device than the filter's. Name none, or both",
+}
+PATIENCE_NS = 900_000_000  # just under the second that clients wait before they try again or give up
 
 
 class Host:
@@ -61,8 +73,9 @@ class Hosts(dict[str, Host]):
         self.blindness: str | None = None  # why no silence can be judged
         self.is_partial = False  # packets were left out on purpose, and so a later attempt may have been
         self.caveats: dict[str, None] = {}
+        self.doubt: str | None = None  # why some silence could not be judged
         self._filters = filters
-        self._shows: Callable[[Headers, bool], bool] | None = None
+        self._shows: ReplyTest | None = None
 
     def __missing__(self, name: str) -> Host:
         """Its header was not seen, so nothing is known of its filter."""
@@ -88,7 +101,7 @@ class Hosts(dict[str, Host]):
         ) >= summary.lost.events - summary.lost.causes.get(SKIPPED_HOPS, 0)
         if summary.unsampled or summary.lost.packets or not is_timed or summary.stop_reason == "error":
             self.blindness = self.blindness or _LOST
-        if cut_short or summary.stop_reason in ("count", "pipe"):
+        if cut_short or summary.stop_reason in ("count", OUTPUT_LIMIT, "pipe"):
             self.blindness = self.blindness or _CUT_SHORT
 
     def would_show_replies(self, side: Side, since_ns: int) -> bool:
@@ -100,9 +113,31 @@ class Hosts(dict[str, Host]):
             doubt = _LOST
         if not doubt and not self._filter_shows(side, is_error=False):
             doubt = _ONE_WAY
+        if not doubt and self.names_a_device and _is_answered_unseen(side):
+            doubt = _ELSEWHERE
         if doubt:
             self.caveats[doubt] = None
+            # After a stop that was asked for, only what was overdue by then is in doubt.
+            if doubt != _CUT_SHORT or side.talk.last_ns - since_ns >= PATIENCE_NS:
+                self.doubt = self.doubt or _DOUBTS[doubt]
         return not doubt
+
+    @property
+    def names_a_device(self) -> bool:
+        """Known once the filter has been tried on a reply."""
+        return bool(self._shows and self._shows.names_a_device)
+
+    def look_for_replies(self, talk: Talk) -> None:
+        """A filter that leaves them out hides their resets and errors too, however young the request is."""
+        if self.doubt or talk.kind not in ("tcp", "dns", "ping") or all(side.packets for side in talk.sides):
+            return
+        client = talk.client()
+        if not self or not client.views or may_reach_many(client.views[0].flow.dst):
+            return
+        if not self._filter_shows(client, is_error=False):
+            self.doubt = _DOUBTS[_ONE_WAY]
+        elif self.names_a_device and _is_answered_unseen(client):
+            self.doubt = _DOUBTS[_ELSEWHERE]
 
     def would_show_errors(self, side: Side) -> bool:
         return self._filter_shows(side, is_error=True)
@@ -116,7 +151,11 @@ class Hosts(dict[str, Host]):
         if header.filter_tree is None and not self._filters:
             return True
         if not self._shows:
-            from pktrace.analysis.conversations.replies import reply_test
+            from pktrace.analysis.conversations.replies import ReplyTest
 
-            self._shows = reply_test(header.filter_tree, self._filters)
+            self._shows = ReplyTest(header.filter_tree, self._filters)
         return any(self._shows(headers, is_error) for headers in side.views)
+
+
+def _is_answered_unseen(side: Side) -> bool:
+    return bool(side.tcp and side.tcp.is_past_handshake and not side.other.packets)

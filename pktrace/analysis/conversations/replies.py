@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 from collections.abc import Iterator, Sequence
 from typing import Callable
@@ -17,9 +18,13 @@ _SYN_ACK, _RESET, _ACK = 0x12, 0x14, 0x10
 _LARGE = 1500
 
 
+def _is_a_device(leaf: tree.Leaf) -> bool:
+    return isinstance(leaf, tree.ViewText) and leaf.name == "dev"
+
+
 def _anywhere(node: tree.Node | None) -> tree.Node | None:
-    """A reply comes back into the namespace that its request was picked in, so that test holds for it."""
-    if all(isinstance(leaf, tree.Namespace) for leaf in tree.leaves(node)):
+    """A reply comes back by the namespace and the device that its request was picked at."""
+    if all(isinstance(leaf, tree.Namespace) or _is_a_device(leaf) for leaf in tree.leaves(node)):
         return None
     if isinstance(node, tree.Group) and node.op == "and":
         rest = [arg for arg in map(_anywhere, node.args) if arg]
@@ -27,22 +32,22 @@ def _anywhere(node: tree.Node | None) -> tree.Node | None:
     return node
 
 
-def reply_test(recorded: object, further: Sequence[tree.Tree]) -> Callable[[Headers, bool], bool]:
-    """The result takes a request, and whether the reply is an ICMP error."""
-    try:
-        trees = [*further, *([] if recorded is None else [typed.load(tree.Tree, recorded)])]
-        matchers = [matcher(each._replace(test=_anywhere(each.test))) for each in trees]
-    except (UsageError, typed.Malformed):
-        return lambda _request, _is_error: False
+class ReplyTest:
+    def __init__(self, recorded: object, further: Sequence[tree.Tree]) -> None:
+        self.names_a_device = False
+        self._matchers: list[Callable[[Packet], bool]] = [lambda _packet: False]
+        with contextlib.suppress(UsageError, typed.Malformed):
+            trees = [*further, *([] if recorded is None else [typed.load(tree.Tree, recorded)])]
+            self._matchers = [matcher(each._replace(test=_anywhere(each.test))) for each in trees]
+            self.names_a_device = any(_is_a_device(leaf) for each in trees for leaf in tree.leaves(each.test))
 
-    def shows(request: Headers, is_error: bool) -> bool:
+    def __call__(self, request: Headers, is_error: bool) -> bool:
+        """`is_error`: the reply is an ICMP error."""
         packets = [_packet(reply) for reply in _replies(request, is_error)]
         try:
-            return bool(packets) and all(matches(packet) for packet in packets for matches in matchers)
+            return bool(packets) and all(matches(each) for each in packets for matches in self._matchers)
         except (UsageError, LookupError):  # the tree may be from a damaged recording
             return False
-
-    return shows
 
 
 def _packet(headers: Headers) -> Packet:

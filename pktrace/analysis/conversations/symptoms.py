@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pktrace.analysis.conversations.hosts import Hosts
+from pktrace.analysis.conversations.hosts import PATIENCE_NS, Hosts
 from pktrace.analysis.conversations.segments import FULL_SIZE, Segments
 from pktrace.analysis.conversations.sent import Sent
 from pktrace.analysis.conversations.talk import Side
@@ -18,8 +18,8 @@ WITHOUT_A_DROP = (
     *("zero-window", "full-size-stall", "stalled", "reset", "refused", "icmp-error", "dns-error"),
     *("unanswered", "asymmetric-route", "delay"),
 )
-PATIENCE_NS = 900_000_000  # just under the second that clients wait before they try again or give up
 _NTP = 123
+_IN_TRANSIT = "a request was forwarded, and no reply came back this way. Trace where it was sent from"
 _NOT_ERRORS = ("fragmentation-needed", "packet-too-big")  # the sender adapts to these
 _DNS_RESULTS = {
     "REFUSED": "The server will not answer this client, or has no other server to ask for this name.",
@@ -296,6 +296,8 @@ class Symptoms:
         # A reply need not pass the router that its request passed. Only a repeated SYN shows that none came.
         is_in_transit = not request.is_local and request.verdict.kind == "sent"
         if is_in_transit and not (client.tcp and client.tcp.syns > 1) and not server.packets:
+            if self._age(request) >= patience_ns:
+                self._hosts.doubt = self._hosts.doubt or _IN_TRANSIT
             return None
         if not self._is_silence(client, request, patience_ns):
             return None
@@ -308,6 +310,8 @@ class Symptoms:
             if not self._hosts.would_show_errors(client):
                 trouble.explanation += " An ICMP error about them would not have matched the filter."
             self._check(trouble, "ip route get {target}", target=self._flow.dst)
+        if self._hosts.names_a_device and not (client.tcp and client.tcp.syns > 1):
+            trouble.explanation += " A reply through another device would not have matched the filter."
         return trouble
 
     def asymmetry(self) -> Trouble | None:
