@@ -3,14 +3,15 @@
 import ctypes
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
+from tests.kernel import keeping
 from tests.kernel.network import Net
 from tests.kernel.scenario import PORTS, Scene
 from tests.kernel.support import LIGHT, SERIES, brief, on_one_cpu, tracing, wait_until
-from tests.stripping import differences
 
 # The kernel takes minutes to remove single kprobes, and never leaves lockdown.
 LAST = ("test_kprobe.py", "test_lockdown.py")
@@ -19,25 +20,33 @@ NEXT_TO_LAST = ("test_image.py", "test_runtimes.py")
 QUICK = bool(os.environ.get("PKTRACE_QUICK"))
 PARALLEL = bool(os.environ.get("PKTRACE_PARALLEL"))
 NO_SKIPS = bool(os.environ.get("PKTRACE_NO_SKIPS"))
+HAS_PASSED = pytest.StashKey[bool]()
 # Loaded first, so that only the test of late modules has to wait for one to be attached.
 COMMON_MODULES = "veth tun nf_tables"
 LATE_MODULE = "ipip"  # a file of scenarios names all others that it needs in its MODULES
 
 
 def is_covered_elsewhere(item):
-    """In a quick run, a subsystem's scenario without limits runs plain on 7.3, and combined on 6.1."""
-    if "scene" not in item.fixturenames or item.path.stem in ("test_fates", "test_lineage"):
+    """In a quick run a scenario runs plain on 7.3 and combined on 6.1. 6.12 has the core ones and its own."""
+    if "scene" not in item.fixturenames or options_of_its_trace(item) or SERIES == "7.3":
         return False
-    is_plain = options_of_its_trace(item) == ""
     has_limits = any(mark.name in ("kernels", "quick_on") for mark in item.iter_markers())
-    return is_plain and not has_limits and SERIES != "7.3"
+    return SERIES == "6.1" or not (has_limits or item.path.stem in ("test_fates", "test_lineage"))
 
 
 def options_of_its_trace(item):
     return item.callspec.params["trace"] if "scene" in item.fixturenames else ""
 
 
+def is_recorded(item):
+    if "scene" in item.fixturenames:
+        return not options_of_its_trace(item)
+    return bool(item.get_closest_marker("recorded"))
+
+
 def runs_here(item):
+    if keeping.FOLDER and not is_recorded(item):
+        return False
     if item.get_closest_marker("parallel") and not PARALLEL:
         return False
     if item.get_closest_marker("long") and QUICK:
@@ -64,11 +73,18 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
+def pytest_runtest_makereport(item):
     report = yield
     if report.skipped and NO_SKIPS:
         report.outcome, report.longrepr = "failed", f"a skip is a failure in CI: {report.longrepr}"
+    item.stash[HAS_PASSED] = item.stash.get(HAS_PASSED, True) and report.passed
+    if report.when == "teardown":
+        keeping.settle(item, has_passed=item.stash[HAS_PASSED])
     return report
+
+
+def pytest_sessionfinish():
+    keeping.save()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -148,16 +164,24 @@ def trace(request, tmp_path_factory):
         assert b"KPROBE_SESSION\0" in types
         WITHOUT_SESSIONS.write_bytes(types.replace(b"KPROBE_SESSION\0", b"KPROBE_NOTHING\0"))
     recording = tmp_path_factory.mktemp("scenes") / "trace"
-    is_stripped = not request.param and (SERIES == "7.3" or not QUICK)
-    with tracing(PORTS, *request.param.split(), *("-w", recording) * is_stripped) as running:
+    is_recorded = keeping.FOLDER and not request.param
+    with tracing(PORTS, *request.param.split(), *(("-w", recording) if is_recorded else ())) as running:
+        running.recording = recording if is_recorded else None
         yield running
-    assert not is_stripped or differences(recording) == {}, "--light would have said something else"
     assert running.summary["lost"]["packets"] == 0
     assert not [brief(packet) for packet in running.packets if packet["verdict"]["kind"] == "unknown"]
 
 
 @pytest.fixture
-def scene(trace, net):
+def share_of_the_recording(trace):
+    since = time.monotonic_ns()
+    yield
+    if trace.recording:
+        keeping.offer(trace.recording, span=(since, time.monotonic_ns()))
+
+
+@pytest.fixture
+def scene(trace, share_of_the_recording, net):
     net.warm_up()
     made = Scene(trace)
     with on_one_cpu():

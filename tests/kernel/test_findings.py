@@ -16,13 +16,13 @@ from socket import IPPROTO_TCP, SO_LINGER, SOCK_STREAM, SOL_SOCKET
 
 import pytest
 
+from tests.kernel import keeping
 from tests.kernel.answers import SERVER, connect
 from tests.kernel.outside import FAR, Outside, with_ttl
 from tests.kernel.pasting import assert_check_works
 from tests.kernel.support import pktrace, tracing
 
-# The module never skips a probe, which would keep silence from being judged.
-pytestmark = pytest.mark.kernels("6.1")
+pytestmark = pytest.mark.quick_on("7.3", "6.1")  # a default back end, and the module
 PAUSE = 4
 ABORT = (SOL_SOCKET, SO_LINGER, struct.pack("ii", 1, 0))
 SCENARIOS = {}
@@ -268,6 +268,7 @@ def recording(module_net, tmp_path_factory):
                 played.result()
         for each in net.kept:
             each.close()
+    keeping.offer(path, "faults_without_a_drop")
     return path
 
 
@@ -292,6 +293,7 @@ def causes(conversation):
     return ["/".join(filter(None, (each["cause"], each["subcause"]))) for each in conversation["findings"]]
 
 
+@pytest.mark.recorded
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_conversation_has_its_outcome_and_its_one_finding(conversations, name):
     port, _, outcome, cause, words = SCENARIOS[name]
@@ -331,6 +333,7 @@ def test_silence_is_a_finding_only_if_the_filter_would_show_the_reply(conversati
     assert of_the_ping(report(recording, "dst host 10.0.7.9")) == ("open", [])
 
 
+@pytest.mark.quick_on("6.1")
 def test_the_name_in_a_query_can_be_kept_out(module_net):
     with tracing("--no-dns-names", "udp port 53") as trace:
         module_net.client.send(SERVER, 53, question("private.test", 1))

@@ -37,12 +37,11 @@ class Loss:
             filter(None, (verdict.get("call"), verdict["headline"], verdict["explanation"], *of_rule, check))
         )
         wanted = [(word, text) for word in self.words] + [(word, check) for word in self.check]
-        wanted += [(word, printed) for word in self.prints]
+        wanted += [(word, printed) for word in self.prints if printed is not None]
         return [word for word, where in wanted if not re.search(rf"(?<!\w)(?:{word})(?!\w)", where)]
 
 
 class Answer(NamedTuple):
-    quick_on: Optional[str]  # None leaves it to ./check field cases
     losses: tuple = ()
     consequences: tuple = ()  # may be shown too
     has_routine_drops: bool = False
@@ -50,13 +49,12 @@ class Answer(NamedTuple):
     outcome: Optional[str] = None  # of the finding's conversation
 
 
-def answer(quick_on, *losses, **more):
-    return Answer(quick_on, losses, **more)
+def answer(*losses, **more):
+    return Answer(losses, **more)
 
 
 ANSWERS = {
     "blackhole-table": answer(
-        None,
         Loss(
             "blackhole-route",
             "router",
@@ -67,24 +65,21 @@ ANSWERS = {
             prints=["blackhole default"],
         ),
     ),
-    "bond-backup": answer(None, Loss("bond-inactive-port", "router", "left", "bond0", "inactive|backup")),
+    "bond-backup": answer(Loss("bond-inactive-port", "router", "left", "bond0", "inactive|backup")),
     "bridge-forward-policy": answer(
-        "6.1", Loss("firewall-policy", "router", "filter", "FORWARD", "bridge-nf-call-iptables")
+        Loss("firewall-policy", "router", "filter", "FORWARD", "bridge-nf-call-iptables")
     ),
     "bridge-vlan": answer(
-        "6.1",
         Loss("bridge-vlan", "router", "VLAN 20", "left", "br0", "bridge vlan add dev left vid 20"),
         consequences=[Loss("neighbour-failed", "client")],
     ),
     "buried-in-noise": answer(
-        "6.1", Loss("firewall-rule", "router", "-A FORWARD -p tcp -j DROP"), has_routine_drops=True
+        Loss("firewall-rule", "router", "-A FORWARD -p tcp -j DROP"), has_routine_drops=True
     ),
     "cgnat-reply": answer(
-        None,
         Loss("firewall-rule", "client", "vpn-input", "-s 100.64.0.0/10", "-j DROP", prints=["100.64.0.0/10"]),
     ),
     "cgroup-egress": answer(
-        None,
         Loss(
             "socket-filter",
             "client",
@@ -96,25 +91,22 @@ ANSWERS = {
         ),
     ),
     "connect-no-route": answer(
-        "6.1",
         Loss("no-route", "client", "connect by socat: ENETUNREACH", "no route to 10.0.2.2", check=["route"]),
     ),
     "conntrack-window": answer(
-        "6.12",
         Loss("no-socket/conntrack-invalid", "router", "INVALID", "window", "nf_conntrack_tcp_be_liberal"),
         consequences=[Loss("no-socket/no-connection", "server")],
     ),
     "dns-refused": answer(
-        "6.1", finding=Loss("dns-error", "client", r"app\.test \(A\)", "REFUSED"), outcome="completed"
+        finding=Loss("dns-error", "client", r"app\.test \(A\)", "REFUSED"), outcome="completed"
     ),
     "hairpin-port": answer(
-        "6.1", Loss("no-target/hairpin-off", "router", "br0", "bridge link set dev left hairpin on")
+        Loss("no-target/hairpin-off", "router", "br0", "bridge link set dev left hairpin on")
     ),
-    "healthy-containers": answer("6.1", has_routine_drops=True),
-    "healthy-http": answer("7.3"),
-    "healthy-keepalive": answer("6.12"),
+    "healthy-containers": answer(has_routine_drops=True),
+    "healthy-http": answer(),
+    "healthy-keepalive": answer(),
     "legacy-rule": answer(
-        "6.1",
         Loss(
             "firewall-legacy",
             "router",
@@ -126,10 +118,9 @@ ANSWERS = {
         ),
     ),
     "loopback-listener": answer(
-        "6.1", Loss("no-socket", "server", "socat", "80", "127.0.0.1", prints=["127.0.0.1:80"])
+        Loss("no-socket", "server", "socat", "80", "127.0.0.1", prints=["127.0.0.1:80"])
     ),
     "mtu-black-hole": answer(
-        "6.1",
         Loss("too-big", "router", "1300"),
         Loss("firewall-rule", "router", "-A OUTPUT -p icmp -j DROP"),
         consequences=[Loss("purged/out-of-order", "client")],
@@ -137,19 +128,17 @@ ANSWERS = {
         outcome="stalled",
     ),
     "nat-loopback": answer(
-        "6.1", Loss("no-socket/nat-bypassed", "client", "10.0.1.3", "198.51.100.1", "router", "SNAT")
+        Loss("no-socket/nat-bypassed", "client", "10.0.1.3", "198.51.100.1", "router", "SNAT")
     ),
     "netem-delay": answer(
-        "6.1", finding=Loss("delay/qdisc", "router", r"3\d\d ms", "netem", "right", prints=["delay 300ms"])
+        finding=Loss("delay/qdisc", "router", r"3\d\d ms", "netem", "right", prints=["delay 300ms"])
     ),
     "nfqueue-no-listener": answer(
-        "6.1",
         Loss(
             "nfqueue", "router", "FORWARD", "NFQUEUE", "queue 3", "[Nn]obody|[Nn]o program", "--queue-bypass"
         ),
     ),
     "ovs-drop-flow": answer(
-        None,
         *(
             Loss(
                 f"openvswitch/{subcause}",
@@ -160,20 +149,16 @@ ANSWERS = {
             for subcause in ("never-returned", "flow")
         ),
     ),
-    "own-source": answer(None, Loss("martian", "client", "10.0.1.2", "SNAT", "accept_local")),
-    "proxy-arp-no-route": answer(None, Loss("neighbour-failed", "client", "router", "no route", "192.0.2.1")),
+    "own-source": answer(Loss("martian", "client", "10.0.1.2", "SNAT", "accept_local")),
+    "proxy-arp-no-route": answer(Loss("neighbour-failed", "client", "router", "no route", "192.0.2.1")),
     "reply-dropped": answer(
-        "6.1",
         Loss("firewall-rule", "router", "-A FORWARD -i right -j DROP"),
         consequences=[Loss("tcp-duplicate/repeated-syn", "server")],
         finding=Loss("firewall-rule", "router", "reply", "SYN had arrived", "-A FORWARD -i right -j DROP"),
         outcome="never-connected",
     ),
-    "route-localnet": answer(
-        None, Loss("martian", "server", "127.0.0.1", "net.ipv4.conf.eth0.route_localnet=1")
-    ),
+    "route-localnet": answer(Loss("martian", "server", "127.0.0.1", "net.ipv4.conf.eth0.route_localnet=1")),
     "rule-prohibit": answer(
-        "7.3",
         Loss(
             "unreachable-route",
             "router",
@@ -183,7 +168,6 @@ ANSWERS = {
         ),
     ),
     "snat-clash": answer(
-        "6.1",
         Loss(
             "conntrack",
             "router",
@@ -194,13 +178,11 @@ ANSWERS = {
             prints=["insert_failed=[1-9]"],
         ),
     ),
-    "veth-mtu": answer("6.1", Loss("peer-refused", "router", "1402", "eth0", "server", "right")),
-    "vrf-listener": answer(None, Loss("no-socket", "server", "179", "blue", "net.ipv4.tcp_l3mdev_accept")),
-    "vtep-mac": answer(None, Loss("other-host", "server", "02:00:00:00:00:02", "vx0", "02:00:00:00:00:99")),
+    "veth-mtu": answer(Loss("peer-refused", "router", "1402", "eth0", "server", "right")),
+    "vrf-listener": answer(Loss("no-socket", "server", "179", "blue", "net.ipv4.tcp_l3mdev_accept")),
+    "vtep-mac": answer(Loss("other-host", "server", "02:00:00:00:00:02", "vx0", "02:00:00:00:00:99")),
     "wireguard-source": answer(
-        None, Loss("wireguard", "server", "wg0", "10.9.0.1", "AllowedIPs", prints=["10.9.0.7/32"])
+        Loss("wireguard", "server", "wg0", "10.9.0.1", "AllowedIPs", prints=["10.9.0.7/32"])
     ),
-    "zero-window": answer(
-        "6.1", finding=Loss("zero-window", "server", "socat", "did not read"), outcome="stalled"
-    ),
+    "zero-window": answer(finding=Loss("zero-window", "server", "socat", "did not read"), outcome="stalled"),
 }

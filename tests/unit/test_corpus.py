@@ -1,0 +1,74 @@
+"""Replays the recordings of the kernel tests. `./check corpus` shows what a change has made of them."""
+
+import json
+from functools import cache
+from itertools import zip_longest
+
+import pytest
+
+from pktrace.cli.main import main
+from pktrace.subsystems.declarations import CAUSES
+from pktrace.subsystems.rules import RULES
+from tests.corpus import archives
+from tests.corpus.coverage import Coverage, name_of
+from tests.corpus.replay import replay, texts
+from tests.corpus.sources import expected_names, source_of
+from tests.kernel.cases.judging import assert_is_answered
+from tests.stripping import differences
+
+GROUPS = archives.groups()
+
+
+@pytest.fixture(scope="session")
+def recordings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    return cache(lambda group: archives.unpack(group, folder))
+
+
+def test_every_case_and_scenario_has_a_recording(recordings):
+    found = {group: set(map(source_of, recordings(group))) for group in GROUPS}
+
+    assert found == expected_names(), "run ./check corpus record"
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_the_recordings_give_their_verdicts_and_findings(recordings, group):
+    replays = {name: replay(path) for name, path in recordings(group).items()}
+
+    for path, text in texts(group, replays).items():
+        # Only the first pair, as pytest takes minutes to compare two long texts.
+        pairs = zip_longest(text.splitlines(), path.read_text().splitlines())
+        assert next((pair for pair in pairs if pair[0] != pair[1]), None) is None, "see ./check corpus"
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_light_trace_would_have_said_the_same(recordings, group):
+    assert {name: found for name, path in recordings(group).items() if (found := differences(path))} == {}
+
+
+@pytest.mark.parametrize("case", sorted(expected_names()["cases"]))
+def test_a_case_gets_its_answer_on_every_kernel(recordings, case, tmp_path):
+    for path in (path for name, path in recordings("cases").items() if source_of(name) == case):
+        assert main(["report", str(path), "--json", "--output-file", str(tmp_path / "json")]) == 0
+        assert_is_answered(case, list(map(json.loads, (tmp_path / "json").read_text().splitlines())))
+
+
+@pytest.fixture(scope="module")
+def coverage(recordings):
+    reached = Coverage()
+    with reached.watching():
+        for path in (path for group in GROUPS for path in recordings(group).values()):
+            replay(path)
+    return reached
+
+
+def test_every_rule_and_cause_is_reached_and_no_two_rules_of_one_rank_answer(coverage):
+    assert coverage.ties == set()
+    assert sorted({name_of(rule) for rule in RULES} - coverage.rules) == []
+    assert [(cause.name, cause.subcause) for cause in CAUSES if cause not in coverage.causes] == []
+
+
+def test_a_healthy_request_fits_one_screen(recordings, capfd):
+    for path in (path for name, path in recordings("cases").items() if source_of(name) == "healthy-http"):
+        assert main(["report", str(path)]) == 0
+        assert 10 < len("".join(capfd.readouterr()).splitlines()) <= 45
