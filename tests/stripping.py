@@ -24,7 +24,8 @@ _DURATION = re.compile(r"[\d.]+ (µs|ms|s)\b")  # from one hop to another, and t
 class Stripper:
     """A stage after the first, which takes out the hops that a light trace does not have."""
 
-    def __init__(self):
+    def __init__(self, light_of):
+        self._light_of = light_of
         self._traced, self._numbers, self._hops_kept = {}, {}, {}
 
     def feed(self, item):
@@ -37,9 +38,11 @@ class Stripper:
         return [item]
 
     def _names(self, names):
-        self._traced |= names.functions or {}
+        if not names.functions:
+            return names
+        self._traced |= names.functions
         numbers = {traced.name: number for number, traced in self._traced.items()}
-        light = LightSet(numbers)
+        light = self._light_of(frozenset(numbers))
         # A recording does not say which functions have the signature of a hook, so this set is the smaller.
         self._numbers = {
             number: numbers[FIRES_TRACEPOINT[name]] if name in FIRES_TRACEPOINT else number
@@ -81,10 +84,15 @@ def _notes(notes, kept):
     return b"".join(whole for _, _, whole in result)
 
 
-def events_of(path, *, light):
+def light_of(attached):
+    light = LightSet(attached)
+    return {name for name in attached if name in light}
+
+
+def events_of(path, *, light, light_of=light_of):
     pipeline = Pipeline()
     if light:
-        pipeline._stages.insert(1, Stripper())
+        pipeline._stages.insert(1, Stripper(light_of))
     with RecordingReader(str(path)) as reader:
         for _, record in reader.records():
             yield from pipeline.feed(record)
@@ -121,6 +129,7 @@ def answers(events):
     return found
 
 
-def differences(path):
-    full, light = (answers(events_of(path, light=light)) for light in (False, True))
+def differences(path, light_of=light_of):
+    """Give a cached `light_of` for many recordings."""
+    full, light = (answers(events_of(path, light=each, light_of=light_of)) for each in (False, True))
     return {key: (full.get(key), light.get(key)) for key in full | light if full.get(key) != light.get(key)}

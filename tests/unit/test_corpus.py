@@ -14,9 +14,10 @@ from tests.corpus.coverage import Coverage, name_of
 from tests.corpus.replay import replay, texts
 from tests.corpus.sources import expected_names, source_of
 from tests.kernel.cases.judging import assert_is_answered
-from tests.stripping import differences
+from tests.stripping import differences, light_of
 
 GROUPS = archives.groups()
+LIGHT_OF = cache(light_of)
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +44,8 @@ def test_the_recordings_give_their_verdicts_and_findings(recordings, group):
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_a_light_trace_would_have_said_the_same(recordings, group):
-    assert {name: found for name, path in recordings(group).items() if (found := differences(path))} == {}
+    for name, path in recordings(group).items():
+        assert differences(path, LIGHT_OF) == {}, name
 
 
 @pytest.mark.parametrize("case", sorted(expected_names()["cases"]))
