@@ -10,9 +10,15 @@
 #define IPS_DST_NAT 0x20
 #define IPS_NAT_MASK (IPS_SRC_NAT | IPS_DST_NAT)
 
+/* 0 if the collector does not know where it is. */
+INLINE u32 status_of(u64 connection)
+{
+	return shared.offsets.conn_status ? PEEK(u32, connection + shared.offsets.conn_status) : 0;
+}
+
 INLINE u32 translation_of(u64 skb)
 {
-	return PEEK(u32, (GET(sk_buff, skb, _nfct) & ~NFCT_INFO_MASK) + shared.offsets.conn_status) & IPS_NAT_MASK;
+	return status_of(GET(sk_buff, skb, _nfct) & ~NFCT_INFO_MASK) & IPS_NAT_MASK;
 }
 
 INLINE bool is_reply_through(u64 skb, u32 translations)

@@ -62,7 +62,7 @@ GLOBAL int send_skb_details(struct scratch *scratch, struct log *log, u64 skb)
 		u64 nfct = GET(sk_buff, skb, _nfct), connection = nfct & ~NFCT_INFO_MASK;
 
 		*(struct conntrack_detail *)data = (struct conntrack_detail){
-			nfct ? (nfct & NFCT_INFO_MASK) + 1 : 0, PEEK(u32, connection + shared.offsets.conn_status),
+			nfct ? (nfct & NFCT_INFO_MASK) + 1 : 0, status_of(connection),
 		};
 		send_detail(scratch, log, DETAIL_CONNTRACK, sizeof(struct conntrack_detail));
 	}

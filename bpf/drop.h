@@ -34,6 +34,8 @@ GLOBAL int note_drop(struct log *log, u64 skb, u64 location, u32 reason)
 	note->forwarding = GET(in_device, GET(net_device, dev, ip_ptr), cnf.data[0]) != 0;
 	if (FIELD_EXISTS(net, ipv6) && GET(ipv6_devconf, GET(net, log->net, ipv6.devconf_all), forwarding))
 		note->forwarding |= 2;
+	if (FIELD_EXISTS(ipv6_devconf, force_forwarding) && GET(inet6_dev, GET(net_device, dev, ip6_ptr), cnf.force_forwarding))
+		note->forwarding |= 2;
 	announce_symbol(location);
 	if (injector_of(skb))
 		note_if_room(log, NOTE_INJECTED, 0);

@@ -29,12 +29,13 @@ struct net_device {
 	u16 type;
 	unsigned long state;
 	possible_net_t nd_net;
-	void *ip_ptr;
+	void *ip_ptr, *ip6_ptr;
 	struct device dev;
 };
 struct ipv4_devconf { int data[1]; };
 struct in_device { struct ipv4_devconf cnf; };
-struct ipv6_devconf { int forwarding; };
+struct ipv6_devconf { int forwarding; u8 force_forwarding; /* from 6.17 */ };
+struct inet6_dev { struct ipv6_devconf cnf; };
 struct ns_common { u32 inum; };
 struct netns_ipv6 { void *devconf_all; };
 struct netns_nftables { u8 gencursor; };

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import NamedTuple
 
 from pktrace.forms import Form, Member
 '''
+_KERNEL_HEADER = Path(__file__).parent.parent / "bpf/kernel.h"
 _LONGEST_ARRAY = 128  # a longer one is the variable part at a record's end
 _CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
@@ -64,4 +66,7 @@ def source(btf: Btf) -> str:
             lines.append(f"{name}_SIZE, {name} = {composite.size_or_type}, {{{', '.join(places)}}}")
         else:
             lines += _form(btf, member.name, found)
+    declared = _KERNEL_HEADER.read_text().split("#pragma clang attribute")[1]
+    names = tuple(re.findall(r"(?m)^struct (\w+) {", declared))
+    lines.append(f"KERNEL_STRUCTS = {names}")
     return "\n".join(lines) + "\n"

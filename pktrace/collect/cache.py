@@ -13,7 +13,7 @@ from pktrace.kernel.btf import Btf, Index
 from pktrace.version import VERSION
 
 FOLDER = "/run/pktrace"  # under /run, because addresses change with every boot
-LAYOUT = 3
+LAYOUT = 4
 _TYPES = "types"
 
 

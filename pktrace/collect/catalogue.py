@@ -95,7 +95,7 @@ def _read_cache(declared: int) -> dict[str, Entry]:
         return {
             name: Entry(
                 state,
-                [Function._make([*row[:-2], [Symbol(*s) for s in row[-2]], row[-1]]) for row in functions],
+                [Function._make([*row[:-3], [Symbol(*s) for s in row[-3]], *row[-2:]]) for row in functions],
                 [Located._make([*row[:-1], Field(*row[-1])]) for row in evidence],
             )
             for name, (state, functions, evidence) in entries.items()

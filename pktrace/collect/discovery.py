@@ -11,12 +11,22 @@ from pktrace.kernel.btf import Btf, BtfError, Type
 from pktrace.kernel.host import BTF_FOLDER
 from pktrace.kernel.machines import HERE
 from pktrace.kernel.symbols import VMLINUX, ReadMemory, Symbol, find_functions
+from pktrace.subsystems.calls import SITES
+from pktrace.subsystems.declarations import ROLES
 from pktrace.subsystems.tracing import NEVER_ATTACHED
 
 CARRIERS = ("nft_pktinfo",)  # structs that begin with a pointer to the skb
 MAX_POSITION = (1 << abi.COOKIE_ROLE - abi.COOKIE_POSITION) - 1
 MAX_OTHER_POSITION = 5
 TRAMPOLINE_SLOTS = 12
+_BY_VALUE = (kinds.STRUCT, kinds.UNION)
+# What bpf/body.h takes a role's arguments to point to, by position.
+_ROLE_ARGUMENTS = {
+    "SOCKET": {0: "sock inet_timewait_sock"},
+    "NFT_CHAIN": {0: "nft_pktinfo", 1: "void nft_chain"},
+    "NFT_EXPRESSION": {0: "nft_expr", 1: "nft_regs"},
+    "XTABLES": {0: "void xt_table", 1: "sk_buff", 2: "nf_hook_state"},
+}
 
 
 class Function(NamedTuple):
@@ -33,6 +43,7 @@ class Function(NamedTuple):
     fits_trampoline: bool
     symbols: Sequence[Symbol] = ()  # those that can be probed
     obstacle: str = ""  # why there are none
+    is_understood: bool = True  # its arguments are what the programs take them for. If not, it is only a hop
 
     @property
     def indirect(self) -> bool:
@@ -41,6 +52,24 @@ class Function(NamedTuple):
     @property
     def is_clone(self) -> bool:
         return any(symbol.is_clone for symbol in self.symbols)
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether its arguments may be followed."""
+        return self.is_understood and not self.is_clone
+
+
+def expected_arguments(name: str) -> dict[int, str]:
+    """For the arguments that the programs read by their position: the names of what each may point to."""
+    if (flags := SITES.get(name)) is not None:
+        return {
+            0: "socket" if flags & abi.CALL_HAS_SOCKET else "sock",
+            1: "msghdr" if flags & abi.CALL_HAS_MESSAGE else "sockaddr sockaddr_unsized",
+        }
+    if not (role := ROLES.get(name)):
+        return {}
+    skbs = {at: "sk_buff" for at in role.positions or () if at is not None}
+    return {**skbs, **_ROLE_ARGUMENTS.get(role.name, {})}
 
 
 def module_btf(module: str, base: Btf) -> Btf | None:
@@ -58,7 +87,10 @@ class Signatures:
         self._structs: dict[int, str] = dict(inherited._structs) if inherited else {}
         self._reach: dict[int, str] = dict(inherited._reach) if inherited else {}
         self._shapes: dict[int, tuple[int, int | None, str, int | None, str, bool]] = {}
-        for name in ("sk_buff", *CARRIERS):
+        carriers = (
+            name for name in CARRIERS if not btf.find(name, kinds.STRUCT) or btf.offset(name, "skb") == 0
+        )
+        for name in ("sk_buff", *carriers):
             for found in btf.own_types_named(name, kinds.STRUCT, kinds.FWD):
                 self._structs[found.id] = "skb" if name == "sk_buff" else name
         self._structs = self._with_qualifiers(self._structs)
@@ -93,7 +125,22 @@ class Signatures:
         prototype = function.size_or_type
         if prototype not in self._shapes:
             self._shapes[prototype] = self._shape(self.btf[prototype])
-        return Function(function.name, self._module, function.id, *self._shapes[prototype])
+        found = Function(function.name, self._module, function.id, *self._shapes[prototype])
+        if (expected := expected_arguments(function.name)) and not self._takes(self.btf[prototype], expected):
+            return found._replace(is_understood=False)
+        return found
+
+    def _takes(self, prototype: Type, expected: dict[int, str]) -> bool:
+        parameters = [self.btf.resolve(each) for each in prototype.extra[1::2]]
+        if len(parameters) <= max(expected) or any(
+            each.kind in _BY_VALUE for each in parameters[: max(expected)]
+        ):
+            return False
+        return all(
+            parameters[at].kind == kinds.PTR
+            and self.btf.resolve(parameters[at].size_or_type).name in names.split()
+            for at, names in expected.items()
+        )
 
     def _shape(self, prototype: Type) -> tuple[int, int | None, str, int | None, str, bool]:
         result = self.btf.resolve(prototype.size_or_type)
@@ -145,6 +192,8 @@ def locate(functions: Iterable[Function], read: ReadMemory) -> list[Function]:
             obstacle = f"its skb comes after argument {MAX_POSITION + 1}"
         fits = function.fits_trampoline and not namesakes and len(symbols.get(key, ())) == 1
         fits = fits and not obstacle and not found[0].is_renamed
+        if namesakes:  # there is no telling which symbol has which signature
+            function = function._replace(is_understood=False)
         located.append(
             function._replace(symbols=() if obstacle else found, obstacle=obstacle, fits_trampoline=fits)
         )

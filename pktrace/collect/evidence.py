@@ -41,10 +41,11 @@ def locate_evidence(btf: Btf, module: str, functions: Sequence[Function]) -> Ite
             yield from _locate(btf, DROP, name, reading.path, from_skb)
     for function in functions:
         # The compiler may have changed the arguments of its own copies.
-        if function.name in EVIDENCE and function.symbols and not function.is_clone:
+        if function.name in EVIDENCE and function.symbols and function.is_trusted:
             parameters = btf[btf[function.btf_id].size_or_type].extra
-            arguments = zip(range(SKB), map(btf.string, parameters[::2]), parameters[1::2])
-            simple = function.slots == len(parameters) // 2  # each takes one register
+            types = [type_id for type_id in parameters[1::2] if type_id]  # `...` has no type
+            arguments = zip(range(SKB), map(btf.string, parameters[::2]), types)
+            simple = function.slots == len(types)  # each takes one register
             roots = {name: (position, type_id) for position, name, type_id in arguments if simple}
             roots |= from_socket if function.position is None else from_skb
             for name, reading in EVIDENCE[function.name].items():
@@ -65,6 +66,10 @@ def _locate(
             (root, type_id), size = roots[first], _ADDRESS_SIZES.get(kind, 0)
             is_root = path == first and not (size and btf.size(type_id) != size)
             field = resolve_from(btf, path, type_id, is_argument=root != SKB, size=size)
+            if kind.startswith("enum "):
+                if not (names := btf.enum(kind.removeprefix("enum "))):
+                    continue
+                field, kind = field._replace(names=names), ""
             if mask:
                 bits = bin(int(mask, 0))
                 field = field._replace(

@@ -8,7 +8,8 @@ import mmap
 from pktrace import abi
 from pktrace.collect.memory import Shared
 from pktrace.collect.templates import Templates
-from pktrace.kernel.btf import DATASEC, STRUCT, VAR, Btf
+from pktrace.errors import CannotTrace
+from pktrace.kernel.btf import DATASEC, INT, PTR, STRUCT, VAR, Btf
 from pktrace.kernel.host import read_text
 
 _GIB = 1 << 30
@@ -16,10 +17,41 @@ _SEARCHED_GIB = 1 << 13  # on either side
 _WORD = (1 << 64) - 1
 
 
+def _unknown(what: str) -> CannotTrace:
+    return CannotTrace(
+        f"pktrace does not know this kernel's layout, and would misread it: {what}. "
+        "Try a newer pktrace, or report this."
+    )
+
+
+def require_widths(kernel: Btf, own: Btf) -> None:
+    """libbpf finds the offsets of the fields of bpf/kernel.h, and would let one be read too wide."""
+    for name in abi.KERNEL_STRUCTS:
+        mine, theirs = own.find(name, STRUCT), kernel.find(name, STRUCT)
+        for member in own.members(mine) if mine and theirs else ():
+            found = theirs and kernel.members_by_name(theirs).get(member.name)
+            if found and not member.bit_size and own.resolve(member.type).kind in (INT, PTR):
+                bits, wanted = found.bit_size or 8 * kernel.size(found.type), 8 * own.size(member.type)
+                if bits < wanted or found.bit_offset % 8:
+                    raise _unknown(f"{name}.{member.name} has {bits} bits, not {wanted}")
+
+
+def has_known_fragments(btf: Btf) -> bool:
+    """Whether skb_shared_info.frags is where bpf/kernel.h takes it to be, and like its page_fragment."""
+    before = btf.offset("skb_shared_info", "destructor_arg")
+    return before is not None and any(
+        [btf.place(f"skb_shared_info.frags.{name}") for name in names]
+        == [(8 * before + at, bits) for at, bits in ((64, 64), (128, 32), (160, 32))]
+        for names in (("netmem", "len", "offset"), ("bv_page", "bv_len", "bv_offset"))
+    )
+
+
 class Layout:
     def __init__(self, btf: Btf, templates: Templates) -> None:
         self._btf, self._templates = btf, templates
         self._own = self._follow(self._object("cpus"), "bpf_array", "pptrs")
+        if not self._own:
+            raise _unknown("where it keeps a map's memory for each CPU")
 
     def _object(self, map_name: str) -> int:
         return self._templates.bearings(self._templates.object.map_fd(map_name)).object
@@ -42,7 +74,7 @@ class Layout:
         struct_page = self._btf.find("page", STRUCT)
         size = struct_page.size_or_type if struct_page else 0
         self._templates.settings["PAGE_STRUCT_SHIFT"] = size.bit_length() - 1
-        page, memory = self._some_page(size)
+        page, memory = self._some_page(size) if has_known_fragments(self._btf) else (0, 0)
         shared.set("page_memory", memory)
         shared.set("page_array", page)
         notices = []

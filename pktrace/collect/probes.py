@@ -73,8 +73,8 @@ class Numbering:
         """`evidence` is the number of its first, and `result` whether its result is among it."""
         name, position, other = function.name, function.position, function.other
         if not role:
-            # A clone's arguments are only compared with the skbs that are followed, and never trusted.
-            role, positions = _PASSIVE if function.is_clone else ROLES.get(name, _PLAIN)
+            # Arguments that are not trusted are only compared with the skbs that are followed.
+            role, positions = ROLES.get(name, _PLAIN) if function.is_trusted else _PASSIVE
             position, other = positions or (position, None if name in NO_SECOND_SKB.exact else other)
         wants_return = role in WITH_RETURNS or result
         wants_return |= (

@@ -182,5 +182,5 @@ def explain_rejection(error: bpf.Rejected, has_filter: bool) -> CannotTrace | Us
         )
     return CannotTrace(
         f"Linux {os.uname().release} did not accept pktrace's program: {error.strerror}. "
-        f"pktrace needs Linux 6.1 or later; on such a kernel, please report this. {reason}".rstrip()
+        f"It has the features that pktrace asks for, so please report this. {reason}".rstrip()
     )

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Callable
 from pktrace.collect import backends, cache, facts, settings
 from pktrace.collect.catalogue import Catalogue
 from pktrace.collect.depth import Depth
-from pktrace.collect.discovery import Function, module_btf
+from pktrace.collect.discovery import Function, expected_arguments, module_btf
 from pktrace.collect.evidence import EvidenceTable, described
 from pktrace.collect.inventory import Census, Inventory
-from pktrace.collect.layout import Layout
+from pktrace.collect.layout import Layout, require_widths
 from pktrace.collect.links import Links
 from pktrace.collect.memory import Ring, Shared
 from pktrace.collect.names import Tables
@@ -37,6 +37,7 @@ from pktrace.words import counted
 if TYPE_CHECKING:
     from pktrace.collect.uprobes import Uprobes
 
+_STRANGE = "this kernel has it in a form that pktrace does not know"
 _TRACEPOINT = bpf.Target(bpf.PROG_RAW_TRACEPOINT)
 
 
@@ -45,12 +46,11 @@ class Tracer:
 
     def __init__(self, request: Request, stack: contextlib.ExitStack) -> None:
         """Nothing is attached yet. `stack` gets everything that must be closed."""
-        host.require_architecture()
-        host.require_privileges()
         self._use_cache = request.cache and not request.kernel_btf
         index = cache.read_index() if self._use_cache else None
         self._cached_lookups = len(index.found) if index else 0
-        self._btf = host.load_btf(request.kernel_btf, index)
+        self._btf = host.require_kernel(request.kernel_btf, index)
+        host.require_privileges()
         libbpf.require()
         self._request = request
         self._tables: Tables = {}
@@ -72,6 +72,8 @@ class Tracer:
             self._btf, sizes, request.kernel_btf, unused=settings.unused_templates(request)
         )
         stack.callback(templates.close)
+        if not index:  # which a start that got past this has left
+            require_widths(self._btf, templates.types)
         needs = self._filter.needs
         drops = bool(request.fault)
         self._places = Places(needs, templates.object.map_fd, drops=drops) if needs.place else None
@@ -85,6 +87,7 @@ class Tracer:
         for number, field in enumerate(shown.values()):
             self.shared.set_path(number, field)
         self._evidence = EvidenceTable(self.shared)
+        self._offsets = facts.Offsets(self.shared, self.notices.append)
         try:
             layout = Layout(self._btf, templates)
         except bpf.Rejected as error:
@@ -226,7 +229,7 @@ class Tracer:
         # Also of modules that are not traced: the filter and the drops need them.
         for name in facts.MODULES_WITH_FACTS:
             if name in changed and (btf := module_btf(name, self._btf)):
-                facts.share_offsets(btf, self.shared)
+                self._offsets.learn(btf)
                 self._tables.setdefault("reasons", {}).update(facts.drop_reasons(btf))
         for name in changed.keys() - wanted:
             if btf := module_btf(name, self._btf):
@@ -240,6 +243,9 @@ class Tracer:
         entries, probe, evidence = self._catalogue.entries(modules), self._numbering.probe, self._evidence
         evidence.add([located for entry in entries for located in entry.evidence])
         found = [function for entry in entries for function in entry.functions]
+        self._note_strange(found)
+        found = [self._offsets.vetted(function) for function in found]
+        self._note_untraced({f.name for f in found if not f.is_understood}, _STRANGE)
         taking = [function for function in found if function.position is not None]
         probes = [
             probe(f, evidence=evidence.first(f.name), result=f.name in evidence.results)
@@ -266,7 +272,7 @@ class Tracer:
             self.notices.append(f"Now also tracing {names}. Earlier packets have no hops there.")
 
     def _attach_call_sites(self, functions: list[Function]) -> None:
-        usable = (function for function in functions if function.fits_trampoline)
+        usable = (function for function in functions if function.fits_trampoline and function.is_understood)
         cookies = {
             f.btf_id: self._numbering.call_site(f, calls.SITES[f.name], self._evidence.first(f.name))
             for f in usable
@@ -277,6 +283,13 @@ class Tracer:
             self.notices.append(
                 f"Calls that fail before there is a packet may not be shown: "
                 f"the kernel refused a probe ({error.strerror})."
+            )
+
+    def _note_strange(self, functions: list[Function]) -> None:
+        if names := sorted(f.name for f in functions if not f.is_understood and expected_arguments(f.name)):
+            self.notices.append(
+                f"This kernel's {', '.join(names)} takes other arguments than pktrace knows, so they are "
+                "not read, and some verdicts say less."
             )
 
     def _note_untraced(self, functions: set[str], why: str) -> None:
@@ -302,9 +315,7 @@ class Tracer:
     def _check_coverage(self, interrupted: bool) -> None:
         skipped = self.backend.skipped
         attached = {
-            f.name
-            for f in self.functions
-            if f.symbols and not f.is_clone and (f.module, f.name) not in skipped
+            f.name for f in self.functions if f.symbols and f.is_trusted and (f.module, f.name) not in skipped
         }
         if not interrupted and (name := next((name for name in skb.ESSENTIAL if name not in attached), None)):
             why = skipped.get((VMLINUX, name), "the compiler has inlined or changed it")

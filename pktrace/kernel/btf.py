@@ -226,6 +226,22 @@ class Btf:
         found = self.member(struct_name, name)
         return found.bit_offset // 8 if found else None
 
+    def place(self, path: str) -> tuple[int, int] | None:
+        """The first bit and the width of struct.member.member. An array leads to its first element."""
+        struct_name, *names = path.split(".")
+        found, at, bits = self.find(struct_name, STRUCT), 0, 0
+        for name in names:
+            if found and found.kind == ARRAY:
+                found = self.resolve(found.extra[0])
+            member = (
+                self.members_by_name(found).get(name) if found and found.kind in (STRUCT, UNION) else None
+            )
+            if not member:
+                return None
+            found, at = self.resolve(member.type), at + member.bit_offset
+            bits = member.bit_size or 8 * self.size(member.type)
+        return at, bits
+
     def enumerators(self, enum: Type) -> dict[str, int]:
         words = enum.extra
         if enum.kind == ENUM64:

@@ -27,6 +27,8 @@ _READING = bpf.Code(
         "<7Q", 0xA1BF, 0xFFFFFFF8_00000107, 0x8_000002B7, 0x3B7, _READ_KERNEL << 32 | 0x85, 0xB7, 0x95
     )
 )
+_HELPERS = ("loop", "get_func_arg", "get_func_ret", "get_attach_cookie", "kallsyms_lookup_name")
+_LOOP = "bpf_loop"
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CONTAINER_REMEDY = "Start the container with `--privileged`, or run pktrace on the host."
 
@@ -103,10 +105,39 @@ def load_btf(path: str | None = None, index: Index | None = None) -> Btf:
         why = error.strerror if isinstance(error, OSError) else str(error)
         if path:
             raise UsageError(f"Cannot use {path} as the kernel's BTF: {why}. Give a raw BTF file.") from None
+        if (symbols := read_text("/proc/kallsyms")) and f" {_LOOP}\n" not in symbols:
+            raise _too_old(["BTF", _LOOP]) from None
         raise CannotTrace(
             f"The kernel's BTF, {BTF_FOLDER}/vmlinux, cannot be read: {why}. pktrace finds functions through "
             "it. Boot a kernel built with CONFIG_DEBUG_INFO_BTF=y, mount /sys, or give --kernel-btf FILE."
         ) from None
+
+
+def require_features(btf: Btf) -> None:
+    """Not a version, since distributions bring features to old kernels."""
+    known = btf.enum("bpf_func_id")
+    missing = [f"bpf_{name}" for name in _HELPERS if f"BPF_FUNC_{name}" not in known]
+    if _LOOP not in missing and not btf.find(_LOOP, FUNC):  # a backport may bring only the helper's number
+        missing.insert(0, _LOOP)
+    if not btf.enum("skb_drop_reason"):
+        missing.append("drop reasons")
+    if missing:
+        raise _too_old(missing)
+
+
+def _too_old(missing: list[str]) -> CannotTrace:
+    return CannotTrace(
+        f"Linux {os.uname().release} is too old for pktrace, or built without BPF: it lacks "
+        f"{', '.join(missing)}. Boot a newer kernel, such as 6.1 or later, or use tcpdump or pwru here."
+    )
+
+
+def require_kernel(btf_path: str | None = None, index: Index | None = None) -> Btf:
+    """Comes before all other checks: nobody should fetch root or a library for a kernel that will not do."""
+    require_architecture()
+    btf = load_btf(btf_path, index)
+    require_features(btf)
+    return btf
 
 
 def require_tracing_programs(btf: Btf) -> None:
@@ -124,10 +155,13 @@ def require_tracing_programs(btf: Btf) -> None:
 
 def _explain(error: bpf.Rejected) -> str:
     if "[confidentiality]" in read_text(LOCKDOWN) or "bpf_probe_read_kernel" in error.log:
-        return (
-            "The kernel is in lockdown (confidentiality), which forbids reading its memory. "
-            "Boot with lockdown=integrity, which allows tracing."
+        remedy = (
+            "Boot with lockdown=integrity in its place, which allows tracing."
+            if "lockdown=confidentiality" in read_text("/proc/cmdline").split()
+            else f"If something writes that to {LOCKDOWN}, have it write integrity, and reboot. A kernel "
+            "built with CONFIG_LOCK_DOWN_KERNEL_FORCE_CONFIDENTIALITY cannot be lowered: boot another."
         )
+        return f"The kernel is in lockdown (confidentiality), which forbids reading its memory. {remedy}"
     if error.errno == errno.EPERM and _status("Seccomp") == "2":
         return f"The kernel refuses BPF tracing programs, likely by seccomp. {_CONTAINER_REMEDY}"
     if error.errno in (errno.EPERM, errno.EACCES):

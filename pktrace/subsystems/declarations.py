@@ -130,7 +130,7 @@ class Evidence:
     h(nf_conn@tuplehash[1]).status  with a cast to what contains it, for a member that comes later
     skb.vlan_all | skb.vlan_present the first that this kernel has
     skb.vlan_tci & 0xfff            some adjacent bits, shifted down
-    neigh.primary_key as ipv4       shown as ipv4, ipv6, mac or hex
+    neigh.primary_key as ipv4       shown as ipv4, ipv6, mac, hex, string or `enum NAME`
     skb.sk.sk_mark?                 may be missing
     return                          the result, if the packet outlives the call and stays on its CPU
 

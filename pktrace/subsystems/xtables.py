@@ -46,12 +46,9 @@ HITS = Evidence(
     hits=FROM_ROLE,
     entries=FROM_ROLE,
 )
-OTHER_TABLE = Evidence(
-    "arpt_do_table ebt_do_table",
-    table="priv(xt_table).name | priv(ebt_table).name",
-    family="state.pf",
-    hook="state.hook",
-)
+ARP_TABLE = Evidence("arpt_do_table", table="priv(xt_table).name", family="state.pf", hook="state.hook")
+BRIDGE_TABLE = Evidence("ebt_do_table", table="priv(ebt_table).name", family="state.pf", hook="state.hook")
+OTHER_TABLES = Consulted("arpt_do_table ebt_do_table")
 _QUOTED = re.compile(r'"(?:\\.|[^"\\])*"')
 _TARGET = re.compile(r" -[jg] (\S+)")
 _SAVED_RULE = re.compile(r"\[(\d+):\d+\] (-A (\S+).*)")
@@ -135,7 +132,8 @@ def legacy_listing(rule: Rule) -> Verbatim:
 
 
 def table_met(case: Case, since: int = 0, until: int | None = None) -> Rule | None:
-    if not (seen := case.last(TABLE, since, until) or case.last(OTHER_TABLE, since, until)):
+    sightings = (case.last(each, since, until) for each in (TABLE, ARP_TABLE, BRIDGE_TABLE))
+    if not (seen := next(filter(None, sightings), None)):
         return None
     family = FAMILIES.get(seen.family, "ip")
     return Rule(family, seen.table, None, hook=hook_name(family, seen.hook))
@@ -172,11 +170,11 @@ def by_iptables_legacy(case: Case) -> Diagnosis | None:
     return cause(inferred=False, rule=rule, mtu=None, more=circumstances(case, rule), **words)
 
 
-@explains(near="arpt_do_table ebt_do_table", reasons=HOOK_REASONS, needs=[OTHER_TABLE], rank=-2)
+@explains(near="arpt_do_table ebt_do_table", reasons=HOOK_REASONS, needs=[OTHER_TABLES], rank=-2)
 def by_arptables_or_ebtables(case: Case) -> Diagnosis | None:
-    if hook_user(case) not in OTHER_TABLE.functions:
+    if hook_user(case) not in OTHER_TABLES:
         return None
-    if not (table := table_met(case, case.latest(OTHER_TABLE.functions) or 0)):
+    if not (table := table_met(case, case.latest(OTHER_TABLES) or 0)):
         return None
     cause = BY_EBTABLES if table.family == "bridge" else LEGACY
     more = circumstances(case, table)

@@ -11,7 +11,7 @@ from pktrace import abi
 from pktrace.collect import facts, settings
 from pktrace.collect.discovery import module_btf
 from pktrace.collect.evidence import EvidenceTable, locate_evidence
-from pktrace.collect.layout import Layout
+from pktrace.collect.layout import Layout, require_widths
 from pktrace.collect.memory import Ring, Shared
 from pktrace.collect.places import Places
 from pktrace.collect.request import Request
@@ -31,9 +31,8 @@ _MODULES = {*facts.MODULES_WITH_FACTS, *(reading.module for reading in EVIDENCE[
 class Sentry:
     def __init__(self, request: Request, stack: contextlib.ExitStack) -> None:
         """Attaches. `stack` gets everything that must be closed."""
-        host.require_architecture()
+        self._btf = btf = host.require_kernel()
         host.require_privileges()
-        self._btf = btf = host.load_btf()
         libbpf.require()
         # The tracepoint sees a packet after NAT, and the filter may name it as it was before.
         self._request = request = replace(
@@ -44,6 +43,7 @@ class Sentry:
         sizes = settings.map_sizes(request)
         self._templates = templates = Templates(btf, sizes, package="pktrace.watch", stem="watch")
         stack.callback(templates.close)
+        require_widths(btf, templates.types)
         self._shared = Shared(templates, request.max_packets)
         stack.callback(self._shared.close)
         self.ring = Ring(templates.object.map_fd("ring"), sizes["ring"])
@@ -52,6 +52,8 @@ class Sentry:
         self._places = Places(compiled.needs, templates.object.map_fd) if compiled.needs.place else None
         self._evidence = EvidenceTable(self._shared)
         self._modules: set[str] = set()
+        self.notices: list[str] = []
+        self._offsets = facts.Offsets(self._shared, self.notices.append)
         templates.filter_code = compiled.code
         templates.settings.update(settings.constants(request, compiled, btf))
         try:
@@ -65,7 +67,7 @@ class Sentry:
             raise CannotTrace(
                 f"The kernel's tracepoint {DROP} cannot be used: {error.strerror}. See `pktrace doctor`."
             ) from None
-        self.notices = list(self._places.notices()) if self._places else []
+        self.notices += self._places.notices() if self._places else ()
         self.notices += namespaces.container_notices(needs_network=False)
 
     def _description(self, names: Names) -> Start:
@@ -95,7 +97,7 @@ class Sentry:
         live = {VMLINUX, *host.live_modules()} & _MODULES
         for name in sorted(live - self._modules):
             if btf := module_btf(name, self._btf):
-                facts.share_offsets(btf, self._shared)
+                self._offsets.learn(btf)
                 reasons.update(facts.drop_reasons(btf))
                 self._evidence.add(list(locate_evidence(btf, name, [])))
         self._modules = live

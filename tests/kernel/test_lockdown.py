@@ -14,4 +14,4 @@ def test_lockdown_is_named_with_its_remedy():
     result = pktrace("udp")
 
     assert (result.returncode, result.stdout) == (3, "")
-    assert "lockdown=integrity" in result.stderr
+    assert "have it write integrity" in result.stderr

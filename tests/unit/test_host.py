@@ -68,8 +68,8 @@ def test_privileges(files, monkeypatch, uid, capabilities, namespace, remedy):
 @pytest.mark.parametrize(
     ("code", "log", "lockdown", "seccomp", "words"),
     [
-        (errno.EPERM, "", "none integrity [confidentiality]", 2, "lockdown=integrity"),
-        (errno.EINVAL, "unknown func bpf_probe_read_kernel#113", "", 0, "lockdown=integrity"),
+        (errno.EPERM, "", "none integrity [confidentiality]", 2, "write integrity.*cannot be lowered"),
+        (errno.EINVAL, "unknown func bpf_probe_read_kernel#113", "", 0, "in lockdown"),
         (errno.EPERM, "", "none [integrity] confidentiality", 0, "security policy.*--ssh"),
         (errno.EPERM, "", "[none] integrity confidentiality", 2, "seccomp.*--privileged"),
         (errno.EINVAL, "", "", 2, "CONFIG_BPF_EVENTS.*--ssh"),
@@ -83,6 +83,13 @@ def test_a_refused_program_is_explained(files, monkeypatch, code, log, lockdown,
         host.require_tracing_programs(Btf(small_kernel()))
 
 
+def test_a_lockdown_from_the_command_line_is_lowered_there(files, monkeypatch):
+    files.update({host.LOCKDOWN: "[confidentiality]", "/proc/cmdline": "ro lockdown=confidentiality\n"})
+    kernel_refuses(monkeypatch, errno.EPERM)
+    with pytest.raises(CannotTrace, match="Boot with lockdown=integrity"):
+        host.require_tracing_programs(Btf(small_kernel()))
+
+
 def test_a_kernel_may_lack_fentry_but_not_forbid_it(files, monkeypatch):
     kernel_refuses(monkeypatch, errno.EINVAL, only=bpf.PROG_TRACING)
     host.require_tracing_programs(Btf(small_kernel()))
@@ -91,7 +98,7 @@ def test_a_kernel_may_lack_fentry_but_not_forbid_it(files, monkeypatch):
         host.require_tracing_programs(Btf(small_kernel()))
 
 
-def test_missing_btf_is_the_hosts_fault_and_a_bad_file_the_users(tmp_path, monkeypatch):
+def test_missing_btf_is_the_hosts_fault_and_a_bad_file_the_users(files, tmp_path, monkeypatch):
     monkeypatch.setattr(host, "BTF_FOLDER", str(tmp_path))
     with pytest.raises(CannotTrace, match=r"No such file.*CONFIG_DEBUG_INFO_BTF"):
         host.load_btf()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Callable
 
 from pktrace.collect.backends.base import Backend
@@ -16,7 +15,7 @@ from pktrace.collect.skips import Skips
 from pktrace.collect.templates import Templates
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.kernel import trampoline
-from pktrace.kernel.btf import FUNC, Btf
+from pktrace.kernel.btf import Btf
 from pktrace.kernel.host import read_text
 
 # In the order of preference. The module is only ever there because somebody loaded it for this.
@@ -31,10 +30,6 @@ def choose(
     if read_text(trampoline.FTRACE_ENABLED).strip() == "0":
         raise CannotTrace(
             "ftrace is switched off, so no probe would run. Run `sysctl kernel.ftrace_enabled=1`."
-        )
-    if not btf.find("bpf_loop", FUNC):
-        raise CannotTrace(
-            f"Linux {os.uname().release} is too old: pktrace needs 6.1 or later. Try pwru there."
         )
     obstacles = []
     for backend in (backend for backend in ALL if name in ("auto", backend.name)):
