@@ -35,10 +35,11 @@ def _attempt(subject: str, attempt: Callable[[], object], success: str, failure:
 
 def _requirements() -> list[Check]:
     system = os.uname()
+    kernel = _attempt("kernel", host.require_kernel, f"Linux {system.release} on {system.machine}")
     checks = [
-        _attempt("kernel", host.require_architecture, f"Linux {system.release} on {system.machine}"),
+        kernel,
         _attempt("privileges", host.require_privileges, "root of the host"),
-        _attempt("BTF", host.load_btf, f"{host.BTF_FOLDER}/vmlinux"),
+        *([Check("ok", "BTF", f"{host.BTF_FOLDER}/vmlinux")] if kernel.status == "ok" else []),
         _attempt("libbpf", libbpf.require, libbpf.LIBRARY),
     ]
     if all(check.status == "ok" for check in checks[:3]):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from pktrace.collect.request import Request
 from pktrace.errors import PktraceError, TraceBroke, UsageError
-from pktrace.kernel.host import may_trace
+from pktrace.kernel.host import kernel_version, may_trace, require_kernel
 from pktrace.model import Event, Notice, Tick
 from pktrace.session.events import Analysis, error_in
 from pktrace.session.source import Host, InProcess, Progress
@@ -164,6 +164,9 @@ def _open_source(
         return Pods(nodes, request, progress)
 
     sudo = not hosts and _needs_sudo()
+    # Before sudo asks for a password. For a newer kernel, reading the BTF twice would only cost time.
+    if sudo and kernel_version() < (6, 1):
+        require_kernel(request.kernel_btf)
     if in_process and not hosts and not sudo:
         return InProcess(request, progress)
 
