@@ -37,20 +37,31 @@ CLASH = Evidence(
     direction="h.tuple.dst.dir",
     other_status="h(nf_conn@tuplehash[1]).status",  # only if it clashes in the reply direction
 )
-# It is called whether or not anything is logged. Some kernels pass it a format in place of `log`.
-OUT_OF_WINDOW = Evidence("nf_tcp_log_invalid", nat=f"ct.status & {ANY_NAT}", check="log.type?")
-_ONLY_IGNORED = ("NF_TCP_LOG_OVERSHOT", "NF_TCP_LOG_SEQ_UNDER", "NF_TCP_LOG_ACK_UNDER")
+# It is called whether or not anything is logged. The newest kernels pass it a `log`. Most pass it a format
+# and the action, which it does not take if the namespace or the connection is liberal.
+OUT_OF_WINDOW = Evidence(
+    "nf_tcp_log_invalid",
+    nat=f"ct.status & {ANY_NAT}",
+    check="log.type | fmt as string?",
+    action="ret?",
+    liberal="state.net.ct.nf_ct_proto.tcp.tcp_be_liberal?",
+    liberal_connection="sender.flags & 0x8?",
+)
+_ONLY_IGNORED = ("NF_TCP_LOG_OVERSHOT", "NF_TCP_LOG_SEQ_UNDER", "NF_TCP_LOG_ACK_UNDER", "NFCT_TCP_IGNORE")
+_ACK_TOO_HIGH = ("NF_TCP_LOG_ACK_OVER", "ACK is over")
 _BEYOND_THE_DATA, _BEYOND_THE_WINDOW = "it acknowledges data that was not seen", "it is out of the window"
 # The answers of `why_invalid` for which nf_conntrack_tcp_be_liberal helps.
 PASS_IF_LIBERAL = (_BEYOND_THE_DATA, _BEYOND_THE_WINDOW)
-_COMPLAINTS = Consulted("nf_ct_l4proto_log_invalid nf_l4proto_log_invalid")
+_FAULTS_FOR_ITS_CONNECTION = Consulted("nf_ct_l4proto_log_invalid")  # the window's test may be inlined
+_FAULTS_BY_ITSELF = Consulted("nf_l4proto_log_invalid")
 
 return_codes("nf_confirm *_conntrack_in *_conntrack_local *_conntrack_defrag ipv6_defrag", VERDICTS, 0xFF)
 return_codes("__nf_conntrack_confirm", VERDICTS, 0xFF)
 implied("nf_ct_get_tuple* *_pkt_to_tuple *get_l4proto resolve_normal_ct", by="nf_conntrack_in")
 implied("*_conntrack_local ipv4_conntrack_in ipv6_conntrack_in", by="nf_conntrack_in")
 HELPERS.add("""nf_conntrack_* nf_ct_* nf_confirm *_conntrack_in *_conntrack_local *_conntrack_defrag
-    ipv6_defrag *_pkt_to_tuple *get_l4proto resolve_normal_ct init_conntrack""")
+    ipv6_defrag *_pkt_to_tuple *get_l4proto resolve_normal_ct init_conntrack
+    tcp_in_window tcp_error tcp_new udp_error""")
 
 FULL = Cause(
     "conntrack-full",
@@ -134,11 +145,13 @@ def by_connection_tracking(case: Case) -> Diagnosis | None:
 def why_invalid(case: Case, since: int, until: int | None = None) -> str | None:
     """What connection tracking had against a packet between those hops, if it said."""
     if seen := case.last(OUT_OF_WINDOW, since, until):
-        if seen.check in _ONLY_IGNORED:
+        if seen.liberal or seen.liberal_connection or {seen.check, seen.action} & set(_ONLY_IGNORED):
             return None
-        return _BEYOND_THE_DATA if seen.check == "NF_TCP_LOG_ACK_OVER" else _BEYOND_THE_WINDOW
-    complained = _COMPLAINTS.any_of(case.functions[since : None if until is None else until + 1])
-    return "its flags or its checksum do not fit the connection" if complained else None
+        return _BEYOND_THE_DATA if str(seen.check).startswith(_ACK_TOO_HIGH) else _BEYOND_THE_WINDOW
+    path = case.functions[since : None if until is None else until + 1]
+    if _FAULTS_FOR_ITS_CONNECTION.any_of(path):
+        return "its flags or its sequence numbers do not fit the connection"
+    return "its header or its checksum is not valid" if _FAULTS_BY_ITSELF.any_of(path) else None
 
 
 @circumstance
