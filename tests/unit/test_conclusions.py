@@ -274,3 +274,25 @@ def test_a_segment_that_is_sent_in_vain_was_never_acknowledged_whatever_its_numb
     families += [sent(n, data, n / 5, links=(Link("retransmits", 4),)) for n in (5, 6)]
     [finding] = conclude(families).findings
     assert "never acknowledged" in finding.explanation and "never came" not in finding.explanation
+
+
+@pytest.mark.parametrize(
+    ("verdict", "step_ns", "is_blamed"),
+    [
+        (b.DELIVERED._replace(unread=True), 500, True),
+        (b.DELIVERED, SECOND, True),  # read, but only after the window had been 0 for long
+        (b.DELIVERED, 500, False),  # read at once, as under memory pressure
+    ],
+)
+def test_a_closed_window_is_blamed_on_the_process_only_if_data_lay_unread(verdict, step_ns, is_blamed):
+    closed = THERE / TCP(sport=40000, dport=80, flags="A", seq=1, ack=5, window=0)
+    handshake = [sent(number, layers, number / 1000) for number, layers in enumerate(REQUEST[:3], 1)]
+    data = sent(4, down("PA", 1, 1) / "data", 0.1, verdict, step_ns=step_ns)
+
+    findings = conclude([*handshake, data, sent(5, closed, 0.2), sent(6, closed, 3)]).findings
+
+    [found] = [finding for finding in findings if finding.cause == "zero-window"]
+    assert ("did not read" in found.headline, "short of memory" in found.explanation) == (
+        is_blamed,
+        not is_blamed,
+    )

@@ -6,6 +6,7 @@ from pktrace.analysis.conversations.sent import Sent
 from pktrace.analysis.headers import SEQUENCE_SPACE, ahead
 
 FULL_SIZE = 1200  # a segment of this payload or more may not fit a tunnel on its way
+_NEVER = 1 << 63
 _REMEMBERED = 16  # of the retransmissions, and of the gaps
 
 
@@ -13,7 +14,7 @@ class Segments:
     __slots__ = (
         *("acknowledged", "closed_since", "closed_until", "data_ns", "fin_ns", "first_full", "gaps"),
         *("is_past_handshake", "longest_closed", "next", "probes", "resent", "reset", "syn", "syn_arrived"),
-        *("syns", "unread", "window_ns", "may_lack_hops"),
+        *("syns", "unread", "longest_unread", "window_ns", "may_lack_hops"),
     )
 
     def __init__(self) -> None:
@@ -30,6 +31,7 @@ class Segments:
         self.reset: Sent | None = None
         self.closed_since: Sent | None = None  # the window is 0, and has been since this one
         self.closed_until = 0  # when it last said so
+        self.longest_unread = 0, 0  # from when to when some of its data lay on the receiver's socket
         self.longest_closed: tuple[Sent, int] | None = None  # of those that ended, and when it did
 
     def add(self, sent: Sent, is_resent: bool) -> None:
@@ -54,6 +56,9 @@ class Segments:
         if size:
             self.data_ns = max(self.data_ns, sent.time_ns)
             self.unread |= sent.verdict.unread
+            until_ns, longest = _NEVER if sent.verdict.unread else sent.end_ns, self.longest_unread
+            if until_ns - sent.time_ns > longest[1] - longest[0] and sent.verdict.kind == "delivered":
+                self.longest_unread = sent.time_ns, until_ns
             self.may_lack_hops |= not sent.is_complete
             if size >= FULL_SIZE and (self.first_full is None or ahead(seq, self.first_full) < 0):
                 self.first_full = seq

@@ -88,14 +88,19 @@ class Symptoms:
             since, until_ns = closed
             who, is_closed = self._who(side), since is tcp.closed_since
             how = "stalled" if is_closed else "stalled for a time"
-            after = f"{how}: the receiver's window was 0, because {who} did not read"
+            unread = side.other.tcp.longest_unread if side.other.tcp else (0, 0)
+            has_unread = min(unread[1], until_ns) - max(unread[0], since.time_ns) >= PATIENCE_NS // 2
+            after = f"{how}: the receiver's window was 0" + f", because {who} did not read" * has_unread
             trouble = self._trouble("zero-window", since, "The connection to", after, self._home(side))
             trouble.waited_ns = until_ns - since.time_ns
             trouble.explanation = (
                 f"The receive buffer was full for {span(trouble.waited_ns)}. The network is not at fault: "
                 "find out what that process does instead of reading."
+                if has_unread
+                else f"It was 0 for {span(trouble.waited_ns)}. No unread data was seen, so either {who} "
+                "did not read, or its host was short of memory for TCP."
             )
-            self._check(trouble, "ss -tnpm")
+            self._check(trouble, "ss -tnpm" if has_unread else "ss -tnpm; cat /proc/net/sockstat")
             yield trouble, is_closed
 
     def _longest_closed(self, side: Side, tcp: Segments) -> tuple[Sent, int] | None:
