@@ -28,8 +28,9 @@ _SOURCE_PATTERNS = ("Kbuild", "*.[chS]")
 _SIGN_IT = (
     "the kernel takes only signed modules, as it does under Secure Boot. Install the module through DKMS, "
     "which signs it (`sudo dkms add $(pktrace kmod source) && sudo dkms install "
-    f"{NAME}/{trampoline.VERSION}`), and enrol DKMS's key with `mokutil --import`. "
-    "Or trace without the module, with --backend kprobe."
+    f"{NAME}/{trampoline.VERSION}`), and enrol DKMS's key with `mokutil --import`: it is "
+    "/var/lib/dkms/mok.pub, or on Ubuntu /var/lib/shim-signed/mok/MOK.der. "
+    "Or trace without the module: pktrace then chooses the best other back end by itself."
 )
 _REBUILD_IT = "Run `sudo pktrace kmod build`, and load what that makes."
 _NEEDS_PRIVILEGE = "that needs CAP_SYS_MODULE and kernel.modules_disabled=0. Run this with sudo, on the host."

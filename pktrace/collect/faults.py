@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import socket
 import time
 
@@ -14,6 +15,8 @@ from pktrace.errors import CannotTrace
 from pktrace.kernel import bpf, host
 from pktrace.kernel.btf import FUNC, Btf
 from pktrace.subsystems.injection import HOOK, own_program_name
+
+_ENOTSUPP = 524  # the kernel's own number, which the C library does not know
 
 
 def start_clock(fault: Fault, shared: Shared) -> None:
@@ -42,6 +45,11 @@ def attach_fault(fault: Fault, templates: Templates, btf: Btf, shared: Shared, l
     try:
         links.add(bpf.link_trampoline(program, bpf.MODIFY_RETURN))
     except OSError as error:
+        if error.errno in (_ENOTSUPP, errno.EOPNOTSUPP):
+            raise CannotTrace(
+                f"pktrace fault needs a BPF trampoline on {HOOK}, and this kernel cannot make one. On arm64 "
+                "that takes CONFIG_DYNAMIC_FTRACE_WITH_DIRECT_CALLS. Use tc's netem here."
+            ) from None
         raise CannotTrace(
             f"The kernel refused to let pktrace fault attach to {HOOK}: {error.strerror}. Another tool "
             "may hold that function, such as a trace through pktrace's module. End that first."

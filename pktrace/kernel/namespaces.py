@@ -84,13 +84,20 @@ def named() -> dict[int, str]:
 
 
 def container_notices(*, needs_network: bool = True) -> Iterator[str]:
-    """Which flags pktrace's own container lacks."""
+    """Which flags pktrace's own container lacks, and whether its pids are not the kernel's."""
     unnamed = (
         "so namespaces, containers and sockets' owners have no names, and other namespaces' rules no text."
     )
+    is_marked = "container" in os.environ or os.path.exists("/.dockerenv")
+    is_nested = _inode("/proc/self/ns/pid") and not sees_host_pids()
+    if is_nested and (roots.is_host_elsewhere() or not is_marked):
+        yield (
+            "This system runs in a nested PID namespace, as under WSL2. The pids that pktrace shows and "
+            "filters on are the kernel's own, and not those of ps: go by the name, with `comm`."
+        )
     if roots.is_host_elsewhere():
         network = init_inode()
-    elif "container" not in os.environ and not os.path.exists("/.dockerenv"):
+    elif not is_marked:
         return
     elif not _inode(roots.HOST_ROOT):
         yield f"This container may not look into the host's processes, {unnamed} Start it with --privileged."

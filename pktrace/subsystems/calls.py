@@ -6,8 +6,7 @@ import errno
 import os
 
 from pktrace.abi import CALL_HAS_MESSAGE, CALL_HAS_SOCKET, CALL_IS_HOOK
-from pktrace.kernel.host import read_text
-from pktrace.subsystems import cgroup, fib, routing
+from pktrace.subsystems import cgroup, fib, routing, security
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import Cause, Diagnosis, Evidence, question
 from pktrace.subsystems.links import ODD_OUTPUT
@@ -87,7 +86,7 @@ OVER_ANY_DATAGRAM = routing.TOO_BIG.variant(
 SECURITY_MODULE = FILTERED.variant(
     "security-module",
     "A security module refused the call: AppArmor, SELinux, Landlock, or a BPF program on its hook.",
-    "host: dmesg",
+    "host: {denials}",
     headline="by a security module",
 )
 
@@ -102,12 +101,6 @@ def path_mtu(address: str, mark: int) -> int | None:
         return None
 
 
-@question(str)
-def security_label(pid: int) -> str | None:
-    label = read_text(f"/proc/{pid}/attr/current").strip("\0\n")
-    return None if label in ("", "unconfined", "kernel") else label
-
-
 def name_of(case: Case) -> str | None:
     """None for a call that is not about sending, such as a bind that the cgroup's hook has refused."""
     site = case.functions[0] if case.functions else ""
@@ -118,8 +111,9 @@ def name_of(case: Case) -> str | None:
 
 @explains(calls=True, near="security_socket_connect security_socket_sendmsg")
 def by_a_security_module(case: Case) -> Diagnosis:
-    label = case.trail.sender and case.ask(security_label, case.trail.sender.pid)
-    return SECURITY_MODULE(inferred=False, more=f"The process is confined as {label}." if label else "")
+    label = case.trail.sender and case.ask(security.security_label, case.trail.sender.pid)
+    more = f"The process is confined as {label}." if label and security.confines(label) else ""
+    return SECURITY_MODULE(inferred=False, more=more, denials=security.denials(case))
 
 
 @explains(calls=True, near=" ".join(SOCKET.functions.exact), needs=[SOCKET])

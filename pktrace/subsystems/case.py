@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Callable, NamedTuple, Protocol, TypeVar
 
 from pktrace.model import Change, Fact, Flow, Headers, Leg, Process, Program, Rule, Socket
 from pktrace.subsystems import wording
@@ -235,6 +235,15 @@ class Case:
         return wording.commands(template, _Words(self, words), self.netns, self._surroundings.way_in)
 
 
+_OWN_WORDS: dict[str, Callable[[Case], object]] = {}
+
+
+def word(value_of: Callable[[Case], object]) -> Callable[[Case], object]:
+    """For a function whose name a cause's texts may use, also where no rule is there to fill it in."""
+    _OWN_WORDS[value_of.__name__] = value_of
+    return value_of
+
+
 class _Words(dict[str, object]):
     """Beside a rule's own, the words that any text may use."""
 
@@ -246,6 +255,8 @@ class _Words(dict[str, object]):
         case = self._case
         if word in ("netns", "dev_setting"):  # sysctl writes a dot in a device's name as a slash
             return case.netns or "its namespace" if word == "netns" else str(self["dev"]).replace(".", "/")
+        if word in _OWN_WORDS:
+            return _OWN_WORDS[word](case)
         flow = case.flow
         return {
             "src": flow.src or "its source",

@@ -1,6 +1,8 @@
 """Cutting IP packets into fragments, and putting them together."""
 
+from pktrace.subsystems.case import Case, word
 from pktrace.subsystems.declarations import ANCHORS, CUTS, HELPERS, MILESTONES, Cause, Consulted, role, stage
+from pktrace.subsystems.wording import Verbatim
 
 MADE_WHOLE = Consulted("inet_frag_reasm_finish")
 MAKES_FRAGMENT = Consulted("ip_copy_metadata ip6_copy_metadata")
@@ -18,7 +20,14 @@ Cause(
     "reassembly-failed",
     "because its datagram was never whole",
     "Another fragment is missing, repeated or overlapping.",
-    "nstat -az | grep Reasm; sysctl net.ipv4.ipfrag_time",
+    "nstat -az | grep Reasm; sysctl -e {reassembly_times}",
     reasons="FRAG_REASM_TIMEOUT FRAG_TOO_FAR DUP_FRAG",
     places="inet_frag_rbtree_purge",
 )
+
+
+@word
+def reassembly_times(case: Case) -> Verbatim:
+    """For IPv6, connection tracking has a queue of its own."""
+    ipv6 = "net.ipv6.ip6frag_time net.netfilter.nf_conntrack_frag6_timeout"
+    return Verbatim(ipv6 if case.is_ipv6 else "net.ipv4.ipfrag_time")

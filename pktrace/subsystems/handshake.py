@@ -37,9 +37,11 @@ FULL_AT_THE_END = ACCEPT_QUEUE_FULL.variant(
 SYN_QUEUE_FULL = Cause(
     "syn-queue-full",
     "because the SYN queue is full",
-    "Too many handshakes are unfinished, and SYN cookies are off. "
+    "More handshakes are unfinished than the backlog of listen() or tcp_max_syn_backlog allows, and SYN "
+    "cookies are off. "
     "To turn them on: `sysctl -w net.ipv4.tcp_syncookies=1`.",
-    "ss -tn state syn-recv; sysctl net.ipv4.tcp_syncookies net.ipv4.tcp_max_syn_backlog",
+    "ss -lnt; ss -tn state syn-recv; "
+    "sysctl net.ipv4.tcp_syncookies net.core.somaxconn net.ipv4.tcp_max_syn_backlog",
 )
 REPEATED_SYN = DUPLICATE.variant(
     "repeated-syn",

@@ -11,6 +11,7 @@ from pktrace.subsystems.routing import (
     AFTER_ROUTING,
     arrival_device,
     decision_on_arrival,
+    forwards_ipv6,
     is_link_local,
     redirections,
 )
@@ -124,8 +125,8 @@ def as_an_ipv4_martian(case: Case) -> Diagnosis | None:
 def as_an_ipv6_martian(case: Case) -> Diagnosis | None:
     if case.place == "ip6_rcv_core" and case.dev != "lo":
         return _never_valid(case.flow)
-    forwards = case.place == "ip6_forward" and case.drop and case.drop.forwards_ipv6
-    if forwards and case.reason == "IP_INADDRERRORS" and is_link_local(case.flow.src):
+    is_refused = case.place == "ip6_forward" and case.reason == "IP_INADDRERRORS"
+    if is_refused and is_link_local(case.flow.src) and forwards_ipv6(case):
         return BEYOND_ITS_LINK(inferred=False)
     return None
 

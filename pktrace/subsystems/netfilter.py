@@ -22,6 +22,7 @@ from pktrace.subsystems.declarations import (
     role,
 )
 from pktrace.subsystems.rules import explains
+from pktrace.subsystems.security import denials
 from pktrace.subsystems.skb import BUFFER_WORK
 
 FAMILIES = {1: "inet", 2: "ip", 3: "arp", 5: "netdev", 7: "bridge", 10: "ip6"}
@@ -66,7 +67,7 @@ FIREWALL = Cause(
 BY_SECURITY = FIREWALL.variant(
     "security-module",
     "The netfilter hook of a security module, {function}, refused it.",
-    "host: dmesg",
+    "host: {denials}",
     headline="by a security module",
 )
 
@@ -125,4 +126,4 @@ def by_some_hook(case: Case) -> Diagnosis | None:
     if not hook_user(case):
         return None
     function = case.complete and ran_last(case, _SECURITY)
-    return BY_SECURITY(function=function) if function else FIREWALL(inferred=False)
+    return BY_SECURITY(function=function, denials=denials(case)) if function else FIREWALL(inferred=False)

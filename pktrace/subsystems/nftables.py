@@ -41,7 +41,9 @@ implied("nft_do_chain_ipv4 nft_do_chain_ipv6 nft_do_chain_inet", by="nft_do_chai
 # A match gives a verdict only to a packet that it cannot judge, such as one whose header is cut short.
 PER_RULE.add("nft_match_eval nft_match_large_eval")
 PER_RULE.add("nft_*_eval* nft_meta_* nft_payload_* skb_copy_bits ipv6_find_hdr")
-HELPERS.add("nft_*")
+# These two are inlined, except under CONFIG_DEBUG_SECTION_MISMATCH, as in RHEL and Fedora.
+PER_RULE.add("expr_call_ops_eval __nft_*_eval*")
+HELPERS.add("nft_* expr_call_ops_eval")
 
 BY_RULE = Cause("firewall-rule", "by the firewall", "", "{listing}")
 BY_UNREAD_RULE = BY_RULE.variant("text-unknown", "{why}")

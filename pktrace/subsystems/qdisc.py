@@ -81,8 +81,8 @@ CONTENDED = QDISC.variant(
 )
 
 # Linux 7 mostly tells the tracepoint only that a qdisc dropped it, and leaves the finer reason here.
-DETAIL = Evidence(DROP, qdisc_reason="skb.cb(tc_skb_cb).drop_reason")
-_FIRST_DETAIL = 3 << 16 | 2
+DETAIL = Evidence(DROP, qdisc_reason="skb.cb(tc_skb_cb).drop_reason as enum qdisc_drop_reason")
+_FIRST_DETAIL = 3 << 16 | 2  # older recordings have the number, not the name
 _DETAILS = {  # in the order of the kernel's enum
     "QDISC_DROP_OVERLIMIT": FULL,
     "QDISC_DROP_CONGESTED": CONGESTED,
@@ -98,6 +98,7 @@ _BY_REASON = {
     "QDISC_OVERLIMIT": FULL,
     "QDISC_CONGESTED": CONGESTED,
     "CAKE_FLOOD": FLOODED,
+    "DUALPI2_STEP_DROP": CONGESTED,
     "FQ_BAND_LIMIT": FULL,
     "FQ_HORIZON_LIMIT": HORIZON,
     "FQ_FLOW_LIMIT": FLOW_LIMIT,
@@ -162,7 +163,8 @@ def _limit_met(case: Case, kind: str, queue: Queue | None) -> Cause | None:
         return RESET
     found = _BY_REASON.get(case.reason)
     if not found and case.reason == "QDISC_DROP" and (seen := case.last(DETAIL)):
-        found = dict(enumerate(_DETAILS.values(), _FIRST_DETAIL)).get(seen.qdisc_reason)
+        by_number = dict(enumerate(_DETAILS.values(), _FIRST_DETAIL))
+        found = _DETAILS.get(seen.qdisc_reason) or by_number.get(seen.qdisc_reason)
         case.consulted.clear()
     if not found and case.place in _DEQUEUES:
         found = CONGESTED
@@ -189,7 +191,7 @@ def _described(cause: Cause, kind: str, queue: Queue | None) -> str:
     return f" ({listed})" if (listed := ", ".join(values)) else ""
 
 
-@explains(reasons=f"{NO_REASON} QDISC_* CAKE_FLOOD FQ_BAND_LIMIT FQ_HORIZON_LIMIT FQ_FLOW_LIMIT")
+@explains(reasons=" ".join((NO_REASON, "QDISC_*", *_BY_REASON)))
 def by_a_qdisc(case: Case) -> Diagnosis | None:
     if case.reason in CONTENDED.reasons or (case.reason == NO_REASON and case.stage != "qdisc"):
         return None

@@ -215,6 +215,14 @@ def refusal(error: int, decision: fib.Decision | None, *, inferred: bool = True)
     )
 
 
+def forwards_ipv6(case: Case) -> bool:
+    """The drop tells of the namespace and of the skb's device. In a VRF, that is not the one that counts."""
+    if case.drop and case.drop.forwards_ipv6:
+        return True
+    dev = arrival_device(case)
+    return dev != case.dev and bool(case.ask(fib.net_setting, f"ipv6/conf/{dev}/force_forwarding"))
+
+
 @explains()
 def by_its_route(case: Case) -> Diagnosis | None:
     """The kernel's reasons lump these together, or are silent."""
@@ -227,7 +235,8 @@ def by_its_route(case: Case) -> Diagnosis | None:
         if case.ask(fib.net_setting, "ipv4/ip_forward"):
             return ON_ONE_DEVICE(dev=arrival_device(case))
         return FORWARDING_OFF(setting="net.ipv4.ip_forward")
-    if case.place == "ip6_forward" and not case.drop.forwards_ipv6:
+    # For other reasons the skb may have its outgoing device by now, whose force_forwarding does not count.
+    if case.place == "ip6_forward" and case.reason == "IP_INADDRERRORS" and not forwards_ipv6(case):
         return FORWARDING_OFF(setting="net.ipv6.conf.all.forwarding")
     if not case.is_ipv6:
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import takewhile
 
-from pktrace.subsystems.case import Case
+from pktrace.subsystems.case import Case, word
 from pktrace.subsystems.declarations import (
     ANCHORS,
     BUSY,
@@ -63,8 +63,9 @@ NO_SOCKET = Cause(
 Cause(
     "receive-buffer-full",
     "because the receive buffer is full",
-    "The process does not read as fast as packets arrive.",
-    "ss -ntuam; host: sysctl net.core.rmem_default net.core.rmem_max",
+    "The process does not read as fast as packets arrive. Unless it sets SO_RCVBUF, the buffer's size comes "
+    "from {default_buffer}.",
+    "ss -ntuam; sysctl net.ipv4.tcp_rmem; host: sysctl net.core.rmem_default net.core.rmem_max",
     reasons="SOCKET_RCVBUFF SOCKET_BACKLOG TCP_ZEROWINDOW TCP_OFO_DROP TCP_OFO_QUEUE_PRUNE",
 )
 Cause(
@@ -88,6 +89,11 @@ CLOSED = Cause(
     "ss -tan",
     reasons="TCP_CLOSE TCP_ABORT_ON_DATA SOCKET_CLOSE",
 )
+
+
+@word
+def default_buffer(case: Case) -> str:
+    return "net.ipv4.tcp_rmem" if case.flow.proto == "tcp" else "net.core.rmem_default"
 
 
 def copied_to_raw_socket(case: Case) -> bool:

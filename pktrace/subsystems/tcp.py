@@ -25,7 +25,6 @@ from pktrace.subsystems.sockets import CLOSED, NO_SOCKET
 
 COALESCED = "kfree_skb_partial"  # the last hop of a segment whose data has joined the one before
 RESET = "TCP_RESET"  # the kernel's reason, also for one that has ended its connection
-OUT_OF_ORDER = "tcp_data_queue_ofo"
 _AFTERMATH = ("tcp-duplicate", "tcp-invalid", "socket-closed", "no-connection", "out-of-order")
 SENDS_RESET = Consulted("tcp_v4_send_reset tcp_v6_send_reset")
 KNOWS_THE_HANDSHAKE = Consulted("tcp_check_req tcp_v4_syn_recv_sock tcp_v6_syn_recv_sock")
@@ -37,7 +36,7 @@ role("SOCKET", "tcp_v4_do_rcv tcp_v6_do_rcv tcp_check_req tcp_timewait_state_pro
 role("ANSWER", "tcp_v4_send_reset tcp_v6_send_reset")
 role("COALESCE", "skb_try_coalesce", (1, 0))
 stage("socket", "tcp_v4_do_rcv tcp_v6_do_rcv tcp_add_backlog tcp_check_req tcp_timewait_state_process")
-stage("queued", f"tcp_queue_rcv {OUT_OF_ORDER}")
+stage("queued", "tcp_queue_rcv")  # not tcp_data_queue_ofo, which some kernels show: that data cannot be read
 VALUED[COALESCED] = "a packet that is coalesced may pass its identity on to another"
 URGENT.add("tcp_*")
 BUSY.add("tcp_v4_do_rcv tcp_queue_rcv")

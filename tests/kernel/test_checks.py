@@ -30,6 +30,8 @@ WORDS = {
     "ipvlan": "iv0",
     "table": "main",
     "setting": "net.ipv4.ip_forward",
+    "reassembly_times": wording.Verbatim("net.ipv6.ip6frag_time net.netfilter.nf_conntrack_frag6_timeout"),
+    "denials": wording.Verbatim("dmesg"),
     "folder": "/sys/fs/cgroup",
     "flow": "in_port(1),eth(),eth_type(0x0800),ipv4(src=10.0.1.2,dst=10.0.1.3,proto=17,frag=no)",
     "listing": wording.Verbatim("nft list ruleset"),  # nftables.py makes it, and each form has a scenario

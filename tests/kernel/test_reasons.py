@@ -8,8 +8,9 @@ import pytest
 from pktrace.collect.discovery import module_btf
 from pktrace.collect.facts import drop_reasons
 from pktrace.kernel.btf import Btf
-from pktrace.subsystems.declarations import NameSet
+from pktrace.subsystems.declarations import CAUSES, NameSet
 from pktrace.subsystems.reasons import SENTENCES
+from pktrace.subsystems.rules import RULES
 
 NO_DROP = NameSet("NOT_DROPPED_YET CONSUMED NOT_SPECIFIED QDISC_DROP_UNSPEC RX_CONTINUE RX_QUEUED")
 NO_PACKET = NameSet("UNIX_* CAN*_RX_INVALID_FRAME")
@@ -46,3 +47,14 @@ def test_every_reason_that_can_befall_a_packet_has_a_sentence():
         and (name in AS_ETHERNET or not name.startswith("RX_"))
     }
     assert wanted - set(SENTENCES) == set()
+
+
+@pytest.mark.kernels("6.17", "7.2")
+def test_every_reason_of_a_kernel_in_between_has_a_cause():
+    """Some were renamed or removed later."""
+    known = [*(cause.reasons for cause in CAUSES), *(rule.reasons for rule in RULES if rule.reasons)]
+    known += [NO_DROP, NO_PACKET, SENTENCES]
+    reasons = drop_reasons(Btf(Path("/sys/kernel/btf/vmlinux").read_bytes())).values()
+
+    assert len(reasons) > 100
+    assert [name for name in reasons if not any(name in names for names in known)] == []

@@ -145,7 +145,7 @@ def test_the_wrong_file_never_reaches_the_kernel(host, difference, message):
 @pytest.mark.parametrize(
     ("failure", "lockdown", "message"),
     [
-        (errno.EKEYREJECTED, "", "Secure Boot.*mokutil"),
+        (errno.EKEYREJECTED, "", "Secure Boot.*mokutil.*MOK.der.*by itself"),
         (errno.EPERM, "none [integrity] confidentiality", "Secure Boot.*mokutil"),
         (errno.EPERM, "[none] integrity confidentiality", "sudo"),
         (errno.ENOEXEC, "", "dmesg"),

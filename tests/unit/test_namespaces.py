@@ -329,3 +329,14 @@ def test_the_hosts_links_are_followed_from_its_own_root(host, outside):
     host.write(f"/outside/disk/pods/bank_api_{'7' * 32}/0.log")
     host.point("/outside/var/log", "/../disk")
     assert from_cgroup(f"0::/../../pod{'7' * 32}/{PAUSE}\n").pod == "bank/api"
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_nested_pid_namespace_is_told_without_any_sign_of_a_container(host, monkeypatch, is_nested):
+    host.write("/proc/self/ns/pid")
+    first = os.stat(host.path("/proc/self/ns/pid")).st_ino + is_nested
+    monkeypatch.setattr(namespaces, "_FIRST_PID_NAMESPACE", first)
+    monkeypatch.setattr(namespaces.os, "environ", {})
+    monkeypatch.setattr(namespaces.os, "path", SimpleNamespace(exists=lambda _: False))
+
+    assert ["not those of ps" in notice for notice in namespaces.container_notices()] == [True] * is_nested

@@ -11,7 +11,7 @@ from pktrace.analysis.conversations.sent import Sent
 from pktrace.analysis.conversations.talk import MAX_STEPS, Side
 from pktrace.analysis.conversations.troubles import Rank, Trouble, Wait
 from pktrace.model import Leg, Packet, spoken
-from pktrace.subsystems import neighbour, qdisc, tcp
+from pktrace.subsystems import neighbour, qdisc
 from pktrace.subsystems.declarations import READS, STAGES
 from pktrace.words import span
 
@@ -101,7 +101,7 @@ def _is_a_wait(stay: _Stay, packet: Packet) -> bool:
     if stay.stage == "queued":
         has_data = bool(packet.last_headers and packet.last_headers.payload_length)
         is_for_a_reader = verdict.socket is not None and verdict.socket.proto in ("tcp", "udp")
-        return has_data and is_for_a_reader and tcp.OUT_OF_ORDER not in stay.functions
+        return has_data and is_for_a_reader
     if stay.stage == "qdisc":
         return bool(qdisc.kinds_in(stay.functions))
     is_last = stay.until_ns >= packet.time_ns + packet.offsets_ns[-1]
