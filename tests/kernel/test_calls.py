@@ -162,7 +162,7 @@ def test_a_resolvers_trial_of_ipv6_is_routine(net, scene, address, blocks, is_ro
     assert failure(scene, "no-route", client.connect, (address, scene.port))["routine"] == is_routine
 
 
-@pytest.mark.kernels("6.12", "7.3")
+@pytest.mark.kernels("6.12", "6.17", "7.2", "7.3")
 def test_a_sandbox_that_forbids_connecting(net, scene):
     client, syscall = net.client.socket(kind=SOCK_STREAM), ctypes.CDLL(None).syscall
 

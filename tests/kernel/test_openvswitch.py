@@ -10,7 +10,7 @@ from tests.kernel.support import brief, tracing, wait_until
 MODULES = "openvswitch 8021q vxlan"
 # On 6.1 the module switches connection tracking on in every namespace, also for the other scenarios.
 # Its case runs there by itself, in `./check field`.
-pytestmark = pytest.mark.kernels("6.12", "7.3")
+pytestmark = pytest.mark.kernels("6.12", "6.17", "7.2", "7.3")
 SERVER, SERVER6 = "10.0.1.3", "fd00:1::3"
 
 

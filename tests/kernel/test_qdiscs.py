@@ -81,7 +81,7 @@ def test_a_queue_that_stays_long(net, scene):
     assert (subcause, "fq_codel 2:" in explanation, "target" in explanation) == ("congestion", True, True)
 
 
-@pytest.mark.kernels("7.3", "6.12")
+@pytest.mark.kernels("6.12", "6.17", "7.2", "7.3")
 def test_a_packet_for_the_far_future(net, scene):
     net.client.run("tc qdisc add dev eth0 root fq")
     sender = net.client.socket()
