@@ -151,7 +151,7 @@ def why_invalid(case: Case, since: int, until: int | None = None) -> str | None:
     path = case.functions[since : None if until is None else until + 1]
     if _FAULTS_FOR_ITS_CONNECTION.any_of(path):
         return "its flags or its sequence numbers do not fit the connection"
-    return "its header or its checksum is not valid" if _FAULTS_BY_ITSELF.any_of(path) else None
+    return "its flags, length or checksum are not valid" if _FAULTS_BY_ITSELF.any_of(path) else None
 
 
 @circumstance
