@@ -60,6 +60,8 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
             case, "end-lost", explanation="Its end was not seen, because pktrace missed an event."
         )
     dropped = case.drop
+    if case.trail.may_lack_hops and case.place in sockets.EMPTIES_A_SOCKET and case.stage != "tap":
+        case.stage = "queued"  # it lay there, whether or not its way in was seen
     if dropped and not case.trail.is_injected and any(excuse(case) for excuse in EXCUSES):
         case.drop = None
     diagnosis, doubt = drops.diagnose(case, tables)
@@ -174,8 +176,9 @@ def _by_stage(case: Case, ending: Ending) -> Verdict:
         return _outcome(case, "kernel", headline=f"to the kernel's {tail[0]}")
     if stage == "transmit" and not CUTS.any_of(tail):
         return _outcome(case, "transmitted")  # a driver may keep it long after sending it
-    if case.trail.may_lack_hops and not case.alive and not case.drop and sockets.RAW_SOCKETS.any_of(tail):
+    if case.trail.may_lack_hops and not case.alive and sockets.RAW_SOCKETS.any_of(tail):
         # TCP and ICMP report every drop, so one that they freed without a word was taken.
+        # A drop that gets here is one of a segment that had done its job.
         if case.flow.proto == "tcp":
             return _outcome(
                 case,
@@ -184,7 +187,7 @@ def _by_stage(case: Case, ending: Ending) -> Verdict:
                 socket=ending.socket,
                 headline="" if ending.socket else "to TCP",
             )
-        if case.flow.proto in ("icmp", "icmpv6"):
+        if case.flow.proto in ("icmp", "icmpv6") and not case.drop:
             return _outcome(case, "kernel", inferred=True, headline="to the kernel")
     if case.alive:
         cause, headline, check = _WAITING.get(stage or "", ("in-flight", "", None))

@@ -9,6 +9,7 @@ from pktrace.kernel import bpf
 from pktrace.model import INJECTED, Packet
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import Cause, Diagnosis, question
+from pktrace.subsystems.routine import was_resent_in_vain
 from pktrace.subsystems.rules import Memory, explains, reviews
 from pktrace.subsystems.sockets import FILTERED
 from pktrace.subsystems.tcp import is_aftermath
@@ -16,6 +17,7 @@ from pktrace.subsystems.tcp import is_aftermath
 HOOK = "security_sock_rcv_skb"  # kernels let a program replace the result of security_* functions
 _PROGRAM_PREFIX = "pktrace_f"
 
+AFTER_INJECTED = "after-injected"  # the subcause of duplicates that are no finding, however many
 ON_PURPOSE = Cause(INJECTED, "on purpose: injected by pktrace fault")
 PERHAPS_ON_PURPOSE = FILTERED.variant(
     "perhaps-injected",
@@ -65,4 +67,5 @@ def as_tcp_recovers_from_it(packets: Sequence[Packet], memory: Memory) -> None:
             and is_aftermath(verdict)
             and any(map(memory.recall, _connections(packet)))
         ):
-            packet.verdict = verdict._replace(routine=True)
+            subcause = AFTER_INJECTED if was_resent_in_vain(packet) else verdict.subcause
+            packet.verdict = verdict._replace(routine=True, subcause=subcause)

@@ -79,7 +79,7 @@ TCP_ZEROWINDOW It brought data while the receive window was zero.
 TCP_OLD_DATA All its data had been received before.
 TCP_OVERWINDOW Its data begin beyond the receive window.
 TCP_OFOMERGE Its data were already among the segments that came out of order.
-TCP_OFO_DROP It came out of order, and its data were already received or there was no room for them.
+TCP_OFO_DROP It came out of order, and a later segment brought the same data in order.
 TCP_OFO_QUEUE_PRUNE It came out of order, and was thrown out to free the socket's memory.
 TCP_RFC7323_PAWS Its timestamp is older than the connection's latest (PAWS).
 TCP_RFC7323_PAWS_ACK It is a late acknowledgement, with a timestamp older than the connection's latest.

@@ -14,6 +14,7 @@ from pktrace.model import INJECTED, Headers, Packet, Program, Verdict, path_of
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import NO_REASON, STAGES, Cause, Consulted, Diagnosis, Evidence, NameSet
 from pktrace.subsystems.groups import is_multicast
+from pktrace.subsystems.handshake import REPEATED_SYN
 from pktrace.subsystems.programs import DROPPING_RESULTS
 from pktrace.subsystems.rules import Memory, explains, reviews, routine
 from pktrace.subsystems.skb import CLEANUP_REASONS
@@ -278,6 +279,50 @@ def as_overtaken_by_its_retransmission(case: Case) -> Diagnosis | None:
 @routine
 def was_overtaken(_: Case, diagnosis: Diagnosis) -> bool:
     return diagnosis.cause is LATE_ACK
+
+
+# TCP sends a segment again if its ACK is slow to come, as it is from a busy host.
+
+_RECEIVED = Evidence(
+    "tcp_drop_reason tcp_send_dupack",  # a kernel may have inlined the first
+    seq="skb.cb(tcp_skb_cb).seq",
+    end_seq="skb.cb(tcp_skb_cb).end_seq",
+    expected="sk(tcp_sock).rcv_nxt",
+    received="sk(tcp_sock).bytes_received",
+)
+_ALL_PRESENT = NameSet("TCP_OLD_DATA TCP_OFOMERGE TCP_OFO_DROP")  # TCP has compared it with what it holds
+
+
+def _had_arrived(case: Case) -> bool:
+    """To TCP, half of all sequence numbers are old. Only those from the peer's SYN on have arrived."""
+    if not case.headers or "R" in case.headers.info or not (seen := case.last(_RECEIVED)):
+        return False
+    start, end = ((seen.expected - each) % (1 << 32) for each in (seen.seq, seen.end_seq))
+    if "S" in case.headers.info:
+        return bool(end < start == seen.received + 1)
+    return bool(end <= start <= min(seen.received, 1 << 31))
+
+
+@explains(near="tcp_drop_reason", reasons="TCP_INVALID_SYN", needs=[_RECEIVED])
+def as_the_connections_own_syn_again(case: Case) -> Diagnosis | None:
+    return DUPLICATE() if _had_arrived(case) else None
+
+
+@routine
+def repeats_what_has_arrived(case: Case, diagnosis: Diagnosis) -> bool:
+    if diagnosis.cause is REPEATED_SYN:
+        return bool(case.headers and not case.headers.payload_length)
+    if diagnosis.cause is DUPLICATE or case.reason == "TCP_CLOSE":
+        return case.reason in _ALL_PRESENT or _had_arrived(case)
+    return False
+
+
+def was_resent_in_vain(packet: Packet) -> bool:
+    """Each such drop is routine, but many are a finding, and they belong in the story of a real loss."""
+    verdict, headers = packet.verdict, packet.last_headers
+    if verdict.cause != DUPLICATE.name or verdict.subcause not in (None, REPEATED_SYN.subcause):
+        return False
+    return not is_bare_ack(headers) and not is_bare_ack(headers, 1)  # those are probes
 
 
 # Error queues.

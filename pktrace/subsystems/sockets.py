@@ -29,7 +29,7 @@ from pktrace.subsystems.skb import CLEANUP_REASONS, FREES_OF_PARTS
 RAW_SOCKETS = Consulted("raw_local_deliver raw6_local_deliver")  # get every packet for this host
 _SHARED = Evidence(DROP, has_a_clone="skb.cloned")
 _DESCRIBES_FRAME = Consulted("*_header_parse")  # the last hop at which a capture's copy has its device
-_EMPTIES_A_SOCKET = NameSet("sk_stream_kill_queues *_sock_destruct udp_destruct_common")
+EMPTIES_A_SOCKET = NameSet("sk_stream_kill_queues *_sock_destruct udp_destruct_common")
 _CLOSING = NameSet("*purge* *destruct* *release* *kill_queues* *disconnect*")  # of anything
 
 role("SOCKET", "sk_filter_trim_cap udp_queue_rcv_one_skb udpv6_queue_rcv_one_skb raw_rcv rawv6_rcv")
@@ -66,7 +66,7 @@ Cause(
     "The process does not read as fast as packets arrive. Unless it sets SO_RCVBUF, the buffer's size comes "
     "from {default_buffer}.",
     "ss -ntuam; sysctl net.ipv4.tcp_rmem; host: sysctl net.core.rmem_default net.core.rmem_max",
-    reasons="SOCKET_RCVBUFF SOCKET_BACKLOG TCP_ZEROWINDOW TCP_OFO_DROP TCP_OFO_QUEUE_PRUNE",
+    reasons="SOCKET_RCVBUFF SOCKET_BACKLOG TCP_ZEROWINDOW TCP_OFO_QUEUE_PRUNE",
 )
 Cause(
     "protocol-memory",
@@ -109,5 +109,5 @@ def lay_in_a_socket_that_was_closed(case: Case) -> bool:
     if case.reason not in CLEANUP_REASONS or case.place in FREES_OF_PARTS:
         return False
     if case.stage is None:  # it came before the trace began
-        return case.place in _EMPTIES_A_SOCKET
+        return case.place in EMPTIES_A_SOCKET
     return case.stage in ("queued", "tap") and (case.place in _CLOSING or case.reason != NO_REASON)

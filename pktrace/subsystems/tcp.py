@@ -5,6 +5,7 @@ from __future__ import annotations
 from pktrace.model import Verdict
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
+    ANCHORS,
     BUSY,
     HELPERS,
     INCIDENTAL,
@@ -38,6 +39,7 @@ role("COALESCE", "skb_try_coalesce", (1, 0))
 stage("socket", "tcp_v4_do_rcv tcp_v6_do_rcv tcp_add_backlog tcp_check_req tcp_timewait_state_process")
 stage("queued", "tcp_queue_rcv")  # not tcp_data_queue_ofo, which some kernels show: that data cannot be read
 VALUED[COALESCED] = "a packet that is coalesced may pass its identity on to another"
+ANCHORS.add("tcp_timewait_state_process tcp_drop_reason")
 URGENT.add("tcp_*")
 BUSY.add("tcp_v4_do_rcv tcp_queue_rcv")
 HELPERS.add("""tcp_filter *_inbound_hash *_md5_* tcp_ao_* psp_* *_fill_cb *_restore_cb *_parse_options
@@ -54,7 +56,7 @@ DUPLICATE = Cause(
     "tcp-duplicate",
     "as a duplicate",
     "TCP already had this; that is harmless unless it is frequent.",
-    reasons="TCP_OLD_DATA TCP_OLD_ACK TCP_OLD_SEQUENCE TCP_OFOMERGE TCP_TOO_OLD_ACK",
+    reasons="TCP_OLD_DATA TCP_OLD_ACK TCP_OLD_SEQUENCE TCP_OFOMERGE TCP_OFO_DROP TCP_TOO_OLD_ACK",
 )
 INVALID = Cause(
     "tcp-invalid",
@@ -146,10 +148,13 @@ def ended_its_connection(case: Case) -> bool:
 @excuses
 def acknowledged_data_after_its_fin(case: Case) -> bool:
     """After the peer's FIN a socket queues nothing more, so it discards each ACK once it has used it."""
-    if (case.place, case.reason) != ("tcp_rcv_state_process", NO_REASON) or not case.arrival:
+    if (case.place, case.reason) != ("tcp_rcv_state_process", NO_REASON):
         return False
-    is_bare = case.headers and case.headers.info == "A" and not case.headers.payload_length
-    return bool(is_bare) and case.arrival.socket.state in ("close-wait", "closing", "last-ack")
+    if not case.headers or case.headers.info != "A" or case.headers.payload_length:
+        return False
+    if not case.arrival:  # in the other states, the kernel has a reason to discard an ACK there
+        return case.trail.may_lack_hops
+    return case.arrival.socket.state in ("close-wait", "closing", "last-ack")
 
 
 @excuses

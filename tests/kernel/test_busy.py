@@ -119,7 +119,7 @@ def test_every_verdict_is_right_and_a_complete_packet_has_every_hop(busy, backen
         resent = [each for each in wrong if each["verdict"]["cause"] == "tcp-duplicate"]
         wrong = [each for each in wrong if each not in resent]
         assert not wrong, "\n".join(map(brief, wrong[:3]))
-        assert result.returncode == any(not each["verdict"]["routine"] for each in resent), result.stderr
+        assert result.returncode == 0, result.stderr
         assert len(matched) >= PACKETS
         datagrams = [each for each in matched if each["flow"]["proto"] == "udp"]
         whole = [Counter(functions(each)) for each in datagrams if each["complete"]]

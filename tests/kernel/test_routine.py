@@ -14,7 +14,7 @@ from tests.kernel.support import brief, pktrace, tracing, wait_until
 MODULES = "bridge nft_meta_bridge"
 IP_RECVERR = 11
 TCP_TIMESTAMP = 24
-ACK, FIN_ACK = 0x10, 0x11
+SYN, ACK, FIN_ACK = 0x02, 0x10, 0x11
 NOBODY = "02:00:00:00:00:99"
 
 
@@ -60,7 +60,25 @@ def test_a_segment_outside_the_window_is_a_duplicate_only_if_it_is_behind(net, s
     seq = (syn["headers"]["tcp_seq"] + ahead) % (1 << 32)
     send_segment(net, scene.port, FIN_ACK, sport=client.getsockname()[1], seq=seq)
 
-    assert scene.dropped(cause, "server")["headers"]["tcp_seq"] == seq
+    dropped = scene.dropped(cause, "server")
+    assert dropped["headers"]["tcp_seq"] == seq
+    assert not dropped["verdict"]["routine"], "nothing with that number has arrived"
+
+
+@pytest.mark.parametrize(
+    ("flags", "ahead", "size"),
+    [(ACK, 1, 10), (ACK, 11, 10), (SYN, 0, 0), (ACK, 100, 10)],
+    ids=["acknowledged", "latest", "syn", "out-of-order"],
+)
+def test_a_duplicate_of_what_has_arrived_is_routine(net, scene, flags, ahead, size):
+    client = connection(net, scene.port)
+    syn, ack = (each["headers"] for each in scene.at_least(2))
+    client.send(bytes(20))
+    for _ in range(1 + (ahead > 20)):
+        numbers = {"seq": (syn["tcp_seq"] + ahead) % (1 << 32), "ack": ack["tcp_ack"]}
+        send_segment(net, scene.port, flags, sport=client.getsockname()[1], data=bytes(size), **numbers)
+
+    assert scene.dropped("tcp-duplicate", "server")["verdict"]["routine"]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +87,7 @@ def test_a_segment_outside_the_window_is_a_duplicate_only_if_it_is_behind(net, s
         (-5, 0, 0, ("tcp-duplicate", "late-ack", True)),
         (0, -5, 0, ("tcp-duplicate", "late-ack", True)),
         (0, 5, 0, ("tcp-invalid", None, False)),
-        (-4, 0, 4, ("tcp-duplicate", None, False)),
+        (-4, 0, 4, ("tcp-duplicate", None, False)),  # from before the SYN, so it never arrived
         (-2, 0, 4, ("tcp-invalid", None, False)),
     ],
 )

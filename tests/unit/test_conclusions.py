@@ -16,7 +16,7 @@ from pktrace.analysis.conversations.index import CROWD
 from pktrace.analysis.conversations.symptoms import WITHOUT_A_DROP
 from pktrace.analysis.headers import decode
 from pktrace.filter.parse import parse
-from pktrace.model import Family, Link, Lost, Tick
+from pktrace.model import Family, Link, Lost, Tick, Verdict
 from pktrace.output.conversations import conversations_text
 from pktrace.output.findings import findings_text
 from pktrace.session.events import read_events
@@ -296,3 +296,26 @@ def test_a_closed_window_is_blamed_on_the_process_only_if_data_lay_unread(verdic
         is_blamed,
         not is_blamed,
     )
+
+
+DUPLICATE = Verdict("dropped", "client", cause="tcp-duplicate", headline="as a duplicate", routine=True)
+
+
+def with_duplicates(count, *before, data=b"xx", verdict=DUPLICATE):
+    segment = down("A", 501, 101) / data
+    opening = [up("S", 100), down("SA", 500, 101), up("A", 101, 501), segment, up("A", 101, 501 + len(data))]
+    again = [sent(20 + each, segment, 0.1, verdict) for each in range(count)]
+    return conclude([*(sent(number, each) for number, each in enumerate(opening, 1)), *before, *again])
+
+
+def test_routine_duplicates_are_a_finding_only_if_they_are_frequent():
+    rare = with_duplicates(2)
+    assert not rare.findings and "TCP got over it" in " ".join(rare.caveats)
+    assert [(each.cause, each.packets) for each in with_duplicates(3).findings] == [("tcp-duplicate", 3)]
+    assert not with_duplicates(3, data=b"x").findings, "other systems' keepalives"
+    assert not with_duplicates(3, verdict=DUPLICATE._replace(subcause="after-injected")).findings
+
+
+def test_routine_duplicates_are_told_with_the_loss_that_led_to_them():
+    [finding] = with_duplicates(3, sent(10, up("A", 101, 503), 0.01, b.FIREWALLED)).findings
+    assert finding.cause == "firewall-rule" and "dropped in client as a duplicate" in finding.explanation

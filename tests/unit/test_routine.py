@@ -104,8 +104,40 @@ def test_an_older_kernels_one_reason_is_told_apart_by_the_sequence_number(seq, e
 def test_a_probe_has_one_byte_at_most():
     for reason in ("TCP_OLD_DATA", "TCP_ZEROWINDOW"):
         assert is_routine(segment(payload=b"x"), (reason, "tcp_data_queue"))
-        assert not is_routine(segment(payload=b"xx"), (reason, "tcp_data_queue"))
-    assert not is_routine(segment("FA"), ("TCP_OLD_SEQUENCE", "tcp_validate_incoming"))
+    assert not is_routine(segment(payload=b"xx"), ("TCP_ZEROWINDOW", "tcp_data_queue"))
+
+
+@pytest.mark.parametrize("reason", ["TCP_OLD_DATA", "TCP_OFOMERGE", "TCP_OFO_DROP"])
+def test_a_duplicate_that_tcp_has_compared_with_what_it_holds(reason):
+    verdict = verdict_of("tcp_v4_do_rcv", (reason, "tcp_data_queue"), frame=bytes(segment("FA", b"xx")))
+    assert (verdict.cause, verdict.routine) == ("tcp-duplicate", True)
+
+
+@pytest.mark.parametrize("syn", [1000, 2**32 - 50])
+@pytest.mark.parametrize(
+    ("reason", "flags", "start", "end", "routine"),
+    [
+        ("TCP_OLD_SEQUENCE", "A", 1, 11, True),
+        ("TCP_OLD_SEQUENCE", "A", -20, -10, False),
+        ("TCP_OLD_SEQUENCE", "A", 0, 10, False),
+        ("TCP_RFC7323_PAWS", "FA", 91, 101, True),
+        ("TCP_RFC7323_PAWS", "FA", 91, 102, False),
+        ("TCP_CLOSE", "FA", 91, 101, True),
+        ("TCP_CLOSE", "A", 101, 111, False),
+        ("TCP_CLOSE", "RA", 91, 101, False),
+        ("TCP_TOO_OLD_ACK", "A", 101, 111, False),
+        ("TCP_INVALID_SYN", "SA", 0, 1, True),
+        ("TCP_INVALID_SYN", "S", 50, 51, False),
+    ],
+)
+def test_any_other_must_lie_within_the_hundred_bytes_that_arrived(syn, reason, flags, start, end, routine):
+    numbers = {"seq": start, "end_seq": end, "expected": 101}
+    values = {name: (syn + each) % 2**32 for name, each in numbers.items()} | {"received": 100}
+    frame = segment(flags, bytes(end - start - len(set(flags) & set("SF"))))
+    arguments = frame, (reason, "tcp_validate_incoming"), "tcp_v4_do_rcv tcp_send_dupack tcp_drop_reason"
+
+    assert is_routine(*arguments, seen={"tcp_send_dupack": values, "tcp_drop_reason": values}) == routine
+    assert not is_routine(*arguments)
 
 
 def test_an_error_that_finds_its_queue_full_is_lost():

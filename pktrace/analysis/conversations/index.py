@@ -19,6 +19,7 @@ from pktrace.analysis.conversations.talk import (
 from pktrace.analysis.conversations.troubles import Trouble, Wait
 from pktrace.analysis.tables import Recent
 from pktrace.model import Flow, Headers, Packet, Stop
+from pktrace.subsystems.routine import was_resent_in_vain
 from pktrace.subsystems.skb import ORIGINS
 
 Key = tuple[Any, ...]  # a Flow; for DNS, with the query's id after it
@@ -152,7 +153,7 @@ class Index:
 
     def _enter(self, side: Side, line: Sequence[Packet], sent: Sent) -> None:
         talk, root, verdict = side.talk, line[0], sent.verdict
-        if not talk.id and talk.kind != "other" and (self.all_drops or not verdict.routine):
+        if not talk.id and talk.kind != "other" and self._is_of_note(line[-1]):
             talk.id = self._last_id = self._last_id + 1
         if root.links and any(link.kind == "continues" for link in root.links):
             return  # it was counted on the host that it came from
@@ -189,6 +190,9 @@ class Index:
         ):
             side.routing = ways.routing(line)
 
+    def _is_of_note(self, packet: Packet) -> bool:
+        return self.all_drops or not packet.verdict.routine or was_resent_in_vain(packet)
+
     def _add_route(self, side: Side, line: Sequence[Packet], sent: Sent) -> None:
         packet, verdict, part = line[0], sent.verdict, what(sent.headers)
         if len(line) == 1 and packet.legs is side.legs and verdict is side.verdict:
@@ -219,7 +223,7 @@ class Index:
         for packet in packets:
             verdict, offsets = packet.verdict, packet.offsets_ns
             is_stuck = verdict.kind == "pending" and verdict.cause not in ("in-flight", "queued")
-            is_dropped = verdict.kind == "dropped" and (self.all_drops or not verdict.routine)
+            is_dropped = verdict.kind == "dropped" and self._is_of_note(packet)
             if is_dropped or verdict.cause == "never-arrived":
                 trouble = losses.of_packet(packet, headers)
                 trouble.is_of_an_error = is_error

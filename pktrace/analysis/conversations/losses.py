@@ -7,6 +7,7 @@ import socket
 from pktrace.analysis.conversations.troubles import Rank, Trouble
 from pktrace.model import Call, Flow, Headers, Packet, Verdict, spoken
 from pktrace.subsystems import neighbour, tcp
+from pktrace.subsystems.routine import was_resent_in_vain
 from pktrace.words import endpoint, protocol_name
 
 _MESSAGES = {"who-has": "The ARP request for", "is-at": "The ARP reply from"}
@@ -59,6 +60,7 @@ def of_packet(packet: Packet, headers: Headers | None) -> Trouble:
     where = f"from {packet.host} {verdict.headline}" if verdict.kind == "sent" else _where(verdict)
     trouble = _of_verdict(verdict, packet.host, packet.time_ns, "", f"{after} {where}")
     trouble.examples = [packet.id]
+    trouble.is_routine &= not was_resent_in_vain(packet)
     if headers and (address := _resolved_address(headers)):
         trouble.before, trouble.subjects = _MESSAGES[headers.info], {address: None}
         trouble.resolving = {address}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from pktrace.analysis.conversations.talk import Routing
 from pktrace.model import Change, Flow, Packet, Stop
+from pktrace.subsystems.routine import was_resent_in_vain
 from pktrace.subsystems.routing import ROUTES_OUT, TAKES_IN
 from pktrace.words import endpoint
 
@@ -15,7 +16,8 @@ _MAX_PLACES = 32
 def _weight(packet: Packet) -> int:
     verdict = packet.verdict
     if verdict.kind == "dropped":
-        return 1 if verdict.routine else 7 if packet.relation in ("segment", "fragment") else 4
+        is_spare = verdict.routine and not was_resent_in_vain(packet)
+        return 1 if is_spare else 7 if packet.relation in ("segment", "fragment") else 4
     if verdict.kind in ("delivered", "merged"):
         is_a_bystander = verdict.cause == "packet-socket" or (
             packet.parent is not None and verdict.socket and verdict.socket.proto in ("raw", "packet")

@@ -115,8 +115,8 @@ class TracingMulti(Backend):
             kind = role
         elif role.startswith("GATE") or role in ("HEADERS", "RESCAN"):
             kind = "gates"
-        elif probe.function.name in ANCHORS.exact and role == "PLAIN":
-            kind = "anchors"
+        elif probe.function.name in ANCHORS.exact and role != "COPY":  # any task may be preempted in a copy
+            kind = "anchors", role == "PLAIN" and not probe.cookie >> abi.COOKIE_EVIDENCE
         return module, kind, probe.wants_return
 
     def _link(self, probes: Sequence[Probe], returns: bool, owner: int) -> list[Probe]:
