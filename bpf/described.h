@@ -25,6 +25,7 @@ const struct described {
 	enum packet_flag packet_flag;
 	enum note_kind note_kind;
 	enum driver driver;
+	enum policy policy;
 	enum detail detail;
 	enum marker marker;
 	enum phase phase;

@@ -37,6 +37,14 @@ GLOBAL int chain_holds(u64 chain, u64 expression)
 	return blob_holds(blob_of(chain, 0), expression) || blob_holds(blob_of(chain, 1), expression);
 }
 
+/* This CPU's count of the packets that reached a base chain's policy. iptables-nft asks for one, nft does not. */
+INLINE u64 policy_counter_of(u64 chain)
+{
+	u64 stats = shared.offsets.chain_stats ? PEEK(u64, chain - shared.offsets.chain_stats) : 0;
+
+	return stats ? stats + cpu_offset() + shared.offsets.stats_packets : 0;
+}
+
 GLOBAL int enter_chain(struct log *log, u64 skb, u64 pktinfo, u64 chain)
 {
 	if (!log)
@@ -46,6 +54,9 @@ GLOBAL int enter_chain(struct log *log, u64 skb, u64 pktinfo, u64 chain)
 	log->chains[0] = chain;
 	log->chain_depth = 1;
 	log->dropping_expression = log->registers = log->accepted = 0;
+	log->policy_counter = policy_counter_of(chain);
+	if (log->policy_counter)
+		log->policy_count = PEEK(u64, log->policy_counter);
 	log->hook = GET(nf_hook_state, state, hook);
 	log->translation = translation_of(skb);
 	return 0;
@@ -110,8 +121,16 @@ GLOBAL int append_name(struct scratch *scratch, u64 used, u64 name)
 	return used + (size > 0 ? size : 1);
 }
 
+/* The counter is another if the task has moved to another CPU, or the chain's counters were reset. */
+GLOBAL int policy_of(struct log *log)
+{
+	if (!log || !log->policy_counter || log->policy_counter != policy_counter_of(log->chains[0]))
+		return POLICY_WITHOUT_COUNTER;
+	return PEEK(u64, log->policy_counter) == log->policy_count ? POLICY_NOT_REACHED : POLICY_COUNTED;
+}
+
 /*
- * Without an expression, the chain's policy. Returns the event's id: the packet's for a drop, and otherwise
+ * Without an expression, the base chain. Returns the event's id: the packet's for a drop, and otherwise
  * one that is the same for each packet that comes to this rule by the same way.
  */
 GLOBAL long send_rule(struct log *log, u64 expression, u32 is_drop)
@@ -124,7 +143,8 @@ GLOBAL long send_rule(struct log *log, u64 expression, u32 is_drop)
 	u64 chain = log->chains[opaque(depth - 1) % MAX_CHAINS], table = PEEK(u64, chain + shared.offsets.chain_table);
 	struct rule_event *event = &scratch->rule.event;
 
-	*event = (struct rule_event){ .kind = EVENT_RULE, .hook = log->hook, .policy = !expression };
+	*event = (struct rule_event){ .kind = EVENT_RULE, .hook = log->hook };
+	event->policy = expression ? POLICY_NONE : policy_of(log);
 	event->family = PEEK(u8, table + shared.offsets.table_family) & 63;
 	event->netns_cookie = GET(net, log->net, net_cookie);
 
@@ -199,6 +219,8 @@ INLINE void send_dropping_rule(struct log *log)
 {
 	if (!log->chain_depth || !shared.offsets.chain_name)
 		return;
-	if (log->dropping_expression || (!log->accepted && PEEK(u8, log->chains[0] - shared.offsets.chain_policy) == NF_DROP))
+	bool drops_the_rest = PEEK(u8, log->chains[0] - shared.offsets.chain_policy) == NF_DROP;
+
+	if (log->dropping_expression || (!log->accepted && (drops_the_rest || policy_of(log) == POLICY_NOT_REACHED)))
 		send_rule(log, log->dropping_expression, true);
 }

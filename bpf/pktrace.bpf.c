@@ -170,9 +170,14 @@ TEMPLATE int after_driver(u64 *ctx)
 	return 0;
 }
 
+/* Attached twice: the second stands in while the kernel skips the first. */
 TEMPLATE int on_drop(u64 *ctx)
 {
+	if (SETTING(STANDS_IN) && !was_drop_skipped(ctx[0]))
+		return 0;
 	record_drop(ctx, ctx[0], ctx[1], ctx[2], FUNCTION_OF(SETTING(COOKIE)));
+	if (!SETTING(STANDS_IN))
+		mark_drop_seen(ctx[0]);
 	return 0;
 }
 

@@ -147,6 +147,9 @@ struct detail_event { u8 kind, detail; u16 hop; u32 id; u8 data[DETAIL_MAX]; };
 struct meta_detail { u32 ifindex, mtu; u16 protocol, pkt_type; };
 struct conntrack_detail { u32 state, status; };
 
+/* Where no expression was seen to give a verdict: what the base chain's counter says of its policy. */
+enum policy { POLICY_NONE, POLICY_WITHOUT_COUNTER, POLICY_COUNTED, POLICY_NOT_REACHED };
+
 /*
  * Followed by the table's name, then each chain's, each with its NUL. `id` is that of the dropped packet, or of
  * a NOTE_RULE. `generation` changes when the rule does: a digest of its bytes, in format 1 the ruleset's number.

@@ -21,6 +21,7 @@ enum setting {
 	SET_PHASE,	/* enum phase */
 	SET_OWN_FLAG,	/* the first of shared.busy_flags that is up because this program runs */
 	SET_OWN_FLAGS,	/* and how many are */
+	SET_STANDS_IN,	/* it is the second program on the drop tracepoint */
 
 	/* Of the filter. */
 	SET_REACH,

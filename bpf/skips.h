@@ -13,6 +13,7 @@
 #pragma once
 
 #include "machine.h"
+#include "table.h"
 
 #define FLAGS_AT_ONCE 4
 
@@ -60,6 +61,36 @@ GLOBAL int take_suspicion(void)
 		return false;
 	ONCE(*place) = 0;
 	return true;
+}
+
+INLINE u64 *place_of_drop(u64 skb)
+{
+	struct cpu *cpu = this_cpu();
+
+	return cpu ? &cpu->seen_drops[opaque(BUCKET(skb)) % SEEN_DROPS] : NULL;
+}
+
+INLINE void mark_drop_seen(u64 skb)
+{
+	u64 *place = place_of_drop(skb);
+
+	if (place)
+		ONCE(*place) = skb;
+}
+
+/*
+ * Whether the first program on the drop tracepoint has missed this skb. It would have ended a followed one.
+ * For any other, neither sign is enough: a task that is preempted between the two programs may find the flag
+ * raised by another, or its mark overwritten.
+ */
+INLINE bool was_drop_skipped(u64 skb)
+{
+	u64 *place = place_of_drop(skb), flag = shared.busy_flags[MAX_BUSY_FLAGS];
+	bool is_marked = place && ONCE(*place) == skb;
+
+	if (is_marked)
+		ONCE(*place) = 0;
+	return slot_of(skb) != NO_SLOT || (!is_marked && flag && PEEK(u32, flag + cpu_offset()));
 }
 
 struct miss_sum { u64 cpu_offset, total; };

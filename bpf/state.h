@@ -16,6 +16,7 @@
 #define SCRATCH_LEVELS 4
 #define RECENT_NAMESPACES 256
 #define SUSPECT_BITS 8
+#define SEEN_DROPS 64
 
 enum limit {
 	MAX_SLOTS = 65536,
@@ -56,6 +57,7 @@ struct log {
 	/* The nftables evaluation in progress. */
 	u64 chains[MAX_CHAINS];
 	u64 expression, registers, dropping_expression;
+	u64 policy_counter, policy_count;	/* the address of the base chain's counter, and its value on entry */
 	u8 accepted, hook;
 	u8 translation;		/* its connection's NAT bits when the chain or table was entered */
 	u8 is_answer;
@@ -73,6 +75,7 @@ struct log {
 /* A module's types are unknown until it is loaded, so the collector writes their offsets here. */
 struct offsets {
 	u32 chain_blobs, chain_table, chain_name, chain_policy, table_name, table_family;
+	u32 chain_stats, stats_packets;
 	u32 pktinfo_state;
 	u32 conn_tuple, conn_status;
 	u32 xtable_private, xtable_size, xtable_number, xtable_entries;
@@ -153,6 +156,7 @@ struct cpu {
 	u64 passed_frame, passed_program;	/* an XDP_PASS whose skb is yet to be built */
 	u64 injected;			/* the skb that `pktrace fault` has just refused */
 	u64 misses;			/* the sum of shared.miss_counters when a task was last preempted */
+	u64 seen_drops[SEEN_DROPS];	/* skbs between the two programs on the drop tracepoint */
 	u64 frame_matched;
 	struct log frame;
 };

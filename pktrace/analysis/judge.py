@@ -42,6 +42,8 @@ class Judge:
             changes=changes,
             drop=self._drop(log, story),
             rule=self._rule(log.id) if story.drop else None,
+            policy=self._policy(log.id) if story.drop else abi.POLICY_NONE,
+            attached=self._tables.names,
             acted=[(hop, rule) for hop, rule in acted if rule],
             alive=log.ending == abi.END_NOT_YET,
             # Format 1 keeps the verdicts that it had, which took no account of lost events.
@@ -69,7 +71,8 @@ class Judge:
             last.frame[:12],
             _message(last),
         )
-        key = (story, common, headers, changes, story.drop and (self._rule(log.id), self._drop(log, story)))
+        drop = story.drop and (self._rule(log.id), self._policy(log.id), self._drop(log, story))
+        key = (story, common, headers, changes, drop)
         known = self._particular.get(key)
         if known and known[1] in (None, self._surroundings.version):
             return known[0]
@@ -98,6 +101,9 @@ class Judge:
         """A rewrite with its author. The headers were last seen unchanged at hop `since`."""
         case = self.case(log, story, None)
         return next(filter(None, (attribute(case, change, since) for attribute in ATTRIBUTORS)), change)
+
+    def _policy(self, number: int) -> int:
+        return abi.RULE_EVENT.read(self._rules[number]).policy if number in self._rules else abi.POLICY_NONE
 
     def _rule(self, number: int) -> Rule | None:
         if number not in self._rules:

@@ -103,6 +103,9 @@ def _offsets(btf: Btf, structs: Structs) -> dict[str, int] | None:
         if chain is None or btf.offset("nft_chain", "blob_gen_1") != offsets["chain_blobs"] + 8:
             return None
         offsets["chain_policy"] = chain - offsets["chain_policy"]  # backwards from the chain
+        stats, packets = btf.offset("nft_base_chain", "stats"), btf.offset("nft_stats", "pkts")
+        if stats is not None and packets is not None:  # without them, a policy is as one without a counter
+            offsets |= {"chain_stats": chain - stats, "stats_packets": packets}
     return offsets if min(offsets.values()) >= 0 else None
 
 

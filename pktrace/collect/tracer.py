@@ -214,6 +214,8 @@ class Tracer:
             attach("sched_switch", self.templates.load("on_switch", _TRACEPOINT))
         cookie = self._numbering.cookie("PLAIN", Traced(DROP))
         attach(DROP, self._skips.load("on_drop", _TRACEPOINT, ends=True, COOKIE=cookie))
+        self._harmless.append(self.templates.load("on_drop", _TRACEPOINT, COOKIE=cookie, STANDS_IN=True))
+        attach(DROP, self._harmless[-1])
         attach(driver.RETURNED, load("after_driver"))
         # Since 6.10 a tracepoint has a cookie, and one program can serve all.
         shared = self._btf.member("bpf_raw_tp_link", "cookie") and load("at_device")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Callable, NamedTuple, Protocol, TypeVar
 
@@ -100,6 +100,8 @@ class Case:
         changes: Sequence[Change] = (),
         drop: Drop | None = None,
         rule: Rule | None = None,
+        policy: int = 0,
+        attached: Collection[str] = (),
         acted: Sequence[tuple[int, Rule]] = (),
         alive: bool = False,
         complete: bool = True,
@@ -117,6 +119,8 @@ class Case:
         self.program = trail.programs[max(trail.programs)] if trail.programs else None
         self.drop = drop
         self.rule = rule  # the nftables rule or policy that dropped it
+        self.policy = policy  # whether it reached that policy, as in enum policy
+        self.attached = attached  # the functions that this trace probes
         self.acted = acted  # the nftables rules that translated or queued it, each with its hop
         self.alive = alive
         self.complete = complete  # no event of this packet was lost

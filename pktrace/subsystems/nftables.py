@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from enum import Enum
 
+from pktrace import abi
 from pktrace.model import Rule
 from pktrace.subsystems.case import Case
 from pktrace.subsystems.declarations import (
@@ -17,7 +18,15 @@ from pktrace.subsystems.declarations import (
     return_codes,
     role,
 )
-from pktrace.subsystems.netfilter import HOOK_REASONS, HOOK_USERS, HOOKS, VERDICTS, circumstances, hook_user
+from pktrace.subsystems.netfilter import (
+    FIREWALL,
+    HOOK_REASONS,
+    HOOK_USERS,
+    HOOKS,
+    VERDICTS,
+    circumstances,
+    hook_user,
+)
 from pktrace.subsystems.rules import explains
 from pktrace.subsystems.wording import Verbatim, quoted
 
@@ -29,7 +38,7 @@ EXPRESSIONS = Consulted("""nft_immediate_eval nft_lookup_eval nft_target_eval_xt
     nft_masq_ipv4_eval nft_masq_ipv6_eval nft_masq_inet_eval nft_redir_eval nft_redir_ipv4_eval
     nft_redir_ipv6_eval nft_redir_inet_eval nft_queue_eval nft_queue_sreg_eval nft_synproxy_eval
     nft_connlimit_eval nft_objref_eval nft_objref_map_eval nft_ct_set_zone_eval nft_exthdr_tcp_strip_eval
-    nft_fwd_netdev_eval""")
+    nft_fwd_netdev_eval nft_fwd_neigh_eval""")
 # nft parses its arguments as commands, so only a name that cannot be one is passed to it.
 HARMLESS_NAME = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)
 
@@ -48,6 +57,21 @@ HELPERS.add("nft_* expr_call_ops_eval")
 BY_RULE = Cause("firewall-rule", "by the firewall", "", "{listing}")
 BY_UNREAD_RULE = BY_RULE.variant("text-unknown", "{why}")
 BY_POLICY = Cause("firewall-policy", "by the firewall's policy", "", "{listing}")
+_UNPROBED = (
+    "A match drops a packet that it cannot judge, as when a header is cut short or its own table is full. "
+    "This trace does not probe matches; one with --exhaustive, and without --light, names the rule."
+)
+BY_A_MATCH = BY_RULE.variant(
+    "unprobed-match",
+    "A match dropped it, in the chain {chain} of the table {table} or in one that this leads to. "
+    + _UNPROBED,
+)
+BY_POLICY_OR_MATCH = FIREWALL.variant(
+    "policy-or-match",
+    "Probably the policy of the chain {chain} in the table {table} dropped it, but that has no counter to "
+    "confirm it. " + _UNPROBED,
+    "{listing}",
+)
 
 
 class Unread(str, Enum):
@@ -99,8 +123,19 @@ def by_a_rule(case: Case) -> Diagnosis | None:
 
 @explains(near="nft_do_chain", reasons=HOOK_REASONS, needs=[CHAIN, EXPRESSIONS], rank=-2)
 def by_a_policy(case: Case) -> Diagnosis | None:
-    """All that is seen is that the policy is to drop, and that no expression gave a verdict."""
+    """No expression was seen to give a verdict. If some are not probed, the policy's counter decides."""
     if hook_user(case) not in CHAIN or not (rule := case.rule) or not rule.policy:
         return None
     case.require_complete()
-    return BY_POLICY(rule=rule, more=circumstances(case, rule), listing=nft_listing(rule))
+    more, listing = circumstances(case, rule), nft_listing(rule)
+    if case.policy == abi.POLICY_COUNTED or not _may_have_met_an_unprobed_match(case, rule):
+        is_reached = case.policy != abi.POLICY_NOT_REACHED
+        return BY_POLICY(rule=rule, more=more, listing=listing) if is_reached else None
+    cause = BY_A_MATCH if case.policy == abi.POLICY_NOT_REACHED else BY_POLICY_OR_MATCH
+    return cause(more=more, listing=listing, chain=rule.chain, table=rule.table)
+
+
+def _may_have_met_an_unprobed_match(case: Case, rule: Rule) -> bool:
+    """Targets come in the same module as matches, and are always probed."""
+    are_unprobed = "nft_target_eval_xt" in case.attached and "nft_match_eval" not in case.attached
+    return are_unprobed and is_of_iptables(rule.family, rule.table, rule.jumps[0])

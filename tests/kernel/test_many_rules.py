@@ -1,5 +1,7 @@
 """A ruleset of thousands, as on a node of a large cluster."""
 
+import socket
+import struct
 import subprocess
 
 import pytest
@@ -21,6 +23,26 @@ def load_iptables(netns, *last):
     )
     rules = [f"-A FORWARD {kinds[n % 3]} {n + 2} -j DROP".replace(", ", ",") for n in range(RULES)]
     netns.run("iptables-nft-restore", input="\n".join(["*filter", ":LAST -", *rules, *last, "COMMIT\n"]))
+
+
+JUDGES_TCP = "-A FORWARD -p tcp -m tcp --tcp-option 8 -j ACCEPT"
+
+
+def send_half_a_tcp_header(net, port):
+    net.client.socket(kind=socket.SOCK_RAW, proto=6).sendto(struct.pack(">HHI", 1, port, 0), (SERVER, 0))
+
+
+@pytest.mark.parametrize("policy", ["DROP", "ACCEPT"])
+def test_a_match_that_drops_is_not_taken_for_the_policy(net, scene, policy):
+    net.router.run(f"iptables-nft -P FORWARD {policy}; iptables-nft {JUDGES_TCP}")
+    send_half_a_tcp_header(net, scene.port)
+
+    verdict = scene.dropped("firewall-rule", "router")["verdict"]
+    assert f"policy {policy} 0 packets" in net.router.run("iptables-nft -nvL FORWARD")
+    if scene.trace.header["light"]:
+        assert (verdict["subcause"], verdict["rule"]) == ("unprobed-match", None)
+    else:
+        assert verdict["rule"]["text"] == JUDGES_TCP
 
 
 def test_rules_that_are_loaded_during_a_trace_make_a_bounded_path(net, scene):
@@ -53,19 +75,22 @@ def test_what_runs_for_each_of_many_rules_is_left_out_and_the_rule_is_named(net,
         "-A LAST -p udp -m udp --dport 6 -m comment --comment six -j DROP",
         "-A LAST -p udp -m multiport --dports 7,9 -j DROP",
         "-A FORWARD -p udp -m udp --dport 8 -j DROP",
+        JUDGES_TCP,
         "-P FORWARD DROP",
     )
-    with tracing("udp", *options) as trace:
+    with tracing("udp or tcp", *options) as trace:
         for port in (6, 7, 8, 10):
             net.client.send(SERVER, port)
-        trace.wait_for(lambda packets: len(packets) == 4)
+        send_half_a_tcp_header(net, 60000)
+        trace.wait_for(lambda packets: len(packets) == 5)
 
-    packets = sorted(trace.packets, key=lambda packet: packet["id"])
+    *packets, cut_short = sorted(trace.packets, key=lambda packet: packet["id"])
     listed = [
         net.router.run(f"iptables-nft -S {where}").strip()
         for where in ("LAST 1", "LAST 2", f"FORWARD {RULES + 2}")
     ]
     assert [packet["verdict"]["rule"]["text"] for packet in packets] == [*listed, None]
     assert packets[-1]["verdict"]["cause"] == "firewall-policy", brief(packets[-1])
+    assert cut_short["verdict"]["subcause"] == "unprobed-match", brief(cut_short)
     assert max(len(functions(packet)) for packet in packets) < 100, brief(packets[-1])
     assert any("firewall rules in router" in notice for notice in trace.notices) == (not options)

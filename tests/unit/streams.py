@@ -117,6 +117,7 @@ def verdict_of(
     answers=None,
     before=(),
     skipped=None,
+    left_out=(),
     **options,
 ):
     """`path` names functions, and `drop` is the kernel's reason and the function that gave it.
@@ -129,7 +130,7 @@ def verdict_of(
         json.dumps([1, ask.name, *rest], separators=(",", ":")): plain(answer)
         for (ask, *rest), answer in (answers or {}).items()
     }
-    attached = [*functions, *sorted(needed_functions() - set(functions))]
+    attached = [*functions, *sorted(needed_functions() - {*functions, *left_out})]
     names = {
         "functions": dict(enumerate(map(Traced, attached))),
         "untraced": untraced,

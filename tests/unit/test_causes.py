@@ -76,8 +76,8 @@ def test_a_reason_states_its_cause_and_a_function_only_suggests_it():
         assert (verdict.cause, verdict.function, verdict.inferred) == (cause.name, function, True)
 
 
-def by_policy(**more):
-    rule = packed(abi.RULE_EVENT, kind=abi.EVENT_RULE, family=1, hook=2, policy=1, id=1) + b"fw\0forward\0"
+def by_policy(policy=abi.POLICY_WITHOUT_COUNTER, family=1, names=b"fw\0forward\0", **more):
+    rule = packed(abi.RULE_EVENT, kind=abi.EVENT_RULE, family=family, hook=2, policy=policy, id=1) + names
     return verdict_of(
         "ip_forward nf_hook_slow nft_do_chain", ("NETFILTER_DROP", "nft_do_chain"), before=[rule], **more
     )
@@ -86,6 +86,23 @@ def by_policy(**more):
 def test_a_policy_is_only_ever_inferred():
     verdict = by_policy()
     assert (verdict.cause, verdict.inferred, verdict.rule.policy) == ("firewall-policy", True, True)
+
+
+@pytest.mark.parametrize(
+    ("policy", "left_out", "wanted"),
+    [
+        (abi.POLICY_COUNTED, "nft_match_eval", ("firewall-policy", None)),
+        (abi.POLICY_NOT_REACHED, "nft_match_eval", ("firewall-rule", "unprobed-match")),
+        (abi.POLICY_NOT_REACHED, "", ("firewall", None)),
+        (abi.POLICY_WITHOUT_COUNTER, "nft_match_eval", ("firewall", "policy-or-match")),
+        (abi.POLICY_WITHOUT_COUNTER, "nft_match_eval nft_target_eval_xt", ("firewall-policy", None)),
+        (abi.POLICY_WITHOUT_COUNTER, "", ("firewall-policy", None)),
+    ],
+)
+def test_where_matches_are_not_probed_only_its_counter_shows_a_policy(policy, left_out, wanted):
+    verdict = by_policy(policy, 2, b"filter\0FORWARD\0", left_out=left_out.split())
+    assert (verdict.cause, verdict.subcause) == wanted
+    assert bool(verdict.rule) == (verdict.cause == "firewall-policy")
 
 
 def test_a_policy_is_not_blamed_where_a_rule_may_have_gone_unseen():
