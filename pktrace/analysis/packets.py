@@ -21,7 +21,7 @@ from pktrace.analysis.repeats import Pattern, Repeats, Run, run_length
 from pktrace.analysis.story import Story
 from pktrace.analysis.surroundings import Recorded
 from pktrace.analysis.tables import Recent, Tables
-from pktrace.analysis.ties import Retransmissions
+from pktrace.analysis.ties import Retransmissions, Stragglers
 from pktrace.model import (
     HOST,
     INJECTED,
@@ -83,6 +83,7 @@ class Builder:
         self._stories: Recent[object, Story] = Recent(512)
         self._paths: Recent[object, tuple[Leg, ...]] = Recent(512)
         self._retransmissions = Retransmissions()
+        self._stragglers = Stragglers()
         self._repeats, self._forget_at_ns = Repeats(), 0
         self._invocations = Invocations()
         self._has_to_mention_cap = False
@@ -205,9 +206,11 @@ class Builder:
             number, self._host, time_ns, True, True, verdict, story.legs, hops, log.offsets, first, last
         )
         packet.sender, packet.shape = story.sender, shape
-        if not is_datagram and (links := self._links(log, story, number, first, verdict)):
-            packet.links = links
-            self._review([packet])
+        if not is_datagram:
+            self._stragglers.review(packet)
+            if links := self._links(log, story, number, first, verdict):
+                packet.links = links
+                self._review([packet])
         return Family([packet])
 
     def _review(self, packets: list[Packet]) -> None:
@@ -234,6 +237,8 @@ class Builder:
             for each in logs[1:]:
                 built[each.id] = self._packet(each, built.get(each.parent))
             packets = list(built.values())
+        for packet in packets:
+            self._stragglers.review(packet)
         if len(logs) > 1 or waiting or log.flags > abi.PACKET_MATCHED or _needs_review(first):
             self._review(packets)
         if first.context == "container" and not _is_worth_showing(packets, waiting):

@@ -1,16 +1,18 @@
-"""Ties between packets that only their headers show: retransmissions, and fragments of one datagram."""
+"""Ties between packets that only their headers show: retransmissions, stragglers, and fragments."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
 
-from pktrace.analysis.headers import SEQUENCE_SPACE
+from pktrace.analysis.headers import SEQUENCE_SPACE, ahead
 from pktrace.analysis.tables import Recent
-from pktrace.model import Event, Family, Flow, Headers, Link, Summary, Tick
+from pktrace.model import Event, Family, Flow, Headers, Link, Packet, Summary, Tick
 from pktrace.subsystems.fragments import MADE_WHOLE
+from pktrace.subsystems.tcp import NO_CONNECTION
 
 _REMEMBERED = 256  # segments of each flow
+_BEFORE_THE_FIN = 1 << 16  # bytes. A new connection on the same ports hardly begins so near.
 
 
 class _Sent:
@@ -44,6 +46,28 @@ class Retransmissions:
         if has_news or earlier is None or earlier > number:
             sent.segments.append((start, size, number))
         return earlier if earlier is not None and earlier < number else None
+
+
+class Stragglers:
+    """A FIN that is sent twice, or the second ACK that it gets, may come when the socket has gone."""
+
+    def __init__(self) -> None:
+        self._ends: Recent[tuple[Flow, str | None], int] = Recent(4096)  # the number after a FIN that arrived
+
+    def review(self, packet: Packet) -> None:
+        """Marks a segment as routine if its connection had received all of it, and has ended."""
+        headers, verdict = packet.last_headers, packet.verdict
+        if not headers or headers.tcp_seq is None:
+            return
+        has_fin = "F" in headers.info
+        if not has_fin and verdict.kind != "dropped":
+            return
+        key, end = (headers.flow, verdict.netns), headers.tcp_seq + headers.payload_length + has_fin
+        if verdict.kind in ("delivered", "merged") and verdict.socket and verdict.socket.proto == "tcp":
+            self._ends.keep(key, end)
+        elif verdict.subcause == NO_CONNECTION.subcause and key in self._ends and "S" not in headers.info:
+            had_arrived = 0 <= ahead(self._ends[key], end) < _BEFORE_THE_FIN
+            packet.verdict = verdict._replace(routine=True) if had_arrived else verdict
 
 
 class Datagrams:

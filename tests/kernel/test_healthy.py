@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.kernel.answers import SERVER
-from tests.kernel.support import SERIES, brief, on_one_cpu, pktrace, tracing
+from tests.kernel.support import SERIES, brief, on_one_cpu, pktrace, tracing, wait_until
 
 pytestmark = pytest.mark.long
 CONNECTIONS = [*[60] * 11, 80, 100, 120, 150, 200, 300, 500, 1000, 3000]
@@ -77,24 +77,31 @@ def skipped_runs():
     return sum(each.get("recursion_misses", 0) for each in programs if each["type"] == "raw_tracepoint")
 
 
+def found_no_port(namespace):
+    with namespace.entered(), open("/proc/thread-self/net/snmp") as file:
+        names, values = (line.split() for line in file if line.startswith("Udp:"))
+    return int(values[names.index("NoPorts")])
+
+
 def test_a_drop_that_interrupts_the_probe_on_another_is_seen_once(net):
     """Most of the datagrams find the table full, so that they are first seen at their drop."""
-    count = 1500
+    count = 800
     net.warm_up()
     net.client.run(f"tc qdisc add dev eth0 root netem limit {count} delay 4s 3s")
     net.server.nft("table ip fw { chain out { type filter hook output priority 0; udp dport 9 drop; }; }")
-    with tracing("--light", "--max-packets", 512, "udp port 7") as trace, on_one_cpu():
+    with tracing("--light", "--max-packets", 256, "udp port 7") as trace, on_one_cpu():
         with net.server.entered():
             refused = subprocess.Popen([sys.executable, "-S", "-c", REFUSED_SENDS])
         try:
             sender = net.client.socket()
             for _ in range(count):
                 sender.sendto(b"x", (SERVER, 7))
-            trace.wait_for(lambda _: len(trace.matched) >= count, 60)
+            wait_until(lambda: found_no_port(net.server) == count, period=0.5)
         finally:
             refused.kill()
             refused.wait()
-        assert skipped_runs(), "no drop interrupted another, so this shows nothing"
+        print("skipped runs:", skipped := skipped_runs())
+        assert skipped, "no drop interrupted another, so this shows nothing"
 
     wrong = [each for each in trace.matched if each["verdict"]["reason"] != "NO_SOCKET"]
     assert not wrong, "\n".join(map(brief, wrong[:3]))

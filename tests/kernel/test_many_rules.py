@@ -29,7 +29,9 @@ JUDGES_TCP = "-A FORWARD -p tcp -m tcp --tcp-option 8 -j ACCEPT"
 
 
 def send_half_a_tcp_header(net, port):
-    net.client.socket(kind=socket.SOCK_RAW, proto=6).sendto(struct.pack(">HHI", 1, port, 0), (SERVER, 0))
+    """It announces 40 bytes of options, and has none."""
+    header = struct.pack(">HH8xB7x", 1, port, 15 << 4)
+    net.client.socket(kind=socket.SOCK_RAW, proto=socket.IPPROTO_TCP).sendto(header, (SERVER, 0))
 
 
 @pytest.mark.parametrize("policy", ["DROP", "ACCEPT"])

@@ -115,6 +115,30 @@ def test_a_segment_with_an_old_timestamp_is_a_duplicate_only_if_it_says_nothing_
     assert (verdict["cause"], verdict["subcause"], verdict["routine"]) == answer
 
 
+@pytest.mark.parametrize(
+    ("flags", "ahead", "size", "is_routine"),
+    [(FIN_ACK, 0, 0, True), (ACK, 1, 0, True), (ACK, 1, 2, False)],
+    ids=["fin", "ack", "new-data"],
+)
+def test_a_straggler_finds_its_connection_closed(net, scene, flags, ahead, size, is_routine):
+    listener = net.server.bound("10.0.2.2", scene.port, SOCK_STREAM)
+    listener.listen()
+    with net.client.socket(AF_INET, SOCK_STREAM) as client:
+        client.connect(("10.0.2.2", scene.port))
+        sport = client.getsockname()[1]
+    listener.accept()[0].close()
+    [fin] = scene.wait(
+        lambda packets: [each["headers"] for each in packets if "F" in each["headers"]["info"]]
+    )
+    wait_until(lambda: f":{sport} " not in net.server.run("ss -Htan"))
+    send_segment(
+        net, scene.port, flags, sport=sport, seq=(fin["tcp_seq"] + ahead) % (1 << 32), data=bytes(size)
+    )
+
+    verdict = scene.dropped("no-socket", "server")["verdict"]
+    assert (verdict["subcause"], verdict["routine"]) == ("no-connection", is_routine)
+
+
 def test_a_socket_is_closed_with_an_error_unread(net, scene):
     sender = net.client.send("10.0.2.2", scene.port, b"x", (socket.IPPROTO_IP, IP_RECVERR, 1))
     refused = scene.dropped("no-socket", "server")
