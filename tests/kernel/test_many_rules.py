@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from pktrace import abi
+from tests.kernel import keeping
 from tests.kernel.support import brief, functions, tracing
 
 SERVER = "10.0.2.2"
@@ -34,17 +35,30 @@ def send_half_a_tcp_header(net, port):
     net.client.socket(kind=socket.SOCK_RAW, proto=socket.IPPROTO_TCP).sendto(header, (SERVER, 0))
 
 
-@pytest.mark.parametrize("policy", ["DROP", "ACCEPT"])
-def test_a_match_that_drops_is_not_taken_for_the_policy(net, scene, policy):
-    net.router.run(f"iptables-nft -P FORWARD {policy}; iptables-nft {JUDGES_TCP}")
-    send_half_a_tcp_header(net, scene.port)
+@pytest.mark.recorded
+@pytest.mark.quick_on("7.3")
+def test_a_light_trace_tells_the_policy_from_a_match_by_its_counter(net, tmp_path):
+    net.warm_up()
+    net.router.run(f"iptables-nft -P FORWARD DROP; iptables-nft {JUDGES_TCP}")
+    net.server.nft("table ip filter { chain INPUT { type filter hook input priority 0; policy drop; }; }")
+    keeping.offer(recording := tmp_path / "trace")
+    with tracing("udp or tcp", "--light", "-w", recording) as trace:
+        send_half_a_tcp_header(net, 1)
+        net.client.send(SERVER, 2)
+        assert "policy DROP 1 packets" in net.router.run("iptables-nft -nvL FORWARD")
+        net.router.run("iptables-nft -P FORWARD ACCEPT")
+        send_half_a_tcp_header(net, 3)
+        net.client.send(SERVER, 4)
+        trace.wait_for(lambda packets: len(packets) == 4)
 
-    verdict = scene.dropped("firewall-rule", "router")["verdict"]
-    assert f"policy {policy} 0 packets" in net.router.run("iptables-nft -nvL FORWARD")
-    if scene.trace.header["light"]:
-        assert (verdict["subcause"], verdict["rule"]) == ("unprobed-match", None)
-    else:
-        assert verdict["rule"]["text"] == JUDGES_TCP
+    verdicts = {each["flow"]["dport"]: each["verdict"] for each in trace.packets}
+    assert {port: (each["cause"], each["subcause"]) for port, each in verdicts.items()} == {
+        1: ("firewall-rule", "unprobed-match"),
+        2: ("firewall-policy", None),
+        3: ("firewall-rule", "unprobed-match"),
+        4: ("firewall", "policy-or-match"),  # nft made that chain, without a counter
+    }
+    assert [port for port, each in verdicts.items() if each["rule"]] == [2]
 
 
 def test_rules_that_are_loaded_during_a_trace_make_a_bounded_path(net, scene):
