@@ -87,7 +87,7 @@ def test_a_drop_that_interrupts_the_probe_on_another_is_seen_once(net):
     """Most of the datagrams find the table full, so that they are first seen at their drop."""
     count = 800
     net.warm_up()
-    net.client.run(f"tc qdisc add dev eth0 root netem limit {count} delay 4s 3s")
+    net.client.run(f"tc qdisc add dev eth0 root netem limit {2 * count} delay 4s 3s")
     net.server.nft("table ip fw { chain out { type filter hook output priority 0; udp dport 9 drop; }; }")
     with tracing("--light", "--max-packets", 256, "udp port 7") as trace, on_one_cpu():
         with net.server.entered():
@@ -96,7 +96,7 @@ def test_a_drop_that_interrupts_the_probe_on_another_is_seen_once(net):
             sender = net.client.socket()
             for _ in range(count):
                 sender.sendto(b"x", (SERVER, 7))
-            wait_until(lambda: found_no_port(net.server) == count, period=0.5)
+            wait_until(lambda: "backlog 0b" in net.client.run("tc -s qdisc show dev eth0"), period=1)
         finally:
             refused.kill()
             refused.wait()
@@ -105,4 +105,4 @@ def test_a_drop_that_interrupts_the_probe_on_another_is_seen_once(net):
 
     wrong = [each for each in trace.matched if each["verdict"]["reason"] != "NO_SOCKET"]
     assert not wrong, "\n".join(map(brief, wrong[:3]))
-    assert len(trace.matched) == count
+    assert (len(trace.matched), found_no_port(net.server)) == (count, count), trace.stderr

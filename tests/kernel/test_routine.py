@@ -67,7 +67,8 @@ def test_a_segment_outside_the_window_is_a_duplicate_only_if_it_is_behind(net, s
 
 @pytest.mark.parametrize(
     ("flags", "ahead", "size"),
-    [(ACK, 1, 10), (ACK, 11, 10), (SYN, 0, 0), (ACK, 100, 10)],
+    # Older kernels have inlined the function that shows it of a SYN.
+    [(ACK, 1, 10), (ACK, 11, 10), pytest.param(SYN, 0, 0, marks=pytest.mark.kernels("7.3")), (ACK, 100, 10)],
     ids=["acknowledged", "latest", "syn", "out-of-order"],
 )
 def test_a_duplicate_of_what_has_arrived_is_routine(net, scene, flags, ahead, size):

@@ -184,7 +184,8 @@ class Symptoms:
         assert mine and theirs
         if sent.is_lost and sent.verdict.cause != "firewall-rule" and not sent.is_local:
             return None  # the connection did not take it
-        is_refusal = side is self._server and theirs.syn and not (mine.syn or mine.is_past_handshake)
+        had_connected = mine.syn or mine.is_past_handshake or theirs.fin_ns
+        is_refusal = side is self._server and theirs.syn and not had_connected
         # A client may close its half once it has sent its request.
         is_owed = side is self._server and theirs.data_ns and not mine.data_ns and not mine.fin_ns
         if not is_refusal and not mine.unread and not theirs.unread:
