@@ -60,8 +60,8 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
             case, "end-lost", explanation="Its end was not seen, because pktrace missed an event."
         )
     dropped = case.drop
-    if case.trail.may_lack_hops and case.place in sockets.EMPTIES_A_SOCKET and case.stage != "tap":
-        case.stage = "queued"  # it lay there, whether or not its way in was seen
+    if sockets.lay_in_a_receive_queue(case):
+        case.stage = "queued"
     if dropped and not case.trail.is_injected and any(excuse(case) for excuse in EXCUSES):
         case.drop = None
     diagnosis, doubt = drops.diagnose(case, tables)

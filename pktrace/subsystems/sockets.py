@@ -29,7 +29,7 @@ from pktrace.subsystems.skb import CLEANUP_REASONS, FREES_OF_PARTS
 RAW_SOCKETS = Consulted("raw_local_deliver raw6_local_deliver")  # get every packet for this host
 _SHARED = Evidence(DROP, has_a_clone="skb.cloned")
 _DESCRIBES_FRAME = Consulted("*_header_parse")  # the last hop at which a capture's copy has its device
-EMPTIES_A_SOCKET = NameSet("sk_stream_kill_queues *_sock_destruct udp_destruct_common")
+_EMPTIES_A_SOCKET = NameSet("sk_stream_kill_queues *_sock_destruct udp_destruct_common")
 _CLOSING = NameSet("*purge* *destruct* *release* *kill_queues* *disconnect*")  # of anything
 
 role("SOCKET", "sk_filter_trim_cap udp_queue_rcv_one_skb udpv6_queue_rcv_one_skb raw_rcv rawv6_rcv")
@@ -104,10 +104,17 @@ def copied_to_raw_socket(case: Case) -> bool:
     return "skb_clone" in takewhile(lambda name: name not in STAGES, after)
 
 
+def lay_in_a_receive_queue(case: Case) -> bool:
+    """The place of its free shows that, also if the probe on its way in was skipped unnoticed."""
+    if case.place not in _EMPTIES_A_SOCKET or "sock_queue_err_skb" in case.tail:
+        return False
+    return case.stage == "socket" or RAW_SOCKETS.any_of(case.tail)
+
+
 @excuses
 def lay_in_a_socket_that_was_closed(case: Case) -> bool:
     if case.reason not in CLEANUP_REASONS or case.place in FREES_OF_PARTS:
         return False
     if case.stage is None:  # it came before the trace began
-        return case.place in EMPTIES_A_SOCKET
+        return case.place in _EMPTIES_A_SOCKET
     return case.stage in ("queued", "tap") and (case.place in _CLOSING or case.reason != NO_REASON)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.kernel.answers import SERVER
-from tests.kernel.support import SERIES, brief, on_one_cpu, pktrace, tracing, wait_until
+from tests.kernel.support import brief, on_one_cpu, pktrace, tracing, wait_until
 
 pytestmark = pytest.mark.long
 CONNECTIONS = [*[60] * 11, 80, 100, 120, 150, 200, 300, 500, 1000, 3000]
@@ -65,7 +65,7 @@ def test_twenty_healthy_runs_in_a_row_pass(net, backend, tmp_path):
             *("--", "ip", "netns", "exec", "server", *traffic),
             timeout=600,
         )
-        print(SERIES, backend, connections, result.returncode, *result.stderr.splitlines()[-4:-3], flush=True)
+        print(f"{backend}, {connections} connections: exit code {result.returncode}", flush=True)
         if result.returncode:
             failures.append(f"Run {run}, of {connections} connections:\n{result.stderr[-4000:]}")
     assert not failures, "\n".join(failures)

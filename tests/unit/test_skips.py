@@ -27,6 +27,12 @@ IN_GSO = "__dev_queue_xmit skb_segment"
         (f"{ARRIVING} __udp_enqueue_schedule_skb", None, {"frame": DATAGRAM}, ("delivered", "socket")),
         (ARRIVING, ("TCP_RESET", "tcp_validate_incoming"), {"frame": SEGMENT}, ("unknown", "not-traced")),
         (ARRIVING, ("QUEUE_PURGE", "sk_stream_kill_queues"), {"frame": SEGMENT}, ("delivered", "socket")),
+        (
+            f"{ARRIVING} tcp_v4_do_rcv",
+            ("QUEUE_PURGE", "sk_stream_kill_queues"),
+            {"frame": SEGMENT, "skipped": None},
+            ("delivered", "socket"),
+        ),
         (ARRIVING, ("NOT_SPECIFIED", "tcp_rcv_state_process"), {"frame": SEGMENT}, ("delivered", "socket")),
         (ARRIVING, ("NO_SOCKET", "udp_rcv"), {"frame": DATAGRAM}, ("dropped", "no-socket")),
         (
