@@ -11,7 +11,7 @@ import pytest
 from tests.kernel import keeping
 from tests.kernel.network import Net
 from tests.kernel.scenario import PORTS, Scene
-from tests.kernel.support import LIGHT, SERIES, brief, on_one_cpu, tracing, wait_until
+from tests.kernel.support import LIGHT, SERIES, TIRELESS, brief, on_one_cpu, tracing, wait_until
 
 # The kernel takes minutes to remove single kprobes, and never leaves lockdown.
 LAST = ("test_kprobe.py", "test_lockdown.py")
@@ -165,7 +165,8 @@ def trace(request, tmp_path_factory):
         WITHOUT_SESSIONS.write_bytes(types.replace(b"KPROBE_SESSION\0", b"KPROBE_NOTHING\0"))
     recording = tmp_path_factory.mktemp("scenes") / "trace"
     is_recorded = keeping.FOLDER and not request.param
-    with tracing(PORTS, *request.param.split(), *(("-w", recording) if is_recorded else ())) as running:
+    options = [*request.param.split(), *(("-w", recording) if is_recorded else ())]
+    with tracing(PORTS, *options, program=TIRELESS) as running:
         running.recording = recording if is_recorded else None
         yield running
     assert running.summary["lost"]["packets"] == 0

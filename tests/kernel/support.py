@@ -14,6 +14,11 @@ from pathlib import Path
 import pytest
 
 PKTRACE = [sys.executable, "-m", "pktrace"]
+# For a trace that hundreds of scenarios share. Under emulation their questions would use up its time for them.
+TIRELESS = [
+    *(sys.executable, "-c"),
+    "from pktrace.collect import budget; budget.Budget.allows = lambda *_: True; import pktrace.__main__",
+]
 SERIES = os.environ.get("PKTRACE_GUEST", "")
 FLAVOUR = os.environ.get("PKTRACE_FLAVOUR", "")  # arm64, rt, cloud or lto
 # The options of a light trace through each back end. A quick run has none of them.
@@ -89,12 +94,12 @@ def brief(packet):
 class Trace:
     """A running `pktrace --json`."""
 
-    def __init__(self, arguments, folder, command=None):
+    def __init__(self, arguments, folder, command=None, program=PKTRACE):
         ready, self._errors = Path(folder, "ready"), Path(folder, "errors")
         self.records, self.packets, self.updates = [], [], []
         self._changed = threading.Condition()
         with self._errors.open("w") as errors:
-            start = [*PKTRACE, command] if command else PKTRACE
+            start = [*program, command] if command else program
             line = [*start, "--json", "--ready-file", ready, "--catch-up", "600", *map(str, arguments)]
             self.process = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors)
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -164,9 +169,9 @@ class Trace:
 
 
 @contextlib.contextmanager
-def tracing(*arguments, command=None):
+def tracing(*arguments, command=None, program=PKTRACE):
     with tempfile.TemporaryDirectory() as folder:
-        trace = Trace(arguments, folder, command)
+        trace = Trace(arguments, folder, command, program)
         try:
             yield trace
         finally:
