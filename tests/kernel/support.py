@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 PKTRACE = [sys.executable, "-m", "pktrace"]
-# For a trace that hundreds of scenarios share. Under emulation their questions would use up its time for them.
+# For the scenarios' shared trace. Under emulation, hundreds of them would use up its time for questions.
 TIRELESS = [
     *(sys.executable, "-c"),
     "from pktrace.collect import budget; budget.Budget.allows = lambda *_: True; import pktrace.__main__",
