@@ -55,7 +55,8 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
     # A datagram that was put together, or a list that GRO has made, is cut again into the same buffers.
     is_held = case.stage == "reassembly" or (case.stage == "gro" and ending.merge is not None)
     is_cut_again = ending.how == abi.END_REUSED and ((is_held and case.complete) or _merged_unseen(case))
-    if ending.how in (END_LOST, abi.END_REUSED) and case.stage and not is_cut_again:
+    is_known = is_cut_again or _was_freed_unseen_at_its_socket(case, ending)
+    if ending.how in (END_LOST, abi.END_REUSED) and case.stage and not is_known:
         return _outcome(
             case, "end-lost", explanation="Its end was not seen, because pktrace missed an event."
         )
@@ -81,6 +82,12 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
         explanation = f"It was freed, and may have been dropped. {doubt.text()}"
         return _outcome(case, "not-traced", explanation=explanation, untraced=tuple(doubt.untraced))
     return verdict
+
+
+def _was_freed_unseen_at_its_socket(case: Case, ending: Ending) -> bool:
+    """Every probe on its free was skipped. A drop would have shown in other programs."""
+    is_there = ending.how == abi.END_REUSED and case.stage in ("socket", "queued")
+    return is_there and not skb.DROPS.any_of(case.tail)
 
 
 def _for_lack_of_hops(case: Case, diagnosis: Diagnosis | None, tables: Tables) -> Verdict | None:

@@ -10,7 +10,9 @@ from tests.kernel.answers import SERVER
 from tests.kernel.support import brief, on_one_cpu, pktrace, tracing, wait_until
 
 pytestmark = pytest.mark.long
-CONNECTIONS = [*[60] * 11, 80, 100, 120, 150, 200, 300, 500, 1000, 3000]
+# The connections of twenty runs. A start takes longer than most of them, and a check holds for a trace
+# only if it does for each of its packets, so five share one.
+TRACES = [(60, 60, 60, 60, 60), (100, 200, 300, 80, 60), (500, 1000, 120, 60, 60), (60, 60, 150, 60, 3000)]
 # Takes the number of connections, and of the clients that make them at the same time.
 HTTP = f"""
 import ctypes, os, socket, sys
@@ -57,17 +59,17 @@ while True:
 )
 def test_twenty_healthy_runs_in_a_row_pass(net, backend, tmp_path):
     failures = []
-    for run, connections in enumerate(CONNECTIONS):
-        traffic = [sys.executable, "-S", "-c", HTTP, connections, (1, 4, 2)[run % 3]]
+    for number, runs in enumerate(TRACES):
+        traffic = (f'"$0" -S -c "$1" {size} {(1, 4, 2)[at % 3]}' for at, size in enumerate(runs, number))
         result = pktrace(
-            *("--backend", backend, "-w", tmp_path / f"{run}.pktrace", f"host {SERVER}"),
+            *("--backend", backend, "-w", tmp_path / f"{number}.pktrace", f"host {SERVER}"),
             *("--expect", "no-drops", "--expect", "delivered", "--expect", "no-findings"),
-            *("--", "ip", "netns", "exec", "server", *traffic),
-            timeout=600,
+            *("--", "ip", "netns", "exec", "server", "sh", "-c", " && ".join(traffic), sys.executable, HTTP),
+            timeout=1200,
         )
-        print(f"{backend}, {connections} connections: exit code {result.returncode}", flush=True)
+        print(f"{backend}, {runs} connections: exit code {result.returncode}", flush=True)
         if result.returncode:
-            failures.append(f"Run {run}, of {connections} connections:\n{result.stderr[-4000:]}")
+            failures.append(f"The runs of {runs} connections:\n{result.stderr[-4000:]}")
     assert not failures, "\n".join(failures)
 
 

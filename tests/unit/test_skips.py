@@ -14,6 +14,8 @@ from tests.unit.streams import verdict_of
 LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02") / IP(src="10.0.1.2", dst="10.0.2.2")
 SEGMENT, DATAGRAM, PONG = (bytes(LINK / each) for each in (TCP(flags="A"), UDP() / "x", ICMP(type=0)))
 ARRIVING = "netif_receive_skb raw_local_deliver"
+QUEUED = f"{ARRIVING} tcp_v4_do_rcv tcp_queue_rcv"
+UNSEEN_FREE = {"frame": SEGMENT, "ending": abi.END_REUSED, "skipped": None}
 IN_GRO = "napi_gro_receive_entry dev_gro_receive tcp_gro_receive"
 REASSEMBLING = "netif_receive_skb inet_frag_queue_insert inet_frag_reasm_prepare"
 IN_GSO = "__dev_queue_xmit skb_segment"
@@ -34,6 +36,8 @@ IN_GSO = "__dev_queue_xmit skb_segment"
             ("delivered", "socket"),
         ),
         (ARRIVING, ("NOT_SPECIFIED", "tcp_rcv_state_process"), {"frame": SEGMENT}, ("delivered", "socket")),
+        (f"{QUEUED} skb_free_head", None, UNSEEN_FREE, ("delivered", "socket")),
+        (f"{QUEUED} sk_skb_reason_drop", None, UNSEEN_FREE, ("unknown", "end-lost")),
         (ARRIVING, ("NO_SOCKET", "udp_rcv"), {"frame": DATAGRAM}, ("dropped", "no-socket")),
         (
             ARRIVING,
