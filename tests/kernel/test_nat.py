@@ -117,10 +117,11 @@ def test_a_reply_that_bypasses_the_nat(net, scene):
     assert f"comes from {SERVER} port {scene.port}, but 10.0.9.1" in verdict["explanation"]
 
 
-def stray_segment(net, scene):
+def stray_segment(net, scene, seq_ahead=50_000_000, ack_ahead=0):
     segment = IP(src=SERVER, dst=ROUTER) / TCP(sport=scene.port, dport=scene.port, flags="PA") / b"late"
     handshake = scene.wait(lambda packets: [p["headers"] for p in packets if p["headers"]["info"] == "A"])[0]
-    segment.seq, segment.ack = (handshake["tcp_ack"] + 50_000_000) % 2**32, handshake["tcp_seq"]
+    segment.seq = (handshake["tcp_ack"] + seq_ahead) % 2**32
+    segment.ack = (handshake["tcp_seq"] + ack_ahead) % 2**32
     net.server.socket(kind=socket.SOCK_RAW, proto=socket.IPPROTO_RAW).sendto(bytes(segment), (ROUTER, 0))
 
 
@@ -144,6 +145,27 @@ def test_a_rule_against_invalid_packets_says_why_it_was_one(net, scene):
     with connection:
         stray_segment(net, scene)
         assert "out of the window" in scene.dropped("firewall-rule", "router")["verdict"]["explanation"]
+
+
+@pytest.mark.kernels("6.17", "7.2")  # one for each form of nf_tcp_log_invalid
+@pytest.mark.parametrize(
+    ("liberal", "seq_ahead", "ack_ahead", "why"),
+    [(0, 0, 50_000_000, "acknowledges data"), (0, -50_000_000, 0, None), (1, 50_000_000, 0, None)],
+)
+def test_a_segment_is_called_invalid_only_if_it_was(net, scene, liberal, seq_ahead, ack_ahead, why):
+    net.router.nft("""table ip fw { chain early {
+        type filter hook prerouting priority 0; tcp flags & psh == psh ct state invalid,established drop; }
+    }""")
+    masquerade(net)
+    net.router.sysctl("net.netfilter.nf_conntrack_tcp_be_liberal", liberal)
+    connection, _ = call_from_the_same_port(net, scene, SERVER).accept()
+    with connection:
+        stray_segment(net, scene, seq_ahead, ack_ahead)
+        explanation = scene.dropped("firewall-rule", "router")["verdict"]["explanation"]
+
+    counted = sum(map(int, re.findall(r"invalid=(\d+)", net.router.run("conntrack -S"))))
+    assert ("INVALID" in explanation, bool(counted)) == (bool(why), bool(why))
+    assert (why or "") in explanation
 
 
 def test_a_reply_after_the_entry_has_gone(net, scene):

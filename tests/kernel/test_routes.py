@@ -190,6 +190,30 @@ def test_a_link_local_source_is_not_forwarded(net, scene):
     assert_says(verdict_in(scene, "router", "martian"), "link-local-source", "fe80::7")
 
 
+@pytest.mark.kernels("6.17", "7.2", "7.3")
+@pytest.mark.quick_on()
+@pytest.mark.parametrize(
+    ("forced", "src", "hops", "cause"),
+    [
+        ("left", "fd00:1::2", 1, "ttl-exceeded"),
+        ("left", "fe80::7", 64, "martian"),
+        ("right", "fd00:1::2", 64, "forwarding-off"),
+    ],
+)
+def test_ipv6_forwarding_that_is_forced_on_one_device(net, scene, forced, src, hops, cause):
+    net.warm_up(SERVER6)
+    net.router.sysctl("net.ipv6.conf.all.forwarding", 0)
+    net.router.sysctl(f"net.ipv6.conf.{forced}.force_forwarding", 1)
+    net.client.run("ip address add fe80::7/64 dev eth0 nodad")
+    sender = net.client.socket(socket.AF_INET6)
+    sender.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_UNICAST_HOPS, hops)
+    with net.client.entered():
+        sender.bind((src, 0, 0, socket.if_nametoindex("eth0")))
+    sender.sendto(b"hello", (SERVER6, scene.port))
+
+    assert verdict_in(scene, "router", cause)["function"] == "ip6_forward"
+
+
 def test_a_group_that_nobody_has_joined(net, scene):
     net.client.send("239.1.2.3", scene.port)
 
