@@ -35,16 +35,27 @@ class SharedTrace:
             for number, record in enumerate(self._records)
             if record.kind in (Kind.TICK, Kind.END)
         ]
+        self._ends = [end for _, end in spans]
         self._spans = {}  # by family
+        self._first_records = {}  # by span
         by_namespace = {}
-        for log in (log for record in self._records for log in _logs(record) if log.time):
+        logs = ((number, log) for number, each in enumerate(self._records) for log in _logs(each) if log.time)
+        for number, log in logs:
             span = next((each for each in spans if each[0] <= log.time <= each[1]), None)
             namespace = _namespace_of(log)
             is_leftover = namespace and by_namespace.setdefault(namespace, span) != span
             self._spans.setdefault(log.root, None if is_leftover else span)
+            self._first_records.setdefault(span, number)
+
+    def _tick_before(self, span):
+        """Its namespaces are made and named before its span, and a tick may be written after later events."""
+        since = max((end for end in self._ends if end < span[0]), default=0)
+        limit = self._first_records.get(span, len(self._records))
+        ticks = ((number, status) for number, status in self._ticks if status.time < since and number < limit)
+        return max(ticks, default=(-1, None))
 
     def write(self, span, path):
-        first, before = max((each for each in self._ticks if each[1].time < span[0]), default=(-1, None))
+        first, before = self._tick_before(span)
         last = next(number for number, status in self._ticks if status.time > span[1] and not status.gap)
         writer = RecordingWriter(str(path), self._settings)
         writer.write(0, Record.of(Kind.START, self._start._replace(time=span[0])))

@@ -24,6 +24,10 @@ class Replay(NamedTuple):
         lines |= {f"finding {_cause(each)} in {_namespace(each)}" for each in self.conclusion.findings}
         return sorted(lines)
 
+    def is_whole(self):
+        """One that was cut badly from the scenarios' trace lacks packets, or the names of namespaces."""
+        return bool(self.verdicts) and all(each.netns and not each.netns.isdigit() for each in self.verdicts)
+
 
 def replay(path):
     verdicts, concluder = [], Concluder()
