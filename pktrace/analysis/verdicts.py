@@ -12,7 +12,7 @@ from pktrace.analysis.tables import Tables
 from pktrace.model import Socket, Verdict
 from pktrace.subsystems import neighbour, skb, sockets, tcp
 from pktrace.subsystems.case import Case, Unproven
-from pktrace.subsystems.declarations import CUTS, READS, ROLES, Diagnosis
+from pktrace.subsystems.declarations import CUTS, DROP, READS, ROLES, Diagnosis
 from pktrace.subsystems.rules import DESCRIBERS, EXCUSES
 
 # The causes of the verdicts other than drops, by kind. `never-arrived` is the joiner's.
@@ -66,7 +66,9 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
     if dropped and not case.trail.is_injected and any(excuse(case) for excuse in EXCUSES):
         case.drop = None
     diagnosis, doubt = drops.diagnose(case, tables)
-    if case.trail.may_lack_hops and (unsure := _for_lack_of_hops(case, diagnosis, tables)):
+    if (case.trail.may_lack_hops or _was_not_followed(case)) and (
+        unsure := _for_lack_of_hops(case, diagnosis, tables)
+    ):
         return unsure
     if diagnosis:
         return drops.verdict_for(case, diagnosis, doubt, ending.socket if _is_at_its_socket(case) else None)
@@ -90,16 +92,24 @@ def _was_freed_unseen_at_its_socket(case: Case, ending: Ending) -> bool:
     return is_there and not skb.DROPS.any_of(case.tail)
 
 
+def _was_not_followed(case: Case) -> bool:
+    """pktrace had no room for it, and saw only its drop."""
+    return case.functions == (DROP,) and not case.complete
+
+
 def _for_lack_of_hops(case: Case, diagnosis: Diagnosis | None, tables: Tables) -> Verdict | None:
     """Where a skipped probe may be all that makes it look dropped, or delivered."""
+    if diagnosis and _was_not_followed(case) and case.reason in tcp.MAY_BE_ROUTINE:
+        explanation = "TCP discarded it, perhaps as a duplicate. The hops that would tell are missing."
+        return _outcome(case, "not-traced", explanation=explanation)
     if diagnosis and (diagnosis.cause.vague or case.reason in (*skb.CLEANUP_REASONS, tcp.RESET)):
         is_near_a_socket = case.latest(sockets.RAW_SOCKETS, case.netns_hop) is not None
-        if is_near_a_socket:
+        if is_near_a_socket or (_was_not_followed(case) and case.place in tcp.FREES_USED_SEGMENTS):
             explanation = (
                 "The kernel freed it as a drop, as it also does some packets that have done their job."
             )
             return _outcome(
-                case, "not-traced", explanation=f"{explanation} The hops that would tell were skipped."
+                case, "not-traced", explanation=f"{explanation} The hops that would tell are missing."
             )
     elif case.trail.may_lack_its_drop and (
         skb.DROPS.any_of(case.tail) or tables.names.isdisjoint(skb.DROPS.exact)

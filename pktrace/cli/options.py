@@ -44,10 +44,14 @@ class Option(NamedTuple):
         return None if last.startswith("-") else last
 
 
+class Unstated(int):
+    """A number's default, as against the same number on the command line."""
+
+
 def _number(spelling: str, help: str, field: str, of: tuple[str, ...] = LIVE) -> Option:
     """An option with the limit and the default of a field of Request."""
     limit = LIMITS[field]
-    return Option(spelling, help, limit.parse, default=getattr(Request, field), of=of, limit=limit)
+    return Option(spelling, help, limit.parse, default=Unstated(getattr(Request, field)), of=of, limit=limit)
 
 
 COMMANDS = {

@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pktrace.cli.options import COMMANDS
+from pktrace.cli.options import COMMANDS, Unstated
 from pktrace.collect.request import Request
 from pktrace.errors import UsageError
 from pktrace.filter.tree import Tree
@@ -16,6 +16,8 @@ from pktrace.stream.framing import MAX_SOURCES
 
 if TYPE_CHECKING:
     from pktrace.session.kube.source import Nodes
+
+_RING_MIB_FOR_CHECKS = 128
 
 
 def filter_text(options: Namespace, words: Sequence[str]) -> str:
@@ -92,7 +94,7 @@ def build_request(options: Namespace) -> Request:
         sample=options.sample,
         snaplen=options.snaplen,
         dns_names=not options.no_dns_names,
-        ring_mib=options.ring_size,
+        ring_mib=_ring_size(options),
         max_packets=options.max_packets,
         details=details(options),
         show=list(dict.fromkeys(options.show)),
@@ -105,6 +107,13 @@ def build_request(options: Namespace) -> Request:
         heartbeat=bool(options.interval or options.pcapng),
         watch_places=any(word in text for text in options.expect or () for word in ("netns:", "dev:")),
     )
+
+
+def _ring_size(options: Namespace) -> int:
+    """One packet that finds no room leaves a check undecided, and short connections outrun the reader."""
+    needs_every_packet = options.expect and not options.drops
+    is_free = isinstance(options.ring_size, Unstated)
+    return _RING_MIB_FOR_CHECKS if needs_every_packet and is_free else int(options.ring_size)
 
 
 def _command_meant(words: Sequence[str]) -> str:

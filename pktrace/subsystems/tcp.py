@@ -31,6 +31,8 @@ SENDS_RESET = Consulted("tcp_v4_send_reset tcp_v6_send_reset")
 KNOWS_THE_HANDSHAKE = Consulted("tcp_check_req tcp_v4_syn_recv_sock tcp_v6_syn_recv_sock")
 _HANDS_TO_SOCKET = Consulted("tcp_v4_do_rcv tcp_v6_do_rcv")
 _TAKES_RESET = Consulted("tcp_reset")
+FREES_USED_SEGMENTS = NameSet("tcp_*")  # the excuses below tell those from drops by their paths
+MAY_BE_ROUTINE = NameSet("TCP_RFC7323_PAWS TCP_OLD_SEQUENCE TCP_CLOSE")  # only evidence on the path can tell
 _REFUSES = NameSet("tcp_v4_do_rcv tcp_v6_do_rcv tcp_rcv_state_process tcp_drop_reason")
 
 role("SOCKET", "tcp_v4_do_rcv tcp_v6_do_rcv tcp_check_req tcp_timewait_state_process")

@@ -105,3 +105,17 @@ def test_missing_hops_leave_undecided_only_what_they_could_change(text, verdict,
 
     assert outcome() == wanted
     assert outcome(is_cut_off=True) == ("failed" if wanted == "failed" else "undecided")
+
+
+@pytest.mark.parametrize(
+    ("drop", "wanted"),
+    [
+        (("NOT_SPECIFIED", "tcp_v4_rcv"), "unknown"),  # as in TIME-WAIT
+        (("TCP_RESET", "tcp_validate_incoming"), "unknown"),
+        (("TCP_RFC7323_PAWS", "tcp_validate_incoming"), "unknown"),  # as a late ACK is
+        (("NO_SOCKET", "tcp_v4_rcv"), "dropped"),
+        (("NOT_SPECIFIED", "ip_forward"), "dropped"),
+    ],
+)
+def test_a_segment_that_was_not_followed_is_no_drop_if_it_may_have_done_its_job(drop, wanted):
+    assert verdict_of(DROP, drop, frame=SEGMENT, flags=abi.PACKET_INCOMPLETE).kind == wanted
