@@ -17,12 +17,14 @@ from bench import tracers
 from bench.cgroup import POLL_SECONDS
 from bench.errors import Failure
 from bench.markdown import megabytes, outcome, table
-from bench.traffic import open_traffic
+from bench.targets import SHARE_OF_TSHARK
+from bench.tracers import packets_in
+from bench.traffic import PCAP_FILTER, open_traffic
 
 EMPTY, SMALL, LARGE = SIZES = (0, 10_000, 100_000)
-BATCH_PACKETS = 2500
 VIEWS = {"text": (), "`--json`": ("--json",), "`--stats`": ("--stats",)}
 TRIES = 3
+TSHARK = ("tshark", "-n", "-q", "-z", "expert", "-z", "conv,tcp", "-r")
 ALLOWED_TIME = 1.2 * LARGE / SMALL
 ALLOWED_MEMORY = 1.1
 
@@ -32,36 +34,46 @@ class Usage(NamedTuple):
     peak_bytes: int
 
 
-def recording_path(folder: Path, packets: int) -> Path:
-    return folder / f"{packets}.pktrace"
+class Load(NamedTuple):
+    """One of traffic.c's workloads. It is sent in batches that fit the ring."""
+
+    workload: str
+    size: int
+    batch: int
+    filter: str
+
+    def path(self, folder: Path) -> Path:
+        return folder / f"{self.workload}-{self.size}.pktrace"
 
 
-def packets_in(recording: Path) -> int:
-    command = [tracers.PKTRACE, "report", str(recording), "--quiet"]
-    report = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    return tracers.read_totals(report.stdout).packets
+DATAGRAMS = {packets: Load("matched", packets, 2500, PCAP_FILTER) for packets in SIZES}
+CONNECTIONS, SCAN = Load("connections", 2000, 400, "tcp"), Load("scan", 5000, 1250, "tcp")
+LOADS = (*DATAGRAMS.values(), CONNECTIONS, SCAN)
 
 
-def record(program: Path, backend: str, folder: Path) -> None:
+def record(program: Path, backend: str, folder: Path, loads: Sequence[Load] = LOADS) -> None:
     with (
         open_traffic(program) as traffic,
         tracers.available(backend),
         tempfile.TemporaryDirectory(dir=tracers.MEMORY_FOLDER) as scratch,
     ):
-        for packets in SIZES:
-            recording = recording_path(Path(scratch), packets)
-            with tracers.start(backend, ["--quiet", "-w", str(recording)]) as run:
+        for load in loads:
+            recording = load.path(Path(scratch))
+            with tracers.start(backend, ["--quiet", "-w", str(recording)], expression=load.filter) as run:
                 run.wait_until_ready()
-                for _ in range(packets // BATCH_PACKETS):
-                    traffic.send("matched", BATCH_PACKETS)
+                for _ in range(load.size // load.batch):
+                    traffic.send(load.workload, load.batch)
                     run.wait_until_quiet()
                 run.stop()
-            shutil.move(recording, recording_path(folder, packets))
-            print(f"{backend}: recorded {packets:,} packets", file=sys.stderr, flush=True)
+            shutil.move(recording, load.path(folder))
+            print(f"{backend}: recorded '{load.workload} {load.size}'", file=sys.stderr, flush=True)
 
 
-def _usage(recording: Path, options: Sequence[str]) -> Usage:
-    command = [tracers.PKTRACE, "report", str(recording), *options]
+def _report(recording: Path, *options: str) -> list[str]:
+    return [tracers.PKTRACE, "report", str(recording), *options]
+
+
+def _usage(command: Sequence[str]) -> Usage:
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     # Not ru_maxrss, which starts from the size of this process and would hide a smaller child's.
     peak_bytes = 0
@@ -89,11 +101,14 @@ def rows(view: str, usage: Mapping[int, Usage]) -> list[list[str]]:
     ]
 
 
-def render(folder: Path) -> str:
-    paths = {packets: recording_path(folder, packets) for packets in SIZES}
+def _growth(folder: Path) -> str:
+    paths = {packets: load.path(folder) for packets, load in DATAGRAMS.items()}
     # The least of several tries is the one that other work on this machine disturbed least.
     usages = {
-        view: {packets: min(_usage(path, options) for _ in range(TRIES)) for packets, path in paths.items()}
+        view: {
+            packets: min(_usage(_report(path, *options)) for _ in range(TRIES))
+            for packets, path in paths.items()
+        }
         for view, options in VIEWS.items()
     }
     for packets, path in paths.items():
@@ -106,3 +121,54 @@ def render(folder: Path) -> str:
     return table(
         ("`pktrace report`", f"{SMALL:,} packets", f"{LARGE:,} packets", "Ratio", "Target", ""), lines
     )
+
+
+class Race(NamedTuple):
+    """CPU seconds for the same packets."""
+
+    pktrace: float
+    tshark: float
+
+
+def _race(recording: Path) -> Race:
+    """They take turns, so that other work on this machine disturbs both alike."""
+    capture = recording.with_suffix(".pcapng")
+    _usage(_report(recording, "--quiet", "--pcapng", str(capture)))
+    listing = subprocess.run(
+        ["capinfos", "-cMrT", str(capture)], stdout=subprocess.PIPE, text=True, check=True
+    )
+    if (frames := int(listing.stdout.split()[-1])) != (packets := packets_in(recording)):
+        raise Failure(f"{capture} has {frames} frames, where the recording has {packets} packets")
+    commands = _report(recording, "--brief"), [*TSHARK, str(capture)]
+    tries = [[_usage(command).seconds for command in commands] for _ in range(TRIES)]
+    return Race(*map(min, zip(*tries)))
+
+
+def race_rows(title: str, packets: int, whole: Race, empty: Race) -> list[list[str]]:
+    ratio = whole.pktrace / whole.tshark
+    ours, theirs = ((all_of_it - start) / packets * 1e6 for all_of_it, start in zip(whole, empty))
+    return [
+        [
+            f"{title}, {packets:,} packets",
+            *(f"{seconds:.2f} s" for seconds in whole),
+            f"{ratio:.2f}",
+            f"≤ {SHARE_OF_TSHARK:g}",
+            outcome(ratio <= SHARE_OF_TSHARK),
+        ],
+        ["For each, without start-up", f"{ours:.0f} µs", f"{theirs:.0f} µs", f"{ours / theirs:.2f}", "", ""],
+    ]
+
+
+def beside_tshark(folder: Path) -> str:
+    empty = _race(DATAGRAMS[EMPTY].path(folder))
+    lines = [
+        ["Start-up", *(f"{each:.2f} s" for each in empty), f"{empty.pktrace / empty.tshark:.2f}", "", ""]
+    ]
+    loads = {f"{CONNECTIONS.size:,} short connections": CONNECTIONS, f"A scan of {SCAN.size:,} ports": SCAN}
+    for title, load in loads.items():
+        lines += race_rows(title, packets_in(load.path(folder)), _race(load.path(folder)), empty)
+    return table(("CPU time", "`report --brief`", "tshark", "Ratio", "Target", ""), lines)
+
+
+def render(folder: Path) -> str:
+    return f"{_growth(folder)}\n\n{beside_tshark(folder)}"

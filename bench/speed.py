@@ -19,7 +19,6 @@ from bench import modules, ruleset, tracers
 from bench.cgroup import wait_until
 from bench.errors import Failure
 from bench.results import Result, Store
-from bench.scaling import packets_in
 from bench.tracers import AUTO, PWRU, TCPDUMP, Run
 from bench.traffic import FOLLOWED_PACKETS, SCAPY_FILTER, Traffic, open_traffic
 from pktrace.collect.request import Request
@@ -246,7 +245,7 @@ class Bench:
                 run.wait_until_ready()
                 cost = sum(self._matching([run], run.wait_until_quiet))
                 run.stop()
-            sent, kept = (ROUNDS + 1) * ROUND_SIZES["matched"], packets_in(recording)
+            sent, kept = (ROUNDS + 1) * ROUND_SIZES["matched"], tracers.packets_in(recording)
         if kept != sent:
             raise Failure(f"the recording has {kept} packets, where {sent} matched")
         yield "write", cost

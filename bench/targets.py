@@ -14,6 +14,8 @@ from bench.tracers import AUTO, PEERS, PWRU, TCPDUMP
 ITSELF = "itself"
 EVERY_BACKEND = ("tracing-multi", "kprobe-multi", "trampoline")
 HEADS = ("Measure", "Back end", "pktrace", "Compared with", "Ratio", "Target", "")
+# `report --brief` on real TCP, as a share of tshark's CPU time for the same packets. Start-up is included.
+SHARE_OF_TSHARK = 1 / 2
 
 
 def _count(value: float) -> str:

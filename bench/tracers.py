@@ -64,6 +64,12 @@ def read_totals(status: str) -> Totals:
     return Totals(packets, lost, functions)
 
 
+def packets_in(recording: Path) -> int:
+    command = [PKTRACE, "report", str(recording), "--quiet"]
+    report = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return read_totals(report.stdout).packets
+
+
 def pwru_functions(status: str) -> int | None:
     """The total of pwru's progress bar: what it sets out to attach, and so no fewer than it does."""
     return _number(r"\d+ / (\d+) \[", status)

@@ -8,6 +8,7 @@
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <netinet/tcp.h>
 #include <sched.h>
@@ -18,6 +19,7 @@
 
 /* The build defines SERVER_ADDRESS, CLOSED_ADDRESS, MATCHED_PORT, OTHER_PORT and FOLLOWED_PACKETS. */
 #define PAYLOAD_BYTES 64
+#define REPLY_BYTES 1000
 #define WRITE_BYTES (64 * 1024)
 #define SLOW_START_WRITES 32
 #define BUFFER_BYTES (4 << 20)
@@ -137,6 +139,48 @@ static long long send_to_nobody(long count)
 	return cpu_ns() - start;
 }
 
+/* Each has a request and a reply, and the client closes first. */
+static long long open_connections(long count)
+{
+	const struct sockaddr_in server = endpoint(SERVER_ADDRESS, MATCHED_PORT);
+	const long long start = cpu_ns();
+	static int listener;
+
+	if (!listener) {
+		listener = socket_in(server_netns, SOCK_STREAM);
+		must(bind(listener, (const struct sockaddr *)&server, sizeof(server)), "bind");
+		must(listen(listener, 1), "listen");
+	}
+	while (count--) {
+		struct flow flow = {.from = socket_in(client_netns, SOCK_STREAM)};
+
+		must(connect(flow.from, (const struct sockaddr *)&server, sizeof(server)), "connect");
+		flow.to = must(accept(listener, NULL, NULL), "accept");
+		exchange(flow, PAYLOAD_BYTES, 1);
+		exchange((struct flow){flow.to, flow.from}, REPLY_BYTES, 1);
+		close(flow.from);
+		close(flow.to);
+	}
+	return cpu_ns() - start;
+}
+
+/* Goes on from the port at which the last call stopped. */
+static long long scan_ports(long count)
+{
+	const long long start = cpu_ns();
+	static int port;
+
+	while (count--) {
+		const struct sockaddr_in closed = endpoint(CLOSED_ADDRESS, ++port);
+		const int fd = socket_in(client_netns, SOCK_STREAM);
+
+		if (!connect(fd, (const struct sockaddr *)&closed, sizeof(closed)) || errno != ECONNREFUSED)
+			errx(1, "port %d did not refuse", port);
+		close(fd);
+	}
+	return cpu_ns() - start;
+}
+
 static long long run(const char *workload, long count)
 {
 	if (!strcmp(workload, "matched"))
@@ -149,6 +193,10 @@ static long long run(const char *workload, long count)
 		return exchange_bulk(count);
 	if (!strcmp(workload, "dropped"))
 		return send_to_nobody(count);
+	if (!strcmp(workload, "connections"))
+		return open_connections(count);
+	if (!strcmp(workload, "scan"))
+		return scan_ports(count);
 	errx(2, "unknown workload '%s'", workload);
 }
 

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple, Union
 
+from pktrace.wire import FLAG_LETTERS, TOO_BIG, UNNAMED, Message
+
 HOST = "host"
 INJECTED = "injected"  # the cause of a drop that `pktrace fault` has made
 PROBE_ARTEFACT = "probe-artefact"  # the subcause of a drop that is only due to a probe having no socket
@@ -55,7 +57,7 @@ class Headers(NamedTuple):
     frame: bytes  # always starts with an Ethernet header
     has_link: bool  # if not, that header's addresses are zeros that the packet never had
     length: int  # of the whole frame, of which `frame` is the start
-    info: str = ""  # TCP flags ("S", "PA"), an ICMP type ("echo-request"), "who-has", "fragment at 1480"
+    message: Message | None = None  # of ARP or ICMP
     vlan: int | None = None
     ttl: int | None = None
     ip_id: int | None = None
@@ -66,6 +68,37 @@ class Headers(NamedTuple):
     inner: Flow | None = None  # the flow inside that tunnel
     transport_at: int = 0  # where the transport header starts in `frame`, if there is one
     dns: Dns | None = None
+    tcp_flags: int = 0
+    fragment_at: int | None = None  # its offset in its datagram, if it is a fragment
+
+    @property
+    def is_fragment(self) -> bool:
+        return self.fragment_at is not None
+
+    @property
+    def has_zero_window(self) -> bool:
+        return (
+            self.tcp_seq is not None
+            and self.frame[self.transport_at + 14 : self.transport_at + 16] == b"\0\0"
+        )
+
+    @property
+    def mtu(self) -> int:
+        """What an ICMP error for a packet that was too big allows."""
+        return int.from_bytes(self.frame[self.transport_at + 6 : self.transport_at + 8], "big")
+
+    @property
+    def info(self) -> str:
+        """For display only: "S", "PA", "echo-request", "who-has", "fragment at 1480"."""
+        if self.fragment_at:
+            return f"fragment at {self.fragment_at}"
+        if self.flow.proto == "tcp":
+            return FLAG_LETTERS[self.tcp_flags]
+        text = ""
+        if message := self.message:
+            text = f"type-{self.frame[self.transport_at]}" if message in UNNAMED else message.value
+            text += f", mtu {self.mtu}" if message in TOO_BIG else ""
+        return text if self.fragment_at is None else f"{text}, first fragment".removeprefix(", ")
 
 
 class Process(NamedTuple):
@@ -238,6 +271,7 @@ class Packet:
     shape: object = field(default=None, compare=False, repr=False)
     lacks_only_hops: bool = False  # it is not complete, but all that its verdict rests on was seen
     within: Invocation | None = None
+    is_alive: bool = False  # it had not ended when it was reported
 
     @property
     def flow(self) -> Flow | None:
@@ -250,7 +284,10 @@ class Packet:
 
 def path_of(packet: Packet) -> list[str]:
     """The function of each hop, which is cheaper than `hops`."""
-    return [function for leg in packet.legs for function in leg.functions]
+    path: list[str] = []
+    for leg in packet.legs:
+        path += leg.functions
+    return path
 
 
 @dataclass
@@ -285,6 +322,14 @@ class Call:
     @property
     def flow(self) -> Flow | None:
         return self.headers.flow if self.headers else None
+
+
+def as_packet(call: Call) -> Packet:
+    """The one that it would have made, for a filter to run on."""
+    legs = (Leg(call.verdict.netns, None, 0, ()),)
+    packet = Packet(0, call.host, call.time_ns, True, True, call.verdict, legs, (), (), call.headers)
+    packet.sender = call.process
+    return packet
 
 
 class Stop(NamedTuple):
@@ -336,26 +381,48 @@ class Conversation:
     steps: tuple[Step, ...] = ()  # its first packets, by time; not in JSON
     names: Mapping[str, Owner] = field(default_factory=dict)  # of its addresses, with --kube
     within: Invocation | None = None  # of the first of those that has one
+    bytes: tuple[int, int] = (0, 0)  # of data, there and back
+    rtt_ns: int | None = None
 
 
 @dataclass
 class Finding:
-    """One cause of trouble, with all that followed from it."""
+    """One fault, with all that followed from it. A note has the same form."""
 
     cause: str  # a verdict's, or one of those that need no drop
     netns: str | None
     headline: str  # a sentence without its full stop
-    explanation: str = ""
+    details: str = ""  # on the cause, and what to do
     check: str | None = None
     rule: Rule | None = None
-    packets: int = 0  # that it befell, not counting its consequences
+    packets: int = 0  # that it hit, not counting its consequences
     examples: tuple[int, ...] = ()  # the ids of the first of them
     conversations: tuple[int, ...] = ()  # the ids of the first that it troubled
     subcause: str | None = None
     host: str = ""
     calls: int = 0  # that failed for it before there was a packet
     names: Mapping[str, Owner] = field(default_factory=dict)  # of the addresses in its text, with --kube
-    within: tuple[Invocation, ...] = ()  # the first few that it befell
+    within: tuple[Invocation, ...] = ()  # the first few that it hit
+    consequences: str = ""
+    id: int = 0
+    time_ns: int = 0
+    last_time_ns: int = 0
+    # For comparing it with another trace's, and not in JSON:
+    subjects: tuple[object, ...] = ()  # the addresses or names that it is about
+    flows: tuple[Flow, ...] = ()  # the first that it hit
+
+    @property
+    def explanation(self) -> str:
+        return " ".join(filter(None, (self.details, self.consequences)))
+
+
+class FindingUpdate(NamedTuple):
+    """A finding is settled. Or one that was, has since become part of another or has not held."""
+
+    finding: Finding
+    is_at_the_end: bool  # of the trace
+    is_withdrawn: bool = False
+    superseded_by: int | None = None
 
 
 @dataclass
@@ -367,6 +434,7 @@ class Conclusion:
     conversation_count: int = 0
     caveats: Sequence[str] = ()  # sentences on what could not be judged, each with its remedy
     doubt: str | None = None  # why a fault without a drop may have gone unnoticed
+    notes: Sequence[Finding] = ()  # what is seen to have done no harm
     absent: Sequence[str] = ()  # in words, each place that the filter names and that was never there
 
 
@@ -395,6 +463,9 @@ class Header:
     # With --kube the first host's fill up as the trace goes on: see analysis/cluster.py.
     owners: Mapping[str, Owner] = field(default_factory=dict, compare=False, repr=False)
     services: Mapping[str, Sequence[Any]] = field(default_factory=dict, compare=False, repr=False)
+    answers: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)  # the host's
+    is_of_a_probe: bool = False
+    number: int = 0  # among the hosts
     hosts: int = 1  # in the whole trace, each with a header
     # These two fill up as the trace goes on: the kernel's drop reasons, and analysis/places.py's Places.
     reasons: Mapping[int, str] = field(default_factory=dict, compare=False, repr=False)

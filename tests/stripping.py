@@ -5,10 +5,10 @@ from array import array
 from bisect import bisect_left
 
 from pktrace import abi
-from pktrace.analysis.conclusions import Concluder
 from pktrace.analysis.gather import Gathered
 from pktrace.analysis.logs import each_note
 from pktrace.analysis.pipeline import Pipeline
+from pktrace.findings.engine import Engine
 from pktrace.model import Call, Family, Summary
 from pktrace.stream.recording import RecordingReader
 from pktrace.stream.records import Names, Start
@@ -101,10 +101,10 @@ def events_of(path, *, light, light_of=light_of):
 
 def answers(events):
     """Everything that --light must leave as it is. Only a drop's `function` is more than the last hop."""
-    found, concluder = {}, Concluder()
+    found, engine = {}, Engine()
     for event in events:
         if isinstance(event, Summary):
-            conclusion = concluder.conclude(event)
+            conclusion = engine.conclude(event)
             found["findings"] = [
                 (
                     each.cause,
@@ -114,11 +114,11 @@ def answers(events):
                     each.rule,
                     each.packets,
                 )
-                for each in conclusion.findings
+                for each in (*conclusion.findings, *conclusion.notes)
             ]
             found["outcomes"] = [each.outcome for each in conclusion.conversations]
             continue
-        concluder.handle(event)
+        engine.handle(event)
         if isinstance(event, Call):
             found["call", event.time_ns] = event.verdict
         for packet in event.packets if isinstance(event, Family) else ():

@@ -5,20 +5,20 @@ Sorts are paired by what they have in common, so ephemeral ports, order and coun
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, Callable, NamedTuple
 
 from pktrace import typed
-from pktrace.analysis.conclusions import Concluder
 from pktrace.analysis.profiles import Profile, Sort, Way, profile_of
 from pktrace.analysis.routes import Course, Step, site_of
 from pktrace.errors import UsageError
+from pktrace.findings.engine import Engine
 from pktrace.model import Event
 from pktrace.subsystems.device import TRACEPOINT_GATES
 from pktrace.subsystems.light import LightSet
 from pktrace.subsystems.skb import BUFFER_WORK
+from pktrace.wire import Message
 
 if TYPE_CHECKING:
     from pktrace.filter.tree import Tree
@@ -26,7 +26,11 @@ if TYPE_CHECKING:
 _Filter = Callable[[Way], bool]
 
 _MAX_ALIGNED = 256
-_HOUSEKEEPING = re.compile("neighbou?r|router-(sol|adv)|mld|listener|type[- ]1(3[0-7]|43)")
+_HOUSEKEEPING = (
+    *(Message.MLD_QUERY, Message.MLD_REPORT, Message.MLD_DONE),
+    *(Message.ROUTER_SOLICITATION, Message.ROUTER_ADVERTISEMENT),
+    *(Message.NEIGHBOUR_SOLICITATION, Message.NEIGHBOUR_ADVERTISEMENT),
+)
 
 
 # Sorts that are left over from one round are paired more loosely in the next.
@@ -219,8 +223,7 @@ def _is_housekeeping(way: Way) -> bool:
     headers = way.route.headers
     if headers is None or way.route.verdict.kind == "dropped":
         return False
-    proto = headers.flow.proto
-    return proto in ("arp", "igmp") or (proto == "icmpv6" and bool(_HOUSEKEEPING.search(headers.info)))
+    return headers.flow.proto in ("arp", "igmp") or headers.message in _HOUSEKEEPING
 
 
 def _may_be_one_drop(one: Way, other: Way) -> bool:
@@ -262,7 +265,7 @@ def compare(
     good: Iterable[Event], bad: Iterable[Event], *, all_drops: bool = False, filters: Sequence[Tree] = ()
 ) -> Comparison:
     """`filters` are those that have narrowed the events since they were recorded."""
-    one, other = (profile_of(each, Concluder(all_drops=all_drops, filters=filters)) for each in (good, bad))
+    one, other = (profile_of(each, Engine(all_drops=all_drops, filters=filters)) for each in (good, bad))
     differences: list[Difference] = []
     undecided = []
     alike = 0

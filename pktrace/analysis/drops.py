@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Callable, NamedTuple, TypeVar
 
 from pktrace.analysis.tables import Tables
 from pktrace.model import Socket, Verdict
@@ -11,8 +11,10 @@ from pktrace.subsystems.case import Case, Unproven
 from pktrace.subsystems.declarations import CAUSES, NO_REASON, STAGES, Diagnosis, Evidence
 from pktrace.subsystems.programs import DROPPING_RESULTS
 from pktrace.subsystems.reasons import SENTENCES
-from pktrace.subsystems.rules import ROUTINES, RULES, DropRule, Need
+from pktrace.subsystems.rules import EXCUSES, ROUTINES, RULES, DropRule, Need
 from pktrace.subsystems.skb import OTHER, UNSPECIFIED
+
+T = TypeVar("T")
 
 _NOT_IN_KERNEL = "this kernel has it in no form that can be probed"
 _LOST_EVENTS = "pktrace missed events of this packet, so it cannot tell more."
@@ -43,7 +45,7 @@ def _unmet(needs: Sequence[Need], tables: Tables) -> dict[str, str]:
         if untraced := tables.untraced.keys() & names:
             unmet.update({name: tables.untraced[name] for name in sorted(untraced)})
         elif known.isdisjoint(names):
-            unmet[min(names)] = _NOT_IN_KERNEL
+            unmet[min(names)] = tables.why_absent or _NOT_IN_KERNEL
     return unmet
 
 
@@ -51,26 +53,49 @@ def _is_near(rule: DropRule, case: Case) -> bool:
     return bool(rule.near and (case.place in rule.near or rule.near.any_of(case.tail)))
 
 
+def _may_matter(rule: DropRule, case: Case, tables: Tables) -> bool:
+    applies = rule.calls if case.error else not rule.calls and (case.drop or rule.silent)
+    if not applies or (rule.reasons and case.reason not in rule.reasons):
+        return False
+    return not rule.near or _is_near(rule, case) or bool(tables.untraced and _unmet(rule.needs, tables))
+
+
+def _ask(test: Callable[[Case], T], case: Case) -> T:
+    """A rule that declines on the story alone would do so again for each packet that shares it."""
+    used = case.used_headers, case.used_surroundings
+    case.used_headers = case.used_surroundings = False
+    try:
+        found = test(case)
+        if not (found or case.used_headers or case.used_surroundings):
+            case.ruled_out.add(test)
+        return found
+    finally:
+        case.used_headers |= used[0]
+        case.used_surroundings |= used[1]
+
+
+def is_excused(case: Case) -> bool:
+    return any(_ask(test, case) for test in EXCUSES if test not in case.ruled_out)
+
+
 def diagnose(case: Case, tables: Tables) -> tuple[Diagnosis | None, Doubt]:
     """For a packet that the kernel did not drop, there may be no diagnosis."""
     near: dict[str, str] = {}  # what the rules for this very place lack
     anywhere = {} if case.drop else {name: why for name, why in tables.untraced.items() if name in STAGES}
     lost_events, found = False, None
-    for rule in RULES:
-        applies = rule.calls if case.error else not rule.calls and (case.drop or rule.silent)
-        if not applies or (rule.reasons and case.reason not in rule.reasons):
+    ruled_out = case.ruled_out
+    for rule in [rule for rule in RULES if rule.test not in ruled_out]:
+        if not _may_matter(rule, case, tables):
+            ruled_out.add(rule.test)
             continue
         is_near = _is_near(rule, case)
-        if rule.near and not is_near and not tables.untraced:
-            continue
-        # Format 1 has no evidence and does not say what was attached. Its verdicts stay as they were.
-        if tables.has_evidence and (unmet := _unmet(rule.needs, tables)):
+        if unmet := _unmet(rule.needs, tables):
             anywhere.update({name: why for name, why in unmet.items() if name in tables.untraced})
             near.update(unmet if is_near else {})
         elif is_near or not rule.near:
             case.consulted.clear()
             try:
-                if found := rule.test(case):
+                if found := _ask(rule.test, case):
                     break
             except Unproven:
                 lost_events = True

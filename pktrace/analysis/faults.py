@@ -11,7 +11,9 @@ from pktrace.analysis.diff import Comparison, Difference
 from pktrace.analysis.names import steady_namespace
 from pktrace.analysis.profiles import MAX_ROUTES, Profile, Way
 from pktrace.analysis.routes import Mark, site_of
+from pktrace.findings.facts import Endpoint, Query
 from pktrace.model import Conversation, Finding, Flow, Verdict, reply_to
+from pktrace.wire import RST
 from pktrace.words import counted
 
 _End = tuple[Optional[str], Optional[int]]
@@ -51,7 +53,7 @@ class Account(NamedTuple):
             if profile.unusable:
                 packets = counted(profile.unusable, "packet")
                 doubts.append(f"{packets} of the {side} trace, with no sure end or of too many sorts")
-        are_empty = not any(each.packets or each.calls or each.drops_only for each in profiles.values())
+        are_empty = not any(each.packets or each.has_calls or each.drops_only for each in profiles.values())
         if are_empty and not doubts:
             doubts.append("neither trace has a matching packet")
         return doubts
@@ -118,10 +120,9 @@ def _is_one_rule(one: Finding, other: Finding) -> bool:
     return (one.rule and one.rule.text) == (other.rule and other.rule.text)
 
 
-def _questions(finding: Finding, profile: Profile) -> set[object]:
+def _questions(finding: Finding) -> set[object]:
     """Healthy hosts get DNS errors too, so those are told apart by what was asked and answered."""
-    asked = (each.dns for each in _conversations(finding, profile))
-    return {(dns.name, dns.result) for dns in asked if dns and dns.result not in (None, "NOERROR")}
+    return {(each.name, finding.subcause) for each in finding.subjects if isinstance(each, Query)}
 
 
 def _topic(conversation: Conversation) -> tuple[object, ...]:
@@ -147,10 +148,30 @@ def _may_hide(other: Profile, finding: Finding, own: Profile) -> bool:
     )
 
 
+def _is_noted(difference: Difference, side: str, profile: Profile) -> bool:
+    """Whether it is only a drop or a reset that did no harm."""
+    way, conclusion = _way(difference, side), profile.conclusion
+    if not way or not conclusion.notes or not (_is_lost(way) or difference.kind == f"only-{side}"):
+        return False
+
+    def is_about_it(finding: Finding) -> bool:
+        ends = {each for flow in way.flows for each in (Endpoint(*flow[1:3]), Endpoint(*flow[3:]))}
+        return not ends.isdisjoint(finding.subjects)
+
+    is_a_reset = bool(way.route.headers and way.route.headers.tcp_flags & RST)
+    if not (_is_lost(way) or is_a_reset) or any(map(is_about_it, conclusion.findings)):
+        return False
+    return any(map(is_about_it, conclusion.notes))
+
+
 class _Folder:
     def __init__(self, comparison: Comparison) -> None:
         self._profiles = {"bad": comparison.bad, "good": comparison.good}
-        self._left = dict(enumerate(comparison.differences))
+        self._left = {
+            number: difference
+            for number, difference in enumerate(comparison.differences)
+            if not any(_is_noted(difference, side, profile) for side, profile in self._profiles.items())
+        }
         self._account = Account(comparison, [], [], [])
         self._by_talk: dict[_Talk, Fault] = {}
         self._by_sameness: dict[object, Fault] = {}
@@ -184,15 +205,15 @@ class _Folder:
         drops = {_identity(way.route.verdict) for way in profile.ways() if _is_lost(way)}
         for finding, numbers in self._losses(side):
             like = counterparts.get(_identity(finding), [])
-            asked = {question for each in like for question in _questions(each, other)}
-            is_in_both = bool(like) and _questions(finding, profile) <= asked
+            asked = {question for each in like for question in _questions(each)}
+            is_in_both = bool(like) and _questions(finding) <= asked
             is_hidden = _may_hide(other, finding, profile)
             if numbers or not (is_in_both or is_hidden or _identity(finding) in drops):
                 fault = Fault(side, finding, is_in_both and any(_is_one_rule(finding, each) for each in like))
                 self._account.faults.append(fault)
                 for number in numbers:
                     self._join(fault, self._left.pop(number), may_lead=True)
-                self._claim_talks(fault, finding, profile)
+                self._claim_talks(fault, finding)
             elif is_in_both and side == "bad":
                 self._account.shared.append(finding)
             elif is_hidden and not is_in_both:
@@ -218,11 +239,10 @@ class _Folder:
                 shares[owner].append(number)
         return zip(findings, shares)
 
-    def _claim_talks(self, fault: Fault, finding: Finding, profile: Profile) -> None:
-        self._claim(fault, [each.flow for each in _conversations(finding, profile)])
-        for cause, flow in profile.calls if finding.calls else ():
-            if cause == finding.cause:  # it had no source yet
-                self._by_talk.setdefault((flow.proto, frozenset([(flow.dst, flow.dport or None)])), fault)
+    def _claim_talks(self, fault: Fault, finding: Finding) -> None:
+        self._claim(fault, finding.flows)
+        for flow in finding.flows if finding.calls else ():  # it had no source yet
+            self._by_talk.setdefault((flow.proto, frozenset([(flow.dst, flow.dport or None)])), fault)
 
     def _claim(self, fault: Fault, flows: Iterable[Flow]) -> None:
         for flow in flows:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pktrace.analysis.headers import SEQUENCE_SPACE, ahead
+from pktrace.analysis.headers import SEQUENCE_SPACE, ahead, tcp_timestamp
 from pktrace.model import Flow, Headers
 
 _BLOCK_BITS = 16
 _MAX_SEGMENT = 1 << 19  # BIG TCP's limit
 _TRANSPORTS = ("tcp", "icmp", "icmpv6", "esp")
-_TCP_END, _TCP_NOP, _TCP_TIMESTAMP = 0, 1, 8
 
 
 class Fingerprint(NamedTuple):
@@ -37,33 +36,23 @@ class Fingerprint(NamedTuple):
 
 def _transport_header(headers: Headers) -> bytes:
     """Empty for a later fragment, and for a protocol that numbers nothing."""
-    has_one = headers.flow.proto in _TRANSPORTS and not headers.info.startswith("fragment")
+    has_one = headers.flow.proto in _TRANSPORTS and not headers.fragment_at
     return headers.frame[headers.transport_at :] if has_one else b""
-
-
-def _tcp_timestamp(tcp: bytes) -> bytes:
-    """It tells a retransmission from the first attempt where there is no IP id."""
-    options = tcp[20 : (tcp[12] >> 4) * 4] if len(tcp) > 20 else b""
-    while len(options) >= 6 and options[0] != _TCP_END:
-        if options[0] == _TCP_TIMESTAMP:
-            return options[2:6]
-        options = options[1 if options[0] == _TCP_NOP else max(options[1], 2) :]
-    return b""
 
 
 def fingerprint(headers: Headers) -> Fingerprint:
     flow, start = headers.flow, headers.tcp_seq
-    transport = _transport_header(headers)
     if start is not None:
         size = min(max(headers.payload_length, 1), _MAX_SEGMENT)
-        flags = None if headers.payload_length else headers.info  # segmenting moves PSH and FIN
-        common = (headers.tcp_ack, flags, _tcp_timestamp(transport), None if start else flow)
+        flags = None if headers.payload_length else headers.tcp_flags  # segmenting moves PSH and FIN
+        # The timestamp tells a retransmission from the first attempt where there is no IP id.
+        common = (headers.tcp_ack, flags, tcp_timestamp(headers), None if start else flow)
         blocks = range(start >> _BLOCK_BITS, (start + size - 1 >> _BLOCK_BITS) + 1)
         keys = tuple((block % (SEQUENCE_SPACE >> _BLOCK_BITS), *common) for block in blocks)
         return Fingerprint(keys, flow, headers.ip_id, headers.ttl or 0, start, size)
     # An echo's and ESP's sequence number. Without an IP id too little is left to see through NAT.
-    serial = transport[6:8]
-    rest = (headers.ip_id, headers.info, headers.payload_length, serial)
+    serial = _transport_header(headers)[6:8]
+    rest = (headers.ip_id, headers.message, headers.fragment_at, headers.payload_length, serial)
     return Fingerprint(
         ((flow.proto if headers.ip_id else flow, *rest),), flow, headers.ip_id, headers.ttl or 0
     )

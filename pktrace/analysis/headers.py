@@ -8,6 +8,7 @@ from struct import Struct
 
 from pktrace.analysis import dns
 from pktrace.model import Flow, Headers
+from pktrace.wire import FIN, SYN, Message
 
 SEQUENCE_SPACE = 1 << 32  # of TCP
 
@@ -15,6 +16,7 @@ _IPV4 = Struct(">BxHHHBB2x8s")
 _IPV6 = Struct(">4xHBB32s")
 _TCP = Struct(">HHIIBB")
 _PORTS = Struct(">HH")
+_PLAIN_TCP = Struct(">16xHHHB3x12sIIBB")  # from the start of the frame
 _ETHERNET, _IP, _ARP, _IP6, _TAGS = 0x6558, 0x0800, 0x0806, 0x86DD, (0x8100, 0x88A8)
 _EXTENSIONS, _FRAGMENT = (0, 43, 60), 44
 _VXLAN_HAS_VNI, _VXLAN_REMOTE_CHECKSUM, _VXLAN_EXTENSIONS = 0x0800, 0x0020, 0x8468
@@ -40,47 +42,72 @@ _ETHER_TYPES = {
     0x888E: "eapol",
     0x88CC: "lldp",
 }
-_ICMP = {0: "echo-reply", 3: "dest-unreach", 5: "redirect", 8: "echo-request", 11: "time-exceeded"}
-_ICMP |= {12: "parameter-problem", 13: "timestamp-request", 14: "timestamp-reply"}
+_ICMP = {
+    0: Message.ECHO_REPLY,
+    3: Message.UNREACHABLE,
+    5: Message.REDIRECT,
+    8: Message.ECHO_REQUEST,
+    11: Message.TIME_EXCEEDED,
+    12: Message.PARAMETER_PROBLEM,
+    13: Message.TIMESTAMP_REQUEST,
+    14: Message.TIMESTAMP_REPLY,
+}
 _UNREACHABLE = {
-    0: "network-unreachable",
-    1: "host-unreachable",
-    2: "protocol-unreachable",
-    3: "port-unreachable",
+    0: Message.NETWORK_UNREACHABLE,
+    1: Message.HOST_UNREACHABLE,
+    2: Message.PROTOCOL_UNREACHABLE,
+    3: Message.PORT_UNREACHABLE,
+    4: Message.FRAGMENTATION_NEEDED,
+    9: Message.NETWORK_PROHIBITED,
+    10: Message.HOST_PROHIBITED,
+    13: Message.PROHIBITED,
 }
-_UNREACHABLE |= {4: "fragmentation-needed", 9: "network-prohibited", 10: "host-prohibited"}
-_UNREACHABLE |= {13: "communication-prohibited"}
 _ICMP6 = {
-    1: "dest-unreach",
-    2: "packet-too-big",
-    3: "time-exceeded",
-    4: "parameter-problem",
-    128: "echo-request",
+    1: Message.UNREACHABLE,
+    2: Message.PACKET_TOO_BIG,
+    3: Message.TIME_EXCEEDED,
+    4: Message.PARAMETER_PROBLEM,
+    128: Message.ECHO_REQUEST,
+    129: Message.ECHO_REPLY,
+    130: Message.MLD_QUERY,
+    131: Message.MLD_REPORT,
+    132: Message.MLD_DONE,
+    133: Message.ROUTER_SOLICITATION,
+    134: Message.ROUTER_ADVERTISEMENT,
+    135: Message.NEIGHBOUR_SOLICITATION,
+    136: Message.NEIGHBOUR_ADVERTISEMENT,
+    137: Message.REDIRECT,
+    143: Message.MLD_REPORT,
+    **dict.fromkeys((151, 152, 153), Message.MULTICAST_ROUTER_DISCOVERY),
 }
-_ICMP6 |= {
-    129: "echo-reply",
-    130: "mld-query",
-    131: "mld-report",
-    132: "mld-done",
-    133: "router-solicitation",
+_UNREACHABLE6 = {
+    0: Message.NETWORK_UNREACHABLE,
+    1: Message.PROHIBITED,
+    3: Message.HOST_UNREACHABLE,
+    4: Message.PORT_UNREACHABLE,
 }
-_ICMP6 |= {134: "router-advertisement", 135: "neighbour-solicitation", 136: "neighbour-advertisement"}
-_ICMP6 |= {137: "redirect", 143: "mld-report"}
-_UNREACHABLE6 = {0: "network-unreachable", 1: "communication-prohibited", 3: "host-unreachable"}
-_UNREACHABLE6 |= {4: "port-unreachable"}
-_ERRORS = {*_UNREACHABLE.values(), "dest-unreach", "time-exceeded", "parameter-problem", "packet-too-big"}
-_TCP_FLAGS = ["".join(flag for bit, flag in enumerate("FSRPAUEC") if byte >> bit & 1) for byte in range(256)]
+_ARP_MESSAGES = {1: Message.ARP_REQUEST, 2: Message.ARP_REPLY}
+_TCP_END, _TCP_NOP, _TCP_MSS, _TCP_TIMESTAMP = 0, 1, 2, 8
+
+
+@lru_cache(maxsize=1024)
+def _addresses(both: bytes) -> tuple[str, str]:
+    half = len(both) // 2
+    family = socket.AF_INET if half == 4 else socket.AF_INET6
+    return socket.inet_ntop(family, both[:half]), socket.inet_ntop(family, both[half:])
 
 
 @lru_cache(maxsize=4096)
 def _flow(protocol: int, addresses: bytes, sport: int | None = None, dport: int | None = None) -> Flow:
-    half = len(addresses) // 2
-    family = socket.AF_INET if half == 4 else socket.AF_INET6
-    source, destination = (
-        socket.inet_ntop(family, addresses[:half]),
-        socket.inet_ntop(family, addresses[half:]),
-    )
+    source, destination = _addresses(addresses)
     return Flow(_PROTOCOLS.get(protocol) or f"ip-{protocol}", source, sport, destination, dport)
+
+
+@lru_cache(maxsize=1024)
+def _tcp_flow(ends: bytes) -> Flow:
+    """From two IPv4 addresses and two ports."""
+    (source, destination), (sport, dport) = _addresses(ends[:8]), _PORTS.unpack_from(ends, 8)
+    return tuple.__new__(Flow, ("tcp", source, sport, destination, dport))
 
 
 def _word(frame: bytes, at: int) -> int:
@@ -89,7 +116,18 @@ def _word(frame: bytes, at: int) -> int:
 
 def decode(frame: bytes, length: int, has_link: bool) -> Headers:
     """`frame` is the start of an Ethernet frame of `length` bytes. Any bytes will do."""
-    return _decode(frame, length, has_link, 0, _ETHERNET, outermost=True)
+    if len(frame) < _PLAIN_TCP.size or frame[23] != 6 or frame[12:15] != b"\x08\x00\x45":
+        return _decode(frame, length, has_link, 0, _ETHERNET, outermost=True)
+    # A short cut for TCP over IPv4 without tags or options.
+    total, ip_id, fragment, ttl, ends, seq, ack, words, flags = _PLAIN_TCP.unpack_from(frame)
+    if fragment & 0x3FFF:
+        return _decode(frame, length, has_link, 0, _ETHERNET, outermost=True)
+    payload = (total + 14 if 0 < total < length - 14 else length) - 34 - 4 * (words >> 4)
+    fields = (
+        _tcp_flow(ends), frame, has_link, length, None, None, ttl, ip_id, seq, ack,
+        payload if payload > 0 else 0, None, None, 34, None, flags, None,
+    )  # fmt: skip
+    return tuple.__new__(Headers, fields)
 
 
 def inner(outer: Headers) -> Headers:
@@ -108,13 +146,38 @@ def ahead(one: int, other: int) -> int:
     return (one - other + SEQUENCE_SPACE // 2) % SEQUENCE_SPACE - SEQUENCE_SPACE // 2
 
 
-def is_error(headers: Headers) -> bool:
-    return headers.flow.proto in ("icmp", "icmpv6") and headers.info.partition(",")[0] in _ERRORS
+def sequence_size(segment: Headers) -> int:
+    """SYN and FIN take a number each."""
+    flags = segment.tcp_flags
+    return segment.payload_length + (flags & FIN) + (flags & SYN > 0)
+
+
+def tcp_header_size(segment: Headers) -> int:
+    return 4 * (segment.frame[segment.transport_at + 12] >> 4)
+
+
+def _tcp_option(segment: Headers, kind: int, size: int) -> int | None:
+    """The first `size` bytes of its value."""
+    options = segment.frame[segment.transport_at + 20 : segment.transport_at + tcp_header_size(segment)]
+    while len(options) >= 2 + size and options[0] != _TCP_END:
+        if options[0] == kind:
+            return int.from_bytes(options[2 : 2 + size], "big")
+        options = options[1 if options[0] == _TCP_NOP else max(options[1], 2) :]
+    return None
+
+
+def tcp_mss(syn: Headers) -> int | None:
+    return _tcp_option(syn, _TCP_MSS, 2)
+
+
+def tcp_timestamp(segment: Headers) -> int | None:
+    """The sender's own."""
+    return _tcp_option(segment, _TCP_TIMESTAMP, 4)
 
 
 def quoted(error: Headers) -> Headers | None:
     """Those of the packet that an ICMP error is about; None for any other packet."""
-    if not is_error(error):
+    if not error.message or not error.message.is_error:
         return None
     kind = _IP if error.flow.proto == "icmp" else _IP6
     found = _decode(error.frame, error.length, False, error.transport_at + 8, kind, outermost=False)
@@ -152,36 +215,35 @@ def _decode(frame: bytes, length: int, has_link: bool, at: int, kind: int, outer
             protocol, at = frame[at], at + 8 + (0 if protocol == _FRAGMENT else 8 * frame[at + 1])
         offset, more = fragment & 0xFFF8, fragment & 1
     else:
-        flow, info = _not_ip(frame, at, kind)
-        return Headers(flow, frame, has_link, length, info, vlan)
+        flow, message = _not_ip(frame, at, kind)
+        return Headers(flow, frame, has_link, length, message, vlan)
 
     # An offloaded packet may be longer than its header can say, and a short frame is padded.
     payload = (end if total and end < length else length) - at
-    flow, info, seq, ack, tunnel, inner = _flow(protocol, addresses), "", None, None, None, None
+    message, seq, ack, flags, tunnel, inner, lookup = None, None, None, 0, None, None, None
     if offset:
-        info = f"fragment at {offset}"
+        flow = _flow(protocol, addresses)
     elif protocol == 6 and size >= at + 14:
         sport, dport, seq, ack, words, flags = _TCP.unpack_from(frame, at)
-        flow, info = _flow(protocol, addresses, sport, dport), _TCP_FLAGS[flags]
+        flow = _flow(protocol, addresses, sport, dport)
         payload -= 4 * (words >> 4)
     elif protocol in (6, 17, 132, 136) and size >= at + 4:
         flow = _flow(protocol, addresses, *_PORTS.unpack_from(frame, at))
         payload -= 12 if protocol == 132 else 8
-    elif protocol in (1, 58) and size >= at + 2:
-        info, payload = _icmp_info(frame, at, protocol), payload - 8
-    if more and not offset and protocol != 6:
-        info = f"{info}, first fragment" if info else "first fragment"
-    message = None
-    if protocol == 17 and dns.PORT in (flow.sport, flow.dport):
-        message = dns.decode(frame[at + 8 :])
-    if outermost and not offset and (found := _tunnel(frame, at, protocol, flow.dport)):
+        if protocol == 17 and dns.PORT in (flow.sport, flow.dport):
+            lookup = dns.decode(frame[at + 8 :])
+    else:
+        flow = _flow(protocol, addresses)
+        if protocol in (1, 58) and size >= at + 2:
+            message, payload = _icmp_message(frame[at], frame[at + 1], protocol), payload - 8
+    if outermost and protocol != 6 and not offset and (found := _tunnel(frame, at, protocol, flow.dport)):
         tunnel, inner = found[0], _decode(frame, length, has_link, found[1], found[2], outermost=False).flow
     return Headers(
         flow,
         frame,
         has_link,
         length,
-        info,
+        message,
         vlan,
         ttl,
         ip_id,
@@ -191,29 +253,27 @@ def _decode(frame: bytes, length: int, has_link: bool, at: int, kind: int, outer
         tunnel,
         inner,
         at,
-        message,
+        lookup,
+        flags,
+        offset if offset or more else None,
     )
 
 
-def _not_ip(frame: bytes, at: int, kind: int) -> tuple[Flow, str]:
+def _not_ip(frame: bytes, at: int, kind: int) -> tuple[Flow, Message | None]:
     if kind == _ARP and len(frame) >= at + 28:
         sender, target = (
             socket.inet_ntoa(frame[at + 14 : at + 18]),
             socket.inet_ntoa(frame[at + 24 : at + 28]),
         )
-        return Flow("arp", sender, None, target), {1: "who-has", 2: "is-at"}.get(_word(frame, at + 6), "")
+        return Flow("arp", sender, None, target), _ARP_MESSAGES.get(_word(frame, at + 6))
     known = {_IP: "ip", _IP6: "ipv6", _ARP: "arp", **_ETHER_TYPES}
-    return Flow(known.get(kind) or ("llc" if kind < 0x600 else f"ether-{kind:04x}")), ""
+    return Flow(known.get(kind) or ("llc" if kind < 0x600 else f"ether-{kind:04x}")), None
 
 
-def _icmp_info(frame: bytes, at: int, protocol: int) -> str:
-    kind, code = frame[at], frame[at + 1]
-    names, unreachable = (_ICMP, _UNREACHABLE) if protocol == 1 else (_ICMP6, _UNREACHABLE6)
-    name = names.get(kind) or f"type-{kind}"
-    name = unreachable.get(code, name) if name == "dest-unreach" else name
-    if name in ("fragmentation-needed", "packet-too-big"):
-        return f"{name}, mtu {_word(frame, at + 6)}"
-    return name
+def _icmp_message(kind: int, code: int, protocol: int) -> Message:
+    messages, unreachable = (_ICMP, _UNREACHABLE) if protocol == 1 else (_ICMP6, _UNREACHABLE6)
+    message = messages.get(kind, Message.OTHER)
+    return unreachable.get(code, message) if message is Message.UNREACHABLE else message
 
 
 def _is_vxlan(header: bytes) -> bool:

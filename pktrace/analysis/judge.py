@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pktrace import abi
 from pktrace.analysis.details import drops_place
 from pktrace.analysis.logs import Log
-from pktrace.analysis.story import Story
+from pktrace.analysis.story import SharedVerdict, Story
 from pktrace.analysis.surroundings import Recorded
 from pktrace.analysis.tables import Recent, Tables
 from pktrace.analysis.verdicts import Ending, judge
@@ -17,8 +17,9 @@ from pktrace.subsystems import netfilter, skb
 from pktrace.subsystems.case import Case, Drop
 from pktrace.subsystems.rules import ATTRIBUTORS
 from pktrace.subsystems.tracing import RETURN_HOOKS
+from pktrace.wire import PINGS
 
-_VERDICTS_PER_STORY = 16
+_LISTENING = ("listen", None)
 
 
 class Judge:
@@ -26,6 +27,7 @@ class Judge:
         self._tables, self._surroundings = tables, surroundings
         self._rules: Recent[int, bytes] = Recent(1 << 14)  # events, by their id
         self._verdicts: Recent[Verdict, Verdict] = Recent(1024)
+        self._at_sockets: Recent[object, Verdict] = Recent(1024)  # readers know a verdict by its identity
         # Each with the version of the surroundings that it needs.
         self._particular: Recent[object, tuple[Verdict, int | None]] = Recent(1024)
         self._listeners: Recent[tuple[str | None, str, int | None], Socket] = Recent(4096)
@@ -46,8 +48,7 @@ class Judge:
             attached=self._tables.names,
             acted=[(hop, rule) for hop, rule in acted if rule],
             alive=log.ending == abi.END_NOT_YET,
-            # Format 1 keeps the verdicts that it had, which took no account of lost events.
-            complete=(log.is_complete and not story.may_lack_hops) or not self._tables.has_evidence,
+            complete=log.is_complete and not story.may_lack_hops,
             is_copy=bool(log.parent or log.flags & abi.PACKET_INHERITED),
             is_solicitation=bool(log.flags & abi.PACKET_SOLICITATION),
             error=-story.result if log.ending == abi.END_CALL and -4096 < story.result < 0 else 0,
@@ -57,45 +58,54 @@ class Judge:
         self, log: Log, story: Story, last: Headers | None, changes: Sequence[Change], in_tap: bool
     ) -> Verdict:
         """`in_tap`: it is the clone that a capture gets."""
-        socket = story.socket or (self._socket(story) if story.arrival else None)
-        has_payload = _has_payload(last)
-        common = _common(log, has_payload, socket, in_tap)
-        if verdict := story.verdicts.get(common):
-            return verdict
+        socket = self._socket(story) if story.arrival else None
+        common, conclusions = _common(log, story, last, in_tap), story.conclusions
+        drop = story.drop and (self._rule(log.id), self._policy(log.id), self._drop(log, story))
+        alike = (common, drop, self._tables.version) if drop else common
+        if shared := conclusions.verdicts.get(alike):
+            if not shared.names_socket:
+                return shared.verdict
+            at = shared, socket
+            return self._at_sockets.get(at) or self._at_sockets.keep(at, shared.at(socket))
         headers = last and (
             last.flow,
-            last.info,
+            last.tcp_flags,
+            last.message,
+            last.fragment_at,
             last.length,
             last.vlan,
             last.ttl,
             last.frame[:12],
             _message(last),
         )
-        drop = story.drop and (self._rule(log.id), self._policy(log.id), self._drop(log, story))
-        key = (story, common, headers, changes, drop)
+        key = (conclusions, log.notes, common, socket, headers, changes, drop)
         known = self._particular.get(key)
         if known and known[1] in (None, self._surroundings.version):
             return known[0]
         case = self.case(log, story, last, changes)
         case.stage = case.stage or ("tap" if in_tap else None)
-        verdict = judge(case, Ending(log.ending, has_payload, socket, story.merge), self._tables)
+        ruled_out, now = conclusions.ruled_out, (alike, self._tables.version)
+        case.ruled_out = ruled_out.get(now) or ruled_out.keep(now, case.ruled_out)
+        verdict = judge(case, Ending(log.ending, _has_payload(last), socket, story.merge), self._tables)
         if verdict.cause == "bad-checksum" and verdict.socket is None:  # it may come before the lookup
             verdict = verdict._replace(
                 socket=self._listeners.get((case.netns, case.flow.proto, case.flow.dport))
             )
         verdict = self._verdicts.get(verdict) or self._verdicts.keep(verdict, verdict)
-        if story.drop or case.used_headers or case.used_surroundings:
+        if case.used_headers or case.used_surroundings:
             self._particular.keep(
                 key, (verdict, self._surroundings.version if case.used_surroundings else None)
             )
-        elif len(story.verdicts) < _VERDICTS_PER_STORY:
-            story.verdicts[common] = verdict
+        else:
+            shared = SharedVerdict(verdict, bool(socket) and verdict.socket == socket)
+            conclusions.verdicts.keep(alike, shared)
+            self._at_sockets.keep((shared, socket), verdict)
         return verdict
 
     def is_settled(self, log: Log, story: Story, last: Headers | None) -> bool:
         """Whether the verdict that the log got rests on nothing that can change, nor on its headers."""
-        knows_socket = bool(story.socket or not story.arrival)
-        return knows_socket and _common(log, _has_payload(last), story.socket, False) in story.verdicts
+        knows_socket = bool(not story.arrival or story.reader or story.arrival.socket.process)
+        return knows_socket and _common(log, story, last, False) in story.conclusions.verdicts
 
     def attributed(self, log: Log, story: Story, change: Change, since: int) -> Change:
         """A rewrite with its author. The headers were last seen unchanged at hop `since`."""
@@ -135,15 +145,15 @@ class Judge:
         assert story.arrival
         socket = story.arrival.socket
         process = story.reader or socket.process or self._tables.owners.get(socket.inode or 0)
+        if process and process is socket.process and socket.state not in _LISTENING:
+            return socket
         key = (story.places[-1].netns, socket.proto, socket.port)
         # A connection that is not accepted yet, or is already closed, still belongs to its listener.
         if process is None and (listener := self._listeners.get(key)):
             process = listener.process
-        socket = socket._replace(process=process)
-        if process and socket.state in ("listen", None) and self._listeners.get(key) != socket:
+        socket = tuple.__new__(Socket, (*socket[:-1], process))
+        if process and socket.state in _LISTENING and self._listeners.get(key) != socket:
             self._listeners.keep(key, socket)
-        if story.reader or story.arrival.socket.process:
-            story.socket = socket
         return socket
 
 
@@ -151,12 +161,15 @@ def _has_payload(last: Headers | None) -> bool:
     return not last or last.tcp_seq is None or last.payload_length > 0
 
 
-def _common(log: Log, has_payload: bool, socket: Socket | None, in_tap: bool) -> object:
-    """What most verdicts depend on, beside the story."""
-    return log.ending, log.flags, log.first_hop, not log.parent, has_payload, socket, in_tap
+def _common(log: Log, story: Story, last: Headers | None, in_tap: bool) -> object:
+    """What most verdicts depend on, beside what the copies of a story share.
+
+    No rule goes by a story's particulars alone: it compares them with the headers, or asks the host.
+    """
+    return log.ending, log.flags, not log.parent, not story.sender, _has_payload(last), in_tap
 
 
 def _message(headers: Headers) -> bytes:
     """Where the flow does not say it all: ARP, the target of neighbour discovery, a quoted packet."""
-    is_plain = headers.flow.sport is not None or headers.info.startswith("echo")
+    is_plain = headers.flow.sport is not None or headers.message in PINGS
     return b"" if is_plain else headers.frame

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import errno
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from pktrace import abi
-from pktrace.analysis import headers as header_bytes
 from pktrace.analysis.details import Details
 from pktrace.analysis.fates import is_stuck
 from pktrace.analysis.gather import Alive, Gathered, Item, RuleMet
+from pktrace.analysis.headers import decode, is_same_packet
 from pktrace.analysis.hops import Hops
 from pktrace.analysis.invocations import Invocations
 from pktrace.analysis.judge import Judge
-from pktrace.analysis.logs import Log, checked_time, each_note
+from pktrace.analysis.logs import Log, checked_time
 from pktrace.analysis.relevance import went_astray
 from pktrace.analysis.repeats import Pattern, Repeats, Run, run_length
-from pktrace.analysis.story import Story
+from pktrace.analysis.story import Stories, Story
 from pktrace.analysis.surroundings import Recorded
 from pktrace.analysis.tables import Recent, Tables
 from pktrace.analysis.ties import Retransmissions, Stragglers
@@ -33,7 +34,6 @@ from pktrace.model import (
     Header,
     Headers,
     Invocation,
-    Leg,
     Link,
     Notice,
     Packet,
@@ -47,7 +47,9 @@ from pktrace.subsystems import calls, skb, tcp
 from pktrace.subsystems.case import last_stage
 from pktrace.subsystems.declarations import UNWRAPS, WRAPS
 from pktrace.subsystems.light import runs_for_each_rule
+from pktrace.subsystems.routine import has_no_source_address
 from pktrace.subsystems.rules import REVIEWERS
+from pktrace.typed import Malformed
 
 _RELATIONS = {abi.RELATION_FRAGMENT: "fragment", abi.RELATION_SEGMENT: "segment"}
 _CONTEXTS = {abi.PACKET_REPLY: "reply", abi.PACKET_SOLICITATION: "solicitation"}
@@ -57,6 +59,7 @@ _CAPPED = (
 )
 _PATH_LIFE_NS = 60_000_000_000
 _CONTEXT_FLAGS = sum(_CONTEXTS)
+_unpack_sight, _SIGHT_SIZE = struct.Struct("<xBHIH?x").unpack_from, abi.HEADERS_NOTE.size  # with its Note
 
 
 class Builder:
@@ -79,9 +82,8 @@ class Builder:
         self._details = Details((), (), self._tables)
         # Several hosts take turns with the ids, so that an id is known before its packet is.
         self._stride, self._first = hosts, host_number + 1 - hosts
-        self._shapes: Recent[object, tuple[Story]] = Recent(512)  # a fresh tuple is the packets' `shape`
-        self._stories: Recent[object, Story] = Recent(512)
-        self._paths: Recent[object, tuple[Leg, ...]] = Recent(512)
+        self._stories = Stories(self._tables)
+        self._latest: Recent[object, Story] = Recent(512)  # by their logs' steps and notes
         self._retransmissions = Retransmissions()
         self._stragglers = Stragglers()
         self._repeats, self._forget_at_ns = Repeats(), 0
@@ -136,15 +138,15 @@ class Builder:
     def _forget_paths(self, now_ns: int) -> None:
         """Those through namespaces that are gone would fill the caches. The others soon come back."""
         self._forget_at_ns, self._repeats = now_ns + _PATH_LIFE_NS, Repeats()
-        self._shapes.clear()
-        self._stories.clear()
+        self._latest.clear()
+        self._stories.forget()
 
     def _start(self, start: Start) -> Header:
         self._host, self._clock_offset, self._drops_only = start.host, start.clock_offset, start.drops_only
         self._has_to_mention_cap = start.caps_hops
         self._invocations.clock_offset = start.clock_offset
         self._tables.add(start.names)
-        self._tables.has_evidence = start.has_evidence
+        self._tables.why_absent = start.why_absent
         self._tables.host_netns = start.host_netns
         self._tables.is_host_name_taken |= start.is_host_name_taken
         self._tables.places.note("netns", start.host_netns, start.host_netns and HOST)
@@ -165,6 +167,8 @@ class Builder:
             functions=frozenset(self._tables.names),
             filter_tree=start.filter_tree,
             way_in=self._surroundings.way_in,
+            number=self._first + self._stride - 1,
+            answers=self._tables.answers,
             owners=self._tables.cluster.owners,
             services=self._tables.cluster.services,
             hosts=self._stride,
@@ -181,23 +185,22 @@ class Builder:
         while at < len(families):
             logs = families[at]
             log, at = logs[0], at + 1
-            shape = len(logs) == 1 and log.is_ordinary() and self._shapes.get((log.steps, log.notes, 0))
-            if shape and (pattern := self._repeats.find(log, shape[0])):
-                family = self._repeat(shape, pattern, log)
-                if self._runs and pattern.is_datagram and (length := run_length(families, at, shape[0])):
+            story = len(logs) == 1 and log.is_ordinary() and self._latest.get((log.steps, log.notes, 0))
+            if story and (pattern := self._repeats.find(log, story)):
+                family = self._repeat(story, pattern, log)
+                if self._runs and pattern.is_datagram and (length := run_length(families, at, story)):
                     rest = [each[0] for each in families[at : at + length]]
-                    family, at = Run(family, rest, partial(self._repeat, shape, pattern)), at + length
+                    family, at = Run(family, rest, partial(self._repeat, story, pattern)), at + length
                 events.append(family)
             elif event := self._event(logs, False):
                 events.append(event)
-                if shape and isinstance(event, Family) and self._repeats.has_recurred(log, shape[0]):
-                    self._learn(log, shape[0], event.packets[0])
+                if story and isinstance(event, Family) and self._repeats.has_recurred(log, story):
+                    self._learn(log, story, event.packets[0])
         return events
 
-    def _repeat(self, shape: tuple[Story], pattern: Pattern, log: Log) -> Family:
+    def _repeat(self, story: Story, pattern: Pattern, log: Log) -> Family:
         """Exactly what `_event` would give."""
-        story = shape[0]
-        verdict, first_sight, last_sight, is_datagram = pattern
+        verdict, shape, first_sight, last_sight, is_datagram = pattern
         first, number = first_sight.headers_in(log.headers), log.id * self._stride + self._first
         last = last_sight.headers_in(log.headers) if last_sight else first
         time_ns, hops = checked_time(log.time + self._clock_offset), Hops(log, story, None, self._details)
@@ -250,7 +253,7 @@ class Builder:
         return Family(packets, waiting)
 
     def _call(self, log: Log) -> Call | None:
-        packet, story = self._packet(log, None), self._shape(log)[0]
+        packet, story = self._packet(log, None), self._story(log)
         case = self._judge.case(log, story, packet.headers)
         if not case.error or not (name := calls.name_of(case)):
             return None
@@ -265,22 +268,17 @@ class Builder:
             verdict=packet.verdict,
         )
 
-    def _shape(self, log: Log) -> tuple[Story]:
-        shape = self._shapes.get(key := (log.steps, log.notes, log.first_hop))
-        if shape is None:
-            story = self._stories.get(path := (log.functions().tobytes(), log.notes, log.first_hop))
-            if story is None:
-                story = self._stories.keep(path, Story(log, self._tables, self._paths))
-                self._tables.places.see(story.legs)
-            shape = self._shapes.keep(key, (story,))
+    def _story(self, log: Log) -> Story:
+        story = self._latest.get(key := (log.steps, log.notes, log.first_hop))
+        if story is None:
+            story = self._latest.keep(key, self._stories.of(log))
             if self._has_to_mention_cap and _is_capped(story):
                 self._has_to_mention_cap = False
                 self._notices.append(Notice(_CAPPED))
-        return shape
+        return story
 
     def _packet(self, log: Log, parent: Packet | None) -> Packet:
-        shape = self._shape(log)
-        story, seen = shape[0], _headers_of(log)
+        story, seen = self._story(log), _headers_of(log)
         inherited = parent.last_headers if parent else None
         first, last = (seen[0][1], seen[-1][1]) if seen else (inherited, inherited)
         flows, changes = None, story.mark_changes
@@ -292,60 +290,63 @@ class Builder:
             )
             changes = tuple(sorted((*changes, *found_changes), key=lambda change: change.hop))
         birthplace = _path_before(parent, log.parent_hop) if parent else ()
-        verdict = self._judge.verdict(
-            log, story, last, changes, bool(birthplace) and last_stage(birthplace)[0] == "tap"
+        in_tap = bool(birthplace) and last_stage(birthplace)[0] == "tap"
+        verdict = self._judge.verdict(log, story, last, changes, in_tap)
+        number, matched = log.id * self._stride + self._first, log.flags & abi.PACKET_MATCHED != 0
+        time_ns = checked_time(log.time + self._clock_offset) if log.time or not parent else parent.time_ns
+        is_sure, hops = log.is_complete and verdict.kind != "unknown", Hops(log, story, flows, self._details)
+        # By position, and only what is not the default: keywords would cost a tenth of the reader's time.
+        packet = Packet(
+            number, self._host, time_ns, matched, is_sure, verdict, story.legs, hops, log.offsets, first, last
         )
-        parent_id = self._public_id(log.parent) if log.parent else None
+        packet.links, packet.changes = self._links(log, story, number, first, verdict), changes
+        packet.sender, packet.is_alive = story.sender, log.ending == abi.END_NOT_YET
+        if not flows and not log.extras:
+            packet.shape = story.shapes.get(log.steps) or story.shapes.keep(log.steps, object())
+        if story.may_lack_hops:
+            packet.complete, packet.lacks_only_hops = False, is_sure
+        if story.programs:
+            packet.programs = tuple(story.programs.values())
+        if story.within:
+            packet.within = self._within(story)
+        if log.flags != abi.PACKET_MATCHED:
+            is_bound = story.is_bound and not matched
+            packet.context = _CONTEXTS.get(log.flags & _CONTEXT_FLAGS) or ("container" if is_bound else None)
+        if log.parent:
+            packet.parent = self._public_id(log.parent)
+            packet.relation = _RELATIONS.get(log.relation) or skb.kind_of_copy(birthplace)
         # Fragments that were built in advance each get their metadata from the one before.
         if parent and parent.relation == "fragment" and last_stage(birthplace)[0] is None:
-            parent_id = parent.parent
-        number, is_sure = self._public_id(log.id), log.is_complete and verdict.kind != "unknown"
-        return Packet(
-            id=number,
-            host=self._host,
-            time_ns=checked_time(log.time + self._clock_offset) if log.time or not parent else parent.time_ns,
-            matched=bool(log.flags & abi.PACKET_MATCHED),
-            complete=is_sure and not story.may_lack_hops,
-            lacks_only_hops=is_sure and story.may_lack_hops,
-            verdict=verdict,
-            legs=story.legs,
-            hops=Hops(log, story, flows, self._details),
-            offsets_ns=log.offsets,
-            headers=first,
-            last_headers=last,
-            parent=parent_id,
-            relation=(_RELATIONS.get(log.relation) or skb.kind_of_copy(birthplace)) if log.parent else None,
-            links=self._links(log, story, number, first, verdict),
-            changes=changes,
-            sender=story.sender,
-            programs=tuple(story.programs.values()) if story.programs else (),
-            context=_CONTEXTS.get(log.flags & _CONTEXT_FLAGS)
-            or ("container" if story.is_bound and not log.flags & abi.PACKET_MATCHED else None),
-            shape=None if flows or log.extras else shape,
-            within=self._within(story) if story.within else None,
-        )
+            packet.parent = parent.parent
+        return packet
 
     def _links(
         self, log: Log, story: Story, number: int, first: Headers | None, verdict: Verdict
     ) -> tuple[Link, ...]:
-        if not story.links and not story.merge and (not first or first.tcp_seq is None):
-            return ()
-        links = [Link(kind, self._public_id(other)) for kind, other in story.links]
+        links = (
+            tuple([Link(kind, self._public_id(other)) for kind, other in story.links]) if story.links else ()
+        )
         if story.merge and story.merge[1] and verdict.kind == "merged" and verdict.cause != "reassembled":
-            links.append(Link("merged-into", self._public_id(story.merge[1])))
+            links += (Link("merged-into", self._public_id(story.merge[1])),)
         if first and first.tcp_seq is not None and not log.parent and not log.flags & abi.PACKET_INHERITED:
             earlier = self._retransmissions.first_attempt(number, first, story.places[0].netns)
-            links += [Link("retransmits", earlier)] if earlier else []
-        return tuple(links)
+            links += (Link("retransmits", earlier),) if earlier else ()
+        return links
 
 
 def _is_capped(story: Story) -> bool:
-    return any(map(runs_for_each_rule, story.functions[abi.LONG_PATH - 1 : abi.LONG_PATH]))
+    return len(story.functions) >= abi.LONG_PATH and runs_for_each_rule(story.functions[abi.LONG_PATH - 1])
 
 
 def _needs_review(packet: Packet) -> bool:
     verdict = packet.verdict
-    if packet.changes or packet.links or verdict.subcause or verdict.evidence:
+    if (
+        packet.changes
+        or packet.links
+        or verdict.subcause
+        or verdict.evidence
+        or has_no_source_address(packet)
+    ):
         return True
     return verdict.kind == "dropped" and (verdict.cause == INJECTED or tcp.is_aftermath(verdict))
 
@@ -358,25 +359,28 @@ def _is_worth_showing(bound: list[Packet], waiting: bool) -> bool:
 
 def _headers_of(log: Log) -> list[tuple[int, Headers]]:
     """Each sight of the headers, with its hop."""
-    sights: list[tuple[int, bytes, abi.HeadersNote]] = []
-    for _, hops, at in each_note(log.headers, log.first_hop):
-        note, at = abi.HEADERS_NOTE.read(log.headers, at), at + abi.HEADERS_NOTE.size
-        frame, hop = log.headers[at : at + note.captured], max(hops - 1, 0)
+    notes, at = log.headers, 0
+    sights: list[tuple[int, bytes, int, bool]] = []
+    while at < len(notes):
+        try:  # not through each_note and a HeadersNote, which would double the cost
+            words, hops, length, captured, has_link = _unpack_sight(notes, at)
+        except struct.error:
+            raise Malformed("a HeadersNote is cut short") from None
+        if not words:
+            raise Malformed("a note has no size")
+        start, at = at + _SIGHT_SIZE, at + 8 * words
+        frame, hop = notes[start : start + captured], hops - log.first_hop - 1
         if log.extras:
-            snapped = log.extras.details.get(log.first_hop + hops - 1, {}).get(abi.DETAIL_FRAME, b"")
+            snapped = log.extras.details.get(log.first_hop + max(hop, -1), {}).get(abi.DETAIL_FRAME, b"")
             frame = max(frame, snapped, key=len)
         # Mostly the second sight only adds the link header, and then the first need not be decoded.
-        if (
-            len(sights) == 1
-            and not sights[0][2].has_link
-            and sights[0][2].length == note.length
-            and header_bytes.is_same_packet(sights[0][1], frame)
-        ):
-            hop = sights.pop()[0]
-        sights.append((hop, frame, note))
-    return [
-        (hop, header_bytes.decode(frame, note.length, bool(note.has_link))) for hop, frame, note in sights
-    ]
+        if len(sights) == 1:
+            first_hop, first_frame, first_length, first_has_link = sights[0]
+            if not first_has_link and first_length == length and is_same_packet(first_frame, frame):
+                sights[0] = first_hop, frame, length, has_link
+                continue
+        sights.append((hop if hop > 0 else 0, frame, length, has_link))
+    return [(hop, decode(frame, length, has_link)) for hop, frame, length, has_link in sights]
 
 
 def _compare(
@@ -390,7 +394,7 @@ def _compare(
     for hop, after in seen[1:]:
         if after.flow != before.flow:
             flows[hop] = after.flow
-            cut = "fragment" in before.info or "fragment" in after.info
+            cut = before.is_fragment or after.is_fragment
             if not (cut and (before.flow.src, before.flow.dst) == (after.flow.src, after.flow.dst)):
                 kind = _change_kind(before, after, story.functions[since : hop + 1])
                 changes.append((since, Change(hop, kind, before.flow, after.flow)))

@@ -78,7 +78,7 @@ def _identities(hosts: Sequence[Places]) -> list[Identity]:
 
     identities = [identity for host in hosts for identity in list(host.identities)]
     for host in hosts:
-        if not host.is_listed and not host.lists_containers:  # format 1 has only their namespaces' names
+        if not host.is_listed and not host.lists_containers:  # then only their namespaces' names are known
             identities += [identity_behind(name) for kind, name in list(host.names) if kind == "netns"]
     return identities
 

@@ -6,19 +6,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pktrace.analysis.conclusions import Concluder
 from pktrace.analysis.fates import Clock, is_pending
 from pktrace.analysis.headers import quoted
 from pktrace.analysis.relevance import causes, flows
 from pktrace.analysis.routes import Route, RouteFinder
 from pktrace.analysis.tables import Recent
 from pktrace.analysis.totals import doubt_in
+from pktrace.findings.engine import Engine
 from pktrace.model import Call, Conclusion, Event, Family, Flow, Header, Headers, Summary
+from pktrace.wire import ACK, RST, SYN
 
 MAX_ROUTES = 16384
 _EPHEMERAL = 32768
 _REMEMBERED = 8192  # an answer comes close to its cause
-_MAX_CALLS = 1024
 
 
 class Sort(NamedTuple):
@@ -55,7 +55,7 @@ class Profile:
     sorts: dict[Sort, dict[object, Way]] = field(default_factory=dict)
     blurred: set[Sort] = field(default_factory=set)  # those with unusable packets
     blurred_flows: set[Flow] = field(default_factory=set)  # of those packets, up to MAX_ROUTES
-    calls: dict[tuple[str | None, Flow], None] = field(default_factory=dict)  # that failed, with the cause
+    has_calls: bool = False  # that failed
     conclusion: Conclusion = field(default_factory=Conclusion)
 
     def ways(self) -> Iterator[Way]:
@@ -65,12 +65,14 @@ class Profile:
 def sort_of(headers: Headers | None) -> Sort:
     if headers is None:
         return Sort("", "", None, None, None)
-    flow, role = headers.flow, headers.info
-    if role.startswith("fragment"):
+    flow, flags, role = headers.flow, headers.tcp_flags, headers.message.value if headers.message else ""
+    if headers.fragment_at:
         role = "fragment"
     elif flow.proto == "tcp":
         # Timing decides which segment carries a FIN, and which a bare ACK.
-        role = "reset" if "R" in role else "data" if "S" not in role else "accept" if "A" in role else "open"
+        role = "reset" if flags & RST else "data" if not flags & SYN else "accept" if flags & ACK else "open"
+    elif headers.is_fragment:
+        role = f"{role} first fragment".strip()
     service = None
     if flow.sport is not None and flow.dport is not None:
         is_request = role == "open" or (role != "accept" and flow.dport <= flow.sport)
@@ -133,18 +135,18 @@ class _Profiler:
         return None
 
 
-def profile_of(events: Iterable[Event], concluder: Concluder) -> Profile:
+def profile_of(events: Iterable[Event], engine: Engine) -> Profile:
     profiler = _Profiler()
     profile = profiler.profile
     alive: list[Family] = []  # at the end; the last tick comes after them
     for event in events:
         if isinstance(event, Summary):
             profile.complete = event.complete and not event.unsampled
-            profile.doubt, profile.conclusion = doubt_in(event), concluder.conclude(event)
+            profile.doubt, profile.conclusion = doubt_in(event), engine.conclude(event)
             for family in alive:
                 profiler.add(family)
             continue
-        concluder.handle(event)
+        engine.handle(event)
         profiler.clock.handle(event)
         if isinstance(event, Header):
             profile.drops_only, profile.filter = event.drops_only, event.filter
@@ -154,6 +156,6 @@ def profile_of(events: Iterable[Event], concluder: Concluder) -> Profile:
             profile.functions |= event.functions
         elif isinstance(event, Family) and not event.waiting and event.matched:
             (alive.append if is_pending(event.packets) else profiler.add)(event)
-        elif isinstance(event, Call) and event.flow and len(profile.calls) < _MAX_CALLS:
-            profile.calls[event.verdict.cause, event.flow] = None
+        elif isinstance(event, Call):
+            profile.has_calls = True
     return profile

@@ -50,6 +50,7 @@ _FRAME_FIELD, _ID_FIELD, _SEQ_FIELD, _ACK_FIELD = map(
 
 class Pattern(NamedTuple):
     verdict: Verdict
+    shape: object
     first: _Sight
     last: _Sight | None  # unless it is the first
     is_datagram: bool
@@ -106,7 +107,7 @@ class Repeats:
         first, last, notes = packet.headers, packet.last_headers, log.headers
         if not first or not last or first.flow.sport is None or first.dns or first.tunnel or last.tunnel:
             return
-        if "fragment" in first.info or story.programs or story.merge or story.functions[:1] == (COMES_BACK,):
+        if first.is_fragment or story.programs or story.merge or story.functions[:1] == (COMES_BACK,):
             return  # later stages tie these to other packets
         if last is not first and MADE_WHOLE.any_of(story.functions):
             return
@@ -133,6 +134,7 @@ class Repeats:
             index += 1
         pattern = Pattern(
             verdict=packet.verdict,
+            shape=packet.shape,
             first=_Sight(first, sights[index][0]),
             last=None if last is first else _Sight(last, sights[-1][0]),
             is_datagram=first.tcp_seq is None,

@@ -1,9 +1,14 @@
-"""A log's path and notes, with names. Packets that went the same way share one story."""
+"""A log's path and notes, with names. Packets that went the same way share one story.
+
+Each connection has other sockets, and each answer another id. Stories that differ only in such particulars
+are copies of the first of them, and share its `conclusions`.
+"""
 
 from __future__ import annotations
 
 import socket
 from array import array
+from functools import lru_cache
 
 from pktrace import abi
 from pktrace.analysis import returns
@@ -20,9 +25,35 @@ _STATE_NAMES = dict(enumerate([*_TCP_STATES.split(), "closing", "syn-recv"], 1))
 _SOCKET_PROTOCOLS = {1: "ping", 6: "tcp", 17: "udp", 58: "ping", 132: "sctp", 136: "udplite"}
 _LINKS = {abi.NOTE_ANSWERS: "answers", abi.NOTE_ANSWERED: "answered-by", abi.NOTE_SOLICITS: "solicits-for"}
 _AF_INET, _AF_INET6, _AF_PACKET, _SOCK_RAW = 2, 10, 17, 3
-
+_SOCKET_FIELD = Verdict._fields.index("socket")
+# By the kind of note: from which byte to which it names a process, a socket or another packet.
+_PARTICULARS = {
+    **dict.fromkeys((abi.NOTE_SENDER, abi.NOTE_READER), ((4, 24),)),
+    **dict.fromkeys((*_LINKS, abi.NOTE_MERGE), ((8, 16),)),
+    abi.NOTE_SOCKET: ((4, 8), (14, 32), (36, 56)),  # all but its type and its state
+}
 
 NOWHERE = Place(start=0, netns=None, netns_inode=None, netns_cookie=0, dev=None, mark=0, cpu=0, length_high=0)
+
+
+class SharedVerdict:
+    """One that rests on nothing but the story. If it names a socket, each packet has its own."""
+
+    def __init__(self, verdict: Verdict, names_socket: bool) -> None:
+        self.verdict, self.names_socket = verdict, names_socket
+        self._fields = list(verdict)
+
+    def at(self, socket: Socket | None) -> Verdict:
+        self._fields[_SOCKET_FIELD] = socket
+        return tuple.__new__(Verdict, self._fields)
+
+
+class Conclusions:
+    """What the judge has found to hold for all copies of a story, each by what else it depends on."""
+
+    def __init__(self) -> None:
+        self.verdicts: Recent[object, SharedVerdict] = Recent(16)
+        self.ruled_out: Recent[object, set[object]] = Recent(16)  # as in a Case
 
 
 class Story:
@@ -45,12 +76,18 @@ class Story:
         self.is_injected = False
         self.within: abi.WithinNote | None = None
         self.result = 0  # of a failed call
-        self.socket: Socket | None = None  # once it is known for good
         self._first_hop = log.first_hop
-        self.verdicts: dict[object, Verdict] = {}  # by what else they depend on
+        self.conclusions = Conclusions()
+        self.shapes: Recent[bytes, object] = Recent(32)  # each Packet.shape, by its log's steps
+        self._particulars: list[tuple[int, int, int]] = []  # as each_note gives them
         self.steady_bits = 0  # of its packets' headers, once repeats.py has learnt them
         for kind, hops, at in each_note(log.notes, log.first_hop):
-            self._read_note(kind, min(hops, len(self.functions)), log.notes, at, tables)
+            hops = min(hops, len(self.functions))
+            if kind in _PARTICULARS:
+                self._particulars.append((kind, hops, at))
+            else:
+                self._read_note(kind, hops, log.notes, at, tables)
+        self._read_particulars(log.notes)
         if not self.places or self.places[0].start:
             self.places.insert(0, NOWHERE)
         self.mark_changes = tuple(
@@ -60,20 +97,43 @@ class Story:
         )
         self.legs = self._legs(paths)
 
+    def with_particulars(self, notes: bytes) -> Story:
+        """For notes that agree with this story's in its `common_bits`."""
+        other = Story.__new__(Story)
+        other.__dict__ = self.__dict__.copy()
+        other.steady_bits = 0
+        other._read_particulars(notes)
+        return other
+
+    def common_bits(self, notes: bytes) -> int:
+        """Of its notes, with the first byte lowest."""
+        bits = -1
+        for kind, _, at in self._particulars:
+            size = 8 * abi.NOTE.read(notes, at).words
+            for start, end in _PARTICULARS[kind]:
+                bits &= ~((1 << 8 * end) - (1 << 8 * start) << 8 * at) if end <= size else -1
+        return bits
+
+    def _read_particulars(self, notes: bytes) -> None:
+        self.links = []
+        for kind, hops, at in self._particulars:
+            if kind == abi.NOTE_SOCKET:
+                self.arrival = _arrival(hops - 1, notes[at : at + abi.SOCKET_NOTE.size])
+            elif kind == abi.NOTE_SENDER:
+                self.sender = _process_in(notes[at : at + abi.PROCESS_NOTE.size])
+            elif kind == abi.NOTE_READER:
+                self.reader = _process_in(notes[at : at + abi.PROCESS_NOTE.size])
+            elif kind in _LINKS:
+                self.links.append((_LINKS[kind], abi.LINK_NOTE.read(notes, at).id))
+            elif hops:
+                self.merge = hops - 1, abi.LINK_NOTE.read(notes, at).id
+
     def _read_note(self, kind: int, hops: int, notes: bytes, at: int, tables: Tables) -> None:
         if kind == abi.NOTE_PLACE:
             if hops < len(self.functions) and (not self.places or hops >= self.places[-1].start):
                 self.places.append(_place(hops, abi.PLACE_NOTE.read(notes, at), tables))
-        elif kind == abi.NOTE_SENDER:
-            self.sender = _process(abi.PROCESS_NOTE.read(notes, at))
-        elif kind == abi.NOTE_READER:
-            self.reader = _process(abi.PROCESS_NOTE.read(notes, at))
-        elif kind == abi.NOTE_SOCKET:
-            self.arrival = _arrival(hops - 1, abi.SOCKET_NOTE.read(notes, at))
         elif kind == abi.NOTE_DROP:
             self.drop = _drop(abi.DROP_NOTE.read(notes, at), tables)
-        elif kind in _LINKS:
-            self.links.append((_LINKS[kind], abi.LINK_NOTE.read(notes, at).id))
         elif kind == abi.NOTE_SKIPPED:
             self.may_lack_hops = True
             self.may_lack_its_drop |= bool(abi.LINK_NOTE.read(notes, at).id)
@@ -93,9 +153,7 @@ class Story:
             self._read_note_on_hop(kind, hops - 1, notes, at)
 
     def _read_note_on_hop(self, kind: int, hop: int, notes: bytes, at: int) -> None:
-        if kind == abi.NOTE_MERGE:
-            self.merge = hop, abi.LINK_NOTE.read(notes, at).id
-        elif kind == abi.NOTE_PROGRAM:
+        if kind == abi.NOTE_PROGRAM:
             hook, _, name = self.functions[hop].partition(":")
             result = returns.program_result(hook, abi.PROGRAM_NOTE.read(notes, at).result)
             self.programs[hop] = Program(hook, name, self.traced[hop].program_id, result)
@@ -103,9 +161,6 @@ class Story:
             self.rules.append((hop, abi.LINK_NOTE.read(notes, at).id))
         elif kind == abi.NOTE_ENTRIES:
             self._read_entries(hop, abi.ENTRIES_NOTE.read(notes, at))
-        elif kind == abi.NOTE_XTABLES:  # format 1's form of what is evidence now
-            note = abi.XTABLES_NOTE.read(notes, at)
-            self._seen_at(hop, self.functions[hop]).update(note._asdict(), table=text(note.table))
 
     def _read_entries(self, hop: int, note: abi.EntriesNote) -> None:
         """They come when the table returns, and belong with the evidence from its entry."""
@@ -168,8 +223,14 @@ def _place(start: int, note: abi.PlaceNote, tables: Tables) -> Place:
     )
 
 
-def _process(note: abi.ProcessNote | abi.SocketNote) -> Process | None:
-    return Process(note.pid, text(note.comm)) if note.pid else None
+@lru_cache(maxsize=256)
+def _process(pid: int, comm: bytes) -> Process | None:
+    return Process(pid, text(comm)) if pid else None
+
+
+@lru_cache(maxsize=256)
+def _process_in(note: bytes) -> Process | None:
+    return _process(*abi.PROCESS_NOTE.read(note))
 
 
 def _drop(note: abi.DropNote, tables: Tables) -> Drop:
@@ -183,23 +244,52 @@ def _drop(note: abi.DropNote, tables: Tables) -> Drop:
     )
 
 
-def _arrival(hop: int, note: abi.SocketNote) -> Arrival:
-    proto = (
-        "raw" if note.type == _SOCK_RAW else _SOCKET_PROTOCOLS.get(note.protocol, f"protocol-{note.protocol}")
+@lru_cache(maxsize=256)
+def _arrival(hop: int, note: bytes) -> Arrival:
+    inode, family, kind, protocol, port, raw_address, state, is_full, pid, comm = abi.SOCKET_NOTE.read(note)
+    proto = "raw" if kind == _SOCK_RAW else _SOCKET_PROTOCOLS.get(protocol) or f"protocol-{protocol}"
+    if not (address := _address(family, raw_address)):
+        proto = "packet" if family == _AF_PACKET else f"family-{family}"
+    fields = (
+        proto,
+        address,
+        port if address and proto != "raw" else None,
+        inode or None,
+        _STATE_NAMES.get(state) if proto == "tcp" else None,
+        _process(pid, comm),
     )
-    address = None
-    if note.family == _AF_INET:
-        address = socket.inet_ntoa(note.address[:4])
-    elif note.family == _AF_INET6:
-        address = socket.inet_ntop(socket.AF_INET6, note.address)
-    else:
-        proto = "packet" if note.family == _AF_PACKET else f"family-{note.family}"
-    found = Socket(
-        proto=proto,
-        address=address,
-        port=note.port if address and proto != "raw" else None,
-        inode=note.inode or None,
-        state=_STATE_NAMES.get(note.state) if proto == "tcp" else None,
-        process=_process(note),
-    )
-    return Arrival(hop, found, bool(note.accept_queue_full))
+    return tuple.__new__(Arrival, (hop, tuple.__new__(Socket, fields), bool(is_full)))
+
+
+@lru_cache(maxsize=256)
+def _address(family: int, raw: bytes) -> str | None:
+    if family == _AF_INET:
+        return socket.inet_ntoa(raw[:4])
+    return socket.inet_ntop(socket.AF_INET6, raw) if family == _AF_INET6 else None
+
+
+class Stories:
+    """Gives each log its story: a copy of an earlier one, if only the particulars differ."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables, self._version = tables, tables.version
+        self._paths: Recent[object, tuple[Leg, ...]] = Recent(512)
+        self._masks: Recent[object, int] = Recent(512)  # the latest `common_bits` on each path
+        self._firsts: Recent[object, Story] = Recent(512)
+
+    def forget(self) -> None:
+        self._masks.clear()
+        self._firsts.clear()
+
+    def of(self, log: Log) -> Story:
+        if self._version != self._tables.version:
+            self._version = self._tables.version
+            self.forget()
+        key = log.functions().tobytes(), len(log.notes), log.first_hop
+        notes, mask = int.from_bytes(log.notes, "little"), self._masks.get(key, -1)
+        if story := self._firsts.get((key, mask, notes & mask)):
+            return story.with_particulars(log.notes)
+        story = Story(log, self._tables, self._paths)
+        self._tables.places.see(story.legs)
+        mask = self._masks.keep(key, story.common_bits(log.notes))
+        return self._firsts.keep((key, mask, notes & mask), story)

@@ -24,6 +24,7 @@ class Recorded:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
         self._memory: Recent[object, object] = Recent(4096)
+        self._loaded: Recent[object, Any] = Recent(256)
         self._changes = 0
 
     @property
@@ -31,8 +32,12 @@ class Recorded:
         return self._changes + self._tables.answers_added
 
     def answer(self, place: Place, question: Question[T], arguments: Sequence[object]) -> T | None:
-        content = self._tables.answers.get(answer_key(place, question, arguments))
-        return None if content is None else typed.load(question.kind, content)
+        key = self._tables.answers_added, place.netns_cookie, question.name, *arguments
+        if key not in self._loaded:
+            content = self._tables.answers.get(answer_key(place, question, arguments))
+            self._loaded.keep(key, None if content is None else typed.load(question.kind, content))
+        answer: T | None = self._loaded[key]
+        return answer
 
     def keep(self, key: object, value: object) -> None:
         if self._memory.pop(key, None) != value:
@@ -43,5 +48,4 @@ class Recorded:
         return self._memory.get(key)
 
     def way_in(self, netns: str | None) -> Sequence[str] | None:
-        """Format 1 does not say, and its commands are for whichever namespace they are run in."""
-        return self._tables.ways_in.get(netns or "", None if self._tables.has_evidence else ())
+        return self._tables.ways_in.get(netns or "")

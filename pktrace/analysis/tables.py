@@ -42,18 +42,20 @@ class Tables:
         self.owners: Recent[int, Process] = Recent(1 << 14)  # by socket inode
         self.rules: Recent[str, str] = Recent(1 << 14)
         self.unread_rules: Recent[str, str] = Recent(1 << 14)
-        self.has_evidence = False
         self.evidence: dict[int, EvidenceLayout] = {}
         self.with_evidence: dict[str, str | None] = {}  # each function's name for its result
         self.untraced: dict[str, str] = {}
+        self.why_absent: str | None = None
         self.ways_in: Recent[str, list[str]] = Recent(1 << 16)
         self.answers: Recent[str, object] = Recent(1 << 14)
         self.answers_added = 0
         self.cluster = Cluster()
         self.places = Places()
         self.uprobes: dict[int, Uprobed] = {}
+        self.version = 0  # changes with anything but the sockets' owners and the answers
 
     def add(self, names: Names) -> None:
+        self.version += any(names._replace(sockets=None, answers=None))
         self.functions.update(names.functions or {})
         self.names.update(traced.name for traced in (names.functions or {}).values())
         self.reasons.update(names.reasons or {})

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 
-from pktrace.analysis.headers import SEQUENCE_SPACE, ahead
+from pktrace.analysis.headers import SEQUENCE_SPACE, ahead, sequence_size
 from pktrace.analysis.tables import Recent
 from pktrace.model import Event, Family, Flow, Headers, Link, Packet, Summary, Tick
 from pktrace.subsystems.fragments import MADE_WHOLE
 from pktrace.subsystems.tcp import NO_CONNECTION
+from pktrace.wire import FIN, SYN
 
 _REMEMBERED = 256  # segments of each flow
 _BEFORE_THE_FIN = 1 << 16  # bytes. A new connection on the same ports hardly begins so near.
@@ -29,7 +30,7 @@ class Retransmissions:
 
     def first_attempt(self, number: int, headers: Headers, netns: str | None) -> int | None:
         """Remembers a TCP segment. Returns the earliest packet that carried its first byte before."""
-        start, size = headers.tcp_seq, headers.payload_length + ("S" in headers.info) + ("F" in headers.info)
+        start, size = headers.tcp_seq, sequence_size(headers)
         if start is None or not size:
             return None
         key = (headers.flow, netns)
@@ -59,13 +60,13 @@ class Stragglers:
         headers, verdict = packet.last_headers, packet.verdict
         if not headers or headers.tcp_seq is None:
             return
-        has_fin = "F" in headers.info
+        has_fin = bool(headers.tcp_flags & FIN)
         if not has_fin and verdict.kind != "dropped":
             return
         key, end = (headers.flow, verdict.netns), headers.tcp_seq + headers.payload_length + has_fin
         if verdict.kind in ("delivered", "merged") and verdict.socket and verdict.socket.proto == "tcp":
             self._ends.keep(key, end)
-        elif verdict.subcause == NO_CONNECTION.subcause and key in self._ends and "S" not in headers.info:
+        elif verdict.subcause == NO_CONNECTION.subcause and key in self._ends and not headers.tcp_flags & SYN:
             had_arrived = 0 <= ahead(self._ends[key], end) < _BEFORE_THE_FIN
             packet.verdict = verdict._replace(routine=True) if had_arrived else verdict
 

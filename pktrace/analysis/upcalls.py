@@ -8,12 +8,16 @@ from pktrace.analysis.tables import Tables
 from pktrace.model import Event, Family, Header, Headers, Link, Packet, Summary, Tick
 from pktrace.subsystems import openvswitch
 from pktrace.subsystems.openvswitch import COMES_BACK
+from pktrace.wire import Message
 
 PATIENCE_NS = 3_000_000_000  # enough for one that is back, and then waits somewhere, to be announced
 LAST_PATIENCE_NS = 500_000_000  # when the trace ends, or is asked for all that it has
 MAX_HELD = 4096
-_REPLIES = {"who-has": "is-at", "echo-request": "echo-reply"}
-_REPLIES |= {"neighbour-solicitation": "neighbour-advertisement"}
+_REPLIES: dict[Message | None, Message] = {
+    Message.ARP_REQUEST: Message.ARP_REPLY,
+    Message.ECHO_REQUEST: Message.ECHO_REPLY,
+}
+_REPLIES |= {Message.NEIGHBOUR_SOLICITATION: Message.NEIGHBOUR_ADVERTISEMENT}
 
 
 class _Group:
@@ -34,15 +38,23 @@ class _End:
 
 
 def _identity(headers: Headers | None) -> object:
-    return headers and (headers.flow, headers.info, headers.ip_id, headers.tcp_seq, headers.payload_length)
+    return headers and (
+        headers.flow,
+        headers.message,
+        headers.tcp_flags,
+        headers.fragment_at,
+        headers.ip_id,
+        headers.tcp_seq,
+        headers.payload_length,
+    )
 
 
 def _as_reply(headers: Headers | None) -> Headers | None:
     """The daemon may itself turn a request into its reply."""
-    if headers is None or headers.info not in _REPLIES:
+    if headers is None or headers.message not in _REPLIES:
         return None
     flow = headers.flow._replace(src=headers.flow.dst, dst=headers.flow.src)
-    return headers._replace(flow=flow, info=_REPLIES[headers.info])
+    return headers._replace(flow=flow, message=_REPLIES[headers.message])
 
 
 def _is_back(packet: Packet) -> bool:

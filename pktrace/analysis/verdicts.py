@@ -13,7 +13,7 @@ from pktrace.model import Socket, Verdict
 from pktrace.subsystems import neighbour, skb, sockets, tcp
 from pktrace.subsystems.case import Case, Unproven
 from pktrace.subsystems.declarations import CUTS, DROP, READS, ROLES, Diagnosis
-from pktrace.subsystems.rules import DESCRIBERS, EXCUSES
+from pktrace.subsystems.rules import DESCRIBERS
 
 # The causes of the verdicts other than drops, by kind. `never-arrived` is the joiner's.
 OUTCOMES = {
@@ -63,7 +63,7 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
     dropped = case.drop
     if sockets.lay_in_a_receive_queue(case):
         case.stage = "queued"
-    if dropped and not case.trail.is_injected and any(excuse(case) for excuse in EXCUSES):
+    if dropped and not case.trail.is_injected and drops.is_excused(case):
         case.drop = None
     diagnosis, doubt = drops.diagnose(case, tables)
     if (case.trail.may_lack_hops or _was_not_followed(case)) and (
@@ -75,9 +75,11 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
     case.drop = dropped
     verdict = _merged(case, ending) or _by_stage(case, ending)
     for near, describe in DESCRIBERS:
+        if not near.any_of(case.tail):
+            continue
         case.consulted.clear()
         with contextlib.suppress(Unproven):
-            if near.any_of(case.tail) and (described := describe(case, verdict)):
+            if described := describe(case, verdict):
                 return described._replace(evidence=tuple(dict.fromkeys(case.consulted)))
     doubt = doubt._replace(lost_events=not case.complete)
     if verdict.cause == "freed" and any(doubt):
@@ -142,7 +144,7 @@ def _by_xdp(case: Case) -> Verdict:
 def _is_fragment_freed_with_its_datagram(case: Case) -> bool:
     """The last fragment's bytes stay in a clone, which is first seen when the datagram is freed."""
     is_part = case.stage is None and case.place in skb.FREES_OF_PARTS
-    return is_part and bool(case.headers and "fragment" in case.headers.info)
+    return is_part and bool(case.headers and case.headers.is_fragment)
 
 
 def _merged_unseen(case: Case) -> bool:
@@ -181,7 +183,7 @@ def _by_stage(case: Case, ending: Ending) -> Verdict:
         return _by_xdp(case)
     if stage in ("queued", "socket"):
         may_be_read = case.trail.may_lack_hops and not case.alive
-        if stage == "socket" or not ending.has_payload or may_be_read or READS.any_of(tail):
+        if stage == "socket" or not ending.has_payload or may_be_read or sockets.was_read(case):
             return _outcome(case, "socket", socket=ending.socket)
         explanation = "" if case.alive else "The socket was closed before it was read."
         return _outcome(case, "unread", socket=ending.socket, unread=True, explanation=explanation)

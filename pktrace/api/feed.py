@@ -10,6 +10,7 @@ from typing import Callable
 from pktrace.api.log import Log, Snapshot
 from pktrace.collect.request import Request
 from pktrace.errors import PktraceError, TraceBroke
+from pktrace.findings.engine import Engine
 from pktrace.model import Call, Event, Family, Header, Notice, Summary, Tick
 from pktrace.session.live import Session
 from pktrace.stream.recording import RecordingWriter
@@ -33,6 +34,8 @@ class Feed:
         on_arrival: Callable[[Family | Call], None] = lambda _event: None,
     ) -> None:
         self._session = Session(replace(request, watch_places=True), recording=recording)
+        # Findings are worked out at each use. This engine only asks their questions, in time.
+        self._asker = Engine(ask=self._session.ask)
         self._recording = recording
         self._limit = limit
         self._on_arrival = on_arrival
@@ -120,6 +123,7 @@ class Feed:
             self._changed.notify_all()
 
     def _take(self, event: Event) -> None:
+        self._asker.handle(event)
         if isinstance(event, (Family, Call)) and self._log:
             self._on_arrival(event)
         with self._changed:

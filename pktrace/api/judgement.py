@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Callable
 
-from pktrace.analysis.conclusions import Concluder
 from pktrace.api.log import Snapshot
+from pktrace.findings.engine import Engine
 from pktrace.model import Conclusion, Conversation, Event, Family, Summary
 
 
 def conclude(seen: Snapshot, on_conversation: Callable[[Conversation], None] | None = None) -> Conclusion:
     """As if the trace ended now. A packet that is still alive counts as it was last seen."""
-    concluder = Concluder(filters=seen.filters, on_conversation=on_conversation)
+    engine = Engine(filters=seen.filters, ignore=seen.ignored, on_conversation=on_conversation)
     events: list[Event] = [*seen.headers, *seen.ticks, *seen.calls]
     events += (Family(family.packets) for family in seen.families)
     for event in events:
-        concluder.handle(event)
+        engine.handle(event)
     cut_short = seen.has_forgotten or bool(seen.error)
-    return concluder.conclude(seen.summary or Summary("", 0, 0), cut_short=cut_short)
+    return engine.conclude(seen.summary or Summary("", 0, 0), cut_short=cut_short)

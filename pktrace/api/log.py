@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pktrace.analysis.totals import MISSED_EVENTS, doubt_in
 from pktrace.errors import PktraceError
 from pktrace.filter.tree import Tree
+from pktrace.findings.ignore import Ignored
 from pktrace.model import Call, Event, Family, Header, Packet, Summary, Tick
 
 DEFAULT_LIMIT = 100_000
@@ -26,6 +27,7 @@ class Snapshot(NamedTuple):
     summary: Summary | None = None  # once the trace has ended
     has_forgotten: bool = False  # some families did not fit
     filters: tuple[Tree, ...] = ()  # that narrowed it afterwards
+    ignored: Sequence[Ignored] = ()
 
     def packets(self) -> list[Packet]:
         return [packet for family in self.families for packet in family.packets]

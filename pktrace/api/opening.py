@@ -15,6 +15,7 @@ from pktrace.api.view import Trace
 from pktrace.collect.request import SEEDS, Fault, Limit, Request
 from pktrace.errors import UsageError
 from pktrace.filter.parse import parse
+from pktrace.findings.ignore import parse_all
 from pktrace.model import Notice
 from pktrace.output.safe import printable
 from pktrace.session.events import read_events
@@ -36,12 +37,13 @@ def trace(
     write: str | os.PathLike[str] | None = None,
     limit: int = DEFAULT_LIMIT,
     uprobes: Iterable[str] = (),
+    ignore: Iterable[str] = (),
 ) -> Iterator[Trace]:
     """Traces this machine for the length of a `with` block. The Trace can still be used after it.
 
     `filter` is in pcap syntax or scapy-style. The other arguments mean what the options --filter-netns,
-    --drops, --all-drops, --light, --returns, --snaplen, --write and --uprobe do. With `dns_names=False`
-    no DNS question is recorded. The latest `limit` families are kept in memory.
+    --drops, --all-drops, --light, --returns, --snaplen, --write, --uprobe and --ignore do. With
+    `dns_names=False` no DNS question is recorded. The latest `limit` families are kept in memory.
 
     Raises UsageError for a bad argument, CannotTrace if this host cannot, and TraceBroke if it breaks off.
     """
@@ -54,7 +56,7 @@ def trace(
         dns_names=bool(dns_names),
         uprobes=[uprobes] if isinstance(uprobes, str) else list(uprobes),
     )
-    yield from _tracing(request, all_drops, write, limit)
+    yield from _tracing(request, all_drops, write, limit, ignore)
 
 
 @contextlib.contextmanager
@@ -67,6 +69,7 @@ def fault(
     light: bool = False,
     write: str | os.PathLike[str] | None = None,
     limit: int = DEFAULT_LIMIT,
+    ignore: Iterable[str] = (),
 ) -> Iterator[Trace]:
     """As `trace`, and meanwhile drops matching packets as they reach a socket of this machine.
 
@@ -78,7 +81,7 @@ def fault(
     except ValueError as wanted:
         raise UsageError(f"drop takes {wanted}, not {drop!r}.") from None
     yield from _tracing(
-        replace(_request(filter, netns), light=bool(light), fault=planned), False, write, limit
+        replace(_request(filter, netns), light=bool(light), fault=planned), False, write, limit, ignore
     )
 
 
@@ -88,14 +91,15 @@ def _request(filter: str | None, netns: str | None) -> Request:
 
 
 def _tracing(
-    request: Request, all_drops: bool, write: str | os.PathLike[str] | None, limit: int
+    request: Request, all_drops: bool, write: str | os.PathLike[str] | None, limit: int, ignore: Iterable[str]
 ) -> Iterator[Trace]:
+    ignored = parse_all(ignore)
     Limit(1, sys.maxsize).check("limit", limit)
     recording = None if write is None else RecordingWriter(os.fspath(write), Settings(1))
     feed = Feed(request, limit, recording=recording)
     feed.start()
     try:
-        yield Trace(feed.snapshot, feed.wait, all_drops=bool(all_drops))
+        yield Trace(feed.snapshot, feed.wait, all_drops=bool(all_drops), ignored=ignored)
     finally:
         feed.stop()
     _warn(feed.take_notices(), stacklevel=5)
@@ -103,16 +107,16 @@ def _tracing(
         raise feed.error
 
 
-def read(path: str | os.PathLike[str], *, all_drops: bool = False) -> Trace:
+def read(path: str | os.PathLike[str], *, all_drops: bool = False, ignore: Iterable[str] = ()) -> Trace:
     """A whole recording, in memory. It needs no root. Raises UsageError for a file that is not one."""
-    log, notices = Log(None), []
+    ignored, log, notices = parse_all(ignore), Log(None), []
     for event in read_events(os.fspath(path)):
         log.handle(event)
         if isinstance(event, Notice):
             notices.append(event.text)
     _warn(notices, stacklevel=3)
     seen = log.snapshot()
-    return Trace(lambda: seen, all_drops=bool(all_drops))
+    return Trace(lambda: seen, all_drops=bool(all_drops), ignored=ignored)
 
 
 def _warn(notices: Iterable[str], stacklevel: int) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pktrace.analysis.relevance import (
     has_drop,
     is_quiet_solicitation,
@@ -9,6 +11,7 @@ from pktrace.analysis.relevance import (
 )
 from pktrace.api.judgement import conclude
 from pktrace.api.log import Snapshot
+from pktrace.findings.ignore import Ignored
 from pktrace.model import Family
 from pktrace.output import phrases
 from pktrace.output.findings import findings_text
@@ -19,7 +22,8 @@ from pktrace.words import counted
 SHOWN_ON_FAILURE = 20
 
 
-def as_counted(seen: Snapshot, all_drops: bool) -> Snapshot:
+def as_counted(seen: Snapshot, all_drops: bool, ignored: Sequence[Ignored] = ()) -> Snapshot:
+    seen = seen._replace(ignored=ignored)
     if not all_drops:
         return seen
     return seen._replace(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import Callable
 
 from pktrace.analysis.expect import Checker, exit_code, parse_expectation
@@ -12,6 +13,7 @@ from pktrace.api.log import Snapshot
 from pktrace.api.selection import by_filter
 from pktrace.api.telling import SHOWN_ON_FAILURE, as_counted, tell, tell_briefly
 from pktrace.errors import UsageError
+from pktrace.findings.ignore import Ignored
 from pktrace.model import Call, Conversation, Event, Family, Finding, Packet, Summary
 from pktrace.output.expectations import results_text
 from pktrace.output.findings import findings_text
@@ -40,10 +42,11 @@ class Trace:
         wait: Callable[[float], bool] = lambda _seconds: False,
         *,
         all_drops: bool = False,
+        ignored: Sequence[Ignored] = (),
     ) -> None:
         self._snapshot = snapshot
         self._wait = wait
-        self._all_drops = all_drops
+        self._all_drops, self._ignored = all_drops, ignored
 
     @property
     def packets(self) -> list[Packet]:
@@ -59,6 +62,11 @@ class Trace:
     def findings(self) -> list[Finding]:
         """The distinct causes of trouble, the root cause first."""
         return list(conclude(self._counted_snapshot()).findings)
+
+    @property
+    def notes(self) -> list[Finding]:
+        """What was seen to have done no harm, or is ignored."""
+        return list(conclude(self._counted_snapshot()).notes)
 
     @property
     def conversations(self) -> list[Conversation]:
@@ -83,7 +91,9 @@ class Trace:
         from pktrace.filter.parse import parse
 
         pick = by_filter(parse(filter, netns=netns))
-        return Trace(lambda: pick(self._snapshot()), self._wait, all_drops=self._all_drops)
+        return Trace(
+            lambda: pick(self._snapshot()), self._wait, all_drops=self._all_drops, ignored=self._ignored
+        )
 
     def story(self) -> str:
         """The packets as the command line prints them."""
@@ -124,7 +134,7 @@ class Trace:
             left = deadline - time.monotonic()
             if left <= 0 or not live:
                 when = f"in {timeout:g} seconds" if live else "before the trace ended"
-                told = tell_briefly(as_counted(seen, self._all_drops))
+                told = tell_briefly(as_counted(seen, self._all_drops, self._ignored))
                 raise TimeoutError(f"No such packet was seen {when}.\n{told}".rstrip())
             live = self._wait(min(left, _POLL_SECONDS))
 
@@ -140,7 +150,7 @@ class Trace:
 
     def _counted_snapshot(self) -> Snapshot:
         __tracebackhide__ = True
-        return as_counted(self._checked_snapshot(), self._all_drops)
+        return as_counted(self._checked_snapshot(), self._all_drops, self._ignored)
 
     def _checked_snapshot(self) -> Snapshot:
         __tracebackhide__ = True

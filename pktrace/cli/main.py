@@ -18,8 +18,8 @@ def main(argv: list[str] | None = None) -> int:
     _fill_closed_descriptors()
     name, arguments = (argv[0], argv[1:]) if argv and argv[0] in COMMANDS else ("trace", argv)
     try:
-        if name == "trace":
-            gc.disable()  # until tracing is on: starting makes many objects and no garbage
+        if name in ("trace", "report"):
+            gc.disable()  # until packets come: starting makes many objects and no garbage
         code = _run(name, arguments)
         if sys.stdout:
             sys.stdout.flush()

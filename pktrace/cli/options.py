@@ -92,6 +92,7 @@ GROUPS = {
         Option("--conntrack", "also match a packet's connection as it was before NAT", of=TRACE),
         Option("--exhaustive", "run the filter at every function"),
         Option("--drops", "only dropped packets, each with its whole path", of=SELECT),
+        Option("--ignore CAUSE[:FILTER]", "make notes of the findings of this cause", repeats=True, of=ALL),
         Option("--all-drops", "count and show routine drops like any other", of=ALL),
         _number("--sample N", "follow one matching packet in N", "sample", of=TRACE),
         Option("--keep-ssh", "also trace the connection that pktrace runs over", of=TRACE),

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from pktrace.cli import requests
 from pktrace.cli.parser import destinations
 from pktrace.cli.signals import Signals
-from pktrace.cli.views import Views, may_show_progress
+from pktrace.cli.views import Views, collect_garbage_seldom, may_show_progress
 from pktrace.errors import UsageError
 from pktrace.model import OUTPUT_LIMIT, Event, Notice, Summary
 from pktrace.session.events import recorded_events
@@ -54,6 +54,7 @@ def main(options: Namespace) -> int:
         signals = Signals(None, lambda _reason: None, stop_reading)
         with signals, contextlib.closing(views):
             signals.arm()
+            collect_garbage_seldom()
             try:
                 summary = _replay(reader, options, views, stops, places)
                 return views.finish(summary) or (128 + (signals.received or 0) if summary.unread_bytes else 0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import signal
 from argparse import Namespace
@@ -14,7 +13,7 @@ from pktrace.cli import requests
 from pktrace.cli.command import Command
 from pktrace.cli.parser import stdout_is_taken
 from pktrace.cli.signals import Interrupted, Signals
-from pktrace.cli.views import Views, may_show_progress, worst
+from pktrace.cli.views import Views, collect_garbage_seldom, may_show_progress, worst
 from pktrace.collect.request import Request
 from pktrace.errors import CannotTrace, TraceBroke, UsageError
 from pktrace.model import INJECTED, Event, Family, Header, Summary
@@ -54,7 +53,7 @@ class Trace:
             self._command = Command(options.command, stdout_to_stderr=keep_clean)
         if options.ready_file:
             prepare_ready_file(options.ready_file)
-        self._views = Views(options, self._stop)
+        self._views = Views(options, self._stop, ask=lambda host, order: self._session.ask(host, order))
         self._only_counts = self._views.only_counts and not probe
         nodes = requests.nodes(options, request)
         self._recording = _open_recording(options, len(nodes or hosts) or 1, probe)
@@ -134,10 +133,7 @@ class Trace:
         if self._command:
             self._command.start()
             self._signals.check_command()
-        # Packets make no cycles, so the cycle collector need not run every few of them.
-        gc.freeze()
-        gc.set_threshold(20_000)
-        gc.enable()
+        collect_garbage_seldom()
 
     def _conclude(self, summary: Summary) -> int:
         error = self._session.error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import os
 import stat
@@ -13,15 +14,31 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, BinaryIO, Callable, TextIO
 
-from pktrace.analysis.conclusions import Concluder
 from pktrace.analysis.relevance import without_routine
 from pktrace.cli.hints import nothing_matched
 from pktrace.cli.parser import stdout_is_taken
 from pktrace.cli.requests import details, skips_routine
 from pktrace.errors import TraceBroke
-from pktrace.model import OUTPUT_LIMIT, Call, Conversation, Event, Family, Header, Invocation, Packet, Summary
+from pktrace.findings.engine import Engine
+from pktrace.findings.ignore import parse_all
+from pktrace.findings.questions import Ask
+from pktrace.model import (
+    OUTPUT_LIMIT,
+    Call,
+    Conversation,
+    Event,
+    Family,
+    Finding,
+    FindingUpdate,
+    Header,
+    Invocation,
+    Packet,
+    Summary,
+    Tick,
+)
 from pktrace.output.base import FunctionFilter, Output
 from pktrace.output.ending import Ending, Screen
+from pktrace.output.findings import finding_text
 from pktrace.output.text import TextOutput
 from pktrace.session.outlet import Outlet
 from pktrace.session.selection import Selection
@@ -38,11 +55,20 @@ if TYPE_CHECKING:
 _EXIT_CODE_ORDER = (2, 3, 1, 5, 4)
 _BUFFER_BYTES = 1 << 16
 _STUCK_SECONDS = 5.0
+_LONG_TRACE_NS = 10_000_000_000  # from then on, findings are also said as they are settled
+_MAX_LIVE = 100
 _MIN_WIDTH, _PLAIN_WIDTH = 60, 80
 
 
 def worst(codes: Iterable[int]) -> int:
     return min(filter(None, codes), key=_EXIT_CODE_ORDER.index, default=0)
+
+
+def collect_garbage_seldom() -> None:
+    """Packets make no cycles, so the cycle collector need not run every few of them."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 def may_show_progress(options: Namespace) -> bool:
@@ -80,7 +106,7 @@ class Views:
     """Calls `stop` with a reason when a count is reached or an output fails.
 
     `matches` and `is_bound`, which run `tree`, and `drops` select packets. Paths are checked at once, but no
-    file is replaced before `create_files`, `finish` or the first write to it.
+    file is replaced before `create_files`, `finish` or the first write to it. `ask` is for a live trace.
     """
 
     def __init__(
@@ -92,7 +118,9 @@ class Views:
         is_bound: Callable[[Packet], bool] | None = None,
         tree: Tree | None = None,
         drops: bool = False,
+        ask: Ask | None = None,
     ) -> None:
+        ignored = parse_all(options.ignore or ())
         self._options = options
         self._stop = stop
         self._outlets: list[Outlet] = []
@@ -105,6 +133,8 @@ class Views:
         self._finish_capture: Callable[[], None] = lambda: None
         self._functions: FunctionFilter | None = None
         self._on_conversation: Callable[[Conversation], None] | None = None
+        self._unsaid: list[Finding] = []
+        self._on_update: Callable[[FindingUpdate], None] | None = None
         if pattern := options.filter_func:
             self._functions = lru_cache(maxsize=8192)(lambda name: bool(pattern.fullmatch(name)))
 
@@ -129,10 +159,15 @@ class Views:
         if options.json:  # it says what is routine in any case
             outputs.insert(0, self._json_output())
             self.only_counts &= isinstance(outputs[0], _WithoutPackets)
-        self._concluder = Concluder(
-            all_drops=options.all_drops, filters=[tree] if tree else [], on_conversation=self._on_conversation
+        self._engine = Engine(
+            all_drops=options.all_drops,
+            filters=[tree] if tree else [],
+            ignore=ignored,
+            on_conversation=self._on_conversation,
+            on_update=self._on_update or (self._say_live if ask and not options.on_failure else None),
+            ask=ask,
         )
-        self._handlers = [output.handle for output in (*outputs, self._concluder)]
+        self._handlers = [output.handle for output in (*outputs, self._engine)]
 
     def create_files(self) -> None:
         for outlet in self._outlets:
@@ -145,6 +180,8 @@ class Views:
         for chosen in selection.feed(event) if selection else (event,):
             for handle in self._handlers:
                 handle(chosen)
+        if self._unsaid and type(event) is Tick:
+            self._say_findings(event)
         if selection and selection.full:
             self._stop(self._count_reason)
         elif self._is_full and self._is_full():
@@ -156,7 +193,7 @@ class Views:
         if self._selection:
             summary = self._selection.recount(summary)
         cut_short = bool(summary.unread_bytes or (self._selection and self._selection.full))
-        summary.conclusion = self._concluder.conclude(summary, cut_short=cut_short)
+        summary.conclusion = self._engine.conclude(summary, cut_short=cut_short)
         for handle in self._handlers:
             handle(summary)
         if self._checker and self._selection and self._selection.full and self._count_reason == OUTPUT_LIMIT:
@@ -249,7 +286,23 @@ class Views:
 
         lines = JsonOutput(self._data, self._functions)
         self._on_conversation = None if self._options.quiet else lines.write_conversation
+        self._on_update = lines.write_update
         return _WithoutPackets(lines) if self._options.quiet or self._options.brief else lines
+
+    def _say_live(self, update: FindingUpdate) -> None:
+        if not update.is_at_the_end and update.finding.id <= _MAX_LIVE:
+            self._unsaid.append(update.finding)
+
+    def _say_findings(self, tick: Tick) -> None:
+        """A short trace has only its last screen."""
+        if self._header and tick.time_ns - self._header.time_ns >= _LONG_TRACE_NS:
+            self.flush()
+            color, name_hosts = wants_color(self._options.color, self._status), self._header.hosts > 1
+            for finding in self._unsaid:
+                text = finding_text(finding, width=width_of(self._status), color=color, name_hosts=name_hosts)
+                self._status.write(f"Found so far:\n{text}")
+            self._unsaid.clear()
+            self._status.flush()
 
     def _ending(self) -> Ending:
         options, data, status = self._options, self._data, self._status

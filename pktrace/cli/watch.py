@@ -161,15 +161,14 @@ def _show(event: Event, url: str | None, *, as_json: bool) -> None:
         say(event.text)
     else:
         record = finding_record(event.finding)
-        record |= {"time": iso_time(event.time_ns), "dev": event.dev}
-        record |= {"traced": event.traced, "estimated": event.traced}
+        record |= {"dev": event.dev, "traced": event.traced, "estimated": event.traced}
     if as_json:
         print(json.dumps(record), flush=True)
     elif isinstance(event, Report):
         extent = f"an estimated {counted(event.finding.packets, 'packet')}" if event.traced else None
         color = wants_color("auto", sys.stdout)
         text = finding_text(event.finding, width=width_of(sys.stdout), color=color, extent=extent)
-        print(f"{iso_time(event.time_ns)[:19]}Z\n{text}", end="", flush=True)
+        print(f"{iso_time(event.finding.time_ns)[:19]}Z\n{text}", end="", flush=True)
 
 
 def _summarise(totals: Totals, *, as_json: bool) -> None:

@@ -7,6 +7,7 @@ import itertools
 import os
 import select
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -18,16 +19,18 @@ from pktrace.collect.names import Lookups
 from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
 from pktrace.kernel import host, namespaces
-from pktrace.stream.records import RING_HEADER, Kind, Message, Names, Record, Start, Status
+from pktrace.stream.records import RING_HEADER, Kind, Message, Names, Order, Record, Start, Status
 
 GRACE_SECONDS = 0.3  # for packets in flight after a command has ended
 TICK_SECONDS = 0.1  # between visits to the ring while there is traffic
 SWEEP_SECONDS = 0.5  # a packet that is alive at two sweeps in a row is reported as waiting
 HEARTBEAT_SECONDS = 1.0
+QUIET_SECONDS = 45.0  # the heartbeat goes on for so long after traffic, since only time settles some findings
 LOOK_SECONDS = 0.25  # between searches for a container that is not there yet
 AFTER_UPCALL_NS = 4_000_000_000  # ticks go on for so long, because only time shows that it has not returned
 QUIET_SECONDS = 0.5  # an end that takes longer shows its progress
 SETTLE_SECONDS = 0.02  # at the end, for packets that are being handled right now
+_MAX_ORDERS = 256
 
 _FOR_THE_INQUIRY = (abi.EVENT_PACKET, abi.EVENT_RULE, abi.EVENT_NEW_RULE, abi.EVENT_NAMESPACE)
 
@@ -45,9 +48,10 @@ class Collector:
         self._announced: set[int] = set()
         self._rescan_due = False
         self._clock_shift = host.monotonic_shift()
-        self._misses = 0
+        self._misses, self._quiet_at = 0, 0.0
         self._had_packets = False
         self._gone: set[int] = set()
+        self._orders: deque[Order] = deque(maxlen=_MAX_ORDERS)
 
     def __enter__(self) -> Collector:
         with contextlib.ExitStack() as stack:
@@ -103,6 +107,11 @@ class Collector:
         self._ring_bell()
         return number
 
+    def ask(self, order: Order) -> None:
+        """Has a question put to the host. Safe from another thread."""
+        self._orders.append(order)
+        self._ring_bell()
+
     def records(self) -> Iterator[Record]:
         start = self._description()
         self._detour = Detour(start, self._tracer.templates.rule_position, self._ring_bell)
@@ -144,13 +153,15 @@ class Collector:
     def _wait(self, poller: select.epoll, idle: bool) -> None:
         shared, ring = self._tracer.shared, self._tracer.ring
         timeout = 0.0 if ring.waiting() > BATCH_BYTES else TICK_SECONDS
+        self._quiet_at = self._quiet_at if idle else time.monotonic() + QUIET_SECONDS
         idle = idle and self._kernel_time() - shared.counter("last_upcall") > AFTER_UPCALL_NS
         if idle and self._announced.issuperset(shared.live()):
             shared.set("asleep", True)
             fence()
             # A packet may have come just before the programs could know.
             if ring.is_empty() and self._announced.issuperset(shared.live()):
-                timeout = HEARTBEAT_SECONDS if self._request.heartbeat else -1.0
+                beats = self._request.heartbeat or time.monotonic() < self._quiet_at
+                timeout = HEARTBEAT_SECONDS if beats else -1.0
                 timeout = LOOK_SECONDS if self._tracer.awaits_container else timeout
         if self._deadline is not None:
             left = max(0.0, self._deadline - time.monotonic())
@@ -208,6 +219,8 @@ class Collector:
                 yield self._names_record(Names(**tables))
             yield Record(Kind.EVENTS, self._without_held_logs(data, places) if places else data)
             self._show_catching_up(f"{tracer.ring.waiting() / (1 << 20):.1f} MiB left to read")
+        while self._orders:
+            self._detour.ask(self._orders.popleft(), self._told_at)
         yield from self._detour.records(patient, self._goes_on_waiting)
         self._told_at = min(now, self._detour.oldest_time or now)
 

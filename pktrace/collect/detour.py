@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Callable, NamedTuple
 from pktrace import abi
 from pktrace.analysis.tables import Recent
 from pktrace.collect.budget import Budget, has_room
-from pktrace.stream.records import RING_HEADER, Kind, Message, Names, Record, Start
+from pktrace.stream.records import RING_HEADER, Kind, Message, Names, Order, Record, Start
 
 if TYPE_CHECKING:
     from pktrace.collect.inquiry import RuleCheck
@@ -41,7 +41,7 @@ _UNASKED = (
 class _Item(NamedTuple):
     round: int
     serial: int
-    contents: tuple[Names | bytes, ...] = ()  # none ends the thread
+    contents: tuple[Names | Order | bytes, ...] = ()  # none ends the thread
     kind: Hashable = None
     log: bytes = b""  # the last of the contents, if it is not in the stream yet
     time: int = 0
@@ -131,6 +131,14 @@ class Detour:
         self._run_in_thread()
         return True
 
+    def ask(self, order: Order, time: int) -> None:
+        """The end of the trace waits for its answer as for a log's."""
+        if self._budget.allows(order.question) and (its_round := self._join_line(order.question)) is not None:
+            item = _Item(its_round, next(self._serials), (order,), order.question, b"", time)
+            self._waiting[item.serial] = item
+            self._inbox.put(item)
+            self._run_in_thread()
+
     def _join_line(self, kind: Hashable) -> int | None:
         """The round in which its turn comes. None if that kind has its share of the queue."""
         line = self._lines.get(kind) or _Line()
@@ -202,13 +210,15 @@ class Detour:
                 for content in item.contents:
                     if isinstance(content, Names):
                         inquiry.learn(content)
+                    elif isinstance(content, Order):
+                        self._outbox += filter(None, [inquiry.obey(content)])
                     elif names := inquiry.consider(content, item.kind):
                         self._outbox.append(names)
                 if inquiry.has_lacked_time:
                     self._is_overloaded = True
                 if item.kind is not None:
                     self._outbox.append(item)
-                if item.log:
+                if item.serial in self._waiting:
                     self._progress.set()
                     self._wake()
         except Exception as error:
@@ -218,7 +228,7 @@ class Detour:
 
 
 def _events(items: list[_Item]) -> Record:
-    logs = (item.log for item in items)
+    logs = (item.log for item in items if item.log)
     return Record(
         Kind.EVENTS, b"".join(RING_HEADER.pack(len(log), 0) + log + bytes(-len(log) % 8) for log in logs)
     )

@@ -20,9 +20,9 @@ from pktrace.analysis.tables import Recent, Tables
 from pktrace.collect import rules
 from pktrace.collect.budget import Budget
 from pktrace.kernel import namespaces
-from pktrace.stream.records import Names, Start, read_rule, rule_key
+from pktrace.stream.records import Names, Order, Start, read_rule, rule_key
 from pktrace.subsystems.case import Place
-from pktrace.subsystems.declarations import Question
+from pktrace.subsystems.declarations import QUESTIONS, Question
 from pktrace.subsystems.nftables import Unread
 
 T = TypeVar("T")
@@ -88,6 +88,17 @@ class Inquiry:
             return self._read_rule(event, kind)
         elif event[0] == abi.EVENT_PACKET:
             return self._judge(Log(event, 0, len(event)), kind)
+        return None
+
+    def obey(self, order: Order) -> Names | None:
+        """The answer to a question of the analysis, which knows a namespace only by its name."""
+        cookies = (
+            cookie for cookie, name in reversed(self._tables.namespaces.items()) if name == order.netns
+        )
+        inode = int(order.netns) if order.netns.isdecimal() else self._inodes.get(next(cookies, 0))
+        if (question := QUESTIONS.get(order.question)) and self._has_time(order.question):
+            with self._budget.spending(order.question), contextlib.suppress(OSError), _inside(inode):
+                return Names(answers={order.key: typed.plain(question.ask(*order.arguments))})
         return None
 
     def _has_time(self, kind: Hashable) -> bool:

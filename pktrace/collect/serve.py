@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from pktrace.collect.request import Request
 from pktrace.stream.framing import Envelope, encode, error_record
-from pktrace.stream.records import Record
+from pktrace.stream.records import Order, Record
 from pktrace.typed import load
 
 if TYPE_CHECKING:
@@ -109,6 +109,8 @@ class _Server:
                     self._collector.stop(self._grace_seconds if order["grace"] else 0.0)
                 elif self._collector and order["do"] == "hurry":
                     self._collector.hurry(order["seconds"])
+                elif self._collector and order["do"] == "ask":
+                    self._collector.ask(load(Order, order["order"]))
                 elif self._collector and order["do"] == "sync":
                     self._collector.sync()
                 elif self._collector and order["do"] == "restart-fault-clock":

@@ -35,7 +35,8 @@ def parse(
         if name is not None:
             tests.append(Namespace(kind, name))
     if text := clean(text or ""):
-        tests.append(_text_test(text, table))
+        test, table = _text_test(text)
+        tests.append(test)
     if mark is not None:
         tests.append(_mark_test(str(mark)))
     if not tests and where_c is None:
@@ -47,9 +48,9 @@ def parse(
     return tree
 
 
-def _text_test(text: str, table: HeaderTable) -> Node:
+def _text_test(text: str) -> tuple[Node, HeaderTable]:
     try:
-        return _in_either_language(text, table)
+        return _in_either_language(text)
     except UsageError:
         from pktrace.filter import wireshark
 
@@ -57,23 +58,26 @@ def _text_test(text: str, table: HeaderTable) -> Node:
             raise
     if found.filter:
         try:
-            _in_either_language(found.filter, HeaderTable())
+            translated = _in_either_language(found.exact or found.filter)
         except UsageError as error:  # such as one that contradicts itself
             raise UsageError(f"{wireshark.refusal(text, found)}\nThat is a {error}") from None
+        if found.exact:
+            return translated
     raise UsageError(wireshark.refusal(text, found))
 
 
-def _in_either_language(text: str, table: HeaderTable) -> Node:
+def _in_either_language(text: str) -> tuple[Node, HeaderTable]:
+    table = HeaderTable()  # a new one, since a text that was refused may have added to its own
     try:
         if is_scapy_style(text):
             from pktrace.filter.expression import parse_expression
 
-            return parse_expression(text, table)
+            return parse_expression(text, table), table
     except ParseError as error:
         raise error_at(text, error.position, str(error)) from None
     from pktrace.filter.pcap_syntax import parse_pcap
 
-    return parse_pcap(text)
+    return parse_pcap(text), table
 
 
 def _device_test(name: str) -> Node:

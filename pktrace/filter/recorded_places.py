@@ -22,7 +22,7 @@ class RecordedPlaces:
 
     def __init__(self, parsed: Tree) -> None:
         self._needs = needs_of(parsed)
-        self._is_listed = False  # format 1 does not list containers
+        self._is_listed = False  # an older recording does not list containers
         self._tenants: dict[tuple[int, int], Tenants] = {}  # by host and inode
         self._names: dict[Namespace, set[str]] = {
             t: set() for t in self._needs.namespaces if t.kind != "netns"

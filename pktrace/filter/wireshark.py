@@ -1,6 +1,8 @@
 """Recognises a Wireshark display filter, and words it as a filter of pktrace's.
 
 It is asked only about a text that both of our languages have refused, so it changes no filter's meaning.
+A translation is exact if it picks what Wireshark 4 picks by a packet's own headers: not by those that it
+carries in a tunnel or quotes in an ICMP error, and with each fragment taken by itself.
 """
 
 from __future__ import annotations
@@ -8,21 +10,36 @@ from __future__ import annotations
 import ipaddress
 import re
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from pktrace.filter.ranges import Ranges, normalize
 from pktrace.filter.source import STRING, excerpt
-from pktrace.filter.wireshark_fields import BY_PORT, FIELDS, PROTOCOLS, Field, Spelling
+from pktrace.filter.wireshark_fields import (
+    BY_PORT,
+    DIFFERENCES,
+    FIELDS,
+    NETWORKS,
+    PROTOCOLS,
+    TRANSPORTS,
+    Field,
+    Spelling,
+)
 
 _TOKEN = re.compile(rf"{STRING}|\[[^][]*\]|[=!]==|[=!<>~]=|&&|\|\||\^\^|\.\.|(?:[\w:/-]|\.(?!\.))+|\S")
 _SYNONYMS = {"&&": "and", "||": "or", "!": "not", "^^": "xor", "~=": "!==", "bitwise_and": "&"}
 _SYNONYMS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "~": "matches"}
-_SYNONYMS |= {"any_eq": "==", "all_ne": "!=", "all_eq": "===", "any_ne": "!==", "=": "=="}
+_SYNONYMS |= {"any_eq": "==", "all_ne": "!=", "all_eq": "===", "any_ne": "!=="}
 _EQUALITIES = ("==", "!=", "===", "!==")
 _OPERATORS = (*_EQUALITIES, "<", "<=", ">", ">=", "contains", "matches")
 _PCAP_PROTOCOLS = {"eth": "ether", "ipv6": "ip6"}
 _ADDRESS_KINDS = {"ipv4": "an IPv4", "ipv6": "an IPv6", "mac": "an Ethernet"}
 _MAX_TOKENS = 2000
+_Stacks = frozenset[tuple[str, ...]]  # each is the protocols that one packet can have together
+_ANY_STACK: _Stacks = frozenset([*product(NETWORKS, TRANSPORTS), ("arp",)])
+_RARP = "Ether.type == 0x8035 or Dot1Q.type == 0x8035"
+_IS_A_TYPE = "Ether.type not in [(1, 1535)]"  # and not the length of an 802.3 frame
+_LOOKS_INSIDE = "Wireshark also tests the packet inside a tunnel or an ICMP error, and a filter does not."
 
 
 class _NotWireshark(Exception):
@@ -40,14 +57,16 @@ class _BadValue(Exception):
 class _Term(NamedTuple):
     spelling: Spelling
     joints: tuple[str, str] = ("", "")  # the outermost `and` or `or` in each of the two languages
+    stacks: _Stacks = _ANY_STACK  # those for which it may hold
 
 
 class Translation(NamedTuple):
     filter: str | None
     lacking: list[str]  # the conditions that have no equivalent
     by_port: list[str]  # the protocols for which their usual ports stand
-    remarks: list[str]
+    differences: list[str]  # sentences on why `filter` is only near
     bad_value: str = ""  # a sentence on one that its field cannot have
+    exact: str | None = None  # scapy-style, since pcap syntax stops at IPv6 extension headers
 
 
 def translate(text: str) -> Translation | None:
@@ -61,15 +80,17 @@ def translate(text: str) -> Translation | None:
         return Translation(None, [], [], [], bad_value=str(error))
     if not parser.is_wireshark:
         return None
+    near = None if parser.lacking else pcap or scapy
+    is_exact = near and not (parser.by_port or parser.differences or parser.is_misspelt)
     return Translation(
-        None if parser.lacking else pcap or scapy, parser.lacking, parser.by_port, parser.remarks
+        near, parser.lacking, parser.by_port, parser.differences, exact=scapy if is_exact else None
     )
 
 
 def refusal(text: str, found: Translation) -> str:
     start = f"bad filter {excerpt(' '.join(text.split()))}: it is a Wireshark display filter."
     if found.bad_value:
-        return f"{start} {found.bad_value} With that, pktrace gives the equivalent."
+        return f"{start} {found.bad_value}"
     if found.filter is None:
         lacking, advice = ", ".join(map(excerpt, found.lacking[:3])), "Leave that out"
         if found.by_port:
@@ -82,7 +103,9 @@ def refusal(text: str, found: Translation) -> str:
     if found.by_port:
         names = " or ".join(dict.fromkeys(found.by_port))
         lead = f"There is no exact equivalent, as a filter does not recognise {names}. By the usual ports:"
-    return " ".join([start, *found.remarks[:1], lead]) + f"\n    '{found.filter}'"
+    elif found.differences:
+        lead = f"There is no exact equivalent: {found.differences[0]} The nearest is:"
+    return f"{start} {lead}\n    '{found.filter}'"
 
 
 def _usual_ports(protocol: str) -> _Term:
@@ -95,7 +118,21 @@ def _joined(joint: str, terms: Sequence[_Term]) -> _Term:
         return terms[0]
     pcap, scapy = ([_operand(term, language, joint) for term in terms] for language in (0, 1))
     between = f" {joint} "
-    return _Term(Spelling(between.join(pcap) if all(pcap) else None, between.join(scapy)), (joint, joint))
+    spelling = Spelling(between.join(pcap) if all(pcap) else None, between.join(scapy))
+    combine = frozenset.intersection if joint == "and" else frozenset.union
+    return _Term(spelling, (joint, joint), combine(*(term.stacks for term in terms)))
+
+
+def _scapy(text: str) -> _Term:
+    return _Term(Spelling(None, text))
+
+
+def _present(protocol: str) -> _Term:
+    """A layer's bare name would take in later fragments, in which Wireshark sees no such header."""
+    pcap, layer = PROTOCOLS[protocol]
+    if protocol == "arp":
+        return _Term(Spelling(pcap, f"{layer} or {_RARP}"), ("", "or"))
+    return _Term(Spelling(pcap, f"{layer} in pkt" if protocol in TRANSPORTS else layer))
 
 
 def _operand(term: _Term, language: int, joint: str) -> str:
@@ -115,7 +152,9 @@ class _Parser:
         self.is_wireshark = False  # something in it belongs to neither of our languages
         self.lacking: list[str] = []
         self.by_port: list[str] = []
-        self.remarks: list[str] = []
+        self.differences: list[str] = []
+        self.is_misspelt = False  # Wireshark would refuse it, so it may be meant as something else
+        self._protocols: set[str] = set()
 
     def whole(self) -> _Term:
         if len(self._words) > _MAX_TOKENS:
@@ -123,6 +162,8 @@ class _Parser:
         term = self._either()
         if self._at < len(self._words):
             raise _NotWireshark
+        if "gre" in self._protocols and len(self._protocols) > 1:
+            self.differences.append(_LOOKS_INSIDE)
         return term
 
     def _take(self, *words: str) -> str:
@@ -146,7 +187,10 @@ class _Parser:
         terms = [self._single()]
         while self._take("and"):
             terms.append(self._single())
-        return _joined("and", terms)
+        term = _joined("and", terms)
+        if not term.stacks:  # as in `icmp and udp.port == 53`
+            self.differences.append(_LOOKS_INSIDE)
+        return term
 
     def _single(self) -> _Term:
         if self._take("not"):
@@ -163,14 +207,18 @@ class _Parser:
         is_sliced = "".join(self._words[self._at : self._at + 1]).startswith("[") and bool(self._next())
         mask = self._next() if self._take("&") else None
         is_negated = bool(self._take("not"))
-        operator = self._take("in", *(() if is_negated else _OPERATORS))
+        operator = self._take("in", *(() if is_negated else ("=", *_OPERATORS)))
+        if operator == "=":
+            operator, self.is_misspelt = "==", True
         if is_negated and not operator:
             raise _NotWireshark
         values = self._set() if operator == "in" else [(self._next(),) * 2] if operator else []
         protocol, dot, _ = name.partition(".")
         self.is_wireshark |= bool(dot or name in BY_PORT or operator in ("contains", "matches"))
-        self.is_wireshark |= name in ("eth", "frame", "ipv6", "icmpv6")
+        self.is_wireshark |= name in ("eth", "frame", "ipv6", "icmpv6", "gre")
         self.by_port += [protocol] if protocol in BY_PORT else []
+        self.differences += [DIFFERENCES[each] for each in (name, protocol) if each in DIFFERENCES]
+        self._protocols.add(protocol)
         try:
             if is_sliced or operator in ("contains", "matches"):
                 raise _NoEquivalent
@@ -178,7 +226,10 @@ class _Parser:
         except _NoEquivalent:
             self.lacking.append(" ".join(self._words[start : self._at]))
             return _Term(Spelling(None, ""))
-        return _negated(term) if is_negated else term
+        if is_negated:
+            self.differences.append("Wireshark's versions differ on `not in` for a packet without the field.")
+            return _negated(term)
+        return term._replace(stacks=frozenset(each for each in _ANY_STACK if protocol in each) or _ANY_STACK)
 
     def _name(self) -> str:
         word = self._next()
@@ -191,6 +242,7 @@ class _Parser:
             raise _NotWireshark
         if field and name not in FIELDS and _scapy_has(protocol, field):
             raise _NotWireshark
+        self.is_misspelt |= word != name
         return name
 
     def _set(self) -> list[tuple[str, str]]:
@@ -207,18 +259,22 @@ class _Parser:
         if not operator and mask is None and name in BY_PORT:
             return _usual_ports(name)
         if not operator and mask is None and name in PROTOCOLS:
-            return _Term(PROTOCOLS[name])
+            return _present(name)
         if not (field := FIELDS.get(name)):
             raise _NoEquivalent
-        if not operator and mask is None:
-            if field.kind == "flag":
-                self.remarks.append(f"There, {name} alone holds whether or not the flag is set; add == 1.")
-            return _Term(PROTOCOLS[field.protocol])
         if mask is not None:
-            return _masked(field, mask, operator, values)
-        if field.bits:
-            return _numbers(field, operator, values)
-        return _addresses(field, operator, values)
+            term = _masked(field, mask, operator, values)
+        elif not operator:  # even a flag's name alone asks only whether it is there
+            term = _present(field.protocol)
+        else:
+            term = (_numbers if field.bits else _addresses)(field, operator, values)
+        if name == "eth.type":
+            return _joined("and", [term, _scapy(_IS_A_TYPE)])
+        if name == "tcp.flags" and operator and mask is None:  # Wireshark's include the reserved bits
+            if operator in ("!=", "!==", ">", ">="):
+                return _joined("or", [term, _scapy("TCP.reserved != 0")])
+            return _joined("and", [term, _scapy("TCP.reserved == 0")])
+        return term
 
 
 def _scapy_has(protocol: str, field: str) -> bool:
@@ -246,16 +302,14 @@ def _masked(field: Field, mask: str, operator: str, values: list[tuple[str, str]
     if field.kind != "number" or operator not in ("", "==", "!="):
         raise _NoEquivalent
     value = _number(values[0][0], field) if values else 0
-    return _Term(
-        Spelling(None, f"{field.scapy[0]} & {_number(mask, field):#x} {operator or '!='} {value:#x}")
-    )
+    return _scapy(f"{field.scapy[0]} & {_number(mask, field):#x} {operator or '!='} {value:#x}")
 
 
 def _numbers(field: Field, operator: str, values: list[tuple[str, str]]) -> _Term:
     spans = [(_number(low, field), _number(high, field)) for low, high in values]
     first, top = spans[0][0], (1 << field.bits) - 1
     if field.kind == "number" and operator != "in":
-        return _Term(Spelling(None, f"{field.scapy[0]} {operator[:2]} {first}"))
+        return _scapy(f"{field.scapy[0]} {operator[:2]} {first}")
     orders = {"<": (0, first - 1), "<=": (0, first), ">": (first + 1, top), ">=": (first, top)}
     ranges = normalize(
         [span for span in ([orders[operator]] if operator in orders else spans) if span[0] <= span[1]]
@@ -271,7 +325,7 @@ def _numbers(field: Field, operator: str, values: list[tuple[str, str]]) -> _Ter
 
 
 def _flag(field: Field, ranges: Ranges, *, is_equal: bool) -> _Term:
-    present, is_set = _Term(PROTOCOLS[field.protocol]), _Term(Spelling(None, field.scapy[0]))
+    present, is_set = _present(field.protocol), _scapy(field.scapy[0])
     if ranges == [(0, 1)]:
         return present
     return is_set if (ranges == [(1, 1)]) == is_equal else _joined("and", [present, _negated(is_set)])
@@ -317,5 +371,5 @@ def _compared(field: Field, operator: str, pcap: list[str], scapy: str) -> _Term
     if operator not in ("!=", "!=="):
         return equal
     # Unlike `not ==`, this needs the packet to have the field. Every packet has Ethernet addresses.
-    present = [] if field.protocol == "eth" else [_Term(PROTOCOLS[field.protocol])]
+    present = [] if field.protocol == "eth" else [_present(field.protocol)]
     return _joined("and", [*present, _negated(equal)])

@@ -38,6 +38,21 @@ PROTOCOLS = {
     "geneve": Spelling(None, "GENEVE"),
 }
 
+# Where Wireshark picks other packets than the spelling here does. A protocol stands for its fields too.
+DIFFERENCES = {
+    "vlan": "Wireshark tests each of several VLAN tags.",
+    "esp": "Wireshark also finds ESP inside UDP.",
+    **dict.fromkeys(("vxlan", "geneve"), "Wireshark knows this tunnel on other ports, and looks into it."),
+    "frame.len": "Wireshark counts VLAN tags in it.",
+    "ip.len": "Wireshark makes up the length of a large GSO packet, whose header has 0.",
+    **dict.fromkeys(
+        ("arp.opcode", "arp.src.proto_ipv4", "arp.dst.proto_ipv4"), "Wireshark also tests it in RARP."
+    ),
+}
+# A packet's own headers have at most one of each.
+NETWORKS = ("ip", "ipv6")
+TRANSPORTS = ("tcp", "udp", "sctp", "icmp", "icmpv6", "esp", "gre")
+
 # Wireshark knows these by their content. Here there are only their usual ports.
 BY_PORT = {
     "bgp": "tcp.port == 179",

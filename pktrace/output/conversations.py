@@ -64,7 +64,7 @@ def _label(way: Way) -> str:
 def conversation_text(
     conversation: Conversation, *, width: int = 80, color: bool = False, name_hosts: bool = False
 ) -> str:
-    is_failed = conversation.outcome not in ("completed", "open")
+    is_failed = conversation.troubled and conversation.outcome not in ("completed", "open")
     its_color = RED if is_failed else YELLOW if conversation.troubled else GREEN
     title, outcome = title_text(conversation), outcome_text(conversation)
     gap = " " if len(title) + len(outcome) + 2 <= width else "\n    "

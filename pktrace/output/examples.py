@@ -57,6 +57,5 @@ def _sort_of(packet: Packet) -> object:
     )
     if not headers:
         return sort
-    window_at = headers.transport_at + 14
-    is_closed = headers.tcp_seq is not None and headers.frame[window_at : window_at + 2] == b"\0\0"
-    return sort, headers.flow.proto, headers.info, is_closed, headers.dns and headers.dns.result
+    what = headers.flow.proto, headers.tcp_flags, headers.message, headers.has_zero_window
+    return sort, what, headers.dns and headers.dns.result

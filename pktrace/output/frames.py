@@ -95,7 +95,15 @@ def _holds(one: Headers, other: Headers) -> bool:
         return (other.tcp_seq - one.tcp_seq) % SEQUENCE_SPACE < max(one.payload_length, 1)
     if bool(one.inner) != bool(other.inner):  # one packet, in a tunnel and out of it
         return True
-    return (one.ip_id, one.info, one.length) == (other.ip_id, other.info, other.length)
+    return (
+        len(
+            {
+                (each.ip_id, each.tcp_flags, each.message, each.fragment_at, each.length)
+                for each in (one, other)
+            }
+        )
+        == 1
+    )
 
 
 @dataclass

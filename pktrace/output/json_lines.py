@@ -15,6 +15,7 @@ from pktrace.model import (
     Event,
     Family,
     Finding,
+    FindingUpdate,
     Flow,
     Header,
     Headers,
@@ -107,11 +108,13 @@ def _hops(packet: Packet, functions: FunctionFilter | None) -> str:
 def _headers(headers: Headers | None) -> str:
     if headers is None:
         return "null"
-    flow, frame, has_link, length, info, vlan, ttl, ip_id, seq, ack, payload, tunnel, inner, _, dns = headers
+    flow, frame, has_link, length, _, vlan, ttl, ip_id, seq, ack, payload, tunnel, inner, _, dns, _, _ = (
+        headers
+    )
     numbers = f'"vlan": {vlan}, "ttl": {ttl}, "ip_id": {ip_id}, "tcp_seq": {seq}, "tcp_ack": {ack}'
     return (
         f'{{"flow": {_shared(flow)}, "frame": "{frame.hex()}", "has_link": {_BOOLEANS[bool(has_link)]}, '
-        f'"length": {length}, "info": {_shared(info)}, {numbers.replace("None", "null")}, '
+        f'"length": {length}, "info": {_shared(headers.info)}, {numbers.replace("None", "null")}, '
         f'"payload_length": {payload}, "tunnel": {_shared(tunnel)}, "inner": {_shared(inner)}, '
         f'"dns": {_encode(plain(dns)) if dns else "null"}}}'
     )
@@ -183,6 +186,8 @@ def _conversation(conversation: Conversation) -> dict[str, object]:
         "dns",
         "ways",
         "within",
+        "bytes",
+        "rtt_ns",
     )
     values = {name: plain(getattr(conversation, name)) for name in fields}
     return {
@@ -211,9 +216,13 @@ def _with_names(line: str, packet: Packet, owners: Mapping[str, Owner]) -> str:
     return f"{line[:-2]}, {_encode(names)[1:]}\n" if names else line
 
 
-def finding_record(finding: Finding) -> dict[str, object]:
-    values = {name: plain(value) for name, value in vars(finding).items() if name != "names"}
-    return {"type": "finding", **values, **_names(finding.names)}
+def finding_record(finding: Finding, record_type: str = "finding") -> dict[str, object]:
+    fields = (
+        "id cause subcause host netns headline explanation check rule packets calls examples conversations"
+    )
+    values = {name: plain(getattr(finding, name)) for name in (*fields.split(), "within")}
+    times = {"time": iso_time(finding.time_ns), "last_time": iso_time(finding.last_time_ns)}
+    return {"type": record_type, **values, **times, **_names(finding.names)}
 
 
 def _summary(summary: Summary) -> dict[str, object]:
@@ -235,6 +244,7 @@ def _summary(summary: Summary) -> dict[str, object]:
         "remarks": [*summary.remarks, *skipped_hops_remarks(summary)],
         "conversations": summary.conclusion.conversation_count,
         "findings": len(summary.conclusion.findings),
+        "notes": len(summary.conclusion.notes),
         "caveats": list(summary.conclusion.caveats),
         "unread_bytes": summary.unread_bytes,
         "stop_reason": "count" if summary.stop_reason == OUTPUT_LIMIT else summary.stop_reason,
@@ -282,11 +292,19 @@ class JsonOutput:
             self._start()
             for finding in event.conclusion.findings:
                 self._write(finding_record(finding))
+            for note in event.conclusion.notes:
+                self._write(finding_record(note, "note"))
             self._write(_summary(event))
             self._stream.flush()
 
     def write_conversation(self, conversation: Conversation) -> None:
         self._write(_conversation(conversation))
+
+    def write_update(self, update: FindingUpdate) -> None:
+        record = finding_record(update.finding, "finding-update")
+        record |= {"superseded_by": update.superseded_by} if update.superseded_by else {}
+        self._write(record | {"withdrawn": True} if update.is_withdrawn else record)
+        self._stream.flush()
 
     def _start(self) -> None:
         self._started = True

@@ -9,7 +9,7 @@ from pktrace.analysis.totals import may_lack_packets
 from pktrace.model import Conversation, Finding, Step, Summary, spoken
 from pktrace.output import phrases
 from pktrace.output.conversations import names_text, outcome_text, title_text
-from pktrace.output.findings import extent_text
+from pktrace.output.findings import extent_text, label_text, note_text
 from pktrace.output.ladder import ARRIVED, LOST, Ladder, ladder
 from pktrace.output.safe import printable
 from pktrace.output.times import duration, time_of_day
@@ -29,7 +29,7 @@ def _finding(finding: Finding, name_hosts: bool) -> dict[str, object]:
         "rule": ": ".join(phrases.rule_parts(finding.rule)) if finding.rule else "",
         "explanation": printable(finding.explanation),
         "check": printable(finding.check or ""),
-        "count": extent_text(replace(finding, examples=())),
+        "count": f"{extent_text(replace(finding, examples=()))}; {printable(label_text(finding))}",
         "examples": finding.examples[:_MAX_EXAMPLES],
         "conversations": finding.conversations,
     }
@@ -120,6 +120,7 @@ def overview(summary: Summary, *, name_hosts: bool) -> dict[str, object]:
         "answer": answer,
         "tone": tone,
         "findings": [_finding(finding, name_hosts) for finding in findings[:_MAX_FINDINGS]],
+        "notes": [note_text(each, name_hosts=name_hosts) for each in conclusion.notes[:_MAX_FINDINGS]],
         "conversations": [_conversation(each, examples, name_hosts) for each in conversations],
         "conversations_note": note,
     }

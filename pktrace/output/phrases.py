@@ -99,8 +99,7 @@ def content_text(headers: Headers | None) -> str:
     if headers is None:
         return ""
     text = ""
-    if headers.info:
-        info = printable(headers.info)
+    if info := headers.info:
         text = f" [{info}]" if headers.flow.proto == "tcp" else f" {info}"
     if headers.payload_length:
         text += f" {counted(headers.payload_length, 'byte')}"

@@ -58,7 +58,14 @@ class Repeater:
             or not packet.complete
         ):
             return None
-        key = (id(packet.legs), headers.flow, headers.info, headers.payload_length)
+        key = (
+            id(packet.legs),
+            headers.flow,
+            headers.tcp_flags,
+            headers.message,
+            headers.fragment_at,
+            headers.payload_length,
+        )
         line = self._lines.get(key)
         if (
             line is None

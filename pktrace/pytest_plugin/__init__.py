@@ -36,6 +36,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="attach only what the verdicts need: the same answers, and shorter paths",
     )
+    group.addoption(
+        "--pktrace-ignore",
+        action="append",
+        default=[],
+        metavar="CAUSE[:FILTER]",
+        help="make notes of the findings of this cause",
+    )
+    parser.addini("pktrace_ignore", "as --pktrace-ignore, one on each line", type="linelist")
     parser.addini("pktrace_filter", "the filter for traced tests whose marker has none")
     parser.addini("pktrace_snaplen", "bytes kept of each packet, for filters that read payload", default="0")
 
@@ -43,7 +51,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "pktrace(filter=None, *, netns=None, process=None, all_drops=False): "
+        "pktrace(filter=None, *, netns=None, process=None, all_drops=False, ignore=()): "
         "trace this test, and add its packets and findings to its report if it fails",
     )
 

@@ -18,6 +18,7 @@ from pktrace.api.telling import as_counted, tell_briefly
 from pktrace.api.view import Trace
 from pktrace.collect.request import LIMITS, Request
 from pktrace.errors import CannotTrace, PktraceError, UsageError
+from pktrace.findings.ignore import Ignored, parse_all
 from pktrace.kernel.namespaces import sees_host_pids
 from pktrace.model import Call, Family
 from pktrace.output.safe import printable_lines
@@ -32,6 +33,7 @@ class _Plan(NamedTuple):
     pick: Selector
     by_process: bool
     all_drops: bool
+    ignored: list[Ignored]
 
 
 class _Window:
@@ -53,7 +55,7 @@ class _Window:
         return self._plan.pick(self.ownership.narrow(seen) if self.ownership else seen)
 
     def tell(self) -> str:
-        return tell_briefly(as_counted(self.snapshot(), self._plan.all_drops)).rstrip()
+        return tell_briefly(as_counted(self.snapshot(), self._plan.all_drops, self._plan.ignored)).rstrip()
 
     def close(self) -> None:
         self._patch.undo()
@@ -141,7 +143,14 @@ class Run:
             whole = scope._replace(filter=scope.filter or self._config.getini("pktrace_filter") or None)
             by_process = by_default if scope.process is None else scope.process
             all_drops = self._config.option.pktrace_all_drops if scope.all_drops is None else scope.all_drops
-            self._plans[scope] = _Plan(whole.filter, whole.selector(), by_process, all_drops)
+            ignored = parse_all(
+                [
+                    *self._config.getini("pktrace_ignore"),
+                    *self._config.option.pktrace_ignore,
+                    *(scope.ignore or ()),
+                ]
+            )
+            self._plans[scope] = _Plan(whole.filter, whole.selector(), by_process, all_drops, ignored)
         return self._plans[scope]
 
     def _begin(self, plan: _Plan) -> None:
@@ -152,7 +161,7 @@ class Run:
         # Under xdist, a command that cannot be placed is more likely another worker's.
         alone = not hasattr(self._config, "workerinput")
         self._window = _Window(feed, plan, Ownership(claim_exited=alone) if plan.by_process else None)
-        self.trace = Trace(self._window.snapshot, feed.wait, all_drops=plan.all_drops)
+        self.trace = Trace(self._window.snapshot, feed.wait, all_drops=plan.all_drops, ignored=plan.ignored)
 
     def _end(self, item: pytest.Item) -> None:
         if self._window and self._feed:

@@ -21,18 +21,21 @@ class Scope(NamedTuple):
     netns: str | None = None
     process: bool | None = None  # None: by process if nothing else is given
     all_drops: bool | None = None  # None: as the command line says
+    ignore: tuple[str, ...] = ()  # beside those of the run
 
     @classmethod
     def of_marker(cls, arguments: tuple[object, ...], keywords: dict[str, Any]) -> Scope:
         given = dict(keywords, **dict(zip(["filter"], arguments)))
-        kinds = {"filter": str, "netns": str, "process": bool, "all_drops": bool}
+        if isinstance(ignore := given.get("ignore", ()), (str, list)):
+            given["ignore"] = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+        kinds = {"ignore": tuple, "filter": str, "netns": str, "process": bool, "all_drops": bool}
         if len(given) != len(arguments) + len(keywords) or not all(
             name in kinds and (value is None or isinstance(value, kinds[name]))
             for name, value in given.items()
         ):
             raise UsageError(
-                "The marker takes a filter, netns=NAME, and True or False for process and all_drops, "
-                'as in pktrace("tcp port 80", netns="client").'
+                "The marker takes a filter, netns=NAME, ignore=CAUSES, and True or False for process and "
+                'all_drops, as in pktrace("tcp port 80", netns="client").'
             )
         return cls(**given)
 

@@ -16,7 +16,7 @@ from pktrace.session.events import error_in
 from pktrace.session.launch import Launch
 from pktrace.session.source import Progress
 from pktrace.stream.framing import Envelope, Tagged, error_record
-from pktrace.stream.records import Kind, Message, Record
+from pktrace.stream.records import Kind, Message, Order, Record
 from pktrace.typed import Malformed, loads
 
 STOP_SECONDS = 30.0  # how long a collector that was told to stop may stay silent
@@ -73,6 +73,10 @@ class Children:
         self._stopping = True
         for child in self._connected:
             child.order(do="stop", grace=grace)
+
+    def ask(self, host: int, order: Order) -> None:
+        if (child := self._children[host]) in self._connected:
+            child.order(do="ask", order=order._asdict())
 
     def hurry(self, seconds: float) -> None:
         for child in self._connected:

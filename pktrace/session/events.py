@@ -80,7 +80,10 @@ def _percent(part: int, whole: int) -> int:
 def _all_recorded_events(
     reader: RecordingReader, stopped: Callable[[], str | None], on_record: Callable[[int, Record], None]
 ) -> Iterator[Event]:
+    from pktrace.session.format1 import Converter
+
     analysis = Analysis(reader.settings.hosts)
+    converters = [Converter(is_of_a_probe=bool(reader.settings.probe)) for _ in range(reader.settings.hosts)]
     if reader.settings.part > 1:
         yield Notice(
             f"{reader.path} is part {reader.settings.part} of a trace. Earlier packets are not in it."
@@ -93,9 +96,11 @@ def _all_recorded_events(
         if record.kind == Kind.ERROR:
             yield Notice(f"The recorded trace broke off. {error_in(record)}")
             continue
+        events: list[Event] = []
         with reader.refusing():
-            on_record(source, record)
-            events = analysis.feed(source, record)
+            for converted in converters[source].convert(record):
+                on_record(source, converted)
+                events += analysis.feed(source, converted)
         yield from events
     with reader.refusing():
         events, summary = analysis.finish()

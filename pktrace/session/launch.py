@@ -25,6 +25,7 @@ _SHIPPED = (
     "typed.py",
     "abi.py",
     "forms.py",
+    "wire.py",
     "words.py",
     "subsystems",
     "analysis",

@@ -18,7 +18,7 @@ from pktrace.session.events import Analysis, error_in
 from pktrace.session.source import Host, InProcess, Progress
 from pktrace.stream.framing import Tagged, error_record
 from pktrace.stream.recording import RecordingWriter
-from pktrace.stream.records import Kind, Record
+from pktrace.stream.records import Kind, Order, Record
 from pktrace.typed import Malformed
 
 if TYPE_CHECKING:
@@ -97,6 +97,11 @@ class Session:
         if self._source is None:
             raise UsageError("The session is not running. Call sync inside its with block.")
         return self._source.sync()
+
+    def ask(self, host: int, order: Order) -> None:
+        """The answer comes in the stream, unless the trace ends first."""
+        if source := self._source:
+            source.ask(host, order)
 
     def events(self, *, runs: bool = False) -> Iterator[Event]:
         """A Header per host first, and a Summary last, also if the trace breaks off: see `error` then.

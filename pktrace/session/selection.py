@@ -11,7 +11,7 @@ from pktrace.analysis.fates import is_pending, is_stuck
 from pktrace.analysis.relevance import causes, context_of, flows, has_drop, request_flows, went_astray
 from pktrace.analysis.totals import Totals
 from pktrace.errors import UsageError
-from pktrace.model import Call, Event, Family, Flow, Header, Leg, Packet, Summary, Tick
+from pktrace.model import Call, Event, Family, Flow, Header, Packet, Summary, Tick, as_packet
 
 # An answer comes close to its cause, so only the latest packets need be remembered.
 _REMEMBERED = 8192
@@ -22,20 +22,7 @@ Matcher = Callable[[Packet], bool]
 
 def matches_call(matches: Matcher, call: Call) -> bool:
     """Whether the filter picks the packet that the call would have made."""
-    packet = Packet(
-        id=0,
-        host=call.host,
-        time_ns=call.time_ns,
-        matched=True,
-        complete=True,
-        verdict=call.verdict,
-        legs=(Leg(call.verdict.netns, None, 0, ()),),
-        hops=(),
-        offsets_ns=(),
-        headers=call.headers,
-        sender=call.process,
-    )
-    return _matches_if_recorded(matches, packet)
+    return _matches_if_recorded(matches, as_packet(call))
 
 
 def _matches_if_recorded(matches: Matcher, packet: Packet) -> bool:

@@ -8,6 +8,7 @@ from typing import Callable, NamedTuple
 from pktrace.collect.request import Request
 from pktrace.errors import UsageError
 from pktrace.stream.framing import Tagged
+from pktrace.stream.records import Order
 
 Progress = Callable[[str], None]
 
@@ -65,6 +66,9 @@ class InProcess:
 
     def stop(self, grace: bool = False) -> None:
         self._collector.stop(self._grace_seconds if grace else 0.0)
+
+    def ask(self, _host: int, order: Order) -> None:
+        self._collector.ask(order)
 
     def hurry(self, seconds: float) -> None:
         self._collector.hurry(seconds)

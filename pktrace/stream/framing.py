@@ -66,7 +66,8 @@ class Decoder:
             end = _HEAD_SIZE + length
             if len(buffer) < end:
                 return
-            payload = bytes(buffer[_HEAD_SIZE:end])
+            with memoryview(buffer) as view:  # a slice of the buffer itself would be a second copy
+                payload = bytes(view[_HEAD_SIZE:end])
             if crc32(payload) != checksum:
                 raise Malformed("a record fails its checksum")
             del buffer[:end]

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from enum import IntEnum
 from struct import Struct
-from typing import Any, NamedTuple, Optional
+from typing import Any, NamedTuple, Optional, Union
 
 from pktrace import abi
 from pktrace.forms import text
@@ -143,13 +143,14 @@ class Start(NamedTuple):
     details: list[str]
     fields: list[Value]
     names: Names
-    has_evidence: bool = False  # not in format 1
-    filter_tree: Any = None  # nor is this
+    has_evidence: bool = False  # a reader takes a stream without it for format 1
+    filter_tree: Any = None
     host_netns: Optional[str] = None  # the name or inode of the host's own namespace, if that is in view
     is_host_name_taken: bool = False  # another namespace is called `host`
     light: bool = False
     caps_hops: bool = False  # what runs for each rule makes no hop on a long path
     left_out: Optional[list[str]] = None  # what runs for each rule of a large ruleset, in a full trace
+    why_absent: Optional[str] = None  # of what is neither attached nor `untraced`, if the kernel may have it
 
 
 class Status(NamedTuple):
@@ -176,6 +177,18 @@ class Status(NamedTuple):
 class Message(NamedTuple):
     text: str
     exit_code: Optional[int] = None
+
+
+class Order(NamedTuple):
+    """A question that the analysis has for a collector. Its answer enters the stream under `key`."""
+
+    netns: str
+    question: str
+    arguments: list[Union[str, int]]
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.netns, self.question, *self.arguments], separators=(",", ":"))
 
 
 class Settings(NamedTuple):

@@ -13,6 +13,7 @@ from pktrace.subsystems.declarations import NO_REASON, NameSet
 from pktrace.subsystems.driver import ONLY_FREES_LOSSES
 from pktrace.subsystems.routine import is_bare_ack, is_filtered, is_report, is_to_group, is_unwanted
 from pktrace.subsystems.skb import CLEANUP_REASONS, FREES_OF_PARTS
+from pktrace.wire import RST, Message
 
 
 class Nature(Enum):
@@ -56,12 +57,12 @@ def nature_of(verdict: Verdict, headers: Headers | None, *, is_broadcast: bool, 
         # A qdisc frees what it has dropped as a list, too.
         return Nature.DOUBTFUL if place == "kfree_skb_list_reason" else Nature.HARMLESS
     if place in _TAKES_REPLIES and reason in ("NO_SOCKET", "UNHANDLED_PROTO", NO_REASON):
-        return Nature.DOUBTFUL if headers.info == "echo-request" else Nature.HARMLESS
+        return Nature.DOUBTFUL if headers.message is Message.ECHO_REQUEST else Nature.HARMLESS
     if place in _CAPTURES or reason == "PACKET_SOCK_ERROR":  # the capture has lost its own copy
         return Nature.HARMLESS
     if is_filtered(reason, verdict.cause, None):
         return Nature.DOUBTFUL if is_report(headers) else Nature.LOSS
-    if headers.flow.proto == "tcp" and (reason == "TCP_RESET" or "R" in headers.info):
+    if headers.flow.proto == "tcp" and (reason == "TCP_RESET" or headers.tcp_flags & RST):
         return Nature.HARMLESS
     if is_broadcast or _is_for_many(headers) or headers.flow.proto == "arp":
         return Nature.DOUBTFUL

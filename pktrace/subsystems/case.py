@@ -129,6 +129,7 @@ class Case:
         self.error = error  # the errno, if this is a call that failed before there was a packet
         self.consulted: list[Fact] = []
         self.used_headers = self.used_surroundings = False
+        self.ruled_out: set[object] = set()  # the rules that have nothing to say of a packet like it
         self._headers, self._changes, self._surroundings = headers, changes, surroundings
 
     @property

@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Callable, Generic, NamedTuple, TypeVar
+from typing import Any, Callable, Generic, NamedTuple, TypeVar
 
 from pktrace.model import Rule
 
 T = TypeVar("T")
+
+
+class _Answers(dict[str, bool]):
+    """Puts the question once for each name. A path has a hundred, and nearly all have come before."""
+
+    def __init__(self, question: Callable[[str], bool]) -> None:
+        self._question = question
+
+    def __missing__(self, name: str) -> bool:
+        if len(self) >= 4096:
+            self.clear()
+        return self.setdefault(name, self._question(name))
 
 
 class NameSet:
@@ -27,10 +39,14 @@ class NameSet:
             else:
                 self.exact.add(name)
         self._pattern = None
+        self._has: Callable[[str], bool] = _Answers(self._matches).__getitem__
 
     def __contains__(self, name: str | None) -> bool:
-        if name in self.exact or not self._globs or name is None:
-            return name in self.exact
+        return name in self.exact or (bool(self._globs) and name is not None and self._matches(name))
+
+    def _matches(self, name: str) -> bool:
+        if name in self.exact:
+            return True
         self._pattern = self._pattern or re.compile("|".join(self._globs).replace("*", ".*"))
         return self._pattern.fullmatch(name) is not None
 
@@ -49,7 +65,9 @@ class Consulted(NameSet):
         CONSULTED.append(self)
 
     def any_of(self, path: Iterable[str]) -> bool:
-        return any(name in self for name in path)
+        if self._globs:
+            return any(map(self._has, path))
+        return not self.exact.isdisjoint(path)
 
 
 # What functions mean. Each subsystem adds its own.
@@ -113,6 +131,7 @@ DROP = "kfree_skb"  # the tracepoint: evidence there is read at every drop
 RETURNED = "return"
 FROM_ROLE = "role"  # in place of a path: the function's role records it
 ASKING: set[str] = set()
+QUESTIONS: dict[str, Question[Any]] = {}
 SILENT: set[str] = set()
 EVIDENCE: dict[str, dict[str, Reading]] = {}  # by function and name
 
@@ -163,6 +182,7 @@ class Question(Generic[T]):
 
     def __init__(self, kind: type[T], ask: Callable[..., T | None]) -> None:
         self.kind, self.ask, self.name = kind, ask, ask.__name__
+        QUESTIONS[self.name] = self
 
 
 def question(kind: type[T]) -> Callable[[Callable[..., T | None]], Question[T]]:

@@ -7,6 +7,7 @@ from pktrace.subsystems.declarations import NO_REASON, Cause, Consulted, Diagnos
 from pktrace.subsystems.routing import NO_WAY_BACK
 from pktrace.subsystems.rules import excuses, explains
 from pktrace.subsystems.tcp import DUPLICATE, NOT_FOR_THIS_HANDSHAKE, SENDS_RESET
+from pktrace.wire import ACK, CONTROL, RST, SYN
 
 # The steps of a SYN, in order.
 REQUEST = Consulted("tcp_conn_request")
@@ -85,11 +86,11 @@ def at_the_end_of_the_handshake(case: Case) -> Diagnosis | None:
     return None
 
 
-def _stopped_half_open(case: Case) -> str:
+def _stopped_half_open(case: Case) -> int:
     """The flags of a segment that met an unfinished handshake, and got no further."""
     if case.reason != NO_REASON or case.tail[:1] != ("tcp_check_req",) or MAKES_SOCKET.any_of(case.tail):
-        return ""
-    return case.headers.info if case.headers else ""
+        return 0
+    return case.headers.tcp_flags & CONTROL if case.headers else 0
 
 
 @explains(near="tcp_check_req", reasons=NO_REASON, needs=[_CORRECTS_PEER, SENDS_RESET])
@@ -98,17 +99,22 @@ def by_a_half_open_connection(case: Case) -> Diagnosis | None:
         return None
     if not case.lacks(_CORRECTS_PEER) or not case.lacks(SENDS_RESET):
         return NOT_FOR_THIS_HANDSHAKE()
-    return REPEATED_SYN() if "S" in flags and "A" not in flags else None
+    return REPEATED_SYN() if flags & (SYN | ACK) == SYN else None
 
 
 @excuses
 def reset_a_half_open_connection(case: Case) -> bool:
-    return "R" in _stopped_half_open(case) and not _CORRECTS_PEER.any_of(case.tail)
+    return bool(_stopped_half_open(case) & RST) and not _CORRECTS_PEER.any_of(case.tail)
 
 
 @excuses
 def completed_a_deferred_handshake(case: Case) -> bool:
     """With TCP_DEFER_ACCEPT, the listener notes the ACK and waits for data."""
-    if _stopped_half_open(case) != "A" or _CORRECTS_PEER.any_of(case.tail):
+    if (
+        _stopped_half_open(case) != ACK
+        or _CORRECTS_PEER.any_of(case.tail)
+        or not case.headers
+        or case.headers.payload_length
+    ):
         return False
     return bool((seen := case.last(HALF_OPEN)) and seen.defers)

@@ -13,6 +13,7 @@ from pktrace.subsystems.netfilter import HOOK, VERDICTS, circumstance, ran_last
 from pktrace.subsystems.nftables import CHAIN
 from pktrace.subsystems.rules import Memory, attributes, explains, reviews, routine
 from pktrace.subsystems.xtables import XTABLES, legacy_rule, table_met
+from pktrace.wire import CONTROL, RST, SYN, Message
 
 _REWRITERS: dict[str, Consulted] = {}
 _MANIPULATION = Consulted("nf_nat_manip_pkt nf_nat_ipv4_manip_pkt nf_nat_ipv6_manip_pkt")
@@ -172,9 +173,9 @@ def _invalid(case: Case, netns: str | None, hops: range, reset: str) -> Diagnosi
 
 @explains(reasons="NO_SOCKET", needs=[conntrack.LOOKUP, _WITH_AN_ENTRY], rank=-1)
 def missed_its_translation(case: Case) -> Diagnosis | None:
-    if not case.headers or case.headers.info == "S":
+    if not case.headers or case.headers.tcp_flags & CONTROL == SYN:
         return None
-    reset = " and resets it" if case.flow.proto == "tcp" and "R" not in case.headers.info else ""
+    reset = " and resets it" if case.flow.proto == "tcp" and not case.headers.tcp_flags & RST else ""
     if not (known := case.recall((Translation, case.flow))):
         seen = case.last(conntrack.OUT_OF_WINDOW, case.netns_hop)
         return _invalid(case, case.netns, _hops_in(case, case.netns), reset) if seen and seen.nat else None
@@ -203,7 +204,7 @@ def missed_its_translation(case: Case) -> Diagnosis | None:
 
 @explains(rank=-2)
 def by_nat(case: Case) -> Diagnosis | None:
-    if ran_last(case, _IN_AN_ERROR) and case.headers and "redirect" in case.headers.info:
+    if ran_last(case, _IN_AN_ERROR) and case.headers and case.headers.message is Message.REDIRECT:
         return REDIRECT()
     if ran_last(case, _WITH_AN_ENTRY):
         return ROUTE_CHANGED()

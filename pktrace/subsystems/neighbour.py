@@ -26,6 +26,7 @@ from pktrace.subsystems.declarations import (
 from pktrace.subsystems.links import listed
 from pktrace.subsystems.rules import Memory, describes, explains, reviews
 from pktrace.subsystems.skb import PURGED
+from pktrace.wire import SOLICITATIONS, Message
 
 SOLICITS = Consulted("arp_solicit ndisc_solicit")
 _GIVES_UP = Consulted("arp_error_report ndisc_error_report")
@@ -127,22 +128,29 @@ def while_it_waits(case: Case, verdict: Verdict) -> Verdict | None:
     )
 
 
-def awaited_in_vain(verdict: Verdict) -> str | None:
-    """The next hop that it waited for, unless the request for that is known to have got through."""
-    if verdict.subcause in (REQUEST_IGNORED.subcause, REQUEST_SENT.subcause, NO_OWNER.subcause):
-        return None
+def awaited_by(verdict: Verdict) -> str | None:
+    """The next hop that the packet waited for."""
     return next((str(fact.value) for fact in verdict.evidence if fact.name.startswith("next_hop_ip")), None)
+
+
+def request_got_through(subcause: str | None) -> bool:
+    """For a packet that waited in vain: whether the request for its next hop was seen not to be lost."""
+    return subcause in (REQUEST_IGNORED.subcause, REQUEST_SENT.subcause, NO_OWNER.subcause)
+
+
+def subject_of(headers: Headers) -> str | None:
+    """Whose link address an ARP or neighbour discovery message is about."""
+    if headers.message in (Message.ARP_REQUEST, Message.ARP_REPLY):
+        return headers.flow.dst if headers.message is Message.ARP_REQUEST else headers.flow.src
+    if headers.message not in (Message.NEIGHBOUR_SOLICITATION, Message.NEIGHBOUR_ADVERTISEMENT):
+        return None
+    target = headers.frame[headers.transport_at + 8 : headers.transport_at + 24]
+    return socket.inet_ntop(socket.AF_INET6, target) if len(target) == 16 else None
 
 
 def target_of(headers: Headers | None) -> str | None:
     """The address that an ARP request or a neighbour solicitation asks for."""
-    if not headers or headers.info not in ("who-has", "neighbour-solicitation"):
-        return None
-    if headers.info == "who-has":
-        return headers.flow.dst
-    at = headers.length - headers.payload_length
-    target = headers.frame[at : at + 16]
-    return socket.inet_ntop(socket.AF_INET6, target) if len(target) == 16 else None
+    return subject_of(headers) if headers and headers.message in SOLICITATIONS else None
 
 
 def went_unanswered(case: Case) -> bool:

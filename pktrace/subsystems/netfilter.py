@@ -88,8 +88,10 @@ def hook_user(case: Case) -> str | None:
 
 def ran_last(case: Case, functions: Consulted) -> str | None:
     """For a user of hooks that sees every packet: it has dropped this one only if nothing ran after it."""
+    if not hook_user(case):
+        return None
     last = next((name for name in reversed(case.functions) if name not in BUFFER_WORK), None)
-    if not hook_user(case) or last not in functions:
+    if last not in functions:
         return None
     case.require_complete()
     return last

@@ -9,6 +9,7 @@ from pktrace.subsystems.groups import is_multicast
 from pktrace.subsystems.routing import NO_WAY_BACK
 from pktrace.subsystems.rules import explains
 from pktrace.subsystems.sockets import copied_to_raw_socket
+from pktrace.wire import Message
 
 _SYSCTL = "skb.dev.nd_net.net.ipv4.sysctl_icmp"
 ECHO = Evidence("icmp_echo", ignores=f"{_SYSCTL}_echo_ignore_all", limits=f"{_SYSCTL}_ratemask & 0x1")
@@ -32,7 +33,7 @@ def by_another_setting(case: Case) -> Diagnosis | None:
     if (
         case.place not in ("icmp_rcv", "icmpv6_rcv")
         or not case.headers
-        or case.headers.info != "echo-request"
+        or case.headers.message is not Message.ECHO_REQUEST
     ):
         return None
     if not case.is_ipv6:
@@ -49,7 +50,7 @@ def for_lack_of_a_way_back(case: Case) -> Diagnosis | None:
     if case.alive or not case.lacks(_COPIES_INTO_REPLY):
         return None
     headers = case.headers
-    if not headers or headers.info != "echo-request" or not headers.payload_length:
+    if not headers or headers.message is not Message.ECHO_REQUEST or not headers.payload_length:
         return None
     if is_multicast(headers.flow.dst) or not (
         case.is_ipv6 or ((seen := case.last(ECHO)) and not seen.limits)

@@ -79,6 +79,7 @@ CONTENDED = QDISC.variant(
     headline="by the qdisc on {dev}",
     reasons="QDISC_BURST_DROP",
 )
+WHEN_FULL = (FULL, MEMORY, CONGESTED, FLOW_LIMIT, SOME_LIMIT)  # so a queue tells senders to slow down
 
 # Linux 7 mostly tells the tracepoint only that a qdisc dropped it, and leaves the finer reason here.
 DETAIL = Evidence(DROP, qdisc_reason="skb.cb(tc_skb_cb).drop_reason as enum qdisc_drop_reason")
@@ -195,7 +196,7 @@ def _described(cause: Cause, kind: str, queue: Queue | None) -> str:
 def by_a_qdisc(case: Case) -> Diagnosis | None:
     if case.reason in CONTENDED.reasons or (case.reason == NO_REASON and case.stage != "qdisc"):
         return None
-    kinds = kinds_in(case.functions[case.latest(_QUEUE) :])
+    kinds = last_entered(case.functions)
     path, inferred = " > ".join(dict.fromkeys(kinds)) or "(unknown)", case.reason == NO_REASON
     lead = SENTENCES[case.reason] if case.reason in _DETAILS else ""
     if not kinds or not case.dev or not case.complete or kinds[-1] == "noop":
@@ -219,3 +220,9 @@ def while_it_was_held(case: Case) -> Diagnosis | None:
 def kinds_in(functions: Sequence[str]) -> list[str]:
     """The qdiscs that these hops put a packet into, the outermost first."""
     return [_ENQUEUE[name] for name in functions if name in _ENQUEUE]
+
+
+def last_entered(functions: Sequence[str]) -> list[str]:
+    """Those of the last device on this path."""
+    start = next((at for at in range(len(functions) - 1, -1, -1) if functions[at] in _QUEUE), 0)
+    return kinds_in(functions[start:])

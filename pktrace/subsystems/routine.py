@@ -19,13 +19,18 @@ from pktrace.subsystems.programs import DROPPING_RESULTS
 from pktrace.subsystems.rules import Memory, explains, reviews, routine
 from pktrace.subsystems.skb import CLEANUP_REASONS
 from pktrace.subsystems.tcp import DUPLICATE
+from pktrace.wire import FIN, RST, SOLICITATIONS, SYN, Message
 
 # Housekeeping is sent to whoever may care, and again and again.
 
 _LINK_GROUPS = (bytes.fromhex("0180c20000"), bytes.fromhex("01000ccccc"))  # IEEE's reserved ones, and Cisco's
-# The last three are multicast router discovery.
-_REPORTS = NameSet("mld-report mld-done router-solicitation type-151 type-152 type-153")
-_ANNOUNCEMENTS = NameSet("mld-query router-advertisement neighbour-advertisement")
+_REPORTS = (
+    Message.MLD_REPORT,
+    Message.MLD_DONE,
+    Message.ROUTER_SOLICITATION,
+    Message.MULTICAST_ROUTER_DISCOVERY,
+)
+_ANNOUNCEMENTS = (Message.MLD_QUERY, Message.ROUTER_ADVERTISEMENT, Message.NEIGHBOUR_ADVERTISEMENT)
 _NO_ADDRESS = ("0.0.0.0", "::")
 _FILTERED = NameSet("NETFILTER_DROP TC_INGRESS TC_EGRESS XDP BPF_CGROUP_EGRESS")
 _UNHEALTHY = NameSet("bad-checksum malformed no-memory backlog-full neighbour-table-full conntrack-full")
@@ -38,7 +43,7 @@ def is_to_group(headers: Headers) -> bool:
 
 
 def _asks_for_neighbour(headers: Headers) -> bool:
-    return headers.info in ("who-has", "neighbour-solicitation")
+    return headers.message in SOLICITATIONS
 
 
 def is_report(headers: Headers) -> bool:
@@ -48,7 +53,7 @@ def is_report(headers: Headers) -> bool:
         return headers.frame.startswith(_LINK_GROUPS)
     if _asks_for_neighbour(headers):
         return flow.src in _NO_ADDRESS  # a probe for a duplicate address
-    return flow.proto in ("igmp", "lldp") or (flow.proto == "icmpv6" and headers.info in _REPORTS)
+    return flow.proto in ("igmp", "lldp") or headers.message in _REPORTS
 
 
 def _is_announcement(headers: Headers) -> bool:
@@ -56,7 +61,7 @@ def _is_announcement(headers: Headers) -> bool:
     flow = headers.flow
     if flow.proto == "arp":
         return flow.src == flow.dst
-    return flow.proto == "icmpv6" and headers.info in _ANNOUNCEMENTS and is_to_group(headers)
+    return headers.message in _ANNOUNCEMENTS and is_to_group(headers)
 
 
 def _is_housekeeping(headers: Headers) -> bool:
@@ -102,6 +107,8 @@ def is_unwanted(reason: str | None, place: str | None) -> bool:
 
 def _is_one_of_several(functions: Sequence[str]) -> bool:
     """Whether it was flooded to more than one place."""
+    if not _FLOODS.any_of(functions):
+        return False
     floods = (at for at, function in enumerate(functions) if function in _FLOODS)
     return any(
         "skb_clone" in takewhile(lambda name: name not in STAGES, functions[at + 1 :]) for at in floods
@@ -194,6 +201,32 @@ def _spare_copies(packets: Sequence[Packet], drops: list[Packet], headers: Heade
     return misdirected if arrived or len(misdirected) < len(drops) or _may_yet_arrive(packets) else []
 
 
+# A host that has no address yet asks through a packet socket, and reads the reply there.
+
+_SENDS_IP = Consulted("__ip_local_out ip_output ip_mc_output __ip6_local_out ip6_output")
+
+
+def has_no_source_address(packet: Packet) -> bool:
+    return bool(packet.headers and packet.headers.flow.src in _NO_ADDRESS and packet.headers.flow.sport)
+
+
+@reviews
+def as_a_reply_that_bypasses_ip(packets: Sequence[Packet], memory: Memory) -> None:
+    first = packets[0]
+    if first.headers and first.sender and first.legs and has_no_source_address(first):
+        flow, leg = first.headers.flow, first.legs[0]
+        bypassed_ip = first.complete and not _SENDS_IP.any_of(leg.functions)
+        memory.keep(("bypass", leg.netns, flow.proto, flow.sport), bypassed_ip)
+        return
+    taken = {each.verdict.netns for each in packets if each.verdict.cause == "packet-socket"}
+    for packet in packets if taken else ():
+        verdict, headers = packet.verdict, packet.last_headers
+        if verdict.kind != "dropped" or verdict.netns not in taken or not headers:
+            continue
+        if memory.recall(("bypass", verdict.netns, headers.flow.proto, headers.flow.dport)):
+            packet.verdict = _marked(verdict, True)
+
+
 # TCP asks for an ACK by sending what the other end must discard.
 
 DUPLICATE_ACK = Evidence("tcp_send_dupack", seq="skb.cb(tcp_skb_cb).seq", expected="sk(tcp_sock).rcv_nxt")
@@ -209,7 +242,7 @@ _OUT_OF_SEQUENCE = "TCP_OLD_SEQUENCE TCP_INVALID_SEQUENCE"  # older kernels have
 def is_bare_ack(headers: Headers | None, payload_length: int = 0) -> bool:
     if not headers or headers.flow.proto != "tcp":
         return False
-    return headers.payload_length == payload_length and not set(headers.info) & set("SFR")
+    return headers.payload_length == payload_length and not headers.tcp_flags & (SYN | FIN | RST)
 
 
 @explains(near="tcp_send_dupack", reasons=_OUT_OF_SEQUENCE, needs=[DUPLICATE_ACK], rank=-1)
@@ -272,7 +305,7 @@ def as_overtaken_by_its_retransmission(case: Case) -> Diagnosis | None:
     """TCP tests the timestamp first, so that is the reason also for data that it has already."""
     if not (headers := case.headers) or not (seen := case.last(DUPLICATE_ACK)):
         return None
-    size = headers.payload_length + ("F" in headers.info)
+    size = headers.payload_length + bool(headers.tcp_flags & FIN)
     return DUPLICATE() if 0 < size <= (seen.expected - seen.seq) % (1 << 32) < 1 << 31 else None
 
 
@@ -295,10 +328,10 @@ _ALL_PRESENT = NameSet("TCP_OLD_DATA TCP_OFOMERGE TCP_OFO_DROP")  # TCP has comp
 
 def _had_arrived(case: Case) -> bool:
     """To TCP, half of all sequence numbers are old. Only those from the peer's SYN on have arrived."""
-    if not case.headers or "R" in case.headers.info or not (seen := case.last(_RECEIVED)):
+    if not case.headers or case.headers.tcp_flags & RST or not (seen := case.last(_RECEIVED)):
         return False
     start, end = ((seen.expected - each) % (1 << 32) for each in (seen.seq, seen.end_seq))
-    if "S" in case.headers.info:
+    if case.headers.tcp_flags & SYN:
         return bool(end < start == seen.received + 1)
     return bool(end <= start <= min(seen.received, 1 << 31))
 

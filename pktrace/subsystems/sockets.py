@@ -38,7 +38,10 @@ role("READ", "skb_consume_udp __skb_datagram_iter skb_splice_bits")
 stage("queued", "__udp_enqueue_schedule_skb __sock_queue_rcv_skb")
 stage("socket", "sctp_rcv sock_queue_err_skb")
 stage("tap", "packet_rcv tpacket_rcv packet_rcv_spkt")
-READS.add("skb_consume_udp __skb_datagram_iter skb_copy_datagram_iter skb_splice_bits skb_attempt_defer_free")
+COPIES = Consulted("skb_consume_udp __skb_datagram_iter skb_copy_datagram_iter skb_splice_bits")
+READS.add(" ".join(COPIES.exact) + " skb_attempt_defer_free")
+_RELEASED = Evidence("sock_rfree", shutdown="skb.sk.sk_shutdown")
+_SHUT_DOWN_BOTH_WAYS = 3
 ANCHORS.add(" ".join(RAW_SOCKETS.exact) + " __udp_enqueue_schedule_skb")
 implied("skb_copy_datagram_iter", by="__skb_datagram_iter")
 URGENT.add("udp* __udp*")
@@ -94,6 +97,15 @@ CLOSED = Cause(
 @word
 def default_buffer(case: Case) -> str:
     return "net.ipv4.tcp_rmem" if case.flow.proto == "tcp" else "net.core.rmem_default"
+
+
+def was_read(case: Case) -> bool:
+    """Newer kernels free what close() discards just as they free what was read without a copy."""
+    if COPIES.any_of(case.tail):
+        return True
+    if not READS.any_of(case.tail):
+        return False
+    return not (seen := case.last(_RELEASED)) or seen.shutdown != _SHUT_DOWN_BOTH_WAYS
 
 
 def copied_to_raw_socket(case: Case) -> bool:

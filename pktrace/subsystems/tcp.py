@@ -23,6 +23,7 @@ from pktrace.subsystems.declarations import (
 from pktrace.subsystems.rules import excuses, explains, routine
 from pktrace.subsystems.skb import CLEANUP_REASONS, PURGED
 from pktrace.subsystems.sockets import CLOSED, NO_SOCKET
+from pktrace.wire import ACK, CONTROL, RST
 
 COALESCED = "kfree_skb_partial"  # the last hop of a segment whose data has joined the one before
 RESET = "TCP_RESET"  # the kernel's reason, also for one that has ended its connection
@@ -69,7 +70,7 @@ INVALID = Cause(
     TCP_INVALID_SYN TCP_OVERWINDOW TCP_ACK_UNSENT_DATA TCP_RFC7323_PAWS TCP_RFC7323_TW_PAWS TCP_RFC7323_TSECR
     TCP_MINTTL""",
 )
-PURGED.variant(
+NEVER_IN_ORDER = PURGED.variant(
     "out-of-order",
     "It waited for earlier data that never came, until its connection was closed.",
     places="skb_rbtree_purge",
@@ -116,11 +117,11 @@ def for_lack_of_its_connection(case: Case) -> Diagnosis | None:
     listens = case.arrival and case.arrival.socket.state == "listen" and case.tail[0] in _HANDS_TO_SOCKET
     if case.reason != "NO_SOCKET" and not (listens and case.place in _REFUSES):
         return None
-    if not (headers := case.headers) or headers.tcp_seq is None or not {"A", "R"} & set(headers.info):
+    if not (headers := case.headers) or not headers.tcp_flags & (ACK | RST):
         return None
     if case.latest(KNOWS_THE_HANDSHAKE, case.netns_hop) is not None:
         return None
-    cause = LATE_RESET if "R" in headers.info else NO_CONNECTION
+    cause = LATE_RESET if headers.tcp_flags & RST else NO_CONNECTION
     return cause(inferred=case.reason != "NO_SOCKET", sport=headers.flow.sport)
 
 
@@ -152,7 +153,7 @@ def acknowledged_data_after_its_fin(case: Case) -> bool:
     """After the peer's FIN a socket queues nothing more, so it discards each ACK once it has used it."""
     if (case.place, case.reason) != ("tcp_rcv_state_process", NO_REASON):
         return False
-    if not case.headers or case.headers.info != "A" or case.headers.payload_length:
+    if not case.headers or case.headers.tcp_flags & CONTROL != ACK or case.headers.payload_length:
         return False
     if not case.arrival:  # in the other states, the kernel has a reason to discard an ACK there
         return case.trail.may_lack_hops

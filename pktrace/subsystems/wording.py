@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Callable, Optional
 
 from pktrace.model import HOST, HostNamespace
@@ -35,6 +36,20 @@ def quoted(word: object) -> str:
     return f"$'{''.join(escaped)}'"
 
 
+@lru_cache(maxsize=1024)
+def _pieces(template: str) -> list[str]:
+    """Every other one is the name of a word."""
+    return _WORD.split(template)
+
+
+def _filled(template: str, words: Mapping[str, object], spell: Callable[[object], str]) -> str:
+    if "{" not in template:
+        return template
+    pieces = _pieces(template).copy()
+    pieces[1::2] = [spell(words[name]) for name in pieces[1::2]]
+    return "".join(pieces)
+
+
 def commands(template: str, words: Mapping[str, object], netns: str | None, way_in: WayIn) -> str | None:
     filled = []
     for command in template.split("; "):
@@ -44,9 +59,7 @@ def commands(template: str, words: Mapping[str, object], netns: str | None, way_
         elif elsewhere[1]:
             prefix = way_in(str(words[elsewhere[1]]))
         if prefix is not None:
-            rest = _WORD.sub(
-                lambda word: quoted(words[word[1]]), command[elsewhere.end() if elsewhere else 0 :]
-            )
+            rest = _filled(command[elsewhere.end() if elsewhere else 0 :], words, quoted)
             filled.append(" ".join([*map(quoted, prefix), rest]))
     return "; ".join(filled) or None
 
@@ -56,8 +69,10 @@ def _said(word: object) -> str:
 
 
 def sentence(template: str, words: Mapping[str, object], netns: str | None, way_in: WayIn) -> str:
+    if "`" not in template:
+        return _filled(template, words, _said)
     pieces = template.split("`")
-    pieces[::2] = [_WORD.sub(lambda word: _said(words[word[1]]), piece) for piece in pieces[::2]]
+    pieces[::2] = [_filled(piece, words, _said) for piece in pieces[::2]]
     pieces[1::2] = [
         commands(piece, words, netns, lambda name: way_in(name) or ()) or "" for piece in pieces[1::2]
     ]

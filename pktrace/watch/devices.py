@@ -6,19 +6,15 @@ import time
 from typing import NamedTuple
 
 from pktrace.collect.names import device_counters
+from pktrace.findings.detectors.devices import COUNTED
+from pktrace.findings.observation import Observation
 from pktrace.kernel import namespaces
-from pktrace.model import Finding
-from pktrace.subsystems import wording
+from pktrace.model import HostNamespace
+from pktrace.subsystems.wording import WayIn
 
 INTERVAL_SECONDS = 10.0
 SHARE = 0.001  # of a CPU: with many namespaces or processes, the interval grows
 QUIET_SECONDS = 600.0  # after which a counter that rises again is reported again
-_MEANINGS = {
-    "rx_dropped": "dropped on receipt",
-    "rx_errors": "received with errors",
-    "tx_dropped": "dropped before sending",
-    "tx_errors": "not sent for an error",
-}
 
 
 class Rise(NamedTuple):
@@ -26,7 +22,8 @@ class Rise(NamedTuple):
     netns: str
     dev: str
     packets: int
-    finding: Finding | None  # None while it goes on rising
+    observation: Observation | None  # None while it goes on rising
+    way_in: WayIn
 
 
 class Devices:
@@ -69,21 +66,18 @@ class Devices:
                 netns = self._directory.spoken(inode)
                 is_news = now - self._rose_at.get((inode, name), now - QUIET_SECONDS) >= QUIET_SECONDS
                 self._rose_at[inode, name] = now
-                finding = self._finding(inode, netns, dev, counter, rise - seen) if is_news else None
-                found.append(Rise(counter, netns, dev, rise - seen, finding))
+                observation = self._observe(inode, dev, counter, rise - seen) if is_news else None
+                found.append(Rise(counter, netns, dev, rise - seen, observation, self._way_in(inode)))
         return found
 
-    def _finding(self, inode: int, netns: str, dev: str, counter: str, packets: int) -> Finding:
-        return Finding(
-            cause="device-counter",
-            subcause=counter,
-            host=self._host,
-            netns=self._directory.name(inode) or str(inode),
-            headline=f"{dev} in {netns} counted packets as {_MEANINGS[counter]}",
-            explanation=f"Its {counter} rose, and the kernel's drop tracepoint does not account for that. "
-            "They were lost in the card or its driver, or freed as if all were well.",
-            check=wording.commands(
-                "ip -s -s link show dev {dev}", {"dev": dev}, netns, lambda _: self._directory.way_in(inode)
-            ),
-            packets=packets,
+    def _way_in(self, inode: int) -> WayIn:
+        return lambda _netns: self._directory.way_in(inode)
+
+    def _observe(self, inode: int, dev: str, counter: str, packets: int) -> Observation:
+        name, now_ns = self._directory.name(inode) or str(inode), time.time_ns()
+        netns = HostNamespace(name) if self._directory.spoken(inode) != name else name
+        found = Observation(
+            COUNTED[counter], self._host, netns, now_ns, now_ns, {"dev": dev, "counter": counter}
         )
+        found.packets = packets
+        return found

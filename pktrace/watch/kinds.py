@@ -7,7 +7,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from pktrace import abi
-from pktrace.model import Packet, Verdict
+from pktrace.findings.detectors.drops import observe_drop
+from pktrace.model import Packet
 from pktrace.subsystems._pathless import Nature
 from pktrace.words import endpoint
 
@@ -25,13 +26,9 @@ class Service(NamedTuple):
     port: int | None
 
 
-def signature(verdict: Verdict) -> object:
-    """Drops with the same one are one finding. A reload gives a rule a new handle, which is no news."""
-    rule = verdict.rule and verdict.rule._replace(jumps=())
-    if rule and rule.text:
-        rule = rule._replace(handle=None, number=None)
-    program = verdict.program and verdict.program.name
-    return verdict.cause, verdict.subcause, verdict.netns, verdict.headline or verdict.function, rule, program
+def signature(packet: Packet) -> object:
+    """Drops with the same one are one finding."""
+    return observe_drop(packet).key
 
 
 class Catch:

@@ -117,6 +117,6 @@ class Look:
         for kind, likeness in alike.items():
             if likeness == max(alike.values()):
                 catch = self.catches[kind]
-                catch.counts[signature(verdict) if is_loss else None] += 1
+                catch.counts[signature(packet) if is_loss else None] += 1
                 if is_loss:
-                    catch.examples.setdefault(signature(verdict), packet)
+                    catch.examples.setdefault(signature(packet), packet)

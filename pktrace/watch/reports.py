@@ -1,78 +1,54 @@
-"""From what is newly known of some kinds to findings: one for each cause, however many kinds it has."""
+"""Hands what is newly known of some kinds of drop to the engine, as observations."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from pktrace import abi
-from pktrace.analysis.conclusions import Concluder
-from pktrace.analysis.conversations import losses
-from pktrace.model import Family, Finding, Header, Packet, Summary
-from pktrace.watch.kinds import Kind, signature
-from pktrace.words import protocol_name
+from pktrace.findings.declarations import Remark, Sentence
+from pktrace.findings.detectors.drops import observe_drop
+from pktrace.findings.engine import findings_in
+from pktrace.findings.facts import Role, Subject
+from pktrace.findings.observation import Observation
+from pktrace.model import Finding, Header, Packet
+from pktrace.watch.kinds import Kind
 
-NOT_AGAIN = "It did not recur while it was traced, so its path is not known."
-NOT_TRACED = "It was not traced, so its path is not known."
+NOT_AGAIN = Sentence("It did not recur while it was traced, so its path is not known.")()
+NOT_TRACED = Sentence("It was not traced, so its path is not known.")()
 
 
 class News(NamedTuple):
     kind: Kind
     packet: Packet
     drops: float
-    remark: str = ""  # why the packet is only the kind's sample
+    remark: Remark | None = None  # why the packet is only the kind's sample
 
 
 class Report(NamedTuple):
     finding: Finding
-    time_ns: int  # of its first example
     dev: str | None = None
     traced: bool = False  # then `packets` is an estimate: the tracepoint does not see causes
 
 
-def reports(news: Sequence[News], header: Header) -> Iterator[Report]:
-    groups: dict[object, list[News]] = {}
-    for each in news:
-        groups.setdefault(signature(each.packet.verdict), []).append(each)
-    for group in groups.values():
-        group.sort(key=lambda each: bool(each.remark))
-        first, concluder = group[0], Concluder()
-        concluder.handle(replace(header, drops_only=True))
-        concluder.handle(Family([first.packet]))
-        findings = concluder.conclude(Summary(header.backend, 0, 0), cut_short=True).findings
-        for finding in (each for each in findings if each.cause == first.packet.verdict.cause):
-            explanation = finding.explanation
-            if explanation and len({each.packet.verdict.explanation for each in group}) > 1:
-                explanation = f"For example: {explanation}"
-            yield Report(
-                replace(
-                    finding,
-                    headline=_headline(group),
-                    explanation=f"{explanation} {first.remark}".strip(),
-                    packets=max(round(sum(each.drops for each in group)), 1),
-                    examples=(),
-                    conversations=(),
-                ),
-                time_ns=min(each.packet.time_ns for each in group),
-                dev=first.packet.verdict.dev,
-                traced=not first.remark,
-            )
+def reports(news: Sequence[News], header: Header, first_id: int) -> Iterator[Report]:
+    # A traced packet says more than a sample, and a scan of an address stands for its single ports.
+    news = sorted(news, key=lambda each: (bool(each.remark), -each.kind.key.breadth))
+    scanned = {each.kind.service.address for each in news if each.kind.key.breadth == abi.BREADTH_ADDRESS}
+    observations = [_observation(each, scanned) for each in news]
+    for finding, root in findings_in(observations, header, first_id):
+        finding.packets = max(finding.packets, 1)
+        is_traced = not {NOT_AGAIN.template, NOT_TRACED.template} & {each.template for each in root.remarks}
+        yield Report(finding, root.verdict.dev if root.verdict else None, is_traced)
 
 
-def _headline(group: Sequence[News]) -> str:
-    """Drops alone do not show who began a conversation, so the kinds name the service."""
-    packet = group[0].packet
-    trouble = losses.of_packet(packet, packet.last_headers)
-    if trouble.before:
-        return trouble.headline
-    kinds = sorted((each.kind for each in group), key=lambda kind: -kind.key.breadth)
-    scanned = {kind.service.address for kind in kinds if kind.key.breadth == abi.BREADTH_ADDRESS}
-    named = (kind for kind in kinds if kind.key.breadth or kind.service.address not in scanned)
-    trouble.subjects = dict.fromkeys(filter(None, (kind.subject() for kind in named)))
-    protocols = {each.packet.last_headers.flow.proto for each in group if each.packet.last_headers}
-    ways = {kind.key.is_reply for kind in kinds}
-    what = f"{protocol_name(protocols.pop())} traffic" if len(protocols) == 1 else "Traffic"
-    way = "with" if len(ways) > 1 else "from" if ways.pop() else "to"
-    trouble.before = f"{what} {way}" if trouble.subjects else what
-    return trouble.headline
+def _observation(news: News, scanned: set[str | None]) -> Observation:
+    """Drops alone do not show who began a conversation, so the kind names the service."""
+    found, kind, headers = observe_drop(news.packet), news.kind, news.packet.last_headers
+    found.packets, found.examples = round(news.drops), ()
+    found.remarks += (news.remark,) if news.remark else ()
+    if not found.subjects:
+        name = kind.subject() if kind.key.breadth or kind.service.address not in scanned else None
+        role = Role.FROM if kind.key.is_reply else Role.TO
+        found.subjects = {Subject(name, headers.flow.proto if headers else "unknown", role): None}
+    return found

@@ -8,11 +8,14 @@ import os
 import select
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Union
 
 from pktrace import abi
 from pktrace.collect.budget import Budget
 from pktrace.collect.request import Request
+from pktrace.findings.declarations import Remark
+from pktrace.findings.engine import findings_in
 from pktrace.model import Header, Notice, spoken
 from pktrace.subsystems._pathless import Nature, may_count_on_a_device, nature_of
 from pktrace.watch import look
@@ -115,9 +118,15 @@ class Watcher:
         self._forget(now)
         for rise in devices.unexplained(now) if devices and reads_devices else ():
             self._totals.device_drops.add((rise.counter, rise.netns, rise.dev), rise.packets, now)
-            if rise.finding:
-                self._totals.findings[rise.finding.cause] += 1
-                yield Report(rise.finding, time.time_ns(), rise.dev)
+            if rise.observation:
+                header = replace(self._samples.header, way_in=rise.way_in)
+                [(finding, _)] = findings_in([rise.observation], header, self._next_id)
+                self._totals.findings[finding.cause] += 1
+                yield Report(finding, rise.dev)
+
+    @property
+    def _next_id(self) -> int:
+        return sum(self._totals.findings.values()) + 1
 
     def _read_tallies(self, now: float) -> None:
         self._samples.learn(self._sentry.refresh())
@@ -191,9 +200,9 @@ class Watcher:
                 news.append(self._from_sample(kind, NOT_AGAIN if was_whole else NOT_TRACED))
         yield from self._reports(news)
 
-    def _from_sample(self, kind: Kind, remark: str) -> News:
+    def _from_sample(self, kind: Kind, remark: Remark) -> News:
         kind.take_the_samples_word()
-        kind.is_news(signature(kind.sample.verdict))
+        kind.is_news(signature(kind.sample))
         return News(kind, kind.sample, kind.drops, remark)
 
     def _tell_untraced(self, now: float, is_last: bool) -> Iterator[Event]:
@@ -209,7 +218,7 @@ class Watcher:
             yield from self._reports([self._from_sample(kind, NOT_TRACED) for kind in untold])
 
     def _reports(self, news: Sequence[News]) -> Iterator[Report]:
-        for report in reports(news, self._samples.header):
+        for report in reports(news, self._samples.header, self._next_id):
             self._totals.findings[report.finding.cause] += 1
             yield report
 

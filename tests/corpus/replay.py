@@ -4,10 +4,10 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from pktrace.analysis.conclusions import Concluder
+from pktrace.findings.engine import Engine
 from pktrace.model import Call, Conclusion, Family, Summary, spoken
 from pktrace.output.conversations import conversations_text
-from pktrace.output.findings import findings_text
+from pktrace.output.findings import MAX_LISTED, finding_text, findings_text
 from pktrace.output.layout import indented, rule_lines
 from pktrace.session.events import read_events
 
@@ -22,6 +22,7 @@ class Replay(NamedTuple):
         """Without what changes from run to run: ports, times, counts and the healthy packets' ways."""
         lines = {_title(each) for each in self.verdicts if each.kind in ("dropped", "failed", "unknown")}
         lines |= {f"finding {_cause(each)} in {_namespace(each)}" for each in self.conclusion.findings}
+        lines |= {f"note {_cause(each)} in {_namespace(each)}" for each in self.conclusion.notes}
         return sorted(lines)
 
     def is_whole(self):
@@ -30,11 +31,11 @@ class Replay(NamedTuple):
 
 
 def replay(path):
-    verdicts, concluder = [], Concluder()
+    verdicts, engine = [], Engine()
     for event in read_events(str(path)):
         if isinstance(event, Summary):
-            return Replay(verdicts, concluder.conclude(event))
-        concluder.handle(event)
+            return Replay(verdicts, engine.conclude(event))
+        engine.handle(event)
         if isinstance(event, Call):
             verdicts.append(event.verdict)
         elif isinstance(event, Family) and not event.waiting:
@@ -74,7 +75,10 @@ def verdicts_text(replayed):
 
 
 def conclusion_text(replayed):
-    return indented(conversations_text(replayed.conclusion) + findings_text(replayed.conclusion), "  ")
+    """With the findings that a screen has no room for."""
+    conclusion = replayed.conclusion
+    unlisted = "".join(map(finding_text, conclusion.findings[MAX_LISTED:]))
+    return indented(conversations_text(conclusion) + findings_text(conclusion) + unlisted, "  ")
 
 
 def texts(group, replays):

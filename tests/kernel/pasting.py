@@ -4,7 +4,7 @@ import re
 import subprocess
 from typing import NamedTuple
 
-from pktrace.analysis.conversations.symptoms import WITHOUT_A_DROP
+from pktrace.findings.detectors import WITHOUT_A_DROP
 from pktrace.subsystems.declarations import CAUSES
 
 # Names each command that fails, after what that command has said.

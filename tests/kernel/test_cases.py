@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.kernel import keeping
+from tests.kernel.cases.answers import ANSWERS
 from tests.kernel.cases.judging import assert_is_answered
 from tests.kernel.pasting import pasted_check
 from tests.kernel.support import LIGHT, pktrace
@@ -73,6 +74,9 @@ def test_a_fault_gets_its_answer_and_no_other(net, name, depth, tmp_path):
 @DEPTHS
 def test_a_healthy_network_raises_no_alarm(net, name, depth, tmp_path):
     with set_up(name):
-        result, records = trace(name, tmp_path / "trace", depth, "--expect", "no-drops")
+        expectations = ["no-findings", *["no-drops"] * (not ANSWERS[name].consequences)]
+        result, records = trace(
+            name, tmp_path / "trace", depth, *(f"--expect={each}" for each in expectations)
+        )
     assert_is_answered(name, records)
     assert result.returncode == 0, result.stderr

@@ -11,7 +11,9 @@ import unicodedata
 
 import pytest
 
+from pktrace import typed
 from pktrace.analysis.totals import Totals
+from pktrace.filter.parse import parse
 from pktrace.model import (
     Call,
     Family,
@@ -29,6 +31,7 @@ from pktrace.model import (
     Verdict,
 )
 from pktrace.output.narrator import Narrator
+from pktrace.wire import FLAG_LETTERS, Message
 
 START_NS = 1_798_207_327_113_204_118  # 2026-12-25T14:02:07.113204118Z
 HOSTILE = "\x1b]0;x\x07\x9b2J\u202e</script><img src=x onerror=alert(1)>&\"'\n\x00\udc80"
@@ -102,8 +105,10 @@ def headers(flow=WEB, info=None, *, ip_id=1, seq=1000, payload=0, ttl=64, **more
     if info is None:
         info = "S" if tcp else ""
     numbers = {"ttl": ttl, "ip_id": ip_id, "tcp_seq": seq if tcp else None, "tcp_ack": 0 if tcp else None}
+    numbers["transport_at"] = 34 if len(frame) > 34 else 0
+    said = {"tcp_flags": FLAG_LETTERS.index(info)} if tcp else {"message": Message(info) if info else None}
     return Headers(
-        flow, frame, False, len(frame) + payload, info, payload_length=payload, **numbers
+        flow, frame, False, len(frame) + payload, payload_length=payload, **said, **numbers
     )._replace(**more)
 
 
@@ -179,7 +184,7 @@ def hostile_family(number=1):
         rule=Rule(HOSTILE, HOSTILE, HOSTILE, 1, HOSTILE, jumps=(HOSTILE,)),
         socket=Socket(HOSTILE, HOSTILE, 1, 1, HOSTILE, process),
     )
-    seen = headers()._replace(flow=Flow(HOSTILE, HOSTILE, 1, HOSTILE, 2), info=HOSTILE)
+    seen = headers()._replace(flow=Flow(HOSTILE, HOSTILE, 1, HOSTILE, 2))
     path = (Leg(HOSTILE, HOSTILE, 0, (HOSTILE,)),)
     built = family(number, path, verdict, headers=seen, sender=process, host=HOSTILE)
     built.packets[0].hops[0].detail = {HOSTILE: HOSTILE, "stack": [HOSTILE]}
@@ -187,6 +192,7 @@ def hostile_family(number=1):
 
 
 def header(host="node1", **fields):
+    fields = {"filter_tree": typed.plain(parse("tcp port 80"), tagged=True), **fields}
     return Header(host, "7.3.4", "tcp port 80", "tracing-multi", 1853, 1716, START_NS, **fields)
 
 

@@ -147,6 +147,12 @@ def test_the_soak_ignores_one_passing_peak():
     assert soak.memory_at([(1, 50), (2, 90), (3, 51), (20, 70)], packets=2) == 51
 
 
+def test_a_report_is_held_against_tshark_with_start_up_and_shown_without():
+    whole, each = scaling.race_rows("Load", 10_000, scaling.Race(0.6, 1.0), scaling.Race(0.2, 0.8))
+    assert whole[1:] == ["0.60 s", "1.00 s", "0.60", "≤ 0.5", "**missed**"]
+    assert each[1:4] == ["40 µs", "20 µs", "2.00"]
+
+
 def test_start_up_does_not_hide_a_report_that_is_worse_than_linear():
     usage = dict(zip(scaling.SIZES, (scaling.Usage(seconds, 40e6) for seconds in (1.0, 1.1, 3.0))))
     time_row, memory_row = scaling.rows("text", usage)

@@ -115,11 +115,6 @@ def test_a_policy_is_not_blamed_where_a_rule_may_have_gone_unseen():
     assert "pktrace missed events of this packet" in verdict.explanation
 
 
-def test_a_recording_of_format_1_keeps_its_verdicts():
-    assert by_policy(flags=abi.PACKET_INCOMPLETE, has_evidence=False).cause == "firewall-policy"
-    assert verdict_of("ip_rcv", flags=abi.PACKET_INCOMPLETE, has_evidence=False).kind == "consumed"
-
-
 def test_a_packet_is_called_consumed_only_if_all_that_could_say_otherwise_was_traced():
     assert verdict_of("ip_rcv").kind == "consumed"
     for more in ({"untraced": {"br_handle_frame": KMODS}}, {"flags": abi.PACKET_INCOMPLETE}):

@@ -10,12 +10,12 @@ from scapy.layers.inet import ICMP, IP, TCP, UDP
 from scapy.layers.l2 import Ether
 
 from pktrace import typed
-from pktrace.analysis import conclusions
-from pktrace.analysis.conclusions import Concluder
-from pktrace.analysis.conversations.index import CROWD
-from pktrace.analysis.conversations.symptoms import WITHOUT_A_DROP
 from pktrace.analysis.headers import decode
 from pktrace.filter.parse import parse
+from pktrace.findings import engine as engine_module
+from pktrace.findings.detectors import WITHOUT_A_DROP
+from pktrace.findings.engine import Engine
+from pktrace.flows.table import CROWD
 from pktrace.model import Family, Link, Lost, Tick, Verdict
 from pktrace.output.conversations import conversations_text
 from pktrace.output.findings import findings_text
@@ -51,13 +51,13 @@ def down(flags, seq, ack):
 
 def conclude(events, text="", *, seconds=5, tick=None, header=None, **summary):
     tree = typed.plain(parse(text), tagged=True) if text else None
-    concluder = Concluder()
+    engine = Engine()
     end = Tick(b.START_NS + int(seconds * SECOND), **(tick or {}))
     b.play(
-        concluder,
+        engine,
         [replace(b.header(), **{"filter": text, "filter_tree": tree, **(header or {})}), *events, end],
     )
-    return concluder.conclude(b.summary(**summary))
+    return engine.conclude(b.summary(**summary))
 
 
 def causes(conclusion):
@@ -192,19 +192,19 @@ def test_a_port_that_is_used_again_begins_a_new_conversation():
 
 
 def test_memory_is_bounded_and_it_says_what_it_forgot(monkeypatch):
-    monkeypatch.setattr(conclusions, "MAX_OPEN", 1024)
+    monkeypatch.setattr(engine_module, "MAX_OPEN", 1024)
     [packet] = sent(1, up("S", 1), verdict=b.FIREWALLED).packets
-    concluder, sizes = Concluder(), []
-    concluder.handle(b.header())
+    engine, sizes = Engine(), []
+    engine.handle(b.header())
     tracemalloc.start()
     for number in range(12_000):
         headers = packet.headers._replace(flow=packet.flow._replace(sport=number))
-        concluder.handle(Family([replace(packet, id=number, headers=headers, last_headers=headers)]))
+        engine.handle(Family([replace(packet, id=number, headers=headers, last_headers=headers)]))
         if number in (3_999, 11_999):
             sizes.append(tracemalloc.get_traced_memory()[1])
     tracemalloc.stop()
 
-    conclusion = concluder.conclude(b.summary())
+    conclusion = engine.conclude(b.summary())
 
     assert sizes[1] < 1.1 * sizes[0]
     assert (conclusion.conversation_count, conclusion.findings[0].packets) == (12_000, 12_000)
@@ -213,14 +213,14 @@ def test_memory_is_bounded_and_it_says_what_it_forgot(monkeypatch):
 
 def test_in_a_crowd_a_new_exchange_keeps_few_steps_and_counts_every_packet():
     closed = []
-    concluder = Concluder(on_conversation=closed.append)
-    concluder.handle(b.header())
+    engine = Engine(on_conversation=closed.append)
+    engine.handle(b.header())
     [packet] = sent(1, THERE / UDP(sport=1, dport=9000)).packets
     for port in range(CROWD + 1):
         headers = packet.headers._replace(flow=packet.flow._replace(sport=10_000 + port))
         for number in range(30):
-            concluder.handle(Family([replace(packet, id=number, headers=headers, last_headers=headers)]))
-    concluder.conclude(b.summary())
+            engine.handle(Family([replace(packet, id=number, headers=headers, last_headers=headers)]))
+    engine.conclude(b.summary())
     assert [(each.packets, len(each.steps)) for each in closed[-2:]] == [(30, 24), (30, 4)]
 
 
@@ -230,7 +230,7 @@ def test_a_recording_of_format_1_has_findings():
         p for each in events if isinstance(each, Family) for p in each.packets if p.verdict.kind == "dropped"
     ]
 
-    conclusion = b.play(Concluder(), events).conclude(summary)
+    conclusion = b.play(Engine(), events).conclude(summary)
 
     assert conclusion.conversations
     assert (
@@ -257,10 +257,10 @@ def test_the_manual_has_every_cause_without_a_drop():
 def test_an_idle_exchange_is_closed_during_the_trace_and_an_open_connection_is_not():
     closed = []
     events = [b.header(), sent(1, THERE / UDP(sport=9, dport=514)), sent(2, up("A", 1, 1))]
-    concluder = b.play(Concluder(on_conversation=closed.append), [*events, Tick(b.START_NS + 50 * SECOND)])
+    engine = b.play(Engine(on_conversation=closed.append), [*events, Tick(b.START_NS + 50 * SECOND)])
     assert not closed
 
-    concluder.handle(Tick(b.START_NS + 70 * SECOND))
+    engine.handle(Tick(b.START_NS + 70 * SECOND))
 
     assert [each.flow.proto for each in closed] == ["udp"]
 
@@ -310,7 +310,7 @@ def with_duplicates(count, *before, data=b"xx", verdict=DUPLICATE):
 
 def test_routine_duplicates_are_a_finding_only_if_they_are_frequent():
     rare = with_duplicates(2)
-    assert not rare.findings and "TCP got over it" in " ".join(rare.caveats)
+    assert not rare.findings and [note.cause for note in rare.notes] == ["tcp-duplicate"]
     assert [(each.cause, each.packets) for each in with_duplicates(3).findings] == [("tcp-duplicate", 3)]
     assert not with_duplicates(3, data=b"x").findings, "other systems' keepalives"
     assert not with_duplicates(3, verdict=DUPLICATE._replace(subcause="after-injected")).findings
@@ -318,4 +318,7 @@ def test_routine_duplicates_are_a_finding_only_if_they_are_frequent():
 
 def test_routine_duplicates_are_told_with_the_loss_that_led_to_them():
     [finding] = with_duplicates(3, sent(10, up("A", 101, 503), 0.01, b.FIREWALLED)).findings
-    assert finding.cause == "firewall-rule" and "dropped in client as a duplicate" in finding.explanation
+    assert (
+        finding.cause == "firewall-rule"
+        and finding.consequences == "As a result 3 packets had to be sent again."
+    )

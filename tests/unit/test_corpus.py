@@ -1,12 +1,14 @@
 """Replays the recordings of the kernel tests. `./check corpus` shows what a change has made of them."""
 
 import json
+import math
 from functools import cache
 from itertools import zip_longest
 
 import pytest
 
 from pktrace.cli.main import main
+from pktrace.output.findings import finding_text
 from pktrace.subsystems.declarations import CAUSES
 from pktrace.subsystems.rules import RULES
 from tests.corpus import archives
@@ -36,6 +38,9 @@ def test_every_case_and_scenario_has_a_recording(recordings):
 def test_the_recordings_give_their_verdicts_and_findings(recordings, group):
     replays = {name: replay(path) for name, path in recordings(group).items()}
 
+    for finding in (each for replayed in replays.values() for each in replayed.conclusion.findings):
+        text = finding_text(finding, width=80)
+        assert sum(math.ceil(len(line) / 80) for line in text.splitlines()) <= 15, text
     for path, text in texts(group, replays).items():
         # Only the first pair, as pytest takes minutes to compare two long texts.
         pairs = zip_longest(text.splitlines(), path.read_text().splitlines())

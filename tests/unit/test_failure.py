@@ -3,8 +3,8 @@
 import weakref
 from pathlib import Path
 
-from pktrace.analysis.conclusions import Concluder
 from pktrace.filter.parse import parse
+from pktrace.findings.engine import Engine
 from pktrace.model import Flow, Tick
 from pktrace.output.examples import LIMIT, Examples
 from pktrace.output.failure import FailureReport
@@ -17,7 +17,7 @@ SHORT = b.legs("client eth0: ip_output")
 
 def failure_report(*events):
     *events, summary = b.trace(*events)
-    summary.conclusion = b.play(Concluder(), events).conclude(summary)
+    summary.conclusion = b.play(Engine(), events).conclude(summary)
     return b.play(FailureReport(), events).text(summary)
 
 
@@ -42,8 +42,8 @@ def test_each_finding_comes_once_and_last_with_its_first_example_amid_any_noise(
 
 def test_a_place_that_never_existed_is_named_beside_no_findings():
     *events, summary = read_events(str(Path(__file__).with_name("samples") / "places.pktrace.gz"))
-    concluder = b.play(Concluder(filters=[parse(None, netns="ruoter")]), events[:1])
-    summary.conclusion = concluder.conclude(summary)
+    engine = b.play(Engine(filters=[parse(None, netns="ruoter")]), events[:1])
+    summary.conclusion = engine.conclude(summary)
 
     assert "no netns 'ruoter'" in " ".join(FailureReport().text(summary).partition("No findings.")[2].split())
 

@@ -1,18 +1,32 @@
-"""Display filters are answered with filters that pick what tshark picks."""
+"""A display filter picks what tshark picks, or is refused."""
 
+import json
+import re
 import subprocess
 from itertools import product
+from pathlib import Path
+from random import Random
 
 import pytest
-from scapy.layers.inet import ICMP, IP, TCP, UDP
-from scapy.layers.inet6 import ICMPv6EchoRequest, ICMPv6MLReport2, IPv6, IPv6ExtHdrHopByHop
-from scapy.layers.l2 import ARP, Dot1Q, Ether
+from scapy.layers.inet import ICMP, IP, TCP, UDP, IPOption_Router_Alert
+from scapy.layers.inet6 import (
+    ICMPv6DestUnreach,
+    ICMPv6EchoRequest,
+    ICMPv6MLReport2,
+    IPv6,
+    IPv6ExtHdrDestOpt,
+    IPv6ExtHdrFragment,
+    IPv6ExtHdrHopByHop,
+)
+from scapy.layers.l2 import ARP, GRE, LLC, STP, Dot1AD, Dot1Q, Dot3, Ether
 from scapy.layers.sctp import SCTP
-from scapy.utils import wrpcap
+from scapy.utils import RawPcapWriter
 
+from pktrace.cli.main import main
 from pktrace.filter.interpret import matcher
 from pktrace.filter.parse import parse
-from pktrace.filter.wireshark_fields import BY_PORT, FIELDS, PROTOCOLS
+from pktrace.filter.pcap_syntax import parse_pcap
+from pktrace.filter.wireshark_fields import BY_PORT, DIFFERENCES, FIELDS, PROTOCOLS
 from tests.unit.filter_support import recorded, refusal
 
 A, B = "02:00:00:00:00:01", "02:00:00:00:00:02"
@@ -43,13 +57,24 @@ PACKETS = [
     Ether(src=B, dst=A) / ARP(op=2, hwsrc=B, psrc="10.0.1.2", pdst="10.0.0.1"),
     Ether(src=A, dst=B) / Dot1Q(vlan=7, prio=7) / NETWORKS[0] / TRANSPORTS[0],
     Ether(src=A, dst=B) / Dot1Q(vlan=8) / NETWORKS[4] / TRANSPORTS[4],
+    Ether(src=A, dst=B, type=0x8035) / ARP(op=3, hwsrc=A, psrc="0.0.0.0", pdst="0.0.0.0"),
+    Dot3(src=A, dst=B) / LLC() / STP(),
 ]
+CARRIERS = [
+    (Ether(src=A, dst=B) / outer, NETWORKS[0] / TRANSPORTS[0])
+    for outer in (NETWORKS[3] / ICMP(type=3), NETWORKS[3] / GRE(), NETWORKS[5] / ICMPv6DestUnreach())
+]
+EXACT = {
+    name: field for name, field in FIELDS.items() if DIFFERENCES.keys().isdisjoint((name, field.protocol))
+}
 VALUES = {"port": "80", "flag": "1", "number": "7", "ipv4": "10.0.0.1", "ipv6": "fd00::1", "mac": A}
 FILTERS = [
-    *(f"{name} {test} {VALUES[field.kind]}" for name, field in FIELDS.items() for test in ("==", "!=")),
+    *(f"{name} {test} {VALUES[field.kind]}" for name, field in EXACT.items() for test in ("==", "!=")),
+    *EXACT,
+    *(f"tcp.flags {test} 0x12" for test in ("<", ">=", "!==")),
     *(f"tcp.port {test} 1024" for test in ("<", "<=", ">", "ge")),
     *(f"{name} {test}" for name in ("tcp.port", "udp.dstport") for test in ("=== 80", "!== 80")),
-    *(f"{name} or ip.ttl<5" for name in PROTOCOLS),
+    *(f"{name} or ip.ttl<5" for name in PROTOCOLS if name not in (*DIFFERENCES, "gre")),
     "tcp.port==80",
     "tcp.port eq 0x50",
     "tcp.port == 0120",
@@ -66,17 +91,18 @@ FILTERS = [
     "arp || tcp.port == 80 && ip.src == 10.0.0.1",
     "(udp || tcp.port == 80) && ip.src == 10.0.0.1",
     "udp.port == 81 and ipv6 or icmp",
-    "vlan && tcp.port == 80 || udp.port == 81",
+    "!udp && !ipv6",
     "tcp.flags.syn == 1 && tcp.flags.ack == 0",
     "tcp.flags.reset == True",
     "tcp.flags.syn",
     "tcp.flags == 0x012",
     "tcp.flags & 0x05",
     "tcp.flags & 0x12 == 0x02",
-    "eth.src == 02-00-00-00-00-02 or frame.len > 140",
+    "eth.src == 02-00-00-00-00-02 or udp.length > 100",
+    "gre",
     "eth.type == 0x86dd",
     "icmp.type == 8 or icmpv6.type == 143",
-    "arp.opcode == 2",
+    "!(arp || icmp) && eth.src != 02:00:00:00:00:02",
     "!icmpv6",
 ]
 
@@ -87,49 +113,124 @@ def suggestion(text):
     return message.splitlines()[1].strip().strip("'")
 
 
-def test_the_equivalent_picks_what_tshark_picks(tmp_path):
-    """tshark starts slowly, so most filters are columns of one table, with a row for each packet."""
-    frames = [bytes(packet) for packet in PACKETS]
-    for second, packet in enumerate(PACKETS):
-        packet.time = second and second + 0.5
-    wrpcap(str(tmp_path / "pcap"), PACKETS)
-    picked = {text: [] for text in FILTERS}
-    # A comma would end the column.
-    plain = [text for text in FILTERS if "," not in text]
-    table = tshark(tmp_path / "pcap", "-q", "-z", ",".join(["io,stat,1", *plain]))
-    rows = [line.split("|")[2:-1] for line in table.splitlines() if "<>" in line]
+def generated(count):
+    """Frames with tags, options, extension headers and fragments, and often with the values of FILTERS."""
+    random = Random(1)
+
+    def some(*values):
+        return random.choice(values)
+
+    def ends(names, *values):
+        return {name: some(*values) for name in names.split()}
+
+    for _ in range(count):
+        link = Ether(**ends("src dst", A, B))
+        link = some(link, link, link / Dot1Q(vlan=7), link / Dot1AD() / Dot1Q())
+        ports, is_ipv6 = ends("sport dport", 80, 81, 443, 1024, 40000), some(False, True)
+        flags = {"flags": some(2, 7, 0x12, random.randrange(512)), "reserved": some(0, 0, 1)}
+        transport = some(
+            TCP(**ports, **flags, **ends("seq ack window", 0, 7)),
+            UDP(**ports),
+            SCTP(**ports),
+            ICMPv6EchoRequest(code=some(0, 7)) if is_ipv6 else ICMP(type=some(0, 7, 8), code=some(0, 7)),
+        )
+        more, offset = some((0, 0), (0, 0), (0, 0), (1, 0), (1, 9), (0, 9))
+        if is_ipv6:
+            network = IPv6(**ends("src dst", "fd00::1", "fd00::9", "fd01::2"), **ends("hlim fl tc", 3, 7))
+            network = some(network, network / IPv6ExtHdrHopByHop(), network / IPv6ExtHdrDestOpt())
+            network = network / IPv6ExtHdrFragment(m=more, offset=offset) if more or offset else network
+        else:
+            network = IP(**ends("src dst", "10.0.0.1", "10.0.0.9", "10.0.1.2"), **ends("ttl id tos", 3, 7))
+            network.flags, network.frag = more | some(0, 2), offset
+            network.options = some([], [IPOption_Router_Alert()])
+        yield bytes(link / network / transport / bytes(some(0, 96)))
+
+
+def picked_by_tshark(path, frames, filters):
+    """tshark starts slowly, so each filter is a column of one table, with a row for each frame."""
+    with RawPcapWriter(str(path), linktype=1) as writer:
+        writer.write_header(None)
+        for second, frame in enumerate(frames):
+            writer.write_packet(frame, sec=second, usec=second and 500_000)
+    # A comma would end the column, so a set is asked for member by member.
+    columns = [
+        re.sub(
+            r"(\S+) in {(.*?)}",
+            lambda m: f"({' || '.join(f'{m[1]} in {{{v}}}' for v in m[2].split(','))})",
+            text,
+        )
+        for text in filters
+    ]
+    options = ["-o", "ip.defragment:FALSE", "-o", "ipv6.defragment:FALSE"]
+    command = ["tshark", "-n", "-r", path, *options, "-q", "-z", ",".join(["io,stat,1", *columns])]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    rows = [line.split("|")[2:-1][::2] for line in table.splitlines() if "<>" in line]
     assert len(rows) == len(frames)
-    for second, row in enumerate(rows):
-        for text, count in zip(plain, row[::2]):
-            picked[text] += [second] * int(count)
-    for text in FILTERS:
-        if text not in plain:
-            numbers = tshark(tmp_path / "pcap", "-Y", text, "-T", "fields", "-e", "frame.number")
-            picked[text] = [int(number) - 1 for number in numbers.split()]
+    return {text: [n for n, row in enumerate(rows) if int(row[at])] for at, text in enumerate(filters)}
+
+
+def test_an_accepted_filter_picks_what_tshark_picks_by_the_packets_own_headers(tmp_path):
+    plain = [*map(bytes, PACKETS), *generated(150)]
+    # tshark gets a carrier without its load, and the filter gets it whole.
+    frames = plain + [bytes(outer / inner) for outer, inner in CARRIERS]
+    emptied = [bytes(outer / inner)[: -len(inner)] for outer, inner in CARRIERS]
+    emptied = [
+        each + b"\xff" * (len(whole) - len(each)) for each, whole in zip(emptied, frames[len(plain) :])
+    ]
+    picked = picked_by_tshark(tmp_path / "pcap", plain + emptied, FILTERS)
 
     assert sum(map(bool, picked.values())) > 0.8 * len(FILTERS)
+    packets, wrong = list(map(recorded, frames)), {}
     for text in FILTERS:
-        matches = matcher(parse(suggestion(text)))
-        assert [n for n, frame in enumerate(frames) if matches(recorded(frame))] == picked[text], text
-
-
-def tshark(path, *arguments):
-    command = ["tshark", "-n", "-r", path, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        matches = matcher(parse(text))
+        if differing := {n for n, packet in enumerate(packets) if matches(packet)} ^ set(picked[text]):
+            wrong[text] = Ether(frames[min(differing)]).summary()
+    assert not wrong
 
 
 @pytest.mark.parametrize(
-    ("text", "equivalent"),
+    ("text", "nearest"),
     [
-        ("tcp.port == 80", "tcp port 80"),
-        ("TCP.port == 80", "tcp port 80"),
-        ("tcp.port = 80", "tcp port 80"),
-        ("ip.addr == 10.0.0.1 && udp.dstport == 53", "ip host 10.0.0.1 and udp dst port 53"),
-        ("tcp.flags.syn == 1", "TCP.flags.S"),
+        ("vlan.id == 7", "Dot1Q.vlan == 7"),
+        ("vxlan.vni == 7", "VXLAN.vni == 7"),
+        ("arp.src.proto_ipv4 == 10.0.0.1", "arp src host 10.0.0.1"),
+        ("frame.len > 1500", "len(pkt) > 1500"),
+        ("ip.len > 1500", "IP.len > 1500"),
+        ("esp && ip.src == 10.0.0.1", "esp and ip src host 10.0.0.1"),
+        ("gre && ip.src == 10.0.0.1", 'GRE in pkt and IP.src == "10.0.0.1"'),
+        ("icmp && (udp.port == 53 || tcp) || arp", "(icmp and (udp port 53 or tcp)) or arp"),
+        ("tcp.port not in {80}", "not tcp port 80"),
+        ("dns && ip.src == 10.0.0.1", "(udp port 53 or tcp port 53) and ip src host 10.0.0.1"),
     ],
 )
-def test_the_equivalent_is_what_a_person_would_write(text, equivalent):
-    assert suggestion(text) == equivalent
+def test_one_that_is_not_exact_is_refused_with_the_nearest(text, nearest):
+    assert "no exact equivalent" in refusal(text) and suggestion(text) == nearest
+
+
+@pytest.mark.parametrize("text", ["TCP.port == 80", "tcp.port = 80"])
+def test_one_that_wireshark_would_refuse_is_only_answered(text):
+    assert suggestion(text) == "tcp port 80"
+
+
+@pytest.mark.parametrize("text", ["udp", "tcp or udp and ip", "!arp", "vlan && tcp", "ip[8] == 3"])
+def test_pcap_syntax_keeps_its_meaning(text):
+    assert parse(text).test == parse_pcap(text)
+
+
+def test_it_works_where_a_filter_is_taken(capfd):
+    sample = str(Path(__file__).with_name("samples") / "v1.pktrace")
+
+    def output(*arguments):
+        assert main(list(arguments)) == 0
+        return capfd.readouterr().out
+
+    def ids(text):
+        records = map(json.loads, output("report", sample, "--json", text).splitlines())
+        return [record["id"] for record in records if record["type"] == "packet"]
+
+    assert ids("tcp.port == 81") == ids("tcp port 81") != []
+    assert "TCP.dport" in output("--explain-filter", "tcp.port == 81")
+    output("diff", sample, sample, "-f", "tcp.port == 80")
 
 
 @pytest.mark.parametrize("name", BY_PORT)

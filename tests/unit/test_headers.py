@@ -21,7 +21,7 @@ from scapy.layers.inet6 import (
 from scapy.layers.l2 import ARP, GRE, Dot1AD, Dot1Q, Ether
 from scapy.layers.vxlan import VXLAN
 
-from pktrace.analysis.headers import decode, quoted
+from pktrace.analysis.headers import _ETHERNET, _decode, decode, quoted
 from pktrace.model import Dns, Flow
 
 LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
@@ -193,3 +193,13 @@ def test_an_error_quotes_the_flow_that_it_is_about(error, network):
     frame = bytes(LINK / error / network / UDP(sport=7, dport=9))
 
     assert quoted(decode(frame, len(frame), True)).flow == Flow("udp", network.src, 7, network.dst, 9)
+
+
+def test_the_short_cut_for_plain_tcp_agrees_with_the_long_way():
+    chance, plain = random.Random(22), bytes(LINK / V4 / TCP(options=[("MSS", 1460)]) / b"some data")
+    for _ in range(3000):
+        frame = bytearray(plain[: chance.choice((len(plain), chance.randrange(40, 60)))])
+        for _ in range(chance.randrange(4)):
+            frame[chance.randrange(12, len(frame))] = chance.choice((0, chance.randrange(256)))
+        arguments = bytes(frame), chance.choice((len(plain), chance.randrange(100), 70_000)), True
+        assert decode(*arguments) == _decode(*arguments, 0, _ETHERNET, outermost=True)

@@ -49,10 +49,9 @@ def answers_to(name, packet):
     return held
 
 
-@pytest.mark.parametrize("has_evidence", [False, True])
 @pytest.mark.parametrize(("inode", "cookie"), [ON_6_1, ON_7_3])
-def test_people_read_host_and_scripts_the_inode(inode, cookie, has_evidence):
-    packet, summary = traced(inode, cookie, has_evidence=has_evidence)
+def test_people_read_host_and_scripts_the_inode(inode, cookie):
+    packet, summary = traced(inode, cookie)
 
     for output, options in ((TextOutput, {}), (TextOutput, {"verbose": True}), (StatsOutput, {})):
         text = written(output, packet, summary, **options)

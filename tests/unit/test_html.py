@@ -11,7 +11,7 @@ import subprocess
 
 import pytest
 
-from pktrace.analysis.conclusions import Concluder
+from pktrace.findings.engine import Engine
 from pktrace.model import (
     Change,
     Conclusion,
@@ -365,7 +365,7 @@ def test_a_wide_chart_opens_on_its_cross_and_keeps_its_labels_in_view(show, char
 
 def test_a_routine_drop_is_no_cross_on_the_ladder(show):
     *events, summary = b.trace(b.family(1, flow=b.DNS), b.routine(2, flow=b.DNS))
-    summary.conclusion = b.play(Concluder(), events).conclude(summary)
+    summary.conclusion = b.play(Engine(), events).conclude(summary)
     page = show([*events, summary])
 
     assert page.texts("#ladder .plain small") == ["#2 routine drop"]

@@ -2,8 +2,9 @@
 
 import io
 
-from pktrace.analysis.conclusions import Concluder
-from pktrace.analysis.conversations import folding, losses
+from pktrace.findings.detectors.drops import observe_drop
+from pktrace.findings.engine import Engine
+from pktrace.findings.incident import Incident, link
 from pktrace.model import INJECTED, Verdict
 from pktrace.output.phrases import summary_text
 from pktrace.output.stats import StatsOutput
@@ -20,15 +21,18 @@ def injected(number=1):
 
 
 def test_only_a_conversation_with_a_finding_is_troubled():
-    conclusion = b.play(Concluder(), [b.header(), injected(1), b.dropped(2)]).conclude(b.summary())
+    conclusion = b.play(Engine(), [b.header(), injected(1), b.dropped(2)]).conclude(b.summary())
     assert [each.cause for each in conclusion.findings] == ["firewall-rule"]
     assert {each.flow: each.troubled for each in conclusion.conversations} == {b.WEB: True, b.DNS: False}
 
 
 def test_the_loss_of_an_icmp_error_is_not_put_down_to_it():
-    ours, theirs = (losses.of_packet(each.packets[0], None) for each in (injected(1), b.dropped(2)))
-    theirs.is_of_an_error = True
-    assert [each.cause for each in folding.fold_alike([ours, theirs])] == [INJECTED, "firewall-rule"]
+    ours, theirs = (observe_drop(each.packets[0]) for each in (injected(1), b.dropped(2)))
+    theirs.is_of_an_error, theirs.first_ns = True, ours.first_ns
+    assert [each.root.kind.cause for each in link([Incident(ours), Incident(theirs)])] == [
+        INJECTED,
+        "firewall-rule",
+    ]
 
 
 def test_stats_count_it_apart():

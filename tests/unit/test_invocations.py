@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from pktrace import abi
-from pktrace.analysis.conclusions import Concluder
 from pktrace.analysis.pipeline import Pipeline
 from pktrace.api.log import Snapshot
 from pktrace.api.view import Trace
+from pktrace.findings.engine import Engine
 from pktrace.model import Family, Invocation, Process
 from pktrace.output.findings import findings_text
 from pktrace.output.flat import FlatOutput
@@ -61,7 +61,7 @@ def test_the_story_of_the_api_has_the_return_after_the_last_packet():
 
 
 def test_a_finding_and_its_conversation_name_the_call():
-    conclusion = b.play(Concluder(), [b.header(), query()]).conclude(b.summary())
+    conclusion = b.play(Engine(), [b.header(), query()]).conclude(b.summary())
     [finding], [conversation] = conclusion.findings, conclusion.conversations
     assert finding.within == (LOOKUP,) and conversation.within == LOOKUP
     assert finding.explanation.startswith(
@@ -72,7 +72,7 @@ def test_a_finding_and_its_conversation_name_the_call():
 def test_the_names_of_a_function_and_its_caller_stay_text():
     hostile = replace(LOOKUP, host=b.HOSTILE, function=b.HOSTILE, process=Process(1, b.HOSTILE))
     events = [query(within=hostile), hostile]
-    conclusion = b.play(Concluder(), [b.header(), *events]).conclude(b.summary())
+    conclusion = b.play(Engine(), [b.header(), *events]).conclude(b.summary())
     texts = (printed(TextOutput, *events), printed(FlatOutput, *events), findings_text(conclusion))
     assert not b.controls("".join(texts))
 

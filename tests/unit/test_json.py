@@ -48,11 +48,17 @@ def test_the_documented_fields():
 
 
 def test_headers_have_every_field_of_the_model():
-    seen = b.headers(info="None", vlan=7, tunnel="vxlan", inner=b.DNS, tcp_ack=None)
+    seen = b.headers(vlan=7, tunnel="vxlan", inner=b.DNS, tcp_ack=None)
     packet = records(b.trace(b.family(headers=seen, last_headers=None)))[1]
 
     flows = {"flow": b.WEB._asdict(), "inner": b.DNS._asdict()}
-    assert {**packet["headers"], "transport_at": 0} == {**seen._asdict(), **flows, "frame": seen.frame.hex()}
+    internal = {"transport_at": 34, "message": None, "tcp_flags": 2, "fragment_at": None}
+    assert {**packet["headers"], **internal} == {
+        **seen._asdict(),
+        **flows,
+        "frame": seen.frame.hex(),
+        "info": "S",
+    }
     assert packet["last_headers"] is None
 
 

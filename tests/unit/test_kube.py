@@ -10,24 +10,26 @@ import socket
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from pktrace.analysis.cluster import Cluster
-from pktrace.analysis.conversations.services import with_names
 from pktrace.cli.main import as_kubectl_plugin, main
 from pktrace.cli.parser import parse
 from pktrace.collect.carriers import BURSTS, carriers_among, find_carriers, notice_of_carriers
 from pktrace.collect.request import Fault, Request
 from pktrace.errors import CannotTrace
 from pktrace.filter.parse import parse as parse_filter
-from pktrace.model import Finding, Owner
+from pktrace.findings.engine import Engine
+from pktrace.model import Owner
 from pktrace.session.kube.jobs import KEEPER
 from pktrace.session.kube.kubectl import Kubectl
 from pktrace.session.kube.listing import parse_listing
 from pktrace.stream.recording import RecordingReader, RecordingWriter
 from pktrace.stream.records import Kind, Names, Record
+from tests.unit import builders as b
 from tests.unit.stand_ins import TIMEOUT, json_lines, wait_until
 
 SHOP = Path(__file__).with_name("samples") / "shop.pktrace"
@@ -244,19 +246,17 @@ def test_an_address_that_changed_hands_has_both_names():
     assert cluster.owners == {"10.1.0.1": Owner("pod", "shop/a or shop/b")}
 
 
-@pytest.mark.parametrize(
-    ("text", "named"),
-    [
-        ("to 10.1.0.1:80, 10.1.0.1:81 and 10.1.0.12", "to 10.1.0.1:80 (pod a/b), 10.1.0.1:81 and 10.1.0.12"),
-        ("from 10.1.0.1.", "from 10.1.0.1 (pod a/b)."),
-        ("to [fd00::1]:80 was", "to [fd00::1]:80 (pod a/b) was"),
-        ("fd00::1:2 or fd00::1.", "fd00::1:2 or fd00::1 (pod a/b)."),
-        ("10.1.0.1/24, 110.1.0.1, `ping 10.1.0.1`", "10.1.0.1/24, 110.1.0.1, `ping 10.1.0.1`"),
-    ],
-)
-def test_a_finding_names_whole_addresses_once(text, named):
-    owners = dict.fromkeys(("10.1.0.1", "fd00::1"), Owner("pod", "a/b"))
-    assert with_names(Finding("c", None, "", text), owners).explanation == named
+def test_a_finding_names_whole_addresses_once():
+    targets = [("10.1.0.1", 80), ("10.1.0.1", 81)]
+    drops = [
+        b.dropped(n, flow=b.WEB._replace(dst=dst, dport=port)) for n, (dst, port) in enumerate(targets, 1)
+    ]
+    owners = dict.fromkeys(("10.1.0.1", "10.1.0.12"), Owner("pod", "a/b"))
+
+    [finding] = b.play(Engine(), [replace(b.header(), owners=owners), *drops]).conclude(b.summary()).findings
+
+    assert "to 10.1.0.1:80 (pod a/b) and 10.1.0.1:81 was" in finding.headline
+    assert finding.names == {"10.1.0.1": Owner("pod", "a/b")}
 
 
 def findings_with(tmp_path, capfd, change):

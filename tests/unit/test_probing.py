@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import pktrace
-from pktrace.analysis.conclusions import Concluder
 from pktrace.analysis.probing import Probing
 from pktrace.cli.main import main
+from pktrace.findings.engine import Engine
 from pktrace.model import Flow, Link, Tick, Verdict
 from tests.unit import builders as b
 
@@ -21,7 +21,7 @@ PASSING = "router left: ip_rcv ip_forward | router right: ip_output"
 
 def causes(*events, source=("10.0.1.2", 40312), **summary):
     *events, summary = Probing(*source).over(b.trace(*events, **summary))
-    return [finding.cause for finding in b.play(Concluder(), events).conclude(summary).findings]
+    return [finding.cause for finding in b.play(Engine(), events).conclude(summary).findings]
 
 
 def syn_ack(verdict=NO_SOCKET, flow=BACK):

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from pktrace import abi
-from pktrace.analysis.conclusions import Concluder
 from pktrace.analysis.logs import Log
 from pktrace.analysis.pipeline import Pipeline
 from pktrace.analysis.repeats import Repeats, Run
+from pktrace.findings.engine import Engine
 from pktrace.model import Family
 from pktrace.stream.recording import RecordingReader
 from pktrace.stream.records import Kind, events_in
@@ -58,11 +58,11 @@ def busy(name):
 
 
 def analyse(name, runs=False):
-    pipeline, concluder = Pipeline(runs=runs), Concluder()
+    pipeline, engine = Pipeline(runs=runs), Engine()
     *events, summary = [event for record in busy(name) for event in pipeline.feed(record)] + pipeline.finish()
     for event in events:
-        concluder.handle(event)
-    summary.conclusion = concluder.conclude(summary)
+        engine.handle(event)
+    summary.conclusion = engine.conclude(summary)
     return events, summary
 
 

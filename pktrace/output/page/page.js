@@ -268,6 +268,7 @@ function choose(packet) {
 byId("summary").textContent = trace.summary;
 byId("summary").className = trace.complete ? "" : "warn";
 replaceChildren(byId("headers"), trace.headers.map((line) => html("p", {}, line)));
+replaceChildren(byId("notes"), trace.notes.map((line) => html("li", {}, `Note: ${line}`)));
 replaceChildren(byId("warnings"), trace.warnings.map((line) => html("li", {}, line)));
 byId("calls").hidden = !trace.calls.length;
 byId("calls").append(...trace.calls.map((call) =>

@@ -19,7 +19,7 @@ from pktrace.session.kube.targets import requests_by_node
 from pktrace.session.launch import remote_launch
 from pktrace.session.source import Progress
 from pktrace.stream.framing import Tagged
-from pktrace.stream.records import Kind, Message, Names, Record
+from pktrace.stream.records import Kind, Message, Names, Order, Record
 
 RELIST_SECONDS = 60.0
 _RELIST_SHARE = 0.02  # of the time, so that a large cluster is asked less often
@@ -96,6 +96,9 @@ class Pods:
 
     def stop(self, grace: bool = False) -> None:
         self._children.stop(grace)
+
+    def ask(self, host: int, order: Order) -> None:
+        self._children.ask(host, order)
 
     def hurry(self, seconds: float) -> None:
         self._children.hurry(seconds)

@@ -47,6 +47,8 @@ class Answer(NamedTuple):
     has_routine_drops: bool = False
     finding: Optional[Loss] = None  # if it is not the first of the losses
     outcome: Optional[str] = None  # of the finding's conversation
+    connections: int = 1  # that complete, in a healthy case without notes
+    notes: tuple = ()  # each of these is a note of a healthy case; its `consequences` may be dropped
 
 
 def answer(*losses, **more):
@@ -104,6 +106,28 @@ ANSWERS = {
         Loss("no-target/hairpin-off", "router", "br0", "bridge link set dev left hairpin on")
     ),
     "healthy-containers": answer(has_routine_drops=True),
+    "healthy-dhcp": answer(connections=0, has_routine_drops=True),
+    "healthy-haproxy-checks": answer(
+        notes=[Loss("reset", "client", "after the server had replied")],
+        consequences=[Loss("no-socket/no-connection", "client"), Loss("no-socket/no-connection", "server")],
+    ),
+    "healthy-ipvs-dsr": answer(notes=[Loss("asymmetric-route", "balancer", "arrived")]),
+    "healthy-shaped-upload": answer(
+        notes=[Loss("qdisc", "router", "htb > fq_codel", r"3\.\d Mbit/s")],
+        consequences=[Loss("qdisc", "router")],
+    ),
+    "healthy-test-suite": answer(
+        notes=[
+            Loss("no-socket", "server", "until it was open"),
+            Loss("reset", "client", "after the server had replied"),
+        ],
+        consequences=[
+            Loss("no-socket", "server"),
+            Loss("socket-closed", "server"),
+            Loss("no-socket", "client"),
+            Loss("socket-closed", "client"),
+        ],
+    ),
     "healthy-http": answer(),
     "healthy-keepalive": answer(),
     "legacy-rule": answer(

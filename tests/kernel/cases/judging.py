@@ -28,7 +28,7 @@ def assert_is_answered(name, records, paste=None):
     """`paste` runs a check and gives what it prints, which takes the case's network."""
     answer = ANSWERS[name]
     if name.startswith("healthy-"):
-        _assert_raises_no_alarm(records)
+        _assert_raises_no_alarm(answer, records)
     else:
         assert records[-1]["command_exit"] not in (0, None)
         _assert_has_its_losses_and_no_other(answer, losses(records), paste)
@@ -36,11 +36,18 @@ def assert_is_answered(name, records, paste=None):
     assert losses(records, routine=True) or not answer.has_routine_drops
 
 
-def _assert_raises_no_alarm(records):
-    assert not losses(records), described(losses(records))
+def _assert_raises_no_alarm(answer, records):
+    _assert_has_its_losses_and_no_other(answer, losses(records), None)
     assert records[-1]["command_exit"] == 0 and records[-1]["verdicts"]["delivered"]
-    assert not of_type(records, "finding")
-    assert [each["outcome"] for each in of_type(records, "conversation")] == ["completed"]
+    assert not of_type(records, "finding") and not of_type(records, "finding-update")
+    notes = of_type(records, "note")
+    for note in answer.notes:
+        assert any(note.is_like(each) and not note.lacking_in(each, None) for each in notes), notes
+    if not answer.notes:
+        outcomes = [
+            each["outcome"] for each in of_type(records, "conversation") if each["flow"]["proto"] == "tcp"
+        ]
+        assert outcomes == ["completed"] * answer.connections
 
 
 def _assert_has_its_losses_and_no_other(answer, found, paste):

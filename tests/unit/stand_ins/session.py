@@ -30,6 +30,9 @@ class Session:
     def __exit__(self, *_):
         self.closed = True
 
+    def ask(self, host, order):
+        raise AssertionError("no test has a question for the host")
+
     def now(self):
         self._now_ns += 1000
         return self._now_ns

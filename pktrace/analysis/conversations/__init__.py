@@ -1,1 +1,0 @@
-"""Groups packets into conversations, and finds what went wrong in each."""

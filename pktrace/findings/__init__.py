@@ -1,0 +1,1 @@
+"""From flows to findings: detectors observe, links join what they observe, and text comes last."""

@@ -1,0 +1,81 @@
+"""A flow as the outputs show it."""
+
+from __future__ import annotations
+
+from pktrace.flows.paths import Place
+from pktrace.flows.state import Direction, FlowState, addresses_of, lookup_of
+from pktrace.flows.summary import PacketSummary, role_of
+from pktrace.model import Change, Conversation, Flow, Step, Stop, Way
+from pktrace.words import counted, endpoint
+
+
+def is_listed(flow: FlowState) -> bool:
+    return bool(flow.id and (flow.directions[0].first or flow.directions[1].first))
+
+
+def round_trip_ns(flow: FlowState, client: Direction, server: Direction) -> int | None:
+    """Of the handshake, which is whole wherever on the path it is seen; or of the quickest ping."""
+    if flow.pings and flow.pings.answered:
+        return flow.pings.shortest_ns
+    mine, theirs = client.tcp, server.tcp
+    if mine and theirs and mine.syn and mine.is_past_handshake and mine.syns == 1 and theirs.syns <= 1:
+        return max(mine.first_ack_ns - mine.syn.time_ns, 0)
+    return None
+
+
+def conversation_of(flow: FlowState, outcome: str, *, troubled: bool) -> Conversation:
+    client, server = flow.ends()
+    addresses, directions = addresses_of(client, server), {client: "there", server: "back"}
+    assert addresses
+    start_ns = min(each.first.time_ns for each in directions if each.first)
+    steps = sorted(flow.steps, key=lambda step: step[1].time_ns)
+    return Conversation(
+        id=flow.id,
+        flow=addresses,
+        outcome=outcome,
+        packets=client.packets + server.packets,
+        retransmissions=flow.retransmissions,
+        time_ns=start_ns,
+        duration_ns=max(flow.last_ns - start_ns, 0),
+        bytes=(client.bytes, server.bytes),
+        rtt_ns=round_trip_ns(flow, client, server),
+        client=client.process(server),
+        server=server.process(client),
+        dns=lookup_of(client, server),
+        ways=tuple(
+            Way(name, use.role, use.packets, tuple(_stop(each, name) for each in route.places), use.fate)
+            for direction, name in directions.items()
+            for (route, _), use in sorted(direction.routes.items(), key=lambda each: each[1].first_ns)
+        ),
+        troubled=troubled,
+        steps=tuple(_step(packet, directions[direction], start_ns) for direction, packet in steps),
+        within=next((packet.within for _, packet in steps if packet.within), None),
+    )
+
+
+def _step(packet: PacketSummary, direction: str, start_ns: int) -> Step:
+    role = role_of(packet.headers)
+    return Step(
+        id=packet.id,
+        time_ns=packet.time_ns - start_ns,
+        duration_ns=max(packet.end_ns - packet.time_ns, 0),
+        direction=direction,
+        what=counted(packet.headers.payload_length, "byte") if role == "data" else role,
+        fate="routine-drop" if packet.verdict.routine else packet.fate,
+    )
+
+
+def _stop(place: Place, direction: str) -> Stop:
+    notes = (note for change in place.changes for note in _notes(change, is_reply=direction == "back"))
+    return Stop(place.host, place.netns, place.dev, ", ".join(notes))
+
+
+def _notes(change: Change, *, is_reply: bool) -> list[str]:
+    before, after = change.before, change.after
+    assert isinstance(before, Flow) and isinstance(after, Flow)
+    if change.kind != "rewrite":
+        return [f"into a tunnel to {after.dst}" if change.kind == "encapsulate" else "out of its tunnel"]
+    # On the way back, NAT only undoes what it did on the way there.
+    to, source = ("to", "from") if is_reply else ("DNAT to", "SNAT to")
+    notes = [f"{to} {endpoint(after.dst, after.dport)}"] if before[3:] != after[3:] else []
+    return notes + ([f"{source} {endpoint(after.src, after.sport)}"] if before[1:3] != after[1:3] else [])

@@ -1,0 +1,105 @@
+"""The sequence numbers that one direction of a TCP connection has used. Segments come in any order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pktrace.analysis.headers import SEQUENCE_SPACE, ahead, tcp_timestamp
+from pktrace.flows.summary import PacketSummary
+
+_MAX_HOLES = 64
+_RECENT = 16
+_REORDERING_NS = 3_000_000  # with nothing else to go by, a segment that is later than this was sent again
+_ID_SPACE, _NEAR_IDS = 1 << 16, 1 << 12
+
+
+class Hole(NamedTuple):
+    end: int
+    successor: PacketSummary  # the segment that was seen beyond it
+
+
+class SequenceSpace:
+    __slots__ = ("_forgot_holes", "_highest", "_latest_ns", "_lowest", "_recent", "holes", "next", "used")
+
+    def __init__(self, first: PacketSummary, seq: int, size: int) -> None:
+        self.next = (seq + size) % SEQUENCE_SPACE  # the number after all that was seen
+        self.used = size  # how many lie before it; this does not wrap
+        self.holes: dict[int, Hole] = {}  # by where each starts
+        self._lowest = self._highest = first
+        self._forgot_holes, self._latest_ns = False, first.time_ns
+        self._recent = (
+            [first] if size and not first.is_local else []
+        )  # that are not known to be retransmissions
+
+    def add(self, segment: PacketSummary, seq: int, size: int) -> Sequence[PacketSummary]:
+        """The retransmissions that it shows. `size` counts SYN and FIN."""
+        beyond = 0 if seq == self.next else ahead(seq, self.next)
+        found: Sequence[PacketSummary] = ()
+        if beyond < 0 < size and self._add_old(segment, seq, size, -beyond):
+            # The original may end after its retransmission, as it does if it has waited for a neighbour.
+            is_the_original = self._highest.headers.tcp_seq == seq and segment.time_ns < self._highest.time_ns
+            found = (self._highest if is_the_original else segment,)
+        elif size and not segment.is_local:
+            found = self._compare_with_recent(segment, seq, is_behind=beyond < 0)
+        if beyond > 0:
+            self._add_hole(self.next, seq, segment)
+        if beyond + size > 0:
+            self.next, self._highest = (seq + size) % SEQUENCE_SPACE, segment
+            self.used += beyond + size
+        return found
+
+    def _compare_with_recent(
+        self, segment: PacketSummary, seq: int, *, is_behind: bool
+    ) -> list[PacketSummary]:
+        """A segment that has waited for a retransmission ends after it, and only then shows it as one."""
+        recent, found = self._recent, []
+        if is_behind or segment.time_ns < self._latest_ns:
+            leads = [(ahead(each.headers.tcp_seq or 0, seq), each) for each in recent]
+            found = [each for lead, each in leads if lead < 0 and _was_sent_after(each, segment)]
+            found += [segment] * any(lead > 0 and _was_sent_after(segment, each) for lead, each in leads)
+        self._latest_ns = max(self._latest_ns, segment.time_ns)
+        recent.append(segment)
+        if found or len(recent) > _RECENT:
+            self._recent = [each for each in recent[-_RECENT:] if each not in found]
+        return found
+
+    def _add_old(self, segment: PacketSummary, seq: int, size: int, behind: int) -> bool:
+        """One that fills a hole is a retransmission too, if its original was lost before it got here."""
+        if (earlier := behind - self.used) > 0:
+            successor, self._lowest, self.used = self._lowest, segment, behind
+            if earlier > size:
+                self._add_hole((seq + size) % SEQUENCE_SPACE, (seq + earlier) % SEQUENCE_SPACE, successor)
+            return earlier < size or _was_sent_after(segment, successor)
+        for start, (end, successor) in list(self.holes.items()):
+            before, after = ahead(seq, start), ahead(end, seq + size)
+            if before > -size and after > -size:
+                del self.holes[start]
+                if before > 0:
+                    self._add_hole(start, seq, successor)
+                if after > 0:
+                    self._add_hole((seq + size) % SEQUENCE_SPACE, end, successor)
+                if before >= 0 <= after:
+                    return _was_sent_after(segment, successor)
+        return not self._forgot_holes or _was_sent_after(segment, self._highest)
+
+    def _add_hole(self, start: int, end: int, successor: PacketSummary) -> None:
+        self.holes[start] = Hole(end, successor)
+        if len(self.holes) > _MAX_HOLES:
+            del self.holes[next(iter(self.holes))]
+            self._forgot_holes = True
+
+
+def _was_sent_after(segment: PacketSummary, other: PacketSummary) -> bool:
+    """And was not merely overtaken by it on its way here."""
+    if segment.time_ns <= other.time_ns or segment.is_local:
+        return segment.time_ns > other.time_ns
+    mine, theirs = tcp_timestamp(segment.headers), tcp_timestamp(other.headers)
+    if mine is not None and theirs is not None and mine != theirs:
+        return ahead(mine, theirs) > 0
+    mine, theirs = segment.headers.ip_id, other.headers.ip_id
+    if mine and theirs and mine != theirs:  # most senders count them up, for each connection
+        later = (mine - theirs + _ID_SPACE // 2) % _ID_SPACE - _ID_SPACE // 2
+        if abs(later) < _NEAR_IDS:
+            return later > 0
+    return segment.time_ns - other.time_ns > _REORDERING_NS
