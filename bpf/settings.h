@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Load-time constants. Each program in the object is a template: pktrace/collect/templates.py loads it as
+ * Load-time constants. Each program in the object is a template: pktrace/collect/load/templates.py loads it as
  * often as needed, each time replacing these marked numbers. The verifier then removes what is switched off.
  */
 #pragma once

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Turns most packets away at a gate by their first words. pktrace/filter/sieve.py makes the patterns. */
+/* Turns most packets away at a gate by their first words. pktrace/filter/ebpf/sieve.py makes the patterns. */
 #pragma once
 
 #include "conntrack.h"

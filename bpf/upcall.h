@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * Open vSwitch copies a packet to its daemon, which may send it back as a new skb. That one is followed whatever
- * the filter, so that its absence means something. pktrace/analysis/upcalls.py pairs the two.
+ * the filter, so that its absence means something. pktrace/packets/upcalls.py pairs the two.
  */
 #pragma once
 

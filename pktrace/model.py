@@ -460,14 +460,14 @@ class Header:
     light: bool = False  # only the functions that verdicts need are attached
     caps_hops: bool = False  # what runs for each firewall rule makes no hop on a long path
     left_out: frozenset[str] = frozenset()  # of a full trace, because they run for each of many rules
-    # With --kube the first host's fill up as the trace goes on: see analysis/cluster.py.
+    # With --kube the first host's fill up as the trace goes on: see packets/cluster.py.
     owners: Mapping[str, Owner] = field(default_factory=dict, compare=False, repr=False)
     services: Mapping[str, Sequence[Any]] = field(default_factory=dict, compare=False, repr=False)
     answers: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)  # the host's
     is_of_a_probe: bool = False
     number: int = 0  # among the hosts
     hosts: int = 1  # in the whole trace, each with a header
-    # These two fill up as the trace goes on: the kernel's drop reasons, and analysis/places.py's Places.
+    # These two fill up as the trace goes on: the kernel's drop reasons, and packets/places.py's Places.
     reasons: Mapping[int, str] = field(default_factory=dict, compare=False, repr=False)
     places: object = field(default=None, compare=False, repr=False)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from pktrace.subsystems.declarations import CAUSES
+from pktrace.subsystems.framework.declarations import CAUSES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/causes.md"
 _HEAD = "| `cause` | The packet was dropped | `subcause` |\n|---|---|---|\n"

@@ -5,16 +5,16 @@ from array import array
 from bisect import bisect_left
 
 from pktrace import abi
-from pktrace.analysis.gather import Gathered
-from pktrace.analysis.logs import each_note
-from pktrace.analysis.pipeline import Pipeline
 from pktrace.findings.engine import Engine
 from pktrace.model import Call, Family, Summary
+from pktrace.packets.gather import Gathered
+from pktrace.packets.logs import each_note
+from pktrace.packets.pipeline import Pipeline
 from pktrace.stream.recording import RecordingReader
 from pktrace.stream.records import Names, Start
-from pktrace.subsystems.declarations import DROP
-from pktrace.subsystems.light import LightSet
-from pktrace.subsystems.skb import CONSUME
+from pktrace.subsystems.core.skb import CONSUME
+from pktrace.subsystems.framework.declarations import DROP
+from pktrace.subsystems.framework.light import LightSet
 
 # A full trace leaves out the hop of the tracepoint that fires in this function, and a light one has it.
 FIRES_TRACEPOINT = {"__netif_receive_skb_core": "netif_receive_skb"}

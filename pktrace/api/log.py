@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pktrace.analysis.totals import MISSED_EVENTS, doubt_in
 from pktrace.errors import PktraceError
 from pktrace.filter.tree import Tree
 from pktrace.findings.ignore import Ignored
 from pktrace.model import Call, Event, Family, Header, Packet, Summary, Tick
+from pktrace.packets.totals import MISSED_EVENTS, doubt_in
 
 DEFAULT_LIMIT = 100_000
 _MAX_TICKS = 4096  # without the older ones, fewer of the old waits count as findings

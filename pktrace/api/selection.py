@@ -6,15 +6,15 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import Callable
 
-from pktrace.analysis.relevance import (
+from pktrace.api.log import Snapshot
+from pktrace.filter.tree import Tree
+from pktrace.model import Family, Flow, Packet
+from pktrace.packets.relevance import (
     causes,
     context_of,
     flows,
     request_flows,
 )
-from pktrace.api.log import Snapshot
-from pktrace.filter.tree import Tree
-from pktrace.model import Family, Flow, Packet
 from pktrace.session.selection import matches_call
 
 Selector = Callable[[Snapshot], Snapshot]
@@ -24,7 +24,7 @@ def by_filter(tree: Tree | None) -> Selector:
     """Raises UsageError for a filter that only the kernel can run."""
     if tree is None:
         return lambda seen: seen
-    from pktrace.filter.interpret import matcher
+    from pktrace.filter.interpret.matcher import matcher
 
     matches = matcher(tree)
 

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pktrace.analysis.relevance import (
-    has_drop,
-    is_quiet_solicitation,
-    without_routine,
-)
 from pktrace.api.judgement import conclude
 from pktrace.api.log import Snapshot
 from pktrace.findings.ignore import Ignored
 from pktrace.model import Family
 from pktrace.output import phrases
-from pktrace.output.findings import findings_text
-from pktrace.output.narrator import Narrator
-from pktrace.output.order import Told, time_of
+from pktrace.output.text.findings import findings_text
+from pktrace.output.text.narrator import Narrator
+from pktrace.output.text.order import Told, time_of
+from pktrace.packets.relevance import (
+    has_drop,
+    is_quiet_solicitation,
+    without_routine,
+)
 from pktrace.words import counted
 
 SHOWN_ON_FAILURE = 20

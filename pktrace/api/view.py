@@ -6,17 +6,17 @@ import time
 from collections.abc import Sequence
 from typing import Callable
 
-from pktrace.analysis.expect import Checker, exit_code, parse_expectation
-from pktrace.analysis.fates import QUEUED_NS, STUCK_NS, Clock
 from pktrace.api.judgement import conclude
 from pktrace.api.log import Snapshot
 from pktrace.api.selection import by_filter
 from pktrace.api.telling import SHOWN_ON_FAILURE, as_counted, tell, tell_briefly
 from pktrace.errors import UsageError
+from pktrace.expect.checker import Checker, exit_code, parse_expectation
 from pktrace.findings.ignore import Ignored
 from pktrace.model import Call, Conversation, Event, Family, Finding, Packet, Summary
-from pktrace.output.expectations import results_text
-from pktrace.output.findings import findings_text
+from pktrace.output.text.expectations import results_text
+from pktrace.output.text.findings import findings_text
+from pktrace.packets.fates import QUEUED_NS, STUCK_NS, Clock
 
 # A packet that stays alive is reported only when asked for.
 _POLL_SECONDS = 0.25

@@ -6,17 +6,17 @@ import argparse
 import sys
 from collections.abc import Iterator
 
-from pktrace.analysis.diff import compare
-from pktrace.analysis.faults import fold
-from pktrace.analysis.relevance import without_routine
 from pktrace.cli.report import with_progress
 from pktrace.cli.views import wants_color
+from pktrace.diff.comparison import compare
+from pktrace.diff.faults import fold
 from pktrace.errors import UsageError
-from pktrace.filter.interpret import matcher
+from pktrace.filter.interpret.matcher import matcher
 from pktrace.filter.parse import parse
 from pktrace.filter.tree import Tree
 from pktrace.model import Event
 from pktrace.output.diff import write_diff, write_diff_json
+from pktrace.packets.relevance import without_routine
 from pktrace.session.events import recorded_events
 from pktrace.session.selection import Selection
 from pktrace.session.status import discard_stdout

@@ -8,11 +8,11 @@ import fnmatch
 import json
 import sys
 
-from pktrace.collect.discovery import Function
+from pktrace.collect.discover.discovery import Function
 from pktrace.collect.request import BACKENDS, Request
 from pktrace.collect.tracer import Tracer
 from pktrace.output.safe import printable
-from pktrace.subsystems.declarations import ROLES
+from pktrace.subsystems.framework.declarations import ROLES
 
 
 def _options(argv: list[str]) -> argparse.Namespace:

@@ -7,13 +7,13 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pktrace.analysis.headers import decode
-from pktrace.analysis.probing import Probing
 from pktrace.cli import requests
 from pktrace.cli.trace import Trace
 from pktrace.collect.request import Request
 from pktrace.errors import UsageError
 from pktrace.model import Event
+from pktrace.packets.headers import decode
+from pktrace.packets.probing import Probing
 from pktrace.probe.craft import craft, is_routed
 from pktrace.probe.exchange import Exchange
 from pktrace.probe.sender import Sender

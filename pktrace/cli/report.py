@@ -20,7 +20,7 @@ from pktrace.session.status import PROGRESS
 from pktrace.stream.recording import RecordingReader
 
 if TYPE_CHECKING:
-    from pktrace.filter.recorded_places import RecordedPlaces
+    from pktrace.filter.interpret.recorded_places import RecordedPlaces
 
 _PROGRESS_SECONDS = 0.25
 
@@ -35,8 +35,8 @@ def main(options: Namespace) -> int:
                 raise UsageError(f"{flag} would overwrite the recording itself. Name another file.")
     matches = is_bound = places = None
     if tree := requests.filter_tree(options, requests.filter_text(options, words)):
-        from pktrace.filter.interpret import matcher
-        from pktrace.filter.recorded_places import RecordedPlaces
+        from pktrace.filter.interpret.matcher import matcher
+        from pktrace.filter.interpret.recorded_places import RecordedPlaces
 
         places = RecordedPlaces(tree)
         matches, is_bound = matcher(tree, places), matcher(tree, places, on_the_way=True)

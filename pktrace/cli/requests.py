@@ -29,7 +29,7 @@ def filter_text(options: Namespace, words: Sequence[str]) -> str:
             "A command to run goes after --."
         )
     if options.filter_file:
-        from pktrace.filter.source import read_filter_file
+        from pktrace.filter.syntax.source import read_filter_file
 
         return read_filter_file(options.filter_file)
     return " ".join(options.filter or words)

@@ -8,7 +8,6 @@ import signal
 from argparse import Namespace
 from collections.abc import Iterator
 
-from pktrace.analysis.relevance import context_of, has_drop
 from pktrace.cli import requests
 from pktrace.cli.command import Command
 from pktrace.cli.parser import stdout_is_taken
@@ -17,6 +16,7 @@ from pktrace.cli.views import Views, collect_garbage_seldom, may_show_progress, 
 from pktrace.collect.request import Request
 from pktrace.errors import CannotTrace, TraceBroke, UsageError
 from pktrace.model import INJECTED, Event, Family, Header, Summary
+from pktrace.packets.relevance import context_of, has_drop
 from pktrace.session.live import Session
 from pktrace.session.status import PROGRESS, complain, say
 from pktrace.stream.files import create_file

@@ -14,7 +14,6 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, BinaryIO, Callable, TextIO
 
-from pktrace.analysis.relevance import without_routine
 from pktrace.cli.hints import nothing_matched
 from pktrace.cli.parser import stdout_is_taken
 from pktrace.cli.requests import details, skips_routine
@@ -37,9 +36,10 @@ from pktrace.model import (
     Tick,
 )
 from pktrace.output.base import FunctionFilter, Output
-from pktrace.output.ending import Ending, Screen
-from pktrace.output.findings import finding_text
-from pktrace.output.text import TextOutput
+from pktrace.output.text.ending import Ending, Screen
+from pktrace.output.text.findings import finding_text
+from pktrace.output.text.output import TextOutput
+from pktrace.packets.relevance import without_routine
 from pktrace.session.outlet import Outlet
 from pktrace.session.selection import Selection
 from pktrace.session.status import say
@@ -47,10 +47,10 @@ from pktrace.stream.files import reserve_file
 from pktrace.words import counted
 
 if TYPE_CHECKING:
-    from pktrace.analysis.expect import Checker
+    from pktrace.expect.checker import Checker
     from pktrace.filter.tree import Tree
-    from pktrace.output.failure import FailureReport
-    from pktrace.output.html import HtmlOutput
+    from pktrace.output.html.output import HtmlOutput
+    from pktrace.output.text.failure import FailureReport
 
 _EXIT_CODE_ORDER = (2, 3, 1, 5, 4)
 _BUFFER_BYTES = 1 << 16
@@ -222,7 +222,7 @@ class Views:
     def fail(self, reason: str, *, skipped: bool = False) -> None:
         """Writes the JUnit report of a trace that could not start, or could not be read."""
         if self._junit:
-            from pktrace.output.junit import write_junit
+            from pktrace.output.formats.junit import write_junit
 
             write_junit(
                 self._junit, [], error=None if skipped else reason, skipped=reason if skipped else None
@@ -248,7 +248,7 @@ class Views:
         options = self._options
         outputs: list[Output] = []
         if options.expect:
-            from pktrace.analysis import expect
+            from pktrace.expect import checker as expect
 
             expectations = [expect.parse_expectation(text) for text in options.expect]
             if options.drops:
@@ -256,7 +256,7 @@ class Views:
             self._checker = expect.Checker(expectations)
             outputs.append(self._checker)
         if options.on_failure or options.junit:
-            from pktrace.output import failure
+            from pktrace.output.text import failure
 
             self._failure = failure.FailureReport(chose_drops=options.drops)
             outputs.append(self._failure)
@@ -270,7 +270,7 @@ class Views:
         flat = options.flat or options.output_limit_lines
         outputs: list[Output] = []
         if tables:
-            from pktrace.output.stats import StatsOutput
+            from pktrace.output.text.stats import StatsOutput
 
             outputs.append(StatsOutput(self._data, None, interval=options.interval))
         if options.on_failure:
@@ -282,7 +282,7 @@ class Views:
         return [*outputs, printer]
 
     def _json_output(self) -> Output:
-        from pktrace.output.json_lines import JsonOutput
+        from pktrace.output.formats.json_lines import JsonOutput
 
         lines = JsonOutput(self._data, self._functions)
         self._on_conversation = None if self._options.quiet else lines.write_conversation
@@ -333,7 +333,7 @@ class Views:
         )
 
     def _flat_output(self) -> Output:
-        from pktrace.output.flat import FlatOutput
+        from pktrace.output.text.flat import FlatOutput
 
         options = self._options
         output = FlatOutput(
@@ -354,7 +354,7 @@ class Views:
     def _files(self) -> list[Output]:
         outputs: list[Output] = []
         if self._options.pcapng:
-            from pktrace.output.pcapng import PcapngOutput
+            from pktrace.output.formats.pcapng import PcapngOutput
 
             outlet = self._open(self._options.pcapng, private=True)
             stream = io.BufferedWriter(outlet, _BUFFER_BYTES)
@@ -364,7 +364,7 @@ class Views:
             self._finish_capture = lambda: outlet.revise(capture.put_interfaces_first)
             outputs.append(capture)
         if self._options.html:
-            from pktrace.output import html
+            from pktrace.output.html import output as html
 
             self._page = html.HtmlOutput(
                 self._text(self._open(self._options.html)), functions=self._functions
@@ -375,13 +375,13 @@ class Views:
     def _report_expectations(self, summary: Summary, error: str | None) -> int:
         code, verdicts, failure = 0, "", self._failure
         if self._checker:
-            from pktrace.analysis.expect import exit_code
-            from pktrace.output.expectations import results_text
+            from pktrace.expect.checker import exit_code
+            from pktrace.output.text.expectations import results_text
 
             results = self._checker.results()
             code, verdicts = exit_code(results), results_text(results).rstrip("\n") + "\n"
             if self._junit and failure:
-                from pktrace.output.junit import write_junit
+                from pktrace.output.formats.junit import write_junit
 
                 report, name_hosts = failure.text(summary), failure.name_hosts
                 write_junit(self._junit, results, summary, report=report, name_hosts=name_hosts, error=error)

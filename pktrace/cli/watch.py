@@ -18,8 +18,8 @@ from pktrace.collect.request import BACKENDS, Limit, Request
 from pktrace.errors import UsageError
 from pktrace.filter.parse import parse
 from pktrace.model import Header, Notice
-from pktrace.output.findings import finding_text
-from pktrace.output.json_lines import SCHEMA, finding_record
+from pktrace.output.formats.json_lines import SCHEMA, finding_record
+from pktrace.output.text.findings import finding_text
 from pktrace.output.times import iso_time
 from pktrace.session.status import say
 from pktrace.stream.files import create_file

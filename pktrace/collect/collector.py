@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from pktrace import abi, typed
-from pktrace.collect.budget import SHARE
-from pktrace.collect.detour import Detour
-from pktrace.collect.memory import BATCH_BYTES, fence
-from pktrace.collect.names import Lookups
+from pktrace.collect.load.memory import BATCH_BYTES, fence
+from pktrace.collect.queries.budget import SHARE
+from pktrace.collect.queries.names import Lookups
+from pktrace.collect.queries.thread import QueryThread
 from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
 from pktrace.kernel import host, namespaces
@@ -32,7 +32,7 @@ QUIET_SECONDS = 0.5  # an end that takes longer shows its progress
 SETTLE_SECONDS = 0.02  # at the end, for packets that are being handled right now
 _MAX_ORDERS = 256
 
-_FOR_THE_INQUIRY = (abi.EVENT_PACKET, abi.EVENT_RULE, abi.EVENT_NEW_RULE, abi.EVENT_NAMESPACE)
+_FOR_THE_QUERIES = (abi.EVENT_PACKET, abi.EVENT_RULE, abi.EVENT_NEW_RULE, abi.EVENT_NAMESPACE)
 
 
 class Collector:
@@ -114,8 +114,8 @@ class Collector:
 
     def records(self) -> Iterator[Record]:
         start = self._description()
-        self._detour = Detour(start, self._tracer.templates.rule_position, self._ring_bell)
-        self._stack.callback(self._detour.close)
+        self._queries = QueryThread(start, self._tracer.templates.rule_position, self._ring_bell)
+        self._stack.callback(self._queries.close)
         yield Record.of(Kind.START, start)
         yield from self._news()
         tracer, swept_at, serial = self._tracer, time.monotonic(), 0
@@ -126,7 +126,7 @@ class Collector:
             poller.register(self._rung, select.EPOLLIN)
             while self._deadline is None or time.monotonic() < self._deadline:
                 # Logs that come back from the detour need one more tick, as those from the ring do.
-                sync, busy = self._sync_wanted, not tracer.ring.is_empty() or bool(self._detour.oldest_time)
+                sync, busy = self._sync_wanted, not tracer.ring.is_empty() or bool(self._queries.oldest_time)
                 yield from self._drain()
                 syncing = sync != self._sync_done
                 if syncing:
@@ -220,9 +220,9 @@ class Collector:
             yield Record(Kind.EVENTS, self._without_held_logs(data, places) if places else data)
             self._show_catching_up(f"{tracer.ring.waiting() / (1 << 20):.1f} MiB left to read")
         while self._orders:
-            self._detour.ask(self._orders.popleft(), self._told_at)
-        yield from self._detour.records(patient, self._goes_on_waiting)
-        self._told_at = min(now, self._detour.oldest_time or now)
+            self._queries.ask(self._orders.popleft(), self._told_at)
+        yield from self._queries.records(patient, self._goes_on_waiting)
+        self._told_at = min(now, self._queries.oldest_time or now)
 
     def _goes_on_waiting(self, drops: int) -> bool:
         self._show_catching_up(f"asking the host about drops, {drops:,} left")
@@ -233,7 +233,7 @@ class Collector:
             self._progress(f"Catching up: {text}")
 
     def _names_record(self, names: Names) -> Record:
-        self._detour.tell(names)
+        self._queries.tell(names)
         return Record.of(Kind.NAMES, names)
 
     def _without_held_logs(self, data: bytes, places: list[tuple[int, int]]) -> bytes:
@@ -241,11 +241,11 @@ class Collector:
         for at, size in places:
             event = data[at : at + size]
             if event[0] == abi.EVENT_PACKET and not abi.PACKET_EVENT.read(event).flags & abi.PACKET_PART:
-                if self._detour.hold(event, self._told_at):
+                if self._queries.hold(event, self._told_at):
                     pieces.append(data[kept_from : at - RING_HEADER.size])
                     kept_from = at + size + 7 & ~7
-            elif event[0] in _FOR_THE_INQUIRY:
-                self._detour.tell(event)
+            elif event[0] in _FOR_THE_QUERIES:
+                self._queries.tell(event)
         return b"".join((*pieces, data[kept_from:]))
 
     def _report_misses(self) -> Iterator[Record]:
@@ -275,7 +275,7 @@ class Collector:
             yield from self._drain(
                 patient=everything
             )  # their earlier parts, their names, and those that have ended meanwhile
-        if gone and self._detour.oldest_time:  # their ends may be on the detour
+        if gone and self._queries.oldest_time:  # their ends may be on the detour
             self._gone |= gone
         elif gone and shared.counter("ring_full"):  # so the record of an end may have been lost
             yield self._tick(Kind.TICK, gone=sorted(gone))

@@ -6,36 +6,40 @@ import contextlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Callable
 
-from pktrace.collect import backends, cache, facts, settings
-from pktrace.collect.catalogue import Catalogue
-from pktrace.collect.depth import Depth
-from pktrace.collect.discovery import Function, expected_arguments, module_btf
-from pktrace.collect.evidence import EvidenceTable, described
-from pktrace.collect.inventory import Census, Inventory
-from pktrace.collect.layout import Layout, require_widths
-from pktrace.collect.links import Links
-from pktrace.collect.memory import Ring, Shared
-from pktrace.collect.names import Tables
-from pktrace.collect.places import Places
-from pktrace.collect.probes import WITH_RETURNS, Numbering
-from pktrace.collect.programs import Programs
+from pktrace.collect import backends
+from pktrace.collect.discover import cache, facts
+from pktrace.collect.discover.catalogue import Catalogue
+from pktrace.collect.discover.depth import Depth
+from pktrace.collect.discover.discovery import Function, expected_arguments, module_btf
+from pktrace.collect.discover.evidence import EvidenceTable, described
+from pktrace.collect.discover.layout import Layout, require_widths
+from pktrace.collect.load import settings
+from pktrace.collect.load.links import Links
+from pktrace.collect.load.memory import Ring, Shared
+from pktrace.collect.load.places import Places
+from pktrace.collect.load.probes import WITH_RETURNS, Numbering
+from pktrace.collect.load.programs import Programs
+from pktrace.collect.load.skips import Skips
+from pktrace.collect.load.spared import spared_connections
+from pktrace.collect.load.templates import Templates, explain_rejection
+from pktrace.collect.queries.inventory import Census, Inventory
+from pktrace.collect.queries.names import Tables
 from pktrace.collect.request import Request
-from pktrace.collect.skips import Skips
-from pktrace.collect.spared import spared_connections
-from pktrace.collect.templates import Templates, explain_rejection
 from pktrace.errors import CannotTrace, UsageError
-from pktrace.filter.compile import compile_filter
+from pktrace.filter.ebpf.compile import compile_filter
 from pktrace.kernel import bpf, host, libbpf, namespaces
 from pktrace.kernel.machines import HERE, X86_64
 from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Counts, Names, Traced
-from pktrace.subsystems import calls, device, driver, injection, programs, skb
-from pktrace.subsystems.declarations import DROP, VALUED
-from pktrace.subsystems.rules import needed_functions
+from pktrace.subsystems.core import skb
+from pktrace.subsystems.framework.declarations import DROP, VALUED
+from pktrace.subsystems.framework.rules import needed_functions
+from pktrace.subsystems.link import device, driver, programs
+from pktrace.subsystems.transport import calls, injection
 from pktrace.words import counted
 
 if TYPE_CHECKING:
-    from pktrace.collect.uprobes import Uprobes
+    from pktrace.collect.load.uprobes import Uprobes
 
 _STRANGE = "this kernel has it in a form that pktrace does not know"
 _TRACEPOINT = bpf.Target(bpf.PROG_RAW_TRACEPOINT)
@@ -132,7 +136,7 @@ class Tracer:
             )
 
     def _find_uprobes(self, stack: contextlib.ExitStack) -> Uprobes:
-        from pktrace.collect.uprobes import Uprobes
+        from pktrace.collect.load.uprobes import Uprobes
 
         found = Uprobes(self._request.uprobes, self._filter.needs.namespaces, stack)
         self._tables["uprobes"] = found.functions
@@ -144,7 +148,7 @@ class Tracer:
         if self._uprobes:
             self._uprobes.attach(self.templates, self._btf, self._changing_links)
         if fault := self._request.fault:
-            from pktrace.collect.faults import attach_fault
+            from pktrace.collect.load.faults import attach_fault
 
             self._fault_program = attach_fault(
                 fault, self.templates, self._btf, self.shared, self._changing_links
@@ -183,7 +187,7 @@ class Tracer:
 
     def start_fault_clock(self) -> None:
         if self._request.fault:
-            from pktrace.collect.faults import start_clock
+            from pktrace.collect.load.faults import start_clock
 
             start_clock(self._request.fault, self.shared)
 

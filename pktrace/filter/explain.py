@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pktrace.filter import ranges, tree
 from pktrace.filter.needs import needs_of
 from pktrace.filter.protocols import OUTER_ETHER, PROTOCOLS, TCP_PORT, UDP_PORT
-from pktrace.filter.source import printable
+from pktrace.filter.syntax.source import printable
+from pktrace.filter.syntax.values import to_text
 from pktrace.filter.tree import Header, Leaf, Node, Tree
-from pktrace.filter.values import to_text
 
 _VIEW_NAMES = {"length": "the frame's length", "pid": "the sender's pid", "comm": "the sender's command"}
 

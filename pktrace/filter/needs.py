@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Optional
 
-from pktrace.filter import classic, tree
+from pktrace.filter import tree
+from pktrace.filter.ebpf import classic
 from pktrace.filter.protocols import ETHER_TYPE_AT, OUTER_ETHER
 from pktrace.filter.tree import HeaderField, Leaf, Namespace, Node, Pcap, Tree
 

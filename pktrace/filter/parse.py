@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 
 from pktrace.errors import UsageError
-from pktrace.filter.dialect import is_scapy_style
 from pktrace.filter.needs import MAX_NAMESPACES, needs_of
 from pktrace.filter.protocols import HeaderTable
-from pktrace.filter.source import clean, error_at, excerpt, plain_characters
-from pktrace.filter.tokens import ParseError
+from pktrace.filter.syntax.dialect import is_scapy_style
+from pktrace.filter.syntax.source import clean, error_at, excerpt, plain_characters
+from pktrace.filter.syntax.tokens import ParseError
 from pktrace.filter.tree import Namespace, Node, SkbField, Tree, ViewText, all_of
 
 _MARK = r"(0x[0-9a-f]{1,8}|[0-9]{1,10})"
@@ -52,7 +52,7 @@ def _text_test(text: str) -> tuple[Node, HeaderTable]:
     try:
         return _in_either_language(text)
     except UsageError:
-        from pktrace.filter import wireshark
+        from pktrace.filter.syntax import wireshark
 
         if (found := wireshark.translate(text)) is None:
             raise
@@ -70,12 +70,12 @@ def _in_either_language(text: str) -> tuple[Node, HeaderTable]:
     table = HeaderTable()  # a new one, since a text that was refused may have added to its own
     try:
         if is_scapy_style(text):
-            from pktrace.filter.expression import parse_expression
+            from pktrace.filter.syntax.expression import parse_expression
 
             return parse_expression(text, table), table
     except ParseError as error:
         raise error_at(text, error.position, str(error)) from None
-    from pktrace.filter.pcap_syntax import parse_pcap
+    from pktrace.filter.syntax.pcap_syntax import parse_pcap
 
     return parse_pcap(text), table
 

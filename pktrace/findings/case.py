@@ -13,7 +13,7 @@ from pktrace.flows.history import History
 from pktrace.flows.state import Direction, FlowState, addresses_of
 from pktrace.flows.summary import PacketSummary
 from pktrace.model import Flow, Owner
-from pktrace.subsystems.declarations import Question
+from pktrace.subsystems.framework.declarations import Question
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, Callable, NamedTuple
 
-from pktrace.subsystems.declarations import Cause
+from pktrace.subsystems.framework.declarations import Cause
 
 Evidence = Callable[[Any, Any], bool]  # takes the observations: the cause, and then the effect
 _WORD = re.compile(r"\{(\w+)\}")

@@ -6,9 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Callable
 
-from pktrace.analysis import headers as header_bytes
-from pktrace.analysis.places import absent_from_filters
-from pktrace.analysis.repeats import Run
 from pktrace.findings import detectors  # noqa: F401 (importing them declares them)
 from pktrace.findings.case import Context, FlowCase
 from pktrace.findings.detectors.drops import observe_call
@@ -38,6 +35,9 @@ from pktrace.model import (
     Summary,
     Tick,
 )
+from pktrace.packets import headers as header_bytes
+from pktrace.packets.places import absent_from_filters
+from pktrace.packets.repeats import Run
 
 if TYPE_CHECKING:
     from pktrace.filter.tree import Tree

@@ -6,14 +6,14 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Callable, NamedTuple
 
-from pktrace.analysis.verdicts import OUTCOMES
 from pktrace.errors import UsageError
 from pktrace.findings import detectors  # noqa: F401 (importing them declares them)
 from pktrace.findings.declarations import SYMPTOMS, Sentence
 from pktrace.findings.incident import Incident
 from pktrace.flows.state import FlowState
 from pktrace.model import Call, Packet, as_packet
-from pktrace.subsystems.declarations import CAUSES
+from pktrace.packets.verdicts import OUTCOMES
+from pktrace.subsystems.framework.declarations import CAUSES
 
 IGNORED = Sentence("Ignored: {headline}")
 
@@ -47,7 +47,7 @@ def parse_ignored(text: str) -> Ignored:
         raise UsageError(f"--ignore {text!r} has no filter after its colon. Add one, or leave the colon out.")
     if not has_filter:
         return Ignored(cause, subcause or None, None)
-    from pktrace.filter.interpret import matcher
+    from pktrace.filter.interpret.matcher import matcher
     from pktrace.filter.parse import parse
 
     tree = parse(filter_text)

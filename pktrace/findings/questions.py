@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Callable, TypeVar
 
 from pktrace import typed
-from pktrace.analysis.tables import Recent
 from pktrace.model import Header
+from pktrace.packets.tables import Recent
 from pktrace.stream.records import Order
-from pktrace.subsystems.declarations import Question
+from pktrace.subsystems.framework.declarations import Question
 
 T = TypeVar("T")
 Ask = Callable[[int, Order], None]  # takes the host's number

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from pktrace.analysis.invocations import outcome
 from pktrace.findings.declarations import PLURALS, Remark, Severity
 from pktrace.findings.facts import Endpoint
 from pktrace.findings.incident import Effect, Incident
@@ -12,7 +11,8 @@ from pktrace.findings.observation import MAX_EXAMPLES, MAX_SUBJECTS, Observation
 from pktrace.flows.coverage import Coverage
 from pktrace.flows.state import Protocol
 from pktrace.model import Finding, Invocation, Owner
-from pktrace.subsystems import wording
+from pktrace.packets.invocations import outcome
+from pktrace.subsystems.framework import wording
 from pktrace.words import counted, protocol_name
 
 _MAX_TOLD = 2  # of a finding's effects

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pktrace.analysis.tables import Recent
 from pktrace.flows.state import Direction, FlowState, addresses_of, lookup_of
 from pktrace.model import Flow
+from pktrace.packets.tables import Recent
 
 _MAX_ALIKE = 16
 

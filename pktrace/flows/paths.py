@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
-from pktrace.analysis.tables import Recent
 from pktrace.model import Change, Flow, Packet
-from pktrace.subsystems.routine import was_resent_in_vain
-from pktrace.subsystems.routing import ROUTES_OUT, TAKES_IN
-from pktrace.subsystems.skb import ORIGINS
+from pktrace.packets.tables import Recent
+from pktrace.subsystems.core.routine import was_resent_in_vain
+from pktrace.subsystems.core.skb import ORIGINS
+from pktrace.subsystems.ip.routing import ROUTES_OUT, TAKES_IN
 
 _MAX_PLACES = 32
 Namespace = tuple[str, Optional[str]]  # with its host first

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Callable
 
 from pktrace import typed
-from pktrace.analysis.headers import decode
 from pktrace.errors import UsageError
 from pktrace.filter import tree
-from pktrace.filter.interpret import matcher
+from pktrace.filter.interpret.matcher import matcher
 from pktrace.model import Headers, Packet, Verdict
+from pktrace.packets.headers import decode
 from pktrace.wire import SYN
 
 _SYN_ACK, _RESET, _ACK = 0x12, 0x14, 0x10

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pktrace.analysis.headers import SEQUENCE_SPACE, ahead, tcp_timestamp
 from pktrace.flows.summary import PacketSummary
+from pktrace.packets.headers import SEQUENCE_SPACE, ahead, tcp_timestamp
 
 _MAX_HOLES = 64
 _RECENT = 16

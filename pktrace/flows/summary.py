@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pktrace.model import Headers, Packet, path_of
-from pktrace.subsystems.sockets import COPIES
-from pktrace.subsystems.tcp import DUPLICATE
+from pktrace.subsystems.transport.sockets import COPIES
+from pktrace.subsystems.transport.tcp import DUPLICATE
 from pktrace.wire import ACK, FIN, RST, SYN, Message
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
-from pktrace.analysis import headers as header_bytes
-from pktrace.analysis.repeats import Run
-from pktrace.analysis.tables import Recent
 from pktrace.flows.paths import Path, Paths, lineage_of
 from pktrace.flows.state import MAX_ROUTES, MAX_STEPS, Direction, FlowState, Protocol, RouteUse
 from pktrace.flows.summary import PacketSummary, is_request, role_of
 from pktrace.model import Family, Flow, Headers, Packet
-from pktrace.subsystems.neighbour import subject_of
-from pktrace.subsystems.routine import was_resent_in_vain
+from pktrace.packets import headers as header_bytes
+from pktrace.packets.repeats import Run
+from pktrace.packets.tables import Recent
+from pktrace.subsystems.core.routine import was_resent_in_vain
+from pktrace.subsystems.link.neighbour import subject_of
 from pktrace.wire import ACK, PINGS, SYN
 
 Key = tuple[Any, ...]  # a Flow; for DNS, with the query's id after it

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pktrace.analysis.headers import SEQUENCE_SPACE, ahead, tcp_header_size, tcp_mss
 from pktrace.flows.sequence import SequenceSpace
 from pktrace.flows.summary import PacketSummary
+from pktrace.packets.headers import SEQUENCE_SPACE, ahead, tcp_header_size, tcp_mss
 from pktrace.wire import ACK, FIN, RST, SYN
 
 FULL_SIZE = 1200  # a segment of this payload or more may not fit a tunnel on its way

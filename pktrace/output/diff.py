@@ -6,17 +6,17 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from pktrace.analysis.diff import Difference
-from pktrace.analysis.faults import Account, Fault, ends_alike
-from pktrace.analysis.profiles import Profile, Sort, Way
-from pktrace.analysis.routes import Step
+from pktrace.diff.comparison import Difference
+from pktrace.diff.faults import Account, Fault, ends_alike
+from pktrace.diff.profiles import Profile, Sort, Way
+from pktrace.diff.routes import Step
 from pktrace.model import Finding, Flow, spoken
 from pktrace.output import phrases
-from pktrace.output.findings import finding_text
-from pktrace.output.json_lines import SCHEMA, finding_record, plain
-from pktrace.output.landmarks import is_landmark
-from pktrace.output.layout import BOLD, fill, paint, verdict_color, wrap
+from pktrace.output.formats.json_lines import SCHEMA, finding_record, plain
 from pktrace.output.safe import printable
+from pktrace.output.text.findings import finding_text
+from pktrace.output.text.landmarks import is_landmark
+from pktrace.output.text.layout import BOLD, fill, paint, verdict_color, wrap
 from pktrace.words import counted
 
 _MAX_SHOWN = 20

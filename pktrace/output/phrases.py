@@ -7,9 +7,6 @@ from functools import lru_cache
 from itertools import groupby
 
 from pktrace import words
-from pktrace.analysis.invocations import outcome
-from pktrace.analysis.losses import skipped_hops_remarks
-from pktrace.analysis.totals import may_lack_packets
 from pktrace.model import (
     HOST,
     INJECTED,
@@ -34,6 +31,9 @@ from pktrace.model import (
 )
 from pktrace.output.base import Cache
 from pktrace.output.safe import printable
+from pktrace.packets.gaps import skipped_hops_remarks
+from pktrace.packets.invocations import outcome
+from pktrace.packets.totals import may_lack_packets
 from pktrace.words import counted
 
 _LINK_WORDS = {"merged-into": "merged into", "answered-by": "answered by", "continued-by": "arrived as"}

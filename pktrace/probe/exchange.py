@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pktrace.analysis.relevance import context_of
 from pktrace.errors import UsageError
-from pktrace.filter.interpret import matcher
+from pktrace.filter.interpret.matcher import matcher
 from pktrace.model import Event, Family, Link, Notice, Packet, Summary
+from pktrace.packets.relevance import context_of
 from pktrace.probe.signature import Signature
 
 _NO_SOCKET = "No socket sent the probe, so its answer finds none. That drop is not a fault."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from pktrace.filter import tree
-from pktrace.filter.dissect import Frame, NotCaptured
+from pktrace.filter.interpret.dissect import Frame, NotCaptured
 from pktrace.filter.protocols import HeaderTable
 from pktrace.filter.ranges import Ranges
 from pktrace.filter.tree import Node, Tree

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from pktrace.errors import UsageError
 from pktrace.filter.protocols import PROTOCOLS
-from pktrace.filter.scapy_fields import import_scapy, load_layer
-from pktrace.filter.source import error_at, plain_characters
-from pktrace.filter.tokens import ParseError
-from pktrace.filter.values import Domain, Value, suggestion, to_ranges, to_text
+from pktrace.filter.syntax.scapy_fields import import_scapy, load_layer
+from pktrace.filter.syntax.source import error_at, plain_characters
+from pktrace.filter.syntax.tokens import ParseError
+from pktrace.filter.syntax.values import Domain, Value, suggestion, to_ranges, to_text
 
 MAX_TEXT = 8192
 MAX_BYTES = 65535

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from pktrace.analysis.headers import quoted
-from pktrace.analysis.relevance import context_of
 from pktrace.api.log import Snapshot
 from pktrace.api.selection import with_answers
 from pktrace.model import Call, Family, Flow, reply_to
+from pktrace.packets.headers import quoted
+from pktrace.packets.relevance import context_of
 
 
 class Ownership:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pktrace.api.selection import Selector, by_filter
 from pktrace.errors import UsageError
-from pktrace.filter.locate import MAX_HEADERS
+from pktrace.filter.ebpf.locate import MAX_HEADERS
 from pktrace.filter.needs import needs_of
 from pktrace.filter.parse import parse
 from pktrace.filter.protocols import HeaderTable

@@ -17,11 +17,11 @@ class Analysis:
     """A pipeline for each host, joined if there are several."""
 
     def __init__(self, hosts: int, *, runs: bool = False) -> None:
-        from pktrace.analysis.pipeline import Pipeline
+        from pktrace.packets.pipeline import Pipeline
 
         self._pipelines = [Pipeline(runs=runs)]
         if hosts > 1:
-            from pktrace.analysis.join import Inlet, Joiner
+            from pktrace.packets.join import Inlet, Joiner
 
             joiner = Joiner(hosts)
             self._pipelines = [Pipeline(number, hosts, [Inlet(joiner, number)]) for number in range(hosts)]
@@ -60,7 +60,7 @@ def recorded_events(
 
     events = _all_recorded_events(reader, stopped, on_record)
     if reader.settings.probe:
-        from pktrace.analysis.probing import Probing
+        from pktrace.packets.probing import Probing
 
         events = Probing(*reader.settings.probe).over(events)
     count, skips_routine = reader.settings.families, reader.settings.skips_routine

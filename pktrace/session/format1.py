@@ -6,8 +6,8 @@ import ipaddress
 import re
 
 from pktrace import abi, typed
-from pktrace.analysis.logs import Log, each_note
 from pktrace.errors import PktraceError
+from pktrace.packets.logs import Log, each_note
 from pktrace.stream.records import EvidenceLayout, Kind, Names, Record, Start, Value, events_in
 
 WHY_ABSENT = "a recording of format 1 does not hold what is needed of it, so record again"

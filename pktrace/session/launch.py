@@ -15,7 +15,7 @@ from pktrace.session.source import Host
 
 OLDEST_PYTHON = (3, 9)
 # Tells the lines of our own scripts from whatever a login script prints.
-HANDSHAKE_PREFIX = "@pktrace@"
+HANDSHAKE_PREFIX = "@pktrace."
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _SHIPPED = (
@@ -28,7 +28,7 @@ _SHIPPED = (
     "wire.py",
     "words.py",
     "subsystems",
-    "analysis",
+    "packets",
     "version.py",
     "collect",
     "filter",

@@ -106,7 +106,7 @@ class Session:
     def events(self, *, runs: bool = False) -> Iterator[Event]:
         """A Header per host first, and a Summary last, also if the trace breaks off: see `error` then.
 
-        `runs` is for a caller that only counts packets: see analysis/repeats.py.
+        `runs` is for a caller that only counts packets: see packets/repeats.py.
         """
         analysis = Analysis(self.hosts, runs=runs)
         for host, record in self._records():

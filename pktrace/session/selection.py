@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Callable
 
-from pktrace.analysis.fates import is_pending, is_stuck
-from pktrace.analysis.relevance import causes, context_of, flows, has_drop, request_flows, went_astray
-from pktrace.analysis.totals import Totals
 from pktrace.errors import UsageError
 from pktrace.model import Call, Event, Family, Flow, Header, Packet, Summary, Tick, as_packet
+from pktrace.packets.fates import is_pending, is_stuck
+from pktrace.packets.relevance import causes, context_of, flows, has_drop, request_flows, went_astray
+from pktrace.packets.totals import Totals
 
 # An answer comes close to its cause, so only the latest packets need be remembered.
 _REMEMBERED = 8192

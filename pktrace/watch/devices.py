@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
-from pktrace.collect.names import device_counters
+from pktrace.collect.queries.names import device_counters
 from pktrace.findings.detectors.devices import COUNTED
 from pktrace.findings.observation import Observation
 from pktrace.kernel import namespaces
 from pktrace.model import HostNamespace
-from pktrace.subsystems.wording import WayIn
+from pktrace.subsystems.framework.wording import WayIn
 
 INTERVAL_SECONDS = 10.0
 SHARE = 0.001  # of a CPU: with many namespaces or processes, the interval grows

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pktrace import abi
 from pktrace.findings.detectors.drops import observe_drop
 from pktrace.model import Packet
-from pktrace.subsystems._pathless import Nature
+from pktrace.subsystems.core._pathless import Nature
 from pktrace.words import endpoint
 
 FIRST_WINDOW_SECONDS = 6.0  # a resolver asks again after 5 s, and a SYN or an ARP request sooner
@@ -31,7 +31,7 @@ def signature(packet: Packet) -> object:
     return observe_drop(packet).key
 
 
-class Catch:
+class TraceResult:
     """What one trace saw of one kind."""
 
     def __init__(self) -> None:
@@ -128,11 +128,11 @@ class Kind:
             del self._told[next(iter(self._told))]
         return is_new
 
-    def take_the_samples_word(self) -> None:
+    def use_sample_cause(self) -> None:
         self.shares = {self.sample.verdict.cause or "other": 1.0}
         self._drops_at_look = self.drops
 
-    def looked(self, catch: Catch, now: float, revisit: float, *, had_news: bool) -> None:
+    def looked(self, catch: TraceResult, now: float, revisit: float, *, had_news: bool) -> None:
         is_first_miss = not self.was_caught and self.window == FIRST_WINDOW_SECONDS
         self._looked_at, self._drops_at_look = now, self.drops
         # A wide kind hides new ones, so its visits keep their pace.

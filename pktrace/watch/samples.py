@@ -6,17 +6,17 @@ import re
 from dataclasses import replace
 
 from pktrace import abi
-from pktrace.analysis.drops import Doubt
-from pktrace.analysis.families import Families
-from pktrace.analysis.gather import Gathered
-from pktrace.analysis.logs import Log, each_note
-from pktrace.analysis.packets import Builder
-from pktrace.analysis.tables import Recent
-from pktrace.collect.budget import Budget
-from pktrace.collect.detour import kind_of
-from pktrace.collect.inquiry import Inquiry
-from pktrace.collect.names import Lookups
+from pktrace.collect.queries.budget import Budget
+from pktrace.collect.queries.host import HostQueries
+from pktrace.collect.queries.names import Lookups
+from pktrace.collect.queries.thread import kind_of
 from pktrace.model import Family, Header, Packet
+from pktrace.packets.builder import Builder
+from pktrace.packets.drops import Doubt
+from pktrace.packets.families import Families
+from pktrace.packets.gather import Gathered
+from pktrace.packets.logs import Log, each_note
+from pktrace.packets.tables import Recent
 from pktrace.stream.records import Names, Start
 
 # These blame lost events or the kernel for the lack of a path, which a sample never has.
@@ -26,7 +26,7 @@ _DOUBTS = re.compile(rf" ?({re.escape(Doubt({}, True).text())}|pktrace cannot te
 class Samples:
     def __init__(self, start: Start) -> None:
         self._builder, self._lookups, self._families = Builder(0, 1), Lookups(), Families()
-        self._inquiry = Inquiry(start, lambda _digest, _handle: False, Budget())
+        self._queries = HostQueries(start, lambda _digest, _handle: False, Budget())
         header = self._builder.feed(start)[0]
         assert isinstance(header, Header)
         self.header = header
@@ -34,7 +34,7 @@ class Samples:
 
     def learn(self, names: Names) -> None:
         self._builder.feed(names)
-        self._inquiry.learn(names)
+        self._queries.learn(names)
 
     def add(self, events: list[bytes]) -> None:
         if tables := self._lookups.resolve(events):
@@ -44,7 +44,7 @@ class Samples:
                 if logs := self._families.add(Log(event, 0, len(event))):
                     self._logs.keep(logs[0].id, (logs[0], event))
                 else:  # an early part of a log
-                    self._inquiry.consider(event)
+                    self._queries.consider(event)
 
     def __contains__(self, number: int) -> bool:
         return number in self._logs
@@ -52,7 +52,7 @@ class Samples:
     def judge(self, number: int, *, asking: bool = False) -> Packet:
         """With `asking`, the rules may put their questions to the host."""
         log, event = self._logs[number]
-        if asking and (answers := self._inquiry.consider(event, kind_of(event))):
+        if asking and (answers := self._queries.consider(event, kind_of(event))):
             self._builder.feed(answers)
         family = self._builder.feed(Gathered([[log]]))[0]
         assert isinstance(family, Family)

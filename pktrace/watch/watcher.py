@@ -12,18 +12,18 @@ from dataclasses import replace
 from typing import Union
 
 from pktrace import abi
-from pktrace.collect.budget import Budget
+from pktrace.collect.queries.budget import Budget
 from pktrace.collect.request import Request
 from pktrace.findings.declarations import Remark
 from pktrace.findings.engine import findings_in
 from pktrace.model import Header, Notice, spoken
-from pktrace.subsystems._pathless import Nature, may_count_on_a_device, nature_of
-from pktrace.watch import look
+from pktrace.subsystems.core._pathless import Nature, may_count_on_a_device, nature_of
+from pktrace.watch import short_trace as look
+from pktrace.watch.counter import DropCounter
 from pktrace.watch.devices import Devices
 from pktrace.watch.kinds import Kind, signature
 from pktrace.watch.reports import NOT_AGAIN, NOT_TRACED, News, Report, reports
 from pktrace.watch.samples import Samples
-from pktrace.watch.sentry import Sentry
 from pktrace.watch.totals import Totals
 
 BURST_SECONDS = 30.0  # of tracing, before the budget applies
@@ -48,7 +48,7 @@ class Watcher:
         self._doubts_budget = Budget(share * DOUBTS_PART, BURST_SECONDS * DOUBTS_PART)
         self._kinds: dict[bytes, Kind] = {}
         self._unsampled: dict[bytes, float] = {}  # since when; most only count the kinds below them
-        self._look: look.Look | None = None
+        self._look: look.ShortTrace | None = None
         self._last_error = ""
         self._has_complained = self._is_stopped = False
         self._overflow = 0
@@ -59,10 +59,10 @@ class Watcher:
             self._rung, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             stack.callback(os.close, self._rung)
             stack.callback(os.close, bell)
-            self._sentry = Sentry(self._request, stack)
-            self._samples = Samples(self._sentry.start)
+            self._counter = DropCounter(self._request, stack)
+            self._samples = Samples(self._counter.start)
             # A filter cannot be applied to a device's counters.
-            self._devices = None if self._request.filter else Devices(self._sentry.start.host)
+            self._devices = None if self._request.filter else Devices(self._counter.start.host)
             self._bell, self._stack = bell, stack.pop_all()
         return self
 
@@ -83,9 +83,9 @@ class Watcher:
 
     def events(self) -> Iterator[Event]:
         yield self._samples.header
-        yield from map(Notice, self._sentry.notices)
+        yield from map(Notice, self._counter.notices)
         poller = select.poll()
-        poller.register(self._sentry.ring.descriptor, select.POLLIN)
+        poller.register(self._counter.ring.descriptor, select.POLLIN)
         poller.register(self._rung, select.POLLIN)
         while not self._is_stopped:
             yield from self._round(is_last=False)
@@ -94,8 +94,8 @@ class Watcher:
             poller.poll(math.ceil(1000 * max(min(rest, POLL_SECONDS) if self._kinds else rest, 0)))
             with contextlib.suppress(BlockingIOError):
                 os.read(self._rung, 4096)
-            if not self._sentry.ring.is_empty():
-                self._samples.add(self._sentry.events())  # at once, while their namespaces still have names
+            if not self._counter.ring.is_empty():
+                self._samples.add(self._counter.events())  # at once, while their namespaces still have names
                 time.sleep(GATHER_SECONDS)
         if self._look:
             self._look.cancel()
@@ -129,10 +129,10 @@ class Watcher:
         return sum(self._totals.findings.values()) + 1
 
     def _read_tallies(self, now: float) -> None:
-        self._samples.learn(self._sentry.refresh())
-        self._samples.add(self._sentry.events())
-        tallies = self._sentry.tallies()
-        on_devices = self._sentry.overflow() - self._overflow
+        self._samples.learn(self._counter.refresh())
+        self._samples.add(self._counter.events())
+        tallies = self._counter.tallies()
+        on_devices = self._counter.overflow() - self._overflow
         self._overflow += on_devices
         self._totals.unclassified += on_devices
         for key, tally in tallies.items():
@@ -143,7 +143,7 @@ class Watcher:
                 on_devices += tally.drops
                 if now - self._unsampled.setdefault(key, now) >= FOLD_SECONDS:
                     self._totals.unclassified += tally.drops
-                    self._sentry.forget(key)
+                    self._counter.forget(key)
                     del self._unsampled[key]
             elif tally.drops > kind.drops:
                 on_devices += (tally.drops - kind.drops) * may_count_on_a_device(kind.sample.verdict)
@@ -160,7 +160,7 @@ class Watcher:
             is_asked_for=self._request.filter is not None,
         )
         if sample.verdict.kind != "dropped" and self._samples.is_from_a_card(number):
-            self._sentry.pass_over(key.location)
+            self._counter.pass_over(key.location)
         if nature is Nature.LOSS:
             sample = self._samples.judge(number, asking=True)
         self._samples.discard(number)
@@ -173,9 +173,9 @@ class Watcher:
             due = [kind for kind in self._kinds.values() if kind.is_due(now, early=True)]
             # Those that are yet to be explained come first, and of them those that are likeliest to recur.
             due.sort(key=lambda kind: (kind.nature is not Nature.LOSS, kind.was_caught, -kind.drops))
-            self._look = look.Look(due[: look.MAX_KINDS], self._request, budgets, self._ring_bell)
+            self._look = look.ShortTrace(due[: look.MAX_KINDS], self._request, budgets, self._ring_bell)
 
-    def _conclude(self, finished: look.Look, now: float) -> Iterator[Event]:
+    def _conclude(self, finished: look.ShortTrace, now: float) -> Iterator[Event]:
         totals = self._totals
         news: list[News] = []
         totals.traces += 1
@@ -201,7 +201,7 @@ class Watcher:
         yield from self._reports(news)
 
     def _from_sample(self, kind: Kind, remark: Remark) -> News:
-        kind.take_the_samples_word()
+        kind.use_sample_cause()
         kind.is_news(signature(kind.sample))
         return News(kind, kind.sample, kind.drops, remark)
 
@@ -245,7 +245,7 @@ class Watcher:
         for key, kind in sorted(self._kinds.items(), key=lambda item: item[1].active_at):
             is_idle = now - kind.active_at >= (FOLD_SECONDS if kind.key.breadth else FORGET_SECONDS)
             if (is_idle or excess > 0) and kind.counted == kind.drops and kind not in traced:
-                self._sentry.forget(key)
+                self._counter.forget(key)
                 del self._kinds[key]
                 excess -= 1
         self._totals.kinds = len(self._kinds)

@@ -4,8 +4,8 @@ import contextlib
 from collections import defaultdict
 from unittest import mock
 
-from pktrace.analysis import drops
-from pktrace.subsystems.rules import RULES
+from pktrace.packets import drops
+from pktrace.subsystems.framework.rules import RULES
 
 
 def name_of(rule):

@@ -4,8 +4,8 @@ A scenario has the families that began in its span of time, except those of an e
 """
 
 from pktrace import abi, typed
-from pktrace.analysis.logs import Log, each_note
 from pktrace.kernel.namespaces import is_host
+from pktrace.packets.logs import Log, each_note
 from pktrace.stream.recording import RecordingReader, RecordingWriter
 from pktrace.stream.records import Kind, Names, Outcome, Record, Start, Status, events_in
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from pktrace.findings.engine import Engine
 from pktrace.model import Call, Conclusion, Family, Summary, spoken
-from pktrace.output.conversations import conversations_text
-from pktrace.output.findings import MAX_LISTED, finding_text, findings_text
-from pktrace.output.layout import indented, rule_lines
+from pktrace.output.text.conversations import conversations_text
+from pktrace.output.text.findings import MAX_LISTED, finding_text, findings_text
+from pktrace.output.text.layout import indented, rule_lines
 from pktrace.session.events import read_events
 
 FOLDER = Path(__file__).with_name("recordings")

@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import NamedTuple
 
-from pktrace.analysis.gather import END_OF_STREAM, Gathered, Gatherer
-from pktrace.analysis.story import Story
-from pktrace.analysis.tables import Recent, Tables
 from pktrace.model import Family, Packet, Summary
+from pktrace.packets.gather import END_OF_STREAM, Gathered, Gatherer
+from pktrace.packets.story import Story
+from pktrace.packets.tables import Recent, Tables
 from pktrace.session.events import read_events
 from pktrace.stream.recording import RecordingReader
 from pktrace.stream.records import Names, Start

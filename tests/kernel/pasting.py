@@ -5,7 +5,7 @@ import subprocess
 from typing import NamedTuple
 
 from pktrace.findings.detectors import WITHOUT_A_DROP
-from pktrace.subsystems.declarations import CAUSES
+from pktrace.subsystems.framework.declarations import CAUSES
 
 # Names each command that fails, after what that command has said.
 _PRELUDE = """set -o pipefail; trap 'printf "\\0%s\\0" "$BASH_COMMAND" >&2' ERR\n"""

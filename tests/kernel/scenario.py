@@ -4,7 +4,7 @@ import itertools
 import re
 from pathlib import Path
 
-from pktrace.subsystems.tracing import RETURN_HOOKS
+from pktrace.subsystems.core.tracing import RETURN_HOOKS
 from tests.kernel.pasting import assert_check_works
 from tests.kernel.support import SERIES, brief
 

@@ -17,7 +17,8 @@ PKTRACE = [sys.executable, "-m", "pktrace"]
 # For the scenarios' shared trace. Under emulation, hundreds of them would use up its time for questions.
 TIRELESS = [
     *(sys.executable, "-c"),
-    "from pktrace.collect import budget; budget.Budget.allows = lambda *_: True; import pktrace.__main__",
+    "from pktrace.collect.queries import budget; budget.Budget.allows = lambda *_: True; "
+    "import pktrace.__main__",
 ]
 SERIES = os.environ.get("PKTRACE_GUEST", "")
 FLAVOUR = os.environ.get("PKTRACE_FLAVOUR", "")  # arm64, rt, cloud or lto

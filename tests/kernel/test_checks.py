@@ -6,8 +6,9 @@ import shlex
 
 import pytest
 
-from pktrace.subsystems import qdisc, wording
-from pktrace.subsystems.declarations import CAUSES
+from pktrace.subsystems.framework import wording
+from pktrace.subsystems.framework.declarations import CAUSES
+from pktrace.subsystems.link import qdisc
 from tests.kernel.pasting import paste, pasted_check
 from tests.kernel.test_cases import set_up
 

@@ -20,11 +20,11 @@ from scapy.layers.inet6 import ICMPv6EchoRequest, IPv6, IPv6ExtHdrDestOpt, IPv6E
 from scapy.layers.l2 import ARP, Ether
 from scapy.packet import Raw
 
-from pktrace.analysis.pipeline import Pipeline
 from pktrace.collect.collector import GRACE_SECONDS, Collector
 from pktrace.collect.request import Request
 from pktrace.filter.parse import parse
 from pktrace.model import Family, Summary, spoken
+from pktrace.packets.pipeline import Pipeline
 from tests.kernel.support import wait_until
 from tests.unit.filter_cases import random_expression, random_frame, random_pcap_filters
 from tests.unit.filter_machine import without_tags

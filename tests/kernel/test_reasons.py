@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from pktrace.collect.discovery import module_btf
-from pktrace.collect.facts import drop_reasons
+from pktrace.collect.discover.discovery import module_btf
+from pktrace.collect.discover.facts import drop_reasons
 from pktrace.kernel.btf import Btf
-from pktrace.subsystems.declarations import CAUSES, NameSet
-from pktrace.subsystems.reasons import SENTENCES
-from pktrace.subsystems.rules import RULES
+from pktrace.subsystems.core.reasons import SENTENCES
+from pktrace.subsystems.framework.declarations import CAUSES, NameSet
+from pktrace.subsystems.framework.rules import RULES
 
 NO_DROP = NameSet("NOT_DROPPED_YET CONSUMED NOT_SPECIFIED QDISC_DROP_UNSPEC RX_CONTINUE RX_QUEUED")
 NO_PACKET = NameSet("UNIX_* CAN*_RX_INVALID_FRAME")

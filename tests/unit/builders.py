@@ -12,7 +12,6 @@ import unicodedata
 import pytest
 
 from pktrace import typed
-from pktrace.analysis.totals import Totals
 from pktrace.filter.parse import parse
 from pktrace.model import (
     Call,
@@ -30,7 +29,8 @@ from pktrace.model import (
     Summary,
     Verdict,
 )
-from pktrace.output.narrator import Narrator
+from pktrace.output.text.narrator import Narrator
+from pktrace.packets.totals import Totals
 from pktrace.wire import FLAG_LETTERS, Message
 
 START_NS = 1_798_207_327_113_204_118  # 2026-12-25T14:02:07.113204118Z

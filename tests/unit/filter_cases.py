@@ -23,7 +23,7 @@ from scapy.layers.sctp import SCTP
 from scapy.layers.vxlan import VXLAN
 from scapy.packet import Raw
 
-from pktrace.filter import libpcap
+from pktrace.filter.syntax import libpcap
 
 V4 = ["10.0.1.2", "10.0.2.2", "10.0.2.255", "192.168.5.2", "224.0.0.1"]
 V6 = ["fd00:1::2", "fd00:2::2", "fd00:2::ffff:ffff", "fd00:2:0:1::", "ff02::1"]

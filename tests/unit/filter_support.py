@@ -8,7 +8,7 @@ from typing import Optional
 import pytest
 
 from pktrace.errors import UsageError
-from pktrace.filter.compile import compile_filter
+from pktrace.filter.ebpf.compile import compile_filter
 from pktrace.filter.parse import parse
 from pktrace.filter.tree import Tree
 from pktrace.kernel import btf

@@ -3,9 +3,9 @@
 import json
 
 from pktrace import abi
-from pktrace.analysis.logs import Log
-from pktrace.analysis.pipeline import Pipeline
 from pktrace.model import Family
+from pktrace.packets.logs import Log
+from pktrace.packets.pipeline import Pipeline
 from pktrace.stream.records import (
     RING_HEADER,
     Counts,
@@ -18,8 +18,8 @@ from pktrace.stream.records import (
     Traced,
     Value,
 )
-from pktrace.subsystems.declarations import EVIDENCE
-from pktrace.subsystems.rules import needed_functions
+from pktrace.subsystems.framework.declarations import EVIDENCE
+from pktrace.subsystems.framework.rules import needed_functions
 from pktrace.typed import plain
 
 COUNTERS = {"ring_full": 0, "table_full": 0, "events": 0, "misses": 0, "unsampled": 0}

@@ -8,14 +8,14 @@ from scapy.layers.inet import ICMP
 
 import pktrace
 from pktrace import typed
-from pktrace.analysis.expect import parse_expectation
-from pktrace.analysis.verdicts import OUTCOMES
 from pktrace.api.log import Snapshot
 from pktrace.cli.main import main
 from pktrace.errors import UsageError
+from pktrace.expect.checker import parse_expectation
 from pktrace.filter.parse import parse
 from pktrace.model import Family, Tick, Verdict
-from pktrace.subsystems.declarations import CAUSES
+from pktrace.packets.verdicts import OUTCOMES
+from pktrace.subsystems.framework.declarations import CAUSES
 from tests.unit import builders as b
 from tests.unit.test_conclusions import (
     PING,

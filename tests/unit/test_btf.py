@@ -6,11 +6,11 @@ import struct
 
 import pytest
 
-from pktrace.analysis import details
-from pktrace.collect.evidence import described
+from pktrace.collect.discover.evidence import described
 from pktrace.errors import UsageError
 from pktrace.kernel.btf import FUNC, PTR, STRUCT, Btf, BtfError
 from pktrace.kernel.fields import resolve_field, resolve_from
+from pktrace.packets import details
 from tests.unit.small_kernel import SOURCE, compiler_confirms, small_kernel
 
 # Each path in C: the pointers that it follows, then the field.

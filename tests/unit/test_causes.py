@@ -11,8 +11,8 @@ from scapy.layers.inet6 import ICMPv6EchoRequest, IPv6
 from scapy.layers.l2 import Ether
 
 from pktrace import abi
-from pktrace.analysis.verdicts import OUTCOMES
-from pktrace.subsystems.declarations import CAUSES
+from pktrace.packets.verdicts import OUTCOMES
+from pktrace.subsystems.framework.declarations import CAUSES
 from scripts import generate_causes
 from tests.unit.streams import packed, verdict_of
 

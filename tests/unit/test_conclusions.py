@@ -10,15 +10,15 @@ from scapy.layers.inet import ICMP, IP, TCP, UDP
 from scapy.layers.l2 import Ether
 
 from pktrace import typed
-from pktrace.analysis.headers import decode
 from pktrace.filter.parse import parse
 from pktrace.findings import engine as engine_module
 from pktrace.findings.detectors import WITHOUT_A_DROP
 from pktrace.findings.engine import Engine
 from pktrace.flows.table import CROWD
 from pktrace.model import Family, Link, Lost, Tick, Verdict
-from pktrace.output.conversations import conversations_text
-from pktrace.output.findings import findings_text
+from pktrace.output.text.conversations import conversations_text
+from pktrace.output.text.findings import findings_text
+from pktrace.packets.headers import decode
 from pktrace.session.events import read_events
 from tests.unit import builders as b
 

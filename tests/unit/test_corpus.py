@@ -8,9 +8,9 @@ from itertools import zip_longest
 import pytest
 
 from pktrace.cli.main import main
-from pktrace.output.findings import finding_text
-from pktrace.subsystems.declarations import CAUSES
-from pktrace.subsystems.rules import RULES
+from pktrace.output.text.findings import finding_text
+from pktrace.subsystems.framework.declarations import CAUSES
+from pktrace.subsystems.framework.rules import RULES
 from tests.corpus import archives
 from tests.corpus.coverage import Coverage, name_of
 from tests.corpus.replay import replay, texts

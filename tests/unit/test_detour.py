@@ -8,9 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from pktrace import abi, typed
-from pktrace.collect import budget, detour, inquiry, rules
-from pktrace.collect.budget import BURST_SECONDS, SHARE, Budget
-from pktrace.collect.detour import MAX_WAITING, ROUND, Detour
+from pktrace.collect.queries import budget, rules
+from pktrace.collect.queries import host as inquiry
+from pktrace.collect.queries import thread as detour
+from pktrace.collect.queries.budget import BURST_SECONDS, SHARE, Budget
+from pktrace.collect.queries.thread import MAX_WAITING, ROUND, QueryThread
 from pktrace.stream.records import Kind, Start, Traced, events_in
 from tests.unit.streams import analyse, batch, end, event, note, packed, start
 
@@ -74,14 +76,14 @@ class Collector:
 
     def __init__(self, monkeypatch):
         self.stream, self._may_go = [start(NAMES)], threading.Event()
-        consider = inquiry.Inquiry.consider
+        consider = inquiry.HostQueries.consider
         monkeypatch.setattr(
-            inquiry.Inquiry, "consider", lambda *each: self._may_go.wait() and consider(*each)
+            inquiry.HostQueries, "consider", lambda *each: self._may_go.wait() and consider(*each)
         )
         monkeypatch.setattr(inquiry, "_inside", lambda _inode: contextlib.nullcontext())
         monkeypatch.setattr(rules.Listings, "_listed", lambda *_: TEXT)
         self.position = 1
-        self.detour = Detour(
+        self.detour = QueryThread(
             typed.loads(Start, self.stream[0].payload), lambda *_: self.position, lambda: None
         )
 

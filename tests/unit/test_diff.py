@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pktrace import typed
-from pktrace.analysis import profiles
-from pktrace.analysis.diff import compare
-from pktrace.analysis.faults import fold
-from pktrace.analysis.names import steady_chain, steady_device, steady_namespace
 from pktrace.cli.diff import main
+from pktrace.diff import profiles
+from pktrace.diff.comparison import compare
+from pktrace.diff.faults import fold
+from pktrace.diff.names import steady_chain, steady_device, steady_namespace
 from pktrace.filter.parse import parse
 from pktrace.model import SKIPPED_HOPS, Dns, Family, Flow, HostNamespace, Leg, Link, Lost, Tick, Verdict
 from pktrace.output.diff import write_diff, write_diff_json
-from pktrace.output.findings import finding_text
+from pktrace.output.text.findings import finding_text
 from tests.unit import builders as b
 
 ARP = Flow("arp", "10.0.1.2", None, "10.0.1.1", None)

@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from pktrace.collect import cache as cache_files
-from pktrace.collect import discovery
-from pktrace.collect.catalogue import Catalogue
-from pktrace.collect.discovery import Signatures, locate
+from pktrace.collect.discover import cache as cache_files
+from pktrace.collect.discover import discovery
+from pktrace.collect.discover.catalogue import Catalogue
+from pktrace.collect.discover.discovery import Signatures, locate
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.kernel import host, machines, symbols
 from pktrace.kernel.btf import FUNC, STRUCT, Btf

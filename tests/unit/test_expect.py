@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pktrace.analysis import expect
-from pktrace.analysis.expect import Checker, exit_code, parse_expectation
 from pktrace.errors import UsageError
+from pktrace.expect import checker as expect
+from pktrace.expect.checker import Checker, exit_code, parse_expectation
 from pktrace.model import Conclusion, Family, Finding, Link, Lost, Verdict
-from pktrace.output.expectations import results_text
-from pktrace.output.junit import write_junit
+from pktrace.output.formats.junit import write_junit
+from pktrace.output.text.expectations import results_text
 from tests.unit import builders as b
 
 LOSS = {"lost": Lost(1, 0), "complete": False}

@@ -6,8 +6,8 @@ from pathlib import Path
 from pktrace.filter.parse import parse
 from pktrace.findings.engine import Engine
 from pktrace.model import Flow, Tick
-from pktrace.output.examples import LIMIT, Examples
-from pktrace.output.failure import FailureReport
+from pktrace.output.text.examples import LIMIT, Examples
+from pktrace.output.text.failure import FailureReport
 from pktrace.session.events import read_events
 from tests.unit import builders as b
 

@@ -4,8 +4,8 @@ import random
 from itertools import permutations
 
 from pktrace import abi
-from pktrace.analysis.families import MAX_MEMBERS, PATIENCE_NS, Families
-from pktrace.analysis.gather import Gatherer
+from pktrace.packets.families import MAX_MEMBERS, PATIENCE_NS, Families
+from pktrace.packets.gather import Gatherer
 from pktrace.stream.records import Kind
 from tests.unit.streams import analyse, batch, end, event, log, start, tick
 

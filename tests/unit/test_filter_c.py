@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from pktrace.errors import CannotTrace
-from pktrace.filter import bcc
+from pktrace.filter.ebpf import bcc
 from tests.unit.filter_support import machine, refusal
 
 SKB, SHARED_INFO = 0xFFFF_8880_0000_0000, 0xFFFF_8880_0000_1000

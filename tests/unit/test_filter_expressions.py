@@ -23,11 +23,11 @@ from scapy.packet import Raw
 from pktrace.errors import UsageError
 from pktrace.filter import view
 from pktrace.filter.explain import explain
-from pktrace.filter.interpret import matcher
+from pktrace.filter.interpret.matcher import matcher
 from pktrace.filter.parse import parse
 from pktrace.filter.protocols import PROTOCOLS, protocol_of
-from pktrace.filter.scapy_fields import icmpv6_messages, load_layer
-from pktrace.filter.tokens import tokenize
+from pktrace.filter.syntax.scapy_fields import icmpv6_messages, load_layer
+from pktrace.filter.syntax.tokens import tokenize
 from tests.unit.filter_cases import MACS, V4, V6, libpcap_oracle, random_expression
 from tests.unit.filter_machine import without_tags
 from tests.unit.filter_support import frames, machine, recorded, refusal

@@ -5,7 +5,7 @@ import struct
 import pytest
 
 from pktrace.errors import CannotTrace
-from pktrace.filter import kernel_fields
+from pktrace.filter.ebpf import kernel_fields
 from tests.unit.filter_support import machine, refusal
 
 SKB, DEVICE, SOCK, CGROUP, NODES = (0xFFFF_8880_0000_0000 + 0x1000 * number for number in range(5))

@@ -11,9 +11,9 @@ from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Dot1Q, Ether
 
 from pktrace.errors import CannotTrace
-from pktrace.filter import libpcap, pcap_lists
-from pktrace.filter.interpret import matcher
+from pktrace.filter.interpret.matcher import matcher
 from pktrace.filter.parse import parse
+from pktrace.filter.syntax import libpcap, pcap_lists
 from tests.unit.filter_cases import MACS, PORTS, V4, V6, libpcap_oracle, random_pcap_filters
 from tests.unit.filter_machine import without_tags
 from tests.unit.filter_support import frames, machine, recorded, refusal
@@ -178,12 +178,12 @@ def test_a_pcap_filter_loads_nothing_slow():
         "from pktrace.filter import compile, parse; compile.compile_filter(parse.parse('TCP port 80'), None)"
     )
     assert not modules & {"scapy", "ctypes.util", "subprocess", "difflib", "ipaddress", "dataclasses"}
-    assert "pktrace.filter.locate" not in modules
+    assert "pktrace.filter.ebpf.locate" not in modules
 
 
 def test_the_traced_host_needs_neither_scapy_nor_libpcap():
     modules = imported_by("from pktrace.filter import bcc, compile, emit, kernel_fields, splice")
-    assert not modules & {"scapy", "bcc", "pktrace.filter.libpcap"}
+    assert not modules & {"scapy", "bcc", "pktrace.filter.syntax.libpcap"}
 
 
 @pytest.mark.parametrize("text", [None, "tcp", "tcp or vlan", "TCP.dport > 0"])

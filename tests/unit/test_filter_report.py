@@ -5,7 +5,7 @@ from scapy.layers.inet import IP, UDP
 from scapy.layers.l2 import Ether
 
 from pktrace.errors import UsageError
-from pktrace.filter.interpret import matcher
+from pktrace.filter.interpret.matcher import matcher
 from pktrace.filter.parse import parse
 from pktrace.model import Change, Flow, Hop, Leg, Process
 from tests.unit.filter_support import recorded

@@ -3,10 +3,10 @@
 import pytest
 
 from pktrace.errors import UsageError
-from pktrace.filter.dialect import is_scapy_style
 from pktrace.filter.explain import explain
 from pktrace.filter.parse import parse
-from pktrace.filter.source import read_filter_file
+from pktrace.filter.syntax.dialect import is_scapy_style
+from pktrace.filter.syntax.source import read_filter_file
 from tests.unit.filter_support import refusal
 
 

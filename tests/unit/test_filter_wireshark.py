@@ -23,10 +23,10 @@ from scapy.layers.sctp import SCTP
 from scapy.utils import RawPcapWriter
 
 from pktrace.cli.main import main
-from pktrace.filter.interpret import matcher
+from pktrace.filter.interpret.matcher import matcher
 from pktrace.filter.parse import parse
-from pktrace.filter.pcap_syntax import parse_pcap
-from pktrace.filter.wireshark_fields import BY_PORT, DIFFERENCES, FIELDS, PROTOCOLS
+from pktrace.filter.syntax.pcap_syntax import parse_pcap
+from pktrace.filter.syntax.wireshark_fields import BY_PORT, DIFFERENCES, FIELDS, PROTOCOLS
 from tests.unit.filter_support import recorded, refusal
 
 A, B = "02:00:00:00:00:01", "02:00:00:00:00:02"

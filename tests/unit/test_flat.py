@@ -5,7 +5,7 @@ import io
 import pytest
 
 from pktrace.model import Change, Flow, Process
-from pktrace.output.flat import FlatOutput
+from pktrace.output.text.flat import FlatOutput
 from tests.unit import builders as b
 
 PATH = "client -: ip_local_out | client eth0: ip_output | router left: ip_rcv"

@@ -7,13 +7,13 @@ import pytest
 
 from pktrace import abi, typed
 from pktrace.errors import CannotTrace
-from pktrace.filter import pcap_syntax
 from pktrace.filter.parse import parse
+from pktrace.filter.syntax import pcap_syntax
 from pktrace.model import Family
 from pktrace.session.events import read_events
 from pktrace.session.format1 import WHY_ABSENT, Converter
 from pktrace.stream.records import Kind, Names, Record, Start, Traced
-from pktrace.subsystems.rules import needed_functions
+from pktrace.subsystems.framework.rules import needed_functions
 from tests.unit import streams as s
 
 SAMPLES = Path(__file__).with_name("samples")

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from pktrace.analysis.losses import Counters
 from pktrace.cli.parser import parse
 from pktrace.cli.views import Views
 from pktrace.model import Verdict
+from pktrace.packets.gaps import Counters
 from tests.unit import builders as b
 
 SKIPPED = b.family(2, complete=False, lacks_only_hops=True)

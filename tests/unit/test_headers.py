@@ -21,8 +21,8 @@ from scapy.layers.inet6 import (
 from scapy.layers.l2 import ARP, GRE, Dot1AD, Dot1Q, Ether
 from scapy.layers.vxlan import VXLAN
 
-from pktrace.analysis.headers import _ETHERNET, _decode, decode, quoted
 from pktrace.model import Dns, Flow
+from pktrace.packets.headers import _ETHERNET, _decode, decode, quoted
 
 LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
 V4, V6 = IP(src="10.0.1.2", dst="10.0.2.2"), IPv6(src="fd00:1::2", dst="fd00:2::2")

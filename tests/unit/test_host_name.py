@@ -6,17 +6,17 @@ import json
 import pytest
 
 from pktrace import abi
-from pktrace.analysis.expect import Checker, parse_expectation
-from pktrace.filter.interpret import matcher
+from pktrace.expect.checker import Checker, parse_expectation
+from pktrace.filter.interpret.matcher import matcher
 from pktrace.filter.parse import parse
 from pktrace.model import Family, HostNamespace
 from pktrace.output import phrases
-from pktrace.output.flat import FlatOutput
-from pktrace.output.json_lines import JsonOutput
-from pktrace.output.stats import StatsOutput
-from pktrace.output.text import TextOutput
+from pktrace.output.formats.json_lines import JsonOutput
+from pktrace.output.text.flat import FlatOutput
+from pktrace.output.text.output import TextOutput
+from pktrace.output.text.stats import StatsOutput
 from pktrace.stream.records import Traced
-from pktrace.subsystems import wording
+from pktrace.subsystems.framework import wording
 from tests.unit import builders as b
 from tests.unit import streams as s
 

@@ -26,8 +26,8 @@ from pktrace.model import (
     Stop,
     Way,
 )
-from pktrace.output.html import HtmlOutput
-from pktrace.output.ladder import ladder
+from pktrace.output.html.ladder import ladder
+from pktrace.output.html.output import HtmlOutput
 from tests.unit import builders as b
 
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking

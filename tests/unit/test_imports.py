@@ -19,13 +19,15 @@ OLDEST_PYTHON = (3, 9)
 
 # A part may import itself and the parts of earlier layers.
 LAYERS = [
-    {"errors", "typed", "version", "words"},
+    {"errors", "typed", "version", "wire", "words"},
     {"forms", "model"},
     {"abi"},
     {"kernel", "stream"},
     {"filter", "subsystems"},
-    {"analysis"},
-    {"collect"},
+    {"packets"},
+    {"collect", "flows"},
+    {"findings"},
+    {"diff", "expect"},
     {"output"},
     {"probe", "session"},
     {"watch"},
@@ -158,8 +160,8 @@ def test_everything_has_the_syntax_of_the_oldest_python():
 @pytest.mark.parametrize(
     ("source", "wrong"),
     [
-        ("from pktrace.output.text import story", True),
-        ("import pktrace.output.text", True),
+        ("from pktrace.output.text.output import story", True),
+        ("import pktrace.output.text.output", True),
         ("from pktrace import output", True),
         ("from ..output import text", True),
         ("def late():\n    from pktrace.output import text", True),
@@ -171,6 +173,6 @@ def test_everything_has_the_syntax_of_the_oldest_python():
     ],
 )
 def test_the_check_sees_every_spelling_of_an_import(source, wrong):
-    names = ["__init__", "model", "output.__init__", "output.text", "collect.ring", "analysis.causes"]
-    [found] = imports_of("pktrace.analysis.analyzer", source, {f"pktrace.{name}" for name in names})
+    names = ["__init__", "model", "output.__init__", "output.text", "collect.ring", "packets.causes"]
+    [found] = imports_of("pktrace.packets.analyzer", source, {f"pktrace.{name}" for name in names})
     assert points_the_wrong_way(found) == wrong

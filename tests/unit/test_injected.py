@@ -7,8 +7,8 @@ from pktrace.findings.engine import Engine
 from pktrace.findings.incident import Incident, link
 from pktrace.model import INJECTED, Verdict
 from pktrace.output.phrases import summary_text
-from pktrace.output.stats import StatsOutput
-from pktrace.subsystems import routine
+from pktrace.output.text.stats import StatsOutput
+from pktrace.subsystems.core import routine
 from tests.unit import builders as b
 
 ON_PURPOSE = Verdict(

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from pktrace.collect.detour import Detour
+from pktrace.collect.queries.thread import QueryThread
 from pktrace.stream.recording import RecordingReader, RecordingWriter
 from pktrace.stream.records import Kind, Outcome, events_in
 from tests.unit.stand_ins import SAMPLE, ended, json_lines, wait_until
@@ -63,8 +63,8 @@ def test_a_signal_also_hurries_a_trace_that_is_ending_already(cli):
 
 
 def test_drops_stop_waiting_for_the_host_when_there_is_no_more_time(monkeypatch):
-    monkeypatch.setattr(Detour, "_run_in_thread", lambda _self: None)  # so no answer ever comes
-    detour, asked = Detour(None, None, lambda: None), []
+    monkeypatch.setattr(QueryThread, "_run_in_thread", lambda _self: None)  # so no answer ever comes
+    detour, asked = QueryThread(None, None, lambda: None), []
     with RecordingReader(str(SAMPLE)) as reader:
         data = [record.payload for _, record in reader.records() if record.kind == Kind.EVENTS][-1]
     *_, (at, size) = events_in(data)

@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 
 from pktrace import abi
-from pktrace.analysis.pipeline import Pipeline
 from pktrace.api.log import Snapshot
 from pktrace.api.view import Trace
 from pktrace.findings.engine import Engine
 from pktrace.model import Family, Invocation, Process
-from pktrace.output.findings import findings_text
-from pktrace.output.flat import FlatOutput
-from pktrace.output.json_lines import JsonOutput
-from pktrace.output.text import TextOutput
+from pktrace.output.formats.json_lines import JsonOutput
+from pktrace.output.text.findings import findings_text
+from pktrace.output.text.flat import FlatOutput
+from pktrace.output.text.output import TextOutput
+from pktrace.packets.pipeline import Pipeline
 from pktrace.stream.records import Traced, Uprobed
 from pktrace.typed import Malformed
 from tests.unit import builders as b

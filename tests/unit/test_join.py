@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pktrace.analysis import join
-from pktrace.analysis.expect import Checker, parse_expectation
-from pktrace.analysis.join import Joiner
+from pktrace.expect.checker import Checker, parse_expectation
 from pktrace.model import Change, Family, Flow, Lost, Notice, Tick
+from pktrace.packets import join
+from pktrace.packets.join import Joiner
 from tests.unit import builders as b
 
 SECOND = 10**9

@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 
 from pktrace.model import Change, Family, Link, Lost, Notice, Program
-from pktrace.output.json_lines import JsonOutput
+from pktrace.output.formats.json_lines import JsonOutput
 from tests.unit import builders as b
 
 

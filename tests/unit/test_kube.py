@@ -15,7 +15,6 @@ from pathlib import Path
 
 import pytest
 
-from pktrace.analysis.cluster import Cluster
 from pktrace.cli.main import as_kubectl_plugin, main
 from pktrace.cli.parser import parse
 from pktrace.collect.carriers import BURSTS, carriers_among, find_carriers, notice_of_carriers
@@ -24,6 +23,7 @@ from pktrace.errors import CannotTrace
 from pktrace.filter.parse import parse as parse_filter
 from pktrace.findings.engine import Engine
 from pktrace.model import Owner
+from pktrace.packets.cluster import Cluster
 from pktrace.session.kube.jobs import KEEPER
 from pktrace.session.kube.kubectl import Kubectl
 from pktrace.session.kube.listing import parse_listing

@@ -8,14 +8,14 @@ import pytest
 
 import pktrace
 from pktrace import abi
-from pktrace.collect.discovery import MAX_OTHER_POSITION, MAX_POSITION, Function
-from pktrace.collect.probes import MAX_FUNCTIONS, Numbering, role_mask
+from pktrace.collect.discover.discovery import MAX_OTHER_POSITION, MAX_POSITION, Function
+from pktrace.collect.load.probes import MAX_FUNCTIONS, Numbering, role_mask
 from pktrace.errors import CannotTrace
 from pktrace.forms import Form
 from pktrace.kernel.symbols import Symbol
 from pktrace.stream.records import Traced
-from pktrace.subsystems.declarations import ROLES
-from pktrace.subsystems.device import TRACEPOINT_GATES
+from pktrace.subsystems.framework.declarations import ROLES
+from pktrace.subsystems.link.device import TRACEPOINT_GATES
 from scripts.build_bpf import OBJECTS, compiler
 from scripts.generate_abi import object_btf, source
 from tests.unit.small_kernel import compiler_confirms

@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 
 from pktrace import abi
-from pktrace.analysis.diff import compare
-from pktrace.analysis.expect import Checker, parse_expectation
-from pktrace.collect.depth import Depth
-from pktrace.collect.discovery import Function
+from pktrace.collect.discover.depth import Depth
+from pktrace.collect.discover.discovery import Function
 from pktrace.collect.request import Request
+from pktrace.diff.comparison import compare
 from pktrace.errors import UsageError
+from pktrace.expect.checker import Checker, parse_expectation
 from pktrace.kernel.symbols import Symbol
 from pktrace.model import Family, Header
-from pktrace.subsystems import declarations
-from pktrace.subsystems.light import LightSet, only_tests_rules
-from pktrace.subsystems.rules import RULES
+from pktrace.subsystems.framework import declarations
+from pktrace.subsystems.framework.light import LightSet, only_tests_rules
+from pktrace.subsystems.framework.rules import RULES
 from tests.stripping import differences, events_of
 from tests.unit import builders as b
 
@@ -41,7 +41,7 @@ def test_a_recording_has_the_same_answers_without_the_other_hops(name):
 
 def test_that_comparison_sees_a_function_that_is_missing(monkeypatch):
     spared = (declarations.NameSet("nft_do_chain"), declarations.NameSet("ip_forward"))
-    monkeypatch.setattr("pktrace.subsystems.light.IMPLIED", [spared])
+    monkeypatch.setattr("pktrace.subsystems.framework.light.IMPLIED", [spared])
     assert "findings" in differences(SAMPLES / "udp.pktrace")
 
 
@@ -53,7 +53,7 @@ def test_a_healthy_packet_makes_less_than_a_third_of_its_hops():
 def test_a_function_that_a_rule_names_outright_is_attached():
     """The types see to those in sets."""
     named = set()
-    for path in (*PACKAGE.glob("subsystems/*.py"), *PACKAGE.glob("analysis/**/*.py")):
+    for path in (*PACKAGE.glob("subsystems/**/*.py"), *PACKAGE.glob("packets/**/*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
             if any(word in ast.unparse(side) for side in sides for word in (".tail", ".functions", "_path(")):

@@ -3,7 +3,7 @@
 import pytest
 
 from pktrace import abi
-from pktrace.subsystems import links
+from pktrace.subsystems.link import links
 from tests.unit.streams import verdict_of
 
 BOND = "__dev_queue_xmit net_dev_start_xmit bond_start_xmit"

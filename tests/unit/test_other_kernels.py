@@ -13,17 +13,19 @@ from scapy.layers.l2 import Ether
 import pktrace
 from pktrace import abi
 from pktrace.cli import doctor
-from pktrace.collect import discovery, evidence, facts, faults, layout
-from pktrace.collect.discovery import Signatures
-from pktrace.collect.probes import Numbering
+from pktrace.collect.discover import discovery, evidence, facts, layout
+from pktrace.collect.discover.discovery import Signatures
+from pktrace.collect.load import faults
+from pktrace.collect.load.probes import Numbering
 from pktrace.collect.request import Fault
 from pktrace.errors import CannotTrace
 from pktrace.kernel import bpf, host
 from pktrace.kernel.btf import FUNC, Btf
 from pktrace.kernel.symbols import Symbol
-from pktrace.subsystems import conntrack, security
-from pktrace.subsystems.declarations import DROP, HELPERS
-from pktrace.subsystems.light import only_tests_rules, runs_for_each_rule
+from pktrace.subsystems.core import security
+from pktrace.subsystems.framework.declarations import DROP, HELPERS
+from pktrace.subsystems.framework.light import only_tests_rules, runs_for_each_rule
+from pktrace.subsystems.netfilter import conntrack
 from scripts.generate_abi import object_btf
 from tests.unit.small_kernel import compile_to_btf, compiler_confirms
 from tests.unit.streams import verdict_of

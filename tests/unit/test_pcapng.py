@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from pktrace.model import Change, Family, Link, Tick
-from pktrace.output.pcapng import PcapngOutput
+from pktrace.output.formats.pcapng import PcapngOutput
 from tests.unit import builders as b
 from tests.unit.stand_ins import SAMPLE
 
@@ -140,7 +140,7 @@ def test_a_file_waits_for_the_verdict_of_a_packet_that_lives_long():
 
 
 def test_no_more_is_held_than_the_limit_though_a_packet_waits(monkeypatch):
-    monkeypatch.setattr("pktrace.output.frames.MAX_HELD_BYTES", 10_000)
+    monkeypatch.setattr("pktrace.output.formats.frames.MAX_HELD_BYTES", 10_000)
     stream = io.BytesIO()
     later = [b.family(number, time_ns=at((number ^ 1) / 1e6)) for number in range(2, 200)]
     b.play(PcapngOutput(stream), [b.header(), b.family(1, verdict=b.PENDING, waiting=True), *later])
@@ -158,7 +158,7 @@ def test_a_copy_is_told_in_its_originals_comment_and_a_retransmission_is_not(tmp
 
 @pytest.mark.parametrize("seed", range(5))
 def test_putting_the_interfaces_first_moves_nothing_else(monkeypatch, seed):
-    monkeypatch.setattr("pktrace.output.pcapng._MOVE_BYTES", 100)
+    monkeypatch.setattr("pktrace.output.formats.pcapng._MOVE_BYTES", 100)
     rng, stream, events = random.Random(seed), io.BytesIO(), []
     for number in range(1, 40):
         path = f"client eth{rng.randrange(2 * seed + 1)}: ip_output"

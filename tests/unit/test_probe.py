@@ -18,8 +18,8 @@ from scapy.layers.vxlan import VXLAN
 from pktrace.cli import help
 from pktrace.cli.main import main
 from pktrace.errors import UsageError
-from pktrace.filter.compile import compile_filter
-from pktrace.filter.interpret import matcher
+from pktrace.filter.ebpf.compile import compile_filter
+from pktrace.filter.interpret.matcher import matcher
 from pktrace.filter.needs import needs_of
 from pktrace.model import Family, Flow, Headers, Link, Notice, Verdict
 from pktrace.probe.craft import craft

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import pktrace
-from pktrace.analysis.probing import Probing
 from pktrace.cli.main import main
 from pktrace.findings.engine import Engine
 from pktrace.model import Flow, Link, Tick, Verdict
+from pktrace.packets.probing import Probing
 from tests.unit import builders as b
 
 OPEN_PORT = Path(__file__).parent / "samples/probe.pktrace"  # a SYN to a listener, on a real kernel

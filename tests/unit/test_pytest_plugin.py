@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from scapy.layers.inet import ICMP, IP
 from scapy.layers.l2 import Ether
 
-from pktrace.analysis.headers import decode
-from pktrace.filter.interpret import matcher
+from pktrace.filter.interpret.matcher import matcher
 from pktrace.filter.parse import parse
 from pktrace.model import Flow, Process
+from pktrace.packets.headers import decode
 from pktrace.pytest_plugin.ownership import Ownership
 from pktrace.pytest_plugin.scope import shared_filter
 from tests.unit import builders as b

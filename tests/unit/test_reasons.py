@@ -1,6 +1,6 @@
 """The kernel's reason reaches the explanation, where the cause stands for several."""
 
-from pktrace.subsystems.reasons import SENTENCES
+from pktrace.subsystems.core.reasons import SENTENCES
 from tests.unit.streams import verdict_of
 
 

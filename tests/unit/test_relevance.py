@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 
 import pktrace
-from pktrace.analysis.diff import compare
-from pktrace.analysis.relevance import without_routine
-from pktrace.analysis.totals import sum_of
 from pktrace.api.log import Snapshot
 from pktrace.api.telling import tell_briefly
+from pktrace.diff.comparison import compare
 from pktrace.model import Change, Family, Process
-from pktrace.output.pcapng import PcapngOutput
+from pktrace.output.formats.pcapng import PcapngOutput
+from pktrace.packets.relevance import without_routine
+from pktrace.packets.totals import sum_of
 from pktrace.pytest_plugin.ownership import Ownership
 from pktrace.session.selection import Selection
 from pktrace.stream.recording import RecordingWriter

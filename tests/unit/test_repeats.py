@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from pktrace import abi
-from pktrace.analysis.logs import Log
-from pktrace.analysis.pipeline import Pipeline
-from pktrace.analysis.repeats import Repeats, Run
 from pktrace.findings.engine import Engine
 from pktrace.model import Family
+from pktrace.packets.logs import Log
+from pktrace.packets.pipeline import Pipeline
+from pktrace.packets.repeats import Repeats, Run
 from pktrace.stream.recording import RecordingReader
 from pktrace.stream.records import Kind, events_in
 from tests.unit.streams import batch

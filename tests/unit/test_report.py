@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import pktrace
-from pktrace.analysis import judge as builder
 from pktrace.cli.main import main
+from pktrace.packets import judge as builder
 from pktrace.stream.recording import RecordingReader, RecordingWriter, Rotation
 from pktrace.stream.records import Kind, Names, Outcome, Record, Settings, Tenants
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from pktrace.analysis.returns import decode, program_result
+from pktrace.packets.returns import decode, program_result
 
 JUNK = 0xDEADBEEF << 32
 

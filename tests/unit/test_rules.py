@@ -6,9 +6,9 @@ import random
 import pytest
 
 from pktrace import abi
-from pktrace.collect import rules
-from pktrace.collect.rules import Listings, parse_listing
-from pktrace.subsystems.nftables import Unread
+from pktrace.collect.queries import rules
+from pktrace.collect.queries.rules import Listings, parse_listing
+from pktrace.subsystems.netfilter.nftables import Unread
 from tests.unit.streams import packed
 
 INET = 1

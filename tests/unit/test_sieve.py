@@ -7,7 +7,7 @@ from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
 
 from pktrace import abi
-from pktrace.filter import sieve
+from pktrace.filter.ebpf import sieve
 from pktrace.filter.parse import parse
 from tests.unit.filter_cases import random_expression, random_pcap_filters
 from tests.unit.filter_support import frames

@@ -5,9 +5,9 @@ from scapy.layers.inet import ICMP, IP, TCP, UDP
 from scapy.layers.l2 import Ether
 
 from pktrace import abi
-from pktrace.analysis.expect import Checker, parse_expectation
+from pktrace.expect.checker import Checker, parse_expectation
 from pktrace.model import SKIPPED_HOPS, Lost, Verdict
-from pktrace.subsystems.declarations import DROP
+from pktrace.subsystems.framework.declarations import DROP
 from tests.unit import builders as b
 from tests.unit.streams import verdict_of
 

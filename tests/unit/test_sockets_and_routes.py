@@ -6,9 +6,11 @@ import pytest
 from scapy.layers.inet import IP, UDP
 from scapy.layers.l2 import Ether
 
-from pktrace.subsystems import bindings, fib, links
-from pktrace.subsystems.bindings import Binding, Bindings, Ports
-from pktrace.subsystems.fib import Route, Routes, RoutingRule, RoutingRules, Vrf
+from pktrace.subsystems.ip import fib
+from pktrace.subsystems.ip.fib import Route, Routes, RoutingRule, RoutingRules, Vrf
+from pktrace.subsystems.link import links
+from pktrace.subsystems.transport import bindings
+from pktrace.subsystems.transport.bindings import Binding, Bindings, Ports
 from tests.unit.streams import verdict_of
 
 LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from pktrace.errors import UsageError
 from pktrace.model import Tick
-from pktrace.output import tally
-from pktrace.output.stats import StatsOutput
+from pktrace.output.text import tally
+from pktrace.output.text.stats import StatsOutput
 from tests.unit import builders as b
 
 SECOND = 10**9

@@ -5,12 +5,12 @@ import random
 import pytest
 
 from pktrace import abi
-from pktrace.analysis.logs import Log, each_note
-from pktrace.analysis.pipeline import Pipeline
-from pktrace.analysis.story import Stories, Story
-from pktrace.analysis.tables import Tables
+from pktrace.packets.logs import Log, each_note
+from pktrace.packets.pipeline import Pipeline
+from pktrace.packets.story import Stories, Story
+from pktrace.packets.tables import Tables
 from pktrace.stream.records import Kind, Names, events_in
-from pktrace.subsystems.rules import EXCUSES, RULES
+from pktrace.subsystems.framework.rules import NOT_DROPS, RULES
 from tests.unit.streams import batch, log, note
 from tests.unit.test_repeats import records_of
 
@@ -69,5 +69,5 @@ def test_a_new_name_is_not_hidden_by_an_earlier_story():
 
 def test_no_function_is_two_rules():
     """Ruling one out would rule out the other."""
-    tests = [*(rule.test for rule in RULES), *EXCUSES]
+    tests = [*(rule.test for rule in RULES), *NOT_DROPS]
     assert len(set(tests)) == len(tests)

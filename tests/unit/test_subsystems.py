@@ -8,14 +8,14 @@ import pytest
 
 import pktrace
 from pktrace import abi
-from pktrace.collect import evidence
-from pktrace.collect.discovery import Signatures
+from pktrace.collect.discover import evidence
+from pktrace.collect.discover.discovery import Signatures
 from pktrace.kernel.btf import Btf
 from pktrace.kernel.symbols import Symbol
 from pktrace.output import phrases
-from pktrace.subsystems import declarations
-from pktrace.subsystems.declarations import DROP, Reading
-from pktrace.subsystems.rules import needed_functions
+from pktrace.subsystems.framework import declarations
+from pktrace.subsystems.framework.declarations import DROP, Reading
+from pktrace.subsystems.framework.rules import needed_functions
 from tests.unit.small_kernel import compile_to_btf, compiler_confirms
 from tests.unit.streams import verdict_of
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from pktrace.errors import UsageError
 from pktrace.model import Change, Dns, Family, Link, Lost, Notice, Process, Program, Tick
-from pktrace.output.narrator import Narrator
 from pktrace.output.safe import printable
-from pktrace.output.text import TextOutput
+from pktrace.output.text.narrator import Narrator
+from pktrace.output.text.output import TextOutput
 from tests.unit import builders as b
 
 SHORT = "client eth0: ip_output skb_push veth_xmit | router left: ip_rcv nf_hook_slow kfree_skbmem"
@@ -194,7 +194,7 @@ def test_the_short_cut_for_repeats_prints_what_the_narrator_would(choices, width
 
 def test_default_text_needs_neither_hops_nor_heavy_imports():
     assert "as #1" in text(*(b.family(number, hops=None) for number in (1, 2)))
-    program = "import sys, pktrace.output.text; print({'scapy', 'tabulate'} & set(sys.modules))"
+    program = "import sys, pktrace.output.text.output; print({'scapy', 'tabulate'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 

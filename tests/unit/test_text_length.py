@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from pktrace.analysis.pipeline import Pipeline
 from pktrace.model import Change, Dns, Fact, Family, Link, Process, Rule, Tick, Verdict
-from pktrace.output.order import MAX_HELD
-from pktrace.output.text import TextOutput
+from pktrace.output.text.order import MAX_HELD
+from pktrace.output.text.output import TextOutput
+from pktrace.packets.pipeline import Pipeline
 from pktrace.stream.recording import RecordingReader
 from tests.unit import builders as b
 from tests.unit.test_text import shown, text

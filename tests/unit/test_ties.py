@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from pktrace.analysis.ties import Retransmissions
+from pktrace.packets.ties import Retransmissions
 from tests.unit.builders import WEB, headers
 
 WRAP = 1 << 32

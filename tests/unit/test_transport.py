@@ -89,9 +89,9 @@ def test_a_remote_sudo_gets_its_password_from_the_terminal_here(cli):
     ("script", "message"),
     [
         ("printf 'Permission denied \\033[2J\\n' >&2; exit 255", "Permission denied \\x1b[2J"),
-        ("echo @pktrace@ hello linux 3 6; cat >/dev/null", "has Python 3.6. Install Python 3.9"),
-        ("echo @pktrace@ hello darwin 3 12; cat >/dev/null", "only Linux"),
-        ("printf '@pktrace@ hello linux 3 12\\r\\n'; cat >/dev/null", "Leave out its -t"),
+        ("echo @pktrace. hello linux 3 6; cat >/dev/null", "has Python 3.6. Install Python 3.9"),
+        ("echo @pktrace. hello darwin 3 12; cat >/dev/null", "only Linux"),
+        ("printf '@pktrace. hello linux 3 12\\r\\n'; cat >/dev/null", "Leave out its -t"),
         ("{ echo 'command() { false; }'; cat; } | sh", "has no python3"),
         ("PLAN=cannot exec sh", "'far': This kernel refuses"),
     ],

@@ -2,10 +2,10 @@
 
 import pytest
 
-from pktrace.analysis import upcalls
-from pktrace.analysis.tables import Tables
 from pktrace.model import Family, Flow, Leg, Link, Packet, Summary, Tick, Verdict
-from pktrace.subsystems.openvswitch import COMES_BACK, GOES_UP, MISS, WANTED
+from pktrace.packets import upcalls
+from pktrace.packets.tables import Tables
+from pktrace.subsystems.link.openvswitch import COMES_BACK, GOES_UP, MISS, WANTED
 from tests.unit.builders import headers
 
 SECOND = 10**9

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from pktrace.cli.main import main
-from pktrace.collect.uprobes import Uprobes
+from pktrace.collect.load.uprobes import Uprobes
 from pktrace.errors import UsageError
 from pktrace.kernel.elf import read_elf
 from pktrace.kernel.files import Root

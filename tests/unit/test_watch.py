@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from pktrace.cli.main import main
 from pktrace.cli.watch import listening_address
-from pktrace.collect.budget import Budget
+from pktrace.collect.queries.budget import Budget
 from pktrace.watch import metrics, totals
 from tests.unit.builders import HOSTILE
 
@@ -84,7 +84,7 @@ def test_a_series_that_is_long_idle_makes_room():
 
 def test_the_budget_holds_however_long_the_flood(monkeypatch):
     clock, spent = [1000.0], 0
-    monkeypatch.setattr("pktrace.collect.budget.time.monotonic", lambda: clock[0])
+    monkeypatch.setattr("pktrace.collect.queries.budget.time.monotonic", lambda: clock[0])
     budget = Budget(0.1, 30)
     while clock[0] < 11_000:
         if budget.allows():

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pktrace.subsystems import wording
+from pktrace.subsystems.framework import wording
 
 HOSTILE = [
     *(

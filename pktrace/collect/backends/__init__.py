@@ -9,10 +9,10 @@ from pktrace.collect.backends.kprobe import Kprobe
 from pktrace.collect.backends.kprobe_multi import KprobeMulti
 from pktrace.collect.backends.module import Module
 from pktrace.collect.backends.tracing_multi import TracingMulti
-from pktrace.collect.links import Links
+from pktrace.collect.load.links import Links
+from pktrace.collect.load.skips import Skips
+from pktrace.collect.load.templates import Templates
 from pktrace.collect.request import BACKENDS
-from pktrace.collect.skips import Skips
-from pktrace.collect.templates import Templates
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.kernel import trampoline
 from pktrace.kernel.btf import Btf

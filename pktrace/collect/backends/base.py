@@ -8,16 +8,16 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Callable, TypeVar
 
 from pktrace import abi
-from pktrace.collect.links import Links
-from pktrace.collect.probes import Probe, role_mask
-from pktrace.collect.skips import Skips
-from pktrace.collect.templates import Templates
+from pktrace.collect.load.links import Links
+from pktrace.collect.load.probes import Probe, role_mask
+from pktrace.collect.load.skips import Skips
+from pktrace.collect.load.templates import Templates
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
 from pktrace.kernel.host import RETURN_ZERO
 from pktrace.kernel.symbols import VMLINUX
-from pktrace.subsystems.declarations import ANCHORS, BUSY
-from pktrace.subsystems.skb import SILENT_FREES
+from pktrace.subsystems.core.skb import SILENT_FREES
+from pktrace.subsystems.framework.declarations import ANCHORS, BUSY
 
 Key = TypeVar("Key", bound=Hashable)
 Progress = Callable[[str], None]

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from pktrace import abi
 from pktrace.collect.backends.base import Backend, fast_position
-from pktrace.collect.probes import Probe, role_mask
+from pktrace.collect.load.probes import Probe, role_mask
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
-from pktrace.subsystems.declarations import URGENT
+from pktrace.subsystems.framework.declarations import URGENT
 
 
 class Kprobe(Backend):

@@ -12,10 +12,10 @@ from pktrace.collect.backends.base import (
     grouped,
     multi_link_obstacle,
 )
-from pktrace.collect.links import Links
-from pktrace.collect.probes import Probe, role_mask
-from pktrace.collect.skips import Skips
-from pktrace.collect.templates import Templates
+from pktrace.collect.load.links import Links
+from pktrace.collect.load.probes import Probe, role_mask
+from pktrace.collect.load.skips import Skips
+from pktrace.collect.load.templates import Templates
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
 

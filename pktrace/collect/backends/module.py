@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pktrace.collect.backends.base import Backend, grouped
-from pktrace.collect.links import Links
-from pktrace.collect.probes import Probe
-from pktrace.collect.skips import Skips
-from pktrace.collect.templates import Templates
+from pktrace.collect.load.links import Links
+from pktrace.collect.load.probes import Probe
+from pktrace.collect.load.skips import Skips
+from pktrace.collect.load.templates import Templates
 from pktrace.kernel import bpf, trampoline
 from pktrace.kernel.btf import Btf
 from pktrace.kernel.machines import HERE, X86_64

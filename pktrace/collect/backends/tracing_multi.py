@@ -15,15 +15,15 @@ from pktrace.collect.backends.base import (
     multi_link_obstacle,
 )
 from pktrace.collect.backends.kprobe_multi import KprobeMulti
-from pktrace.collect.links import Links
-from pktrace.collect.probes import Probe
-from pktrace.collect.skips import Skips
-from pktrace.collect.templates import Templates
+from pktrace.collect.load.links import Links
+from pktrace.collect.load.probes import Probe
+from pktrace.collect.load.skips import Skips
+from pktrace.collect.load.templates import Templates
 from pktrace.kernel import bpf
 from pktrace.kernel.btf import Btf
 from pktrace.kernel.symbols import VMLINUX
-from pktrace.subsystems.declarations import ANCHORS
-from pktrace.subsystems.rules import needed_functions
+from pktrace.subsystems.framework.declarations import ANCHORS
+from pktrace.subsystems.framework.rules import needed_functions
 
 # Each module takes a program and a link, which cost as much as a few hundred kprobes in one link.
 MAX_MODULES = 8

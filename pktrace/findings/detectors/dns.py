@@ -12,7 +12,7 @@ from pktrace.findings.incident import Incident
 from pktrace.findings.observation import Observation
 from pktrace.findings.rules import NOT_YET, Undecided, annotates, detects, harmless
 from pktrace.flows.state import Protocol, lookup_of
-from pktrace.subsystems.resolver import search_domains
+from pktrace.subsystems.transport.resolver import search_domains
 
 _SEARCH_NS = 2 * SECOND  # a resolver tries the next name at once
 _DELIVERED = "The network delivered both query and answer."

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from pktrace.analysis import headers as header_bytes
-from pktrace.analysis.fates import STUCK_NS
 from pktrace.findings.case import FlowCase
 from pktrace.findings.declarations import (
     Kind,
@@ -26,8 +24,11 @@ from pktrace.findings.rules import annotates, detects_in_packets
 from pktrace.flows.coverage import HostCoverage
 from pktrace.flows.state import Protocol
 from pktrace.model import INJECTED, Call, Headers, Packet, Rule, Verdict, path_of
-from pktrace.subsystems import neighbour, qdisc, tcp
-from pktrace.subsystems.routine import was_resent_in_vain
+from pktrace.packets import headers as header_bytes
+from pktrace.packets.fates import STUCK_NS
+from pktrace.subsystems.core.routine import was_resent_in_vain
+from pktrace.subsystems.link import neighbour, qdisc
+from pktrace.subsystems.transport import tcp
 from pktrace.wire import Message
 
 # These take their cause, their explanation and their check from the verdict.

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from pktrace.analysis.fates import STUCK_NS
 from pktrace.findings.case import PATIENCE_NS, FlowCase
 from pktrace.findings.declarations import Remark, Sentence, Severity, Symptom, verdicts
 from pktrace.findings.detectors.drops import AFTERMATH
@@ -18,8 +17,9 @@ from pktrace.findings.rules import NOT_YET, Undecided, detects_in_packets, harml
 from pktrace.flows.coverage import HostCoverage
 from pktrace.flows.tcp import FULL_SIZE
 from pktrace.model import Leg, Packet
-from pktrace.subsystems import neighbour, qdisc
-from pktrace.subsystems.declarations import READS, STAGES
+from pktrace.packets.fates import STUCK_NS
+from pktrace.subsystems.framework.declarations import READS, STAGES
+from pktrace.subsystems.link import neighbour, qdisc
 
 SHORTEST_WAIT_NS = 50_000_000
 _BULK_BYTES = 40 * FULL_SIZE

@@ -20,7 +20,7 @@ from pktrace.flows.coverage import DROPS_ONLY
 from pktrace.flows.state import Direction, Protocol
 from pktrace.flows.summary import PacketSummary
 from pktrace.flows.tcp import NEVER, TcpDirection
-from pktrace.subsystems import sockets, tcp
+from pktrace.subsystems.transport import sockets, tcp
 
 _GOODBYE_NS = 50_000_000  # a client that leaves so soon after its last words did not wait for a reply
 

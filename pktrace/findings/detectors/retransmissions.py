@@ -11,7 +11,7 @@ from pktrace.findings.evidence import until_the_next_retry
 from pktrace.findings.observation import Observation
 from pktrace.findings.rules import NOT_YET, Undecided, detects, harmless
 from pktrace.flows.state import Protocol
-from pktrace.subsystems import tcp
+from pktrace.subsystems.transport import tcp
 
 _FREQUENT, _FREQUENT_SHARE = 3, 0.02  # so many duplicates, and such a share of the packets, cost time
 

@@ -10,7 +10,7 @@ from pktrace.findings.evidence import SECOND
 from pktrace.findings.facts import Endpoint
 from pktrace.findings.observation import Observation
 from pktrace.findings.rules import NOT_YET, Undecided, harmless
-from pktrace.subsystems.sockets import NO_SOCKET
+from pktrace.subsystems.transport.sockets import NO_SOCKET
 
 _WAITS_NS = 30 * SECOND
 _FALLS_BACK_NS = SECOND

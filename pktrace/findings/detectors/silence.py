@@ -18,8 +18,8 @@ from pktrace.flows.coverage import Doubt
 from pktrace.flows.state import Protocol
 from pktrace.flows.summary import PacketSummary, is_request
 from pktrace.model import spoken
-from pktrace.subsystems.groups import may_reach_many
-from pktrace.subsystems.neighbour import target_of
+from pktrace.subsystems.ip.groups import may_reach_many
+from pktrace.subsystems.link.neighbour import target_of
 from pktrace.wire import Message
 
 _NTP = 123

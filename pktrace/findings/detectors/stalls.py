@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pktrace.analysis.headers import ahead
 from pktrace.findings.case import PATIENCE_NS, FlowCase
 from pktrace.findings.declarations import Symptom, verdicts
 from pktrace.findings.detectors.drops import AFTERMATH, LOSS
@@ -25,6 +24,7 @@ from pktrace.findings.rules import detects
 from pktrace.flows.state import Direction, Protocol
 from pktrace.flows.summary import PacketSummary
 from pktrace.flows.tcp import FULL_SIZE, NEVER, TcpDirection
+from pktrace.packets.headers import ahead
 from pktrace.wire import SYN
 
 ZERO_WINDOW = Symptom(

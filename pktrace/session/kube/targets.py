@@ -10,9 +10,9 @@ from typing import Any
 
 from pktrace.collect.request import Request
 from pktrace.errors import CannotTrace, UsageError
-from pktrace.filter.pcap_syntax import parse_pcap
+from pktrace.filter.syntax.pcap_syntax import parse_pcap
+from pktrace.filter.syntax.unknown import listing
 from pktrace.filter.tree import Group, Namespace, Node, all_of
-from pktrace.filter.unknown import listing
 from pktrace.session.kube.kubectl import Forbidden, Kubectl, NotFound
 
 _NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"

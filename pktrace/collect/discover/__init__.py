@@ -1,0 +1,1 @@
+"""Finds out what this kernel has: its functions, types and layout."""

@@ -1,0 +1,1 @@
+"""Puts the programs and their settings into the kernel."""

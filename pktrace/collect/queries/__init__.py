@@ -1,0 +1,1 @@
+"""Asks the host what is cheaper to ask than to trace."""

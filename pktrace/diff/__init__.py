@@ -1,0 +1,1 @@
+"""`pktrace diff`: where two traces part ways."""

@@ -1,0 +1,1 @@
+"""--expect: assertions on a trace."""

@@ -1,0 +1,1 @@
+"""From a tree to the eBPF that runs in the kernel."""

@@ -1,0 +1,1 @@
+"""Runs a tree on recorded packets."""

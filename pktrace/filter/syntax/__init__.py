@@ -1,0 +1,1 @@
+"""The filter languages, from text to a tree."""

@@ -1,0 +1,1 @@
+"""From records to packets, their families and their verdicts. Needs neither root nor a kernel."""

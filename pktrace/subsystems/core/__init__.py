@@ -1,0 +1,1 @@
+"""The skb itself, and what holds for every subsystem."""

@@ -1,0 +1,1 @@
+"""Routing, fragments and ICMP."""

@@ -1,0 +1,1 @@
+"""Devices, bridges, qdiscs and neighbours."""

@@ -1,0 +1,1 @@
+"""Firewalls, connection tracking and NAT."""

@@ -1,0 +1,1 @@
+"""Sockets, TCP, and the calls that use them."""
