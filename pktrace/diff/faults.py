@@ -17,7 +17,7 @@ from pktrace.wire import RST
 from pktrace.words import counted
 
 _End = tuple[Optional[str], Optional[int]]
-_Talk = tuple[str, frozenset[_End]]  # a protocol, and who speaks it, in either direction
+_ConversationKey = tuple[str, frozenset[_End]]  # a protocol, and who speaks it, in either direction
 
 
 @dataclass
@@ -71,7 +71,7 @@ def _flows(difference: Difference) -> list[Flow]:
     return [flow for way in (difference.bad, difference.good) if way for flow in way.flows]
 
 
-def _talks(flow: Flow) -> Iterator[_Talk]:
+def _conversation_keys(flow: Flow) -> Iterator[_ConversationKey]:
     """With both ports, and with only the service's, which the other trace has too."""
     ends = [(flow.src, flow.sport), (flow.dst, flow.dport)]
     yield flow.proto, frozenset(ends)
@@ -173,7 +173,7 @@ class _Folder:
             if not any(_is_noted(difference, side, profile) for side, profile in self._profiles.items())
         }
         self._account = Account(comparison, [], [], [])
-        self._by_talk: dict[_Talk, Fault] = {}
+        self._by_conversation: dict[_ConversationKey, Fault] = {}
         self._by_sameness: dict[object, Fault] = {}
         self._by_detour: dict[tuple[str, Mark], Fault] = {}
 
@@ -213,7 +213,7 @@ class _Folder:
                 self._account.faults.append(fault)
                 for number in numbers:
                     self._join(fault, self._left.pop(number), may_lead=True)
-                self._claim_talks(fault, finding)
+                self._claim_conversations(fault, finding)
             elif is_in_both and side == "bad":
                 self._account.shared.append(finding)
             elif is_hidden and not is_in_both:
@@ -231,7 +231,7 @@ class _Folder:
             way = _way(difference, side)
             if not (way and _is_lost(way)) or ends_alike(difference):
                 continue
-            if difference.kind == "only-good" and self._of_talk(way.flows):
+            if difference.kind == "only-good" and self._of_conversation(way.flows):
                 continue  # the bad trace did not get that far
             verdict = way.route.verdict
             owner = ranks.get(way.route.packet_id, ranks.get((_identity(verdict), verdict.rule)))
@@ -239,20 +239,20 @@ class _Folder:
                 shares[owner].append(number)
         return zip(findings, shares)
 
-    def _claim_talks(self, fault: Fault, finding: Finding) -> None:
+    def _claim_conversations(self, fault: Fault, finding: Finding) -> None:
         self._claim(fault, finding.flows)
         for flow in finding.flows if finding.calls else ():  # it had no source yet
-            self._by_talk.setdefault((flow.proto, frozenset([(flow.dst, flow.dport or None)])), fault)
+            self._by_conversation.setdefault((flow.proto, frozenset([(flow.dst, flow.dport or None)])), fault)
 
     def _claim(self, fault: Fault, flows: Iterable[Flow]) -> None:
         for flow in flows:
-            for talk in _talks(flow):
-                self._by_talk.setdefault(talk, fault)
+            for key in _conversation_keys(flow):
+                self._by_conversation.setdefault(key, fault)
 
-    def _of_talk(self, flows: Iterable[Flow]) -> Fault | None:
-        talks = [talk for flow in sorted(flows, key=str) for talk in _talks(flow)]
-        talks += [(proto, frozenset([end])) for proto, ends in talks for end in ends]
-        return next((self._by_talk[talk] for talk in talks if talk in self._by_talk), None)
+    def _of_conversation(self, flows: Iterable[Flow]) -> Fault | None:
+        keys = [key for flow in sorted(flows, key=str) for key in _conversation_keys(flow)]
+        keys += [(proto, frozenset([end])) for proto, ends in keys for end in ends]
+        return next((self._by_conversation[key] for key in keys if key in self._by_conversation), None)
 
     @staticmethod
     def _sameness(difference: Difference) -> object:
@@ -268,7 +268,7 @@ class _Folder:
     def _explaining(self, difference: Difference) -> Fault | None:
         if fault := self._by_sameness.get(self._sameness(difference)):
             return fault
-        fault = self._of_talk(_flows(difference))
+        fault = self._of_conversation(_flows(difference))
         if ends_alike(difference):
             # A firewall's first rule adds a hook to the way of every packet, also of those that it lets pass.
             owners = [self._by_detour.get(mark) for mark in _detour(difference)]
@@ -302,7 +302,7 @@ class _Folder:
         """By address: the first packet of the good trace that a fault of the bad one would have befallen."""
         first: dict[str | None, tuple[int, Fault]] = {}
         for way in sorted(self._profiles["good"].ways(), key=lambda way: way.route.packet_id):
-            fault = self._of_talk(way.flows)
+            fault = self._of_conversation(way.flows)
             if fault and fault.side == "bad" and fault.finding:
                 for address in (address for flow in way.flows for address in (flow.src, flow.dst)):
                     first.setdefault(address, (way.route.packet_id, fault))

@@ -130,6 +130,10 @@ class Remark(NamedTuple):
     template: str
     facts: Mapping[str, object]
 
+    @property
+    def names_only_subjects(self) -> bool:
+        return _WORD.findall(self.template) == ["subjects"]
+
 
 class Sentence:
     """A template that some findings have beside their symptom's."""

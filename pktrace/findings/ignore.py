@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable, Sequence
 from typing import Callable, NamedTuple
 
@@ -37,6 +36,8 @@ def parse_ignored(text: str) -> Ignored:
     cause, _, subcause = word.partition("/")
     # A DNS result and an ICMP error are subcauses by their own names.
     if word not in known and not (cause in ("dns-error", "icmp-error") and subcause):
+        import difflib  # slow to load, and a trace must start at once
+
         alike = sorted(each for each in known if word and word in each and "/" not in each)[:4]
         alike = alike or difflib.get_close_matches(word, known, 3)
         hint = f" Did you mean {' or '.join(alike)}?" if alike else ""

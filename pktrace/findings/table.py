@@ -12,7 +12,11 @@ MAX_NOTES = 100
 
 
 def _key(incident: Incident) -> object:
-    return incident.key, incident.note and incident.note.template
+    """Notes that would read the same are one, whichever drop or reset each began with."""
+    note = incident.note
+    if note and note.names_only_subjects:
+        return incident.root.host, note.template
+    return incident.key, note and note.template
 
 
 class FindingTable:

@@ -11,6 +11,7 @@ from pktrace.wire import ACK, FIN, RST, SYN
 
 FULL_SIZE = 1200  # a segment of this payload or more may not fit a tunnel on its way
 EARLY_TURNS = 4
+_CLOSING_NS = 500_000_000
 NEVER = 1 << 63
 _LATEST_TURNS = 4
 _MAX_RESENT = 16
@@ -97,7 +98,7 @@ class TcpDirection:
         if seq is None or ack is None:
             return 0
         if flags & RST:
-            self.reset = _earlier(self.reset, segment)
+            self.reset = _first_reset(self.reset, segment) if self.reset else segment
             return 0
         if flags & SYN:
             self.syn, self.syns, size = _earlier(self.syn, segment), self.syns + 1, size + 1
@@ -183,3 +184,10 @@ class TcpDirection:
 
 def _earlier(known: PacketSummary | None, other: PacketSummary) -> PacketSummary:
     return known if known and known.time_ns <= other.time_ns else other
+
+
+def _first_reset(one: PacketSummary, other: PacketSummary) -> PacketSummary:
+    """While a socket closes, the kernel's answer to a late segment may overtake the socket's own reset."""
+    first, second = sorted((one, other), key=lambda each: each.time_ns)
+    was_overtaken = first.is_answer and not second.is_answer and second.sender and first.netns == second.netns
+    return second if was_overtaken and second.time_ns - first.time_ns < _CLOSING_NS else first

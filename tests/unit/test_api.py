@@ -271,3 +271,13 @@ def test_a_host_that_cannot_trace_raises_and_keeps_the_old_recording(cli):
 def test_read_refuses_what_is_no_recording():
     with pytest.raises(pktrace.UsageError):
         pktrace.read(Path(__file__))
+
+
+def test_what_is_ignored_is_a_note_and_an_unknown_cause_is_refused(sessions):
+    with pktrace.trace(ignore=["firewall-rule:tcp port 80"]) as trace:
+        sessions[0].report(b.dropped(1))
+        sessions[0].report(b.dropped(2, flow=b.DNS))
+        assert [(each.cause, each.examples) for each in trace.notes] == [("firewall-rule", (1,))]
+        assert [(each.cause, each.examples) for each in trace.findings] == [("firewall-rule", (2,))]
+    with pytest.raises(pktrace.UsageError, match="firewall-rule"), pktrace.trace(ignore=["firewal-rule"]):
+        pass

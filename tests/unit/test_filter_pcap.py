@@ -175,14 +175,15 @@ def imported_by(statements):
 
 def test_a_pcap_filter_loads_nothing_slow():
     modules = imported_by(
-        "from pktrace.filter import compile, parse; compile.compile_filter(parse.parse('TCP port 80'), None)"
+        "from pktrace.filter import parse; from pktrace.filter.ebpf import compile; "
+        "compile.compile_filter(parse.parse('TCP port 80'), None)"
     )
     assert not modules & {"scapy", "ctypes.util", "subprocess", "difflib", "ipaddress", "dataclasses"}
     assert "pktrace.filter.ebpf.locate" not in modules
 
 
 def test_the_traced_host_needs_neither_scapy_nor_libpcap():
-    modules = imported_by("from pktrace.filter import bcc, compile, emit, kernel_fields, splice")
+    modules = imported_by("from pktrace.filter.ebpf import bcc, compile, emit, kernel_fields, splice")
     assert not modules & {"scapy", "bcc", "pktrace.filter.syntax.libpcap"}
 
 

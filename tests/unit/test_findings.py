@@ -10,6 +10,8 @@ import pytest
 from scapy.layers.dns import DNS, DNSQR
 from scapy.layers.inet import ICMP, IP, TCP, UDP
 
+from pktrace.diff.comparison import compare
+from pktrace.diff.faults import fold
 from pktrace.errors import UsageError
 from pktrace.findings import declarations, rules
 from pktrace.findings.engine import Engine
@@ -164,6 +166,13 @@ def test_waiting_for_a_port_is_a_note_unless_it_was_open_before_or_somebody_gave
     assert (causes(conclusion), noted(conclusion)) == (
         ([], ["no-socket"]) if is_a_note else (["no-socket"], [])
     )
+
+
+@pytest.mark.parametrize(("seconds", "is_a_difference"), [(2, False), (31, True)])
+def test_what_is_only_a_note_is_no_difference_between_two_traces(seconds, is_a_difference):
+    good, bad = b.trace(*success(2)), b.trace(*refusal(1, 0), *success(seconds))
+
+    assert bool(fold(compare(good, bad)).faults) == is_a_difference
 
 
 def test_thousands_of_tries_are_still_one_note():

@@ -22,7 +22,7 @@ from tests.stripping import differences, events_of
 from tests.unit import builders as b
 
 SAMPLES = Path(__file__).with_name("samples")
-PACKAGE = Path(declarations.__file__).parents[1]
+PACKAGE = Path(declarations.__file__).parents[2]
 EVERYTHING = {name for names, _ in declarations.IMPLIED for name in names.exact}
 EVERYTHING |= {name for _, names in declarations.IMPLIED + declarations.CONDITIONAL for name in names.exact}
 

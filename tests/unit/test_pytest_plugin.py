@@ -321,3 +321,28 @@ def test_the_runs_filter_picks_what_any_tests_filter_picks(texts):
 @pytest.mark.parametrize("other", [None, "vlan 7", 'netns == "later"'])
 def test_the_run_takes_every_packet_where_filters_cannot_be_joined(other):
     assert shared_filter(["udp", other]) is None
+
+
+@pytest.mark.parametrize("options", [(), ("--pktrace-ignore=firewall-rule",)])
+def test_what_is_ignored_is_a_note_for_one_test_or_for_all(run, options):
+    tests = """
+        @pytest.mark.pktrace("tcp")
+        def test_default(packet_trace):
+            happen(b.dropped, 1)
+            packet_trace.expect("no-findings")
+
+        @pytest.mark.pktrace("tcp", ignore="firewall-rule")
+        def test_marked(packet_trace):
+            happen(b.dropped, 2)
+            packet_trace.expect("no-findings")
+            assert [note.cause for note in packet_trace.notes] == ["firewall-rule"]
+
+        @pytest.mark.pktrace("tcp", ignore="no-socket")
+        def test_another(packet_trace):
+            happen(b.dropped, 3)
+            packet_trace.expect("no-findings")
+    """
+    _, outcomes = run(tests, *options)
+
+    unmarked = "passed" if options else "failure"
+    assert list(kinds(outcomes).values()) == [unmarked, "passed", unmarked]

@@ -110,7 +110,7 @@ def test_no_kernel_function_is_named_outside_the_subsystems():
     allowed = {"consume_skb", "__kfree_skb", "tcp_ack"}  # lifetime hooks, and a field of the JSON
     found = {}
     for path in PACKAGE.rglob("*.py"):
-        if path.parent.name != "subsystems":
+        if PACKAGE / "subsystems" not in path.parents:
             tree = ast.parse(path.read_text())
             docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
             texts = (n.value for n in ast.walk(tree) if isinstance(n, ast.Constant) and n not in docstrings)

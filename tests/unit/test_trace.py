@@ -18,7 +18,7 @@ def test_a_command_runs_while_tracing_is_on_and_its_output_stays_out_of_the_json
     script = "test -e ready && test -e attached && echo hello"
     result = cli.run("--json", "--ready-file", "ready", "-w", "r", "--", "sh", "-c", script, plan="dropped")
 
-    header, packet, _conversation, _finding, summary = json_lines(result.stdout)
+    header, packet, _update, _conversation, _finding, summary = json_lines(result.stdout)
     assert (result.returncode, header["type"], packet["verdict"]["kind"]) == (0, "header", "dropped")
     assert (summary["stop_reason"], summary["command_exit"]) == ("command", 0)
     assert "hello\n" in result.stderr
@@ -117,7 +117,10 @@ def test_a_trace_stops_when_asked_and_its_recording_replays_the_same(cli, argume
 
     records = json_lines(live.stdout)
     assert (live.returncode, records[-1]["stop_reason"], records[-1]["packets"]) == (0, reason, packets)
-    assert sum(record["type"] not in ("conversation", "finding") for record in records) == packets + 2
+    assert (
+        sum(record["type"] not in ("conversation", "finding", "finding-update") for record in records)
+        == packets + 2
+    )
     assert cli.run("report", "r", "--json").stdout == live.stdout
 
 
@@ -148,7 +151,7 @@ def test_a_full_disk_breaks_the_trace_off_and_leaves_a_readable_recording(cli):
 
 def test_a_bug_in_the_collector_still_leaves_the_packets_and_a_summary(cli):
     result = cli.run("--json", plan="dropped crash")
-    _, packet, _conversation, _finding, summary = json_lines(result.stdout)
+    _, packet, _update, _conversation, _finding, summary = json_lines(result.stdout)
     assert (packet["id"], summary["complete"], summary["stop_reason"]) == (2, False, "error")
     assert "KeyError('a bug') at collector.py:" in result.stderr
 

@@ -30,6 +30,7 @@ def test_the_collector_is_shipped_in_memory_and_told_to_leave_nothing(cli):
     assert [record["type"] for record in records] == [
         "header",
         "packet",
+        "finding-update",
         "conversation",
         "finding",
         "summary",

@@ -135,19 +135,29 @@ def _it_was_never_read(wait: Observation, reset: Observation) -> bool:
     return wait.first_ns <= reset.first_ns <= wait.last_ns + _GOODBYE_NS and reset.sender is wait.sender
 
 
+def _met_the_closing_socket(reset: Observation, drop: Observation) -> bool:
+    """A socket stops taking segments a moment before its reset leaves."""
+    is_its_own = not reset.is_an_answer and drop.sender is not reset.sender and drop.netns == reset.netns
+    return is_its_own and 0 <= reset.first_ns - drop.first_ns < PATIENCE_NS // 2
+
+
 _THEN = "Then the connection was reset."
 ANY_DROP.explains(REFUSED, answers_it)
 ANY_DROP.explains(RESET, answers_it)
 (LOSS | ANY_STALL | UNANSWERED).explains(RESET | REFUSED, _gave_up_for_it, _THEN)
 UNREAD.explains(RESET, _it_was_never_read, "Then the sender gave up, and reset the connection.")
 (RESET | REFUSED).explains(AFTERMATH | RETRANSMISSIONS, afterwards)
+RESET.explains(_TOO_LATE, _met_the_closing_socket)
 
 
 @harmless(RESET | _TOO_LATE)
 def if_the_client_had_what_it_wanted(found: Observation, case: FlowCase) -> Remark | None:
     """It chose to leave, with no request unanswered. What was still on its way is then dropped."""
     client, server = case.client.tcp, case.server.tcp
-    if not client or not server or (left_ns := client.closed_ns) == NEVER or found.first_ns < left_ns:
+    if not client or not server or (left_ns := client.closed_ns) == NEVER:
+        return None
+    was_closing = client.reset and not client.reset.is_answer and client.reset.netns == found.netns
+    if found.first_ns < left_ns - (PATIENCE_NS // 2 if was_closing else 0):
         return None
     if RESET.picks(found.kind):
         is_its_choice = found.kind.subcause in ("unread", "application", "remote")
@@ -167,7 +177,9 @@ def _was_answered(case: FlowCase, client: TcpDirection, server: TcpDirection, le
 
     def has_reply(request_end: int) -> bool:
         reply = server.turns.get(request_end)
-        return bool(reply and not reply.first.is_lost and reply.first.time_ns <= left_ns)
+        if not reply or reply.first.time_ns > left_ns:
+            return False
+        return not reply.first.is_lost or tcp.is_aftermath(reply.first.verdict)
 
     if has_reply(last.end):
         return True
@@ -190,6 +202,5 @@ def if_both_had_closed(drop: Observation, case: FlowCase) -> Remark | None:
     has_all = server.has_acknowledged(client.sequence.next - 1) and client.has_acknowledged(
         server.sequence.next - 1
     )
-    return (
-        _AFTER_THE_END() if has_all and drop.first_ns >= max(client.fin.time_ns, server.fin.time_ns) else None
-    )
+    closing_ns = max(client.fin.time_ns, server.fin.time_ns) - PATIENCE_NS // 2
+    return _AFTER_THE_END() if has_all and drop.first_ns >= closing_ns else None

@@ -109,7 +109,11 @@ ANSWERS = {
     "healthy-dhcp": answer(connections=0, has_routine_drops=True),
     "healthy-haproxy-checks": answer(
         notes=[Loss("reset", "client", "after the server had replied")],
-        consequences=[Loss("no-socket/no-connection", "client"), Loss("no-socket/no-connection", "server")],
+        consequences=[
+            Loss(cause, netns)
+            for cause in ("no-socket/no-connection", "socket-closed")
+            for netns in ("client", "server")
+        ],
     ),
     "healthy-ipvs-dsr": answer(notes=[Loss("asymmetric-route", "balancer", "arrived")]),
     "healthy-shaped-upload": answer(

@@ -63,6 +63,7 @@ class Collector:
         delivered, dropped = (pair for pair in zip(middle, middle[1:]) if pair[0].kind == Kind.NAMES)
         request, modules = self._request, sorted(sys.modules)
         host = request.host_name or os.environ.get("HOST", "node1")
+        start = changed(start, has_evidence=True)  # or its recording would be read as one of format 1
         yield changed(start, host=host, filter=request.filter_text, drops_only=request.drops_only)
         for word in self._plan:
             if word == "die":
