@@ -45,7 +45,7 @@ def _assert_raises_no_alarm(answer, records):
         assert any(note.is_like(each) and not note.lacking_in(each, None) for each in notes), notes
     if not answer.notes:
         outcomes = [
-            each["outcome"] for each in of_type(records, "conversation") if each["flow"]["proto"] == "tcp"
+            each["outcome"] for each in of_type(records, "conversation") if each["flow"]["proto"] != "udp"
         ]
         assert outcomes == ["completed"] * answer.connections
 
