@@ -9,7 +9,7 @@ from pktrace.analysis.headers import SEQUENCE_SPACE, ahead
 from pktrace.analysis.tables import Recent
 from pktrace.model import Event, Family, Flow, Headers, Link, Packet, Summary, Tick
 from pktrace.subsystems.fragments import MADE_WHOLE
-from pktrace.subsystems.tcp import NO_CONNECTION
+from pktrace.subsystems.tcp import found_its_connection_ended
 
 _REMEMBERED = 256  # segments of each flow
 _BEFORE_THE_FIN = 1 << 16  # bytes. A new connection on the same ports hardly begins so near.
@@ -52,7 +52,9 @@ class Stragglers:
     """A FIN that is sent twice, or the second ACK that it gets, may come when the socket has gone."""
 
     def __init__(self) -> None:
-        self._ends: Recent[tuple[Flow, str | None], int] = Recent(4096)  # the number after a FIN that arrived
+        # The number after a FIN that arrived, by the hash of its flow and place. A drop waits for the host's
+        # answers, so all that the ring holds may overtake it.
+        self._ends: Recent[int, int] = Recent(1 << 15)
 
     def review(self, packet: Packet) -> None:
         """Marks a segment as routine if its connection had received all of it, and has ended."""
@@ -62,10 +64,10 @@ class Stragglers:
         has_fin = "F" in headers.info
         if not has_fin and verdict.kind != "dropped":
             return
-        key, end = (headers.flow, verdict.netns), headers.tcp_seq + headers.payload_length + has_fin
+        key, end = hash((headers.flow, verdict.netns)), headers.tcp_seq + headers.payload_length + has_fin
         if verdict.kind in ("delivered", "merged") and verdict.socket and verdict.socket.proto == "tcp":
             self._ends.keep(key, end)
-        elif verdict.subcause == NO_CONNECTION.subcause and key in self._ends and "S" not in headers.info:
+        elif found_its_connection_ended(verdict) and key in self._ends and "S" not in headers.info:
             had_arrived = 0 <= ahead(self._ends[key], end) < _BEFORE_THE_FIN
             packet.verdict = verdict._replace(routine=True) if had_arrived else verdict
 

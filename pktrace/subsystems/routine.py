@@ -18,7 +18,7 @@ from pktrace.subsystems.handshake import REPEATED_SYN
 from pktrace.subsystems.programs import DROPPING_RESULTS
 from pktrace.subsystems.rules import Memory, explains, reviews, routine
 from pktrace.subsystems.skb import CLEANUP_REASONS
-from pktrace.subsystems.tcp import DUPLICATE
+from pktrace.subsystems.tcp import DUPLICATE, OLD_IN_TIME_WAIT
 
 # Housekeeping is sent to whoever may care, and again and again.
 
@@ -277,8 +277,9 @@ def as_overtaken_by_its_retransmission(case: Case) -> Diagnosis | None:
 
 
 @routine
-def was_overtaken(_: Case, diagnosis: Diagnosis) -> bool:
-    return diagnosis.cause is LATE_ACK
+def was_overtaken(case: Case, diagnosis: Diagnosis) -> bool:
+    """In TIME-WAIT, nothing is left to acknowledge."""
+    return diagnosis.cause is LATE_ACK or (case.reason == OLD_IN_TIME_WAIT and is_bare_ack(case.headers))
 
 
 # TCP sends a segment again if its ACK is slow to come, as it is from a busy host.

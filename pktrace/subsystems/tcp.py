@@ -26,6 +26,7 @@ from pktrace.subsystems.sockets import CLOSED, NO_SOCKET
 
 COALESCED = "kfree_skb_partial"  # the last hop of a segment whose data has joined the one before
 RESET = "TCP_RESET"  # the kernel's reason, also for one that has ended its connection
+OLD_IN_TIME_WAIT = "TCP_RFC7323_TW_PAWS"  # the kernel's reason for an old timestamp there
 _AFTERMATH = ("tcp-duplicate", "tcp-invalid", "socket-closed", "no-connection", "out-of-order")
 SENDS_RESET = Consulted("tcp_v4_send_reset tcp_v6_send_reset")
 KNOWS_THE_HANDSHAKE = Consulted("tcp_check_req tcp_v4_syn_recv_sock tcp_v6_syn_recv_sock")
@@ -103,6 +104,10 @@ NOT_FOR_THIS_HANDSHAKE = INVALID.variant(
     "handshake",
     "Its sequence numbers or timestamp do not fit the handshake that is under way on these ports.",
 )
+
+
+def found_its_connection_ended(verdict: Verdict) -> bool:
+    return verdict.subcause == NO_CONNECTION.subcause or verdict.reason == OLD_IN_TIME_WAIT
 
 
 def is_aftermath(verdict: Verdict) -> bool:

@@ -107,6 +107,12 @@ def test_a_probe_has_one_byte_at_most():
     assert not is_routine(segment(payload=b"xx"), ("TCP_ZEROWINDOW", "tcp_data_queue"))
 
 
+def test_an_old_timestamp_in_time_wait_is_routine_only_on_a_bare_ack():
+    arguments = ("TCP_RFC7323_TW_PAWS", "tcp_v4_rcv"), "tcp_timewait_state_process"
+    assert is_routine(segment(), *arguments)
+    assert not is_routine(segment("S"), *arguments) and not is_routine(segment(payload=b"xx"), *arguments)
+
+
 @pytest.mark.parametrize("reason", ["TCP_OLD_DATA", "TCP_OFOMERGE", "TCP_OFO_DROP"])
 def test_a_duplicate_that_tcp_has_compared_with_what_it_holds(reason):
     verdict = verdict_of("tcp_v4_do_rcv", (reason, "tcp_data_queue"), frame=bytes(segment("FA", b"xx")))

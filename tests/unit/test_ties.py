@@ -4,7 +4,9 @@ import random
 
 import pytest
 
-from pktrace.analysis.ties import Retransmissions
+from pktrace.analysis.ties import Retransmissions, Stragglers
+from pktrace.model import Verdict
+from tests.unit import builders as b
 from tests.unit.builders import WEB, headers
 
 WRAP = 1 << 32
@@ -61,3 +63,26 @@ def test_another_flow_or_namespace_is_no_repeat():
 def test_a_packet_that_is_reported_twice_does_not_repeat_itself_or_a_later_one():
     seen = Retransmissions()
     assert [seen.first_attempt(n, segment(0, 9), None) for n in (5, 5, 3, 7)] == [None, None, None, 3]
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [
+        Verdict("dropped", "server", cause="no-socket", subcause="no-connection"),
+        Verdict("dropped", "server", reason="TCP_RFC7323_TW_PAWS", cause="tcp-invalid"),
+    ],
+)
+def test_a_straggler_is_known_though_thousands_of_connections_have_ended_since(drop):
+    stragglers, fin = Stragglers(), b.headers(info="FA")
+    arrived = b.packet(headers=fin, last_headers=fin)
+    for port in range(b.WEB.sport, b.WEB.sport + 10_000):
+        arrived.last_headers = fin._replace(flow=b.WEB._replace(sport=port))
+        stragglers.review(arrived)
+
+    def is_routine(headers):
+        stragglers.review(packet := b.packet(verdict=drop, headers=headers, last_headers=headers))
+        return packet.verdict.routine
+
+    assert is_routine(fin)
+    assert not is_routine(fin._replace(payload_length=1))
+    assert not is_routine(fin._replace(flow=b.WEB._replace(sport=1)))
