@@ -9,7 +9,7 @@ from pktrace.model import Event, Family, Flow, Headers, Link, Packet, Summary, T
 from pktrace.packets.headers import SEQUENCE_SPACE, ahead, sequence_size
 from pktrace.packets.tables import Recent
 from pktrace.subsystems.ip.fragments import MADE_WHOLE
-from pktrace.subsystems.transport.tcp import NO_CONNECTION
+from pktrace.subsystems.transport.tcp import found_its_connection_ended
 from pktrace.wire import FIN, SYN
 
 _REMEMBERED = 256  # segments of each flow
@@ -53,7 +53,9 @@ class Stragglers:
     """A FIN that is sent twice, or the second ACK that it gets, may come when the socket has gone."""
 
     def __init__(self) -> None:
-        self._ends: Recent[tuple[Flow, str | None], int] = Recent(4096)  # the number after a FIN that arrived
+        # The number after a FIN that arrived, by the hash of its flow and place. A drop waits for the host's
+        # answers, so all that the ring holds may overtake it.
+        self._ends: Recent[int, int] = Recent(1 << 15)
 
     def review(self, packet: Packet) -> None:
         """Marks a segment as routine if its connection had received all of it, and has ended."""
@@ -63,10 +65,10 @@ class Stragglers:
         has_fin = bool(headers.tcp_flags & FIN)
         if not has_fin and verdict.kind != "dropped":
             return
-        key, end = (headers.flow, verdict.netns), headers.tcp_seq + headers.payload_length + has_fin
+        key, end = hash((headers.flow, verdict.netns)), headers.tcp_seq + headers.payload_length + has_fin
         if verdict.kind in ("delivered", "merged") and verdict.socket and verdict.socket.proto == "tcp":
             self._ends.keep(key, end)
-        elif verdict.subcause == NO_CONNECTION.subcause and key in self._ends and not headers.tcp_flags & SYN:
+        elif found_its_connection_ended(verdict) and key in self._ends and not headers.tcp_flags & SYN:
             had_arrived = 0 <= ahead(self._ends[key], end) < _BEFORE_THE_FIN
             packet.verdict = verdict._replace(routine=True) if had_arrived else verdict
 

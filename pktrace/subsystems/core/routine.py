@@ -26,7 +26,7 @@ from pktrace.subsystems.framework.rules import Memory, explains, reviews, routin
 from pktrace.subsystems.ip.groups import is_multicast
 from pktrace.subsystems.link.programs import DROPPING_RESULTS
 from pktrace.subsystems.transport.handshake import REPEATED_SYN
-from pktrace.subsystems.transport.tcp import DUPLICATE
+from pktrace.subsystems.transport.tcp import DUPLICATE, OLD_IN_TIME_WAIT
 from pktrace.wire import FIN, RST, SOLICITATIONS, SYN, Message
 
 # Housekeeping is sent to whoever may care, and again and again.
@@ -318,8 +318,9 @@ def as_overtaken_by_its_retransmission(case: Case) -> Diagnosis | None:
 
 
 @routine
-def was_overtaken(_: Case, diagnosis: Diagnosis) -> bool:
-    return diagnosis.cause is LATE_ACK
+def was_overtaken(case: Case, diagnosis: Diagnosis) -> bool:
+    """In TIME-WAIT, nothing is left to acknowledge."""
+    return diagnosis.cause is LATE_ACK or (case.reason == OLD_IN_TIME_WAIT and is_bare_ack(case.headers))
 
 
 # TCP sends a segment again if its ACK is slow to come, as it is from a busy host.
