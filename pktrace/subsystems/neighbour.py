@@ -202,7 +202,9 @@ def tell_what_became_of_the_request(packets: Sequence[Packet], memory: Memory) -
         _remember(packets, memory)
     for packet in packets:
         if packet.verdict.cause in (FAILED.name, QUEUE_FULL.name, "awaiting-neighbour"):
-            packet.verdict = _continued(packet, memory)
+            has_asked = any(each.verdict.cause == "solicited" for each in packets)
+            since = packets[0].time_ns if has_asked else packet.time_ns - _REQUEST_LIFE_NS
+            packet.verdict = _continued(packet.verdict, since, memory)
 
 
 def _recall(memory: Memory, key: object) -> Ends | None:
@@ -225,12 +227,12 @@ def _remember(packets: Sequence[Packet], memory: Memory) -> None:
         memory.keep(key, Ends(first.time_ns, ends))
 
 
-def _continued(packet: Packet, memory: Memory) -> Verdict:
-    verdict = packet.verdict
+def _continued(verdict: Verdict, since_ns: int, memory: Memory) -> Verdict:
+    """Its own request may be reported after it, and the fate of an older one must not pass for that."""
     facts: dict[str, Any] = {fact.name: fact.value for fact in verdict.evidence}
     next_hop = facts.get("next_hop_ipv4") or facts.get("next_hop_ipv6")
     ends = _recall(memory, ("request for", next_hop, verdict.netns, facts.get("asked_on")))
-    if not next_hop or not ends or ends.time_ns < packet.time_ns - _REQUEST_LIFE_NS:
+    if not next_hop or not ends or ends.time_ns < since_ns:
         return verdict
     answered = next((number for number, end in ends.by_id.items() if end.is_answered), None)
     if answered is None:
