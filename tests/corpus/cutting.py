@@ -48,11 +48,11 @@ class SharedTrace:
             self._first_records.setdefault(span, number)
 
     def _tick_before(self, span):
-        """Its namespaces are made and named before its span, and a tick may be written after later events."""
+        """Its namespaces are made and named before its span, and a tick may repeat an earlier one's time."""
         since = max((end for end in self._ends if end < span[0]), default=0)
         limit = self._first_records.get(span, len(self._records))
         ticks = ((number, status) for number, status in self._ticks if status.time < since and number < limit)
-        return max(ticks, default=(-1, None))
+        return max(ticks, key=lambda tick: tick[1].time, default=(-1, None))  # the first with that time
 
     def write(self, span, path):
         first, before = self._tick_before(span)
