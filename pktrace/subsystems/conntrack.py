@@ -127,7 +127,7 @@ def for_want_of_an_entry(case: Case) -> Diagnosis | None:
     return FULL(more=f"The table has {usage.entries} entries, and its limit is {usage.limit}.")
 
 
-@explains(near="nf_ct_resolve_clash", reasons=HOOK_REASONS, needs=[CLASH], rank=-2)
+@explains(near="nf_ct_resolve_clash", reasons=HOOK_REASONS, needs=[CLASH], rank=-3)
 def by_a_clash(case: Case) -> Diagnosis | None:
     if not ran_last(case, _CONFIRMING) or not (seen := case.last(CLASH)):
         return None

@@ -123,7 +123,7 @@ SET_DOWN = DOWN.variant("set-down", "It is switched off. To turn it on: `ip link
 NO_CARRIER = DOWN.variant("no-carrier", "{dev} has no carrier{why}.", "ip -d link show dev {dev}")
 STARTING = DOWN.variant(
     "not-ready",
-    "Its link has only just come up, or it is dormant, and its queue is not active yet.",
+    "Its link has only just come up, and its queue is not active yet.",
     headline="because {dev} is not ready",
 )
 WRONG_ADDRESS = OTHER_HOST.variant(

@@ -59,7 +59,7 @@ _SURELY_FITS = 1200  # through any tunnel
 POLICY = Cause(
     "ipsec-policy",
     "by an IPsec policy",
-    "It lacks the protection that a policy demands.",
+    "A policy blocks it, or it lacks the protection or the state that one demands.",
     "ip xfrm policy; cat /proc/net/xfrm_stat",
     reasons="XFRM_POLICY",
 )

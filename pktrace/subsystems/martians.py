@@ -125,10 +125,11 @@ def as_an_ipv4_martian(case: Case) -> Diagnosis | None:
 def as_an_ipv6_martian(case: Case) -> Diagnosis | None:
     if case.place == "ip6_rcv_core" and case.dev != "lo":
         return _never_valid(case.flow)
-    is_refused = case.place == "ip6_forward" and case.reason == "IP_INADDRERRORS"
-    if is_refused and is_link_local(case.flow.src) and forwards_ipv6(case):
-        return BEYOND_ITS_LINK(inferred=False)
-    return None
+    if case.place != "ip6_forward" or case.reason != "IP_INADDRERRORS" or not forwards_ipv6(case):
+        return None
+    if case.flow.src == "::":
+        return NEVER_VALID(inferred=False, address="::", what="the unspecified address", end="source")
+    return BEYOND_ITS_LINK(inferred=False) if is_link_local(case.flow.src) else None
 
 
 @explains(reasons="IP_RPFILTER")

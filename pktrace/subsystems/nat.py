@@ -18,6 +18,7 @@ _REWRITERS: dict[str, Consulted] = {}
 _MANIPULATION = Consulted("nf_nat_manip_pkt nf_nat_ipv4_manip_pkt nf_nat_ipv6_manip_pkt")
 _NAT_HOOKS = Consulted("nf_nat_ipv4_pre_routing nf_nat_ipv6_in nf_nat_ipv4_local_fn nf_nat_ipv6_local_fn")
 _WITH_AN_ENTRY = Consulted("nf_nat_inet_fn")
+_DELETES_ENTRY = Consulted("nf_ct_kill_acct")
 _NEEDS_AN_ADDRESS = Consulted(
     "nf_nat_masquerade_ipv4 nf_nat_masquerade_ipv6 nf_nat_redirect_ipv4 nf_nat_redirect_ipv6"
 )
@@ -205,7 +206,7 @@ def missed_its_translation(case: Case) -> Diagnosis | None:
 def by_nat(case: Case) -> Diagnosis | None:
     if ran_last(case, _IN_AN_ERROR) and case.headers and "redirect" in case.headers.info:
         return REDIRECT()
-    if ran_last(case, _WITH_AN_ENTRY):
+    if ran_last(case, _DELETES_ENTRY) and case.latest(_WITH_AN_ENTRY, case.latest(HOOK) or 0) is not None:
         return ROUTE_CHANGED()
     return NO_ROUTE_AFTERWARDS() if ran_last(case, _REROUTING) else None
 

@@ -210,7 +210,7 @@ def by_a_qdisc(case: Case) -> Diagnosis | None:
     return cause(inferred=inferred, qdisc=path, which=which, limit=_described(cause, kind, queue))
 
 
-@explains(near="qdisc_reset", reasons=f"{NO_REASON} QUEUE_PURGE")
+@explains(near="qdisc_reset", reasons=f"{NO_REASON} QUEUE_PURGE", rank=-1)
 def while_it_was_held(case: Case) -> Diagnosis | None:
     """What a busy driver has handed back is held beside the queue, which it may never have entered."""
     return HELD(inferred=True) if case.place == "qdisc_reset" else None

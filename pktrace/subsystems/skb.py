@@ -83,6 +83,7 @@ PURGED = Cause(
     "with the rest of its queue",
     "The socket or device that held it went away.",
     reasons="QUEUE_PURGE",
+    places="tun_queue_purge",
 )
 OTHER = Cause("other", "", vague=True)
 UNSPECIFIED = Cause(
