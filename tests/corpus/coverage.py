@@ -6,17 +6,25 @@ from unittest import mock
 
 from pktrace.analysis import drops
 from pktrace.subsystems.rules import RULES
+from tests.corpus.replay import LOSSES
 
 
 def name_of(rule):
     return f"{rule.test.__module__.rpartition('.')[2]}.{rule.test.__name__}"
 
 
+def key_of(name, subcause):
+    return "/".join(filter(None, (name, subcause)))
+
+
 class Coverage:
     def __init__(self):
         self.rules = set()  # that gave a verdict
-        self.causes = set()
+        self.causes = set()  # of the final verdicts, since a review may replace what a rule has said
         self.ties = set()  # rules of one rank that answered for the same packet
+
+    def add(self, verdicts):
+        self.causes.update(key_of(each.cause, each.subcause) for each in verdicts if each.kind in LOSSES)
 
     @contextlib.contextmanager
     def watching(self):
@@ -28,9 +36,7 @@ class Coverage:
                 diagnose(case, tables)
             self.rules.update(answering[min(answering)][:1] if answering else ())
             self.ties.update(tuple(names) for names in answering.values() if len(names) > 1)
-            diagnosis, doubt = diagnose(case, tables)
-            self.causes.update([diagnosis.cause] if diagnosis else ())
-            return diagnosis, doubt
+            return diagnose(case, tables)
 
         with mock.patch.object(drops, "diagnose", watched):
             yield

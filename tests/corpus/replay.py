@@ -12,6 +12,7 @@ from pktrace.output.layout import indented, rule_lines
 from pktrace.session.events import read_events
 
 FOLDER = Path(__file__).with_name("recordings")
+LOSSES = ("dropped", "failed")
 
 
 class Replay(NamedTuple):
@@ -25,8 +26,9 @@ class Replay(NamedTuple):
         return sorted(lines)
 
     def is_whole(self):
-        """One that was cut badly from the scenarios' trace lacks packets, or the names of namespaces."""
-        return bool(self.verdicts) and all(each.netns and not each.netns.isdigit() for each in self.verdicts)
+        """One that was badly cut from a shared trace lacks packets, or the name of a drop's namespace."""
+        places = [each.netns for each in self.verdicts if each.kind in LOSSES]
+        return bool(self.verdicts) and all(place and not place.isdigit() for place in places)
 
 
 def replay(path):

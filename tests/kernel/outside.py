@@ -10,7 +10,7 @@ NEAR, FAR = "10.0.7.1", "10.0.7.2"
 _TUNSETIFF, _TUN_WITHOUT_PREFIX = 0x400454CA, 0x1001
 
 
-def _tun(namespace, address):
+def open_tun(namespace, address):
     with namespace.entered():
         descriptor = os.open("/dev/net/tun", os.O_RDWR)
         fcntl.ioctl(descriptor, _TUNSETIFF, struct.pack("16sH22x", b"wan0", _TUN_WITHOUT_PREFIX))
@@ -30,7 +30,7 @@ class Outside:
 
     def __init__(self, near, far):
         self.faults = {}
-        self._ends = _tun(near, NEAR), _tun(far, FAR)
+        self._ends = open_tun(near, NEAR), open_tun(far, FAR)
         self._stopped, self._stop = os.pipe()
         self._thread = threading.Thread(target=self._carry)
         self._thread.start()

@@ -15,6 +15,7 @@ from socket import SOCK_STREAM
 
 import pytest
 
+from tests.kernel import keeping
 from tests.kernel.network import Net
 from tests.kernel.support import SERIES, WAKER, brief, functions, on_one_cpu, tracing, wait_until
 
@@ -91,9 +92,13 @@ class Pair:
 
 
 @pytest.fixture(scope="module")
-def cards_trace():
+def cards_trace(tmp_path_factory):
+    recording = tmp_path_factory.mktemp("cards") / "trace"
     subprocess.run(["modprobe", "-a", "sch_plug", *DRIVERS], check=True)
-    with tracing("net 10.8.0.0/16 and not arp and not port 9") as running:
+    with tracing(
+        "net 10.8.0.0/16 and not arp and not port 9", *(("-w", recording) if keeping.FOLDER else ())
+    ) as running:
+        running.recording = recording
         yield running
     assert running.summary["lost"]["packets"] == 0
 
@@ -235,7 +240,9 @@ def bounce_buffers_used_up():
 
 
 @pytest.mark.parametrize("pair", ["vmxnet3"], indirect=True)
-def test_a_frame_that_a_card_cannot_checksum_is_its_drivers_drop(pair, share):
+@pytest.mark.recorded
+def test_a_frame_that_a_card_cannot_checksum_is_its_drivers_drop(pair, share, cards_trace):
+    keeping.offer(cards_trace.recording)  # whole, since no other test of this file is recorded
     ip = struct.pack(">BxH4xBBH4s4s", 0x45, 1400, 64, 17, 0, *map(socket.inet_aton, (NEAR, FAR)))
     frame = (b"\2" * 12 + b"\x08\0" + ip + struct.pack(">4H", 1, 84, 1380, 0)).ljust(1414, b"\0")
     sender = pair.near.socket(socket.AF_PACKET, socket.SOCK_RAW)

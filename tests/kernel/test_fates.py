@@ -14,8 +14,8 @@ import pytest
 from tests.kernel import bpf_programs
 from tests.kernel.support import functions, passes_through, places, wait_until
 
-MODULES = """nft_compat nft_reject_inet nft_nat nft_chain_nat nft_ct iptable_filter ip_vs ip_vs_rr sch_tbf
-    sch_ingress cls_matchall cls_bpf act_gact"""
+MODULES = """nft_compat nft_reject_inet nft_reject_ipv4 nft_nat nft_chain_nat nft_ct iptable_filter ip_vs
+    ip_vs_rr sch_tbf sch_ingress cls_matchall cls_bpf act_gact"""
 SERVER, SERVER6 = "10.0.2.2", "fd00:2::2"
 IP_MTU_DISCOVER, IP_PMTUDISC_DO = 10, 2
 ME = os.getpid()

@@ -20,6 +20,7 @@ from socket import SOCK_STREAM
 import pytest
 
 import pktrace as api
+from tests.kernel import keeping
 from tests.kernel.support import PKTRACE, SERIES, on_one_cpu, pktrace, tracing, wait_until
 from tests.kernel.test_ssh import ssh_env  # noqa: F401
 from tests.kernel.test_tracing import counter
@@ -298,16 +299,20 @@ def test_it_spares_the_connection_of_another_transport(net):
 
 
 @pytest.mark.quick_on()
-def test_another_trace_says_that_the_drop_may_be_injected(net):
+@pytest.mark.recorded
+def test_another_trace_says_that_the_drop_may_be_injected(net, tmp_path):
+    for which in ("fault", "other"):
+        keeping.offer(tmp_path / which, f"another_trace_says_that_the_drop_may_be_injected[{which}]")
     net.warm_up()
     with (
         net.server.bound(SERVER, 5000),
-        api.fault("udp port 5000", drop=1, light=True) as fault,
-        api.trace("udp port 5000", light=True) as other,
+        api.fault("udp port 5000", drop=1, light=True, write=tmp_path / "fault") as fault,
+        api.trace("udp port 5000", light=True, write=tmp_path / "other") as other,
     ):
         net.client.send(SERVER, 5000, b"lost")
         wait_until(lambda: fault.injected and other.packets)
 
+    assert [each.verdict.cause for each in fault.packets if each.matched] == ["injected"]
     assert [each.verdict.subcause for each in other.packets if each.matched] == ["perhaps-injected"]
 
 

@@ -171,3 +171,17 @@ def test_drops_only_shows_both_drops_and_no_packet_that_came_back(net, switch):
         (8, "flow"),
         (8, "never-returned"),
     ]
+
+
+@pytest.mark.quick_on()
+def test_a_zone_that_is_at_its_limit_of_connections(net, scene, switch):
+    switch.run("ovs-appctl dpctl/ct-set-limits zone=5,limit=1")
+    switch.rules(f"udp,tp_dst={scene.port},actions=ct(commit,zone=5),output:right")
+    receiver = net.server.bound(SERVER, scene.port)
+    send_until_a_flow_has_it(net, switch, SERVER, scene.port)
+    receiver.recv(9)
+    net.client.send(SERVER, scene.port)
+
+    [verdict] = drops(scene, 1)
+    assert (verdict["cause"], verdict["subcause"]) == ("openvswitch", "action-failed"), verdict
+    assert "zone=5" in checked(verdict)

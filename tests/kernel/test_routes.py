@@ -5,6 +5,7 @@ import struct
 
 import pytest
 
+from tests.kernel import keeping
 from tests.kernel.answers import SERVER, SERVER6, assert_says
 from tests.kernel.support import tracing
 
@@ -250,7 +251,9 @@ def test_the_reverse_path_filter_says_where_the_way_back_is(net, scene, setup, s
 
 
 @pytest.mark.quick_on("6.1")
-def test_pings_that_arrive_and_get_no_reply(net):
+@pytest.mark.recorded
+def test_pings_that_arrive_and_get_no_reply(net, tmp_path):
+    keeping.offer(recording := tmp_path / "trace")
     net.warm_up(SERVER, SERVER6)
 
     def ping(address, size):
@@ -271,7 +274,7 @@ def test_pings_that_arrive_and_get_no_reply(net):
         )
         return ended[0]["kind"], ended[0]["cause"], ended[0]["explanation"]
 
-    with tracing("icmp[0] == 8 or (icmp6 and ip6[40] == 128)") as trace:
+    with tracing("icmp[0] == 8 or (icmp6 and ip6[40] == 128)", "-w", recording) as trace:
         setting = "net.ipv4.icmp_echo_ignore_broadcasts"
         assert ping("10.0.1.255", 8) == ("dropped", "echo-ignored", f"{setting} is on in router.")
         for address, setting in (

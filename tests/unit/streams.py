@@ -118,6 +118,7 @@ def verdict_of(
     before=(),
     skipped=None,
     left_out=(),
+    driver=None,
     **options,
 ):
     """`path` names functions, and `drop` is the kernel's reason and the function that gave it.
@@ -141,6 +142,8 @@ def verdict_of(
     notes = note(abi.NOTE_PLACE, 0, abi.PLACE_NOTE, netns=7, netns_cookie=1, dev=dev.encode())
     if skipped is not None:
         notes += note(abi.NOTE_SKIPPED, 0, abi.LINK_NOTE, id=skipped)
+    if driver is not None:
+        notes += note(abi.NOTE_DRIVER, 0, abi.LINK_NOTE, id=driver)
     for number, function in enumerate(EVIDENCE, 1):
         names["evidence"][number], data = _layout_and_bytes(function, seen.get(function, {}))
         if function in seen:

@@ -10,9 +10,10 @@ from pktrace.cli.main import main
 from pktrace.subsystems.declarations import CAUSES
 from pktrace.subsystems.rules import RULES
 from tests.corpus import archives
-from tests.corpus.coverage import Coverage, name_of
+from tests.corpus.coverage import Coverage, key_of, name_of
 from tests.corpus.replay import replay, texts
 from tests.corpus.sources import expected_names, source_of
+from tests.corpus.unrecorded import UNRECORDED
 from tests.kernel.cases.judging import assert_is_answered
 from tests.stripping import differences, light_of
 
@@ -36,6 +37,7 @@ def test_every_case_and_scenario_has_a_recording(recordings):
 def test_the_recordings_give_their_verdicts_and_findings(recordings, group):
     replays = {name: replay(path) for name, path in recordings(group).items()}
 
+    assert [name for name, each in replays.items() if not each.is_whole()] == [], "record them again"
     for path, text in texts(group, replays).items():
         # Only the first pair, as pytest takes minutes to compare two long texts.
         pairs = zip_longest(text.splitlines(), path.read_text().splitlines())
@@ -60,14 +62,30 @@ def coverage(recordings):
     reached = Coverage()
     with reached.watching():
         for path in (path for group in GROUPS for path in recordings(group).values()):
-            replay(path)
+            reached.add(replay(path).verdicts)
     return reached
 
 
 def test_every_rule_and_cause_is_reached_and_no_two_rules_of_one_rank_answer(coverage):
-    assert coverage.ties == set()
-    assert sorted({name_of(rule) for rule in RULES} - coverage.rules) == []
-    assert [(cause.name, cause.subcause) for cause in CAUSES if cause not in coverage.causes] == []
+    by_hand = Coverage()
+    with by_hand.watching():
+        by_hand.add(entry.verdict() for entry in UNRECORDED.values())
+
+    causes = {key_of(cause.name, cause.subcause) for cause in CAUSES}
+    assert len(causes) == len(CAUSES), "one would pass for another"
+    assert {
+        "ties": coverage.ties | by_hand.ties,
+        "rules": set(map(name_of, RULES)) - coverage.rules - by_hand.rules,
+        "causes": causes - coverage.causes - by_hand.causes,
+    } == {"ties": set(), "rules": set(), "causes": set()}
+
+
+@pytest.mark.parametrize("cause", UNRECORDED)
+def test_a_log_is_built_by_hand_only_for_a_cause_that_no_recording_has(coverage, cause):
+    verdict = UNRECORDED[cause].verdict()
+
+    assert key_of(verdict.cause, verdict.subcause) == cause
+    assert cause not in coverage.causes, "remove it from tests/corpus/unrecorded.py"
 
 
 def test_a_healthy_request_fits_one_screen(recordings, capfd):
