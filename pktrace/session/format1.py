@@ -9,6 +9,7 @@ from pktrace import abi, typed
 from pktrace.errors import PktraceError
 from pktrace.packets.logs import Log, each_note
 from pktrace.stream.records import EvidenceLayout, Kind, Names, Record, Start, Value, events_in
+from pktrace.subsystems.netfilter.xtables import RUNS_IPV4_TABLE, RUNS_IPV6_TABLE
 
 WHY_ABSENT = "a recording of format 1 does not hold what is needed of it, so record again"
 
@@ -20,8 +21,8 @@ _TABLE_VALUES = [
     for name, size, kind in (("family", 1, "int"), ("hook", 1, "int"), ("table", _TABLE_NAME_SIZE, "string"))
 ]
 _EVIDENCE = {
-    _IPV4_TABLE: EvidenceLayout("ipt_do_table", _TABLE_VALUES),
-    _IPV6_TABLE: EvidenceLayout("ip6t_do_table", _TABLE_VALUES),
+    _IPV4_TABLE: EvidenceLayout(RUNS_IPV4_TABLE, _TABLE_VALUES),
+    _IPV6_TABLE: EvidenceLayout(RUNS_IPV6_TABLE, _TABLE_VALUES),
 }
 
 _OPTION = re.compile(r"(?:^|, )(ifname|netns|mark|container|pod) (\S+)$")

@@ -35,7 +35,8 @@ from pktrace.subsystems.netfilter.netfilter import (
     hook_user,
 )
 
-XTABLES = Consulted("ipt_do_table ip6t_do_table")
+RUNS_IPV4_TABLE, RUNS_IPV6_TABLE = "ipt_do_table", "ip6t_do_table"
+XTABLES = Consulted(f"{RUNS_IPV4_TABLE} {RUNS_IPV6_TABLE}")
 TABLE = Evidence(
     "ipt_do_table ip6t_do_table", table="priv(xt_table).name", family="state.pf", hook="state.hook"
 )
