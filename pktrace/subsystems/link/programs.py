@@ -47,7 +47,12 @@ IN_A_QDISC = TC_ACTION.variant(
 )
 TC_PROGRAM = Cause("tc-program", "by a tc program on {dev}", "", "bpftool net show dev {dev}")
 XDP_PROGRAM = Cause(
-    "xdp-program", "by an XDP program on {dev}", "", "bpftool net show dev {dev}", reasons="XDP"
+    "xdp-program",
+    "by an XDP program on {dev}",
+    "",
+    "bpftool net show dev {dev}",
+    reasons="XDP",
+    places="do_xdp_generic netif_receive_generic_xdp",
 )
 
 
