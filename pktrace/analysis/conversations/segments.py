@@ -39,6 +39,8 @@ class Segments:
         flags, seq, size, is_lost = headers.info, headers.tcp_seq, headers.payload_length, sent.is_lost
         if seq is None or headers.tcp_ack is None:
             return
+        if self.syn and sent.time_ns < self.syn.time_ns and "S" not in flags:
+            return  # of an earlier connection on these ports, and overtaken on its way to the reader
         if "R" in flags:
             if not self.reset or sent.time_ns < self.reset.time_ns:
                 self.reset = sent
