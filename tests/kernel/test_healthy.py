@@ -54,7 +54,7 @@ while True:
     "backend",
     [
         pytest.param("tracing-multi", marks=pytest.mark.kernels("7.3")),
-        pytest.param("kprobe-multi", marks=pytest.mark.kernels("7.3", "6.12")),
+        pytest.param("kprobe-multi", marks=pytest.mark.kernels("6.12")),
     ],
 )
 def test_twenty_healthy_runs_in_a_row_pass(net, backend, tmp_path):
