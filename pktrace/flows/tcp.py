@@ -97,6 +97,8 @@ class TcpDirection:
         flags, seq, ack, size = headers.tcp_flags, headers.tcp_seq, headers.tcp_ack, headers.payload_length
         if seq is None or ack is None:
             return 0
+        if self.syn and segment.time_ns < self.syn.time_ns and not flags & SYN:
+            return 0  # of an earlier connection on these ports, and overtaken on its way to the reader
         if flags & RST:
             self.reset = _first_reset(self.reset, segment) if self.reset else segment
             return 0
