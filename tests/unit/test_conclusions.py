@@ -326,7 +326,7 @@ def test_routine_duplicates_are_told_with_the_loss_that_led_to_them():
 
 @pytest.mark.parametrize(("seconds", "causes"), [(0.5, []), (2, ["reset"])])
 def test_a_reset_from_before_the_handshake_is_an_earlier_connections(seconds, causes):
-    opening = [up("S", 100), down("SA", 500, 101), up("A", 101, 501) / "x", down("A", 501, 102)]
+    opening = [up("S", 100), down("SA", 500, 101), up("A", 101, 501) / "x", down("A", 501, 102) / "y"]
     events = [sent(number, each, 1 + number / 1000) for number, each in enumerate(opening, 2)]
 
     findings = conclude([*events, sent(1, down("R", 501, 0), seconds)]).findings
