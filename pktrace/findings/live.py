@@ -70,11 +70,11 @@ class Announcer:
         """For a finding that will not become a note. False if it is too early; `case` is of an open flow."""
         if incident.key in self._known or not self._send or len(self._sent) >= MAX_FINDINGS:
             return True
-        is_certain = not case or incident.failures or incident.root.kind.severity is Severity.LOSS
-        if case and not is_certain:
-            root = incident.root
-            if case.coverage[root.host].now_ns - root.first_ns < _RIPE_NS:
-                return False
+        root = incident.root
+        may_go_on = root.verdict and root.verdict.kind == "pending"
+        is_certain = not may_go_on and (incident.failures or root.kind.severity is Severity.LOSS)
+        if case and not is_certain and case.coverage[root.host].now_ns - root.first_ns < _RIPE_NS:
+            return False
         self._fresh.append(incident)
         return True
 
@@ -117,8 +117,11 @@ def _heir(announced: Incident, final: Iterable[tuple[Incident, Finding]]) -> int
     """The one that explains it now, or else the first about the same conversation."""
     candidates = list(final)
     explaining = (each for one, each in candidates if announced.key in (one.key, *one.effects))
-    nearby = (
-        each for one, each in candidates if not set(one.conversations).isdisjoint(announced.conversations)
-    )
+    nearby = (each for one, each in candidates if _share_a_conversation(one, announced))
     heir = next(explaining, None) or next(nearby, None)
     return heir.id if heir else None
+
+
+def _share_a_conversation(one: Incident, other: Incident) -> bool:
+    """A flow whose only packet still waits has no number yet."""
+    return bool(set(one.conversations) & set(other.conversations) or set(one.flows) & set(other.flows))

@@ -127,11 +127,12 @@ def test_a_straggler_finds_its_connection_closed(net, scene, flags, ahead, size,
     with net.client.socket(AF_INET, SOCK_STREAM) as client:
         client.connect(("10.0.2.2", scene.port))
         sport = client.getsockname()[1]
-    listener.accept()[0].close()
+    with listener.accept()[0] as server:
+        assert not server.recv(1)  # if it closed before that FIN came, it would stay in TIME-WAIT
     [fin] = scene.wait(
         lambda packets: [each["headers"] for each in packets if "F" in each["headers"]["info"]]
     )
-    wait_until(lambda: f":{sport} " not in net.server.run("ss -Htan"))
+    wait_until(lambda: not net.server.run(f"ss -Htan dport = :{sport}"))
     send_segment(
         net, scene.port, flags, sport=sport, seq=(fin["tcp_seq"] + ahead) % (1 << 32), data=bytes(size)
     )

@@ -337,6 +337,17 @@ def test_a_finding_that_turns_out_to_follow_from_another_is_superseded():
     ]
 
 
+@pytest.mark.parametrize(("seconds", "is_announced"), [(1.5, False), (2.5, True)])
+def test_a_packet_that_waits_only_a_moment_is_not_announced_as_stuck(seconds, is_announced):
+    waiting = Verdict("pending", "router", cause="awaiting-neighbour", headline="waiting", dev="right")
+    datagram, updates = THERE / UDP(sport=1, dport=514), []
+    stuck = replace(sent(1, datagram, 0, waiting), waiting=True)
+
+    run(at(0), stuck, at(seconds), sent(1, datagram, 0), on_update=updates.append)
+
+    assert bool(updates) == is_announced
+
+
 def test_the_manuals_recipe_makes_a_finding(monkeypatch):
     manual = (Path(__file__).parents[2] / "docs/development.md").read_text()
     recipe = textwrap.dedent(re.search(r"\n( +LOW_TTL = .*?)\n\n   \w", manual, re.DOTALL)[1])
