@@ -4,6 +4,7 @@ setup() { :; }
 traffic() {
   local dir; dir=$(mktemp -d)
   ip -n client -4 address flush dev eth0
+  # shellcheck disable=SC2016  # dhclient sets them for its hook
   printf '#!/bin/sh\n[ "$reason" != BOUND ] || { ip address add $new_ip_address/24 dev eth0; touch %s/bound; }\n' "$dir" > "$dir/hook"
   chmod +x "$dir/hook"; echo 'initial-interval 10;' > "$dir/conf"
   ip netns exec router timeout 40 dnsmasq -d -C /dev/null --port=0 --interface=left --dhcp-authoritative \
