@@ -31,6 +31,7 @@ _SHIPPED = (
     "packets",
     "version.py",
     "collect",
+    "config",
     "filter",
     "kernel",
     "stream",

@@ -24,6 +24,7 @@ LAYERS = [
     {"abi"},
     {"kernel", "stream"},
     {"filter", "subsystems"},
+    {"config"},
     {"packets"},
     {"collect", "flows"},
     {"findings"},
@@ -35,7 +36,7 @@ LAYERS = [
     {"__init__", "__main__", "pytest_plugin"},
 ]
 LAYER_OF = {part: number for number, layer in enumerate(LAYERS) for part in layer}
-COLLECTOR_PARTS = {"kernel", "stream", "subsystems", "collect"}
+COLLECTOR_PARTS = {"kernel", "stream", "subsystems", "config", "collect"}
 # Modules of the standard library that the oldest Python lacks.
 TOO_NEW = {"annotationlib", "compression", "tomllib"}
 
