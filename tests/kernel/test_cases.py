@@ -1,11 +1,12 @@
-"""Faults that people really have, each traced as its user would: with its own filter and no options.
+"""Faults that people really have, each traced as its user would: with its own filter and options.
 
-Each must get the same answer with --light.
+Each must get the same answer with --light, and no finding after its cure.
 """
 
 import contextlib
 import json
 import os
+import shlex
 import signal
 import subprocess
 import tempfile
@@ -15,7 +16,7 @@ import pytest
 
 from tests.kernel import keeping
 from tests.kernel.cases.answers import ANSWERS
-from tests.kernel.cases.judging import assert_is_answered
+from tests.kernel.cases.judging import assert_is_answered, assert_is_cured
 from tests.kernel.pasting import pasted_check
 from tests.kernel.support import LIGHT, pktrace
 
@@ -49,13 +50,19 @@ def set_up(name):
             subprocess.run([RUN, name, "cleanup"], check=True)
 
 
-def trace(name, recording, depth, *options):
+def end_connections():
+    """A connection that has failed goes on retrying, into the next trace."""
+    subprocess.run(["ip", "-all", "netns", "exec", "ss", "-Kt"], check=True, capture_output=True)
+
+
+def trace(name, recording, depth, *options, step="traffic"):
     """How the command ended, and the records."""
-    if not depth:
+    if not depth and step == "traffic":
         keeping.offer(recording, name)
     its_filter = subprocess.check_output([RUN, name, "filter"], text=True)
+    its_options = shlex.split(subprocess.check_output([RUN, name, "options"], text=True))
     result = pktrace(
-        "--json", "-w", recording, *depth.split(), *options, its_filter, "--", RUN, name, "traffic"
+        "--json", "-w", recording, *depth.split(), *its_options, *options, its_filter, "--", RUN, name, step
     )
     records = [json.loads(line) for line in result.stdout.splitlines()]
     assert records and records[-1]["type"] == "summary", result.stderr
@@ -68,6 +75,9 @@ def test_a_fault_gets_its_answer_and_no_other(net, name, depth, tmp_path):
     with set_up(name):
         _, records = trace(name, tmp_path / "trace", depth)
         assert_is_answered(name, records, pasted_check)
+        if not depth and subprocess.run([RUN, name, "has_cure"]).returncode == 0:
+            end_connections()
+            assert_is_cured(trace(name, tmp_path / "cured", depth, step="cured")[1])
 
 
 @pytest.mark.parametrize("name", cases(healthy=True))

@@ -36,6 +36,11 @@ def assert_is_answered(name, records, paste=None):
     assert losses(records, routine=True) or not answer.has_routine_drops
 
 
+def assert_is_cured(records):
+    assert records[-1]["command_exit"] == 0 and records[-1]["packets"], records[-1]
+    assert not of_type(records, "finding"), of_type(records, "finding")
+
+
 def _assert_raises_no_alarm(answer, records):
     _assert_has_its_losses_and_no_other(answer, losses(records), None)
     assert records[-1]["command_exit"] == 0 and records[-1]["verdicts"]["delivered"]
