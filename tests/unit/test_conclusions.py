@@ -147,6 +147,14 @@ def test_time_that_pktrace_took_is_no_finding():
     assert not causes(conclude(families, tick={"busy_ns": 2 * SECOND}))
 
 
+def test_a_handshake_that_pktrace_slowed_does_not_hide_a_slow_reply():
+    families = [
+        sent(n, layers, n / 8 + 4 * (n > len(REQUEST))) for n, layers in enumerate(REQUEST + RESPONSE, 1)
+    ]
+
+    assert causes(conclude(families, tick={"busy_ns": 2 * SECOND})) == ["delay"]
+
+
 def test_a_loss_that_a_connection_got_over_is_not_blamed_for_its_later_reset():
     lost = sent(1, up("S", 0), verdict=b.FIREWALLED)
     rest = [sent(n, layers, 1 + n / 100) for n, layers in enumerate([*REQUEST, down("R", 1, 4)], 2)]

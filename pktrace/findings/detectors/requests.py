@@ -42,9 +42,11 @@ NO_REPLY = UNANSWERED.variant(
 )
 
 
-def _slow_ns(case: FlowCase) -> int:
+def _is_slow(case: FlowCase, packet: PacketSummary, since_ns: int, until_ns: int) -> bool:
+    """pktrace has slowed the handshake as it has the wait, so those two are compared as they were seen."""
     handshake_ns = round_trip_ns(case.flow, case.client, case.server) or 0
-    return max(_SLOW_NS, min(_ROUND_TRIPS * handshake_ns, _SURELY_SLOW_NS))
+    stands_out = until_ns - since_ns >= min(_ROUND_TRIPS * handshake_ns, _SURELY_SLOW_NS)
+    return stands_out and case.own_time(packet, until_ns, since_ns) >= _SLOW_NS
 
 
 def _server(case: FlowCase, request: PacketSummary, reply: PacketSummary | None = None) -> Party:
@@ -88,7 +90,7 @@ def _slow_reply(
     socket = request.verdict.socket
     if not taken_ns or request.is_lost or (socket and reply.host != request.end_host):
         return None
-    if case.own_time(reply, reply.time_ns, taken_ns) < _slow_ns(case):
+    if not _is_slow(case, reply, taken_ns, reply.time_ns):
         return None
     if not case.would_show_replies(case.client, request):
         return None
@@ -113,7 +115,7 @@ def without_a_reply(case: FlowCase) -> Iterator[Observation]:
     last, until_ns = request.last, min(client.closed_ns, server.closed_ns, case.now_ns(request.last))
     if not server.has_acknowledged(request.end) or server.closed_ns < client.closed_ns or server.closed_since:
         return
-    if case.own_time(last, until_ns) < _slow_ns(case) or not _is_owed_a_reply(case, last):
+    if not _is_slow(case, last, last.time_ns, until_ns) or not _is_owed_a_reply(case, last):
         return
     if case.would_show_replies(case.client, last):
         netns = last.verdict.netns if last.verdict.socket else None
