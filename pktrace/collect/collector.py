@@ -28,7 +28,7 @@ HEARTBEAT_SECONDS = 1.0
 QUIET_SECONDS = 45.0  # the heartbeat goes on for so long after traffic, since only time settles some findings
 LOOK_SECONDS = 0.25  # between searches for a container that is not there yet
 AFTER_UPCALL_NS = 4_000_000_000  # ticks go on for so long, because only time shows that it has not returned
-QUIET_SECONDS = 0.5  # an end that takes longer shows its progress
+SLOW_END_SECONDS = 0.5  # an end that takes longer shows its progress
 SETTLE_SECONDS = 0.02  # at the end, for packets that are being handled right now
 _MAX_ORDERS = 256
 
@@ -229,7 +229,7 @@ class Collector:
         return time.monotonic() < self._answers_due
 
     def _show_catching_up(self, text: str) -> None:
-        if self._deadline is not None and time.monotonic() > self._deadline + QUIET_SECONDS:
+        if self._deadline is not None and time.monotonic() > self._deadline + SLOW_END_SECONDS:
             self._progress(f"Catching up: {text}")
 
     def _names_record(self, names: Names) -> Record:
