@@ -385,6 +385,17 @@ class Conversation:
     rtt_ns: int | None = None
 
 
+class Decision(NamedTuple):
+    """A line of configuration that steered a finding's packet, or that was meant to."""
+
+    kind: str  # address, route, nat, firewall, tunnel, ...
+    netns: str | None
+    text: str  # as the host's tools print it
+    blamed: bool = False  # a comparison has singled it out
+    missing: bool = False  # the text says what is not there
+    remark: str | None = None  # why it is shown, if it did not steer the packet
+
+
 @dataclass
 class Finding:
     """One fault, with all that followed from it. A note has the same form."""
@@ -407,6 +418,8 @@ class Finding:
     id: int = 0
     time_ns: int = 0
     last_time_ns: int = 0
+    root_cause: str | None = None  # the word for what lies behind `cause`
+    decisions: tuple[Decision, ...] = ()  # in the order of the way
     # For comparing it with another trace's, and not in JSON:
     subjects: tuple[object, ...] = ()  # the addresses or names that it is about
     flows: tuple[Flow, ...] = ()  # the first that it hit

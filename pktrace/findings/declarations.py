@@ -68,7 +68,8 @@ class Symptom(Selector):
     The texts are templates, filled in as a Cause's are. Beside an observation's facts they may use
     `netns`, `subjects` (what it befell) and `traffic` (such as "TCP traffic to" and the subjects).
     Observations are one finding if their headlines would differ only in the subjects and in `waited`, and
-    they agree in the facts that `apart_by` names. `outcome` is what it makes of its conversation.
+    they agree in the facts that `apart_by` names. `outcome` is what it makes of its conversation, and
+    `root_cause` the word for what lies behind it.
     """
 
     def __init__(
@@ -83,10 +84,11 @@ class Symptom(Selector):
         outcome: str | None = None,
         apart_by: str = "",
         base: Symptom | None = None,
+        root_cause: str | None = None,
     ) -> None:
         super().__init__(lambda kind: self in (kind.symptom, kind.symptom.base))
         self.headline, self.explanation, self.check = headline, explanation, check
-        self.outcome, self.base, self.apart_by = outcome, base, apart_by
+        self.outcome, self.base, self.apart_by, self.root_cause = outcome, base, apart_by, root_cause
         self.kind = Kind(self, cause, subcause, severity)
         self.identity = sorted({*_WORD.findall(headline), *apart_by.split()} - _MEASURES)
         self.details = sorted(set(_WORD.findall(explanation)) - {*_MEASURES, *self.identity})
@@ -100,6 +102,7 @@ class Symptom(Selector):
         headline: str = "",
         check: str | None = None,
         apart_by: str = "",
+        root_cause: str | None = None,
     ) -> Symptom:
         return Symptom(
             self.kind.cause,
@@ -111,6 +114,7 @@ class Symptom(Selector):
             outcome=self.outcome,
             apart_by=apart_by or self.apart_by,
             base=self.base or self,
+            root_cause=root_cause or self.root_cause,
         )
 
 
@@ -129,6 +133,7 @@ class Remark(NamedTuple):
 
     template: str
     facts: Mapping[str, object]
+    root_cause: str | None = None
 
     @property
     def names_only_subjects(self) -> bool:
@@ -136,13 +141,13 @@ class Remark(NamedTuple):
 
 
 class Sentence:
-    """A template that some findings have beside their symptom's."""
+    """A template that some findings have beside their symptom's. It may give them their `root_cause`."""
 
-    def __init__(self, template: str) -> None:
-        self.template = template
+    def __init__(self, template: str, *, root_cause: str | None = None) -> None:
+        self.template, self.root_cause = template, root_cause
 
     def __call__(self, **facts: object) -> Remark:
-        return Remark(self.template, facts)
+        return Remark(self.template, facts, self.root_cause)
 
 
 class Link(NamedTuple):

@@ -107,6 +107,7 @@ def finding_of(incident: Incident, number: int, coverage: Coverage) -> Finding:
             writer.remark(incident.note, root, headline=headline),
             _joined([f"{headline}.", details]),
         )
+    remarks = (*root.remarks, *incident.remarks)
     effects = _worth_telling(incident.effects.values())
     shown = [root, *(each.observation for each in effects if each.link.adds_its_rule)]
     followed = [writer.say(each.link.says, each.observation) for each in effects]
@@ -114,6 +115,7 @@ def finding_of(incident: Incident, number: int, coverage: Coverage) -> Finding:
         id=number,
         cause=root.kind.cause,
         subcause=root.kind.subcause,
+        root_cause=next(filter(None, (each.root_cause for each in remarks)), symptom.root_cause),
         host=root.host,
         netns=root.netns,
         time_ns=root.first_ns,

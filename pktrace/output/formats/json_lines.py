@@ -220,7 +220,9 @@ def finding_record(finding: Finding, record_type: str = "finding") -> dict[str, 
     fields = (
         "id cause subcause host netns headline explanation check rule packets calls examples conversations"
     )
-    values = {name: plain(getattr(finding, name)) for name in (*fields.split(), "within")}
+    values = {
+        name: plain(getattr(finding, name)) for name in (*fields.split(), "within", "root_cause", "decisions")
+    }
     times = {"time": iso_time(finding.time_ns), "last_time": iso_time(finding.last_time_ns)}
     return {"type": record_type, **values, **times, **_names(finding.names)}
 
