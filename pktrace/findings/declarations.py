@@ -134,6 +134,14 @@ class Remark(NamedTuple):
     template: str
     facts: Mapping[str, object]
     root_cause: str | None = None
+    headline: str = ""
+    check: str | None = None
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What keeps findings with different remarks apart."""
+        names = _WORD.findall(self.headline) if self.headline else self.facts
+        return self.template, *(self.facts.get(name) for name in names)
 
     @property
     def names_only_subjects(self) -> bool:
@@ -141,13 +149,19 @@ class Remark(NamedTuple):
 
 
 class Sentence:
-    """A template that some findings have beside their symptom's. It may give them their `root_cause`."""
+    """A template that some findings have beside their symptom's. It may give them their `root_cause`.
 
-    def __init__(self, template: str, *, root_cause: str | None = None) -> None:
-        self.template, self.root_cause = template, root_cause
+    One with a `headline` leads its finding: the symptom's headline becomes the first sentence, and its
+    explanation, which knew less, is left out. Its `check` replaces the symptom's.
+    """
+
+    def __init__(
+        self, template: str, *, root_cause: str | None = None, headline: str = "", check: str | None = None
+    ) -> None:
+        self.template, self.root_cause, self.headline, self.check = template, root_cause, headline, check
 
     def __call__(self, **facts: object) -> Remark:
-        return Remark(self.template, facts, self.root_cause)
+        return Remark(self.template, facts, self.root_cause, self.headline, self.check)
 
 
 class Link(NamedTuple):

@@ -103,7 +103,7 @@ def _annotate(incident: Incident, case: FlowCase) -> None:
     for annotator, sets_apart in ANNOTATORS:
         if remark := annotator(incident, case):
             incident.remarks += (remark,)
-            incident.key += (remark.template, *remark.facts.values()) if sets_apart else ()
+            incident.key += remark.identity if sets_apart else ()
 
 
 @cache

@@ -84,22 +84,24 @@ class _Writer:
     def remark(self, remark: Remark, observation: Observation, **more: object) -> str:
         return self.say(remark.template, observation, {**remark.facts, **more})
 
-    def check(self, observation: Observation) -> str | None:
+    def check(self, observation: Observation, lead: Remark | None = None) -> str | None:
+        way_in = self._coverage[observation.host].header.way_in
+        if lead and lead.check:
+            return wording.commands(lead.check, lead.facts, observation.netns, way_in)
         if observation.verdict:
             return observation.verdict.check
         template = observation.check or observation.kind.symptom.check
-        way_in = self._coverage[observation.host].header.way_in
         return template and wording.commands(template, observation.facts, observation.netns, way_in)
 
 
 def finding_of(incident: Incident, number: int, coverage: Coverage) -> Finding:
     root, writer = incident.root, _Writer(coverage)
     symptom, within = root.kind.symptom, _calls_of(incident)
-    headline = writer.say(symptom.headline, root)
-    details = _joined(
-        [writer.say(symptom.explanation, root), *(writer.remark(r, root) for r in root.remarks)]
-    )
-    if root.is_varied and details and len({each.name for each in root.subjects}) > 1:
+    lead = next((each for each in incident.remarks if each.headline), None)
+    headline = writer.say(lead.headline, root, lead.facts) if lead else writer.say(symptom.headline, root)
+    explanation = writer.say(f"{symptom.headline}." if lead else symptom.explanation, root)
+    details = _joined([explanation, *(writer.remark(r, root) for r in root.remarks)])
+    if root.is_varied and details and not lead and len({each.name for each in root.subjects}) > 1:
         details = f"For {next(iter(root.subjects)).name}: {details}"
     details = _joined([*_in_calls(within), details, *(writer.remark(r, root) for r in incident.remarks)])
     if incident.note:
@@ -107,9 +109,10 @@ def finding_of(incident: Incident, number: int, coverage: Coverage) -> Finding:
             writer.remark(incident.note, root, headline=headline),
             _joined([f"{headline}.", details]),
         )
-    remarks = (*root.remarks, *incident.remarks)
+    remarks = (*([lead] if lead else ()), *root.remarks, *incident.remarks)
     effects = _worth_telling(incident.effects.values())
     shown = [root, *(each.observation for each in effects if each.link.adds_its_rule)]
+    checks = [writer.check(root, lead), *map(writer.check, shown[1:])]
     followed = [writer.say(each.link.says, each.observation) for each in effects]
     return Finding(
         id=number,
@@ -123,7 +126,7 @@ def finding_of(incident: Incident, number: int, coverage: Coverage) -> Finding:
         headline=headline,
         details=details,
         rule=next((each.verdict.rule for each in shown if each.verdict and each.verdict.rule), None),
-        check="; ".join(dict.fromkeys(filter(None, map(writer.check, shown)))) or None,
+        check="; ".join(dict.fromkeys(filter(None, checks))) or None,
         consequences=_joined([*followed, "" if incident.note else _results(incident)]),
         packets=root.packets,
         calls=root.calls,
