@@ -112,4 +112,12 @@ class FlowCase:
 
     def ask(self, packet: PacketSummary, question: Question[T], *arguments: str | int) -> T | None:
         """From the namespace where that packet began. None until the answer has come, if it ever does."""
-        return self._questions.answer(self.coverage[packet.host].header, packet.netns, question, arguments)
+        return self.ask_in(packet.host, packet.netns, question, *arguments)
+
+    def ask_in(self, host: str, netns: str | None, question: Question[T], *arguments: str | int) -> T | None:
+        return self._questions.answer(self.coverage[host].header, netns, question, arguments)
+
+    @property
+    def can_ask(self) -> bool:
+        """Not in a replay."""
+        return self._questions.is_live

@@ -38,6 +38,7 @@ from pktrace.model import (
 from pktrace.packets import headers as header_bytes
 from pktrace.packets.places import absent_from_filters
 from pktrace.packets.repeats import Run
+from pktrace.wire import Message
 
 if TYPE_CHECKING:
     from pktrace.filter.tree import Tree
@@ -127,6 +128,8 @@ class Engine:
         if headers and headers.message and headers.message.is_error and len(self._errors) < _MAX_HELD:
             self._errors.append(packets)
             return
+        if headers and headers.message is Message.ROUTER_ADVERTISEMENT:
+            self._context.history.add_advertisement(packets)
         self._observe(packets, self._flows.add(packets)[0])
         if len(self._flows.flows) >= self._next_sweep:
             self._sweep()

@@ -15,6 +15,13 @@ class Duration(int):
         return span(self)
 
 
+class Seconds(int):
+    """A setting, which is exact."""
+
+    def __str__(self) -> str:
+        return f"{int(self):,} s"
+
+
 class Count(int):
     def __str__(self) -> str:
         return f"{int(self):,}"
@@ -92,6 +99,7 @@ class Role(Enum):
     TO = "{protocol} traffic to"
     FROM = "{protocol} traffic from"
     REPLY = "The reply from"
+    STRAY_REPLY = "The reply to what was sent to"
     ERROR = "The ICMP error about traffic with"
     ARP_REQUEST = "The ARP request for"
     ARP_REPLY = "The ARP reply from"

@@ -65,6 +65,8 @@ def _in_its_flow(of_packets: Observation, case: FlowCase) -> Observation:
         addresses, role = case.addresses, Role.TO if sender is not case.server else Role.REPLY
         if observation.is_of_an_error:
             role = Role.ERROR
+        elif role is Role.REPLY and case.flow.stray_reply:
+            role = Role.STRAY_REPLY
         elif case.flow.protocol is Protocol.OTHER and sender and sender.first:
             addresses, role = sender.first.headers.flow, Role.TO
         name = addresses.dst and Endpoint(addresses.dst, addresses.dport)

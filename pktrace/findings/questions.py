@@ -22,6 +22,7 @@ class Questions:
 
     def __init__(self, ask: Ask | None) -> None:
         self._ask, self._allowance = ask, PER_TICK
+        self.is_live = ask is not None
         self._asked: Recent[tuple[str, str], bool] = Recent(4096)
 
     def tick(self) -> None:

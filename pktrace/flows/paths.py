@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
-from pktrace.model import Change, Flow, Packet
+from pktrace.model import Change, Flow, Leg, Packet
 from pktrace.packets.tables import Recent
 from pktrace.subsystems.core.routine import was_resent_in_vain
 from pktrace.subsystems.core.skb import ORIGINS
@@ -39,11 +39,52 @@ class Route:
         self.places = places
 
 
+class Part(NamedTuple):
+    """One packet's share of a path."""
+
+    host: str
+    legs: tuple[Leg, ...]
+    changes: tuple[Change, ...]
+    hops: int
+    is_wrapped: bool  # in a tunnel's packet, when it was first seen
+
+
 class Path(NamedTuple):
     route: Route
     routing: Routing
     starts_locally: bool
-    legs: object  # holding them keeps their ids taken
+    parts: Sequence[Part]  # holding their legs also keeps those ids taken
+
+
+class Visit(NamedTuple):
+    """What a packet went through in one namespace."""
+
+    functions: list[str]
+    rewrites: list[Change]  # with their authors
+    left_by: str | None  # the device that it was routed out through
+
+
+def visits(path: Path) -> dict[Namespace, Visit]:
+    """In order, until it enters a tunnel. What a tunnel's packet meets is not about this flow."""
+    found: dict[Namespace, Visit] = {}
+    for host, legs, changes, hops, is_wrapped in path.parts:
+        tunnel = next((each for each in changes if each.kind in ("encapsulate", "decapsulate")), None)
+        if is_wrapped or (tunnel and tunnel.kind == "decapsulate"):
+            break
+        for leg in legs:
+            passed = leg.functions[: max((min(hops, tunnel.hop) if tunnel else hops) - leg.start, 0)]
+            if not passed:
+                continue
+            visit = found.setdefault((host, leg.netns), Visit([], [], None))
+            visit.functions.extend(passed)
+            # A rewrite is first seen at the hop after the one that made it.
+            since = range(leg.start + 1, leg.start + len(passed) + 1)
+            visit.rewrites.extend(each for each in changes if each.kind == "rewrite" and each.hop in since)
+            if not visit.left_by and ROUTES_OUT.any_of(passed):
+                found[host, leg.netns] = visit._replace(left_by=leg.dev)
+        if tunnel:
+            break
+    return found
 
 
 class Paths:
@@ -66,7 +107,11 @@ class Paths:
         places, legs = _places(lineage), lineage[0].legs
         route = self._routes.get(places) or self._routes.keep(places, Route(places))
         starts_locally = bool(legs and legs[0].functions and legs[0].functions[0] in ORIGINS)
-        return Path(route, _routing(lineage), starts_locally, [each.legs for each in lineage])
+        parts = [
+            Part(each.host, each.legs, each.changes, hops, bool(each.headers and each.headers.inner))
+            for each, hops in _passed(lineage)
+        ]
+        return Path(route, _routing(lineage), starts_locally, parts)
 
 
 def _significance(packet: Packet) -> int:

@@ -6,11 +6,11 @@ their order, and which end is the client is decided only when that is asked.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
-from pktrace.flows.paths import Route, Routing
+from pktrace.flows.paths import Path, Route, Routing
 from pktrace.flows.pings import Pings
 from pktrace.flows.summary import PacketSummary, is_request
 from pktrace.flows.tcp import NEVER, TcpDirection
@@ -19,6 +19,7 @@ from pktrace.model import Dns, Flow, Headers, Leg, Packet, Process, Verdict, rep
 MAX_STEPS = 24
 FEW_STEPS = 4
 MAX_ROUTES = 6
+SHORTEST_PAUSE_NS = 1_000_000_000
 
 
 class Protocol(Enum):
@@ -48,7 +49,7 @@ class Direction:
 
     __slots__ = (
         *("alive", "error", "first", "last", "last_ns", "legs", "lost", "packets", "passed_ns", "payload"),
-        *("quoted", "receiver", "routes", "routing", "sender", "tcp", "use", "verdict", "views"),
+        *("path", "quoted", "receiver", "routes", "routing", "sender", "tcp", "use", "verdict", "views"),
     )
 
     def __init__(self, is_tcp: bool) -> None:
@@ -63,12 +64,18 @@ class Direction:
         self.error: PacketSummary | None = None  # the first ICMP error about one of its packets
         self.quoted: Flow | None = None  # by that error
         self.routes: dict[tuple[Route, bool], RouteUse] = {}
+        self.path: Path | None = None  # of the latest packet that was not lost
         self.routing: Routing | None = None
         self.tcp = TcpDirection() if is_tcp else None
         # The latest healthy packet's, so that one like it only has to be counted.
         self.legs: tuple[Leg, ...] | None = None
         self.verdict: Verdict | None = None
         self.use = _UNUSED
+
+    @property
+    def sent_ns(self) -> int:
+        """When it last sent a packet. `last_ns` also counts the ICMP errors about those."""
+        return max(self.passed_ns, self.last.time_ns if self.last else 0)
 
     @property
     def bytes(self) -> int:
@@ -86,8 +93,73 @@ class Direction:
         return peer.receiver.netns if peer.receiver else None
 
 
+class Pause:
+    """A flow's idle time, with the ways that its packets took before and after it.
+
+    `packet` ended it: `sender` sent that to `receiver`, and it took `path`.
+    """
+
+    __slots__ = ("before", "ends", "is_complete", "packet", "path", "receiver", "sender", "since_ns")
+
+    def __init__(
+        self, sender: Direction, receiver: Direction, packet: PacketSummary, path: Path, is_complete: bool
+    ) -> None:
+        self.since_ns = max(sender.sent_ns, receiver.sent_ns)
+        self.sender, self.receiver = sender, receiver
+        self.packet, self.path, self.is_complete = packet, path, is_complete
+        both = sender, receiver
+        self.before: Mapping[Direction, Path] = {each: each.path for each in both if each.path}
+        self.ends = {each: each.tcp.sequence.next for each in both if each.tcp and each.tcp.sequence}
+
+    @property
+    def idle_ns(self) -> int:
+        return self.packet.time_ns - self.since_ns
+
+    def narrow(
+        self, sender: Direction, receiver: Direction, packet: PacketSummary, path: Path, is_complete: bool
+    ) -> None:
+        """For a packet that was sent within it, and reported late. The longer part remains."""
+        if packet.time_ns - self.since_ns < self.packet.time_ns - packet.time_ns:
+            self.since_ns = packet.time_ns
+        else:
+            self.sender, self.receiver = sender, receiver
+            self.packet, self.path, self.is_complete = packet, path, is_complete
+
+    @property
+    def was_idle(self) -> bool:
+        """A sender that waits for its retransmission timer is not idle, nor is one whose data still waits."""
+        for one, other in ((self.sender, self.receiver), (self.receiver, self.sender)):
+            if other.tcp and not (one in self.ends and other.tcp.has_acknowledged(self.ends[one])):
+                return False
+            if any(self.since_ns < each[0].time_ns < self.packet.time_ns for each in one.alive.values()):
+                return False
+        return self.idle_ns >= SHORTEST_PAUSE_NS
+
+    @property
+    def is_overcome(self) -> bool:
+        """The other end has gone on since, with something other than a reset."""
+        receiver = self.receiver
+        return (receiver.tcp.window_ns if receiver.tcp else receiver.passed_ns) > self.packet.time_ns
+
+    @property
+    def may_be_replaced(self) -> bool:
+        """Attempts that fail are further and further apart, and the pause before the first one counts."""
+        return self.is_overcome or not (self.sender.tcp or self.packet.is_lost)
+
+
+class StrayReply(NamedTuple):
+    """A reply from another address than the one that was asked."""
+
+    packet: PacketSummary
+    asked: str
+    is_from_its_receiver: bool  # it was sent in the namespace whose socket got the request
+
+
 class FlowState:
-    __slots__ = ("directions", "id", "keys", "max_steps", "pings", "protocol", "retransmissions", "steps")
+    __slots__ = (
+        *("directions", "id", "keys", "max_steps", "pause", "pings", "protocol", "retransmissions", "steps"),
+        "stray_reply",
+    )
 
     def __init__(self, protocol: Protocol, is_crowded: bool = False) -> None:
         is_tcp = protocol is Protocol.TCP
@@ -96,6 +168,8 @@ class FlowState:
         self.directions = Direction(is_tcp), Direction(is_tcp)
         self.keys: list[tuple[Any, ...]] = []
         self.retransmissions = 0
+        self.pause: Pause | None = None
+        self.stray_reply: StrayReply | None = None
         self.pings = Pings() if protocol is Protocol.PING else None
         self.steps: list[tuple[Direction, PacketSummary]] = []  # its first packets, for the ladder
         # Steps are most of its memory, and exchanges over UDP never end.

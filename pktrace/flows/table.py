@@ -6,13 +6,24 @@ from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
 from pktrace.flows.paths import Path, Paths, lineage_of
-from pktrace.flows.state import MAX_ROUTES, MAX_STEPS, Direction, FlowState, Protocol, RouteUse
+from pktrace.flows.state import (
+    MAX_ROUTES,
+    MAX_STEPS,
+    SHORTEST_PAUSE_NS,
+    Direction,
+    FlowState,
+    Pause,
+    Protocol,
+    RouteUse,
+    StrayReply,
+)
 from pktrace.flows.summary import PacketSummary, is_request, role_of
 from pktrace.model import Family, Flow, Headers, Packet
 from pktrace.packets import headers as header_bytes
 from pktrace.packets.repeats import Run
 from pktrace.packets.tables import Recent
 from pktrace.subsystems.core.routine import was_resent_in_vain
+from pktrace.subsystems.ip.groups import may_reach_many
 from pktrace.subsystems.link.neighbour import subject_of
 from pktrace.wire import ACK, PINGS, SYN
 
@@ -90,6 +101,7 @@ class FlowTable:
         self._close, self._all_drops = close, all_drops
         self._last_id = 0
         self._queries: Recent[Key, Key] = Recent(4096)  # the latest of each flow: an ICMP error has no DNS id
+        self._requests: Recent[Key, Key] = Recent(4096)  # over UDP, by their keys without the address asked
         self._paths = Paths()
         self._alive: dict[int, Direction] = {}
 
@@ -133,6 +145,10 @@ class FlowTable:
         lineage = lineage_of(packets)
         headers, keys = _innermost(lineage)
         entry = self._entries.get(keys[0]) if len(keys) == 1 else None
+        if not entry and headers and headers.flow.proto == "udp" and keys[0] not in self._entries:
+            if stray := self._add_stray_reply(lineage, headers, keys):
+                return stray
+            self._remember_request(keys)
         entry = entry or self._entry(keys, headers, lineage[-1].verdict.kind == "dropped")
         if not headers:
             return entry, None
@@ -146,6 +162,29 @@ class FlowTable:
         summary = PacketSummary(lineage, headers, path.starts_locally)
         self._enter(entry, lineage, summary, path)
         return entry, summary
+
+    def _remember_request(self, keys: Sequence[Key]) -> None:
+        for key in (keys[0], keys[-1]):
+            self._requests.keep(key[:3] + key[4:], key)
+
+    def _add_stray_reply(
+        self, lineage: Sequence[Packet], headers: Headers, keys: Sequence[Key]
+    ) -> tuple[Entry, PacketSummary] | None:
+        """Enters it into the flow of a request, if it mirrors that in all but the address that was asked."""
+        key = keys[0]
+        request = self._requests.get((key[0], key[3], key[4], key[2], *key[5:]))
+        if not request or not (asker := self._entries.get(request)) or is_request(headers):
+            return None
+        path = self._paths.of(lineage)
+        reply = PacketSummary(lineage, headers, path.starts_locally)
+        if not (stray := _as_a_stray_reply(reply, asker, request)):
+            return None
+        flow, client, server = asker
+        flow.stray_reply, self._entries[key] = stray, Entry(flow, server, client)
+        self._entries[_reversed(key)] = asker
+        flow.keys += (key, _reversed(key))
+        self._enter(self._entries[key], lineage, reply, path)
+        return self._entries[key], reply
 
     def add_alive(self, packets: Sequence[Packet], entry: Entry | None = None) -> Entry:
         """Keeps a family at hand that has not ended. It counts for nothing else until `add`."""
@@ -189,7 +228,7 @@ class FlowTable:
         flow, sender, receiver = entry
         for key in keys:
             if (key not in entries or (is_new and not is_lost)) and len(flow.keys) < _MAX_KEYS:
-                reverse = (key[0], key[3], key[4], key[1], key[2], *key[5:])
+                reverse = _reversed(key)
                 entries[reverse], entries[key] = Entry(flow, receiver, sender), entry
                 flow.keys += (key, reverse)
         return entry
@@ -206,12 +245,16 @@ class FlowTable:
         if not is_seen_again:
             sender.packets += 1
             sender.payload += packet.headers.payload_length
+        if flow.pause or time_ns - sender.passed_ns >= SHORTEST_PAUSE_NS:
+            _note_pause(entry, lineage, packet, path)
+        if flow.stray_reply and packet.headers.flow.dst == flow.stray_reply.packet.headers.flow.src:
+            flow.stray_reply = None  # that address was asked too, and its reply was reported first
         if packet.is_lost:
             sender.lost = min(sender.lost + 1, sender.packets)
         elif time_ns > sender.passed_ns and verdict.kind != "pending":
             if not sender.passed_ns and receiver.passed_ns:
                 self.answered.append(flow)
-            sender.passed_ns = time_ns
+            sender.passed_ns, sender.path = time_ns, path
         if not first or time_ns < first.time_ns:
             sender.first = packet
         if time_ns >= sender.last_ns or not sender.last:
@@ -243,6 +286,36 @@ class FlowTable:
         if flow.protocol is Protocol.OTHER:
             return False
         return not packet.verdict.routine or counts_as_drop(packet, self._all_drops)
+
+
+def _reversed(key: Key) -> Key:
+    return (key[0], key[3], key[4], key[1], key[2], *key[5:])
+
+
+def _as_a_stray_reply(reply: PacketSummary, asker: Entry, request: Key) -> StrayReply | None:
+    """Peers with equal ports, and a server that sends to several clients, only look like that."""
+    _, _, sport, asked, dport, *_ = request
+    client, first = asker.sender, asker.sender.first
+    if not first or not client.passed_ns or asker.receiver.packets or may_reach_many(asked):
+        return None
+    if reply.host == first.host and reply.time_ns < first.time_ns:
+        return None
+    is_own = bool(reply.is_local and client.receiver and client.receiver.netns == reply.netns)
+    if first.headers.dns:
+        is_its_reply = bool(is_request(first.headers)) and (is_own or reply.is_lost)
+    else:
+        is_its_reply = sport != dport if is_own else reply.is_lost and sport > dport
+    return StrayReply(reply, asked, is_own) if is_its_reply else None
+
+
+def _note_pause(entry: Entry, lineage: Sequence[Packet], packet: PacketSummary, path: Path) -> None:
+    (flow, sender, receiver), pause = entry, entry.flow.pause
+    if pause and pause.since_ns < packet.time_ns < pause.packet.time_ns:
+        pause.narrow(sender, receiver, packet, path, all(each.complete for each in lineage))
+    elif packet.time_ns - max(sender.sent_ns, receiver.sent_ns) >= SHORTEST_PAUSE_NS:
+        has_begun = sender.path or receiver.path
+        if has_begun and (not pause or pause.may_be_replaced):
+            flow.pause = Pause(sender, receiver, packet, path, all(each.complete for each in lineage))
 
 
 def _shows_its_routes(lineage: Sequence[Packet]) -> bool:

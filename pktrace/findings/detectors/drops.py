@@ -158,6 +158,8 @@ def if_only_replies_were_dropped(incident: Incident, case: FlowCase) -> Remark |
     is_every_reply = root.sender is server and 0 < server.lost == server.packets
     if not is_every_reply or not client.receiver or root.kind.severity is not Severity.LOSS:
         return None
+    if case.flow.stray_reply:  # its own remark says more
+        return None
     return _HAD_ARRIVED(
         request="SYN" if client.tcp and client.tcp.syn else "request", there=client.receiver.netns
     )

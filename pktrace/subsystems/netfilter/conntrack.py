@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from pktrace.kernel.host import net_sysctl
-from pktrace.model import Rule
+from pktrace.model import Headers, Rule
 from pktrace.subsystems.framework.case import Case
 from pktrace.subsystems.framework.declarations import (
     HELPERS,
@@ -19,6 +19,7 @@ from pktrace.subsystems.framework.declarations import (
 )
 from pktrace.subsystems.framework.rules import explains
 from pktrace.subsystems.netfilter.netfilter import HOOK_REASONS, VERDICTS, circumstance, ran_last
+from pktrace.wire import ACK, CONTROL, FIN, RST, SYN
 
 SEEN_REPLY, SOURCE_NAT, ANY_NAT = 0x2, 0x10, 0x30  # in a connection's status
 _REPLY_DIRECTION = 1
@@ -27,6 +28,7 @@ LOOKUP = Consulted("nf_conntrack_in")
 _LOOKING_UP = Consulted(
     "nf_conntrack_in nf_ct_get_tuple* *_pkt_to_tuple *get_l4proto resolve_normal_ct init_conntrack"
 )
+NEW_ENTRY = Consulted("tcp_new __nf_conntrack_confirm")  # the second only if the hooks let it pass
 TRACKED = Consulted("""nf_conntrack_tcp_packet nf_conntrack_udp_packet nf_conntrack_icmp_packet
     nf_conntrack_icmpv6_packet nf_conntrack_sctp_packet""")
 _AFTER_LOOKUP = Consulted("nf_conntrack_*_packet nf_conntrack_icmp*_error")  # so that it has not run last
@@ -54,6 +56,10 @@ _BEYOND_THE_DATA, _BEYOND_THE_WINDOW = "it acknowledges data that was not seen",
 PASS_IF_LIBERAL = (_BEYOND_THE_DATA, _BEYOND_THE_WINDOW)
 _FAULTS_FOR_ITS_CONNECTION = Consulted("nf_ct_l4proto_log_invalid")  # the window's test may be inlined
 _FAULTS_BY_ITSELF = Consulted("nf_l4proto_log_invalid")
+LOG_INVALID = "net.netfilter.nf_conntrack_log_invalid=255 logs which"
+_URG = 0x20
+_TESTED_FLAGS = FIN | SYN | RST | ACK | _URG
+_VALID_FLAGS = (SYN, SYN | _URG, SYN | ACK, RST, RST | ACK, FIN | ACK, FIN | ACK | _URG, ACK, ACK | _URG)
 
 return_codes("nf_confirm *_conntrack_in *_conntrack_local *_conntrack_defrag ipv6_defrag", VERDICTS, 0xFF)
 return_codes("__nf_conntrack_confirm", VERDICTS, 0xFF)
@@ -66,7 +72,7 @@ HELPERS.add("""nf_conntrack_* nf_ct_* nf_confirm *_conntrack_in *_conntrack_loca
 FULL = Cause(
     "conntrack-full",
     "because the connection tracking table is full",
-    "A new connection could not be tracked.",
+    "No entry could be made for its connection.",
     "sysctl net.netfilter.nf_conntrack_count net.netfilter.nf_conntrack_max",
 )
 CONNTRACK = Cause(
@@ -77,7 +83,7 @@ CONNTRACK = Cause(
 )
 NO_ENTRY = CONNTRACK.variant(
     "no-entry",
-    "No entry could be made for its connection. A moment later the table had {count} of {limit} entries, so "
+    "No entry could be made for its connection. A moment later the table held {count} of {limit}, so "
     "either memory was short, or the table was full and has been emptied or enlarged.",
     FULL.check,
 )
@@ -121,10 +127,10 @@ def for_want_of_an_entry(case: Case) -> Diagnosis | None:
     if not ran_last(case, _LOOKING_UP):
         return None
     if not (usage := case.ask(conntrack_usage)):
-        return FULL()
+        return FULL(more="The table's size is not known, and a lack of memory would look the same.")
     if usage.entries < 0.8 * usage.limit:  # the kernel evicts entries as soon as the table is full
         return NO_ENTRY(count=usage.entries, limit=usage.limit)
-    return FULL(more=f"The table has {usage.entries} entries, and its limit is {usage.limit}.")
+    return FULL(more=f"The table holds {usage.entries}, and its limit is {usage.limit}.")
 
 
 @explains(near="nf_ct_resolve_clash", reasons=HOOK_REASONS, needs=[CLASH], rank=-3)
@@ -151,11 +157,30 @@ def why_invalid(case: Case, since: int, until: int | None = None) -> str | None:
     path = case.functions[since : None if until is None else until + 1]
     if _FAULTS_FOR_ITS_CONNECTION.any_of(path):
         return "its flags or its sequence numbers do not fit the connection"
-    return "its flags, length or checksum are not valid" if _FAULTS_BY_ITSELF.any_of(path) else None
+    return fault_in(case.headers) if _FAULTS_BY_ITSELF.any_of(path) else None
+
+
+def fault_in(headers: Headers | None) -> str:
+    """TCP and UDP are tested for their length and their checksum, and TCP then for its flags."""
+    if not headers or headers.flow.proto not in ("tcp", "udp"):
+        return f"it failed a check of its header ({LOG_INVALID})"
+    if headers.flow.proto == "udp":
+        return "its checksum or its UDP length is wrong"
+    at = headers.transport_at
+    if headers.tcp_seq is None or not 20 <= 4 * (headers.frame[at + 12] >> 4) <= headers.length - at:
+        return "its TCP header is cut short"
+    if headers.tcp_flags & _TESTED_FLAGS not in _VALID_FLAGS:
+        return f"its flags ({headers.info or 'none'}) are not a valid combination"
+    return "its checksum is wrong"
 
 
 @circumstance
 def was_invalid(case: Case, rule: Rule) -> str | None:
-    if "invalid" not in (rule.text or "").lower() or not (why := why_invalid(case, case.netns_hop)):
+    if "invalid" not in (rule.text or "").lower():
         return None
-    return f"Connection tracking took it for INVALID, because {why}."
+    if why := why_invalid(case, case.netns_hop):
+        return f"Connection tracking took it for INVALID, because {why}."
+    is_unknown = case.flow.proto == "tcp" and case.latest(NEW_ENTRY, case.netns_hop) is not None
+    if is_unknown and case.headers and case.headers.tcp_flags & CONTROL != SYN:
+        return "It is no SYN, and connection tracking had no entry for its connection."
+    return None

@@ -46,6 +46,7 @@ class Answer(NamedTuple):
     consequences: tuple = ()  # may be shown too
     has_routine_drops: bool = False
     finding: Optional[Loss] = None  # if it is not the first of the losses
+    root_cause: Optional[str] = None  # of the finding, if the case has one to give
     outcome: Optional[str] = None  # of the finding's conversation
     connections: int = 1  # that complete, in a healthy case without notes
     notes: tuple = ()  # each of these is a note of a healthy case; its `consequences` may be dropped
@@ -101,6 +102,57 @@ ANSWERS = {
     ),
     "dns-refused": answer(
         finding=Loss("dns-error", "client", r"app\.test \(A\)", "REFUSED"), outcome="completed"
+    ),
+    "dns-aaaa-ignored": answer(
+        finding=Loss(
+            "unanswered", "server", "reads AAAA queries", "answers A", "shop.example", "empty answer"
+        ),
+        root_cause="query-type-ignored",
+    ),
+    "forwarding-ignores-ra": answer(
+        Loss("no-route", "client", "fd00:2::2"),
+        finding=Loss(
+            "no-route",
+            "client",
+            "no IPv6 default route",
+            "ignores the router advertisements on eth0",
+            "eth0 forwards",
+            "net.ipv6.conf.eth0.accept_ra=2",
+        ),
+        root_cause="ra-ignored",
+    ),
+    "ipvs-idle": answer(
+        Loss("no-socket/no-connection", "router"),
+        finding=Loss(
+            "no-socket",
+            "router",
+            "IPVS entry in router expired",
+            r"idle for \d.\d s",
+            "TCP timeout of IPVS is 3 s",
+            "10.0.2.2:5432",
+            "keepalives",
+            "ipvsadm --set",
+        ),
+        root_cause="state-expired",
+        outcome="reset",
+    ),
+    "nat-idle": answer(
+        Loss("firewall-rule", "router", "INVALID", "no entry"),
+        finding=Loss(
+            "firewall-rule",
+            "router",
+            "conntrack entry in router expired",
+            "nf_conntrack_tcp_timeout_established is 3 s",
+            prints=["nf_conntrack_tcp_timeout_established = 3"],
+        ),
+        root_cause="state-expired",
+    ),
+    "udp-reply-source": answer(
+        Loss("no-socket", "client"),
+        finding=Loss(
+            "no-socket", "client", "went to 10.0.2.1", "came from 10.0.1.1", "socat", "Bind it to 10.0.2.1"
+        ),
+        root_cause="reply-source",
     ),
     "hairpin-port": answer(
         Loss("no-target/hairpin-off", "router", "br0", "bridge link set dev left hairpin on")

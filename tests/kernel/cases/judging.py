@@ -73,6 +73,7 @@ def _assert_has_one_finding(answer, records, paste):
     call = next((verdict_of(each)["call"] for each in of_type(records, "call")), None)
     finding = {**findings[0], "call": call}
     assert not expected.lacking_in(finding, paste(finding) if paste and expected.prints else None), finding
+    assert answer.root_cause in (None, finding["root_cause"]), finding
     if answer.outcome:
         [conversation] = [
             each for each in of_type(records, "conversation") if each["id"] in finding["conversations"]
