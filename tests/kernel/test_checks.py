@@ -32,6 +32,7 @@ WORDS = {
     "table": "main",
     "setting": "net.ipv4.ip_forward",
     "reassembly_times": wording.Verbatim("net.ipv6.ip6frag_time net.netfilter.nf_conntrack_frag6_timeout"),
+    "protocol_handlers": wording.Verbatim("ss -wanp"),
     "denials": wording.Verbatim("dmesg"),
     "folder": "/sys/fs/cgroup",
     "flow": "in_port(1),eth(),eth_type(0x0800),ipv4(src=10.0.1.2,dst=10.0.1.3,proto=17,frag=no)",

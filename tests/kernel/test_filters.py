@@ -320,4 +320,7 @@ def test_host_is_the_namespace_that_the_kernel_started_with(net):
             sender.sendto(b"x", (SERVER, 7))
     [verdict] = (packet.verdict for packet in packets)
     assert verdict.netns == str(os.stat("/proc/1/ns/net").st_ino)
-    assert (spoken(verdict.netns), verdict.explanation) == ("host", "Nothing is bound to UDP port 7 in host.")
+    assert (spoken(verdict.netns), verdict.explanation) == (
+        "host",
+        "No socket took it, and a moment later none was bound to UDP port 7 in host.",
+    )

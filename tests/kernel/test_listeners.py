@@ -41,7 +41,7 @@ def test_a_port_that_is_really_closed(net, scene):
     net.server.bound(SERVER, scene.port, SOCK_STREAM).listen()
     net.client.send(SERVER, scene.port)
 
-    assert_says(no_socket(scene), "closed-port", f"Nothing is bound to UDP port {scene.port} in server")
+    assert_says(no_socket(scene), "closed-port", f"none was bound to UDP port {scene.port} in server")
 
 
 @rare

@@ -173,7 +173,7 @@ def test_a_bridge_port_that_is_not_in_the_vlan(net, scene, member, subcause, wor
 def test_isolated_bridge_ports(net, scene):
     bridge_them(net)
     net.router.run("bridge link set dev left isolated on; bridge link set dev right isolated on")
-    unanswered(scene, net.client, "eth0", "10.0.3.2", "no-owner", "right is isolated, as left is")
+    unanswered(scene, net.client, "eth0", "10.0.3.2", "unanswered", "right is isolated, as left is")
 
 
 @rare

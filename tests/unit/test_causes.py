@@ -132,7 +132,7 @@ def test_what_another_subsystem_lacks_does_not_weaken_a_clear_verdict():
 )
 def test_a_return_probe_is_never_a_drops_place(place):
     verdict = verdict_of("ip_rcv dst_discard kfree_skb_reason", ("NOT_SPECIFIED", place))
-    assert (verdict.function, verdict.cause) == ("dst_discard", "blackhole-route")
+    assert (verdict.function, verdict.cause) == ("dst_discard", "no-route")
 
 
 def test_a_reason_of_a_future_kernel_is_passed_on():

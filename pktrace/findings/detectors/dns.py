@@ -15,7 +15,7 @@ from pktrace.flows.state import Protocol, lookup_of
 from pktrace.subsystems.transport.resolver import search_domains
 
 _SEARCH_NS = 2 * SECOND  # a resolver tries the next name at once
-_DELIVERED = "The network delivered both query and answer."
+_DELIVERED = "The query was not lost: this is its answer."
 
 DNS_ERROR = Symptom(
     "dns-error", "The {query} for {subjects} {was} answered with {result} by {server}", _DELIVERED
@@ -23,8 +23,8 @@ DNS_ERROR = Symptom(
 _CHECKED = {
     result: DNS_ERROR.variant(f"{_DELIVERED} {meaning}", subcause=result.lower())
     for result, meaning in {
-        "REFUSED": "The server will not answer this client, or has no other server to ask for this name.",
-        "SERVFAIL": "The server could not get an answer from those that it asks, or could not validate it.",
+        "REFUSED": "Servers say that to a client that they do not serve, or if they have nobody to ask.",
+        "SERVFAIL": "Mostly the server got no answer itself, or could not validate one. See its log.",
         "NXDOMAIN": "The server says that there is no such name, and no search domain was seen to help.",
     }.items()
 }

@@ -48,13 +48,13 @@ FOR_A_NEIGHBOUR = _delay(
 IN_A_BACKLOG = _delay(
     "backlog",
     "in a CPU's backlog from {dev}",
-    "That CPU was too busy to take in packets.",
+    "That CPU was busy, or did not run, for so long.",
     "host: cat /proc/net/softnet_stat",
 )
 FOR_A_VERDICT = _delay(
     "nfqueue",
     "for the program behind a netfilter queue",
-    "That program was slow to give its verdict.",
+    "That program's verdict took so long to come.",
     "cat /proc/net/netfilter/nfnetlink_queue",
 )
 UNREAD = _delay(

@@ -22,7 +22,7 @@ _CLOSES_WITHIN_NS = 200 * _MS  # a program that is reading sees the end of its i
 _WEB = (80, 443)
 
 SLOW_REPLY = DELAY.variant(
-    "The time passed in the application, after it had read the request, and not in the network.",
+    "The time passed in the application, after it had read the request, and not on the way to it or back.",
     subcause="application",
     headline="Requests to {subjects} waited {waited} for {server} to reply",
     apart_by="service",
@@ -33,12 +33,15 @@ SLOW_REPLY_AFAR = SLOW_REPLY.variant(
     headline="Requests to {subjects} waited {waited} for the server to reply",
 )
 NO_REPLY = UNANSWERED.variant(
-    "It had taken the connection and the request, and sent nothing. The network is not at fault: find out "
-    "what that process waits for.",
+    "The request had reached its socket, and it sent nothing. Find out what that process waits for.",
     subcause="request",
     headline="Requests to {subjects} got no reply from {server} in {waited}",
     check="ss -tnp",
     apart_by="service",
+)
+NO_REPLY_AFAR = NO_REPLY.variant(
+    "The request was acknowledged. Either no reply was sent, or it is lost on its way, as a large one is "
+    "where the MTU is too small. A trace on the server tells which."
 )
 
 
@@ -124,7 +127,7 @@ def without_a_reply(case: FlowCase) -> Iterator[Observation]:
             "service": case.service,
             "waited": Duration(until_ns - last.time_ns),
         }
-        yield case.observe(NO_REPLY, last, netns, until_ns, **facts)
+        yield case.observe(NO_REPLY if last.verdict.socket else NO_REPLY_AFAR, last, netns, until_ns, **facts)
 
 
 def _is_owed_a_reply(case: FlowCase, request: PacketSummary) -> bool:

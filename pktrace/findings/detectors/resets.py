@@ -36,7 +36,7 @@ _AUTHORS = {  # by name: the subcause, who it is, and why
     ),
     "remote": (
         "remote",
-        "{address}",
+        "{address} or in its name",
         "The reset came from beyond what was traced. Trace there to learn who sent it, and why.",
     ),
     "no-connection": ("no-connection", _KERNEL, "It got a segment that fits none of its connections."),
@@ -44,7 +44,7 @@ _AUTHORS = {  # by name: the subcause, who it is, and why
     "kernel": (
         "kernel",
         _KERNEL,
-        "No process had the socket open. A firewall sent it, or the kernel gave the socket up.",
+        "No process was seen to cause it. A firewall sent it, or the kernel gave the socket up.",
     ),
     "unread": ("unread", "{party}", "It closed its socket, or exited, without reading what it had received."),
     "closed": ("application", "{party}", "It closed its socket with data unread, or aborted the connection."),
@@ -63,7 +63,7 @@ _BY_AUTHOR = {
 }
 _BY_AUTHOR[
     REFUSED, "remote"
-].explanation = "It answered the SYN with a reset: nothing listens there, or a firewall rejects it."
+].explanation = "A reset answered the SYN: nothing listens there, or a firewall on the way rejects it."
 _TOO_LATE = verdicts(tcp.NO_CONNECTION, sockets.CLOSED, tcp.NEVER_IN_ORDER)  # for a connection that has ended
 _HAD_ITS_REPLY = Sentence("A client of {subjects} left early or with a reset, after the server had replied")
 _ONLY_CONNECTED = Sentence("A client of {subjects} only connected and left, as health checks do")

@@ -14,7 +14,7 @@ from pktrace.flows.paths import Routing
 from pktrace.flows.state import Protocol
 from pktrace.flows.summary import PacketSummary
 
-_BREAKS = " That breaks NAT, stateful firewalls and strict rp_filter on the way."
+_BREAKS = " That can break NAT, stateful firewalls and strict rp_filter on the way."
 ASYMMETRIC = Symptom(
     "asymmetric-route",
     "The replies from {subjects} took another way back",

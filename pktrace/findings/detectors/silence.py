@@ -44,7 +44,7 @@ class LastSeen:
     def __str__(self) -> str:
         netns = spoken(self.netns)
         if self.kind == "sent":
-            return f"They left {netns} through {self.dev}, so the fault lies beyond that."
+            return f"They left {netns} through {self.dev}, and the trace does not see beyond that."
         if self.reader:
             return (
                 f"The packets reached {self.reader} in {netns}{', which did not read them' * self.is_unread}."
@@ -78,14 +78,14 @@ ANSWERED_ELSEWHERE = UNANSWERED.variant(
 ANSWERED_LATE = Symptom(
     "unanswered",
     "{requests} to {subjects} had to be repeated, and were answered only after {waited}",
-    "The first one, or its reply, was lost after it had left {netns} through {dev}.",
+    "The first one left {netns} through {dev}. Beyond that, it or its reply was lost or late.",
     "ip route get {target_address}",
     subcause="at-first",
     severity=Severity.RECOVERED,
     apart_by="dev",
 )
 PROBE_IN_TRANSIT = UNANSWERED.variant(
-    "It left {netns} through {dev}. The fault lies beyond that, unless answers take another way to {source}.",
+    "It left {netns} through {dev}. It or the answer was lost, unless answers take another way to {source}.",
     headline="The probe to {subjects} got no answer that passed this host",
 )
 UNRESOLVED = UNANSWERED.variant(

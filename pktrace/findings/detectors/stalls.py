@@ -43,8 +43,8 @@ NOT_READ = ZERO_WINDOW.variant(
 )
 _CHECK = "ss -tin; ip route get {target_address}"
 _MTU = (
-    "That happens when a link on the way has a smaller MTU, and the ICMP errors that say so are lost. Lower "
-    "the MTU, or clamp the MSS."
+    "The usual reason is a smaller MTU on the way, whose ICMP errors are lost. If so, a lower MTU or a "
+    "clamped MSS helps."
 )
 FULL_SIZE_STALL = Symptom(
     "full-size-stall",

@@ -59,7 +59,7 @@ HELPERS.add("""skb_* pskb_* *_skb_cb *alloc_skb* *build_skb* copy_skb_header *_c
 Cause(
     "bad-checksum",
     "for a bad checksum",
-    "It was damaged, or a checksum that was left to offloading was never filled in.",
+    "It was damaged or badly rewritten, or a checksum that was left to offloading was never filled in.",
     "nstat -az | grep Csum",
     reasons="TCP_CSUM UDP_CSUM IP_CSUM ICMP_CSUM SKB_CSUM",
     places="udp_recvmsg udpv6_recvmsg __first_packet_length first_packet_length",
@@ -81,7 +81,7 @@ Cause(
 PURGED = Cause(
     "purged",
     "with the rest of its queue",
-    "The socket or device that held it went away.",
+    "The usual reason is that the socket or device that held it went away.",
     reasons="QUEUE_PURGE",
     places="tun_queue_purge",
 )

@@ -28,7 +28,7 @@ HELPERS.add("ip_frag_init ip_fraglist_* ip6_fraglist_*")
 Cause(
     "reassembly-failed",
     "because its datagram was never whole",
-    "Another fragment is missing, repeated or overlapping.",
+    "Another fragment is missing, repeated or overlapping, or memory for fragments ran out.",
     "nstat -az | grep Reasm; sysctl -e {reassembly_times}",
     reasons="FRAG_REASM_TIMEOUT FRAG_TOO_FAR DUP_FRAG",
     places="inet_frag_rbtree_purge",

@@ -26,7 +26,8 @@ _RP_SETTINGS = "sysctl net.ipv4.conf.all.rp_filter net.ipv4.conf.{dev_setting}.r
 MARTIAN = Cause(
     "martian",
     "for an impossible address",
-    "A packet from {src} to {dst} cannot come from outside.",
+    "The kernel does not accept a packet from {src} to {dst} there; the trace does not show which address it "
+    "objects to.",
     "sysctl net.ipv4.conf.{dev_setting}.accept_local net.ipv4.conf.{dev_setting}.route_localnet",
     reasons=f"{_IPV4_REASONS} IP_INADDRERRORS",
 )
@@ -53,7 +54,7 @@ BEYOND_ITS_LINK = MARTIAN.variant(
 RP_FILTER = Cause(
     "rp-filter",
     "by the reverse path filter",
-    "The route back to {src} does not go through {dev}.",
+    "The filter found no route back to {src} that it accepts for {dev}.",
     _RP_SETTINGS + "; ip rule show; ip route show table all match {src}",
     reasons="IP_RPFILTER",
 )

@@ -83,6 +83,14 @@ BLACKHOLE = Cause(
     "by a blackhole route",
     "The route or rule for {dst} discards packets.",
     "{ip} rule show; {ip} route show table all type blackhole",
+)
+# An IPv4 blackhole route never gets here: the lookup itself fails.
+DISCARDED = NO_ROUTE.variant(
+    "discarded",
+    "Its route discards packets, and is no blackhole route. The kernel makes such a one when an IPsec policy "
+    "has no state yet, or the route's device or next hop has just been removed.",
+    "ip xfrm policy; ip xfrm state list nokeys; {ip} route show table all match {dst}",
+    headline="for lack of a usable route",
     places="dst_discard dst_discard_out",
 )
 REJECTED = Cause(
@@ -99,8 +107,9 @@ NO_WAY_BACK = NO_ROUTE.variant(
 )
 FORWARDING_OFF = Cause(
     "forwarding-off",
-    "because forwarding is off",
-    "{dst} is not a local address, and {dev} does not forward.",
+    "because it is not for this host, and forwarding is off",
+    "{dst} is not an address of {netns}, and {dev} does not forward. Either the packet came to the wrong "
+    "place, or {netns} lacks that address, or it is meant to route and needs forwarding on.",
     "sysctl {setting}",
 )
 TTL = Cause(
@@ -127,7 +136,7 @@ Cause(
 NOT_SUBSCRIBED = Cause(
     "not-subscribed",
     "because nobody listens to its group",
-    "{dev} has not joined {dst}.",
+    "{dev} has not joined {dst}, or only for other sources.",
     "ip maddr show dev {dev}",
     places="ip6_mc_input",
 )
@@ -142,7 +151,7 @@ LINK_BROADCAST = Cause(
 ON_ONE_DEVICE = FORWARDING_OFF.variant(
     "on-device",
     "{dst} is not a local address. Forwarding is on in {netns}, but off for {dev}. "
-    "To turn it on: `sysctl -w net.ipv4.conf.{dev_setting}.forwarding=1`.",
+    "If it is meant to route this: `sysctl -w net.ipv4.conf.{dev_setting}.forwarding=1`.",
     "sysctl net.ipv4.ip_forward net.ipv4.conf.{dev_setting}.forwarding",
 )
 NO_TABLE_HAS_ONE = NO_ROUTE.variant("in-no-table", "{netns} has no route to {dst} in {tables}.")
@@ -242,7 +251,7 @@ def by_its_route(case: Case) -> Diagnosis | None:
         return None
     if error in (errno.EHOSTUNREACH, errno.EACCES):
         return refusal(error, decision_on_arrival(case))
-    if case.reason == NO_REASON and case.place in BLACKHOLE.places:
+    if case.reason == NO_REASON and case.place in DISCARDED.places and error == errno.EINVAL:
         return refusal(errno.EINVAL, decision_on_arrival(case))
     if case.reason == "IP_INNOROUTES":
         decision = decision_on_arrival(case)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pktrace.subsystems.framework.case import Case
+from pktrace.subsystems.framework.case import Case, word
 from pktrace.subsystems.framework.declarations import (
     ANCHORS,
     BUSY,
@@ -22,6 +22,7 @@ from pktrace.subsystems.framework.declarations import (
     stage,
 )
 from pktrace.subsystems.framework.rules import explains
+from pktrace.subsystems.framework.wording import Verbatim
 
 # These gates are tracepoints, which see each packet of a list, and which no probe can hide.
 TRACEPOINT_GATES = {
@@ -85,7 +86,7 @@ Cause(
 Cause(
     "ring-full",
     "because the ring of {dev} is full",
-    "Its reader is too slow.",
+    "What reads that ring is too slow, or has stopped.",
     "ip -s link show dev {dev}",
     reasons="FULL_RING",
 )
@@ -100,7 +101,7 @@ DOWN = Cause(
 PEER_REFUSED = Cause(
     "peer-refused",
     "by the other end of {dev}",
-    "The peer is down, or its MTU is too small.",
+    "The trace does not show why. The usual reasons are that the peer is down, or that its MTU is too small.",
     "ip -s link show dev {dev}",
     places="veth_xmit __dev_forward_skb2 __dev_forward_skb",
 )
@@ -114,8 +115,8 @@ OTHER_HOST = Cause(
 Cause(
     "no-protocol",
     "because nothing handles its protocol",
-    "Its module is not loaded, or it is for user space alone.",
-    "cat /proc/net/ptype",
+    "That takes a module, a tunnel device or a program's socket.",
+    "{protocol_handlers}",
     reasons="UNHANDLED_PROTO IP_NOPROTO",
 )
 
@@ -142,6 +143,13 @@ _NO_CARRIER_MEANS = {
 }
 _TUNNELS = ("vxlan", "geneve", "gretap", "ip6gretap", "erspan")
 _MACVLAN = Consulted("macvlan_handle_frame")
+
+
+@word
+def protocol_handlers(case: Case) -> Verbatim:
+    """The kernel lists its handlers only for Ethernet types. Above IP, there are the raw sockets to see."""
+    is_above_ip = case.reason == "IP_NOPROTO" or case.place.startswith("icmp")
+    return Verbatim("ss -wanp" if is_above_ip else "cat /proc/net/ptype")
 
 
 def was_not_ready(case: Case) -> bool:

@@ -60,8 +60,14 @@ FAILED = Cause(
     "because the next hop did not answer",
     "Nobody on {dev} gave a link address for the way to {dst}.",
     _SHOW,
-    reasons="NEIGH_FAILED NEIGH_DEAD",
+    reasons="NEIGH_FAILED",
     places=" ".join(_GIVES_UP),
+)
+FAILED.variant(
+    "entry-removed",
+    "The neighbour entry for the way to {dst} was removed just as it was to wait there.",
+    headline="because the next hop's entry was removed",
+    reasons="NEIGH_DEAD",
 )
 UNANSWERED = FAILED.variant("unanswered", "Nobody on {dev} gave the link address of {next_hop}.")
 # The review gives these in the place of `unanswered`, and their words.
@@ -86,7 +92,7 @@ ABANDONED = PURGED.variant(
 Cause(
     "neighbour-table-full",
     "because the neighbour table is full",
-    "No entry could be made for the next hop.",
+    "No entry could be made for the next hop. A lack of memory would look the same.",
     "host: sysctl net.{ipv}.neigh.default.gc_thresh3",
     reasons="NEIGH_CREATEFAIL",
 )
@@ -317,7 +323,14 @@ def _of_the_request(name: str, verdicts: Sequence[Verdict]) -> Account | None:
     text = " ".join(dict.fromkeys(sentences))
     if drops and (is_alone or not drops[0].routine):
         return Account(REQUEST_DROPPED, text, drops[0].check)
-    return Account(REQUEST_SENT if sent else UNANSWERED if unexplained else NO_OWNER, text) if text else None
+    # A bystander's explanation tells of ports that a bridge left out, and the owner may be behind one.
+    is_hidden = any(each.explanation for each in received) or any(map(_was_kept_from_somebody, verdicts))
+    cause = REQUEST_SENT if sent else UNANSWERED if unexplained or is_hidden else NO_OWNER
+    return Account(cause, text) if text else None
+
+
+def _was_kept_from_somebody(verdict: Verdict) -> bool:
+    return verdict.kind == "dropped" and verdict.cause not in ("not-subscribed", "other-host", "ipv6-off")
 
 
 def _of_the_reply(

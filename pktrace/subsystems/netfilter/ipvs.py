@@ -17,7 +17,10 @@ return_codes("ip_vs_*_hook", VERDICTS, 0xFF)
 MILESTONES.add("ip_vs_*_xmit ip_vs_*_xmit_v6")
 
 NO_BACKEND = Cause(
-    "no-backend", "because the service has no back end", "IPVS found no server for {dst}.", "ipvsadm -Ln"
+    "no-backend",
+    "because the service has no usable back end",
+    "IPVS found no usable server for {dst}: it has none, or each has the weight 0 or is at its limit.",
+    "ipvsadm -Ln",
 )
 STALE = Cause(
     "ipvs-stale",

@@ -171,7 +171,10 @@ def _invalid(case: Case, netns: str | None, hops: range, reset: str) -> Diagnosi
     if not (conntrack.TRACKED.any_of(there) and _NAT_HOOKS.any_of(there)) or _WITH_AN_ENTRY.any_of(there):
         return None
     case.require_complete()
-    why = conntrack.why_invalid(case, hops.start, hops.stop - 1) or "it does not fit the connection's state"
+    why = conntrack.why_invalid(case, hops.start, hops.stop - 1)
+    if not why and conntrack.NEW_ENTRY.any_of(there):
+        why = "its connection has no entry there, and such a packet cannot begin one"
+    why = why or f"of a check that the trace does not show ({conntrack.LOG_INVALID})"
     remedy = "Drop INVALID packets there"
     remedy += (
         ", or set net.netfilter.nf_conntrack_tcp_be_liberal=1." if why in conntrack.PASS_IF_LIBERAL else "."

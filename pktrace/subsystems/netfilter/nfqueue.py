@@ -14,6 +14,7 @@ from pktrace.subsystems.framework.wording import Verbatim
 from pktrace.subsystems.netfilter.netfilter import HOOK, HOOK_USERS, hook_user
 from pktrace.subsystems.netfilter.nftables import nft_listing
 from pktrace.subsystems.netfilter.xtables import legacy_listing, legacy_rule
+from pktrace.words import counted
 
 QUEUED = Evidence("nf_queue", asks=True, queue="verdict & 0xffff0000")
 _NETLINK_NETFILTER = "12"
@@ -25,7 +26,7 @@ MILESTONES.add("nf_queue")
 QUEUE = Cause(
     "nfqueue",
     "by a netfilter queue",
-    "Its program refused it, or none listens.",
+    "Its program refused it, or the queue was full, or none listens.",
     "cat /proc/net/netfilter/nfnetlink_queue",
     places="nf_reinject nf_queue",
 )
@@ -37,11 +38,13 @@ NO_LISTENER = QUEUE.variant(
 )
 FULL = QUEUE.variant(
     "full",
-    "{program} listens on it, but does not keep up: {waiting} packets wait for a verdict.",
+    "{program} listens on it, but does not keep up: a moment later it owed {waiting}.",
     headline="because netfilter queue {queue} is full",
 )
 REFUSED = QUEUE.variant(
-    "refused", "{program} listens on it, and said to drop this.", headline="by netfilter queue {queue}"
+    "refused",
+    "{program} said to drop this, unless the queue was flushed, as it is when a device goes down.",
+    headline="by netfilter queue {queue}",
 )
 ABANDONED = QUEUE.variant(
     "program-ended",
@@ -87,6 +90,9 @@ def by_a_queue(case: Case) -> Diagnosis | None:
         return QUEUE(rule=rule, more=f"The queue is number {seen.queue}.")
     if case.place != "nf_queue":  # so it was in the queue
         cause = REFUSED if listener.program else ABANDONED
+    elif listener.program and not listener.has_overflowed:
+        more = f"A moment later {listener.program} listened on queue {seen.queue}, and had not overflowed it."
+        return QUEUE(rule=rule, more=more)
     else:
         cause = FULL if listener.has_overflowed else NO_LISTENER
     listing = (
@@ -98,7 +104,7 @@ def by_a_queue(case: Case) -> Diagnosis | None:
         rule=rule,
         queue=seen.queue,
         program=listener.program,
-        waiting=listener.waiting,
+        waiting=counted(listener.waiting, "verdict"),
         bypass=bypass,
         listing=listing,
     )

@@ -17,7 +17,9 @@ _ANY = ("0.0.0.0", "::")
 _MAX_OTHER_PORTS = 8
 _LISTENS = "{owner} listens on {proto} {port} in {netns}"
 
-CLOSED_PORT = NO_SOCKET.variant("closed-port", "Nothing is bound to {proto} {port} in {netns}.")
+CLOSED_PORT = NO_SOCKET.variant(
+    "closed-port", "No socket took it, and a moment later none was bound to {proto} {port} in {netns}."
+)
 NO_LISTENER = NO_SOCKET.variant("no-listener", "Nothing listens on {proto} {port} in {netns}.")
 OTHER_NAMESPACE = NO_SOCKET.variant(
     "other-namespace",

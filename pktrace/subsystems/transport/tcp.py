@@ -65,7 +65,7 @@ DUPLICATE = Cause(
 INVALID = Cause(
     "tcp-invalid",
     "by TCP",
-    "Its flags, sequence numbers or timestamp do not fit the connection, as happens behind NAT.",
+    "TCP's checks for this connection refused it.",
     "ss -tin; nstat -az | grep TcpExt",
     reasons="""TCP_FLAGS TCP_INVALID_SEQUENCE TCP_INVALID_END_SEQUENCE TCP_INVALID_ACK_SEQUENCE
     TCP_INVALID_SYN TCP_OVERWINDOW TCP_ACK_UNSENT_DATA TCP_RFC7323_PAWS TCP_RFC7323_TW_PAWS TCP_RFC7323_TSECR

@@ -59,7 +59,7 @@ _SURELY_FITS = 1200  # through any tunnel
 POLICY = Cause(
     "ipsec-policy",
     "by an IPsec policy",
-    "A policy blocks it, or it lacks the protection or the state that one demands.",
+    "A policy blocks it, or its protection or its state is not what the policies demand.",
     "ip xfrm policy; cat /proc/net/xfrm_stat",
     reasons="XFRM_POLICY",
 )
@@ -81,7 +81,7 @@ NOT_NEGOTIATED = POLICY.variant(
 IPSEC = Cause(
     "ipsec",
     "by IPsec",
-    "No state fits it, or its check failed.",
+    "The trace does not show which check failed. The counter in xfrm_stat that rises does.",
     "ip -s xfrm state list nokeys; cat /proc/net/xfrm_stat",
     places="xfrm_input xfrm_output xfrm_output_resume xfrm_output_one",
 )
