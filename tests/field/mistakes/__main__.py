@@ -33,7 +33,7 @@ def record(folder, seeds, kernel):
     ]
     module = os.environ.get("PKTRACE_KMOD")
     before = "lab/add-services && " + (f"insmod {shlex.quote(module)} && " if module else "")
-    settings = {"SMP": "2", "TIMEOUT": str(180 + 10 * len(parse_seeds(seeds))), **os.environ, "RW": str(KEPT)}
+    settings = {"TIMEOUT": str(300 + 15 * len(parse_seeds(seeds))), **os.environ, "RW": str(KEPT)}
     return subprocess.run(
         ["lab/guest", kernel, before + shlex.join(map(str, command))], env=settings
     ).returncode
@@ -171,6 +171,7 @@ def main():
     ]
     if not counted or sum(map(is_named, counted)) < MIN_NAMED * len(counted):
         problems.append(f"fewer than {MIN_NAMED:.0%} of the mistakes are named")
+    sys.stdout.flush()
     sys.exit("\n".join(problems) or 0)
 
 

@@ -46,18 +46,22 @@ def trace(networks, recording):
     ready, said = Path("/run/mistakes-ready"), recording.with_suffix(".txt")
     ready.unlink(missing_ok=True)
     typed = " or ".join(f"({running.network.traffic.filter})" for running in networks)
-    command = [sys.executable, "-m", "pktrace", "--brief", "-w", recording, "--ready-file", ready, typed]
+    # Under emulation pktrace lags, and after a signal it would not take the time to ask the host.
+    options = ["--brief", "-w", recording, "--ready-file", ready, "--catch-up", "600"]
+    command, started = [sys.executable, "-m", "pktrace", *options, typed], time.monotonic()
     with said.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
         try:
             while not ready.exists() and process.poll() is None:
                 time.sleep(0.1)
+            start_up = time.monotonic() - started
             answered = exchange(networks, TIMEOUT)
             process.send_signal(signal.SIGINT)
-            process.wait(300)
+            process.wait(600)
         finally:
             process.kill()
     if process.returncode:
         raise RuntimeError(f"pktrace exited with {process.returncode}:\n{said.read_text()}")
+    print(f"{recording.name}: started in {start_up:.0f} s, done in {time.monotonic() - started:.0f} s")
     return [
         {
             "name": running.network.name,
