@@ -381,7 +381,7 @@ def test_a_full_table_that_is_enlarged_before_it_is_read(net, scene):
     with scene.trace.frozen(), hosts_setting("net.netfilter.nf_conntrack_max", 1):
         net.client.send(SERVER, scene.port)
 
-    first_drop(scene, "conntrack", "no-entry", "router", "had 1 of ")
+    first_drop(scene, "conntrack", "no-entry", "router", "held 1 of ")
     assert conntrack_counter(net.router, "drop") == 1
 
 

@@ -27,6 +27,7 @@ from pktrace.subsystems.framework.declarations import DROP, HELPERS
 from pktrace.subsystems.framework.light import only_tests_rules, runs_for_each_rule
 from pktrace.subsystems.netfilter import conntrack
 from scripts.generate_abi import object_btf
+from tests.unit import builders
 from tests.unit.small_kernel import compile_to_btf, compiler_confirms
 from tests.unit.streams import verdict_of
 
@@ -227,7 +228,8 @@ def test_the_named_arguments_of_a_variadic_function_are_evidence():
     ],
 )
 def test_without_evidence_a_segment_out_of_the_window_is_not_blamed_on_its_checksum(path, why):
-    said = conntrack.why_invalid(SimpleNamespace(functions=path.split(), last=lambda *_: None), 0)
+    case = SimpleNamespace(functions=path.split(), headers=builders.headers(), last=lambda *_: None)
+    said = conntrack.why_invalid(case, 0)
     assert why in said and ("checksum" in said) == (why == "checksum")
 
 
