@@ -11,7 +11,7 @@ from pktrace.packets import drops
 from pktrace.packets.logs import END_LOST
 from pktrace.packets.tables import Tables
 from pktrace.subsystems.core import skb
-from pktrace.subsystems.framework.case import Case, Unproven
+from pktrace.subsystems.framework.case import Case, Drop, Unproven
 from pktrace.subsystems.framework.declarations import CUTS, DROP, READS, ROLES, Diagnosis
 from pktrace.subsystems.framework.rules import DESCRIBERS
 from pktrace.subsystems.link import neighbour
@@ -62,14 +62,16 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
         return _outcome(
             case, "end-lost", explanation="Its end was not seen, because pktrace missed an event."
         )
+    is_recovered = not case.drop and _recover_drop(case, tables)
     dropped = case.drop
     if sockets.lay_in_a_receive_queue(case):
         case.stage = "queued"
     if dropped and not case.trail.is_injected and drops.is_excused(case):
         case.drop = None
     diagnosis, doubt = drops.diagnose(case, tables)
+    knows_its_drop = is_recovered and not (diagnosis and diagnosis.cause.vague)
     if (case.trail.may_lack_hops or _was_not_followed(case)) and (
-        unsure := _for_lack_of_hops(case, diagnosis, tables)
+        unsure := _for_lack_of_hops(case, diagnosis, tables, knows_its_drop)
     ):
         return unsure
     if diagnosis:
@@ -90,6 +92,19 @@ def judge(case: Case, ending: Ending, tables: Tables) -> Verdict:
     return verdict
 
 
+def _recover_drop(case: Case, tables: Tables) -> bool:
+    """Both programs on the tracepoint were skipped, and the hop before it has the reason.
+
+    Only at a socket is that enough: the other rules need what the tracepoint reads of the route.
+    """
+    if not case.trail.may_lack_its_drop or case.stage not in ("socket", "queued"):
+        return False
+    seen = case.last(skb.STATED_REASON)
+    if seen and (reason := tables.reasons.get(seen.stated_reason)):
+        case.drop = Drop(reason, case.functions[case.stage_hop], 0, 0, False, False)
+    return bool(case.drop)
+
+
 def _was_freed_unseen_at_its_socket(case: Case, ending: Ending) -> bool:
     """Every probe on its free was skipped. A drop would have shown in other programs."""
     is_there = ending.how == abi.END_REUSED and case.stage in ("socket", "queued")
@@ -101,7 +116,9 @@ def _was_not_followed(case: Case) -> bool:
     return case.functions == (DROP,) and not case.complete
 
 
-def _for_lack_of_hops(case: Case, diagnosis: Diagnosis | None, tables: Tables) -> Verdict | None:
+def _for_lack_of_hops(
+    case: Case, diagnosis: Diagnosis | None, tables: Tables, knows_its_drop: bool
+) -> Verdict | None:
     """Where a skipped probe may be all that makes it look dropped, or delivered."""
     if diagnosis and _was_not_followed(case) and case.reason in tcp.MAY_BE_ROUTINE:
         explanation = "TCP discarded it, perhaps as a duplicate. The hops that would tell are missing."
@@ -115,8 +132,10 @@ def _for_lack_of_hops(case: Case, diagnosis: Diagnosis | None, tables: Tables) -
             return _outcome(
                 case, "not-traced", explanation=f"{explanation} The hops that would tell are missing."
             )
-    elif case.trail.may_lack_its_drop and (
-        skb.DROPS.any_of(case.tail) or tables.names.isdisjoint(skb.DROPS.exact)
+    elif (
+        case.trail.may_lack_its_drop
+        and not knows_its_drop
+        and (skb.DROPS.any_of(case.tail) or tables.names.isdisjoint(skb.DROPS.exact))
     ):
         return _outcome(
             case, "end-lost", explanation="The kernel may have skipped the probe that reports its drop."

@@ -119,6 +119,7 @@ def verdict_of(
     skipped=None,
     left_out=(),
     driver=None,
+    stated_reason="NOT_SPECIFIED",
     **options,
 ):
     """`path` names functions, and `drop` is the kernel's reason and the function that gave it.
@@ -149,6 +150,7 @@ def verdict_of(
         if function in seen:
             hops = len(functions) - (functions[::-1].index(function) if function in functions else 0)
             notes += note(abi.NOTE_EVIDENCE, hops, abi.EVIDENCE_NOTE, data, number=number, readable=0xFFFF)
+    names["reasons"] = {2: stated_reason}
     if drop:
         names |= {
             "reasons": {2: drop[0]},

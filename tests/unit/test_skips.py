@@ -19,6 +19,12 @@ UNSEEN_FREE = {"frame": SEGMENT, "ending": abi.END_REUSED, "skipped": None}
 IN_GRO = "napi_gro_receive_entry dev_gro_receive tcp_gro_receive"
 REASSEMBLING = "netif_receive_skb inet_frag_queue_insert inet_frag_reasm_prepare"
 IN_GSO = "__dev_queue_xmit skb_segment"
+IN_TIME_WAIT = f"{ARRIVING} tcp_timewait_state_process sk_skb_reason_drop"
+
+
+def skipped_drop(reason):
+    seen = {"sk_skb_reason_drop": {"stated_reason": 2}}
+    return {"frame": SEGMENT, "skipped": 1, "ending": abi.END_FREED, "seen": seen, "stated_reason": reason}
 
 
 @pytest.mark.parametrize(
@@ -51,6 +57,15 @@ IN_GSO = "__dev_queue_xmit skb_segment"
             {"frame": SEGMENT, "skipped": 1, "ending": abi.END_FREED},
             ("unknown", "end-lost"),
         ),
+        (IN_TIME_WAIT, None, skipped_drop("NOT_SPECIFIED"), ("delivered", "socket")),
+        (IN_TIME_WAIT, None, skipped_drop("TCP_CSUM"), ("dropped", "bad-checksum")),
+        (
+            f"{ARRIVING} tcp_v4_do_rcv sk_skb_reason_drop",
+            None,
+            skipped_drop("NOT_SPECIFIED"),
+            ("unknown", "not-traced"),
+        ),
+        (f"{ARRIVING} sk_skb_reason_drop", None, skipped_drop("TCP_CSUM"), ("unknown", "end-lost")),
         (f"{IN_GRO} __napi_kfree_skb", None, {"ending": abi.END_FREED}, ("merged", "gro")),
         (IN_GRO, None, {"ending": abi.END_REUSED}, ("merged", "gro")),
         ("napi_gro_receive_entry", ("NOT_SPECIFIED", "skb_release_data"), {}, ("merged", "gro")),

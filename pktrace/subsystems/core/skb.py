@@ -13,6 +13,7 @@ from pktrace.subsystems.framework.declarations import (
     VALUED,
     Cause,
     Consulted,
+    Evidence,
     NameSet,
     implied,
     role,
@@ -27,6 +28,7 @@ REPORTING_FREES = NameSet("""kfree_skb kfree_skb_reason sk_skb_reason_drop kfree
     napi_consume_skb __consume_stateless_skb dev_kfree_skb_any_reason dev_kfree_skb_irq_reason
     __dev_kfree_skb_any __dev_kfree_skb_irq""")
 DROPS = Consulted("kfree_skb_reason sk_skb_reason_drop")  # these fire the drop tracepoint
+STATED_REASON = Evidence(" ".join(DROPS.exact), stated_reason="reason")  # for when that is skipped
 _DROPS_LIST = Consulted("kfree_skb_list_reason")  # as with those, its hop says where a packet was dropped
 _CLONES = Consulted("skb_clone __skb_clone")
 _SEGMENTS = Consulted("skb_segment skb_segment_list")
