@@ -318,6 +318,8 @@ class Call:
     process: Process | None
     headers: Headers | None  # made up; the source's address and port are zeros unless the socket had them
     verdict: Verdict  # of kind `failed`
+    netns_inode: int | None = None  # these two are not in JSON
+    mark: int = 0
 
     @property
     def flow(self) -> Flow | None:
@@ -477,6 +479,8 @@ class Header:
     owners: Mapping[str, Owner] = field(default_factory=dict, compare=False, repr=False)
     services: Mapping[str, Sequence[Any]] = field(default_factory=dict, compare=False, repr=False)
     answers: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)  # the host's
+    # Of its configuration. None if its collector takes none.
+    surveys: Sequence[Any] | None = field(default=None, compare=False, repr=False)
     is_of_a_probe: bool = False
     number: int = 0  # among the hosts
     hosts: int = 1  # in the whole trace, each with a header
@@ -506,6 +510,7 @@ class Tick:
     busy_ns: int = 0  # the CPU time that pktrace has used there, divided by the number of CPUs
     injected: int = 0  # drops that `pktrace fault` has made there so far
     stuck: int = 0  # packets that --drops leaves out and that had waited long, at the latest sync or the end
+    is_last: bool = False  # after it, the host takes no more questions
 
 
 # A cause of lost events that hides no packet. It counts one for each packet that it befell.

@@ -45,7 +45,7 @@ class Feed:
         self._log: Log | None = Log(limit)
         self._headers: list[Header] = []
         self._notices: list[str] = []
-        self._synced = Tick(0)
+        self._synced, self._has_asked = Tick(0), False
         self._arrivals = 0
         self._ended = False
         self.error: PktraceError | None = None
@@ -71,6 +71,8 @@ class Feed:
         """All that has happened up to now."""
         with self._changed:
             self._sync()
+            if self._has_asked:
+                self._sync()
             kept = self._log.snapshot() if self._log else Snapshot([], [])
             return kept._replace(headers=list(self._headers), error=self.error)
 
@@ -136,7 +138,7 @@ class Feed:
             elif isinstance(event, Notice):
                 self._notices.append(event.text)
             elif isinstance(event, Tick) and event.sync:
-                self._synced = event
+                self._synced, self._has_asked = event, self._asker.has_asked
             self._changed.notify_all()
         if isinstance(event, Summary) and self._recording:
             self._recording.finish(Outcome(event.stop_reason))

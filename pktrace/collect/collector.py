@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import select
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ LOOK_SECONDS = 0.25  # between searches for a container that is not there yet
 AFTER_UPCALL_NS = 4_000_000_000  # ticks go on for so long, because only time shows that it has not returned
 SLOW_END_SECONDS = 0.5  # an end that takes longer shows its progress
 SETTLE_SECONDS = 0.02  # at the end, for packets that are being handled right now
+LAST_ORDERS_SECONDS = 10.0  # for an analysis that is behind
 _MAX_ORDERS = 256
 
 _FOR_THE_QUERIES = (abi.EVENT_PACKET, abi.EVENT_RULE, abi.EVENT_NEW_RULE, abi.EVENT_NAMESPACE)
@@ -52,6 +54,7 @@ class Collector:
         self._had_packets = False
         self._gone: set[int] = set()
         self._orders: deque[Order] = deque(maxlen=_MAX_ORDERS)
+        self._is_released = threading.Event()
 
     def __enter__(self) -> Collector:
         with contextlib.ExitStack() as stack:
@@ -111,6 +114,10 @@ class Collector:
         """Has a question put to the host. Safe from another thread."""
         self._orders.append(order)
         self._ring_bell()
+
+    def release(self) -> None:
+        """The analysis has seen the last tick, and has no more orders. Safe from another thread."""
+        self._is_released.set()
 
     def records(self) -> Iterator[Record]:
         start = self._description()
@@ -194,6 +201,7 @@ class Collector:
             filter_tree=typed.plain(request.filter, tagged=True),
             host_netns=(directory.name(own) or str(own)) if own else None,
             is_host_name_taken=directory.is_host_name_taken(),
+            takes_surveys=True,
         )
 
     def _news(self) -> Iterator[Record]:
@@ -219,13 +227,12 @@ class Collector:
                 yield self._names_record(Names(**tables))
             yield Record(Kind.EVENTS, self._without_held_logs(data, places) if places else data)
             self._show_catching_up(f"{tracer.ring.waiting() / (1 << 20):.1f} MiB left to read")
-        while self._orders:
-            self._queries.ask(self._orders.popleft(), self._told_at)
+        self._pass_orders_on()
         yield from self._queries.records(patient, self._goes_on_waiting)
         self._told_at = min(now, self._queries.oldest_time or now)
 
     def _goes_on_waiting(self, drops: int) -> bool:
-        self._show_catching_up(f"asking the host about drops, {drops:,} left")
+        self._show_catching_up(f"asking the host about faults, {drops:,} left")
         return time.monotonic() < self._answers_due
 
     def _show_catching_up(self, text: str) -> None:
@@ -303,6 +310,23 @@ class Collector:
         tracer.list_places()
         yield from self._news()
         counts, device_drops = tracer.function_counts(), self._lookups.device_drops()
-        yield self._tick(
+        end = self._tick(
             Kind.END, functions=counts, device_drops=device_drops, alive=sorted(self._alive_before)
         )
+        yield from self._take_last_orders()
+        yield end
+
+    def _take_last_orders(self) -> Iterator[Record]:
+        """A command may end with its fault, before the analysis has had time to ask about that."""
+        yield self._tick(Kind.TICK, is_last=True)
+        given_up_at = time.monotonic() + LAST_ORDERS_SECONDS
+        while not self._is_released.wait(TICK_SECONDS):
+            if time.monotonic() > min(given_up_at, self._answers_due):
+                break
+        self._queries.renew_budget()
+        self._pass_orders_on()
+        yield from self._queries.records(True, self._goes_on_waiting)
+
+    def _pass_orders_on(self) -> None:
+        while self._orders:
+            self._queries.ask(self._orders.popleft(), self._told_at)

@@ -111,6 +111,8 @@ class _Server:
                     self._collector.hurry(order["seconds"])
                 elif self._collector and order["do"] == "ask":
                     self._collector.ask(load(Order, order["order"]))
+                elif self._collector and order["do"] == "release":
+                    self._collector.release()
                 elif self._collector and order["do"] == "sync":
                     self._collector.sync()
                 elif self._collector and order["do"] == "restart-fault-clock":

@@ -53,13 +53,17 @@ class Selector:
         across_flows: bool = False,
         is_the_same_fault: bool = False,
         adds_its_rule: bool = False,
+        waited_for_it: bool = False,
     ) -> None:
         """Makes `effect` a part of this finding, `when` their times and facts bear that out.
 
         `says` tells of it there, with the effect's words. With `is_the_same_fault`, its packets count as
-        the finding's own. With `adds_its_rule`, its rule and its check are shown too.
+        the finding's own. With `adds_its_rule`, its rule and its check are shown too. With
+        `waited_for_it`, the cause's packet was sent on its behalf, and the decisions for both are shown.
         """
-        LINKS.append(Link(self, effect, when, says, across_flows, is_the_same_fault, adds_its_rule))
+        LINKS.append(
+            Link(self, effect, when, says, across_flows, is_the_same_fault, adds_its_rule, waited_for_it)
+        )
 
 
 class Symptom(Selector):
@@ -172,6 +176,7 @@ class Link(NamedTuple):
     across_flows: bool
     is_the_same_fault: bool
     adds_its_rule: bool
+    waited_for_it: bool
 
 
 SYMPTOMS: list[Symptom] = []

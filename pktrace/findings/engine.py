@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Callable
 
 from pktrace.findings import detectors  # noqa: F401 (importing them declares them)
 from pktrace.findings.case import Context, FlowCase
+from pktrace.findings.decisions.surveys import Surveys
 from pktrace.findings.detectors.drops import observe_call
 from pktrace.findings.detectors.queues import SHORTEST_WAIT_NS
 from pktrace.findings.ignore import Ignored, Ignoring
 from pktrace.findings.incident import Incident
-from pktrace.findings.judgement import decide, judge, observe_packets
+from pktrace.findings.judgement import decide, is_notable, judge, observe_packets
 from pktrace.findings.live import Announcer, Reviews
 from pktrace.findings.observation import MAX_SUBJECTS, Observation
 from pktrace.findings.questions import Ask, Questions
@@ -50,7 +51,6 @@ _FIRST_SWEEP = 1024
 _MAX_HELD = 4096
 _MAX_UNDECIDED = 1024
 _MAX_PER_FLOW = 32  # observations of different keys
-_ARRIVED = ("delivered", "merged", "split", "consumed")
 
 
 class Engine:
@@ -75,6 +75,8 @@ class Engine:
         self._context = Context(self._coverage, Questions(ask))
         self._flows, self._findings = FlowTable(self._close, all_drops=all_drops), FindingTable()
         self._ignoring = Ignoring(ignore) if ignore else None
+        self._surveys = Surveys(self._coverage, ask)
+        self.has_asked = False  # at the latest tick, for a survey that the next sync waits for
         self._announcer = Announcer(self._in_words, on_update)
         self._reviews = Reviews() if on_update or ask else None
         self._observed: dict[FlowState, dict[object, Observation]] = {}  # in the packets of open flows
@@ -146,14 +148,14 @@ class Engine:
         if self._ignoring:
             self._ignoring.see(entry.flow, packets)
         if self._reviews:
-            self._schedule(entry.flow)
-        if not (notable := list(filter(_is_notable, packets))):
+            self._reviews.schedule(entry.flow, at_once=packets[-1].verdict.kind == "dropped")
+        if not (notable := list(filter(is_notable, packets))):
             return
         if any(map(_is_alive, notable)):  # how long it has waited is known only when its flow is judged
             self._flows.add_alive(packets, entry)
             return
         observed = self._observed.setdefault(entry.flow, {})
-        for observation in observe_packets(notable, entry.sender, self._coverage, self._all_drops):
+        for observation in observe_packets(packets, entry.sender, self._coverage, self._all_drops):
             observation.is_of_an_error = is_an_error
             if known := observed.get(key := (observation.key, entry.sender, is_an_error)):
                 known.add(observation)
@@ -176,14 +178,16 @@ class Engine:
         self._context.questions.tick()
         self._add_errors()
         self._learn()
+        is_last_chance = tick.is_last or bool(tick.sync)
         if self._reviews:
-            for flow in self._reviews.due(tick.time_ns):
+            for flow in self._reviews.due(tick.time_ns, everything=is_last_chance):
                 self._review(flow, self._reviews)
+        self.has_asked = self._surveys.order(is_last_chance=is_last_chance)
         if tick.time_ns >= self._idle_check_ns:
             self._idle_check_ns = tick.time_ns + IDLE_NS // 4
             self._close_idle()
             self._settle_undecided(keep=_MAX_UNDECIDED, all_that_are_due=True)
-        self._announcer.flush()
+        self._announcer.flush(self._surveys.is_awaited)
 
     def _learn(self) -> None:
         """Before any flow is judged, so that it can be compared with those that have worked."""
@@ -203,11 +207,11 @@ class Engine:
         return judge(case, observations)
 
     def _observe_alive(self, sender: Direction) -> Iterable[Observation]:
-        packets = (packet for family in sender.alive.values() for packet in family if _is_notable(packet))
         totals: dict[object, Observation] = {}
-        for observation in observe_packets(packets, sender, self._coverage, self._all_drops):
-            if totals.setdefault(observation.key, observation) is not observation:
-                totals[observation.key].add(observation)
+        for family in sender.alive.values():
+            for observation in observe_packets(family, sender, self._coverage, self._all_drops):
+                if totals.setdefault(observation.key, observation) is not observation:
+                    totals[observation.key].add(observation)
         return totals.values()
 
     def _review(self, flow: FlowState, reviews: Reviews) -> None:
@@ -224,7 +228,10 @@ class Engine:
     def _decide(self, incident: Incident, case: FlowCase, *, is_final: bool = False) -> bool:
         if self._ignoring and self._ignoring.apply(incident, case.flow):
             return True
-        return decide(incident, case, is_final=is_final)
+        is_decided = decide(incident, case, is_final=is_final)
+        if self._reviews and not incident.note:
+            self._surveys.want(incident)
+        return is_decided
 
     def _close(self, flow: FlowState, *, is_forgotten: bool = False) -> None:
         if self._flows.answered:
@@ -297,7 +304,8 @@ class Engine:
         self._next_sweep = min(max(2 * len(flows), _FIRST_SWEEP), MAX_OPEN)
 
     def _in_words(self, incident: Incident, number: int) -> Finding:
-        return finding_of(incident, number, self._coverage)
+        explanation = None if incident.note else self._surveys.explain(incident)
+        return finding_of(incident, number, self._coverage, explanation)
 
     def _caveats(self) -> list[str]:
         doubts = [DROPS_ONLY] if self._coverage.throughout is DROPS_ONLY else []
@@ -321,13 +329,6 @@ def findings_in(
     coverage.start(header)
     incidents = enumerate(ranked(map(Incident, observations)), first_id)
     return [(finding_of(each, number, coverage), each.root) for number, each in incidents]
-
-
-def _is_notable(packet: Packet) -> bool:
-    verdict, offsets = packet.verdict, packet.offsets_ns
-    if verdict.unread or (verdict.kind not in _ARRIVED and verdict.cause != "transmitted"):
-        return True
-    return bool(offsets) and offsets[-1] - offsets[0] >= SHORTEST_WAIT_NS
 
 
 def _is_alive(packet: Packet) -> bool:

@@ -2,32 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from pktrace.findings.case import FlowCase
 from pktrace.findings.declarations import Kind, Remark, Severity
 from pktrace.findings.detectors.drops import is_made_good
+from pktrace.findings.detectors.queues import SHORTEST_WAIT_NS
 from pktrace.findings.detectors.retransmissions import RETRANSMISSIONS
 from pktrace.findings.facts import Endpoint, Role, Subject
 from pktrace.findings.incident import Incident, link
-from pktrace.findings.observation import Observation
+from pktrace.findings.observation import Observation, Ways
 from pktrace.findings.outcomes import FAILED, outcome_of
 from pktrace.findings.rules import ANNOTATORS, FLOW_DETECTORS, NOT_YET, NOTE_RULES, PACKET_DETECTORS, NoteRule
 from pktrace.flows.coverage import Coverage
+from pktrace.flows.paths import lineage_of
 from pktrace.flows.state import Direction, Protocol
 from pktrace.flows.table import counts_as_drop
 from pktrace.model import Packet
 
+_ARRIVED = ("delivered", "merged", "split", "consumed")
+
+
+def is_notable(packet: Packet) -> bool:
+    verdict, offsets = packet.verdict, packet.offsets_ns
+    if verdict.unread or (verdict.kind not in _ARRIVED and verdict.cause != "transmitted"):
+        return True
+    return bool(offsets) and offsets[-1] - offsets[0] >= SHORTEST_WAIT_NS
+
 
 def observe_packets(
-    packets: Iterable[Packet], sender: Direction | None, coverage: Coverage, all_drops: bool
+    family: Sequence[Packet], sender: Direction | None, coverage: Coverage, all_drops: bool
 ) -> Iterator[Observation]:
-    for packet in packets:
+    for packet in filter(is_notable, family):
         if packet.verdict.kind != "dropped" or counts_as_drop(packet, all_drops):
             for detector in PACKET_DETECTORS:
                 for observation in detector(packet, coverage[packet.host]):
-                    observation.sender = sender
+                    observation.sender, observation.lineage = sender, lineage_of(family, packet)
                     yield observation
 
 
@@ -41,6 +52,7 @@ def judge(case: FlowCase, of_packets: Sequence[Observation]) -> list[Incident]:
         return []
     incidents = list(map(Incident, observations))
     for incident in incidents:
+        incident.root.ways = _ways_of(incident.root, case)
         if incident.root.kind.symptom is RETRANSMISSIONS:
             incident.retransmissions = incident.root.packets
     roots = link(incidents) if len(incidents) > 1 else incidents
@@ -49,6 +61,16 @@ def judge(case: FlowCase, of_packets: Sequence[Observation]) -> list[Incident]:
     for incident in roots:
         _annotate(incident, case)
     return roots
+
+
+def _ways_of(observation: Observation, case: FlowCase) -> Ways:
+    there, back = (
+        each.lineage or next(map(lineage_of, each.alive.values()), ()) for each in (case.client, case.server)
+    )
+    if own := observation.lineage:
+        return Ways(there, own, True) if observation.sender is case.server else Ways(own, back, False)
+    reply, request = case.server.first, case.client.first
+    return Ways(there, back, bool(back and reply and request and reply.answers_in_vain(request)))
 
 
 def _is_long_enough(wait: Observation, case: FlowCase) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Callable
 
 from pktrace.findings.case import FlowCase
@@ -27,10 +27,10 @@ class Reviews:
         self._scheduled: set[FlowState] = set()
         self._order = itertools.count()
 
-    def schedule(self, flow: FlowState) -> None:
+    def schedule(self, flow: FlowState, *, at_once: bool = False) -> None:
         """For a flow with a new packet. A lookup is short, and its detector has questions for the host."""
         if flow not in self._scheduled:
-            self._push(flow, 0 if flow.protocol is Protocol.DNS else _SECOND)
+            self._push(flow, 0 if at_once or flow.protocol is Protocol.DNS else _SECOND)
 
     def _push(self, flow: FlowState, delay_ns: int) -> None:
         self._scheduled.add(flow)
@@ -43,12 +43,12 @@ class Reviews:
         if not is_settled or is_waiting or (idle_ns < _QUIET_NS and not flow.has_ended()):
             self._push(flow, min(max(idle_ns // 2, _SECOND // 10 if not is_settled else _SECOND), _QUIET_NS))
 
-    def due(self, now_ns: int) -> Iterator[FlowState]:
-        self._now_ns = now_ns
-        while self._queue and self._queue[0][0] <= now_ns:
-            flow = heapq.heappop(self._queue)[2]
-            self._scheduled.remove(flow)
-            yield flow
+    def due(self, now_ns: int, *, everything: bool = False) -> list[FlowState]:
+        self._now_ns, flows = now_ns, []
+        while self._queue and (everything or self._queue[0][0] <= now_ns):
+            flows.append(heapq.heappop(self._queue)[2])
+        self._scheduled.difference_update(flows)
+        return flows
 
 
 class Announcer:
@@ -78,8 +78,9 @@ class Announcer:
         self._fresh.append(incident)
         return True
 
-    def flush(self) -> None:
-        if not self._fresh:
+    def flush(self, must_wait: Callable[[Incident], bool]) -> None:
+        """One that must wait holds up the others, which may be a part of it."""
+        if not self._fresh or must_wait(self._fresh[0]):
             return
         fresh, self._fresh = self._fresh, []
         for incident in ranked([*(each for each, _ in self._sent.values()), *fresh]):

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from pktrace.findings.declarations import Kind, Remark, Symptom
 from pktrace.findings.facts import Subject
 from pktrace.flows.state import Direction
-from pktrace.model import Invocation, Verdict
+from pktrace.model import Call, Invocation, Packet, Verdict
 
 MAX_EXAMPLES = 5
 MAX_SUBJECTS = 64
+
+
+class Ways(NamedTuple):
+    """A request and a reply of a flow, each from its first packet to the relative that counts."""
+
+    there: Sequence[Packet]
+    back: Sequence[Packet]
+    is_reply: bool  # it is the reply that has failed
+
+    @property
+    def verdict(self) -> Verdict | None:
+        way = self.back if self.is_reply else self.there
+        return way[-1].verdict if way else None
 
 
 class Observation:
@@ -28,6 +41,9 @@ class Observation:
     verdict: Verdict | None = None  # if it is what a packet's verdict states
     next_hops: frozenset[str] = frozenset()  # that its packets waited for, or were to resolve
     is_varied = False  # the facts in its explanation were not the same each time
+    lineage: Sequence[Packet] = ()  # of its first packet, if it was observed in one
+    ways: Ways | None = None
+    call: Call | None = None  # its first
     # What it takes to judge it within its flow:
     sender: Direction | None = None  # of its packets
     is_of_an_error = False  # they were ICMP errors about the flow

@@ -100,7 +100,7 @@ class Paths:
         if len(lineage) == 1:
             key = id(root.legs), root.host, root.changes
         else:
-            key = tuple((id(each.legs), each.host, each.changes, hops) for each, hops in _passed(lineage))
+            key = tuple((id(each.legs), each.host, each.changes, hops) for each, hops in hops_passed(lineage))
         return self._paths.get(key) or self._paths.keep(key, self._path(lineage))
 
     def _path(self, lineage: Sequence[Packet]) -> Path:
@@ -109,7 +109,7 @@ class Paths:
         starts_locally = bool(legs and legs[0].functions and legs[0].functions[0] in ORIGINS)
         parts = [
             Part(each.host, each.legs, each.changes, hops, bool(each.headers and each.headers.inner))
-            for each, hops in _passed(lineage)
+            for each, hops in hops_passed(lineage)
         ]
         return Path(route, _routing(lineage), starts_locally, parts)
 
@@ -129,12 +129,12 @@ def _significance(packet: Packet) -> int:
     return 3 if verdict.kind == "pending" else 0
 
 
-def lineage_of(packets: Sequence[Packet]) -> Sequence[Packet]:
-    """The chain from the root to the relative with the most significant verdict."""
+def lineage_of(packets: Sequence[Packet], last: Packet | None = None) -> Sequence[Packet]:
+    """The chain from the root to that relative, or to the one with the most significant verdict."""
     if len(packets) == 1:
         return packets
     by_id = {packet.id: packet for packet in packets}
-    chain = [max(packets, key=_significance)]
+    chain = [last or max(packets, key=_significance)]
     while True:
         earlier = next((link.id for link in chain[-1].links if link.kind == "continues"), chain[-1].parent)
         if (packet := by_id.pop(earlier or 0, None)) is None:
@@ -142,7 +142,7 @@ def lineage_of(packets: Sequence[Packet]) -> Sequence[Packet]:
         chain.append(packet)
 
 
-def _passed(lineage: Sequence[Packet]) -> list[tuple[Packet, int]]:
+def hops_passed(lineage: Sequence[Packet]) -> list[tuple[Packet, int]]:
     """Each with the number of its hops before the next was born."""
     counts = [
         sum(packet.time_ns + at <= child.time_ns for at in packet.offsets_ns)
@@ -155,7 +155,7 @@ def _passed(lineage: Sequence[Packet]) -> list[tuple[Packet, int]]:
 
 def _places(lineage: Sequence[Packet]) -> tuple[Place, ...]:
     places: list[Place] = []
-    for packet, hops in _passed(lineage):
+    for packet, hops in hops_passed(lineage):
         for leg in packet.legs:
             if leg.start >= hops or leg.netns is None:
                 continue
@@ -176,7 +176,7 @@ def _places(lineage: Sequence[Packet]) -> tuple[Place, ...]:
 
 def _routing(lineage: Sequence[Packet]) -> Routing:
     found = Routing({}, {}, set())
-    for packet, hops in _passed(lineage):
+    for packet, hops in hops_passed(lineage):
         for leg in packet.legs:
             passed = leg.functions[: max(hops - leg.start, 0)]
             found.passed.update([(packet.host, leg.netns)] if passed else ())

@@ -48,14 +48,16 @@ class Direction:
     """What one end has sent."""
 
     __slots__ = (
-        *("alive", "error", "first", "last", "last_ns", "legs", "lost", "packets", "passed_ns", "payload"),
-        *("path", "quoted", "receiver", "routes", "routing", "sender", "tcp", "use", "verdict", "views"),
+        *("alive", "error", "first", "last", "last_ns", "legs", "lineage", "lost", "packets", "passed_ns"),
+        *("path", "payload", "quoted", "receiver", "routes", "routing", "sender", "tcp", "use", "verdict"),
+        "views",
     )
 
     def __init__(self, is_tcp: bool) -> None:
         self.packets = self.lost = self.payload = self.last_ns = 0
         self.passed_ns = 0  # when the latest that was not lost was sent
         self.first: PacketSummary | None = None
+        self.lineage: Sequence[Packet] = ()  # of that first one, unless the table was crowded
         self.last: PacketSummary | None = None  # not kept up for plain datagrams
         self.alive: dict[int, Sequence[Packet]] = {}  # families that have not ended, by their first id
         self.views: tuple[Headers, ...] = ()  # of a packet that the filter picked, before and after NAT

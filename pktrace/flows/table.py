@@ -256,7 +256,7 @@ class FlowTable:
                 self.answered.append(flow)
             sender.passed_ns, sender.path = time_ns, path
         if not first or time_ns < first.time_ns:
-            sender.first = packet
+            sender.first, sender.lineage = packet, lineage if len(self.flows) < CROWD else ()
         if time_ns >= sender.last_ns or not sender.last:
             sender.last, sender.last_ns = packet, max(time_ns, sender.last_ns)
         sender.sender = sender.sender or packet.sender

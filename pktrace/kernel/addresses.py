@@ -1,4 +1,4 @@
-"""The addresses of a network namespace, from rtnetlink."""
+"""The addresses of a network namespace, and its numbers for others, from rtnetlink."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ ATTRIBUTE = struct.Struct("=HH")  # length, type
 _RTM_NEWADDR, _RTM_GETADDR, _DUMP_REQUEST = 20, 22, 0x301
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
 _SCOPE_LINK = 253
+_RTM_GETNSID, _REQUEST, _NETNSA_FD = 90, 1, 3
+_ID_MESSAGE = struct.Struct("=IHHII4xHHi")  # with one attribute
 
 
 def addresses_in(directory: namespaces.Directory, inode: int) -> list[str]:
@@ -33,6 +35,13 @@ def own_addresses() -> Iterator[str]:
             # On a point-to-point link, IFA_ADDRESS is the other end's.
             if packed := attributes.get(_IFA_LOCAL) or attributes.get(_IFA_ADDRESS):
                 yield socket.inet_ntop(family, packed)
+
+
+def namespace_id(link: socket.socket, descriptor: int) -> int:
+    """The number by which the socket's namespace knows another, or -1."""
+    link.send(_ID_MESSAGE.pack(_ID_MESSAGE.size, _RTM_GETNSID, _REQUEST, 1, 0, 8, _NETNSA_FD, descriptor))
+    answer = link.recv(256)
+    return int(_ID_MESSAGE.unpack(answer)[-1]) if len(answer) == _ID_MESSAGE.size else -1
 
 
 def as_ipv6(address: str) -> bytes:

@@ -196,7 +196,7 @@ def modules_are_loading() -> bool:
     return " Loading " in read_text("/proc/modules")
 
 
-def run_tool(name: str, *arguments: str) -> str | None:
+def run_tool(name: str, *arguments: str, script: str = "") -> str | None:
     """Its output; None if it is not installed, fails or hangs. It runs in the calling thread's namespace."""
     import subprocess
 
@@ -207,7 +207,7 @@ def run_tool(name: str, *arguments: str) -> str | None:
     try:
         result = subprocess.run(
             [path, *arguments],
-            stdin=subprocess.DEVNULL,
+            input=script.encode(),
             capture_output=True,
             timeout=TOOL_SECONDS,
             start_new_session=True,

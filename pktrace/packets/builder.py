@@ -170,6 +170,7 @@ class Builder:
             way_in=self._surroundings.way_in,
             number=self._first + self._stride - 1,
             answers=self._tables.answers,
+            surveys=self._tables.surveys if start.takes_surveys else None,
             owners=self._tables.cluster.owners,
             services=self._tables.cluster.services,
             hosts=self._stride,
@@ -267,6 +268,8 @@ class Builder:
             process=story.sender,
             headers=packet.headers,
             verdict=packet.verdict,
+            netns_inode=story.places[-1].netns_inode,
+            mark=story.places[-1].mark,
         )
 
     def _story(self, log: Log) -> Story:

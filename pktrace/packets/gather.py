@@ -196,6 +196,7 @@ class Gatherer:
             host_time_ns=time_ns,
             unsampled=counted.unsampled,
             busy_ns=status.busy,
+            is_last=status.is_last,
             injected=status.fault[0] if status.fault else 0,
         )
 

@@ -8,10 +8,11 @@ from pktrace.kernel.namespaces import is_host
 from pktrace.model import HOST, HostNamespace, Process
 from pktrace.packets.cluster import Cluster
 from pktrace.packets.places import Places
-from pktrace.stream.records import EvidenceLayout, Names, Traced, Uprobed
+from pktrace.stream.records import EvidenceLayout, Names, Survey, Traced, Uprobed
 
 K = TypeVar("K")
 V = TypeVar("V")
+_MAX_SURVEYS, _SURVEY_BYTES = 128, 16 << 20
 
 
 class Recent(dict[K, V]):
@@ -49,13 +50,14 @@ class Tables:
         self.ways_in: Recent[str, list[str]] = Recent(1 << 16)
         self.answers: Recent[str, object] = Recent(1 << 14)
         self.answers_added = 0
+        self.surveys: list[Survey] = []  # oldest first
         self.cluster = Cluster()
         self.places = Places()
         self.uprobes: dict[int, Uprobed] = {}
         self.version = 0  # changes with anything but the sockets' owners and the answers
 
     def add(self, names: Names) -> None:
-        self.version += any(names._replace(sockets=None, answers=None))
+        self.version += any(names._replace(sockets=None, answers=None, survey=None))
         self.functions.update(names.functions or {})
         self.names.update(traced.name for traced in (names.functions or {}).values())
         self.reasons.update(names.reasons or {})
@@ -81,6 +83,10 @@ class Tables:
         for key, answer in (names.answers or {}).items():
             self.answers.keep(key, answer)
             self.answers_added += 1
+        if names.survey:
+            self.surveys.append(names.survey)
+            while len(self.surveys) > _MAX_SURVEYS or sum(s.size for s in self.surveys[:-1]) > _SURVEY_BYTES:
+                del self.surveys[0]
         self.cluster.add(names)
         self.places.add(names)
 

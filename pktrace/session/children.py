@@ -78,6 +78,10 @@ class Children:
         if (child := self._children[host]) in self._connected:
             child.order(do="ask", order=order._asdict())
 
+    def release(self, host: int) -> None:
+        if (child := self._children[host]) in self._connected:
+            child.order(do="release")
+
     def hurry(self, seconds: float) -> None:
         for child in self._connected:
             child.order(do="hurry", seconds=seconds)

@@ -124,6 +124,8 @@ class Session:
             if record.kind == Kind.TICK and self.hosts > 1:
                 self._share_sync(host, events)
             yield from events
+            if record.kind == Kind.TICK and self._source and any(map(_is_last_tick, events)):
+                self._source.release(host)
             while self._recording and self._recording.notices:
                 yield Notice(self._recording.notices.pop(0))
             self._seconds_left -= max(time.monotonic() - max(arrived_at, self._hurried_at), 0)
@@ -158,6 +160,10 @@ class Session:
             before = min(self._syncs)
             self._syncs[host] = max(self._syncs[host], tick.sync)
             tick.sync = min(self._syncs) if min(self._syncs) > before else 0
+
+
+def _is_last_tick(event: Event) -> bool:
+    return isinstance(event, Tick) and event.is_last
 
 
 def _open_source(

@@ -70,6 +70,9 @@ class InProcess:
     def ask(self, _host: int, order: Order) -> None:
         self._collector.ask(order)
 
+    def release(self, _host: int) -> None:
+        self._collector.release()
+
     def hurry(self, seconds: float) -> None:
         self._collector.hurry(seconds)
 

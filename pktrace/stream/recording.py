@@ -22,7 +22,8 @@ from pktrace.typed import Malformed
 MAGIC = b"\x89PKTRACE\r\n\x1a\n"  # as in PNG, a transfer in text mode spoils it
 FORMAT_VERSION = 2
 # These names never stop coming on a busy host, so a new part repeats only their latest records.
-_PASSING_TABLES = ("answers", "rules", "unread_rules", "sockets")
+# It repeats no survey, which is only about the faults before it.
+_PASSING_TABLES = ("answers", "rules", "unread_rules", "sockets", "survey")
 _RECENT_NAMES = 256
 _SIGNATURE = MAGIC + FORMAT_VERSION.to_bytes(4, "little")
 _CAPTURE_MAGICS = {"d4c3b2a1", "a1b2c3d4", "4d3cb2a1", "a1b23c4d", "0a0d0d0a"}
@@ -51,7 +52,7 @@ class RecordingWriter:
         # The records that a part must start with to be readable alone.
         self._lasting = bytearray()
         self._recent: dict[str, deque[bytes]] = {
-            table: deque(maxlen=_RECENT_NAMES) for table in _PASSING_TABLES
+            table: deque(maxlen=0 if table == "survey" else _RECENT_NAMES) for table in _PASSING_TABLES
         }
         self._preamble_size = 0
         self._settings = settings._replace(part=1)

@@ -4,7 +4,7 @@ A record is a kind and a payload. The stream describes itself, so its reader nee
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from struct import Struct
 from typing import Any, NamedTuple, Optional, Union
@@ -102,6 +102,29 @@ class Uprobed(NamedTuple):
     returns: bool  # its return is probed
 
 
+class Surveyed(NamedTuple):
+    """The configuration of one namespace. config/survey.py makes the listings."""
+
+    name: str
+    is_host: bool
+    peers: dict[int, int]  # the inodes of other namespaces, by the numbers that the listings have for them
+    listings: dict[str, str]
+
+
+class Survey(NamedTuple):
+    time: int  # since 1970
+    asked: list[int]  # those of these that are not among the namespaces could not be entered
+    namespaces: dict[int, Surveyed]  # by inode
+
+    def covers(self, inodes: Iterable[int], since: int) -> bool:
+        """For a fault that began then."""
+        return self.time >= since and {*self.asked, *self.namespaces}.issuperset(inodes)
+
+    @property
+    def size(self) -> int:
+        return sum(len(text) for each in self.namespaces.values() for text in each.listings.values())
+
+
 class Names(NamedTuple):
     """Additions to the tables that later records refer to."""
 
@@ -123,6 +146,7 @@ class Names(NamedTuple):
     uprobes: Optional[dict[int, Uprobed]] = None
     unread_rules: Optional[dict[str, str]] = None  # why each has no text, by rule_key
     places: Optional[dict[str, list[str]]] = None  # names that exist, by kind: netns, device, container, pod
+    survey: Optional[Survey] = None
 
 
 class Counts(NamedTuple):
@@ -147,6 +171,7 @@ class Start(NamedTuple):
     filter_tree: Any = None
     host_netns: Optional[str] = None  # the name or inode of the host's own namespace, if that is in view
     is_host_name_taken: bool = False  # another namespace is called `host`
+    takes_surveys: bool = False
     light: bool = False
     caps_hops: bool = False  # what runs for each rule makes no hop on a long path
     left_out: Optional[list[str]] = None  # what runs for each rule of a large ruleset, in a full trace
@@ -168,6 +193,7 @@ class Status(NamedTuple):
     gap: Optional[tuple[int, int]] = None  # the kernel skipped probes between these times
     gone: Optional[list[int]] = None  # waiting packets whose end was lost
     fault: Optional[tuple[int, int]] = None  # packets dropped on purpose, of so many that reached a socket
+    is_last: bool = False  # tracing is over, and the collector waits for the last orders
     # Only at the end:
     functions: Optional[Counts] = None
     device_drops: Optional[dict[str, int]] = None
@@ -177,6 +203,9 @@ class Status(NamedTuple):
 class Message(NamedTuple):
     text: str
     exit_code: Optional[int] = None
+
+
+SURVEY = "survey"  # an Order's question. Its arguments are the time of the fault, inodes, and addresses
 
 
 class Order(NamedTuple):

@@ -10,7 +10,13 @@ from pktrace.stream.recording import RecordingReader, RecordingWriter
 from pktrace.stream.records import Kind, Names, Outcome, Record, Start, Status, events_in
 
 COUNTERS = ("misses", "ring_full", "table_full", "events", "unsampled", "skipped", "busy")
-PASSING = ("answers", "rules", "sockets", "namespaces")  # tables of which a scenario needs only its own
+PASSING = (
+    "answers",
+    "rules",
+    "sockets",
+    "namespaces",
+    "survey",
+)  # tables of which a scenario needs only its own
 
 
 def _logs(record):

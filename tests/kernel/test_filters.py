@@ -42,6 +42,7 @@ def matching(text, **options):
     with Collector(Request(filter=parse(text, **options), filter_text=text)) as collector:
         yield packets
         collector.stop(GRACE_SECONDS)
+        collector.release()
         events = [event for record in collector.records() for event in pipeline.feed(record)]
     events += pipeline.finish()
     assert [event.lost.packets for event in events if isinstance(event, Summary)] == [0]

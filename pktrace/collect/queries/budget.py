@@ -28,6 +28,9 @@ class Budget:
         debt = self._debt(time.monotonic())
         return has_room(debt * self._parts.get(kind, 0.0), debt, self._burst_seconds)
 
+    def renew(self) -> None:
+        self._paid_at = 0.0
+
     @contextlib.contextmanager
     def spending(self, kind: Hashable = None) -> Iterator[None]:
         started = time.monotonic()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Callable, TypeVar
 
@@ -20,7 +21,7 @@ from pktrace.packets.gather import Gathered, RuleMet
 from pktrace.packets.logs import Log
 from pktrace.packets.surroundings import Recorded, answer_key
 from pktrace.packets.tables import Recent, Tables
-from pktrace.stream.records import Names, Order, Start, read_rule, rule_key
+from pktrace.stream.records import SURVEY, Names, Order, Start, Survey, read_rule, rule_key
 from pktrace.subsystems.framework.case import Place
 from pktrace.subsystems.framework.declarations import QUESTIONS, Question
 from pktrace.subsystems.netfilter.nftables import Unread
@@ -73,6 +74,7 @@ class HostQueries:
         self._inodes: Recent[int, int] = Recent(4096)  # by cookie
         self._rules = rules.Listings()
         self._tried: Recent[str, float] = Recent(4096)
+        self._surveys: deque[Survey] = deque(maxlen=32)  # without their content
         self.has_lacked_time = False
 
     def learn(self, names: Names) -> None:
@@ -92,6 +94,8 @@ class HostQueries:
 
     def obey(self, order: Order) -> Names | None:
         """The answer to a question of the analysis, which knows a namespace only by its name."""
+        if order.question == SURVEY:
+            return self._survey(order)
         cookies = (
             cookie for cookie, name in reversed(self._tables.namespaces.items()) if name == order.netns
         )
@@ -100,6 +104,18 @@ class HostQueries:
             with self._budget.spending(order.question), contextlib.suppress(OSError), _inside(inode):
                 return Names(answers={order.key: typed.plain(question.ask(*order.arguments))})
         return None
+
+    def _survey(self, order: Order) -> Names | None:
+        """None if an earlier one will do. Without time for it, the analysis asks again at the end."""
+        from pktrace.config.survey import survey
+
+        since, *inodes = (each for each in order.arguments if isinstance(each, int))
+        if any(each.covers(inodes, since) for each in self._surveys) or not self._budget.allows(SURVEY):
+            return None
+        with self._budget.spending(SURVEY):
+            found = survey(inodes, [each for each in order.arguments if isinstance(each, str)])
+        self._surveys.append(found._replace(asked=[*found.asked, *found.namespaces], namespaces={}))
+        return Names(survey=found)
 
     def _has_time(self, kind: Hashable) -> bool:
         is_allowed = self._budget.allows(kind)

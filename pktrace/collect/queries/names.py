@@ -13,7 +13,7 @@ from pktrace.kernel import namespaces, processes
 from pktrace.kernel.host import read_text
 
 MAX_WATCHED = 256  # namespaces whose devices' counters are read
-Tables = dict[str, dict[Any, Any]]
+Tables = dict[str, Any]  # fields of Names
 
 
 class Lookups:

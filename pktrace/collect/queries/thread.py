@@ -139,6 +139,10 @@ class QueryThread:
             self._inbox.put(item)
             self._run_in_thread()
 
+    def renew_budget(self) -> None:
+        """For the last orders, when nothing is traced that they could hold up."""
+        self._budget.renew()
+
     def _join_line(self, kind: Hashable) -> int | None:
         """The round in which its turn comes. None if that kind has its share of the queue."""
         line = self._lines.get(kind) or _Line()
@@ -171,8 +175,8 @@ class QueryThread:
             if not is_hurried and self._progress.wait(_POLL_SECONDS):
                 answered_at = time.monotonic()
             elif is_hurried or time.monotonic() - answered_at > PATIENCE_SECONDS:
-                if is_hurried:
-                    yield Record.of(Kind.NOTICE, Message(_HURRIED.format(len(self._waiting))))
+                if is_hurried and (drops := sum(bool(item.log) for item in self._waiting.values())):
+                    yield Record.of(Kind.NOTICE, Message(_HURRIED.format(drops)))
                 unanswered, self._waiting = list(self._waiting.values()), {}
                 yield _events(unanswered)
         if self._is_overloaded and not self._has_complained:

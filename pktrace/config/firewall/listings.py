@@ -9,7 +9,7 @@ from functools import lru_cache
 from pktrace.kernel import nftables
 from pktrace.kernel.host import find_tool, read_text, run_tool
 from pktrace.subsystems.netfilter.netfilter import FAMILIES, HOOKS
-from pktrace.subsystems.netfilter.nftables import HARMLESS_NAME, is_of_iptables
+from pktrace.subsystems.netfilter.nftables import CHAIN, HARMLESS_NAME, is_of_iptables
 
 UNREAD = "unread: "  # in the place of a listing, and followed by the reason
 LARGEST = 4 << 20
@@ -40,7 +40,7 @@ def _is_built_in() -> bool:
         return True  # or there is none, and nothing that could load it
     if built_in := read_text(f"/lib/modules/{os.uname().release}/modules.builtin"):
         return "/nf_tables.ko" in built_in
-    return " nft_do_chain\n" in read_text("/proc/kallsyms")
+    return any(f" {name}\n" in read_text("/proc/kallsyms") for name in CHAIN)
 
 
 def _listed(program: str, *arguments: str) -> str:

@@ -133,6 +133,7 @@ def observe_call(call: Call) -> Observation:
     found = _of_verdict(FAILED_CALL, call.verdict, call.host, (call.time_ns, call.time_ns), **facts)
     target = Endpoint(call.flow.dst, call.flow.dport or None) if call.flow else Endpoint(None)
     found.packets, found.calls, found.subjects = 0, 1, {Subject(target): None}
+    found.call = call
     return found
 
 
@@ -211,6 +212,7 @@ DROPPED.explains(
     all_of(_NEAR, _was_to_resolve_it),
     "{traffic} waited in vain for that address.",
     across_flows=True,
+    waited_for_it=True,
 )
 _is_given_up(verdicts(neighbour.FAILED), _FOR_A_NEIGHBOUR)
 _is_given_up(verdicts(neighbour.QUEUE_FULL), verdicts("awaiting-neighbour"))

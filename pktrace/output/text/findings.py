@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pktrace.findings.observation import MAX_SUBJECTS
-from pktrace.model import Conclusion, Finding
+from pktrace.model import Conclusion, Finding, spoken
 from pktrace.output.safe import printable
-from pktrace.output.text.layout import BOLD, DIM, GREEN, RED, paint, rule_lines, wrap
+from pktrace.output.text.layout import BOLD, DIM, GREEN, RED, YELLOW, paint, rule_lines, wrap
 from pktrace.output.times import iso_time
 from pktrace.words import counted
 
@@ -36,12 +36,25 @@ def finding_text(
         lines += wrap(printable(finding.details), width, "    ", "    ")
     if finding.rule:
         lines += rule_lines(finding.rule, width, "    ")
+    lines += _decision_lines(finding, color)
     if finding.check:
         lines.append(f"    check: {printable(finding.check)}")
     if finding.consequences:
         lines += wrap(printable(finding.consequences), width, "    ", "    ")
     lines.append(paint(f"    {printable(label_text(finding))}", DIM if color else None))
     return "\n".join(lines) + "\n"
+
+
+def _decision_lines(finding: Finding, color: bool) -> list[str]:
+    """Their texts are never broken, so that they can be searched for and pasted."""
+    if not finding.decisions:
+        return []
+    lines, room = ["    Decided by"], max(len(each.kind) for each in finding.decisions)
+    for each in finding.decisions:
+        remark = f"  ({each.remark})" if each.remark else ""
+        text = printable(f"{each.kind:{room}}  {spoken(each.netns)}: {each.text}{remark}")
+        lines.append(paint(f"    ! {text}", YELLOW if color else None) if each.blamed else f"      {text}")
+    return lines
 
 
 def label_text(finding: Finding) -> str:

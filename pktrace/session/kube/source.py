@@ -100,6 +100,9 @@ class Pods:
     def ask(self, host: int, order: Order) -> None:
         self._children.ask(host, order)
 
+    def release(self, host: int) -> None:
+        self._children.release(host)
+
     def hurry(self, seconds: float) -> None:
         self._children.hurry(seconds)
 

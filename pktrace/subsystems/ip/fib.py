@@ -57,8 +57,16 @@ class RoutingRule(NamedTuple):
             *(f"{name} {low}" + (f"-{high}" if high != low else "") for name, low, high in self.ranges),
             self.action,
             self.target,
+            self.suppressed_length >= 0 and f"suppress_prefixlength {self.suppressed_length}",
         )
         return " ".join(word for word in words if isinstance(word, str) and word)
+
+
+DEFAULT_RULES = (
+    RoutingRule(0, "lookup", "local"),
+    RoutingRule(32766, "lookup", "main"),
+    RoutingRule(32767, "lookup", "default"),
+)
 
 
 class Route(NamedTuple):
@@ -70,6 +78,7 @@ class Route(NamedTuple):
     src: Optional[str] = None  # IPv6 routes can depend on it
     next_hops: tuple[tuple[str, str], ...] = ()  # each with a gateway and a device, which may be empty
     depends_on_tos: bool = False
+    source: Optional[str] = None  # that it prefers for the host's own packets
 
     @property
     def devices(self) -> list[str]:
@@ -80,6 +89,12 @@ class Route(NamedTuple):
             return f"{self.type} {self.dst}"
         ways = (f"via {gateway} dev {dev}" if gateway else f"dev {dev}" for gateway, dev in self.next_hops)
         return f"{self.dst} {' or '.join(ways)}"
+
+    @property
+    def line(self) -> str:
+        """With all that sets it apart from another."""
+        more = {"table": self.table != "main" and self.table, "src": self.source, "metric": self.metric}
+        return " ".join((str(self), *(f"{name} {value}" for name, value in more.items() if value)))
 
 
 class RoutingRules(NamedTuple):
@@ -112,7 +127,7 @@ def _prefix(row: dict[str, Any], key: str) -> str | None:
     return f"{row[key]}/{row[key + 'len']}" if key + "len" in row else str(row[key])
 
 
-def _rule(row: dict[str, Any]) -> RoutingRule:
+def rule_of(row: dict[str, Any]) -> RoutingRule:
     if "goto" in row:
         action, target = "goto", str(row["goto"])
     elif "action" in row or "nop" in row:
@@ -139,7 +154,7 @@ def _rule(row: dict[str, Any]) -> RoutingRule:
     )
 
 
-def _route(row: dict[str, Any]) -> Route:
+def route_of(row: dict[str, Any]) -> Route:
     dst, hops = str(row["dst"]), row.get("nexthops", [row])
     return Route(
         table=_table(row.get("table", 254)),
@@ -152,13 +167,14 @@ def _route(row: dict[str, Any]) -> Route:
             (hop.get("gateway") or hop.get("via", {}).get("host", ""), hop.get("dev", "")) for hop in hops
         ),
         depends_on_tos="tos" in row,
+        source=row.get("prefsrc"),
     )
 
 
 @question(RoutingRules)
 def routing_rules(version: int) -> RoutingRules | None:
     try:
-        return RoutingRules([_rule(row) for row in ip_json(f"-{version}", "rule", "show")])
+        return RoutingRules([rule_of(row) for row in ip_json(f"-{version}", "rule", "show")])
     except ODD_OUTPUT:
         return None
 
@@ -168,7 +184,7 @@ def routes_to(address: str) -> Routes | None:
     """Those of all tables that cover it."""
     try:
         rows = ip_json("-6" if ":" in address else "-4", "route", "show", "table", "all", "match", address)
-        return Routes([_route(row) for row in rows if "dead" not in row.get("flags", ())])
+        return Routes([route_of(row) for row in rows if "dead" not in row.get("flags", ())])
     except ODD_OUTPUT:
         return None
 
@@ -220,13 +236,18 @@ class Decision(NamedTuple):
         return _RULE_ERRORS[self.rule.action] if self.rule else errno.ENETUNREACH
 
     @property
+    def error_is_meant(self) -> bool:
+        """A rule or a route rejects it."""
+        return bool(self.error and self.rule)
+
+    @property
     def where(self) -> str:
         """The route's table, and what chose it unless that is one of the rules that every host has."""
         assert self.rule and self.route
         table = f"table {self.route.table}"
         if self.vrf:
             return f"{table} of VRF {self.vrf}"
-        if self.rule in (RoutingRule(0, "lookup", "local"), RoutingRule(32766, "lookup", "main")):
+        if self.rule in DEFAULT_RULES[:2]:
             return table
         return f"{table}, chosen by rule {self.rule.priority} ({self.rule})"
 
@@ -235,39 +256,45 @@ class _Undecidable(Exception):
     """It depends on something that is not known of the packet."""
 
 
-def _covers(prefix: str | None, address: str | None) -> bool:
+def _covers(prefix: str | None, address: str | None) -> bool | None:
     from ipaddress import ip_address, ip_network
 
     try:
         return prefix is None or ip_address(address or "") in ip_network(prefix, strict=False)
     except ValueError:
-        raise _Undecidable from None
+        return None
+
+
+def conditions(rule: RoutingRule, lookup: Lookup, vrf: Vrf) -> dict[str, bool | None]:
+    """Whether each of the rule's selectors fits. None stands for "cannot tell"."""
+    flow = lookup.flow
+    numbers = {"uid": lookup.uid, "sport": flow.sport, "dport": flow.dport}
+    protocol = rule.protocol == _PROTOCOLS[flow.proto] if flow.proto in _PROTOCOLS else None
+    return {
+        "from": _covers(rule.src, flow.src),
+        "to": _covers(rule.dst, flow.dst),
+        "fwmark": not rule.mark or not (lookup.mark ^ rule.mark[0]) & rule.mark[1],
+        # Kernels differ in which of a VRF's devices they compare.
+        "iif": None if vrf.name and rule.iif in (vrf.name, lookup.iif) else rule.iif in (None, lookup.iif),
+        "oif": None if rule.oif == vrf.name else rule.oif is None,
+        "l3mdev": rule.action != "lookup" or bool(rule.target or vrf.table),
+        "ipproto": not rule.protocol or protocol,
+        **{k: None if (n := numbers.get(k)) is None else low <= n <= high for k, low, high in rule.ranges},
+        "other": None if rule.has_other_selectors else True,
+    }
 
 
 def _selects(rule: RoutingRule, lookup: Lookup, vrf: Vrf) -> bool:
-    flow = lookup.flow
-    numbers = {"uid": lookup.uid, "sport": flow.sport, "dport": flow.dport}
-    # None stands for "cannot tell". Kernels differ in which of a VRF's devices they compare.
-    tests = [
-        _covers(rule.src, flow.src),
-        _covers(rule.dst, flow.dst),
-        not rule.mark or not (lookup.mark ^ rule.mark[0]) & rule.mark[1],
-        None if vrf.name and rule.iif in (vrf.name, lookup.iif) else rule.iif in (None, lookup.iif),
-        None if rule.oif == vrf.name else rule.oif is None,
-        rule.action != "lookup" or bool(rule.target or vrf.table),
-        not rule.protocol or (rule.protocol == _PROTOCOLS[flow.proto] if flow.proto in _PROTOCOLS else None),
-        *(None if (n := numbers.get(name)) is None else low <= n <= high for name, low, high in rule.ranges),
-        None if rule.has_other_selectors else True,
-    ]
+    tests = conditions(rule, lookup, vrf).values()
     if False not in tests and None in tests:
         raise _Undecidable
     return all(tests) != rule.inverted
 
 
 def _best(routes: list[Route], table: str, src: str | None) -> Route | None:
-    fitting = (route for route in routes if route.table == table and _covers(route.src, src))
+    fitting = (each for each in routes if each.table == table and _covers(each.src, src) is not False)
     best = min(fitting, key=lambda route: (-route.length, not route.src, route.metric), default=None)
-    if best and best.depends_on_tos:
+    if best and (best.depends_on_tos or not _covers(best.src, src)):
         raise _Undecidable
     return best
 
@@ -278,7 +305,7 @@ def _walk(rules: list[RoutingRule], routes: list[Route], lookup: Lookup, vrf: Vr
         if rule.priority < resume_at or rule.action == "nop" or not _selects(rule, lookup, vrf):
             continue
         if rule.action in _RULE_ERRORS:
-            return Decision(rule, None)
+            return Decision(rule, None, tuple(searched))
         if rule.action == "goto":
             resume_at = next((each.priority for each in rules if str(each.priority) == rule.target), 0)
             continue
@@ -287,10 +314,18 @@ def _walk(rules: list[RoutingRule], routes: list[Route], lookup: Lookup, vrf: Vr
         route = _best(routes, table := rule.target or vrf.table, lookup.flow.src)
         is_suppressed = route and route.type not in _ROUTE_ERRORS and route.length <= rule.suppressed_length
         if route and route.type != "throw" and not is_suppressed:
-            return Decision(rule, route, vrf="" if rule.target else vrf.name)
+            return Decision(rule, route, tuple(searched), vrf="" if rule.target else vrf.name)
         searched.append(table)
     usable = (route.table for route in routes if route.type == "unicast" and route.table not in searched)
     return Decision(None, None, tuple(dict.fromkeys(searched)), tuple(dict.fromkeys(usable)))
+
+
+def walk(rules: list[RoutingRule], routes: list[Route], lookup: Lookup, vrf: Vrf) -> Decision | None:
+    """`routes` cover the destination. None if a rule selects by something that is not known."""
+    try:
+        return _walk(rules, routes, lookup, vrf)
+    except _Undecidable:
+        return None
 
 
 def decide(case: Case, lookup: Lookup) -> Decision | None:
@@ -302,10 +337,7 @@ def decide(case: Case, lookup: Lookup) -> Decision | None:
     vrf = case.ask(vrf_of, lookup.vrf_member) if has_vrfs and lookup.vrf_member else Vrf()
     if vrf is None or not (routes := case.ask(routes_to, dst)):
         return None
-    try:
-        return _walk(rules.rules, routes.routes, lookup, vrf)
-    except _Undecidable:
-        return None
+    return walk(rules.rules, routes.routes, lookup, vrf)
 
 
 def local_type(case: Case, address: str | None) -> str | None:

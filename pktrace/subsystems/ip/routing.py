@@ -39,6 +39,7 @@ role("HEADERS", "udpv6_rcv tcp_v6_rcv icmpv6_rcv")
 # Their second skb is an earlier packet of the batch, which only lends its route.
 NO_SECOND_SKB = NameSet("ip_route_use_hint ip_rcv_finish_core")
 # At these, a packet's device is the one that routing knows it by, and no port of a bridge or a bond.
+FORWARDS = Consulted("ip_forward ip6_forward")
 TAKES_IN = Consulted("ip_forward ip6_forward ip_local_deliver ip6_input")
 ROUTES_OUT = Consulted("ip_finish_output2 ip6_finish_output2")
 stage(
@@ -66,7 +67,7 @@ INCIDENTAL.add("""ip_route_input* ip6_route_input ip6_route_lookup ip6_multipath
     mroute6_is_socket""")
 
 AFTER_ROUTING = NameSet("ip_rcv_finish_core ip_rcv_finish ip_rcv ip_list_rcv_finish ip_sublist_rcv")
-_RECEIVES = Consulted("ip_rcv ip_rcv_core ipv6_rcv ip6_rcv_core")
+RECEIVES = Consulted("ip_rcv ip_rcv_core ipv6_rcv ip6_rcv_core")
 _ACCEPTS_GROUP = Consulted("ip_mc_validate_source")
 # `ip route get` fails where there is no route.
 SHOW_ROUTES = "{ip} rule show; {ip} route show table all match {dst}"
@@ -181,13 +182,13 @@ _BY_ROUTE = {
 
 def arrival_device(case: Case) -> str:
     """Where IP received it. A VRF puts its own device in that one's place afterwards."""
-    hop = case.latest(_RECEIVES, case.netns_hop)
+    hop = case.latest(RECEIVES, case.netns_hop)
     return (hop is not None and case.at(hop).dev) or case.dev or ""
 
 
 def decision_on_arrival(case: Case) -> fib.Decision | None:
     """For a packet that has been neither rewritten nor marked since it was routed."""
-    if case.latest(_RECEIVES, case.netns_hop) is None:
+    if case.latest(RECEIVES, case.netns_hop) is None:
         return None
     dev = arrival_device(case)
     return fib.decide(case, fib.Lookup(case.flow, iif=dev, mark=case.mark, vrf_member=dev))

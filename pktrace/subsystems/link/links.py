@@ -28,6 +28,14 @@ def rows_of(tool: str, *arguments: str) -> list[dict[str, Any]] | None:
     return rows_in(content) if isinstance(content, list) else None
 
 
+def rows_from(listing: str) -> list[dict[str, Any]]:
+    """Of what such a tool has printed; none if that is no JSON."""
+    try:
+        return rows_in(json.loads(listing))
+    except (ValueError, RecursionError):
+        return []
+
+
 def rows_in(content: object) -> list[dict[str, Any]]:
     return [row for row in content if isinstance(row, dict)] if isinstance(content, list) else []
 

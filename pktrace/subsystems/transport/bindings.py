@@ -52,6 +52,12 @@ def _bound(proto: str) -> Iterator[Binding]:
                 )
 
 
+def listening() -> list[tuple[str, str, int]]:
+    """The protocol, address and port of each socket that takes packets from anybody."""
+    found = ((proto, each) for proto in ("tcp", "udp") for each in _bound(proto) if not each.peer)
+    return list(dict.fromkeys((proto, each.address, each.port) for proto, each in found))
+
+
 def _bound_elsewhere(proto: str) -> Iterator[tuple[int, Binding]]:
     """Each with its namespace."""
     directory = namespaces.Directory()

@@ -1,0 +1,76 @@
+"""Runs the comparisons, and picks the few decisions that a finding has room for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pktrace.findings.decisions import (  # noqa: F401 (importing them declares them)
+    addresses,
+    firewall,
+    ipsec,
+    links,
+    nat,
+    routes,
+    sockets,
+    tunnels,
+)
+from pktrace.findings.decisions.attempt import Attempt
+from pktrace.findings.decisions.declarations import COMPARISONS, LISTERS, Step
+from pktrace.findings.declarations import Remark
+from pktrace.model import Decision
+
+MAX_DECISIONS = 6
+_MIN_DECISIONS = 4  # however long the rest of its text is
+_MAX_BLAMED = 4
+
+
+class Explanation(NamedTuple):
+    remarks: tuple[Remark, ...] = ()
+    decisions: tuple[Decision, ...] = ()  # the most telling first
+    places: tuple[str | None, ...] = ()  # in the order of the way
+    is_surveyed: bool = False
+
+    def within(self, lines: int) -> tuple[Decision, ...]:
+        """As many as fit, in the order of the way."""
+        kept = self.decisions[: min(max(lines, _MIN_DECISIONS), MAX_DECISIONS)]
+        order = {netns: number for number, netns in enumerate(self.places)}
+        return tuple(sorted(kept, key=lambda each: order.get(each.netns, len(order))))
+
+
+def explain(attempt: Attempt, *, may_blame: bool) -> Explanation:
+    """Without `may_blame`, the finding has its root cause already."""
+    if not attempt.way:
+        return Explanation()
+    ranked = sorted(COMPARISONS, key=lambda each: each[0]) if may_blame and attempt.network.namespaces else ()
+    contrasts = [found for _, compare in ranked for found in compare(attempt)]
+    first = next((each for each in contrasts if each.says), None)
+    blamed = [each._replace(blamed=True) for each in first.blamed[:_MAX_BLAMED]] if first else []
+    contrasts.sort(key=lambda each: each is not first)
+    steps = list(_steps(attempt))
+    ordered = (
+        *blamed,
+        *(each for contrast in contrasts[:1] for each in (*contrast.blamed, *contrast.shown)),
+        *(each for contrast in contrasts[1:] for each in contrast.blamed),
+        *(each.decision for each in steps if each.is_notable),
+        *(each for contrast in contrasts[1:] for each in contrast.shown),
+        *(each.decision for each in steps),
+    )
+    distinct: dict[object, Decision] = {}
+    for decision in ordered:
+        distinct.setdefault(decision[:3], decision)
+    remarks = (tunnels.what_it_was(attempt), first and first.says)
+    visits = (*attempt.way, *attempt.visits) if attempt.is_reply else attempt.visits
+    return Explanation(
+        tuple(filter(None, remarks)),
+        tuple(distinct.values())[: 2 * MAX_DECISIONS],
+        tuple(dict.fromkeys(each.netns for each in visits)),
+        bool(attempt.network.namespaces),
+    )
+
+
+def _steps(attempt: Attempt) -> Iterator[Step]:
+    """From where it ended. Of the request to a reply that failed, only what changed it."""
+    for visit in (*reversed(attempt.way), *reversed(attempt.there if attempt.is_reply else [])):
+        steps = (step for lister in LISTERS for step in lister(attempt, visit))
+        yield from (each for each in steps if visit in attempt.way or each.decision.kind in ("nat", "ipvs"))

@@ -1,0 +1,165 @@
+"""Translations: the rule, entry or IPVS service that made one, and the one that was meant to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from pktrace.findings.decisions import firewall
+from pktrace.findings.decisions.attempt import Attempt
+from pktrace.findings.decisions.declarations import Contrast, Rank, Step, compares, line, lists, missing
+from pktrace.findings.decisions.visits import Visit
+from pktrace.findings.declarations import Sentence
+from pktrace.model import Change, Decision, Flow
+from pktrace.words import endpoint
+
+NOT_TAKEN = ("no-socket", "refused")
+_AUTHORS = {
+    "conntrack-entry": "its entry in connection tracking",
+    "ipvs": "IPVS",
+    "rule": "a rule",
+    "tc": "tc",
+}
+_AUTHORS |= {"bpf": "a BPF program", "ovs": "Open vSwitch"}
+
+_NEAR_MISS = Sentence(
+    "A NAT rule in {place} would have translated it, but for '{condition}'.", root_cause="near-miss"
+)
+_SHADOWED = Sentence(
+    "The NAT rule to {target} in {place} took it, and a later one would have sent it to {later}. Delete the "
+    "one that is out of date.",
+    root_cause="shadowed-rule",
+)
+_OTHER_SERVICE = Sentence(
+    "An IPVS service in {place} would have taken it, but for its {what}.", root_cause="near-miss"
+)
+
+
+def _flows(change: Change) -> tuple[Flow, Flow]:
+    assert isinstance(change.before, Flow) and isinstance(change.after, Flow)
+    return change.before, change.after
+
+
+def _kind_of(change: Change) -> str:
+    before, after = _flows(change)
+    return "dnat" if before[3:] != after[3:] else "snat"
+
+
+def lines_of(attempt: Attempt, visit: Visit, change: Change) -> list[Decision]:
+    (before, after), config = _flows(change), attempt.config(visit)
+    if (rule := change.rule) and rule.text:
+        return [line("nat", visit, rule.text, None if rule.text.startswith("-A ") else f"in {rule.chain}")]
+    for service in config.services if config and change.author == "ipvs" else ():
+        for server in service.servers if not service.misses(before) else ():
+            if (server.address, server.port) == (after.dst, after.dport):
+                return [line("ipvs", visit, service.line_of(server))]
+    walk = firewall.walk_of(attempt, visit) if change.author in ("rule", "conntrack-entry") else None
+    for each in walk.translations if walk else ():
+        if (each.hook in ("prerouting", "output")) == (_kind_of(change) == "dnat"):
+            return [firewall.rule_line("nat", visit, each.step)]
+    ends = (
+        ((before.dst, before.dport), (after.dst, after.dport)),
+        ((before.src, before.sport), (after.src, after.sport)),
+    )
+    text = ", ".join(f"{endpoint(*old)} to {endpoint(*new)}" for old, new in ends if old != new)
+    author = _AUTHORS.get(change.author or "")
+    return [line("ipvs" if change.author == "ipvs" else "nat", visit, text, author and f"by {author}")]
+
+
+def chooser_of(attempt: Attempt, address: str | None, *, as_source: bool = False) -> list[Decision]:
+    """What gave a request that destination or that source, and so its reply that destination."""
+    for visit in reversed(attempt.there):
+        for change in visit.rewrites:
+            before, after = _flows(change)
+            if after.src == address != before.src or (after.dst == address != before.dst and not as_source):
+                return lines_of(attempt, visit, change)
+    return []
+
+
+@lists
+def translation(attempt: Attempt, visit: Visit) -> Iterator[Step]:
+    """A reply is only translated back."""
+    for change in visit.rewrites if visit in attempt.there or not attempt.there else ():
+        yield from map(Step, lines_of(attempt, visit, change))
+
+
+def lacking_source_nat(attempt: Attempt, routers: Sequence[Visit]) -> list[Decision]:
+    """For those that forwarded a request with its source as it was."""
+    for visit in routers:
+        walk = firewall.walk_of(attempt, visit)
+        if near := walk.near_misses("snat") if walk else None:
+            return [firewall.near_miss_line("nat", visit, near[0])]
+    return [missing("nat", each, f"no rule translates the source {each.arrived.src}") for each in routers[:2]]
+
+
+@compares(Rank.MISMATCH)
+def with_the_later_rules(attempt: Attempt) -> Iterator[Contrast]:
+    """For a connection that came to nothing where its translation sent it."""
+    if not attempt.is_astray and attempt.cause not in NOT_TAKEN and not attempt.cause.startswith("firewall"):
+        return
+    for visit in attempt.there:
+        walk = firewall.walk_of(attempt, visit) if visit.rewrites else None
+        for later in (
+            each for change in visit.rewrites for each in (walk.shadowed(_kind_of(change)) if walk else ())
+        ):
+            first = (
+                next((each for each in walk.translations if each.step == later.by), None) if walk else None
+            )
+            lines = (
+                [firewall.rule_line("nat", visit, later.by)],
+                [firewall.rule_line("nat", visit, later.step, "comes too late")],
+            )
+            is_told = first and first.target and later.target and not attempt.is_reply
+            is_unowned = attempt.is_astray and not attempt.network.owners(visit.left.dst)
+            if first and is_told and (is_unowned or attempt.cause in NOT_TAKEN):
+                yield Contrast(_SHADOWED(target=first.target, place=visit.netns, later=later.target), *lines)
+            else:
+                yield Contrast(None, *lines)
+            return
+
+
+def _was_meant_for_another(attempt: Attempt) -> bool:
+    """It ended in a namespace that had no use for it."""
+    end, config = attempt.end, attempt.config(attempt.end)
+    if attempt.is_reply or not config:
+        return False
+    if attempt.cause.startswith("firewall"):
+        return not end.is_origin and not config.listens_to(end.routed)
+    return attempt.is_astray or attempt.cause in NOT_TAKEN
+
+
+@compares(Rank.DETOUR)
+def with_the_rules_that_translate(attempt: Attempt) -> Iterator[Contrast]:
+    """A rule whose near miss has nothing to speak for it may just be another service's."""
+    if not _was_meant_for_another(attempt):
+        return
+    has_left_unanswered = attempt.cause == "unanswered" and attempt.end.oif
+    for visit in (each for each in attempt.way if not each.carried):
+        walk, kinds = firewall.walk_of(attempt, visit), set(map(_kind_of, visit.rewrites))
+        wanted = ["snat"] if has_left_unanswered and visit.is_forwarded else []
+        wanted += ["dnat"] if not attempt.network.owners(visit.left.dst) or visit is attempt.end else []
+        for kind in (each for each in wanted if each not in kinds):
+            for near in walk.near_misses(kind)[:1] if walk else ():
+                says = _NEAR_MISS(place=visit.netns, condition=near.condition)
+                yield Contrast(
+                    says if near.score >= firewall.LIKELY else None,
+                    [firewall.near_miss_line("nat", visit, near)],
+                )
+                return
+
+
+@compares(Rank.DETOUR)
+def with_the_virtual_services(attempt: Attempt) -> Iterator[Contrast]:
+    end, flow, config = attempt.end, attempt.end.arrived, attempt.config(attempt.end)
+    if not config or end.rewrites or not (_was_meant_for_another(attempt) or attempt.cause == "no-backend"):
+        return
+    if service := next((each for each in config.services if not each.misses(flow)), None):
+        lines = [line("ipvs", end, service.line_of(each)) for each in service.servers[:2]]
+        lacks = [] if config.link_with(flow.dst) else [missing("address", end, f"no address {flow.dst}")]
+        yield Contrast(None, lacks + (lines or [missing("ipvs", end, f"no real server for {service.name}")]))
+    elif service := next((each for each in config.services if len(each.misses(flow)) == 1), None):
+        says = _OTHER_SERVICE(place=end.netns, what=service.misses(flow)[0])
+        yield Contrast(says if len(config.services) <= 2 else None, [line("ipvs", end, service)])
+    elif end.is_delivered and config.forwards(flow.dst) and not config.listens_to(flow) and flow.dport:
+        yield Contrast(
+            None, (), [missing("nat", end, f"no rule or service translates {endpoint(flow.dst, flow.dport)}")]
+        )

@@ -1,0 +1,97 @@
+"""Orders a survey of the configuration once for each distinct fault, and finds it again."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pktrace.config.network import Network
+from pktrace.findings.decisions.attempt import Attempt
+from pktrace.findings.decisions.explanation import Explanation, explain
+from pktrace.findings.incident import Incident
+from pktrace.findings.questions import Ask
+from pktrace.flows.coverage import Coverage
+from pktrace.packets.tables import Recent
+from pktrace.stream.records import SURVEY, Order, Survey
+
+_PER_TICK = 2
+_AT_THE_END = 32
+_MAX_WANTED = 256
+_PATIENCE_NS = 3_000_000_000  # a finding waits so long for its survey before it is announced
+
+
+class _Wanted(NamedTuple):
+    host: str
+    since_ns: int
+    inodes: list[int]
+    addresses: list[str]
+    rank: tuple[object, ...]
+    noticed_ns: int
+
+
+class Surveys:
+    """Without `ask`, as in a replay, there are only those that were recorded. It waits for them alike."""
+
+    def __init__(self, coverage: Coverage, ask: Ask | None) -> None:
+        self._coverage, self._ask = coverage, ask
+        self._noticed: Recent[object, bool] = Recent(4096)
+        self._wanted: dict[object, _Wanted] = {}  # until it has come
+        self._unasked: list[object] = []
+        self._explained: Recent[object, Explanation] = Recent(2048)  # a long trace forgets old surveys
+        self._networks: Recent[tuple[str, int], Network] = Recent(4)
+
+    def want(self, incident: Incident) -> None:
+        if incident.key in self._noticed or len(self._wanted) >= _MAX_WANTED:
+            return
+        self._noticed.keep(incident.key, True)
+        root = incident.root
+        if self._coverage[root.host].header.surveys is not None and (attempt := Attempt(incident)).inodes:
+            now_ns = self._coverage[root.host].now_ns
+            wanted = _Wanted(
+                root.host, root.first_ns, attempt.inodes, attempt.addresses, incident.rank, now_ns
+            )
+            self._wanted[incident.key] = wanted
+            self._unasked.append(incident.key)
+
+    def order(self, *, is_last_chance: bool = False) -> bool:
+        """Whether it has sent any. The collector leaves out one that it has no time for, until the end."""
+        if not self._wanted:
+            return False
+        self._wanted = {key: each for key, each in self._wanted.items() if not self._find(*each[:3])}
+        if not self._ask:
+            return False
+        if is_last_chance:
+            keys, self._unasked = (
+                sorted(self._wanted, key=lambda key: self._wanted[key].rank)[:_AT_THE_END],
+                [],
+            )
+        else:
+            self._unasked = [key for key in self._unasked if key in self._wanted]
+            keys, self._unasked = self._unasked[:_PER_TICK], self._unasked[_PER_TICK:]
+        for host, since_ns, inodes, addresses, *_ in map(self._wanted.__getitem__, keys):
+            self._ask(self._coverage[host].header.number, Order("", SURVEY, [since_ns, *inodes, *addresses]))
+        return bool(keys)
+
+    def is_awaited(self, incident: Incident) -> bool:
+        wanted = self._wanted.get(incident.key)
+        return bool(wanted and self._coverage[wanted.host].now_ns - wanted.noticed_ns < _PATIENCE_NS)
+
+    def _find(self, host: str, since_ns: int, inodes: list[int]) -> Survey | None:
+        """The first since the fault began."""
+        surveys: list[Survey] = list(self._coverage[host].header.surveys or ())
+        return next((each for each in surveys if each.covers(inodes, since_ns)), None)
+
+    def explain(self, incident: Incident) -> Explanation:
+        attempt, root = Attempt(incident), incident.root
+        inodes = attempt.inodes
+        survey = self._find(root.host, root.first_ns, inodes) or self._find(
+            root.host, root.first_ns, inodes[:1]
+        )
+        if survey and inodes:
+            key = root.host, survey.time
+            attempt.network = self._networks.get(key) or self._networks.keep(key, Network(survey))
+        elif earlier := self._explained.get(incident.key):
+            return earlier
+        remarks = (*root.remarks, *incident.remarks)
+        is_known = root.kind.symptom.root_cause or any(each.root_cause for each in remarks)
+        found = explain(attempt, may_blame=not is_known)
+        return self._explained.keep(incident.key, found) if found.is_surveyed else found
