@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import socket
 import struct
 from collections.abc import Iterator
@@ -11,9 +12,12 @@ from typing import NamedTuple
 from pktrace.kernel.host import TOOL_SECONDS
 
 _NETLINK_NETFILTER, _NFTABLES = 12, 10 << 8
-_GET_TABLE, _GET_CHAIN, _GET_SET = 1, 4, 10
+_GET_TABLE, _GET_CHAIN, _GET_RULE, _GET_SET = 1, 4, 7, 10
 _REQUEST, _DUMP, _ERROR, _DONE = 1, 0x300, 2, 3
 _TABLE, _TABLE_FLAGS, _CHAIN_NAME, _CHAIN_HOOK, _HOOK_NUMBER, _HOOK_PRIORITY = 1, 2, 3, 4, 1, 2
+_RULE_EXPRESSIONS = 4
+# An expression `cmp`, its register, and an operator other than == and !=.
+_LESS_OR_GREATER = re.compile(rb"cmp\0.{4}\x08\0\x01\0.{4}\x08\0\x02\0\0\0\0[\x02-\x05]", re.DOTALL)
 
 
 class BaseChain(NamedTuple):
@@ -63,7 +67,16 @@ def base_chains() -> Iterator[BaseChain]:
             yield BaseChain(family, _text(chain[_TABLE]), _text(chain[_CHAIN_NAME]), number, priority)
 
 
-def tables_with_sets_or_flags() -> set[tuple[int, str]]:
-    """By family and name. iptables makes neither, and lists neither."""
+def tables_beyond_iptables() -> set[tuple[int, str]]:
+    """By family and name: those with a flag, a set or a rule that iptables cannot have made.
+
+    iptables-nft-save may list such a rule wrongly, and says nothing.
+    """
     flagged = [(family, table) for family, table in _dump(_GET_TABLE) if any(table.get(_TABLE_FLAGS, b""))]
-    return {(family, _text(each[_TABLE])) for family, each in (*flagged, *_dump(_GET_SET))}
+    rules = [(family, rule) for family, rule in _dump(_GET_RULE) if not _may_be_of_iptables(rule)]
+    return {(family, _text(each[_TABLE])) for family, each in (*flagged, *_dump(_GET_SET), *rules)}
+
+
+def _may_be_of_iptables(rule: dict[int, bytes]) -> bool:
+    expressions = rule.get(_RULE_EXPRESSIONS, b"")
+    return b"counter\0" in expressions and not _LESS_OR_GREATER.search(expressions)

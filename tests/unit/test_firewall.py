@@ -250,6 +250,30 @@ def test_a_listing_that_is_missing_matters_only_to_its_version_of_ip():
     )
 
 
+@pytest.mark.parametrize(
+    ("port", "state", "verdict"),
+    [
+        pytest.param(1, "invalid", "drop", id="late notrack on an invalid packet"),
+        pytest.param(1, "new", "accept", id="late notrack on a tracked packet"),
+        pytest.param(2, "new", "accept", id="an impossible prefix"),
+        pytest.param(3, "new", None, id="a known name at the end of an unknown one"),
+        pytest.param(4, "new", "drop", id="an unknown mark that does not matter"),
+        pytest.param(5, "new", None, id="a field that is not evaluated"),
+        pytest.param(6, "new", None, id="a chain without a name"),
+        pytest.param(7, "new", "drop", id="a mark before a condition that fails"),
+        pytest.param(8, "new", "accept", id="none of them"),
+    ],
+)
+def test_unusual_rules(port, state, verdict):
+    assert walk("odd", "tcp", "10.0.1.2", "10.0.1.1", port, state=state).verdict == verdict
+
+
+def test_a_bridge_table_that_can_drop_leaves_the_verdict_to_the_trace():
+    firewall, packet = Firewall(listings("bridge")), passage("tcp", "10.0.1.2", "10.0.1.1", 80)
+    assert firewall.walk(packet).verdict is None and "bridge ports" in firewall.walk(packet).why_unknown
+    assert firewall.walk(packet, was_accepted=True).verdict == "accept"
+
+
 def exercise(texts, packet):
     found = Firewall(texts).walk(packet)
     for wanted in WANTED:
@@ -257,7 +281,7 @@ def exercise(texts, packet):
     return found
 
 
-@pytest.mark.parametrize("name", ["policy", "ports", "host", "docker", "services"])
+@pytest.mark.parametrize("name", ["policy", "ports", "host", "docker", "services", "odd"])
 def test_damaged_listings_raise_nothing(name):
     chance, whole = random.Random(name), listings(name)
     words = (

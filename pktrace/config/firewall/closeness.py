@@ -19,7 +19,7 @@ from pktrace.config.firewall.packet import (
 _PROTOCOL_NAMES = {number: name for name, number in PROTOCOLS.items()} | {ICMPV6: "icmpv6"}
 _STATE_NAMES = {number: name for name, number in STATES.items()}
 _WEIGHTS = {"dport": 3, "original_dport": 3, "icmp_type": 3, "sport": 2, "iif": 2, "oif": 2, "uid": 2}
-_WEIGHTS |= {"protocol": 1, "mark": 1, "dst_type": 1}
+_WEIGHTS |= {"protocol": 1, "next_header": 1, "mark": 1, "dst_type": 1}
 _WORDS = {
     "src": "from {}",
     "dst": "to {}",
@@ -109,6 +109,7 @@ def nearest_row(condition: Condition, packet: Packet) -> tuple[float, int]:
 
 
 def _field(field: str, packet: Packet) -> str:
+    field = "protocol" if field == "next_header" else field
     value = getattr(packet, field)
     if value is None:
         return ""

@@ -131,6 +131,8 @@ def translated(packet: Packet, passage: Passage) -> Packet:
     ports = target.ports if target and target.ports else None if port is None else (port, port)
     if packet.protocol not in WITH_PORTS:
         ports = None
+    if addresses and packet.version == 4 and addresses[0] > ALL_BITS:
+        addresses = None
     if seen := _seen(passage, is_destination, packet):
         # A source port also changes when another connection has it.
         is_port_fixed = ports and (is_destination or (target and target.ports))

@@ -141,7 +141,7 @@ class _Parser:
         if name in _VERDICTS:
             return (Verdict(_VERDICTS[name]),)
         if name == "NOTRACK" or (name == "CT" and "--notrack" in settings):
-            return (NO_TRACKING,)
+            return NO_TRACKING
         if name in _HARMLESS_TARGETS or name == "CT":
             return ()
         try:

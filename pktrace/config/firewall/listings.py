@@ -61,7 +61,7 @@ def _of_nftables() -> dict[str, str]:
             is_usual = is_of_iptables(family, chain.table, chain.name) and _is_as_iptables_makes_it(chain)
             tables[family, chain.table] = tables.get((family, chain.table), True) and is_usual
     if any(tables.values()):
-        for number, name in nftables.tables_with_sets_or_flags():
+        for number, name in nftables.tables_beyond_iptables():
             if (FAMILIES.get(number), name) in tables:
                 tables[FAMILIES[number], name] = False
     listings = {}

@@ -156,7 +156,8 @@ def prefix(value: int, length: int, width: int) -> tuple[int, int]:
     if not 0 <= length <= width:
         raise ValueError(length)
     rest = (1 << width - length) - 1
-    return value & ~rest, value | rest
+    # nft prints a comparison that can never hold, as of `& 0xfffffff0` with 1, as a prefix too.
+    return (1, 0) if value & rest else (value, value | rest)
 
 
 def address_range(text: str) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pktrace.config.firewall.closeness import actual, fields_of, nearest_row, specificity
 from pktrace.config.firewall.connection import DNAT_HOOKS
-from pktrace.config.firewall.matching import PORTS, Condition
+from pktrace.config.firewall.matching import Condition
 from pktrace.config.firewall.outcome import DIVERGE, NAT_HOOKS, Outcome, has_effect, is_mark, since_diverging
 from pktrace.config.firewall.packet import STATES, Packet
 from pktrace.config.firewall.ruleset import (
@@ -26,7 +26,8 @@ from pktrace.config.firewall.ruleset import (
 from pktrace.config.firewall.walking import Event, TooComplex, Walker, Way, shared_events
 
 _MOST_FOUND, _MOST_TRIED, _MOST_LOOKED_AT, _MOST_WORK = 5, 40, 400, 60_000
-_OF_A_SERVICE = ("protocol", "sport", "dport")
+_PROTOCOL = ("protocol", "next_header")
+_OF_A_SERVICE = (*_PROTOCOL, "sport", "dport")
 _SPECIFIC = 2  # as much as a device says
 
 
@@ -52,10 +53,10 @@ def _one_failure(rule: Rule, packet: Packet) -> list[Condition]:
     for condition in rule.conditions:
         if (truth := condition.test(packet)) is False:
             failed.append(condition)
-        elif truth is None and not any(operand.field in PORTS for operand in condition.operands):
+        elif truth is None and fields_of(condition) not in (["sport"], ["dport"]):
             return []
     operands = [operand for condition in failed for operand in condition.operands]
-    is_other_protocol = any(each.field == "protocol" or each.exists(packet) is False for each in operands)
+    is_other_protocol = any(each.field in _PROTOCOL or each.exists(packet) is False for each in operands)
     is_one_service = is_other_protocol and all(
         each.protocol or each.field in _OF_A_SERVICE for each in operands
     )

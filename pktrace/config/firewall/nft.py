@@ -14,7 +14,7 @@ _BLOCK = re.compile(r'\t(\w[\w ]*?) "?([^ ]+?)"? \{(?: #.*)?')
 _BASE = re.compile(
     r"\t\ttype (\w+) hook (\w+) (?:.* )?priority (-?\w+)(?: ([+-]) (\d+))?;(?: policy (\w+);)?"
 )
-_ELEMENTS = re.compile(r'^\t\telements = (\{(?:"[^"]*"|[^{}"])*\})', re.MULTILINE)
+_ELEMENTS = re.compile(r'^\t\telements = (\{[^{}"]*(?:"[^"]*"[^{}"]*)*\})', re.MULTILINE)
 _CHANGING = re.compile(r"^\t\t(?:flags .*(?:dynamic|timeout)|timeout )", re.MULTILINE)
 _UPDATED = re.compile(r"\b(?:add|update|delete) @(\S+)")
 _PRIORITIES = {

@@ -41,11 +41,12 @@ from pktrace.config.firewall.ruleset import (
 )
 
 # What is in quotes, braces or parentheses is one word.
-_WORD = re.compile(r'"[^"]*"|\{(?:"[^"]*"|[^{}"])*\}|\([^()]*\)|\S+')
+_WORD = re.compile(r'"[^"]*"(?:-"[^"]*")?|\{[^{}"]*(?:"[^"]*"[^{}"]*)*\}|\([^()]*\)|\S+')
 _VERDICTS = ("accept", "drop", "continue", "return", "jump", "goto")
 _NAT = ("dnat", "snat", "masquerade", "redirect")
 _OPERATORS = ("&", "|", "^", "<<", ">>")
 _RELATIONS = ("==", "!=", "!", "<", ">", "<=", ">=")
+_LONGEST_FORM = 16  # in words
 _LOG_OPTIONS = ("prefix", "level", "group", "snaplen", "queue-threshold")
 _LOG_FLAGS = re.compile(r"(?: flags (?:tcp \S+|ip options|\w+))*")
 _LIMIT = re.compile(
@@ -110,7 +111,7 @@ class RuleParser:
         return is_there
 
     def _skip_matching(self, form: re.Pattern[str], before: str = "") -> bool:
-        rest = before + " ".join(self._words[self._at :]) + " "
+        rest = before + " ".join(self._words[self._at : self._at + _LONGEST_FORM]) + " "
         if not (found := form.match(rest)) or rest[found.end()] != " ":
             return False
         self._at += len(_WORD.findall(found[0]))
@@ -121,15 +122,17 @@ class RuleParser:
 
     def _not_understood(self, start: int) -> list[Action]:
         """Nothing in it is taken for a condition, since it could be the end of a longer name."""
-        words = self._words
-        effect = next((at for at in range(start, len(words)) if words[at] in _EFFECTS), len(words))
-        is_readable = effect > start and (
-            effect == len(words) or words[effect] in (*_VERDICTS, *_NAT, "reject")
-        )
-        self._at = effect if is_readable else len(words)
-        if effect == len(words):
+        words, self._at = self._words, len(self._words)
+        effect = next((at for at in range(start, len(words)) if words[at] in _EFFECTS), None)
+        if effect is None:
             return []
-        return [cannot_tell(self._since(start)) if is_readable else Opaque("set" in words[start:])]
+        sets_a_mark = words[effect - 1 : effect + 1] == ["mark", "set"]
+        effect -= 2 * sets_a_mark
+        if effect > start and (sets_a_mark or words[effect] in (*_VERDICTS, *_NAT, "reject")):
+            self._at = effect
+            return [cannot_tell(self._since(start))]
+        pairs = zip(words[start:], words[start + 1 :])
+        return [Opaque(may_rewrite=any(word == "set" and before != "mark" for before, word in pairs))]
 
     def _statement(self) -> list[Action]:
         start, word = self._at, self._peek()
@@ -141,7 +144,7 @@ class RuleParser:
         if word in _NAT:
             return self._translation()
         if self._skip("notrack"):
-            return [NO_TRACKING]
+            return [*NO_TRACKING]
         if word in ("counter", "log", "flow"):
             self._skip_harmless()
             return []
@@ -151,7 +154,7 @@ class RuleParser:
             return [cannot_tell(self._since(start))]
         operands = self._operands()
         if self._skip("set"):
-            return self._assignment(operands[0])
+            return self._assignment(start, operands[0])
         if self._skip("vmap"):
             return self._map(start, operands, _verdict)
         return [_for_connections(self._comparison(start, operands))]
@@ -238,7 +241,7 @@ class RuleParser:
         condition = _for_connections(lookup.condition(self._since(start)))
         return [condition, Choose(lookup, [actions[value] for value in values])]
 
-    def _assignment(self, operand: Operand) -> list[Action]:
+    def _assignment(self, statement: int, operand: Operand) -> list[Action]:
         start, field = self._at, operand.field
         if field not in ("mark", "ct_mark"):
             if field != "unknown" or self._peek(1) in ("map", ".", *_OPERATORS):
@@ -246,8 +249,8 @@ class RuleParser:
             if self._peek() == "rt":
                 self._take()
             self._take()
-            has_header = operand.version or operand.protocol
-            return [Condition(self._since(start), operand.exists)] if has_header else []
+            has_header, text = operand.version or operand.protocol, self._since(statement)
+            return [Condition(text, operand.exists)] if has_header else []
         if self._peek()[0].isdecimal():
             value = number(self._take())
             return [SetField(field, lambda packet: value)]
@@ -301,7 +304,7 @@ class RuleParser:
 
 def _verdict(text: str) -> Verdict:
     kind, _, chain = text.partition(" ")
-    if kind not in _VERDICTS or chain.startswith("{"):
+    if kind not in _VERDICTS or chain.startswith("{") or bool(chain) != (kind in ("jump", "goto")):
         raise ValueError(text)
     return Verdict(kind, chain.strip('"'))
 

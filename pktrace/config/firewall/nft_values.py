@@ -80,7 +80,7 @@ OPERANDS = {
     },
     **{f"fib {word} type": Operand(f"{end}_type") for word, end in _ENDS.items()},
     "ip protocol": Operand("protocol", 4),
-    "ip6 nexthdr": Operand("protocol", 6),
+    "ip6 nexthdr": Operand("next_header", 6),
     "ip length": Operand("length", 4),
     "meta l4proto": Operand("protocol"),
     "meta nfproto": Operand("version"),
@@ -112,7 +112,7 @@ OTHER_OPERAND = re.compile(
       (?:ip6?|tcp|udp|sctp|icmp|icmpv6|igmp|esp|ah|ether|vlan|meta|ct|socket|frag|exthdr)\ [a-z][\w-]*""",
     re.VERBOSE,
 )
-_ELEMENT = re.compile(r'(?:"[^"]*"|[^,"])+')
+_ELEMENT = re.compile(r'(?:"[^"]*"|[^,"]+)+')
 _WORD = re.compile(r'"[^"]*"|\S+')
 _ABOUT_AN_ELEMENT = re.compile(r' (?:comment "[^"]*"|counter(?: packets \d+ bytes \d+)?)')
 
@@ -125,7 +125,7 @@ def constant(operand: Operand, word: str) -> int:
         return flags(word, FLAGS[operand.field])
     if operand.field in _NAMES:
         return _NAMES[operand.field][word]
-    if operand.field == "protocol":
+    if operand.field in ("protocol", "next_header"):
         return protocol_number(word)
     names = _ICMP_TYPES[operand.protocol or 0] if operand.field == "icmp_type" else {}
     return names[word] if word in names else number(word)

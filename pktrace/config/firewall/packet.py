@@ -142,6 +142,12 @@ class Packet(NamedTuple):
         return self._type_of(self.dst)
 
     @property
+    def next_header(self) -> int | None:
+        """Multicast listeners' messages come behind an extension header."""
+        may_be_of_listeners = self.protocol == ICMPV6 and self.icmp_type in (None, 130, 131, 132, 143)
+        return None if may_be_of_listeners else self.protocol
+
+    @property
     def unknown(self) -> None:
         """Stands for every field that is not evaluated."""
 
@@ -167,6 +173,8 @@ def first_packet(passage: Passage) -> Packet | None:
     flow = passage.arrived
     src, dst = known_address(flow.src), known_address(flow.dst)
     if src is None or dst is None or flow.proto == "arp":
+        return None
+    if (":" in str(flow.src)) != (":" in str(flow.dst)):
         return None
     name = flow.proto.removeprefix("ip-")
     protocol = int(name) if name.isdecimal() else PROTOCOLS.get(name)

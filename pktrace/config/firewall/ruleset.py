@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Callable, NamedTuple, Union
 
 from pktrace.config.firewall.matching import Condition, Lookup, address_range
-from pktrace.config.firewall.packet import ANY_ADDRESS, Number, Packet, Target
+from pktrace.config.firewall.packet import ANY_ADDRESS, STATES, Number, Packet, Target
 
 HOOKS = ("prerouting", "input", "forward", "output", "postrouting")
 
@@ -60,7 +60,13 @@ class Opaque(NamedTuple):
 # A condition among the actions is one that nft tests after the rule has already changed something.
 Action = Union[Verdict, SetField, Translate, Choose, Opaque, Condition]
 Parsed = tuple[Sequence[Condition], Sequence[Action]]
-NO_TRACKING = SetField("is_tracked", lambda packet: False)
+# It works on a packet that has no connection: not yet, or because it is invalid.
+NO_TRACKING = (
+    SetField("is_tracked", lambda packet: False),
+    SetField(
+        "state", lambda packet: STATES["untracked"] if packet.state == STATES["invalid"] else packet.state
+    ),
+)
 
 
 class Rule:

@@ -156,8 +156,6 @@ class Walker:
         tied = [chain for chain in chains if self._rules(chain) or chain.policy != "accept"]
         if len(tied) > _MOST_TIED:
             raise TooComplex
-        for chain in chains:
-            ways = ways if chain in tied else self._through(chain, ways)
         ended: list[Way] = []
         waiting = {tuple(tied): ways}
         for _ in tied:
@@ -167,7 +165,10 @@ class Walker:
                     rest = waiting.setdefault(tuple(other for other in left if other is not chain), [])
                     for way in self._through(chain, _merged(ways)):
                         (ended if way.end or way.packet.translation else rest).append(way)
-        return _merged([*waiting[()], *ended])
+        ways = waiting[()]
+        for chain in chains:
+            ways = ways if chain in tied else self._through(chain, ways)
+        return _merged([*ways, *ended])
 
     def _through(self, chain: Chain, ways: list[Way]) -> list[Way]:
         result = []
@@ -213,7 +214,7 @@ class Walker:
                     after.append(way)
                 if truth is not False:
                     has_acted = True
-                    for result in self._act(rule, rule.actions, way):
+                    for result in self._act(rule, way):
                         (ended if result.end else after).append(result)
             if has_acted:
                 if not (going := _merged(after)):
@@ -235,15 +236,20 @@ class Walker:
             self.doubts.append(rule.step)
         return result
 
-    def _act(self, rule: Rule, actions: Sequence[Action], way: Way) -> list[Way]:
-        if not actions or way.end:
-            return [way]
-        self._spend(1 + len(way.events) // 16)
-        action, packet = actions[0], way.packet
-        if isinstance(action, Condition):
-            truth = action.test(packet)
-            return ([] if truth else [way]) + ([] if truth is False else self._act(rule, actions[1:], way))
-        return [last for each in self._do(rule, action, way) for last in self._act(rule, actions[1:], each)]
+    def _act(self, rule: Rule, way: Way) -> list[Way]:
+        going = [way]
+        done: list[Way] = []
+        for action in rule.actions:
+            self._spend(sum(1 + len(each.events) // 16 for each in going))
+            if isinstance(action, Condition):
+                tested = [(each, action.test(each.packet)) for each in going]
+                done += [each for each, truth in tested if not truth]
+                going = [each for each, truth in tested if truth is not False]
+            else:
+                results = [result for each in going for result in self._do(rule, action, each)]
+                done += [each for each in results if each.end]
+                going = [each for each in results if not each.end]
+        return done + going
 
     def _do(self, rule: Rule, action: Action, way: Way) -> list[Way]:
         packet = way.packet
