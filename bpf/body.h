@@ -6,6 +6,7 @@
 #include "evidence.h"
 #include "firewall.h"
 #include "gate.h"
+#include "handshake.h"
 #include "lineage.h"
 #include "machine.h"
 #include "sockets.h"
@@ -13,6 +14,7 @@
 #include "xtables.h"
 
 #define GATE_ROLES (ROLE_BIT(GATE_LOCAL_OUT) | ROLE_BIT(GATE_NETWORK) | ROLE_BIT(GATE_TRANSMIT))
+#define ADMITTING_ROLES (GATE_ROLES | ROLE_BIT(GATE_RETURNED) | ROLE_BIT(GATE_HANDSHAKE))
 #define FREE_ROLES (ROLE_BIT(FREE) | ROLE_BIT(FREED))
 #define BIRTH_ROLES (ROLE_BIT(COPY) | ROLE_BIT(FRAGMENT) | ROLE_BIT(SEGMENT))
 #define MERGE_ROLES (ROLE_BIT(COALESCE) | ROLE_BIT(GRO))
@@ -22,7 +24,7 @@
 #define IS_WHOLE (!IS_SMALL && backend != TRACING_MIDDLE)
 #define BUILT_ROLES (IS_SMALL ? SMALL_ROLES : IS_WHOLE ? ~0 : MIDDLE_ROLES)
 /* Whether `role` is one of these. Only the last test is left for run time: a program holds only its targets' code. */
-#define IS(roles) ((roles) & BUILT_ROLES && HAS_ROLES(roles) && 1 << role & (roles))
+#define IS(roles) ((roles) & BUILT_ROLES && HAS_ROLES(roles) && 1U << role & (roles))
 #define IS_EXHAUSTIVE (IS_WHOLE && SETTING(EXHAUSTIVE))
 
 /* A call whose return is awaited: the packet's id, its slot, and the number of hops so far. */
@@ -85,9 +87,9 @@ INLINE u64 current_skb(void)
 INLINE void look_at_headers(const enum backend backend, struct log *log, u64 skb, u32 role)
 {
 	log->reassembling = false;
-	check_headers(log, skb, role == ROLE_HEADERS ? AT_NETWORK : role);
 	if (IS(GATE_ROLES))
 		match_again(log, skb, role);
+	check_headers(log, skb, role == ROLE_HEADERS ? AT_NETWORK : role);
 }
 
 /* After the hop. `first` and `second` are the function's first two arguments. */
@@ -107,7 +109,9 @@ INLINE void act_on_role(const enum backend backend, struct log *log, u64 skb, u3
 	} else if (IS(ROLE_BIT(SOLICIT))) {
 		expect_answer(log, ANSWER_SOLICITATION);
 	} else if (IS(ROLE_BIT(RESOLVE))) {
-		if (log->event.flags & PACKET_SOLICITATION)
+		if (log->waiter)
+			await_response(first, log->waiter);
+		else if (log->event.flags & PACKET_SOLICITATION)
 			expect_answer(log, ANSWER_ADVERTISEMENT);
 	} else if (IS(ROLE_BIT(NFT_CHAIN))) {
 		enter_chain(log, skb, first, second);
@@ -169,13 +173,15 @@ INLINE u64 visit(void *ctx, const enum backend backend, u64 cookie, u64 skb)
 	u32 slot = NO_SLOT;
 	if (hint_of(skb))
 		slot = slot_of(skb);
-	else if (!other && !IS(GATE_ROLES | ROLE_BIT(GATE_RETURNED)) && !IS_EXHAUSTIVE)
+	else if (!other && !IS(ADMITTING_ROLES) && !IS_EXHAUSTIVE)
 		return 0;
 	if (slot == NO_SLOT && skb) {
 		if (IS(GATE_ROLES))
 			slot = pass_gate(skb, role);
 		else if (IS(ROLE_BIT(GATE_RETURNED)))
 			slot = admit_returned(skb, FUNCTION_OF(cookie));
+		else if (IS(ROLE_BIT(GATE_HANDSHAKE)))
+			slot = admit_handshake(skb, argument(ctx, backend, 0));
 		else if (IS_EXHAUSTIVE && role != ROLE_PASSIVE && !IS(FREE_ROLES | ROLE_BIT(NO_SKB)))
 			slot = pass_gate(skb, ANYWHERE);
 	}
@@ -337,7 +343,7 @@ INLINE int probe_any(void *ctx, const enum backend backend)
 		leave_call(&call, call.cookie, return_value(ctx, backend));
 		return 0;
 	}
-	if (!HAS_ROLES(GATE_ROLES | ROLE_BIT(GATE_RETURNED) | ROLE_BIT(RESCAN)) && !SETTING(EXHAUSTIVE) && is_idle()) {
+	if (!HAS_ROLES(ADMITTING_ROLES | ROLE_BIT(RESCAN)) && !SETTING(EXHAUSTIVE) && is_idle()) {
 		if (SETTING(PHASE) == PHASE_SESSION && session)
 			*session = 0;
 		return IS_KPROBE && SETTING(PHASE) == PHASE_SESSION;

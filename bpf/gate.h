@@ -13,7 +13,11 @@
 #define ICMPV6_SOLICITATION 135
 #define ICMPV6_ADVERTISEMENT 136
 #define CONTEXT_FLAGS (PACKET_REPLY | PACKET_SOLICITATION | PACKET_RETURNED)
-#define BOUND_FOR_CONTAINER 0x100	/* beyond the flags of a packet_event */
+/* Beyond the flags of a packet_event. */
+#define BOUND_FOR_CONTAINER 0x100
+#define IS_NEEDED 0x200	/* to explain a followed packet, so --sample does not leave it out */
+
+enum wireguard_message { WIREGUARD_INITIATION = 1, WIREGUARD_RESPONSE, WIREGUARD_COOKIE };
 
 /* The loader replaces this body with the user's filter. */
 GLOBAL int filter(struct view *view)
@@ -127,7 +131,62 @@ INLINE void note_if_bound(struct log *log, u32 flags)
 	}
 }
 
-/* PACKET_MATCHED, PACKET_REPLY, BOUND_FOR_CONTAINER or 0. */
+/*
+ * The flags of a packet that is awaited, or 0. For a handshake it sets scratch->waiter. With
+ * PACKET_REPLY alone it has translated the view back, and the filter is yet to run.
+ */
+GLOBAL int find_awaited(struct scratch *scratch)
+{
+	if (!scratch)
+		return 0;
+	struct layers *layers = &scratch->layers;
+	struct tuple *tuple = &scratch->tuple;
+	struct view *view = &scratch->view;
+	u32 now = ticks();
+
+	parse_layers(scratch, 0, ETH_P_TEB);
+	if (is_icmp_error(layers)) {
+		/* One that this host sends is followed as an answer, if its cause is followed. */
+		if (view->outbound)
+			return 0;
+		parse_layers(scratch, layers->transport + 8, layers->type);
+		return read_tuple(scratch) && find_entry(key_of_flow(scratch, false), now) ? PACKET_REPLY | IS_NEEDED : 0;
+	}
+	if (!read_tuple(scratch))
+		return 0;
+	struct awaited *entry = find_entry(key_of_flow(scratch, false) | AS_REPLY, now);
+	if (!entry) {
+		struct reply_hint *hint = reply_hint(hash_of_target(target_of(tuple, tuple->destination, tuple->source_port, tuple->destination_port)));
+
+		if (hint->until < now)
+			hint->tag = 0;
+		return 0;
+	}
+	if (entry->waiter) {
+		u32 at = layers->transport + 8, type = at + 4 <= view->captured ? RAW(u32, view, at) : 0;
+
+		scratch->waiter = entry->waiter;
+		return type == WIREGUARD_RESPONSE || type == WIREGUARD_COOKIE ? PACKET_HANDSHAKE | IS_NEEDED : 0;
+	}
+	*tuple = entry->origin;
+	return rewrite_view(scratch, true) ? PACKET_REPLY : 0;
+}
+
+/* The filter may have left another packet in the view, and too little of it. */
+INLINE u32 match_awaited(struct scratch *scratch, u64 skb, u32 where)
+{
+	u32 wanted = SETTING(REACH) < HEADERS_MAX ? (wanted_by_filter() & ~REACH_MASK) | HEADERS_MAX : wanted_by_filter();
+	u32 flags = fill_view(scratch, skb, where, wanted) ? find_awaited(scratch) : 0;
+
+	return flags != PACKET_REPLY || filter(&scratch->view) ? flags : 0;
+}
+
+INLINE bool is_handshake(u32 flags)
+{
+	return (flags & PACKET_HANDSHAKE) == PACKET_HANDSHAKE;
+}
+
+/* The flags with which it is to be followed, or 0. */
 GLOBAL int match_skb(struct scratch *scratch, u64 skb, u32 where)
 {
 	if (!scratch)
@@ -151,9 +210,14 @@ GLOBAL int match_skb(struct scratch *scratch, u64 skb, u32 where)
 	}
 	u32 containers = SETTING(DESTINATIONS) ? containers_at_destination(scratch) : 0;
 	bool is_bound = SETTING(DESTINATIONS) && would_match_in(scratch, containers);
+	bool is_hinted = view_may_be_awaited(view);
 
-	if (view_matches(scratch))
-		return PACKET_MATCHED;
+	if (view_matches(scratch)) {
+		/* A handshake that matches is still tied to the packet that waits for it. */
+		bool is_tied = unlikely(is_hinted) && shared.awaits_handshakes && is_handshake(match_awaited(scratch, skb, where));
+
+		return is_tied ? PACKET_MATCHED | PACKET_HANDSHAKE | IS_NEEDED : PACKET_MATCHED;
+	}
 	if (SETTING(DESTINATIONS) && SETTING(INNER) && !is_bound) {
 		containers |= containers_at_destination(scratch);
 		is_bound = would_match_in(scratch, containers);
@@ -163,7 +227,9 @@ GLOBAL int match_skb(struct scratch *scratch, u64 skb, u32 where)
 	/* The rest of the filter may name the published port. */
 	if (SETTING(DESTINATIONS) && containers && !is_bound && translation_of(skb) && untranslate(scratch, skb))
 		is_bound = would_match_in(scratch, containers);
-	return is_bound ? BOUND_FOR_CONTAINER : 0;
+	u32 awaited_as = unlikely(is_hinted) ? match_awaited(scratch, skb, where) : 0;
+
+	return awaited_as | (is_bound ? BOUND_FOR_CONTAINER : 0);
 }
 
 /* A packet that is followed for context may come to match by itself. */
@@ -216,7 +282,7 @@ GLOBAL int filter_rejects(u64 skb, u32 where)
 	if (where == AT_LOCAL_OUT)
 		set_ip_length(view, ETH_HLEN, type, end - start);
 	/* A reply keeps the back end's address until the last hook. */
-	bool matches = filter(view) ||
+	bool matches = view_may_be_awaited(view) || filter(view) ||
 		       (where == AT_NETWORK && is_reply_through(skb, IPS_DST_NAT) && untranslate(scratch, skb) && filter(view));
 	release_scratch(scratch);
 	return !matches;
@@ -228,7 +294,9 @@ INLINE bool is_surely_rejected(u64 skb, enum where where)
 		return false;
 	enum sifting sifted = SETTING(SIEVE) ? sift(skb, where) : NOT_PLAIN;
 
-	return sifted == REJECTED || (!(sifted == FITS && SETTING(FINE_SIEVE)) && filter_rejects(skb, where));
+	if (sifted == REJECTED)
+		return true;
+	return sifted != AWAITED && !(sifted == FITS && SETTING(FINE_SIEVE)) && filter_rejects(skb, where);
 }
 
 GLOBAL int expect_answer(struct log *log, u32 answer)
@@ -299,13 +367,13 @@ GLOBAL int note_program(struct log *log, u64 skb, u64 function, u32 result)
 	return 0;
 }
 
-GLOBAL int admit(u64 skb, u32 where, u32 flags, u32 cause_slot)
+GLOBAL int admit(u64 skb, u32 where, u32 flags, u32 cause_slot, u64 waiter)
 {
 	struct log *cause = log_at(cause_slot);
 
 	if (!shared.admitting)
 		return NO_SLOT;
-	if (!cause && is_unsampled()) {
+	if (!cause && !(flags & IS_NEEDED) && is_unsampled()) {
 		refuse(skb, REFUSED_UNSAMPLED);
 		return NO_SLOT;
 	}
@@ -321,6 +389,10 @@ GLOBAL int admit(u64 skb, u32 where, u32 flags, u32 cause_slot)
 		return NO_SLOT;
 	note_if_bound(log, flags);
 	note_skips(log);
+	if (waiter) {
+		log->waiter = waiter;
+		note_link(log, NOTE_SOLICITS, waiter);
+	}
 	if (cause) {
 		stop_awaiting_answer(cause);
 		log->is_answer = true;
@@ -363,8 +435,9 @@ GLOBAL int pass_gate(u64 skb, u32 where)
 	if (!scratch)
 		return NO_SLOT;
 	u32 flags = match_skb(scratch, skb, where);
+	u64 waiter = is_handshake(flags) ? scratch->waiter : 0;
 	u32 cause_slot = unlikely(shared.answers_due) ? find_cause(scratch, skb, where) : NO_SLOT;
 
 	release_scratch(scratch);
-	return flags || cause_slot != NO_SLOT ? admit(skb, where, flags, cause_slot) : NO_SLOT;
+	return flags || cause_slot != NO_SLOT ? admit(skb, where, flags, cause_slot, waiter) : NO_SLOT;
 }

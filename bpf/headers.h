@@ -2,6 +2,7 @@
 /* Finds the headers in a frame, so that they can be recorded without the payload. */
 #pragma once
 
+#include "awaited.h"
 #include "frame.h"
 #include "log.h"
 
@@ -255,7 +256,7 @@ INLINE u32 end_of_datagram(struct scratch *scratch, u32 udp)
 
 INLINE bool is_icmp_error(struct layers *layers)
 {
-	return (layers->protocol == IPPROTO_ICMP || layers->protocol == IPPROTO_ICMPV6) && layers->end > layers->transport + 24;
+	return is_icmp(layers->protocol) && layers->end > layers->transport + 24;
 }
 
 /* Of the quoted packet too only the headers, which may be shorter than the eight bytes that every error has. */
@@ -265,7 +266,10 @@ INLINE u32 end_of_icmp_error(struct scratch *scratch)
 	u32 quote = layers->transport + 8, end = layers->end;
 
 	parse_layers(scratch, quote, layers->protocol == IPPROTO_ICMP ? ETH_P_IP : ETH_P_IPV6);
-	return is_of_its_type(scratch, ANY_LENGTH) ? min(layers->end, end) : quote;
+	if (!is_of_its_type(scratch, ANY_LENGTH))
+		return quote;
+	/* The quote may end before TCP's header says how long it is. */
+	return min(layers->protocol == IPPROTO_TCP && layers->has_ports ? layers->transport + 8 : layers->end, end);
 }
 
 /*
@@ -294,12 +298,6 @@ INLINE u32 end_of_headers(struct scratch *scratch)
 	if (layers->has_ports && layers->protocol == IPPROTO_UDP)
 		return end_of_datagram(scratch, layers->transport);
 	return is_icmp_error(layers) ? end_of_icmp_error(scratch) : layers->end;
-}
-
-INLINE u64 mix(u64 hash, u64 value)
-{
-	hash = (hash ^ value) * 0x9e3779b97f4a7c15ULL;
-	return hash ^ hash >> 29;
 }
 
 /* Changes when the flow does, when the packet is cut up or put together, and when a VLAN tag comes or goes. */
@@ -332,6 +330,8 @@ GLOBAL int note_view(struct log *log, struct scratch *scratch)
 	log->is_tagged = scratch->layers.network != ETH_HLEN;
 	if (log->fingerprint == (hash | 1) || (log->fingerprint == hash && !view->has_link))
 		return 0;
+	if (log->fingerprint != hash && log->slot != NO_SLOT && (SETTING(HAS_FILTER) || log->waiter))
+		note_flow(log, scratch);
 
 	u32 end = end_of_headers(scratch);
 	u64 captured = at_most(min(end, view->captured), HEADERS_MAX);
@@ -383,7 +383,8 @@ GLOBAL int note_headers(struct log *log, u64 skb, u32 where)
 	if (!scratch)
 		return 0;
 	u32 reach = SETTING(SNAPLEN) > HEADERS_MAX ? SETTING(SNAPLEN) : HEADERS_MAX;
-	if (fill_view(scratch, skb, where, reach | WITH_LINK | WITH_VLAN) && note_view(log, scratch) && SETTING(SNAPLEN))
+	if (fill_view(scratch, skb, where, reach | WITH_LINK | WITH_VLAN) && note_view(log, scratch) && SETTING(SNAPLEN) &&
+	    (!log->waiter || log->event.flags & PACKET_MATCHED))	/* nobody has asked for a handshake's keys */
 		send_frame(scratch, log);
 	release_scratch(scratch);
 	return 0;

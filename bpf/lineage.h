@@ -58,6 +58,11 @@ GLOBAL int record_birth(u64 skb, u64 born, u32 relation)
 		return 0;
 	}
 	child->net = parent->net;
+	child->waiter = parent->waiter;
+	child->flow = parent->flow;
+	child->origin = parent->origin;
+	child->transport_size = parent->transport_size;
+	child->is_request = parent->is_request;
 	if (SETTING(DESTINATIONS))
 		child->is_bound = parent->is_bound && !(parent->event.flags & PACKET_MATCHED);
 	if (SETTING(DROPS_ONLY)) {
@@ -68,6 +73,8 @@ GLOBAL int record_birth(u64 skb, u64 born, u32 relation)
 		child->event.parent_hop = hops_so_far(parent);
 		child->event.relation = relation;
 		parent->event.children++;
+		if (child->waiter)
+			note_link(child, NOTE_SOLICITS, child->waiter);
 	}
 	struct cpu *cpu = this_cpu();
 	if (cpu)

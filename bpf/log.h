@@ -230,7 +230,7 @@ INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
 {
 	u64 id = COUNT(serial, 1) + 1;
 
-	log->dev = log->net = log->fingerprint = log->quick_hash = log->socket = 0;
+	log->dev = log->net = log->fingerprint = log->quick_hash = log->socket = log->waiter = log->flow = 0;
 	log->context = NO_PLACE;
 	log->slot = slot;
 	log->at_risk = log->is_bound = log->may_lack_hops = log->driver = 0;

@@ -157,8 +157,8 @@ TEMPLATE int at_device(u64 *ctx)
 			offer_to_driver(log, GET(sk_buff, skb, dev));
 		else
 			log->driver = DRIVER_NONE;
-		check_headers(log, skb, where);
 		match_again(log, skb, where);
+		check_headers(log, skb, where);
 	}
 	return 0;
 }

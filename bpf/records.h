@@ -32,8 +32,9 @@ enum packet_flag {
 	PACKET_ASKS = 8,	/* its verdict may put questions to the host, so the collector looks at it first */
 	PACKET_PART = 16,	/* more of its log follows */
 	/* Followed for context. */
-	PACKET_REPLY = 32,	/* it would match once it is translated back */
+	PACKET_REPLY = 32,	/* it would match once it is translated back, or is an ICMP error about a followed flow */
 	PACKET_SOLICITATION = 64,
+	PACKET_HANDSHAKE = PACKET_REPLY | PACKET_SOLICITATION,	/* no bit is left, and no packet is both */
 	PACKET_RETURNED = 128,	/* a followed packet like it was handed to a program, which has sent this one back */
 };
 
@@ -68,7 +69,7 @@ enum note_kind {
 	NOTE_XTABLES,		/* only in format 1 */
 	NOTE_EVIDENCE,
 	NOTE_RESULT,
-	NOTE_SOLICITS,
+	NOTE_SOLICITS,		/* a link to the packet that waits for this solicitation or handshake */
 	NOTE_RULE,		/* a link to the rule_event of a rule that translated or queued it */
 	NOTE_ENTRIES,
 	NOTE_BOUND,		/* a link_note without an id: followed because it is bound for the filter's container */

@@ -24,6 +24,7 @@ enum setting {
 	SET_STANDS_IN,	/* it is the second program on the drop tracepoint */
 
 	/* Of the filter. */
+	SET_HAS_FILTER,
 	SET_REACH,
 	SET_SIMPLE_FILTER,	/* it reads only the frame from its type on, and its length */
 	SET_SIEVE,	/* its patterns turn some packets away */
@@ -120,10 +121,11 @@ enum role {
 	ROLE_NFT_EXPRESSION,
 	ROLE_XTABLES,
 	ROLE_SOLICIT,		/* about to ask for this packet's next hop */
-	ROLE_RESOLVE,		/* may answer such a request */
+	ROLE_RESOLVE,		/* may answer such a request, or a handshake from the peer in argument 0 */
 	ROLE_XDP,		/* about to run an XDP program on it */
 	ROLE_UPCALL,		/* about to be copied to a program, which may send it back */
 	ROLE_GATE_RETURNED,	/* a whole frame from that program, with no device yet */
+	ROLE_GATE_HANDSHAKE,	/* a WireGuard message for the peer in argument 0, with no headers yet */
 	ROLE_DRIVER_FREE,	/* a driver lets go of it, and it may be freed only later */
 	ROLE_NO_SKB,		/* takes no skb */
 	ROLE_RESCAN,		/* takes no skb, and tells the collector that the host has changed */
@@ -157,7 +159,7 @@ enum call_flag { CALL_HAS_SOCKET = 1, CALL_HAS_MESSAGE = 2, CALL_IS_HOOK = 4 };
 #define HAS_FLAG(cookie, flag) ((cookie) & 1ULL << COOKIE_##flag)
 
 #define HAS_ROLES(mask) (SETTING(ROLES) & (mask))
-#define ROLE_BIT(name) (1 << ROLE_##name)
+#define ROLE_BIT(name) (1U << ROLE_##name)
 
 /* Even code that is switched off loads slowly. So there are programs for what modules do, and for all but the filter. */
 enum role_set {

@@ -34,7 +34,15 @@ INLINE bool fits_any(const struct pattern *patterns, u64 count, const u64 *words
 	return false;
 }
 
-enum sifting { NOT_PLAIN, FITS, REJECTED };
+enum sifting { NOT_PLAIN, FITS, AWAITED, REJECTED };
+
+/* The protocol takes another load, which is spared unless the ports could be an ICMP type and code. */
+INLINE enum sifting reject_ipv4(u64 start, u64 target)
+{
+	if (unlikely(!(target >> 32 & 0xf0f0)))
+		return may_be_awaited(PEEK(u8, start + 9), target) ? AWAITED : REJECTED;
+	return may_be_awaited(0, target) ? AWAITED : REJECTED;
+}
 
 /* A plain packet is IP, with those words in one piece. */
 GLOBAL int sift(u64 skb, u32 where)
@@ -62,15 +70,17 @@ GLOBAL int sift(u64 skb, u32 where)
 		struct pattern *patterns = (void *)opaque((u64)shared.ipv4_patterns);
 
 		if (DIRECT_LOADS && !fits_any(patterns, SETTING(IPV4_PATTERNS), words, SIEVE_IPV4_WORDS - 1, SIEVE_IPV4_WORDS))
-			return REJECTED;
+			return reject_ipv4(start, words[2]);
 		if (DIRECT_LOADS)
 			read_words(words, start, 1, 2);
-		return fits_any(patterns, SETTING(IPV4_PATTERNS), words, 0, SIEVE_IPV4_WORDS) ? FITS : REJECTED;
+		return fits_any(patterns, SETTING(IPV4_PATTERNS), words, 0, SIEVE_IPV4_WORDS) ? FITS : reject_ipv4(start, words[2]);
 	}
 	u8 next = words[0] >> 48;
 	if ((words[0] & 0xf0) != 0x60 || (where != AT_LOCAL_OUT && type != swap16(ETH_P_IPV6)) || linear < 8 * SIEVE_WORDS ||
 	    (next != IPPROTO_TCP && next != IPPROTO_UDP && next != IPPROTO_ICMPV6))
 		return NOT_PLAIN;
 	read_words(words, start, 1, SIEVE_WORDS);
-	return fits_any(shared.ipv6_patterns, SETTING(IPV6_PATTERNS), words, 0, SIEVE_WORDS) ? FITS : REJECTED;
+	if (fits_any(shared.ipv6_patterns, SETTING(IPV6_PATTERNS), words, 0, SIEVE_WORDS))
+		return FITS;
+	return may_be_awaited(next, words[4] >> 32 | words[5] << 32) ? AWAITED : REJECTED;
 }

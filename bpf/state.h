@@ -17,6 +17,7 @@
 #define RECENT_NAMESPACES 256
 #define SUSPECT_BITS 8
 #define SEEN_DROPS 64
+#define REPLY_HINT_BITS 15
 
 enum limit {
 	MAX_SLOTS = 65536,
@@ -40,6 +41,9 @@ enum log_section { NOTES_AT = HOPS_SIZE, HEADERS_AT = HOPS_SIZE + NOTES_SIZE };
 
 enum answer { ANSWER_NONE, ANSWER_ERROR, ANSWER_SOLICITATION, ANSWER_ADVERTISEMENT };
 
+/* The kernel's nf_conntrack_tuple. */
+struct tuple { u32 source[4]; u16 source_port, family; u32 destination[4]; u16 destination_port; u8 protocol, unused; };
+
 /* One followed packet. Its hops and notes are gathered here and sent in one piece, since the reader pays per record. */
 struct log {
 	u64 dev, context, net;	/* of the last place */
@@ -48,6 +52,10 @@ struct log {
 	u64 socket;
 	u64 skb;		/* as in shared.skbs, and nearer at hand */
 	u64 offering_task;	/* the one that is offering it to a driver */
+	u64 waiter;		/* of a handshake: the id of the packet that waits for it */
+	u64 flow;		/* the key of its last headers in `awaited`, or 0 */
+	struct tuple origin;	/* its flow before any NAT */
+	u32 transport_size;
 	u32 slot;
 	u32 answer_due;		/* enum answer; unless 0, it counts in shared.answers_due */
 	u8 packing;		/* `body` is being rearranged, and must not be read from outside */
@@ -61,6 +69,7 @@ struct log {
 	u8 accepted, hook;
 	u8 translation;		/* its connection's NAT bits when the chain or table was entered */
 	u8 is_answer;
+	u8 is_request;		/* its flow was followed before the reverse was */
 	u8 is_tagged;
 	u8 listener_is_full;	/* the kernel does not report that as a drop */
 	u8 may_lack_hops;	/* the kernel was skipping probes where it passed */
@@ -79,6 +88,7 @@ struct offsets {
 	u32 pktinfo_state;
 	u32 conn_tuple, conn_status;
 	u32 xtable_private, xtable_size, xtable_number, xtable_entries;
+	u32 peer_queue, peer_device, tunnel_device;
 };
 
 enum path_flag { PATH_STRING = 1, PATH_OF_ARGUMENT = 2, POINTER_HAS_FLAGS = 0x8000 };
@@ -90,6 +100,10 @@ struct path { u8 root, flags, size, pointer_count; u16 pointers[MAX_PATH_POINTER
 struct evidence { u16 first_path, next; u8 path_count, size, asks, silent; };
 
 struct pattern { u64 mask[SIEVE_WORDS], value[SIEVE_WORDS]; };
+
+/* `origin` and `waiter` are those of the packet that it is the reply to. */
+struct awaited { struct tuple origin; u64 waiter; u32 until, is_first; };
+struct reply_hint { u32 tag, until; };
 
 struct counters {
 	u64 ring_full, table_full;	/* packets */
@@ -119,6 +133,7 @@ struct shared {
 	u32 admitting;
 	u32 asleep;		/* the collector waits without a timeout */
 	u32 answers_due;	/* packets for which an ICMP error or a reset may be about to be sent */
+	u32 awaits_replies, awaits_handshakes;	/* each stays 0 until there has been one */
 	u32 drop_evidence;	/* the first that is read at every drop */
 	u32 has_one_cpu;	/* no other is even possible */
 	u64 page_array, page_memory;	/* some struct page, and the address of its bytes */
@@ -132,6 +147,8 @@ struct shared {
 	struct pattern ipv4_patterns[SIEVE_PATTERNS], ipv6_patterns[SIEVE_PATTERNS];
 	struct path paths[MAX_PATHS];
 	struct evidence evidence[MAX_EVIDENCE];
+	struct awaited blank_entry;	/* Linux 6.1 takes no new value from a scratch */
+	struct reply_hint reply_hints[1 << REPLY_HINT_BITS];
 } shared;
 
 /* Where a header is in `view.frame`. */
@@ -141,6 +158,8 @@ struct layers { u32 network, transport, end, inner; u16 type, inner_type; u8 pro
 struct scratch {
 	u64 busy;
 	struct layers layers;
+	struct tuple tuple;
+	u64 waiter;
 	struct view view;
 	union {
 		struct log log;
@@ -179,6 +198,7 @@ MAP(netns_sets, BPF_MAP_TYPE_HASH, 1024, 0, u32, u32);			/* by inode, for the fi
 MAP(destinations, BPF_MAP_TYPE_HASH, 1024, 0, struct address, u32);	/* the same sets, by a container's address */
 MAP(rule_chains, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u32, struct rule_home);	/* by a rule's digest */
 MAP(calls, BPF_MAP_TYPE_LRU_HASH, 2048, 0, struct call, u64);		/* between a pair of programs */
+MAP(awaited, BPF_MAP_TYPE_LRU_HASH, 16384, 0, u64, struct awaited);	/* by a flow's key, or a WireGuard peer */
 MAP(upcalls, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u64, u64);			/* by flow, the last one's time << 8 | its context flags */
 
 struct {

@@ -186,7 +186,8 @@ class Verdict(NamedTuple):
 
 
 class Link(NamedTuple):
-    kind: str  # merged-into, answers, answered-by, retransmits, solicits-for, continues, continued-by
+    # merged-into, answers, answered-by, retransmits, solicits-for, shakes-hands-for, continues, continued-by
+    kind: str
     id: int
 
 
@@ -266,7 +267,8 @@ class Packet:
     changes: tuple[Change, ...] = ()
     sender: Process | None = None
     programs: tuple[Program, ...] = ()
-    context: str | None = None  # why it was followed before it matched: reply, solicitation or container
+    # Why it was followed before it matched: reply, error, solicitation, handshake or container.
+    context: str | None = None
     # Any object, shared by packets whose `hops` differ in nothing but `offset_ns`. JSON then skips `hops`.
     shape: object = field(default=None, compare=False, repr=False)
     lacks_only_hops: bool = False  # it is not complete, but all that its verdict rests on was seen
@@ -481,6 +483,7 @@ class Header:
     answers: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)  # the host's
     # Of its configuration. None if its collector takes none.
     surveys: Sequence[Any] | None = field(default=None, compare=False, repr=False)
+    follows_errors: bool = False  # an ICMP error about a followed packet is followed, whatever the filter
     is_of_a_probe: bool = False
     number: int = 0  # among the hosts
     hosts: int = 1  # in the whole trace, each with a header

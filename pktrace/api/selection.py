@@ -9,12 +9,7 @@ from typing import Callable
 from pktrace.api.log import Snapshot
 from pktrace.filter.tree import Tree
 from pktrace.model import Family, Flow, Packet
-from pktrace.packets.relevance import (
-    causes,
-    context_of,
-    flows,
-    request_flows,
-)
+from pktrace.packets.relevance import causes, flows, is_a_reaction, request_flows
 from pktrace.session.selection import matches_call
 
 Selector = Callable[[Snapshot], Snapshot]
@@ -34,7 +29,7 @@ def by_filter(tree: Tree | None) -> Selector:
             Family([_marked(packet, matches(packet)) for packet in family.packets], family.waiting)
             for family in seen.families
         ]
-        replies = {family.packets[0].id for family in seen.families if context_of(family) == "reply"}
+        replies = {family.packets[0].id for family in seen.families if is_a_reaction(family)}
         return seen._replace(
             families=with_answers(marked, lambda family: family.matched, replies),
             calls=[call for call in seen.calls if matches_call(matches, call)],
@@ -51,9 +46,9 @@ def _marked(packet: Packet, matched: bool) -> Packet:
 def with_answers(
     families: Iterable[Family], wanted: Callable[[Family], bool], replies: Container[int] = ()
 ) -> list[Family]:
-    """The wanted families, with those that answer them or solicit for them. They must come oldest first.
+    """The wanted families, with those that answer them or that they wait for. They must come oldest first.
 
-    `replies` has the first ids of those that were followed as replies, which go with their requests' flows.
+    `replies` has the first ids of those that were followed as replies or errors, and so go by their flows.
     """
     chosen, ids, requests = [], set[int](), set[Flow]()
     for family in families:

@@ -14,7 +14,7 @@ from pktrace.output.text.narrator import Narrator
 from pktrace.output.text.order import Told, time_of
 from pktrace.packets.relevance import (
     has_drop,
-    is_quiet_solicitation,
+    is_quiet_prerequisite,
     without_routine,
 )
 from pktrace.words import counted
@@ -36,7 +36,7 @@ def _worth_telling(seen: Snapshot) -> Snapshot:
     if any(header.drops_only for header in seen.headers):
         calls = [call for call in seen.calls if not call.verdict.routine]
         return seen._replace(families=list(filter(has_drop, seen.families)), calls=calls)
-    return seen._replace(families=[each for each in seen.families if not is_quiet_solicitation(each)])
+    return seen._replace(families=[each for each in seen.families if not is_quiet_prerequisite(each)])
 
 
 def tell(seen: Snapshot) -> str:

@@ -16,7 +16,7 @@ from pktrace.cli.views import Views, collect_garbage_seldom, may_show_progress, 
 from pktrace.collect.request import Request
 from pktrace.errors import CannotTrace, TraceBroke, UsageError
 from pktrace.model import INJECTED, Event, Family, Header, Summary
-from pktrace.packets.relevance import context_of, has_drop
+from pktrace.packets.relevance import has_drop, is_prerequisite
 from pktrace.session.live import Session
 from pktrace.session.status import PROGRESS, complain, say
 from pktrace.stream.files import create_file
@@ -116,10 +116,10 @@ class Trace:
         raise AssertionError("a session's events end with a summary")
 
     def _is_awaited_drop(self, family: Family) -> bool:
-        """A lost solicitation is not: the packet that waits for it has no verdict yet."""
+        """A lost solicitation or handshake is not: the packet that waits for it has no verdict yet."""
         is_injected = any(packet.verdict.cause == INJECTED for packet in family.packets)
         is_loss = has_drop(family, all_drops=self._options.all_drops) and not is_injected
-        return is_loss and context_of(family) != "solicitation"
+        return is_loss and not is_prerequisite(family)
 
     def _events(self) -> Iterator[Event]:
         return self._session.events(runs=self._only_counts)

@@ -198,6 +198,7 @@ class Collector:
             fields=tracer.fields,
             names=tracer.take_names(),
             has_evidence=True,
+            follows_errors=True,
             filter_tree=typed.plain(request.filter, tagged=True),
             host_netns=(directory.name(own) or str(own)) if own else None,
             is_host_name_taken=directory.is_host_name_taken(),

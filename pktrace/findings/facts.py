@@ -105,6 +105,8 @@ class Role(Enum):
     ARP_REPLY = "The ARP reply from"
     SOLICITATION = "The neighbour solicitation for"
     ADVERTISEMENT = "The neighbour advertisement for"
+    HANDSHAKE = "The WireGuard handshake with"
+    HANDSHAKE_RESPONSE = "The response to the WireGuard handshake with"
 
     __hash__ = object.__hash__
 

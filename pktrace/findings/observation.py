@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pktrace.findings.declarations import Kind, Remark, Symptom
 from pktrace.findings.facts import Subject
 from pktrace.flows.state import Direction
-from pktrace.model import Call, Invocation, Packet, Verdict
+from pktrace.model import Call, Flow, Invocation, Packet, Verdict
 
 MAX_EXAMPLES = 5
 MAX_SUBJECTS = 64
@@ -40,6 +40,8 @@ class Observation:
     check: str | None = None  # a template, if not its symptom's
     verdict: Verdict | None = None  # if it is what a packet's verdict states
     next_hops: frozenset[str] = frozenset()  # that its packets waited for, or were to resolve
+    waiters: frozenset[int] = frozenset()  # the ids of packets that waited for its packets, a handshake
+    tunnels: frozenset[Flow] = frozenset()  # the outer flows of its packets, or those that an error quotes
     is_varied = False  # the facts in its explanation were not the same each time
     lineage: Sequence[Packet] = ()  # of its first packet, if it was observed in one
     ways: Ways | None = None
@@ -84,6 +86,10 @@ class Observation:
             self.subjects = {**self.subjects, **other.subjects}
         if len(self.next_hops) < MAX_SUBJECTS and other.next_hops:
             self.next_hops |= other.next_hops
+        if len(self.waiters) < MAX_SUBJECTS and other.waiters:
+            self.waiters |= other.waiters
+        if len(self.tunnels) < MAX_SUBJECTS and other.tunnels:
+            self.tunnels |= other.tunnels
         if other.examples and (len(self.examples) < MAX_EXAMPLES or other.examples[0] < self.examples[-1]):
             self.examples = tuple(sorted({*self.examples, *other.examples})[:MAX_EXAMPLES])
         if other.within and len(self.within) < MAX_EXAMPLES:

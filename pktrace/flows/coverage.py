@@ -164,6 +164,9 @@ class Coverage(dict[str, HostCoverage]):
         return OTHER_DEVICE if test.names_a_device and is_answered_unseen else None
 
     def filter_shows_errors(self, sender: Direction) -> bool:
+        """In an older recording, an ICMP error from outside had to match."""
+        if sender.first and self[sender.first.end_host].header.follows_errors:
+            return True
         test = self._reply_test()
         return not test or any(test(headers, True) for headers in sender.views)
 

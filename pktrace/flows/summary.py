@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pktrace.model import Headers, Packet, path_of
 from pktrace.subsystems.transport.sockets import COPIES
 from pktrace.subsystems.transport.tcp import DUPLICATE
+from pktrace.subsystems.tunnels.wireguard import waiter_of
 from pktrace.wire import ACK, FIN, RST, SYN, Message
 
 
@@ -15,7 +16,7 @@ class PacketSummary:
 
     __slots__ = (
         *("end_host", "end_ns", "headers", "host", "id", "is_answer", "is_local", "is_lost"),
-        *("may_be_unread", "netns", "sender", "time_ns", "verdict", "within"),
+        *("may_be_unread", "netns", "sender", "time_ns", "verdict", "waiter", "within"),
     )
 
     def __init__(self, lineage: Sequence[Packet], headers: Headers, starts_locally: bool) -> None:
@@ -30,6 +31,7 @@ class PacketSummary:
         self.is_local = starts_locally or root.sender is not None  # a traced kernel made it
         # A traced kernel sent it in answer to a packet that it could not deliver.
         self.is_answer = any(link.kind == "answers" for link in root.links) if root.links else False
+        self.waiter = waiter_of(root) if root.links else None
         if verdict.kind == "dropped":
             self.is_lost = not verdict.routine and verdict.cause != DUPLICATE.name
         else:

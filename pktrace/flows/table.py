@@ -283,7 +283,7 @@ class FlowTable:
                 sender.legs, sender.verdict, sender.use = root.legs, verdict, use
 
     def _is_a_conversation(self, flow: FlowState, packet: Packet) -> bool:
-        if flow.protocol is Protocol.OTHER:
+        if flow.protocol is Protocol.OTHER or (packet.context == "handshake" and not packet.matched):
             return False
         return not packet.verdict.routine or counts_as_drop(packet, self._all_drops)
 

@@ -37,7 +37,7 @@ from pktrace.packets.totals import may_lack_packets
 from pktrace.words import counted
 
 _LINK_WORDS = {"merged-into": "merged into", "answered-by": "answered by", "continued-by": "arrived as"}
-_LINK_WORDS |= {"solicits-for": "asks for the next hop of"}
+_LINK_WORDS |= {"solicits-for": "asks for the next hop of", "shakes-hands-for": "WireGuard handshake for"}
 _CHANGE_WORDS = {"rewrite": "rewritten", "encapsulate": "encapsulated", "decapsulate": "decapsulated"}
 
 _AUTHORS = {
@@ -156,6 +156,8 @@ def context_text(packet: Packet) -> str:
         return "bound for the container"
     if packet.context == "reply":
         return "a reply that would match once translated back"
+    if packet.context == "error":
+        return "about a followed packet"
     asks = any(link.kind == "solicits-for" for link in packet.links)
     return "about a followed packet's next hop" if packet.context == "solicitation" and not asks else ""
 

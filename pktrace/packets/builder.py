@@ -50,16 +50,21 @@ from pktrace.subsystems.framework.declarations import UNWRAPS, WRAPS
 from pktrace.subsystems.framework.light import runs_for_each_rule
 from pktrace.subsystems.framework.rules import REVIEWERS
 from pktrace.subsystems.transport import calls, tcp
+from pktrace.subsystems.tunnels import wireguard
 from pktrace.typed import Malformed
 
 _RELATIONS = {abi.RELATION_FRAGMENT: "fragment", abi.RELATION_SEGMENT: "segment"}
-_CONTEXTS = {abi.PACKET_REPLY: "reply", abi.PACKET_SOLICITATION: "solicitation"}
+_CONTEXTS = {
+    abi.PACKET_REPLY: "reply",
+    abi.PACKET_SOLICITATION: "solicitation",
+    abi.PACKET_HANDSHAKE: "handshake",
+}
 _CAPPED = (
     f"A packet met so many firewall rules that its hops for them end at the {abi.LONG_PATH}th. "
     "Its verdict is not affected. A new trace would leave them out; --exhaustive keeps every hop."
 )
 _PATH_LIFE_NS = 60_000_000_000
-_CONTEXT_FLAGS = sum(_CONTEXTS)
+_CONTEXT_FLAGS = abi.PACKET_REPLY | abi.PACKET_SOLICITATION
 _unpack_sight, _SIGHT_SIZE = struct.Struct("<xBHIH?x").unpack_from, abi.HEADERS_NOTE.size  # with its Note
 
 
@@ -164,6 +169,7 @@ class Builder:
             drops_only=start.drops_only,
             light=start.light,
             caps_hops=start.caps_hops,
+            follows_errors=start.follows_errors,
             left_out=frozenset(start.left_out or ()),
             functions=frozenset(self._tables.names),
             filter_tree=start.filter_tree,
@@ -316,6 +322,10 @@ class Builder:
         if log.flags != abi.PACKET_MATCHED:
             is_bound = story.is_bound and not matched
             packet.context = _CONTEXTS.get(log.flags & _CONTEXT_FLAGS) or ("container" if is_bound else None)
+            if packet.context == "reply" and first and first.message and first.message.is_error:
+                packet.context = "error"
+            elif packet.context == "handshake":
+                packet.links = tuple(map(_as_of_a_handshake, packet.links))
         if log.parent:
             packet.parent = self._public_id(log.parent)
             packet.relation = _RELATIONS.get(log.relation) or skb.kind_of_copy(birthplace)
@@ -338,6 +348,11 @@ class Builder:
         return links
 
 
+def _as_of_a_handshake(link: Link) -> Link:
+    """The kernel has one note for all that another packet waits for."""
+    return link._replace(kind="shakes-hands-for") if link.kind == "solicits-for" else link
+
+
 def _is_capped(story: Story) -> bool:
     return len(story.functions) >= abi.LONG_PATH and runs_for_each_rule(story.functions[abi.LONG_PATH - 1])
 
@@ -349,6 +364,7 @@ def _needs_review(packet: Packet) -> bool:
         or packet.links
         or verdict.subcause
         or verdict.evidence
+        or verdict.cause == wireguard.AWAITING
         or has_no_source_address(packet)
     ):
         return True

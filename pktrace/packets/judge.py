@@ -51,7 +51,7 @@ class Judge:
             alive=log.ending == abi.END_NOT_YET,
             complete=log.is_complete and not story.may_lack_hops,
             is_copy=bool(log.parent or log.flags & abi.PACKET_INHERITED),
-            is_solicitation=bool(log.flags & abi.PACKET_SOLICITATION),
+            is_solicitation=log.flags & abi.PACKET_HANDSHAKE == abi.PACKET_SOLICITATION,
             error=-story.result if log.ending == abi.END_CALL and -4096 < story.result < 0 else 0,
         )
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from pktrace.model import Call, Event, Family, Flow, Packet, Summary, Verdict, reply_to
+from pktrace.packets.headers import quoted
 
 _Event = TypeVar("_Event", bound=Event)
 
@@ -19,7 +20,7 @@ def has_drop(family: Family, *, all_drops: bool = False) -> bool:
 
 
 def context_of(family: Family) -> str | None:
-    """Why it was followed, if the filter picked none of it: reply, solicitation or container."""
+    """Why it was followed, if the filter picked none of it."""
     context = family.packets[0].context
     return context if context and not family.matched else None
 
@@ -29,15 +30,25 @@ def went_astray(packets: Iterable[Packet]) -> bool:
     return any(packet.verdict.kind in ("dropped", "pending", "sent", "unknown") for packet in packets)
 
 
-def is_quiet_solicitation(family: Family) -> bool:
-    """ARP or neighbour discovery that nobody asked to see, and that went well."""
-    return context_of(family) == "solicitation" and not has_drop(family)
+def is_prerequisite(family: Family) -> bool:
+    """ARP, neighbour discovery or a handshake that was followed only because a packet waits for it."""
+    return context_of(family) in ("solicitation", "handshake")
+
+
+def is_quiet_prerequisite(family: Family) -> bool:
+    """One that went well."""
+    return is_prerequisite(family) and not has_drop(family)
+
+
+def is_a_reaction(family: Family) -> bool:
+    """A reply or an ICMP error that was followed only because of an earlier packet's flow."""
+    return context_of(family) in ("reply", "error")
 
 
 def causes(family: Family) -> list[int]:
-    """The packets that it answers, or for whose next hop it asks."""
+    """The packets that it answers, or that wait for it."""
     links = (link for packet in family.packets for link in packet.links)
-    return [link.id for link in links if link.kind in ("answers", "solicits-for")]
+    return [link.id for link in links if link.kind in ("answers", "solicits-for", "shakes-hands-for")]
 
 
 def flows(family: Family) -> Iterator[Flow]:
@@ -48,7 +59,10 @@ def flows(family: Family) -> Iterator[Flow]:
 
 
 def request_flows(reply: Family) -> list[Flow]:
-    """A reply has no link to what it answers, but that had one of these flows."""
+    """A reply or an error from outside has no link to what it answers, but that had one of these flows."""
+    if reply.packets[0].context == "error":
+        seen = (each for packet in reply.packets for each in (packet.headers, packet.last_headers) if each)
+        return [about.flow for about in map(quoted, seen) if about]
     return [reply_to(flow) for flow in flows(reply)]
 
 

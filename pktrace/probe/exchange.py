@@ -7,7 +7,7 @@ from dataclasses import replace
 from pktrace.errors import UsageError
 from pktrace.filter.interpret.matcher import matcher
 from pktrace.model import Event, Family, Link, Notice, Packet, Summary
-from pktrace.packets.relevance import context_of
+from pktrace.packets.relevance import is_prerequisite
 from pktrace.probe.signature import Signature
 
 _NO_SOCKET = "No socket sent the probe, so its answer finds none. That drop is not a fault."
@@ -37,7 +37,7 @@ class Exchange:
     def feed(self, event: Event) -> list[Event]:
         if isinstance(event, Summary):
             return [*self._release(), event]
-        if not isinstance(event, Family) or context_of(event) == "solicitation":
+        if not isinstance(event, Family) or is_prerequisite(event):
             return [event]
         if not any(packet.matched and self._is_probe(packet) for packet in event.packets):
             self._held_answers.append(event)

@@ -9,7 +9,7 @@ from pktrace.api.log import Snapshot
 from pktrace.api.selection import with_answers
 from pktrace.model import Call, Family, Flow, reply_to
 from pktrace.packets.headers import quoted
-from pktrace.packets.relevance import context_of
+from pktrace.packets.relevance import is_a_reaction
 
 
 class Ownership:
@@ -46,7 +46,7 @@ class Ownership:
             anonymous = not any(packet.sender for packet in family.packets)
             return any(flow in flows and (anonymous or flow.sport is not None) for flow in _flows(family))
 
-        replies = {family.packets[0].id for family in families if context_of(family) == "reply"}
+        replies = {family.packets[0].id for family in families if is_a_reaction(family)}
         return with_answers(families, is_ours, replies)
 
     def _touches(self, event: Family | Call) -> bool:

@@ -10,7 +10,16 @@ from typing import Callable
 from pktrace.errors import UsageError
 from pktrace.model import Call, Event, Family, Flow, Header, Packet, Summary, Tick, as_packet
 from pktrace.packets.fates import is_pending, is_stuck
-from pktrace.packets.relevance import causes, context_of, flows, has_drop, request_flows, went_astray
+from pktrace.packets.relevance import (
+    causes,
+    context_of,
+    flows,
+    has_drop,
+    is_a_reaction,
+    is_prerequisite,
+    request_flows,
+    went_astray,
+)
 from pktrace.packets.totals import Totals
 
 # An answer comes close to its cause, so only the latest packets need be remembered.
@@ -92,6 +101,7 @@ class Selection:
 
     def _consider(self, family: Family) -> list[Event]:
         packets, context, is_shown = family.packets, context_of(family), self._is_shown(family)
+        requests = request_flows(family) if is_a_reaction(family) else ()
         if matches := self._matches:
             for packet in packets:
                 packet.matched = matches(packet) if is_shown else _matches_if_recorded(matches, packet)
@@ -109,7 +119,7 @@ class Selection:
         # Under --drops its cause may have stayed in the kernel.
         if context and not matches and not self.full and has_drop(family):
             return self._choose(family)
-        awaited: list[int | Flow] = [*causes(family), *(request_flows(family) if context == "reply" else ())]
+        awaited: list[int | Flow] = [*causes(family), *requests]
         if any(cause in self._chosen_lately for cause in awaited):
             return self._choose(family)
         if awaited and not family.waiting and not self.full:
@@ -137,7 +147,10 @@ class Selection:
             self._chosen_waiting.difference_update(numbers)
         elif shown:
             self._chosen_waiting.update(numbers)
-        marks: list[int | Flow] = [*numbers, *(flows(family) if family.matched else ())]
+        marks: list[int | Flow] = [
+            *numbers,
+            *(flows(family) if family.matched or is_prerequisite(family) else ()),
+        ]
         for mark in marks:
             self._chosen_lately[mark] = None
             self._chosen_lately.move_to_end(mark)

@@ -176,6 +176,7 @@ class Start(NamedTuple):
     caps_hops: bool = False  # what runs for each rule makes no hop on a long path
     left_out: Optional[list[str]] = None  # what runs for each rule of a large ruleset, in a full trace
     why_absent: Optional[str] = None  # of what is neither attached nor `untraced`, if the kernel may have it
+    follows_errors: bool = False  # an ICMP error about a followed packet is followed, whatever the filter
 
 
 class Status(NamedTuple):

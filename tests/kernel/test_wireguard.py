@@ -71,7 +71,11 @@ def test_a_packet_waits_for_a_handshake_and_is_not_called_sent(net, scene, tmp_p
     tunnel = Tunnel(net, tmp_path)
     tunnel.up(server=f"{tunnel.other_key} allowed-ips {NEAR}")
     net.client.send(FAR, scene.port)
-    assert scene.waiting()[0]["verdict"]["cause"] == "awaiting-handshake"
+    waiting = scene.waiting()[0]
+    assert waiting["verdict"]["cause"] == "awaiting-handshake"
+    link = {"kind": "shakes-hands-for", "id": waiting["id"]}
+    handshake = scene.trace.wait_for(lambda packets: [each for each in packets if link in each["links"]])[0]
+    assert (handshake["context"], handshake["verdict"]["subcause"]) == ("handshake", "unknown-peer")
     net.client.run("ip link set wg0 down")
     refused(scene, "no-handshake", "client")
 

@@ -72,7 +72,7 @@ def test_every_role_is_handed_out_and_fits_a_setting():
         "EVIDENCE",
     }
     assert {f"ROLE_{role}" for role in given} == {name for name in vars(abi) if name.startswith("ROLE_")}
-    assert abi.ROLE_EVIDENCE < 31
+    assert abi.ROLE_EVIDENCE < 32
 
 
 def test_birth_roles_are_in_the_order_of_their_relations():

@@ -34,7 +34,7 @@ class Module(Backend):
         if template not in self._programs:
             # With every role, since it will also serve the modules that are loaded later.
             target = bpf.Target(bpf.PROG_RAW_TRACEPOINT)
-            self._programs[template] = self._templates.load(template, target, ROLES=0x7FFFFFFF)
+            self._programs[template] = self._templates.load(template, target, ROLES=0xFFFFFFFF)
         return self._programs[template]
 
     def attach(self, probes: Sequence[Probe]) -> None:

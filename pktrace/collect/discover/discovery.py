@@ -23,6 +23,7 @@ _BY_VALUE = (kinds.STRUCT, kinds.UNION)
 # What bpf/body.h takes a role's arguments to point to, by position.
 _ROLE_ARGUMENTS = {
     "SOCKET": {0: "sock inet_timewait_sock"},
+    "GATE_HANDSHAKE": {0: "wg_peer"},
     "NFT_CHAIN": {0: "nft_pktinfo", 1: "void nft_chain"},
     "NFT_EXPRESSION": {0: "nft_expr", 1: "nft_regs"},
     "XTABLES": {0: "void xt_table", 1: "sk_buff", 2: "nf_hook_state"},

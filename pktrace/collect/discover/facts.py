@@ -9,12 +9,21 @@ from pktrace.collect.load.memory import Shared
 from pktrace.kernel.btf import FUNC, Btf
 from pktrace.subsystems.framework.declarations import ROLES
 from pktrace.subsystems.netfilter import conntrack, nftables, xtables
+from pktrace.subsystems.tunnels import wireguard
 
 # The reasons of a subsystem have its number in their high half, and are in an enum of its own.
 _REASON_ENUMS = ("skb_drop_reason", "qdisc_drop_reason", "ovs_drop_reason", "mac80211_drop_reason")
 _REASON_PREFIXES = ("SKB_DROP_REASON_", "SKB_")
 # vmlinux, for kernels that have them built in.
-MODULES_WITH_FACTS = ("vmlinux", "nf_tables", "nf_conntrack", "x_tables", "openvswitch", "mac80211")
+MODULES_WITH_FACTS = (
+    "vmlinux",
+    "nf_tables",
+    "nf_conntrack",
+    "x_tables",
+    "openvswitch",
+    "mac80211",
+    "wireguard",
+)
 
 
 class Structs(NamedTuple):
@@ -76,6 +85,17 @@ _CONNTRACK = Structs(
         "nf_conntrack_tuple.dst.u": (288, 16),
     },
 )
+_WIREGUARD = Structs(
+    min(wireguard.SENDS_MESSAGE.functions),
+    ("GATE_HANDSHAKE",),
+    "a WireGuard handshake is followed only if it matches the filter",
+    {
+        "peer_queue": ("wg_peer.staged_packet_queue", 0),
+        "peer_device": ("wg_peer.device", 64),
+        "tunnel_device": ("wg_device.dev", 64),
+    },
+    {},
+)
 
 
 def drop_reasons(btf: Btf) -> dict[int, str]:
@@ -114,7 +134,7 @@ class Offsets:
 
     def __init__(self, shared: Shared, notify: Callable[[str], None]) -> None:
         self._shared, self._notify = shared, notify
-        self._unknown = [_NFTABLES, _XTABLES, _CONNTRACK]
+        self._unknown = [_NFTABLES, _XTABLES, _CONNTRACK, _WIREGUARD]
         self._told: set[str] = set()
 
     def learn(self, btf: Btf) -> None:

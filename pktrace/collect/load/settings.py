@@ -13,7 +13,7 @@ from pktrace.filter.ebpf.compile import CompiledFilter
 from pktrace.kernel.btf import STRUCT, Btf
 from pktrace.kernel.fields import Field, resolve_field
 
-ADDRESSES_REACH = 62  # to the end of an IPv6 header behind two VLAN tags
+ADDRESSES_REACH = 62  # to the end of an IPv6 header behind two VLAN tags, or of the ports without them
 TUNNEL_REACH = 160  # the outer headers, for --inner
 _DETAILS = {
     "stack": abi.DETAIL_STACK,
@@ -43,7 +43,13 @@ def map_sizes(request: Request) -> dict[str, int]:
         ("owners", "announced", "calls", "rule_chains"), max(4096, 256 * (os.cpu_count() or 1))
     )
     invocations = dict.fromkeys(("threads", "call_sites"), 8 * remembered["calls"]) if request.uprobes else {}
-    return {"logs": request.max_packets, "ring": request.ring_mib << 20, **remembered, **invocations}
+    return {
+        "logs": request.max_packets,
+        "ring": request.ring_mib << 20,
+        "awaited": 4 * remembered["calls"],
+        **remembered,
+        **invocations,
+    }
 
 
 def unused_templates(request: Request) -> list[str]:
@@ -57,8 +63,9 @@ def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str,
     skb, shared_info = (btf.find(name, STRUCT) for name in ("sk_buff", "skb_shared_info"))
     exhaustive = request.exhaustive or compiled.needs.exhaustive
     second_look = request.inner or request.conntrack
-    reach = max(compiled.reach, ADDRESSES_REACH if compiled.needs.destinations else 18)
+    reach = max(compiled.reach, ADDRESSES_REACH)
     return {
+        "HAS_FILTER": request.filter is not None,
         "REACH": min(reach + TUNNEL_REACH * second_look, MAX_SNAPLEN),
         "SIMPLE_FILTER": not (any(compiled.needs) or exhaustive or second_look or request.non_skb_functions),
         "NEEDS_VLAN": compiled.needs.vlan,

@@ -99,6 +99,8 @@ class Templates:
     def load(self, template: str, target: bpf.Target, name: str = "pktrace", /, **settings: int) -> int:
         """Raises bpf.Rejected. A setting that is not given is 0."""
         values = {**self.settings, **settings}
+        if values.get("ROLES", 0) >> 31:  # an instruction's number has a sign
+            values["ROLES"] -= 1 << 32
         source = self.object.templates[template]
         code = bytearray(source.instructions)
         for at in _marked(source.instructions, abi.SETTING_MARKER):

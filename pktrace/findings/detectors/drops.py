@@ -29,6 +29,7 @@ from pktrace.packets.fates import STUCK_NS
 from pktrace.subsystems.core.routine import was_resent_in_vain
 from pktrace.subsystems.link import neighbour, qdisc
 from pktrace.subsystems.transport import tcp
+from pktrace.subsystems.tunnels import wireguard
 from pktrace.wire import Message
 
 # These take their cause, their explanation and their check from the verdict.
@@ -112,6 +113,13 @@ def _of_packet(symptom: Symptom, packet: Packet, **facts: Any) -> Observation:
         found.next_hops = frozenset([address])
     if headers := packet.headers:
         _note_what_it_carried(found, header_bytes.inner(headers) if headers.inner else headers)
+    if packet.links and (waiter := wireguard.waiter_of(packet)):
+        address, port, is_response = wireguard.far_end_of(packet)
+        role = Role.HANDSHAKE_RESPONSE if is_response else Role.HANDSHAKE
+        found.subjects, found.waiters = (
+            {Subject(Endpoint(address, port), role=role): None},
+            frozenset([waiter]),
+        )
     return found
 
 
@@ -191,6 +199,18 @@ def _was_to_resolve_it(cause: Observation, effect: Observation) -> bool:
     return resolves and not neighbour.request_got_through(effect.kind.subcause)
 
 
+def was_its_handshake(cause: Observation, effect: Observation) -> bool:
+    """A handshake names the oldest packet that waits. In a flood, that is soon none of the first few."""
+    if not cause.waiters or cause.host != effect.host or not effect.examples:
+        return False
+    is_a_flood = effect.kind.subcause == wireguard.TOO_MANY_WAITING.subcause and _NEAR(cause, effect)
+    return not cause.waiters.isdisjoint(effect.examples) or (
+        is_a_flood and max(cause.waiters) > effect.examples[0]
+    )
+
+
+FOR_A_HANDSHAKE = verdicts(wireguard.NO_HANDSHAKE, wireguard.TOO_MANY_WAITING, wireguard.AWAITING)
+WAITED_FOR_A_HANDSHAKE = "{traffic} waited in vain for a handshake in {netns}."
 _NEAR = within(5 * SECOND)  # a neighbour is asked for during three
 _FOR_A_NEIGHBOUR = verdicts(neighbour.FAILED, neighbour.QUEUE_FULL, neighbour.ABANDONED, "awaiting-neighbour")
 _WAITING = all_of(at_the_same_place, _NEAR, _wait_for_the_same)
@@ -214,9 +234,10 @@ DROPPED.explains(
     across_flows=True,
     waited_for_it=True,
 )
+LOSS.explains(FOR_A_HANDSHAKE, was_its_handshake, WAITED_FOR_A_HANDSHAKE, across_flows=True)
 _is_given_up(verdicts(neighbour.FAILED), _FOR_A_NEIGHBOUR)
 _is_given_up(verdicts(neighbour.QUEUE_FULL), verdicts("awaiting-neighbour"))
-_is_given_up(verdicts("wireguard"), verdicts("awaiting-handshake"))
+_is_given_up(verdicts(wireguard.NO_HANDSHAKE, wireguard.TOO_MANY_WAITING), verdicts(wireguard.AWAITING))
 _is_given_up(verdicts("reassembly-failed"), verdicts("awaiting-fragments"))
 _is_given_up(verdicts("nfqueue"), verdicts("awaiting-verdict"))
 _is_given_up(verdicts("openvswitch"), verdicts("awaiting-switch"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import dropwhile
 
 from pktrace.findings.case import PATIENCE_NS, FlowCase
 from pktrace.findings.declarations import Sentence, Severity, Symptom
@@ -15,9 +16,9 @@ from pktrace.findings.facts import Duration, Endpoint, Subject
 from pktrace.findings.observation import Observation
 from pktrace.findings.rules import detects
 from pktrace.flows.coverage import Doubt
-from pktrace.flows.state import Protocol
+from pktrace.flows.state import Direction, Protocol
 from pktrace.flows.summary import PacketSummary, is_request
-from pktrace.model import spoken
+from pktrace.model import Flow, spoken
 from pktrace.subsystems.ip.groups import may_reach_many
 from pktrace.subsystems.link.neighbour import target_of
 from pktrace.wire import Message
@@ -131,6 +132,19 @@ def _expects_a_reply(case: FlowCase) -> bool:
     return not (case.client.error or case.server.alive or may_reach_many(case.addresses.dst))
 
 
+def tunnel_of(outer: Flow) -> Flow:
+    """Its source port may differ for each flow inside."""
+    return outer._replace(sport=None)
+
+
+def _outer_flows(sender: Direction) -> Iterator[Flow]:
+    for route, _ in sender.routes:
+        changes = (change for place in route.places for change in place.changes)
+        for change in dropwhile(lambda each: each.kind != "encapsulate", changes):
+            if isinstance(change.after, Flow) and change.kind != "decapsulate":
+                yield change.after
+
+
 def _unanswered(
     case: FlowCase, request: PacketSummary, count: int, patience_ns: int
 ) -> Iterator[Observation]:
@@ -158,6 +172,8 @@ def _unanswered(
         target_address=case.addresses.dst,
     )
     found.packets, found.is_over = count, symptom is SOME_UNANSWERED
+    if tunnels := frozenset(map(tunnel_of, _outer_flows(client))):
+        found.tunnels, found.key = tunnels, (*found.key, tunnels)
     if has_left and not case.coverage.filter_shows_errors(client):
         found.remarks += (_HIDDEN_ERROR(),)
     if case.coverage.names_a_device and not is_repeated_syn:

@@ -18,7 +18,7 @@ from pktrace.output.safe import printable
 from pktrace.output.text.hop_lines import detail_parts, result_text
 from pktrace.output.text.landmarks import is_landmark, join_unplaced
 from pktrace.output.times import time_of_day
-from pktrace.packets.relevance import is_quiet_solicitation
+from pktrace.packets.relevance import is_quiet_prerequisite
 from pktrace.packets.totals import may_lack_packets
 from pktrace.words import counted
 
@@ -97,7 +97,7 @@ class HtmlOutput:
 
     def _family(self, family: Family) -> None:
         trouble = any(phrases.is_trouble(packet.verdict) for packet in family.packets)
-        only_asks = is_quiet_solicitation(family)
+        only_asks = is_quiet_prerequisite(family)
         room = self._max_bytes * (1 if trouble else _HEALTHY_SHARE)
         for packet in family.packets:
             is_aside = only_asks or packet.verdict.cause == "solicited"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from typing import TextIO
 
@@ -11,8 +12,13 @@ from pktrace.output.text.console import BATCH, Console
 from pktrace.output.text.narrator import Narrator
 from pktrace.output.text.order import SendOrder, Told, time_of
 from pktrace.output.text.repeater import Repeater
-from pktrace.packets.relevance import has_drop, is_quiet_solicitation
+from pktrace.packets.relevance import has_drop, is_quiet_prerequisite
 from pktrace.words import counted
+
+_PREREQUISITES = {
+    "solicitation": "ARP or neighbour discovery that went well",
+    "handshake": "WireGuard's handshakes without a drop",
+}
 
 
 class TextOutput:
@@ -35,7 +41,7 @@ class TextOutput:
         self._drops_only = False
         self._order = SendOrder()
         self._is_flood = False  # since the last tick
-        self._solicitations = 0  # that were left out
+        self._left_out: Counter[str | None] = Counter()  # packets, by their context
         self._pending = self._console.pending  # used directly, which saves a call for each packet
         self._narrator = Narrator(
             verbose=verbose, color=color, width=width, functions=functions, timestamp=timestamp
@@ -64,9 +70,13 @@ class TextOutput:
                 self._drops_only = event.drops_only
                 if self._narrator.owners is None:
                     self._narrator.owners = event.owners
-            elif isinstance(event, Summary) and self._solicitations:
-                hidden = counted(self._solicitations, "packet")
-                remark = f"Left out: {hidden} of ARP or neighbour discovery that went well. See -v."
+            elif isinstance(event, Summary) and self._left_out:
+                hidden = " and ".join(
+                    f"{counted(self._left_out[context], 'packet')} of {words}"
+                    for context, words in _PREREQUISITES.items()
+                    if context in self._left_out
+                )
+                remark = f"Left out: {hidden}. See -v."
                 event = replace(event, remarks=[*event.remarks, remark])
             self._console.handle(event)
             if self._console.hosts > 1:
@@ -95,7 +105,8 @@ class TextOutput:
     def _leaves_out(self, family: Family) -> bool:
         if self._drops_only:
             return not has_drop(family)
-        if self._verbose or not is_quiet_solicitation(family):
+        if self._verbose or not is_quiet_prerequisite(family):
             return False
-        self._solicitations += 0 if family.waiting else len(family.packets)
+        if not family.waiting:
+            self._left_out[family.packets[0].context] += len(family.packets)
         return True

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pktrace.kernel.host import run_tool
-from pktrace.model import Verdict
+from pktrace.model import Packet, Verdict, spoken
 from pktrace.subsystems.framework.case import Case
 from pktrace.subsystems.framework.declarations import (
     CUTS,
@@ -22,10 +23,13 @@ from pktrace.subsystems.framework.declarations import (
     role,
     stage,
 )
-from pktrace.subsystems.framework.rules import Need, describes, explains
+from pktrace.subsystems.framework.rules import Memory, Need, describes, explains, reviews
+from pktrace.words import endpoint
 
 # A filter for what is inside the tunnel has to see the packet before WireGuard can refuse its source.
 role("GATE_NETWORK", "wg_allowedips_lookup_src")
+role("GATE_HANDSHAKE", "wg_socket_send_skb_to_peer")
+role("RESOLVE", "wg_socket_set_peer_endpoint_from_skb")
 stage("network", "wg_receive")
 stage("kernel", "wg_receive_handshake_packet wg_socket_set_peer_endpoint_from_skb")  # clang inlines the first
 WRAPS.add("wg_xmit")
@@ -45,8 +49,19 @@ _ANSWERS_WITH_COOKIE = Consulted("wg_packet_send_handshake_cookie")
 _INITIATION, _RESPONSE, _DATA = 1, 2, 4
 _HANDSHAKE_SIZES = {_INITIATION: 148, _RESPONSE: 92, 3: 64}
 _KEEPALIVE_SIZE = 32
+_AF_INET6 = 10
+AWAITING = "awaiting-handshake"
 
 SENDS = Evidence("wg_xmit", silent=True, device="dev.name")
+SENDS_MESSAGE = Evidence(
+    "wg_socket_send_skb_to_peer",
+    device="peer.device.dev.name",
+    endpoint_family="peer.endpoint.addr4.sin_family",
+    endpoint_ipv4="peer.endpoint.addr4.sin_addr as ipv4",
+    endpoint_ipv6="peer.endpoint.addr6.sin6_addr as ipv6",
+    endpoint_port="peer.endpoint.addr4.sin_port",
+    socket_netns="peer.device.creating_net.ns.inum",
+)
 # The data still begin with the UDP header, so the message's type lies where a data message has its counter.
 ARRIVES = Evidence(
     "wg_packet_receive",
@@ -79,7 +94,7 @@ NO_ENDPOINT = _refusal(
 NOT_IP = _refusal("not-ip", "It is not a whole IPv4 or IPv6 packet, and the tunnel carries nothing else.")
 NO_ROUTE = _refusal(
     "endpoint-unreachable",
-    "It was encrypted, but no route leads to the peer's endpoint.",
+    "No route leads to the peer's endpoint{endpoint}.",
     "wg show {dev} endpoints; ip route show table all; ip -6 route show table all",
 )
 NO_HANDSHAKE = _refusal(
@@ -145,7 +160,10 @@ def wireguard_peer(device: str, address: str) -> Peer | None:
 
 
 def _waits_for_a_key(case: Case) -> bool:
-    return _FINDS_PEER.any_of(case.tail) and not CUTS.any_of(case.tail) and case.lacks(_ENCRYPTS)
+    """Even if hops were skipped: one that is still there, and has not been seen to leave, is not sent."""
+    if not _FINDS_PEER.any_of(case.tail) or CUTS.any_of(case.tail):
+        return False
+    return not _ENCRYPTS.any_of(case.tail) if case.alive else case.lacks(_ENCRYPTS)
 
 
 @explains(
@@ -158,8 +176,6 @@ def on_its_way_out(case: Case) -> Diagnosis | None:
         return TOO_MANY_WAITING(dev=seen.device) if _waits_for_a_key(case) else None
     if case.place == "wg_packet_purge_staged_packets":
         return NO_HANDSHAKE(dev=seen.device)
-    if case.place in ("send4", "send6"):
-        return NO_ROUTE(dev=seen.device)
     if case.place != "wg_xmit":
         return None
     if case.lacks(_FINDS_PEER):
@@ -168,6 +184,19 @@ def on_its_way_out(case: Case) -> Diagnosis | None:
     if peer and not peer.key:
         return NO_PEER(dev=seen.device)
     return NO_ENDPOINT(dev=seen.device, peer=peer.key) if peer and not peer.has_endpoint else None
+
+
+@explains(near="wg_xmit wg_socket_send_skb_to_peer", reasons=NO_REASON)
+def for_its_endpoint(case: Case) -> Diagnosis | None:
+    """An older recording does not have the endpoint."""
+    if case.place not in ("send4", "send6"):
+        return None
+    if not (seen := case.last(SENDS_MESSAGE)):
+        return NO_ROUTE(dev=sent.device, endpoint="") if (sent := case.last(SENDS)) else None
+    address = seen.endpoint_ipv6 if seen.endpoint_family == _AF_INET6 else seen.endpoint_ipv4
+    is_moved = case.trail.places[-1].netns_inode not in (None, seen.socket_netns)
+    more = "The device's socket, and so that route, is in the namespace where the device was made."
+    return NO_ROUTE(dev=seen.device, endpoint=f", {address}", more=more * is_moved)
 
 
 @explains(near="wg_packet_purge_staged_packets", rank=1)
@@ -182,9 +211,10 @@ def as_waiting_for_a_handshake(case: Case, verdict: Verdict) -> Verdict | None:
     case.consulted.clear()
     return verdict._replace(
         kind="pending",
-        cause="awaiting-handshake",
+        cause=AWAITING,
         headline=case.say("waiting for a WireGuard handshake on {dev}"),
-        explanation="If none completes, the endpoint is out of reach or a key is wrong: trace its port.",
+        explanation="WireGuard tries one every five seconds. "
+        "If none completes, the endpoint is out of reach or a key is wrong.",
         check=case.command("wg show {dev}"),
     )
 
@@ -253,3 +283,78 @@ def as_its_own_message(case: Case, verdict: Verdict) -> Verdict | None:
     if verdict.cause == "freed" and case.headers and case.headers.payload_length == _KEEPALIVE_SIZE:
         return verdict._replace(kind="delivered", cause="kernel", headline="to WireGuard, as a keepalive")
     return None
+
+
+def waiter_of(handshake: Packet) -> int | None:
+    """The id of the oldest packet that waited for it."""
+    return next((link.id for link in handshake.links if link.kind == "shakes-hands-for"), None)
+
+
+def far_end_of(handshake: Packet) -> tuple[str | None, int | None, bool]:
+    """The peer's address and port, and whether it comes from there. Without a route it has no headers."""
+    if headers := handshake.headers:
+        flow, is_response = headers.flow, headers.payload_length != _HANDSHAKE_SIZES[_INITIATION]
+        return (flow.src, flow.sport, True) if is_response else (flow.dst, flow.dport, False)
+    facts = {fact.name: fact.value for fact in handshake.verdict.evidence}
+    address = facts.get("endpoint_ipv6" if facts.get("endpoint_family") == _AF_INET6 else "endpoint_ipv4")
+    return (str(address), int(facts["endpoint_port"]), False) if address else (None, None, False)
+
+
+class _Account(NamedTuple):
+    time_ns: int
+    text: str
+
+
+_SILENT = "WireGuard is silent to a key that it does not know, so the keys, the endpoint or the way is wrong."
+
+
+@reviews
+def tell_what_became_of_the_handshake(packets: Sequence[Packet], memory: Memory) -> None:
+    if waiter := waiter_of(first := packets[0]):
+        _tell_of_a_loop(packets)
+        # A drop is reported late, and a response may end before its initiation does.
+        earlier = memory.recall(key := ("handshake for", waiter))
+        if not isinstance(earlier, _Account) or earlier.time_ns <= first.time_ns:
+            memory.keep(key, _Account(first.time_ns, _fate_of(packets)))
+    for packet in packets:
+        verdict = packet.verdict
+        if verdict.cause == AWAITING and not verdict.subcause:
+            lead = ""
+        elif verdict.subcause in (NO_HANDSHAKE.subcause, TOO_MANY_WAITING.subcause):
+            lead = f"{verdict.explanation} "
+        else:
+            continue
+        if isinstance(account := memory.recall(("handshake for", packet.id)), _Account) and account.text:
+            packet.verdict = verdict._replace(explanation=lead + account.text)
+
+
+def _tell_of_a_loop(handshake: Sequence[Packet]) -> None:
+    """Its first device is the one that made it."""
+    origin = next(((leg.netns, leg.dev) for leg in handshake[0].legs if leg.dev), None)
+    for packet in handshake:
+        verdict = packet.verdict
+        if verdict.cause == AWAITING and (verdict.netns, verdict.dev) == origin and packet.last_headers:
+            address, dev = packet.last_headers.flow.dst, verdict.dev
+            packet.verdict = verdict._replace(
+                subcause="endpoint-in-tunnel",
+                headline=f"in its own tunnel, {dev}",
+                explanation=f"The route to the peer's endpoint, {address}, leads into {dev} itself.",
+            )
+
+
+def _fate_of(handshake: Sequence[Packet]) -> str:
+    """Empty if it has not failed, as far as is known."""
+    address, port, is_response = far_end_of(handshake[0])
+    name = f"{'The response to its' if is_response else 'Its'} handshake with {endpoint(address, port)}"
+    for verdict in (packet.verdict for packet in handshake):
+        netns, socket = spoken(verdict.netns), verdict.socket
+        if verdict.kind == "dropped" and not verdict.routine:
+            return f"{name} was dropped in {netns} {verdict.headline}".strip() + "."
+        if verdict.kind == "sent" and is_response:
+            return f"{name} left {netns} through {verdict.dev}, and was not seen to arrive."
+        if verdict.kind == "sent":
+            return f"{name} left {netns} through {verdict.dev}, and no response was seen. {_SILENT}"
+        if verdict.cause in ("socket", "unread") and socket and socket.proto == "udp":
+            reader = socket.process.comm if socket.process else "a program"
+            return f"{name} reached {reader} in {netns}, not a WireGuard device of the kernel."
+    return ""

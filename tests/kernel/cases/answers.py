@@ -154,6 +154,15 @@ ANSWERS = {
         ),
         root_cause="reply-source",
     ),
+    "far-prohibited": answer(
+        finding=Loss(
+            "icmp-error/communication-prohibited",
+            "client",
+            "10.0.2.2:7005",
+            "10.0.1.1 refused it as administratively prohibited",
+        ),
+        outcome="never-connected",
+    ),
     "hairpin-port": answer(
         Loss("no-target/hairpin-off", "router", "br0", "bridge link set dev left hairpin on")
     ),
