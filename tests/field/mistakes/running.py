@@ -76,10 +76,7 @@ class Running:
                 )
                 self._made.append(netns)
                 _sysctl("net.ipv6.conf.default." + ("accept_dad=0" if network.is_ipv6 else "disable_ipv6=1"))
-        cables = [
-            "link add {1} netns {0} type veth peer name {3} netns {2}".format(*ends)
-            for ends in network.cables
-        ]
+        cables = _cables(network)
         for netns in network.devices:
             with inside(netns):
                 self._configure(netns, cables)
@@ -181,6 +178,14 @@ class Running:
             path = NAMESPACES / self._made.pop()
             _call(_libc.umount2(bytes(path), MNT_DETACH))
             path.unlink()
+
+
+def _cables(network):
+    """For the first namespace's batch. Linux 6.1 looks for a new name there, so its own devices come last."""
+    first = next(iter(network.devices))
+    turned = [ends[2:] + ends[:2] if ends[2] == first else ends for ends in network.cables]
+    line = "link add {1} netns {0} type veth peer name {3} netns {2}"
+    return [line.format(*ends) for ends in sorted(turned, key=lambda ends: ends[0] == first)]
 
 
 def _tables(steps):
