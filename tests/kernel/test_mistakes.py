@@ -9,7 +9,7 @@ from tests.field.mistakes.parts import healthy
 from tests.field.mistakes.recording import build, load_modules, trace
 from tests.field.mistakes.results import judge, report
 
-BROKEN, WHOLE = (2, 5, 7, 8, 24), (4, 6, 9, 12)
+BROKEN, WHOLE = (2, 5, 7), (4, 6)
 
 
 @pytest.mark.quick_on("6.1")

@@ -216,3 +216,15 @@ def test_a_line_that_is_there_is_not_missing(kind, absent, present):
     assert not list(
         falsehoods(deciding(kind, present, missing=True), replace(NETWORK, steps=[]), [], {HERE: []})
     )
+
+
+def test_a_tunnels_secret_key_does_not_stand_for_its_peer():
+    key = replace(
+        STEPS["tunnel"],
+        template="private-key $private",
+        values=values(private=keys.PRIVATE[1]),
+        identity="wg0",
+    )
+    found = deciding("tunnel", f"no peer {keys.PUBLIC[0][:8]}... on wg0", missing=True)
+    assert not list(falsehoods(found, replace(NETWORK, steps=[key]), [], ROUTES))
+    assert list(falsehoods(found, NETWORK, [], ROUTES))

@@ -120,7 +120,7 @@ def _exists(kind, text, steps, routes):
         )
     if kind == "device":
         return any(step.template.endswith(" up") and holds(text, [step.device, "up|down"]) for step in own)
-    return any(step.values and holds(text, [*identity(step), *visible(step)]) for step in own)
+    return any(visible(step) and holds(text, [*identity(step), *visible(step)]) for step in own)
 
 
 def falsehoods(finding, network, refused, routes):
