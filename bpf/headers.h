@@ -378,7 +378,7 @@ INLINE void send_frame(struct scratch *scratch, struct log *log)
 
 GLOBAL int note_headers(struct log *log, u64 skb, u32 where)
 {
-	struct scratch *scratch = claim_scratch();
+	struct scratch *scratch = log ? claim_scratch() : NULL;
 
 	if (!scratch)
 		return 0;
