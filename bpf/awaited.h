@@ -61,16 +61,25 @@ INLINE u32 tag_of(u64 hash)
 	return hash >> (32 - REPLY_HINT_BITS);
 }
 
+INLINE bool has_hint(u64 target)
+{
+	return reply_hint(hash_of_target(target))->tag == tag_of(hash_of_target(target));
+}
+
+GLOBAL int icmp_may_be_awaited(u32 protocol, u64 target)
+{
+	u8 type = target >> 32;
+
+	if (type == (protocol == IPPROTO_ICMP ? ICMP_ECHO_REPLY : ICMPV6_ECHO_REPLY))
+		return has_hint((u32)target);
+	return SETTING(HAS_FILTER) && reports_a_loss(protocol, type);
+}
+
 INLINE bool may_be_awaited(u32 protocol, u64 target)
 {
-	if (unlikely(is_icmp(protocol))) {
-		u8 type = target >> 32;
-
-		if (type != (protocol == IPPROTO_ICMP ? ICMP_ECHO_REPLY : ICMPV6_ECHO_REPLY))
-			return SETTING(HAS_FILTER) && reports_a_loss(protocol, type);
-		target = (u32)target;
-	}
-	return unlikely(shared.awaits_replies) && reply_hint(hash_of_target(target))->tag == tag_of(hash_of_target(target));
+	if (unlikely(is_icmp(protocol)))
+		return icmp_may_be_awaited(protocol, target);
+	return unlikely(shared.awaits_replies) && has_hint(target);
 }
 
 INLINE bool view_may_be_awaited(struct view *view)

@@ -50,7 +50,7 @@ INLINE bool inject_fault(u64 sk, u64 skb)
 	struct scratch *scratch = claim_scratch();
 	if (!scratch)
 		return false;
-	bool matches = match_skb(scratch, skb, ANYWHERE) == PACKET_MATCHED;
+	bool matches = match_skb(scratch, skb, ANYWHERE) & PACKET_MATCHED;
 
 	release_scratch(scratch);
 	if (!matches || !is_to_be_dropped(COUNT(at_sockets, 1)))

@@ -186,6 +186,27 @@ INLINE bool is_handshake(u32 flags)
 	return (flags & PACKET_HANDSHAKE) == PACKET_HANDSHAKE;
 }
 
+/* PACKET_MATCHED, PACKET_REPLY, BOUND_FOR_CONTAINER or 0. */
+INLINE u32 match_view(struct scratch *scratch, u64 skb)
+{
+	struct view *view = &scratch->view;
+	u32 containers = SETTING(DESTINATIONS) ? containers_at_destination(scratch) : 0;
+	bool is_bound = SETTING(DESTINATIONS) && would_match_in(scratch, containers);
+
+	if (view_matches(scratch))
+		return PACKET_MATCHED;
+	if (SETTING(DESTINATIONS) && SETTING(INNER) && !is_bound) {
+		containers |= containers_at_destination(scratch);
+		is_bound = would_match_in(scratch, containers);
+	}
+	if ((SETTING(CONNTRACK) || is_reply_through(skb, IPS_NAT_MASK)) && untranslate(scratch, skb) && filter(view))
+		return SETTING(CONNTRACK) ? PACKET_MATCHED : PACKET_REPLY;
+	/* The rest of the filter may name the published port. */
+	if (SETTING(DESTINATIONS) && containers && !is_bound && translation_of(skb) && untranslate(scratch, skb))
+		is_bound = would_match_in(scratch, containers);
+	return is_bound ? BOUND_FOR_CONTAINER : 0;
+}
+
 /* The flags with which it is to be followed, or 0. */
 GLOBAL int match_skb(struct scratch *scratch, u64 skb, u32 where)
 {
@@ -208,28 +229,15 @@ GLOBAL int match_skb(struct scratch *scratch, u64 skb, u32 where)
 		view->pid = owner.pid;
 		__builtin_memcpy(view->comm, owner.comm, sizeof(owner.comm));
 	}
-	u32 containers = SETTING(DESTINATIONS) ? containers_at_destination(scratch) : 0;
-	bool is_bound = SETTING(DESTINATIONS) && would_match_in(scratch, containers);
 	bool is_hinted = view_may_be_awaited(view);
+	u32 flags = match_view(scratch, skb);
 
-	if (view_matches(scratch)) {
-		/* A handshake that matches is still tied to the packet that waits for it. */
-		bool is_tied = unlikely(is_hinted) && shared.awaits_handshakes && is_handshake(match_awaited(scratch, skb, where));
+	if (!is_hinted || (flags & PACKET_MATCHED && !shared.awaits_handshakes))
+		return flags;
+	u32 awaited_as = match_awaited(scratch, skb, where);
 
-		return is_tied ? PACKET_MATCHED | PACKET_HANDSHAKE | IS_NEEDED : PACKET_MATCHED;
-	}
-	if (SETTING(DESTINATIONS) && SETTING(INNER) && !is_bound) {
-		containers |= containers_at_destination(scratch);
-		is_bound = would_match_in(scratch, containers);
-	}
-	if ((SETTING(CONNTRACK) || is_reply_through(skb, IPS_NAT_MASK)) && untranslate(scratch, skb) && filter(view))
-		return SETTING(CONNTRACK) ? PACKET_MATCHED : PACKET_REPLY;
-	/* The rest of the filter may name the published port. */
-	if (SETTING(DESTINATIONS) && containers && !is_bound && translation_of(skb) && untranslate(scratch, skb))
-		is_bound = would_match_in(scratch, containers);
-	u32 awaited_as = unlikely(is_hinted) ? match_awaited(scratch, skb, where) : 0;
-
-	return awaited_as | (is_bound ? BOUND_FOR_CONTAINER : 0);
+	/* A handshake that matches is still tied to the packet that waits for it. */
+	return flags & PACKET_MATCHED && !is_handshake(awaited_as) ? flags : flags | awaited_as;
 }
 
 /* A packet that is followed for context may come to match by itself. */

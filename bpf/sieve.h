@@ -36,12 +36,17 @@ INLINE bool fits_any(const struct pattern *patterns, u64 count, const u64 *words
 
 enum sifting { NOT_PLAIN, FITS, AWAITED, REJECTED };
 
-/* The protocol takes another load, which is spared unless the ports could be an ICMP type and code. */
-INLINE enum sifting reject_ipv4(u64 start, u64 target)
+/*
+ * The protocol takes another load, which is spared unless the ports could be an ICMP type and code. An IPv4 reply
+ * is looked for only where it is sent or arrives.
+ */
+INLINE enum sifting reject_ipv4(u64 start, u64 target, u32 where)
 {
-	if (unlikely(!(target >> 32 & 0xf0f0)))
-		return may_be_awaited(PEEK(u8, start + 9), target) ? AWAITED : REJECTED;
-	return may_be_awaited(0, target) ? AWAITED : REJECTED;
+	if (unlikely(!(target >> 32 & 0xf0f0)) && PEEK(u8, start + 9) == IPPROTO_ICMP)
+		return icmp_may_be_awaited(IPPROTO_ICMP, target) ? AWAITED : REJECTED;
+	if (!shared.awaits_replies || where == AT_NETWORK || where == AT_TRANSMIT)
+		return REJECTED;
+	return has_hint(target) ? AWAITED : REJECTED;
 }
 
 /* A plain packet is IP, with those words in one piece. */
@@ -70,10 +75,10 @@ GLOBAL int sift(u64 skb, u32 where)
 		struct pattern *patterns = (void *)opaque((u64)shared.ipv4_patterns);
 
 		if (DIRECT_LOADS && !fits_any(patterns, SETTING(IPV4_PATTERNS), words, SIEVE_IPV4_WORDS - 1, SIEVE_IPV4_WORDS))
-			return reject_ipv4(start, words[2]);
+			return reject_ipv4(start, words[2], where);
 		if (DIRECT_LOADS)
 			read_words(words, start, 1, 2);
-		return fits_any(patterns, SETTING(IPV4_PATTERNS), words, 0, SIEVE_IPV4_WORDS) ? FITS : reject_ipv4(start, words[2]);
+		return fits_any(patterns, SETTING(IPV4_PATTERNS), words, 0, SIEVE_IPV4_WORDS) ? FITS : reject_ipv4(start, words[2], where);
 	}
 	u8 next = words[0] >> 48;
 	if ((words[0] & 0xf0) != 0x60 || (where != AT_LOCAL_OUT && type != swap16(ETH_P_IPV6)) || linear < 8 * SIEVE_WORDS ||

@@ -41,7 +41,7 @@ class DropCounter:
         )
         compiled = compile_filter(request.filter, btf)
         host.require_tracing_programs(btf)
-        sizes = settings.map_sizes(request)
+        sizes = settings.map_sizes(request) | {"awaited": 1}  # it follows no packet
         self._templates = templates = Templates(btf, sizes, package="pktrace.watch", stem="watch")
         stack.callback(templates.close)
         require_widths(btf, templates.types)
@@ -56,7 +56,7 @@ class DropCounter:
         self.notices: list[str] = []
         self._offsets = facts.Offsets(self._shared, self.notices.append)
         templates.filter_code = compiled.code
-        templates.settings.update(settings.constants(request, compiled, btf))
+        templates.settings.update(settings.constants(request, compiled, btf), HAS_FILTER=False)
         try:
             Layout(btf, templates).share(self._shared)  # its notices concern only traces
             self.start = self._description(self.refresh())
