@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 
 MAX_OPEN = 8192  # flows
 MAX_KEPT = 100  # of the troubled conversations, and of the others
+MAX_EXPLAINED = 10  # of the findings, as many as a screen lists, are expected to have their survey
 IDLE_NS = 60_000_000_000  # then anything but an open TCP connection is over
 _FIRST_SWEEP = 1024
 _MAX_HELD = 4096
@@ -113,14 +114,17 @@ class Engine:
         for flow in list(self._flows.flows):
             self._close(flow)
         self._settle_undecided(keep=0)
-        findings, notes = self._announcer.finish(self._findings.findings(), self._findings.notes())
+        incidents = self._findings.findings()
+        findings, notes = self._announcer.finish(incidents, self._findings.notes())
         absent = absent_from_filters([host.header for host in self._coverage.values()], self._filters)
         return Conclusion(
             findings=findings,
             notes=notes,
             conversations=_ranked(self._troubled + self._healthy, findings),
             conversation_count=self._count,
-            caveats=[f"The filter asks for what was not there: {each}." for each in absent] + self._caveats(),
+            caveats=[f"The filter asks for what was not there: {each}." for each in absent]
+            + self._caveats()
+            + self._surveys.caveats(incidents[:MAX_EXPLAINED]),
             doubt=next((each.reason for each in self._doubts if each.reason), None),
             absent=tuple(map(str, absent)),
         )

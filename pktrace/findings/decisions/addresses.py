@@ -61,7 +61,12 @@ def source_address(attempt: Attempt, visit: Visit) -> Iterator[Step]:
     """It is a decision only where the device has another, or where it is another device's."""
     link = attempt.link(visit, visit.oif)
     own = [each.address for each in link.addresses_like(visit.arrived.src)] if link else None
-    if own is not None and own != [visit.arrived.src] and visit.arrived.src != visit.arrived.dst:
+    if (
+        own is not None
+        and visit not in attempt.back
+        and own != [visit.arrived.src]
+        and visit.arrived.src != visit.arrived.dst
+    ):
         yield from map(Step, source_line(attempt, visit))
 
 

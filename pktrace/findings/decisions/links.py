@@ -18,7 +18,7 @@ _ON_THE_LINK = ("bridge-vlan", "peer-refused", "unknown-vni", "bridge-port-locke
 
 _STALE = Sentence(
     "It leads to {reached}, and the address is on {owner}. Announce the address there, or run "
-    "`ip -n {place} neigh del {address} dev {dev}`.",
+    "`in place: ip neigh del {address} dev {dev}`.",
     root_cause="stale-neighbour",
     headline="{traffic} went to the wrong host: the neighbour entry for {address} in {place} is out of date",
     check="in place: ip neigh show {address}",

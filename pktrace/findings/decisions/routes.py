@@ -13,6 +13,7 @@ from pktrace.findings.decisions.visits import Visit
 from pktrace.findings.declarations import Sentence
 from pktrace.model import Decision
 from pktrace.subsystems.ip import fib
+from pktrace.subsystems.ip.groups import may_reach_many
 
 _OVERLAPS = Sentence(
     "{place} routes {address} into {dev}, whose prefix covers it, and not back out of {there}, where the "
@@ -78,6 +79,8 @@ def rule_and_route(attempt: Attempt, visit: Visit) -> Iterator[Step]:
     routing, config = attempt.routing(visit), attempt.config(visit)
     route = routing.route if routing else None
     if not routing or not config or (route and route.type == "local" and route.table == "local"):
+        return
+    if not visit.is_origin and may_reach_many(visit.routed.dst):
         return
     others = (each for each in config.routes_to(visit.routed.dst) if each.table != "local")
     rivals = [each for each in others if route and each.devices != route.devices]

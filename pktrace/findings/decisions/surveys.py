@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pktrace.config.network import Network
 from pktrace.findings.decisions.attempt import Attempt
 from pktrace.findings.decisions.explanation import Explanation, explain
+from pktrace.findings.declarations import Severity
 from pktrace.findings.incident import Incident
 from pktrace.findings.questions import Ask
 from pktrace.flows.coverage import Coverage
 from pktrace.packets.tables import Recent
 from pktrace.stream.records import SURVEY, Order, Survey
+from pktrace.words import counted
 
 _PER_TICK = 2
 _AT_THE_END = 32
 _MAX_WANTED = 256
 _PATIENCE_NS = 3_000_000_000  # a finding waits so long for its survey before it is announced
+_UNSURVEYED = (
+    "The configuration behind {} could not be read in time, so the line at fault may not be shown. Keep the "
+    "namespaces until the trace has ended, and narrow the filter."
+)
 
 
 class _Wanted(NamedTuple):
@@ -79,6 +86,13 @@ class Surveys:
         """The first since the fault began."""
         surveys: list[Survey] = list(self._coverage[host].header.surveys or ())
         return next((each for each in surveys if each.covers(inodes, since_ns)), None)
+
+    def caveats(self, findings: Sequence[Incident]) -> list[str]:
+        """Once those have been explained."""
+        surveyed = (each for each in findings if self._coverage[each.root.host].header.surveys is not None)
+        failures = (each for each in surveyed if each.severity <= Severity.FAILURE)
+        lacking = sum(each.key not in self._explained for each in failures)
+        return [_UNSURVEYED.format(counted(lacking, "finding"))] if lacking else []
 
     def explain(self, incident: Incident) -> Explanation:
         attempt, root = Attempt(incident), incident.root

@@ -131,18 +131,24 @@ def with_its_other_end(attempt: Attempt) -> Iterator[Contrast]:
         if not link or (has_passed and attempt.cause != "wireguard"):
             continue
         remote = next((each.arrived.dst for each in later if each.wrapped is visit), None)
-        others = (
-            attempt.network.far_ends(link)
-            or [
-                each
-                for each in attempt.network.links()
-                if each.kind == link.kind and each.namespace is not link.namespace
-            ][:1]
-        )
-        others.sort(key=lambda each: not each.namespace.link_with(remote or visit.left.dst))
-        for found in _compared(attempt, visit, link, others[0] if others else None, remote):
+        if not remote and any(each.inode == visit.inode and link.name in each.devices for each in later):
+            # VXLAN hands a frame for its own address straight back, without wrapping it.
+            remote = next(filter(link.namespace.link_with, attempt.network.remotes(link)), None)
+        far = _far_end(attempt, link, remote or visit.left.dst)
+        for found in _compared(attempt, visit, link, far, remote):
             yield found._replace(says=None) if attempt.cause.startswith("firewall") else found
         return
+
+
+def _far_end(attempt: Attempt, link: Link, address: str | None) -> Link | None:
+    """If neither end names the other, the only one of its kind will do."""
+    alike = [
+        each
+        for each in attempt.network.links()
+        if each.kind == link.kind and each.namespace is not link.namespace
+    ]
+    others = attempt.network.far_ends(link) or alike[: len(alike) == 1]
+    return min(others, key=lambda each: not each.namespace.link_with(address), default=None)
 
 
 def _compared(

@@ -10,7 +10,7 @@ from pktrace.output import phrases
 from pktrace.output.html.ladder import ARRIVED, LOST, Ladder, ladder
 from pktrace.output.safe import printable
 from pktrace.output.text.conversations import names_text, outcome_text, title_text
-from pktrace.output.text.findings import extent_text, label_text, note_text
+from pktrace.output.text.findings import decision_text, extent_text, label_text, note_text
 from pktrace.output.times import duration, time_of_day
 from pktrace.packets.totals import may_lack_packets
 from pktrace.words import counted
@@ -28,6 +28,7 @@ def _finding(finding: Finding, name_hosts: bool) -> dict[str, object]:
         "headline": printable(host + finding.headline),
         "rule": ": ".join(phrases.rule_parts(finding.rule)) if finding.rule else "",
         "explanation": printable(finding.explanation),
+        "decisions": [[decision_text(each), each.blamed] for each in finding.decisions],
         "check": printable(finding.check or ""),
         "count": f"{extent_text(replace(finding, examples=()))}; {printable(label_text(finding))}",
         "examples": finding.examples[:_MAX_EXAMPLES],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pktrace.findings.observation import MAX_SUBJECTS
-from pktrace.model import Conclusion, Finding, spoken
+from pktrace.model import Conclusion, Decision, Finding, spoken
 from pktrace.output.safe import printable
 from pktrace.output.text.layout import BOLD, DIM, GREEN, RED, YELLOW, paint, rule_lines, wrap
 from pktrace.output.times import iso_time
@@ -45,14 +45,18 @@ def finding_text(
     return "\n".join(lines) + "\n"
 
 
+def decision_text(decision: Decision, room: int = 0) -> str:
+    remark = f"  ({decision.remark})" if decision.remark else ""
+    return printable(f"{decision.kind:{room}}  {spoken(decision.netns)}: {decision.text}{remark}")
+
+
 def _decision_lines(finding: Finding, color: bool) -> list[str]:
     """Their texts are never broken, so that they can be searched for and pasted."""
     if not finding.decisions:
         return []
     lines, room = ["    Decided by"], max(len(each.kind) for each in finding.decisions)
     for each in finding.decisions:
-        remark = f"  ({each.remark})" if each.remark else ""
-        text = printable(f"{each.kind:{room}}  {spoken(each.netns)}: {each.text}{remark}")
+        text = decision_text(each, room)
         lines.append(paint(f"    ! {text}", YELLOW if color else None) if each.blamed else f"      {text}")
     return lines
 

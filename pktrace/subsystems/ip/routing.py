@@ -88,8 +88,8 @@ BLACKHOLE = Cause(
 # An IPv4 blackhole route never gets here: the lookup itself fails.
 DISCARDED = NO_ROUTE.variant(
     "discarded",
-    "Its route discards packets, and is no blackhole route. The kernel makes such a one when an IPsec policy "
-    "has no state yet, or the route's device or next hop has just been removed.",
+    "Its route discards packets, and is no blackhole route. That happens when an IPsec policy has no state "
+    "yet, when a device or next hop has just been removed, and when a tunnel hands a packet straight back.",
     "ip xfrm policy; ip xfrm state list nokeys; {ip} route show table all match {dst}",
     headline="for lack of a usable route",
     places="dst_discard dst_discard_out",

@@ -46,6 +46,7 @@ class Answer(NamedTuple):
     consequences: tuple = ()  # may be shown too
     has_routine_drops: bool = False
     finding: Optional[Loss] = None  # if it is not the first of the losses
+    blamed: tuple = ()  # its decisions that are: each a kind, a namespace, and a part of the text
     root_cause: Optional[str] = None  # of the finding, if the case has one to give
     outcome: Optional[str] = None  # of the finding's conversation
     connections: int = 1  # that complete, in a healthy case without notes
@@ -121,6 +122,12 @@ ANSWERS = {
         ),
         root_cause="ra-ignored",
     ),
+    "ipsec-masquerade": answer(
+        Loss("no-route", "server"),
+        finding=Loss("no-route", "server", "IPsec policy", "NAT in router", "Exempt"),
+        root_cause="nat-before-ipsec",
+        blamed=[("nat", "router", "-j MASQUERADE")],
+    ),
     "ipvs-idle": answer(
         Loss("no-socket/no-connection", "router"),
         finding=Loss(
@@ -136,6 +143,19 @@ ANSWERS = {
         root_cause="state-expired",
         outcome="reset",
     ),
+    "missing-masquerade": answer(
+        finding=Loss(
+            "unanswered", "server", "source 10.0.1.2 untranslated", "masquerade there", "give server a route"
+        ),
+        root_cause="way-back",
+        blamed=[("nat", "router", "10.0.1.2"), ("route", "server", "no route to 10.0.1.2 through eth0")],
+    ),
+    "multicast-join-device": answer(
+        Loss("not-subscribed", "server"),
+        finding=Loss("not-subscribed", "server", "joined 239.1.2.3 on eth0", "arrive on eth1"),
+        root_cause="joined-elsewhere",
+        blamed=[("group", "server", "239.1.2.3 dev eth0")],
+    ),
     "nat-idle": answer(
         Loss("firewall-rule", "router", "INVALID", "no entry"),
         finding=Loss(
@@ -146,6 +166,30 @@ ANSWERS = {
             prints=["nf_conntrack_tcp_timeout_established = 3"],
         ),
         root_cause="state-expired",
+    ),
+    "overlay-wrong-interface": answer(
+        Loss("no-route/discarded", "client"),
+        finding=Loss("no-route", "client", "flannel.1", "remote 192.168.121.15", "own address"),
+        root_cause="own-address-as-remote",
+        blamed=[("bridge", "client", "dst 192.168.121.15")],
+    ),
+    "policy-mark": answer(
+        Loss("firewall-rule", "router", "pod-in-right", "end of tier"),
+        finding=Loss("firewall-rule", "router", "end of tier", "No rule of pol-in-Xk3v9"),
+        root_cause="near-miss",
+        blamed=[("firewall", "router", "policy shop/db-only")],
+    ),
+    "stale-dnat-rule": answer(
+        Loss("neighbour-failed", "router", "10.0.2.7"),
+        finding=Loss("neighbour-failed", "router", "NAT rule to 10.0.2.7:80", "10.0.2.2:80", "Delete"),
+        root_cause="shadowed-rule",
+        blamed=[("nat", "router", "dnat ip to 10.0.2.7:80")],
+    ),
+    "subnet-overlap": answer(
+        Loss("neighbour-failed", "server", "br-apps"),
+        finding=Loss("neighbour-failed", "server", "not back out of eth0", "Renumber br-apps"),
+        root_cause="overlapping-prefix",
+        blamed=[("address", "server", "172.18.0.1/16 dev br-apps")],
     ),
     "udp-reply-source": answer(
         Loss("no-socket", "client"),
@@ -268,6 +312,12 @@ ANSWERS = {
         ),
     ),
     "veth-mtu": answer(Loss("peer-refused", "router", "1402", "eth0", "server", "right")),
+    "vip-stale-arp": answer(
+        Loss("forwarding-off", "standby"),
+        finding=Loss("forwarding-off", "standby", "neighbour entry for 10.0.2.100 in router", "is on server"),
+        root_cause="stale-neighbour",
+        blamed=[("neighbour", "router", "10.0.2.100 dev lan")],
+    ),
     "vrf-listener": answer(Loss("no-socket", "server", "179", "blue", "net.ipv4.tcp_l3mdev_accept")),
     "vtep-mac": answer(Loss("other-host", "server", "02:00:00:00:00:02", "vx0", "02:00:00:00:00:99")),
     "wireguard-source": answer(

@@ -74,6 +74,12 @@ def _assert_has_one_finding(answer, records, paste):
     finding = {**findings[0], "call": call}
     assert not expected.lacking_in(finding, paste(finding) if paste and expected.prints else None), finding
     assert answer.root_cause in (None, finding["root_cause"]), finding
+    blamed = sorted(
+        (each["kind"], each["netns"], each["text"]) for each in finding["decisions"] if each["blamed"]
+    )
+    if answer.blamed:
+        assert [each[:2] for each in blamed] == [each[:2] for each in answer.blamed], finding
+        assert all(wanted[2] in each[2] for wanted, each in zip(answer.blamed, blamed)), finding
     if answer.outcome:
         [conversation] = [
             each for each in of_type(records, "conversation") if each["id"] in finding["conversations"]

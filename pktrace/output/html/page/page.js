@@ -190,6 +190,8 @@ function listFindings() {
     html("h3", {}, finding.headline),
     html("p", {}, finding.explanation),
     ...(finding.rule ? [html("p", {}, html("code", {}, finding.rule))] : []),
+    ...finding.decisions.map(([text, isBlamed]) =>
+      html("p", { class: isBlamed ? "decision blamed" : "decision" }, html("code", {}, text))),
     ...(finding.check ? [html("p", { class: "check" }, "check: ", html("code", {}, finding.check))] : []),
     html("p", { class: "plain" }, finding.count,
       ...finding.examples.filter((id) => packetById.has(id)).map((id) => link(`#${id}`, `#${id}`, () => goToPacket(id))),
