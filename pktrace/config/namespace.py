@@ -118,6 +118,13 @@ class Namespace:
     def forwards(self, address: str | None) -> bool:
         return self.listings.get("forwarding", "").split()[version_of(address) == 6 :][:1] == ["1"]
 
+    def switched_on(self, name: str, dev: str) -> str | None:
+        """One of the survey's switches, as sysctl prints it."""
+        wanted = [f".conf.{each.replace('.', '/')}.{name}=" for each in ("all", dev)]
+        lines = self.listings.get("switches", "").splitlines()
+        found = [next((each for each in lines if part in each), None) for part in wanted]
+        return found[1] and (found[0] or found[1])
+
     def rules(self, address: str | None) -> list[fib.RoutingRule]:
         name = f"rules{version_of(address)}"
         return self._parsed(name, lambda listing: list(map(fib.rule_of, rows_from(listing))), [])
@@ -144,7 +151,7 @@ class Namespace:
     def decide(self, lookup: fib.Lookup) -> fib.Decision | None:
         """None if that cannot be told."""
         dst = lookup.flow.dst
-        if not self.rules(dst) or not self.routes_like(dst):
+        if not self.rules(dst) or self.routes_like(dst) is None:
             return None
         return fib.walk(self.rules(dst), self.routes_to(dst), lookup, self.vrf_of(lookup.vrf_member))
 

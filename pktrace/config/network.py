@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from pktrace.config.namespace import TUNNELS, Link, Namespace
+from pktrace.config.vlans import carries
 from pktrace.stream.records import Survey
 
 _ON_A_PARENT = {"veth", "vlan", "macvlan", "macvtap", "ipvlan", "netkit"}
@@ -65,6 +66,13 @@ class Network:
             return not self.remotes(link) or not all(map(self.owners, self.remotes(link)))
         return link.kind not in _KNOWN or (link.kind in _ON_A_PARENT and not self.lower(link))
 
+    @cached_property
+    def is_open(self) -> bool:
+        """Whether a packet can leave the surveyed namespaces."""
+        return any(
+            self.leads_outside(link) for link in self.links() if link.is_up and link.kind not in TUNNELS
+        )
+
     @staticmethod
     def remotes(link: Link) -> list[str]:
         """The addresses that a tunnel sends to."""
@@ -113,7 +121,9 @@ class Network:
         """The devices of other namespaces that a packet can be routed to through this one."""
         if link.kind in TUNNELS - _ETHERNET_TUNNELS:
             return self.far_ends(link)
-        return [each for each in self.segment(link).ends if each.namespace is not link.namespace]
+        segment = self.segment(link)
+        others = (each for each in segment.ends if each.namespace is not link.namespace)
+        return [each for each in others if carries(segment.path_to(each))]
 
     def distances(self, address: str | None, allows: Callable[[Link], bool]) -> dict[Namespace, int]:
         """In hops to an owner of the address, through the devices that are allowed."""

@@ -6,6 +6,7 @@ The listings stay as the tools print them, so that a later release can make more
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import socket
 import time
@@ -24,6 +25,7 @@ MAX_ROUTES = 5000  # of a larger table, only those to the addresses in question 
 MAX_LISTING_BYTES = 1 << 20
 _FEW_PEERS = 6  # of more, only the owners of the addresses in question are visited
 _MAX_LISTENERS = 64
+_SWITCHES, _MAX_SWITCHES = (("ipv6", "disable_ipv6"), ("ipv4", "disable_xfrm")), 64
 _NET = "/proc/thread-self/net"
 _NETLINK_XFRM = 6
 _XFRM_DUMPS = ((0x15, 0x13), (0x12, 0x10))  # policies and states: the question and the answer
@@ -65,8 +67,17 @@ def _listings(addresses: Sequence[str]) -> Iterator[tuple[str, str]]:
     listings["listeners"] = "\n".join(" ".join(map(str, each)) for each in listening()[:_MAX_LISTENERS])
     settings = (f"/proc/sys/net/{family}/conf/all/forwarding" for family in ("ipv4", "ipv6"))
     listings["forwarding"] = " ".join(read_text(each).strip() or "0" for each in settings)
+    listings["switches"] = "\n".join(_switches())
     yield from ((name, text) for name, text in listings.items() if 0 < len(text) <= MAX_LISTING_BYTES)
     yield from firewall.read().items()
+
+
+def _switches() -> Iterator[str]:
+    """Those that are on. They make a device's addresses or policies vanish without a drop that says so."""
+    for family, name in _SWITCHES:
+        for path in sorted(glob.glob(f"/proc/sys/net/{family}/conf/*/{name}"))[:_MAX_SWITCHES]:
+            if read_text(path).strip() not in ("", "0"):
+                yield f"net.{family}.conf.{path.split('/')[-2].replace('.', '/')}.{name}=1"
 
 
 def _from_ip(addresses: Sequence[str]) -> dict[str, str]:

@@ -40,6 +40,12 @@ def lines_of(link: Link, like: str | None) -> list[Decision]:
     """Its addresses of that family, the most similar first, or that it has none."""
     found = sorted(link.addresses_like(like), key=lambda each: -common_bits(each.address, like))
     lacks = missing("address", link, f"no {family_of(like)} address on {link.name}")
+    if (
+        not found
+        and ":" in (like or "")
+        and (switch := link.namespace.switched_on("disable_ipv6", link.name))
+    ):
+        return [line("setting", link, switch)]
     return [line("address", link, each) for each in found[:_MAX_CANDIDATES]] or [lacks]
 
 
@@ -98,8 +104,9 @@ def unowned(attempt: Attempt, address: str, chosen_by: list[Decision], links: It
     if chosen_by:
         kind, place = chosen_by[0].kind, chosen_by[0].netns
         says = _NOBODY_HAS_IT(address=address, chooser=_CHOOSERS.get(kind, kind), place=place)
-        return Contrast(says, chosen_by, found)
-    if len(links) == 1 and found[0].missing:
+        is_as_likely = bool(found) and (len(links) == 1 or found[0].missing or found[0].kind == "setting")
+        return Contrast(says, [*chosen_by, *found[:is_as_likely]], found)
+    if len(links) == 1 and not links[0].addresses_like(address):
         return Contrast(_HAS_NONE(dev=links[0].name, place=found[0].netns, family=family_of(address)), found)
     return Contrast(None, (), found)
 
@@ -116,9 +123,8 @@ def with_a_host_that_lacks_it(attempt: Attempt) -> Iterator[Contrast]:
     everywhere = [link for link in attempt.network.links() if not link.is_port and link.addresses_like(dst)]
     similar = [each for each in everywhere if any(_is_similar(own.address, dst) for own in each.addresses)]
     if chosen_by := nat.chooser_of(attempt, dst):
-        is_closed = not any(map(attempt.network.leads_outside, attempt.network.links()))
         found = unowned(attempt, dst, chosen_by, similar)
-        yield found if is_closed else found._replace(says=None)
+        yield found._replace(says=None) if attempt.network.is_open else found
         return
     yield Contrast(None, (), candidates(similar, dst))
     for visit, _ in attempt.configured(attempt.way):

@@ -23,6 +23,7 @@ from pktrace.model import Decision
 MAX_DECISIONS = 6
 _MIN_DECISIONS = 4  # however long the rest of its text is
 _MAX_BLAMED = 4
+_FEW = 3  # up to so many are filled up with what is plain
 
 
 class Explanation(NamedTuple):
@@ -48,17 +49,21 @@ def explain(attempt: Attempt, *, may_blame: bool) -> Explanation:
     blamed = [each._replace(blamed=True) for each in first.blamed[:_MAX_BLAMED]] if first else []
     contrasts.sort(key=lambda each: each is not first)
     steps = list(_steps(attempt))
+    # What leads its finding leaves no doubt.
+    others = [] if first and first.says and first.says.headline else contrasts[1:]
     ordered = (
         *blamed,
         *(each for contrast in contrasts[:1] for each in (*contrast.blamed, *contrast.shown)),
-        *(each for contrast in contrasts[1:] for each in contrast.blamed),
+        *(each for contrast in others for each in contrast.blamed),
         *(each.decision for each in steps if each.is_notable),
-        *(each for contrast in contrasts[1:] for each in contrast.shown),
-        *(each.decision for each in steps),
+        *(each for contrast in others for each in contrast.shown),
     )
     distinct: dict[object, Decision] = {}
     for decision in ordered:
         distinct.setdefault(decision[:3], decision)
+    for step in steps:
+        if len(distinct) < _FEW:
+            distinct.setdefault(step.decision[:3], step.decision)
     remarks = (tunnels.what_it_was(attempt), first and first.says)
     visits = (*attempt.way, *attempt.visits) if attempt.is_reply else attempt.visits
     return Explanation(

@@ -18,11 +18,13 @@ from pktrace.subsystems.ip.groups import may_reach_many
 from pktrace.wire import ACK, SYN
 
 LIKELY = 1  # a near miss with this score has something that speaks for it
+_MEANT = 3.5  # and with this one more than a protocol and a port nearby, as another service's rule would
 _MAX_CHAINS = 4
 
 _NEAR_MISS = Sentence(
     "No rule of {chain} let it pass. The nearest fails on '{condition}'.", root_cause="near-miss"
 )
+_NO_RULE = Sentence("No rule of {chain} let it pass.", root_cause="missing-rule")
 _OUT_OF_THE_WAY = Sentence(
     "A rule of {chain} would let it pass, and it never gets there.", root_cause="near-miss"
 )
@@ -155,17 +157,17 @@ def with_the_rules_that_accept(attempt: Attempt) -> Iterator[Contrast]:
         return
     later, near = walk.shadowed("accept"), walk.near_misses("accept")
     lines = [near_miss_line("firewall", end, each) for each in near[:2]]
-    lacks = missing("firewall", end, f"no rule of {walk.ended_by.chain} accepts it")
+    best = near[0] if near else None
+    chain = (best.via or best.step).chain if best and best.kind == "condition" else walk.ended_by.chain
+    lacks = missing("firewall", end, f"no rule of {chain} lets it pass")
     if later:
         lines = [rule_line("firewall", end, later[0].step, "comes too late")]
         yield Contrast(_SHADOWED(), [rule_line("firewall", end, later[0].by)], lines)
-    elif walk.lacks_rule_for_replies and walk.ended_by.policy:
+    elif walk.lacks_rule_for_replies:
         yield Contrast(_NONE_FOR_REPLIES(), [lacks], lines[:1])
-    elif near and near[0].score >= LIKELY:
-        best = near[0]
-        sentence = _NEAR_MISS if best.kind == "condition" else _OUT_OF_THE_WAY
-        yield Contrast(
-            sentence(chain=(best.via or best.step).chain, condition=best.condition), lines[:1], lines[1:]
-        )
-    else:
-        yield Contrast(None, (), [*[lacks] * walk.ended_by.policy, *lines])
+    elif best and best.kind != "condition":
+        yield Contrast(_OUT_OF_THE_WAY(chain=best.step.chain), lines[:1], lines[1:])
+    elif best and best.score >= _MEANT:
+        yield Contrast(_NEAR_MISS(chain=chain, condition=best.condition), [lines[0], lacks], lines[1:])
+    elif best or walk.ended_by.policy:
+        yield Contrast(_NO_RULE(chain=chain), [lacks], lines)

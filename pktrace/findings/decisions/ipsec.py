@@ -28,6 +28,10 @@ _UNPROTECTED = Sentence(
     "It left {place} in the clear, because no policy with 'dir out' there covers it.",
     root_cause="ipsec-mismatch",
 )
+_SWITCHED_OFF = Sentence(
+    "It left {place} in the clear, because IPsec is switched off for that device.",
+    root_cause="ipsec-mismatch",
+)
 _NO_STATE = Sentence("No state in {place} fits the template of the policy.", root_cause="ipsec-mismatch")
 _STATES_DIFFER = Sentence(
     "The states of {place} and {there} differ in their {what}.", root_cause="ipsec-mismatch"
@@ -101,6 +105,14 @@ def with_its_policy(attempt: Attempt) -> Iterator[Contrast]:
         elif now and now.template and not _fitting(config, now.template):
             lines = [line("ipsec", visit, now), _nearest(config, now.template, _FOR_A_TEMPLATE)]
             yield Contrast(_NO_STATE(place=visit.netns), lines)
+        elif now and now.template and (switch := config.switched_on("disable_xfrm", visit.oif or "")):
+            yield Contrast(
+                _SWITCHED_OFF(place=visit.netns),
+                [line("setting", visit, switch)],
+                [line("ipsec", visit, now)],
+            )
+        elif now and now.selector.get("action") == "block":
+            yield Contrast(None, [line("ipsec", visit, now)])
         elif not now and _is_for_ipsec(attempt, config, visit):
             yield Contrast(
                 _UNPROTECTED(place=visit.netns) if visit.oif else None, [_almost(config, "out", visit.left)]
@@ -148,7 +160,9 @@ def with_the_far_end(attempt: Attempt) -> Iterator[Contrast]:
         direction = "in" if config.link_with(end.routed.dst) else "fwd"
         if not (found := _policy(config, direction, end.routed)):
             yield Contrast(None, [_almost(config, direction, end.routed)])
-        elif found.template:
+        elif not found.template:
+            yield Contrast(None, [line("ipsec", end, found)])
+        else:
             twins = [each for each in config.states if state and not each.differences(state, "dst spi")]
             lines = [_state_line(config, each) for each in twins[:1]] + (
                 [_state_line(sender, state)] if sender and state else []

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from pktrace.config import vlans
 from pktrace.config.namespace import TUNNELS, Link
 from pktrace.config.network import Segment
 from pktrace.findings.decisions import addresses, nat, tunnels
 from pktrace.findings.decisions.attempt import Attempt
 from pktrace.findings.decisions.declarations import Contrast, Rank, Step, compares, line, lists, missing
 from pktrace.findings.decisions.visits import Visit
-from pktrace.findings.declarations import Sentence
+from pktrace.findings.declarations import Remark, Sentence
 from pktrace.model import Decision
 from pktrace.subsystems.ip.groups import may_reach_many
+from pktrace.wire import Message
 
 _ON_THE_LINK = ("bridge-vlan", "peer-refused", "unknown-vni", "bridge-port-locked")
 
@@ -36,7 +38,7 @@ _IS_DOWN = Sentence(
     "The way to {address} is through {dev} in {place}, which is down.", root_cause="device-down"
 )
 _VLANS_DIFFER = Sentence(
-    "{address} is on {dev} in {owner}, and the VLANs on the way there do not fit together.",
+    "The VLANs on the way to {address}, on {dev} in {owner}, do not fit together.",
     root_cause="vlan-mismatch",
 )
 _NOT_A_PORT = Sentence(
@@ -73,7 +75,7 @@ def _hand_overs(attempt: Attempt) -> Iterator[tuple[Visit, Link, str, Visit | No
 
 def _is_a_solicitation(visit: Visit) -> bool:
     message = visit.headers and visit.headers.message
-    return bool(message and message.name.startswith("NEIGHBOUR_"))
+    return message in (Message.NEIGHBOUR_SOLICITATION, Message.NEIGHBOUR_ADVERTISEMENT)
 
 
 @compares(Rank.SEEN)
@@ -134,7 +136,9 @@ def with_who_is_on_the_link(attempt: Attempt) -> Iterator[Contrast]:
         return
     is_a_gateway = address != visit.routed.dst
     chosen_by = [line("route", visit, routing.route.line)] if is_a_gateway else _chooser_of(attempt, visit)
-    others = [each for each in segment.ends if each.namespace is not link.namespace]
+    others = attempt.network.neighbours(link) or [
+        each for each in segment.ends if each.namespace is not link.namespace
+    ]
     found_here = addresses.unowned(attempt, address, chosen_by, others)
     # Beyond a card, only silence says that nobody has it.
     is_certain = not segment.is_open or attempt.cause in ("neighbour-failed", "awaiting-neighbour")
@@ -153,9 +157,13 @@ def _obstacles(attempt: Attempt, path: Sequence[Link], address: str) -> Iterator
     for link in path:
         if not link.is_up:
             says = _IS_DOWN(address=address, dev=link.name, place=link.namespace.name)
-            yield Contrast(says, [line("device", link, f"{link.name} state DOWN")])
-    if not _carries(path) or not _carries(path[::-1]):
-        yield Contrast(_VLANS_DIFFER(**owner), list(_vlan_lines(path)))
+            is_told = attempt.cause == "device-down"
+            yield Contrast(
+                says._replace(template="") if is_told else says,
+                [line("device", link, f"{link.name} state DOWN")],
+            )
+    if not vlans.carries(path) or not vlans.carries(path[::-1]):
+        yield _about_the_vlans(path, _VLANS_DIFFER(**owner))
     for before, link in zip(path, path[1:]):
         if before.kind in TUNNELS and link.kind == before.kind:
             yield from tunnels.between(attempt, before, link, path[-1].mac)
@@ -166,60 +174,34 @@ def _obstacles(attempt: Attempt, path: Sequence[Link], address: str) -> Iterator
             )
 
 
-def _members(path: Sequence[Link]) -> Iterator[tuple[Link, Link, bool]]:
-    """Each bridge that filters, with a member that the frame passes, and whether it comes in there."""
-    for at, bridge in enumerate(path):
-        if bridge.kind == "bridge" and bridge.data.get("vlan_filtering"):
-            before, after = path[max(at - 1, 0)], path[min(at + 1, len(path) - 1)]
-            yield bridge, before if before.master == bridge.name else bridge, True
-            yield bridge, after if after.master == bridge.name else bridge, False
+def _about_the_vlans(path: Sequence[Link], says: Remark) -> Contrast:
+    """Those are blamed that lack the VLAN which most others have; all, if none has a majority."""
+    members = list(dict.fromkeys(port for each in vlans.crossings(path) for port in each[1:]))
+    tagging = {link: link.data.get("id", 0) for link in path if link.kind == "vlan"}
+    used = [*tagging.values(), *(vlan.first for each in members for vlan in each.vlans if vlan.is_pvid)]
+    used += [vlan.first for each in members for vlan in each.vlans]
 
+    def has(link: Link, number: int) -> bool:
+        return tagging[link] == number if link in tagging else link.vlan(number) is not None
 
-def _carries(path: Sequence[Link]) -> bool:
-    """Whether the tags let a frame get from the first to the last."""
-    tags: list[int] = []
-    members = list(_members(path))
-    for at, link in enumerate(path):
-        is_from_its_parent = at > 0 and path[at - 1].name == link.lower_name
-        if link.kind == "vlan" and is_from_its_parent and (not tags or tags.pop() != link.data.get("id")):
-            return False
-        if link.kind == "vlan" and not is_from_its_parent:
-            tags.append(link.data.get("id", 0))
-        for _, member, comes_in in (each for each in members if each[0] is link):
-            if comes_in and not tags:
-                tags += [each.first for each in member.vlans if each.is_pvid]
-            if not tags or not (vlan := member.vlan(tags[-1])):
-                return False
-            if not comes_in and vlan.is_untagged:
-                tags.pop()
-    return not tags
-
-
-def _vlan_lines(path: Sequence[Link]) -> Iterator[Decision]:
-    """Which is wrong cannot be told. A member that lacks what most of the others have is said to."""
-    members = list(dict.fromkeys(member for _, member, _ in _members(path)))
-    tagging = [link for link in path if link.kind == "vlan"]
-    used = [link.data.get("id", 0) for link in tagging]
-    used += [vlan.first for member in members for vlan in member.vlans if vlan.is_pvid and vlan.first != 1]
-    used = used or [vlan.first for member in members for vlan in member.vlans if vlan.first != 1]
-    lines = [
-        (
-            False,
-            line("device", each, f"{each.name} link {each.lower_name} type vlan id {each.data.get('id')}"),
-        )
-        for each in tagging
+    votes = {
+        number: sum(has(each, number) for each in (*tagging, *members)) for number in used if number != 1
+    }
+    best = max(votes, key=votes.__getitem__, default=1)
+    is_clear = list(votes.values()).count(votes.get(best, 0)) == 1
+    lacking = [each for each in (*members, *tagging) if not has(each, best)]
+    suspects = lacking if is_clear and lacking else [*lacking, *members, *tagging]
+    blamed = [missing("bridge", each, f"no vid {best} on {each.name}") for each in lacking if each in members]
+    blamed += [
+        _vlan_line(each) for each in suspects if each in tagging or any(v.last != 1 for v in each.vlans)
     ]
-    for member in members:
-        own = [each for each in member.vlans if each.first != 1] or member.vlans
-        lacked = next((number for number in used if not member.vlan(number)), None)
-        if lacked and all(each.last == 1 for each in own):
-            lines.append((True, missing("bridge", member, f"no vid {lacked} on {member.name}")))
-        else:
-            text = f"dev {member.name} {', '.join(map(str, own[:4])) or 'without a VLAN'}"
-            lines.append(
-                (bool(lacked), line("bridge", member, text, (lacked and f"no vid {lacked}") or None))
-            )
-    return (each for _, each in sorted(lines, key=lambda each: not each[0]))
+    return Contrast(says, blamed, [_vlan_line(each) for each in (*tagging, *members)])
+
+
+def _vlan_line(link: Link) -> Decision:
+    if link.kind == "vlan" and not link.vlans:
+        return line("device", link, f"{link.name} link {link.lower_name} type vlan id {link.data.get('id')}")
+    return line("bridge", link, f"dev {link.name} {', '.join(map(str, link.vlans[:5])) or 'without a VLAN'}")
 
 
 def _gaps(near: Segment, far: Segment, address: str) -> Iterator[Contrast]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from pktrace.config.firewall.evaluator import Walk
 from pktrace.findings.decisions import firewall
 from pktrace.findings.decisions.attempt import Attempt
 from pktrace.findings.decisions.declarations import Contrast, Rank, Step, compares, line, lists, missing
@@ -22,12 +23,15 @@ _AUTHORS = {
 _AUTHORS |= {"bpf": "a BPF program", "ovs": "Open vSwitch"}
 
 _NEAR_MISS = Sentence(
-    "A NAT rule in {place} would have translated it, but for '{condition}'.", root_cause="near-miss"
+    "No NAT rule in {place} translated it. The nearest fails on '{condition}'.", root_cause="near-miss"
 )
 _SHADOWED = Sentence(
     "The NAT rule to {target} in {place} took it, and a later one would have sent it to {later}. Delete the "
     "one that is out of date.",
     root_cause="shadowed-rule",
+)
+_NOT_SERVED = Sentence(
+    "The translation in {place} leads to {target}, where nothing listens.", root_cause="wrong-target"
 )
 _OTHER_SERVICE = Sentence(
     "An IPVS service in {place} would have taken it, but for its {what}.", root_cause="near-miss"
@@ -88,7 +92,13 @@ def lacking_source_nat(attempt: Attempt, routers: Sequence[Visit]) -> list[Decis
         walk = firewall.walk_of(attempt, visit)
         if near := walk.near_misses("snat") if walk else None:
             return [firewall.near_miss_line("nat", visit, near[0])]
-    return [missing("nat", each, f"no rule translates the source {each.arrived.src}") for each in routers[:2]]
+    return [_lacks(each, "snat") for each in routers[:1]]
+
+
+def _lacks(visit: Visit, kind: str) -> Decision:
+    flow = visit.arrived
+    what = f"the source {flow.src}" if kind == "snat" else endpoint(flow.dst, flow.dport)
+    return missing("nat", visit, f"no rule translates {what}")
 
 
 @compares(Rank.MISMATCH)
@@ -96,25 +106,39 @@ def with_the_later_rules(attempt: Attempt) -> Iterator[Contrast]:
     """For a connection that came to nothing where its translation sent it."""
     if not attempt.is_astray and attempt.cause not in NOT_TAKEN and not attempt.cause.startswith("firewall"):
         return
-    for visit in attempt.there:
-        walk = firewall.walk_of(attempt, visit) if visit.rewrites else None
-        for later in (
-            each for change in visit.rewrites for each in (walk.shadowed(_kind_of(change)) if walk else ())
-        ):
-            first = (
-                next((each for each in walk.translations if each.step == later.by), None) if walk else None
-            )
-            lines = (
-                [firewall.rule_line("nat", visit, later.by)],
-                [firewall.rule_line("nat", visit, later.step, "comes too late")],
-            )
-            is_told = first and first.target and later.target and not attempt.is_reply
-            is_unowned = attempt.is_astray and not attempt.network.owners(visit.left.dst)
-            if first and is_told and (is_unowned or attempt.cause in NOT_TAKEN):
-                yield Contrast(_SHADOWED(target=first.target, place=visit.netns, later=later.target), *lines)
-            else:
-                yield Contrast(None, *lines)
-            return
+    for visit in (each for each in attempt.there if each.rewrites):
+        walk = firewall.walk_of(attempt, visit)
+        for kind in dict.fromkeys(map(_kind_of, visit.rewrites)) if walk else ():
+            yield from _about_a_later_rule(attempt, visit, walk, kind) if walk else ()
+
+
+def _about_a_later_rule(attempt: Attempt, visit: Visit, walk: Walk, kind: str) -> Iterator[Contrast]:
+    for later in walk.shadowed(kind)[:1]:
+        first = next((each.target for each in walk.translations if each.step == later.by), "")
+        blamed = [firewall.rule_line("nat", visit, later.by)]
+        shown = [firewall.rule_line("nat", visit, later.step, "comes too late")]
+        is_told = kind == "dnat" and first and later.target and not attempt.is_reply
+        says = _SHADOWED(target=first, place=visit.netns, later=later.target)
+        yield Contrast(says if is_told and _is_served(attempt, visit.left) is False else None, blamed, shown)
+
+
+def _is_served(attempt: Attempt, flow: Flow) -> bool | None:
+    """None if its destination may lie beyond what was surveyed."""
+    if owners := attempt.network.owners(flow.dst):
+        return any(each.namespace.listens_to(flow) for each in owners)
+    return None if attempt.network.is_open and not attempt.is_astray else False
+
+
+@compares(Rank.DETOUR)
+def with_who_listens(attempt: Attempt) -> Iterator[Contrast]:
+    """A firewall that drops what would have found no listener is seldom the mistake."""
+    end = attempt.end
+    if attempt.cause.startswith("firewall") and not attempt.is_reply and not end.carried:
+        translations = ((visit, each) for visit in attempt.way for each in visit.rewrites)
+        for visit, change in (each for each in translations if _kind_of(each[1]) == "dnat"):
+            if _is_served(attempt, end.routed) is False and end.routed.dport:
+                says = _NOT_SERVED(place=visit.netns, target=endpoint(end.routed.dst, end.routed.dport))
+                yield Contrast(says, lines_of(attempt, visit, change))
 
 
 def _was_meant_for_another(attempt: Attempt) -> bool:
@@ -140,9 +164,9 @@ def with_the_rules_that_translate(attempt: Attempt) -> Iterator[Contrast]:
         for kind in (each for each in wanted if each not in kinds):
             for near in walk.near_misses(kind)[:1] if walk else ():
                 says = _NEAR_MISS(place=visit.netns, condition=near.condition)
-                yield Contrast(
-                    says if near.score >= firewall.LIKELY else None,
-                    [firewall.near_miss_line("nat", visit, near)],
+                lines = [firewall.near_miss_line("nat", visit, near), _lacks(visit, kind)]
+                yield (
+                    Contrast(says, lines) if near.score >= firewall.LIKELY else Contrast(None, (), lines[:1])
                 )
                 return
 
@@ -160,6 +184,4 @@ def with_the_virtual_services(attempt: Attempt) -> Iterator[Contrast]:
         says = _OTHER_SERVICE(place=end.netns, what=service.misses(flow)[0])
         yield Contrast(says if len(config.services) <= 2 else None, [line("ipvs", end, service)])
     elif end.is_delivered and config.forwards(flow.dst) and not config.listens_to(flow) and flow.dport:
-        yield Contrast(
-            None, (), [missing("nat", end, f"no rule or service translates {endpoint(flow.dst, flow.dport)}")]
-        )
+        yield Contrast(None, (), [_lacks(end, "dnat")])

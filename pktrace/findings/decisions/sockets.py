@@ -13,7 +13,7 @@ from pktrace.model import Flow
 _MAX_LISTENERS = 2
 
 _OTHER_PORT = Sentence(
-    "Correct the translation in {place}, or the port of the service.", root_cause="wrong-port"
+    "Correct the translation in {place}, or the port of the service.", root_cause="wrong-target"
 )
 _JOINED_ELSEWHERE = Sentence(
     "{place} has joined {group} on {joined}, and the packets arrive on {dev}. Join it there.",

@@ -73,12 +73,12 @@ def what_it_was(attempt: Attempt) -> Remark | None:
 
 
 def _tunnel_of(attempt: Attempt, visit: Visit) -> Link | None:
-    """The device that this visit ended in."""
-    way_on = attempt.exit_of(visit)
-    links = (
-        attempt.link(visit, dev) for dev in (*visit.devices[:0:-1], visit.oif, way_on and way_on[0].name)
-    )
-    return next((each for each in links if each and each.kind in TUNNELS), None)
+    """The device that took the packet in the end, or that it was routed to."""
+    if visit.is_delivered or any(each.unwrapped is visit for each in attempt.visits):
+        return None
+    way_on, last = attempt.exit_of(visit), [each for each in visit.devices[-1:] if each != visit.devices[0]]
+    names = (*last, visit.oif, way_on[0].name if way_on else None)
+    return next((each for dev in names if (each := attempt.link(visit, dev)) and each.kind in TUNNELS), None)
 
 
 def _lines(link: Link, flow: Flow | None, remote: str | None, mac: str | None = None) -> list[Decision]:
@@ -102,7 +102,7 @@ def remote_lines(attempt: Attempt, outer: Visit) -> list[Decision]:
 @lists
 def tunnel_and_endpoint(attempt: Attempt, visit: Visit) -> Iterator[Step]:
     outer = next((each for each in attempt.way if each.wrapped is visit), None)
-    if not visit.unwrapped and (link := _tunnel_of(attempt, visit)):
+    if link := _tunnel_of(attempt, visit):
         yield from map(Step, _lines(link, visit.left, outer.arrived.dst if outer else None))
     elif outer and not attempt.config(visit):
         yield Step(line("tunnel", visit, f"{visit.oif or 'IPsec'} to {outer.arrived.dst}"))
@@ -125,7 +125,7 @@ def with_its_other_end(attempt: Attempt) -> Iterator[Contrast]:
     if not (attempt.is_astray or attempt.cause in _IN_A_TUNNEL or attempt.end.carried):
         return
     for visit in attempt.way:
-        link = None if visit.unwrapped else _tunnel_of(attempt, visit)
+        link = _tunnel_of(attempt, visit)
         later = attempt.way[attempt.way.index(visit) + 1 :]
         has_passed = any(each.unwrapped and each.inode != visit.inode and each.is_routed for each in later)
         if not link or (has_passed and attempt.cause != "wireguard"):
@@ -211,15 +211,11 @@ def _about_its_remote(
 ) -> Contrast:
     """NAT on the way may be meant to lead there, so an address that a router has is not blamed."""
     says = _OTHER_REMOTE(dev=link.name, place=link.namespace.name, there=far.namespace.name, address=remote)
-    is_open = any(
-        map(
-            attempt.network.leads_outside,
-            (each for each in attempt.network.links() if each.kind not in TUNNELS),
-        )
-    )
     is_translated = any(each.rewrites for each in attempt.way if each.carried)
     return Contrast(
-        None if is_open or is_translated else says, lines[:1], [*_underlay(far, remote), *lines[1:]]
+        None if attempt.network.is_open or is_translated else says,
+        lines[:1],
+        [*_underlay(far, remote), *lines[1:]],
     )
 
 
