@@ -1,4 +1,4 @@
-"""IPVS's services, from /proc/net/ip_vs. The texts are ipvsadm's."""
+"""IPVS's services, from /proc/net/ip_vs. They print as `ipvsadm -Ln` has them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from pktrace.model import Flow
 from pktrace.words import endpoint
-
-_METHODS = {"Masq": "-m", "Route": "-g", "Tunnel": "-i"}
 
 
 class Server(NamedTuple):
@@ -24,16 +22,11 @@ class Service(NamedTuple):
     port: int
     servers: list[Server]
 
-    @property
-    def name(self) -> str:
-        return f"-{self.proto[0]} {endpoint(self.address, self.port)}"
-
     def __str__(self) -> str:
-        return f"-A {self.name}"
+        return f"{self.proto.upper()} {endpoint(self.address, self.port)}"
 
     def line_of(self, server: Server) -> str:
-        method = _METHODS.get(server.method, server.method)
-        return f"-a {self.name} -r {endpoint(server.address, server.port)} {method} -w {server.weight}"
+        return f"{self} -> {endpoint(server.address, server.port)} {server.method} weight {server.weight}"
 
     def misses(self, flow: Flow) -> list[str]:
         pairs = {"protocol": (self.proto, flow.proto), "address": (self.address, flow.dst)}

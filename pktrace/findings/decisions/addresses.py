@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from pktrace.config.addresses import common_bits, is_specified
-from pktrace.config.namespace import Link
+from pktrace.config.namespace import Link, Namespace
 from pktrace.findings.decisions import nat
 from pktrace.findings.decisions.attempt import Attempt
 from pktrace.findings.decisions.declarations import Contrast, Rank, Step, compares, line, lists, missing
@@ -28,6 +28,9 @@ _HAS_NONE = Sentence("{dev} in {place} has no {family} address.", root_cause="mi
 _TWO_OWNERS = Sentence(
     "Both {first} and {second} have {address}, and {first} took the packet. Remove it from one.",
     root_cause="duplicate-address",
+)
+_ALSO_ITS_OWN = Sentence(
+    "Both {first} and {second} have {address}. Remove it from one.", root_cause="duplicate-address"
 )
 _CHOOSERS = {"nat": "NAT rule", "ipvs": "IPVS service", "ipsec": "IPsec state"}
 
@@ -69,7 +72,7 @@ def source_address(attempt: Attempt, visit: Visit) -> Iterator[Step]:
     own = [each.address for each in link.addresses_like(visit.arrived.src)] if link else None
     if (
         own is not None
-        and visit not in attempt.back
+        and not visit.is_reply
         and own != [visit.arrived.src]
         and visit.arrived.src != visit.arrived.dst
     ):
@@ -164,3 +167,21 @@ def with_another_owner(attempt: Attempt) -> Iterator[Contrast]:
                 says, [line("address", end, mine), line("address", other, other.namespace.address(flow.dst))]
             )
             return
+
+
+@compares(Rank.MISMATCH)
+def with_the_source(attempt: Attempt) -> Iterator[Contrast]:
+    """A host takes nothing that comes from an address of its own."""
+    end, config = attempt.end, attempt.config(attempt.end)
+    if config and attempt.cause == "martian" and not end.is_origin:
+        yield from both_have(config, end.arrived.src, attempt.network.owners(end.arrived.src))
+
+
+def both_have(config: Namespace, address: str | None, links: Iterable[Link]) -> Iterator[Contrast]:
+    """For an address that one of those devices sends from."""
+    other = next((each for each in links if each.namespace is not config), None)
+    if other and (own := config.address(address)):
+        says = _ALSO_ITS_OWN(first=config.name, second=other.namespace.name, address=address)
+        yield Contrast(
+            says, [line("address", config, own), line("address", other, other.namespace.address(address))]
+        )

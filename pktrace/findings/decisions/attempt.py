@@ -58,12 +58,6 @@ class Attempt:
         return self.way[-1]
 
     @property
-    def is_answer(self) -> bool:
-        """What came back is of the request's protocol, and no error about it."""
-        headers = self.back[0].headers if self.back else None
-        return bool(headers and not (headers.message and headers.message.is_error))
-
-    @property
     def visits(self) -> list[Visit]:
         return self.there + self.back
 
@@ -148,4 +142,7 @@ def _ways_of(observation: Observation) -> tuple[list[Visit], list[Visit], bool]:
         return visit_of(observation.call), [], False
     if not (ways := observation.ways):
         return [], [], False
-    return visits_of(ways.there), visits_of(ways.back), ways.is_reply
+    there, back = visits_of(ways.there), visits_of(ways.back)
+    for visit in back:
+        visit.is_reply = True
+    return there, back, ways.is_reply

@@ -51,12 +51,17 @@ def _hooks(attempt: Attempt, visit: Visit) -> tuple[str, ...]:
 
 def _state(attempt: Attempt, visit: Visit) -> str | None:
     """In connection tracking."""
-    if visit in attempt.back:
+    if visit.is_reply:
         has_seen_the_request = any(each.inode == visit.inode and each.is_routed for each in attempt.there)
-        return "established" if has_seen_the_request and not visit.carried and attempt.is_answer else None
+        return "established" if has_seen_the_request and not visit.carried and _is_an_answer(visit) else None
     if visit.arrived.proto == "tcp":
         return "new" if visit.headers and visit.headers.tcp_flags & (SYN | ACK) == SYN else None
     return "new" if attempt.is_reply or not attempt.back else None
+
+
+def _is_an_answer(visit: Visit) -> bool:
+    """And no error about the request."""
+    return bool(visit.headers and not (visit.headers.message and visit.headers.message.is_error))
 
 
 def _address_type(config: Namespace, address: str) -> str | None:
@@ -108,7 +113,7 @@ def _passage(attempt: Attempt, visit: Visit, config: Namespace) -> Passage:
         ipsec_in=None if visit.unwrapped or not attempt.way[0].is_origin else False,
         ipsec_out=None if config.policies else False,
         ct_mark=0 if state == "new" else None,
-        is_reply=visit in attempt.back if state else None,
+        is_reply=visit.is_reply if state else None,
     )
 
 

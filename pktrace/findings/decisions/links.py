@@ -120,6 +120,8 @@ def with_the_wiring(attempt: Attempt) -> Iterator[Contrast]:
     segment = attempt.network.segment(link)
     if owner := next((each for each in segment.ends if each.has(address)), None):
         yield from _obstacles(attempt, segment.path_to(owner), address)
+        for own in link.addresses_like(address) if owner.namespace is not link.namespace else ():
+            yield from addresses.both_have(owner.namespace, own.address, [link])
         yield Contrast(None, (), addresses.lines_of(owner, address)[:1])
     else:
         for owner in attempt.network.owners(address):

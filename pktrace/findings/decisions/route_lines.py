@@ -136,7 +136,8 @@ class Routed:
             return addresses.lines_of(link, dst)[:1]
         gateways = [own.address for each in beyond for own in each.addresses_like(dst)]
         if link.uses_arp and link.is_up and not any(map(link.holds_prefix_of, gateways)):
-            return [addresses.lines_of(each, dst)[0] for each in (link, *beyond[:1])]
+            ends = (link, *beyond[: bool(link.addresses_like(dst))])  # either may be in the wrong prefix
+            return [addresses.lines_of(each, dst)[0] for each in ends]
         nearest = sorted(self._uncovering(link), key=lambda each: -common_bits(each.dst, dst))
         lines = [self._route(each, f"does not cover {dst}") for each in nearest[:1]]
         return lines + (addresses.lines_of(link, dst)[:1] if any(each.has(dst) for each in beyond) else [])
@@ -163,6 +164,11 @@ class Routed:
         found, flow = [self._route(route, "not consulted")], self._lookup.flow
         if vrfs := self.vrfs(route.devices):
             return [*vrfs, *found]
+        if vrf := next(
+            (each for each in map(self._config.vrf_of, self._config.links) if each.table == route.table), None
+        ):
+            dev = self._lookup.vrf_member or route.devices[0]
+            return [missing("device", self._visit, f"{dev} has no master {vrf.name}"), *found]
         rules = [each for each in self._config.rules(self._dst) if each.target == route.table]
         if not rules:
             return [missing("routing-rule", self._visit, f"no rule with lookup {route.table}"), *found]

@@ -32,6 +32,7 @@ class Visit:
     oif: str | None = None
     is_forwarded: bool = False
     is_delivered: bool = False
+    is_reply: bool = False
     is_presumed: bool = False  # no such packet was seen: this is where one would begin
 
     @property

@@ -234,7 +234,9 @@ DROPPED.explains(
     across_flows=True,
     waited_for_it=True,
 )
-LOSS.explains(FOR_A_HANDSHAKE, was_its_handshake, WAITED_FOR_A_HANDSHAKE, across_flows=True)
+LOSS.explains(
+    FOR_A_HANDSHAKE, was_its_handshake, WAITED_FOR_A_HANDSHAKE, across_flows=True, waited_for_it=True
+)
 _is_given_up(verdicts(neighbour.FAILED), _FOR_A_NEIGHBOUR)
 _is_given_up(verdicts(neighbour.QUEUE_FULL), verdicts("awaiting-neighbour"))
 _is_given_up(verdicts(wireguard.NO_HANDSHAKE, wireguard.TOO_MANY_WAITING), verdicts(wireguard.AWAITING))

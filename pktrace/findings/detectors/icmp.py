@@ -90,6 +90,8 @@ ICMP_ERROR.explains(
     across_flows=True,
 )
 LOSS.explains(ICMP_ERROR, within(SECOND))
-ICMP_ERROR.explains(FOR_A_HANDSHAKE, was_its_handshake, WAITED_FOR_A_HANDSHAKE, across_flows=True)
+ICMP_ERROR.explains(
+    FOR_A_HANDSHAKE, was_its_handshake, WAITED_FOR_A_HANDSHAKE, across_flows=True, waited_for_it=True
+)
 ICMP_ERROR.explains(STALLED, while_it_lasted, "Then the connection stalled.")
 ICMP_ERROR.explains(RETRANSMISSIONS | AFTERMATH, until_the_next_retry)

@@ -56,8 +56,9 @@ def _is_routed(text, routes):
             target = _target(route)
             if target == "default":
                 target = "::/0" if " pref " in route else "0.0.0.0/0"
-            if all(each.ip in ip_interface(target).network for each in sought):
-                return holds(route, filter(None, [_after("dev", text)]))
+            is_that_way = holds(route, filter(None, [_after("(?:dev|through)", text)]))
+            if is_that_way and all(each.ip in ip_interface(target).network for each in sought):
+                return True
     return False
 
 
