@@ -64,7 +64,7 @@ class SharedTrace:
         first, before = self._tick_before(span)
         last = next(number for number, status in self._ticks if status.time > span[1] and not status.gap)
         writer = RecordingWriter(str(path), self._settings)
-        writer.write(0, Record.of(Kind.START, self._start._replace(time=span[0])))
+        writer.write(0, Record.of(Kind.START, self._start._replace(time=span[0], takes_surveys=False)))
         for record in self._records[: first + 1]:
             if record.kind == Kind.NAMES:
                 names = typed.loads(Names, record.payload)._replace(**dict.fromkeys(PASSING))

@@ -15,9 +15,10 @@ import pytest
 
 PKTRACE = [sys.executable, "-m", "pktrace"]
 # For the scenarios' shared trace. Under emulation, hundreds of them would use up its time for questions.
+# They look at verdicts, so it takes no surveys.
 TIRELESS = [
     *(sys.executable, "-c"),
-    "from pktrace.collect.queries import budget; budget.Budget.allows = lambda *_: True; "
+    "from pktrace.collect.queries import budget; budget.Budget.allows = lambda _, kind: kind != 'survey'; "
     "import pktrace.__main__",
 ]
 SERIES = os.environ.get("PKTRACE_GUEST", "")
