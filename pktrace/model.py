@@ -423,7 +423,7 @@ class Finding:
     time_ns: int = 0
     last_time_ns: int = 0
     root_cause: str | None = None  # the word for what lies behind `cause`
-    decisions: tuple[Decision, ...] = ()  # in the order of the way
+    decisions: tuple[Decision, ...] = ()  # the most telling first
     # For comparing it with another trace's, and not in JSON:
     subjects: tuple[object, ...] = ()  # the addresses or names that it is about
     flows: tuple[Flow, ...] = ()  # the first that it hit

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Callable
 
 from pktrace.findings import detectors  # noqa: F401 (importing them declares them)
 from pktrace.findings.case import Context, FlowCase
+from pktrace.findings.decisions.explanation import UNEXPLAINED
 from pktrace.findings.decisions.surveys import Surveys
 from pktrace.findings.detectors.drops import observe_call
 from pktrace.findings.detectors.queues import SHORTEST_WAIT_NS
@@ -308,7 +309,7 @@ class Engine:
         self._next_sweep = min(max(2 * len(flows), _FIRST_SWEEP), MAX_OPEN)
 
     def _in_words(self, incident: Incident, number: int) -> Finding:
-        explanation = None if incident.note else self._surveys.explain(incident)
+        explanation = UNEXPLAINED if incident.note else self._surveys.explain(incident)
         return finding_of(incident, number, self._coverage, explanation)
 
     def _caveats(self) -> list[str]:

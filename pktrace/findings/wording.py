@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from pktrace.findings.decisions.explanation import Explanation
+from pktrace.findings.decisions.explanation import UNEXPLAINED, Explanation
 from pktrace.findings.declarations import PLURALS, Remark, Severity
 from pktrace.findings.facts import Endpoint
 from pktrace.findings.incident import Effect, Incident
@@ -16,7 +16,6 @@ from pktrace.packets.invocations import outcome
 from pktrace.subsystems.framework import wording
 from pktrace.words import counted, protocol_name
 
-_MAX_LINES, _COLUMNS, _EXTENT = 15, 73, " (10 packets, first #10)"
 _MAX_TOLD = 2  # of a finding's effects
 _NOUNS = {Protocol.TCP: "connection", Protocol.DNS: "lookup"}
 _FAILURES = {
@@ -97,31 +96,11 @@ class _Writer:
 
 
 def finding_of(
-    incident: Incident, number: int, coverage: Coverage, why: Explanation | None = None
+    incident: Incident, number: int, coverage: Coverage, why: Explanation = UNEXPLAINED
 ) -> Finding:
-    if why and why.remarks:
+    if why.remarks:
         incident = incident.copy()
         incident.remarks = why.remarks + incident.remarks
-    finding = _without_decisions(incident, number, coverage)
-    if why:
-        rule = finding.rule and finding.rule.text
-        others = tuple(each for each in why.decisions if each.text != rule)
-        finding.decisions = why._replace(decisions=others).within(_MAX_LINES - _lines_of(finding))
-    return finding
-
-
-def _lines_of(finding: Finding) -> int:
-    """On a screen of 80 columns, with its label and the title of its decisions."""
-    paragraphs = (finding.headline + _EXTENT, finding.details, finding.consequences)
-    return (
-        sum(-(-len(each) // _COLUMNS) for each in paragraphs)
-        + 2 * bool(finding.rule)
-        + bool(finding.check)
-        + 2
-    )
-
-
-def _without_decisions(incident: Incident, number: int, coverage: Coverage) -> Finding:
     root, writer = incident.root, _Writer(coverage)
     symptom, within = root.kind.symptom, _calls_of(incident)
     lead = next((each for each in incident.remarks if each.headline), None)
@@ -141,6 +120,7 @@ def _without_decisions(incident: Incident, number: int, coverage: Coverage) -> F
     shown = [root, *(each.observation for each in effects if each.link.adds_its_rule)]
     checks = [writer.check(root, lead), *map(writer.check, shown[1:])]
     followed = [writer.say(each.link.says, each.observation) for each in effects]
+    rule = next((each.verdict.rule for each in shown if each.verdict and each.verdict.rule), None)
     return Finding(
         id=number,
         cause=root.kind.cause,
@@ -152,7 +132,8 @@ def _without_decisions(incident: Incident, number: int, coverage: Coverage) -> F
         last_time_ns=root.last_ns,
         headline=headline,
         details=details,
-        rule=next((each.verdict.rule for each in shown if each.verdict and each.verdict.rule), None),
+        rule=rule,
+        decisions=why.beside(rule),
         check="; ".join(dict.fromkeys(filter(None, checks))) or None,
         consequences=_joined([*followed, "" if incident.note else _results(incident)]),
         packets=root.packets,

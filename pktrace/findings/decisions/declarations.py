@@ -69,5 +69,5 @@ def line(kind: str, place: Namespace | Link | Visit, text: object, remark: str |
     return Decision(kind, _netns(place), str(text), remark=remark)
 
 
-def missing(kind: str, place: Namespace | Link | Visit, text: str) -> Decision:
-    return Decision(kind, _netns(place), text, missing=True)
+def missing(kind: str, place: Namespace | Link | Visit, text: str, remark: str | None = None) -> Decision:
+    return Decision(kind, _netns(place), text, missing=True, remark=remark)

@@ -18,10 +18,9 @@ from pktrace.findings.decisions import (  # noqa: F401 (importing them declares 
 from pktrace.findings.decisions.attempt import Attempt
 from pktrace.findings.decisions.declarations import COMPARISONS, LISTERS, Step
 from pktrace.findings.declarations import Remark
-from pktrace.model import Decision
+from pktrace.model import Decision, Rule
 
 MAX_DECISIONS = 6
-_MIN_DECISIONS = 4  # however long the rest of its text is
 _MAX_BLAMED = 4
 _FEW = 3  # up to so many are filled up with what is plain
 
@@ -29,20 +28,20 @@ _FEW = 3  # up to so many are filled up with what is plain
 class Explanation(NamedTuple):
     remarks: tuple[Remark, ...] = ()
     decisions: tuple[Decision, ...] = ()  # the most telling first
-    places: tuple[str | None, ...] = ()  # in the order of the way
     is_surveyed: bool = False
 
-    def within(self, lines: int) -> tuple[Decision, ...]:
-        """As many as fit, in the order of the way."""
-        kept = self.decisions[: min(max(lines, _MIN_DECISIONS), MAX_DECISIONS)]
-        order = {netns: number for number, netns in enumerate(self.places)}
-        return tuple(sorted(kept, key=lambda each: order.get(each.netns, len(order))))
+    def beside(self, rule: Rule | None) -> tuple[Decision, ...]:
+        """Without the rule that its finding shows anyway."""
+        return tuple(each for each in self.decisions if not rule or each.text != rule.text)[:MAX_DECISIONS]
+
+
+UNEXPLAINED = Explanation()
 
 
 def explain(attempt: Attempt, *, may_blame: bool) -> Explanation:
     """Without `may_blame`, the finding has its root cause already."""
     if not attempt.way:
-        return Explanation()
+        return UNEXPLAINED
     ranked = sorted(COMPARISONS, key=lambda each: each[0]) if may_blame and attempt.network.namespaces else ()
     contrasts = [found for _, compare in ranked for found in compare(attempt)]
     first = next((each for each in contrasts if each.says), None)
@@ -65,13 +64,8 @@ def explain(attempt: Attempt, *, may_blame: bool) -> Explanation:
         if len(distinct) < _FEW:
             distinct.setdefault(step.decision[:3], step.decision)
     remarks = (tunnels.what_it_was(attempt), first and first.says)
-    visits = (*attempt.way, *attempt.visits) if attempt.is_reply else attempt.visits
-    return Explanation(
-        tuple(filter(None, remarks)),
-        tuple(distinct.values())[: 2 * MAX_DECISIONS],
-        tuple(dict.fromkeys(each.netns for each in visits)),
-        bool(attempt.network.namespaces),
-    )
+    decisions = tuple(distinct.values())[: MAX_DECISIONS + 1]
+    return Explanation(tuple(filter(None, remarks)), decisions, bool(attempt.network.namespaces))
 
 
 def _steps(attempt: Attempt) -> Iterator[Step]:

@@ -179,7 +179,7 @@ def with_the_virtual_services(attempt: Attempt) -> Iterator[Contrast]:
     if service := next((each for each in config.services if not each.misses(flow)), None):
         lines = [line("ipvs", end, service.line_of(each)) for each in service.servers[:2]]
         lacks = [] if config.link_with(flow.dst) else [missing("address", end, f"no address {flow.dst}")]
-        yield Contrast(None, lacks + (lines or [missing("ipvs", end, f"no real server for {service}")]))
+        yield Contrast(None, lacks + (lines or [missing("ipvs", end, "no real server", f"for {service}")]))
     elif service := next((each for each in config.services if len(each.misses(flow)) == 1), None):
         says = _OTHER_SERVICE(place=end.netns, what=service.misses(flow)[0])
         yield Contrast(says if len(config.services) <= 2 else None, [line("ipvs", end, service)])

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 from pktrace.findings.observation import MAX_SUBJECTS
 from pktrace.model import Conclusion, Decision, Finding, spoken
 from pktrace.output.safe import printable
-from pktrace.output.text.layout import BOLD, DIM, GREEN, RED, YELLOW, paint, rule_lines, wrap
+from pktrace.output.text.layout import BOLD, DIM, GREEN, RED, YELLOW, paint, rule_lines, unpainted, wrap
 from pktrace.output.times import iso_time
 from pktrace.words import counted
 
 MAX_LISTED = 10
+MAX_LINES = 15  # of one finding
+_FEW_DECISIONS = 3
 
 
 def extent_text(finding: Finding) -> str:
@@ -36,29 +40,38 @@ def finding_text(
         lines += wrap(printable(finding.details), width, "    ", "    ")
     if finding.rule:
         lines += rule_lines(finding.rule, width, "    ")
-    lines += _decision_lines(finding, color)
-    if finding.check:
-        lines.append(f"    check: {printable(finding.check)}")
-    if finding.consequences:
-        lines += wrap(printable(finding.consequences), width, "    ", "    ")
-    lines.append(paint(f"    {printable(label_text(finding))}", DIM if color else None))
-    return "\n".join(lines) + "\n"
+    check = [f"    check: {printable(finding.check)}"] if finding.check else []
+    followed = wrap(printable(finding.consequences), width, "    ", "    ") if finding.consequences else []
+    label = paint(f"    {printable(label_text(finding))}", DIM if color else None)
+    room = MAX_LINES - _height([*lines, *check, label], width)
+    decisions = _decision_lines(finding.decisions, room - len(followed), width, color)
+    if len(decisions[1:]) < min(len(finding.decisions), _FEW_DECISIONS):  # they say more than what followed
+        decisions = _decision_lines(finding.decisions[:_FEW_DECISIONS], room, width, color)
+        followed = followed if _height([*decisions, *followed], width) <= room else []
+    return "\n".join([*lines, *decisions, *check, *followed, label]) + "\n"
 
 
-def decision_text(decision: Decision, room: int = 0) -> str:
+def _height(lines: Iterable[str], width: int) -> int:
+    return sum(-(-len(unpainted(line)) // width) for line in lines)
+
+
+def decision_text(decision: Decision, column: int = 0) -> str:
     remark = f"  ({decision.remark})" if decision.remark else ""
-    return printable(f"{decision.kind:{room}}  {spoken(decision.netns)}: {decision.text}{remark}")
+    return printable(f"{decision.kind:{column}}  {spoken(decision.netns)}: {decision.text}{remark}")
 
 
-def _decision_lines(finding: Finding, color: bool) -> list[str]:
-    """Their texts are never broken, so that they can be searched for and pasted."""
-    if not finding.decisions:
-        return []
-    lines, room = ["    Decided by"], max(len(each.kind) for each in finding.decisions)
-    for each in finding.decisions:
-        text = decision_text(each, room)
-        lines.append(paint(f"    ! {text}", YELLOW if color else None) if each.blamed else f"      {text}")
-    return lines
+def _decision_lines(decisions: Sequence[Decision], room: int, width: int, color: bool) -> list[str]:
+    """As many as fit. Their texts are never broken, so that they can be searched for and pasted."""
+    for count in range(len(decisions), 0, -1):
+        column, lines = max(len(each.kind) for each in decisions[:count]), ["    Decided by"]
+        for each in decisions[:count]:
+            text = decision_text(each, column)
+            lines.append(
+                paint(f"    ! {text}", YELLOW if color else None) if each.blamed else f"      {text}"
+            )
+        if _height(lines, width) <= room:
+            return lines
+    return []
 
 
 def label_text(finding: Finding) -> str:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-import subprocess
-import sys
+from dataclasses import replace
 from typing import NamedTuple
 
+from pktrace.output.formats.json_lines import finding_record
+from pktrace.output.text.findings import finding_text
+from tests.corpus.replay import replay
 from tests.field.mistakes.falsehoods import falsehoods
 from tests.field.mistakes.judge import blames_another, classify, truths
 from tests.field.mistakes.mutations import mistake
@@ -26,18 +28,17 @@ class Result(NamedTuple):
 
 
 def report(recording):
-    """Its findings by the name of their network, and what the trace says that it has missed."""
-    command = [sys.executable, "-m", "pktrace", "report", "--json", "--brief", recording]
-    records = [
-        json.loads(line)
-        for line in subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
-    ]
-    found = {}
-    for record in records:
-        if record["type"] == "finding":
-            name = re.search(r"\b([mw]\d+)-[a-z]", f"{record['netns']} {json.dumps(record)}")
-            found.setdefault(name and name[1], []).append(record)
-    return found, [*records[-1]["remarks"], *records[-1]["caveats"]]
+    """Its findings by the name of their network, and what the trace says that it has missed.
+
+    They are JSON's records, with only those decisions that a screen of 80 columns has room for.
+    """
+    conclusion, found = replay(recording).conclusion, {}
+    for finding in conclusion.findings:
+        shown = tuple(each for each in finding.decisions if f": {each.text}" in finding_text(finding))
+        record = finding_record(replace(finding, decisions=shown))
+        name = re.search(r"\b([mw]\d+)-[a-z]", f"{record['netns']} {json.dumps(record)}")
+        found.setdefault(name and name[1], []).append(record)
+    return found, conclusion.caveats
 
 
 def judge(entry, findings):
