@@ -4,16 +4,18 @@ import contextlib
 
 import pytest
 
+from tests.field.mistakes.judge import BLAMED
 from tests.field.mistakes.mutations import mistake
 from tests.field.mistakes.parts import healthy
 from tests.field.mistakes.recording import build, load_modules, trace
 from tests.field.mistakes.results import judge, report
+from tests.field.mistakes.texts import SECRET
 
 BROKEN, WHOLE = (2, 5, 7), (4, 6)
 
 
 @pytest.mark.quick_on("6.1")
-def test_each_mistake_has_a_finding_and_no_whole_network_has(tmp_path):
+def test_each_mistake_is_blamed_no_whole_network_has_a_finding_and_no_key_is_recorded(tmp_path):
     load_modules()
     networks = [*map(healthy, WHOLE), *(mistake(seed).network for seed in BROKEN)]
     with contextlib.ExitStack() as stack:
@@ -21,4 +23,10 @@ def test_each_mistake_has_a_finding_and_no_whole_network_has(tmp_path):
     assert {entry["name"] for entry in entries if entry["works"]} == {f"w{seed}" for seed in WHOLE}
     found, _ = report(tmp_path / "trace")
     assert set(found) == {f"m{seed}" for seed in BROKEN}, (tmp_path / "trace.txt").read_text()
-    assert not [text for entry in entries for text in judge(entry, found.get(entry["name"], [])).false]
+    results = [judge(entry, found.get(entry["name"], [])) for entry in entries]
+    assert not [text for each in results for text in each.false]
+    assert [each.findings[0] for each in results if each.mistake and each.verdict != BLAMED] == []
+    values = (value for network in networks for step in network.steps for value in step.values.values())
+    keys, recorded = {each.text for each in values if each.type in SECRET}, (tmp_path / "trace").read_bytes()
+    assert b"(hidden)" in recorded and b" spi 0x" in recorded, "no survey had WireGuard and IPsec"
+    assert keys and not [key for key in keys if key.removeprefix("0x").encode() in recorded]

@@ -127,6 +127,10 @@ def _prefix(row: dict[str, Any], key: str) -> str | None:
     return f"{row[key]}/{row[key + 'len']}" if key + "len" in row else str(row[key])
 
 
+def _text(row: dict[str, Any], key: str) -> str | None:
+    return str(row[key]) if key in row else None
+
+
 def rule_of(row: dict[str, Any]) -> RoutingRule:
     if "goto" in row:
         action, target = "goto", str(row["goto"])
@@ -143,8 +147,8 @@ def rule_of(row: dict[str, Any]) -> RoutingRule:
         src=_prefix(row, "src"),
         dst=_prefix(row, "dst"),
         mark=(int(row["fwmark"], 0), int(row.get("fwmask", "0xffffffff"), 0)) if "fwmark" in row else None,
-        iif=row.get("iif"),
-        oif=row.get("oif"),
+        iif=_text(row, "iif"),
+        oif=_text(row, "oif"),
         protocol=int(row["ipproto"].removeprefix("ipproto-")) if "ipproto" in row else None,
         ranges=tuple(
             (name, int(low), int(row.get(f"{name}_end", low))) for name, low in bounds if low is not None
@@ -155,19 +159,20 @@ def rule_of(row: dict[str, Any]) -> RoutingRule:
 
 
 def route_of(row: dict[str, Any]) -> Route:
-    dst, hops = str(row["dst"]), row.get("nexthops", [row])
+    dst, hops = str(row["dst"]), row.get("nexthops") or [row]
     return Route(
         table=_table(row.get("table", 254)),
         type=_TYPES.get(row.get("type", "1"), str(row.get("type"))),
         dst=dst,
         length=0 if dst == "default" else int(dst.partition("/")[2] or (128 if ":" in dst else 32)),
         metric=int(row.get("metric", 0)),
-        src=row.get("from"),
+        src=_text(row, "from"),
         next_hops=tuple(
-            (hop.get("gateway") or hop.get("via", {}).get("host", ""), hop.get("dev", "")) for hop in hops
+            (str(hop.get("gateway") or hop.get("via", {}).get("host", "")), str(hop.get("dev", "")))
+            for hop in hops
         ),
         depends_on_tos="tos" in row,
-        source=row.get("prefsrc"),
+        source=_text(row, "prefsrc"),
     )
 
 

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tarfile
 from collections import Counter
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from tabulate import tabulate
 
 from tests.field.mistakes.judge import BLAMED, CLASSES, SHOWN
 from tests.field.mistakes.recording import parse_seeds
-from tests.field.mistakes.results import judge, report
+from tests.field.mistakes.results import SAMPLE, judge, report
 
 KEPT = Path(os.environ["PKTRACE_LAB"], "field", "mistakes")
 MIN_NAMED = 0.85
@@ -37,6 +38,12 @@ def record(folder, seeds, kernel):
     return subprocess.run(
         ["lab/guest", kernel, before + shlex.join(map(str, command))], env=settings
     ).returncode
+
+
+def keep(folder):
+    with tarfile.open(SAMPLE, "w:xz") as archive:
+        for path in [folder / "manifest.json", *sorted(folder.glob("*.pktrace"))]:
+            archive.add(path, path.name)
 
 
 def is_named(result):
@@ -122,6 +129,9 @@ def main():
     parser.add_argument(
         "--recorded", action="store_true", help="judge the last recordings of these seeds again"
     )
+    parser.add_argument(
+        "--keep", action="store_true", help="make them the recordings that the unit tests replay"
+    )
     parser.add_argument("-v", "--verbose", action="store_true", help="show each mistake and its finding")
     parser.add_argument("--show", type=int, metavar="SEED", help="show a recorded one, with all its steps")
     options = parser.parse_intermixed_args()
@@ -135,6 +145,8 @@ def main():
     )
     if not (folder / "manifest.json").exists():
         sys.exit(f"{folder} has no recordings. Make them with: ./check field mistakes {options.seeds}")
+    if options.keep:
+        keep(folder)
     manifest = json.loads((folder / "manifest.json").read_text())
     results, problems = read(folder, manifest, options.show)
     if status or manifest["left"]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from pktrace.output.formats.json_lines import finding_record
@@ -15,6 +16,8 @@ from tests.field.mistakes.judge import blames_another, classify, truths
 from tests.field.mistakes.mutations import mistake
 from tests.field.mistakes.parts import healthy
 from tests.field.mistakes.steps import Mistake, Network
+
+SAMPLE = Path(__file__).parents[2] / "unit/samples/mistakes.tar.xz"
 
 
 class Result(NamedTuple):
