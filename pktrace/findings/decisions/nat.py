@@ -184,4 +184,6 @@ def with_the_virtual_services(attempt: Attempt) -> Iterator[Contrast]:
         says = _OTHER_SERVICE(place=end.netns, what=service.misses(flow)[0])
         yield Contrast(says if len(config.services) <= 2 else None, [line("ipvs", end, service)])
     elif end.is_delivered and config.forwards(flow.dst) and not config.listens_to(flow) and flow.dport:
-        yield Contrast(None, (), [_lacks(end, "dnat")])
+        # IPVS is listed only where its module is loaded.
+        absent = missing("ipvs", end, f"no service for {flow.proto.upper()} {endpoint(flow.dst, flow.dport)}")
+        yield Contrast(None, (), [_lacks(end, "dnat"), *[absent] * ("ipvs" in config.listings)])

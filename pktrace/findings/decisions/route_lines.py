@@ -132,15 +132,23 @@ class Routed:
         ]:
             beaten = [each for each in covering if taken and each.table == taken.table]
             return [self._route(each, "comes second") for each in beaten[:1]]
-        if any(each.has(dst) for each in beyond) and link.uses_arp:
-            return addresses.lines_of(link, dst)[:1]
-        gateways = [own.address for each in beyond for own in each.addresses_like(dst)]
-        if link.uses_arp and link.is_up and not any(map(link.holds_prefix_of, gateways)):
-            ends = (link, *beyond[: bool(link.addresses_like(dst))])  # either may be in the wrong prefix
-            return [addresses.lines_of(each, dst)[0] for each in ends]
+        is_on_the_link = any(each.has(dst) for each in beyond)
+        hops = (
+            [dst] if is_on_the_link else [own.address for each in beyond for own in each.addresses_like(dst)]
+        )
+        if link.uses_arp and link.is_up and (is_on_the_link or not any(map(link.holds_prefix_of, hops))):
+            return self._out_of_its_prefix(link, [] if is_on_the_link else beyond, hops[0] if hops else dst)
         nearest = sorted(self._uncovering(link), key=lambda each: -common_bits(each.dst, dst))
         lines = [self._route(each, f"does not cover {dst}") for each in nearest[:1]]
-        return lines + (addresses.lines_of(link, dst)[:1] if any(each.has(dst) for each in beyond) else [])
+        return lines + (addresses.lines_of(link, dst)[:1] if is_on_the_link else [])
+
+    def _out_of_its_prefix(self, link: Link, beyond: Sequence[Link], hop: str) -> list[Decision]:
+        """Either end's address may be the wrong one, or the right one may be on another device."""
+        others = [
+            each for each in self._config.links.values() if each.holds_prefix_of(hop) and each is not link
+        ]
+        ends = (link, *beyond[: bool(link.addresses_like(hop))], *others[:1])
+        return [addresses.lines_of(each, hop)[0] for each in ends]
 
     def _uncovering(self, link: Link) -> list[fib.Route]:
         """Those that somebody has added, and that lead to no address of the surveyed namespaces."""

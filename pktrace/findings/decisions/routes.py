@@ -33,8 +33,12 @@ _LEADS_AWAY = Sentence(
     "{address} is in {owner}, which {place} reaches through {better}, and its route leads {worse}.",
     root_cause="wrong-route",
 )
+_NOT_ON_THE_LINK = Sentence(
+    "{address} is in {owner}, beyond a router on {better}, and {place} takes it for a neighbour there.",
+    root_cause="wrong-route",
+)
 _NONE_LEADS_THERE = Sentence(
-    "{place} needs a route through {better}, beyond which {owner} has {address}.", root_cause="missing-route"
+    "{address} is in {owner}, which {place} would reach through {better}.", root_cause="missing-route"
 )
 _IS_DOWN = Sentence("{dev} in {place} would lead to {address}, and is down.", root_cause="device-down")
 _NOT_CONSULTED = Sentence(
@@ -93,14 +97,14 @@ def _about_the_way_back(
 @compares(Rank.DETOUR)
 def with_the_way_to_the_owner(attempt: Attempt) -> Iterator[Contrast]:
     """Each namespace whose route does not bring the packet nearer to whoever has its destination."""
-    presumed = attempt.presumed_reply
-    visits = [presumed] if presumed else attempt.way
-    for visit, config in attempt.configured(visits if attempt.is_astray else []):
+    presumed = attempt.presumed_reply or tunnels.presumed_outer(attempt)
+    visits = [presumed] if presumed else attempt.way if attempt.is_astray else []
+    for visit, config in attempt.configured(visits):
         routing = attempt.routing(visit)
         if (
             not routing
             or config.link_with(visit.routed.dst)
-            or bool(visit.carried) > bool(attempt.end.carried)
+            or bool(visit.carried) > bool(visits[-1].carried)
         ):
             continue
         exits = _exits_to(attempt, visit, config)
@@ -137,7 +141,9 @@ def _leads_nearer(
     if link not in exits:
         is_tunnelled = any(each.wrapped is visit for each in attempt.way) or link.kind in TUNNELS
         return is_tunnelled and not visit.carried and not any(each.kind in TUNNELS for each in exits)
-    owners = {each.namespace for each in attempt.network.neighbours(link) if each.has(address)}
+    owners = {
+        each.namespace for each in attempt.network.neighbours(link) if each.namespace.link_with(address)
+    }
     if address == visit.routed.dst and link.uses_arp:
         return bool(owners)
     return not owners or any(each.namespace in owners for each in exits[link])
@@ -151,7 +157,8 @@ def _about_the_detour(attempt: Attempt, visit: Visit, routing: fib.Decision, rou
         return Contrast(None, taken, near)
     if routing.route and way_on and (routing.route.length or len(taken) > 1):
         worse = f"out of {way_on[0].name}" if way_on[1] == dst else f"to {way_on[1]}"
-        return Contrast(_LEADS_AWAY(**words, worse=worse), taken, near)
+        is_too_near = way_on[1] == dst and way_on[0] in routed.exits
+        return Contrast((_NOT_ON_THE_LINK if is_too_near else _LEADS_AWAY)(**words, worse=worse), taken, near)
     if (found := _by_its_near_miss(visit, routed)).says:
         return found
     return Contrast(

@@ -30,6 +30,7 @@ def with_the_listeners(attempt: Attempt) -> Iterator[Contrast]:
     alike = [each for each in config.listeners if each.proto == flow.proto]
     on_its_port = [each for each in alike if each.port == flow.dport]
     shown = on_its_port or (alike if len(alike) <= _MAX_LISTENERS else [])
+    others = [line("socket", end, each, "listens") for each in config.listeners if each.port == flow.dport]
     lines = [line("socket", end, each, "listens") for each in shown[:_MAX_LISTENERS]]
     for visit in attempt.way if shown and not on_its_port else ():
         for change in visit.rewrites:
@@ -38,7 +39,7 @@ def with_the_listeners(attempt: Attempt) -> Iterator[Contrast]:
                     _OTHER_PORT(place=visit.netns), [*nat.lines_of(attempt, visit, change), *lines]
                 )
                 return
-    yield Contrast(None, (), lines)
+    yield Contrast(None, (), [*others[:_MAX_LISTENERS], *lines])
 
 
 @compares(Rank.MISMATCH)

@@ -26,6 +26,8 @@ _IN_A_TUNNEL = (
     "no-target",
 )
 
+_WITHOUT_A_ROUTE = ("tunnel-remote", "tunnel-source", "endpoint-unreachable")
+
 _WHAT_IT_WAS = Sentence("There it was inside {proto} from {src} to {dst}.")
 _OWN_ADDRESS = Sentence(
     "{dev} in {place} sends to the remote {address}, which is {place}'s own address, so the frame "
@@ -76,7 +78,7 @@ def _tunnel_of(attempt: Attempt, visit: Visit) -> Link | None:
     """The device that took the packet in the end, or that it was routed to."""
     if visit.is_delivered or any(each.unwrapped is visit for each in attempt.visits):
         return None
-    way_on, last = attempt.exit_of(visit), [each for each in visit.devices[-1:] if each != visit.devices[0]]
+    way_on, last = attempt.exit_of(visit), visit.devices[bool(visit.unwrapped) :][-1:]
     names = (*last, visit.oif, way_on[0].name if way_on else None)
     return next((each for dev in names if (each := attempt.link(visit, dev)) and each.kind in TUNNELS), None)
 
@@ -106,6 +108,21 @@ def tunnel_and_endpoint(attempt: Attempt, visit: Visit) -> Iterator[Step]:
         yield from map(Step, _lines(link, visit.left, outer.arrived.dst if outer else None))
     elif outer and not attempt.config(visit):
         yield Step(line("tunnel", visit, f"{visit.oif or 'IPsec'} to {outer.arrived.dst}"))
+
+
+def presumed_outer(attempt: Attempt) -> Visit | None:
+    """Where a tunnel found no route for the packet that it was to make."""
+    end = attempt.end
+    link = _tunnel_of(attempt, end) if attempt.subcause in _WITHOUT_A_ROUTE else None
+    if not link or not (remotes := attempt.network.remotes(link)):
+        return None
+    device = link.namespace.wireguards.get(link.name)
+    peer = device.peer_for(end.left.dst) if device else None
+    flow = Flow("udp", link.setting("local") or None, None, peer.address if peer else remotes[0])
+    mark = device.mark if device else 0
+    return Visit(
+        end.host, end.netns, end.inode, flow, mark, mark, is_origin=True, carried=end.left, is_presumed=True
+    )
 
 
 def may_be_meant(attempt: Attempt, link: Link, address: str | None) -> bool:
@@ -287,7 +304,10 @@ def _about_the_peer(
     if not (peer := device.peer_with(other.key)):
         meant = device.peer_for(address) or next(iter(device.peers), None)
         lacks = missing("tunnel", link, f"no peer {short(other.key)} on {link.name}")
-        yield Contrast(_OTHER_KEY(**words), [line("tunnel", link, meant) if meant else lacks, theirs])
+        yield Contrast(
+            _OTHER_KEY(**words),
+            *(([line("tunnel", link, meant), theirs], []) if meant else ([lacks], [theirs])),
+        )
         return
     mine = line("tunnel", link, peer)
     if device.peer_for(address) != peer:

@@ -24,6 +24,7 @@ from pktrace.subsystems.framework.declarations import (
 )
 from pktrace.subsystems.framework.rules import Memory, explains, reviews, routine
 from pktrace.subsystems.ip.groups import is_multicast
+from pktrace.subsystems.link.bridge_flood import OWN_COPY
 from pktrace.subsystems.link.programs import DROPPING_RESULTS
 from pktrace.subsystems.transport.handshake import REPEATED_SYN
 from pktrace.subsystems.transport.tcp import DUPLICATE, OLD_IN_TIME_WAIT
@@ -185,7 +186,10 @@ def _spare_solicitations(packets: Sequence[Packet], drops: list[Packet], is_floo
     if packets[0].context == "solicitation" and not _may_yet_arrive(packets):
         # The bystanders are to blame only if no copy was lost on the way.
         unwanted = list(filter(_is_unwanted_copy, drops))
-        return unwanted if len(unwanted) < len(drops) else []
+        if len(unwanted) < len(drops):
+            return unwanted
+        # Each bridge on its way drops a copy of its own, and only the last is where it ended.
+        return [each for each in drops[:-1] if each.verdict.subcause == OWN_COPY.subcause]
     return [
         packet
         for packet in drops
