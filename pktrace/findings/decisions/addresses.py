@@ -83,12 +83,10 @@ def candidates(links: Iterable[Link], address: str) -> list[Decision]:
     """Of those that might be meant to have it: the ones with a similar address, and the ones with none."""
 
     def likeness(link: Link) -> int:
-        own = link.addresses_like(address)
-        return (
-            max(common_bits(each.address, address) for each in own) if own else 999 * _is_idle(link, address)
-        )
+        return max((common_bits(each.address, address) for each in link.addresses_like(address)), default=999)
 
-    ordered = sorted(links, key=likeness, reverse=True)
+    meant = (link for link in links if link.addresses_like(address) or _is_idle(link, address))
+    ordered = sorted(meant, key=likeness, reverse=True)
     return [lines_of(link, address)[0] for link in ordered[:_MAX_CANDIDATES]]
 
 
@@ -109,7 +107,7 @@ def unowned(attempt: Attempt, address: str, chosen_by: list[Decision], links: It
         says = _NOBODY_HAS_IT(address=address, chooser=_CHOOSERS.get(kind, kind), place=place)
         is_as_likely = bool(found) and (len(links) == 1 or found[0].missing or found[0].kind == "setting")
         return Contrast(says, [*chosen_by, *found[:is_as_likely]], found)
-    if len(links) == 1 and not links[0].addresses_like(address):
+    if found and len(links) == 1 and not links[0].addresses_like(address):
         return Contrast(_HAS_NONE(dev=links[0].name, place=found[0].netns, family=family_of(address)), found)
     return Contrast(None, (), found)
 

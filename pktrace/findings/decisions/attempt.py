@@ -39,6 +39,7 @@ class Attempt:
         self.way = self.back if self.is_reply else self.there
         self.verdict: Verdict | None = root.verdict or (root.ways and root.ways.verdict) or None
         self.has_waited = traffic is not root  # the finding is about what it waited for
+        self.is_of_a_handshake = bool(root.waiters)
         if self.has_waited and self.way:
             there, back, is_reply = _ways_of(root)
             self._continue_with(there + back if is_reply else there)
@@ -48,9 +49,8 @@ class Attempt:
 
     def _continue_with(self, visits: list[Visit]) -> None:
         waiting = self.way[-1]
-        for visit in visits:
-            if visit.arrived.proto == "udp" and not visit.carried:
-                visit.carried, visit.wrapped = waiting.left, waiting if visit is visits[0] else None
+        for visit in visits if self.is_of_a_handshake else ():
+            visit.carried, visit.wrapped = waiting.left, waiting if visit is visits[0] else None
         self.way += visits
 
     @property

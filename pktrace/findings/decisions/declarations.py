@@ -59,6 +59,11 @@ def compares(rank: Rank) -> Callable[[Comparison], Comparison]:
     return register
 
 
+def unless(is_said: object, remark: Remark) -> Remark:
+    """For a sentence that the verdict's own may have said. The root cause stays."""
+    return remark._replace(template="") if is_said else remark
+
+
 def _netns(place: Namespace | Link | Visit) -> str | None:
     if isinstance(place, Visit):
         return place.netns

@@ -10,7 +10,16 @@ from pktrace.config.firewall.packet import Passage
 from pktrace.config.firewall.ruleset import Step as FirewallRule
 from pktrace.config.namespace import Namespace
 from pktrace.findings.decisions.attempt import Attempt
-from pktrace.findings.decisions.declarations import Contrast, Rank, Step, compares, line, lists, missing
+from pktrace.findings.decisions.declarations import (
+    Contrast,
+    Rank,
+    Step,
+    compares,
+    line,
+    lists,
+    missing,
+    unless,
+)
 from pktrace.findings.decisions.visits import Visit
 from pktrace.findings.declarations import Sentence
 from pktrace.model import Decision
@@ -124,7 +133,7 @@ def rule_line(kind: str, visit: Visit, rule: FirewallRule, remark: str | None = 
 
 
 def near_miss_line(kind: str, visit: Visit, near: NearMiss) -> Decision:
-    why = f"fails on {near.actual}" if near.kind == "condition" else f"{near.condition}: {near.actual}"
+    why = f"unmatched: {near.actual}" if near.kind == "condition" else f"{near.condition}: {near.actual}"
     return rule_line(kind, visit, near.via or near.step, why)
 
 
@@ -175,4 +184,4 @@ def with_the_rules_that_accept(attempt: Attempt) -> Iterator[Contrast]:
     elif best and best.score >= _MEANT:
         yield Contrast(_NEAR_MISS(chain=chain, condition=best.condition), [lines[0], lacks], lines[1:])
     elif best or walk.ended_by.policy:
-        yield Contrast(_NO_RULE(chain=chain), [lacks], lines)
+        yield Contrast(unless(walk.ended_by.policy, _NO_RULE(chain=chain)), [lacks], lines)

@@ -8,7 +8,16 @@ from pktrace.config.namespace import Namespace
 from pktrace.config.xfrm import Policy, State
 from pktrace.findings.decisions import nat
 from pktrace.findings.decisions.attempt import Attempt
-from pktrace.findings.decisions.declarations import Contrast, Rank, Step, compares, line, lists, missing
+from pktrace.findings.decisions.declarations import (
+    Contrast,
+    Rank,
+    Step,
+    compares,
+    line,
+    lists,
+    missing,
+    unless,
+)
 from pktrace.findings.decisions.visits import Visit
 from pktrace.findings.declarations import Sentence
 from pktrace.model import Decision, Flow, reply_to
@@ -104,7 +113,7 @@ def with_its_policy(attempt: Attempt) -> Iterator[Contrast]:
             yield Contrast(_TAKEN_OUT(place=visit.netns), rule, [line("ipsec", visit, before)])
         elif now and now.template and not _fitting(config, now.template):
             lines = [line("ipsec", visit, now), _nearest(config, now.template, _FOR_A_TEMPLATE)]
-            yield Contrast(_NO_STATE(place=visit.netns), lines)
+            yield Contrast(unless(attempt.subcause == "no-state", _NO_STATE(place=visit.netns)), lines)
         elif now and now.template and (switch := config.switched_on("disable_xfrm", visit.oif or "")):
             yield Contrast(
                 _SWITCHED_OFF(place=visit.netns),
@@ -146,7 +155,7 @@ def with_the_far_end(attempt: Attempt) -> Iterator[Contrast]:
     end = attempt.end
     config, outer = attempt.config(end), next((each for each in reversed(attempt.way) if each.wrapped), None)
     sender = attempt.config(outer) if outer else None
-    if not config or not attempt.cause.startswith("ipsec") or end.is_origin:
+    if not config or not attempt.cause.startswith("ipsec") or end.is_origin or attempt.subcause == "no-state":
         return
     used = _policy(sender, "out", outer.carried) if sender and outer and outer.carried else None
     state = _fitting(sender, used.template) if sender and used and used.template else None
@@ -159,7 +168,7 @@ def with_the_far_end(attempt: Attempt) -> Iterator[Contrast]:
     elif end.arrived.proto not in _PROTOCOLS:
         direction = "in" if config.link_with(end.routed.dst) else "fwd"
         if not (found := _policy(config, direction, end.routed)):
-            yield Contrast(None, [_almost(config, direction, end.routed)])
+            yield Contrast(None, [_almost(config, direction, end.routed)] if end.unwrapped else [])
         elif not found.template:
             yield Contrast(None, [line("ipsec", end, found)])
         else:

@@ -9,7 +9,16 @@ from pktrace.config.namespace import TUNNELS, Link
 from pktrace.config.network import Segment
 from pktrace.findings.decisions import addresses, nat, tunnels
 from pktrace.findings.decisions.attempt import Attempt
-from pktrace.findings.decisions.declarations import Contrast, Rank, Step, compares, line, lists, missing
+from pktrace.findings.decisions.declarations import (
+    Contrast,
+    Rank,
+    Step,
+    compares,
+    line,
+    lists,
+    missing,
+    unless,
+)
 from pktrace.findings.decisions.visits import Visit
 from pktrace.findings.declarations import Remark, Sentence
 from pktrace.model import Decision
@@ -159,9 +168,8 @@ def _obstacles(attempt: Attempt, path: Sequence[Link], address: str) -> Iterator
     for link in path:
         if not link.is_up:
             says = _IS_DOWN(address=address, dev=link.name, place=link.namespace.name)
-            is_told = attempt.cause == "device-down"
             yield Contrast(
-                says._replace(template="") if is_told else says,
+                unless(attempt.cause == "device-down", says),
                 [line("device", link, f"{link.name} state DOWN")],
             )
     if not vlans.carries(path) or not vlans.carries(path[::-1]):

@@ -189,7 +189,7 @@ class Routed:
         if not names:
             return [self._rule(rule, "comes too late"), *found]
         actual = {"from": flow.src, "to": flow.dst, "fwmark": hex(self._lookup.mark), "iif": self._lookup.iif}
-        lines = [self._rule(rule, f"fails on {names[0]} {actual.get(names[0], '')}".strip())]
+        lines = [self._rule(rule, f"unmatched: {names[0]} {actual.get(names[0], '')}".strip())]
         lines += firewall.lacking_mark(self._attempt, self._visit) if names == ["fwmark"] else []
         lines += addresses.original_source(self._attempt, flow.src) if names == ["from"] else []
         return lines + found
@@ -198,7 +198,7 @@ class Routed:
 @lists
 def rule_and_route(attempt: Attempt, visit: Visit) -> Iterator[Step]:
     routing, config, dst = attempt.routing(visit), attempt.config(visit), visit.routed.dst
-    if not routing or not config or (may_reach_many(dst) and not visit.is_origin):
+    if not routing or not config or (may_reach_many(dst) and (not visit.is_origin or attempt.has_waited)):
         return
     routed, route = Routed(attempt, visit, config, routing), routing.route
     others = (each for each in config.routes_to(dst) if each.table != "local")

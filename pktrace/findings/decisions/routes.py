@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from pktrace.config.addresses import version_of
 from pktrace.config.namespace import TUNNELS, Link, Namespace
 from pktrace.findings.decisions import addresses, nat, tunnels
 from pktrace.findings.decisions.attempt import Attempt
-from pktrace.findings.decisions.declarations import Contrast, Rank, compares
+from pktrace.findings.decisions.declarations import Contrast, Rank, compares, line
 from pktrace.findings.decisions.route_lines import Routed
 from pktrace.findings.decisions.visits import Visit
 from pktrace.findings.declarations import Sentence
@@ -39,6 +40,11 @@ _NOT_ON_THE_LINK = Sentence(
 )
 _NONE_LEADS_THERE = Sentence(
     "{address} is in {owner}, which {place} would reach through {better}.", root_cause="missing-route"
+)
+_MUST_FORWARD = Sentence(
+    "{address} is in {owner}, beyond it. Turn forwarding on, or route it another way.",
+    root_cause="not-forwarding",
+    headline="{traffic} needs {place} to route it, and forwarding is off there",
 )
 _IS_DOWN = Sentence("{dev} in {place} would lead to {address}, and is down.", root_cause="device-down")
 _NOT_CONSULTED = Sentence(
@@ -114,6 +120,19 @@ def with_the_way_to_the_owner(attempt: Attempt) -> Iterator[Contrast]:
         elif not exits and (routed.down or routed.unconsulted or routing.error):
             is_certain = routing.error and not routing.error_is_meant
             yield (_by_its_near_miss(visit, routed) if is_certain else Contrast(None, (), routed.near_misses))
+
+
+@compares(Rank.ABSENCE)
+def with_who_lies_beyond(attempt: Attempt) -> Iterator[Contrast]:
+    """A host that does not forward was meant to, if the way to the owner leads through it."""
+    end, config, dst = attempt.end, attempt.config(attempt.end), attempt.end.routed.dst
+    exits = _exits_to(attempt, end, config) if config and attempt.cause == "forwarding-off" else {}
+    if config and exits and end.iif and config.links.get(end.iif) not in exits:
+        is_one_device = config.forwards(dst) and ":" not in str(dst)
+        scope = end.iif.replace(".", "/") if is_one_device else "all"
+        setting = line("setting", end, f"net.ipv{version_of(dst)}.conf.{scope}.forwarding=0")
+        owner = attempt.network.owners(dst)[0].namespace
+        yield Contrast(_MUST_FORWARD(address=dst, owner=owner.name, place=end.netns), [setting])
 
 
 def _exits_to(attempt: Attempt, visit: Visit, config: Namespace) -> dict[Link, list[Link]]:

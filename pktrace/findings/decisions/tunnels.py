@@ -67,7 +67,7 @@ _IS_DOWN = Sentence("The tunnel's other end, {dev} in {place}, is down.", root_c
 def what_it_was(attempt: Attempt) -> Remark | None:
     """The headline names the traffic that was carried."""
     end, verdict = attempt.end, attempt.verdict
-    if not end.carried or attempt.has_waited or not verdict or verdict.kind == "delivered":
+    if not end.carried or attempt.is_of_a_handshake or not verdict or verdict.kind == "delivered":
         return None
     flow = end.left
     ends = {"src": Endpoint(flow.src), "dst": Endpoint(flow.dst, flow.dport)}
@@ -220,7 +220,14 @@ def between(
 
 def _underlay(link: Link, like: str) -> list[Decision]:
     others = [each for each in link.namespace.links.values() if each.kind not in (*TUNNELS, "loopback")]
-    return addresses.candidates([each for each in others if not each.is_port], like)[:1]
+    return addresses.candidates(
+        [
+            each
+            for each in others
+            if not each.is_port and (each.kind != "bridge" or each.addresses_like(like))
+        ],
+        like,
+    )[:1]
 
 
 def _about_its_remote(
