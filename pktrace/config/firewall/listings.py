@@ -100,8 +100,9 @@ def iptables_priority(tool: str, table: str, hook: str) -> int:
 
 
 def _by_nft(tables: list[tuple[str, str]], are_all: bool) -> str:
-    if not are_all and all(HARMLESS_NAME.fullmatch(name) for _, name in tables):
-        listing = _listed("nft", "-as", "; ".join(f"list table {family} {name}" for family, name in tables))
+    """nft lists one table or all: of several such commands in one run, some versions fail the first."""
+    if not are_all and len(tables) == 1 and HARMLESS_NAME.fullmatch(tables[0][1]):
+        listing = _listed("nft", "-as", "list", "table", *tables[0])
         if not listing.endswith(" failed"):  # as it does for a name that is one of its keywords
             return listing
     listing = _listed("nft", "-as", "list", "ruleset")
