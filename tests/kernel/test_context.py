@@ -414,11 +414,12 @@ def test_an_error_from_outside_is_followed_by_the_ports_that_it_quotes(net, scen
     client = connect(net.client, FAR, scene.port)
     refuse(net, syn := leaving(net, scene.port), 3, 13)
     assert error_of(client) == errno.EHOSTUNREACH
+    client.close()  # which has a clone of the error in its queue
     os.close(net.wan)
 
-    [error] = scene.trace.wait_for(
-        lambda packets: [
-            p for p in packets if p["context"] == "error" and syn[:28].hex() in p["headers"]["frame"]
-        ]
-    )
-    assert (error["matched"], error["verdict"]["kind"]) == (False, "delivered")
+    def errors(packets):
+        return [each for each in packets if (each["flow"] or {}).get("src") == ROUTER_AFAR]
+
+    error = scene.trace.wait_for(errors)[0]
+    assert (error["context"], error["matched"], error["verdict"]["kind"]) == ("error", False, "delivered")
+    assert syn[:28].hex() in error["headers"]["frame"]
