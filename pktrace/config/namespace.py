@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Callable, TypeVar
 
 from pktrace.config import ipvs, wireguard, xfrm
 from pktrace.config.addresses import covers, is_link_local, version_of
 from pktrace.config.entries import Address, Forwarding, Listener, Neighbour, Vlan
-from pktrace.config.firewall.evaluator import Firewall
+from pktrace.config.firewall.evaluator import TOOLS, Firewall
 from pktrace.model import Flow, HostNamespace
 from pktrace.stream.records import Surveyed
 from pktrace.subsystems.ip import fib
@@ -80,6 +80,12 @@ class Link:
     def tunnel_text(self) -> str:
         words = (f"{word} {value}" for name, word in _TUNNEL_WORDS.items() if (value := self.setting(name)))
         return " ".join((self.name, "type", self.kind, *words))
+
+
+@lru_cache(maxsize=8)
+def _firewall(listings: tuple[tuple[str, str], ...]) -> Firewall:
+    """Parsing is slow, and the rules are mostly the same from one survey to the next."""
+    return Firewall(dict(listings))
 
 
 class Namespace:
@@ -208,7 +214,7 @@ class Namespace:
 
     @cached_property
     def firewall(self) -> Firewall:
-        return Firewall(self.listings)
+        return _firewall(tuple((tool, self.listings[tool]) for tool in TOOLS if tool in self.listings))
 
     @cached_property
     def wireguards(self) -> dict[str, wireguard.WireGuard]:

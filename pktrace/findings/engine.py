@@ -116,6 +116,7 @@ class Engine:
             self._close(flow)
         self._settle_undecided(keep=0)
         incidents = self._findings.findings()
+        self._surveys.renew()
         findings, notes = self._announcer.finish(incidents, self._findings.notes())
         absent = absent_from_filters([host.header for host in self._coverage.values()], self._filters)
         return Conclusion(

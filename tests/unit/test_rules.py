@@ -121,7 +121,7 @@ def test_a_line_of_iptables_is_never_given_to_another_rule_while_the_chain_chang
         return listed.index(handle) + 1 if handle in listed else 0
 
     monkeypatch.setattr(rules, "generation", lambda: state["generation"])
-    monkeypatch.setattr(rules, "_handles", lambda *_: now())
+    monkeypatch.setattr(rules, "handles", lambda *_: now())
     monkeypatch.setattr(rules, "run_tool", run_tool)
     for _ in range(500):
         handle = rng.choice(chain)
@@ -134,7 +134,7 @@ def test_a_line_of_iptables_is_never_given_to_another_rule_while_the_chain_chang
 def test_the_first_rules_of_a_chain_are_read_singly_and_then_all_at_once(monkeypatch):
     asked, listings = [], Listings()
     monkeypatch.setattr(rules, "generation", lambda: 5)
-    monkeypatch.setattr(rules, "_handles", lambda *_: list(range(1, 9)))
+    monkeypatch.setattr(rules, "handles", lambda *_: list(range(1, 9)))
 
     def run_tool(*command):
         asked.append(command[5:])

@@ -7,9 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import Callable
 
 from pktrace.collect.discover.discovery import Function
-from pktrace.collect.queries import rules
 from pktrace.collect.request import Request
-from pktrace.kernel import namespaces
+from pktrace.kernel import namespaces, nftables
 from pktrace.subsystems.framework.light import LightSet, only_tests_rules
 from pktrace.subsystems.netfilter.netfilter import HOOK_SIGNATURE
 from pktrace.subsystems.netfilter.nftables import CHAIN
@@ -48,7 +47,7 @@ class Depth:
         directory = namespaces.Directory()
         for inode in directory.inodes():
             with contextlib.suppress(OSError), namespaces.entered(directory.path(inode) or "", inode):
-                if rules.has_more_than(MANY_RULES):
+                if nftables.has_more_than(MANY_RULES):
                     break
         else:
             return False

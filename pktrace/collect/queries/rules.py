@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import re
-import socket
-import struct
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, takewhile
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Callable
 
 from pktrace import abi
-from pktrace.kernel.host import TOOL_SECONDS, find_tool, run_tool
+from pktrace.kernel.host import find_tool, run_tool
+from pktrace.kernel.nftables import generation, handles
 from pktrace.subsystems.netfilter.netfilter import FAMILIES
 from pktrace.subsystems.netfilter.nftables import HARMLESS_NAME, Unread, is_of_iptables
 
 _ATTEMPTS, _KEPT = 3, 64
 _SINGLY = 3  # so many rules, read one by one, cost what their whole chain does with its handles
-_NETLINK_NETFILTER, _NFTABLES, _GET_CHAIN, _GET_RULE, _GET_GENERATION = 12, 10 << 8, 4, 7, 16
-_REQUEST, _DUMP, _ERROR, _DONE = 1, 0x300, 2, 3
-_RULE_TABLE, _RULE_CHAIN, _RULE_HANDLE, _CHAIN_USE, _GENERATION_ID = 1, 2, 3, 6, 1
 _RULE_LINE = re.compile(r"\t\t(\S.*) # handle (\d+)")
 
 
@@ -28,34 +24,6 @@ class Unreadable(Exception):
     def __init__(self, why: Unread) -> None:
         super().__init__()
         self.why: str = why.value
-
-
-def _attribute(kind: int, value: bytes) -> bytes:
-    return struct.pack("<HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
-
-
-def _ask(message: int, flags: int, family: int, attributes: bytes, wanted: int) -> Iterator[int]:
-    """One numeric attribute from each of the kernel's answers."""
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as link:
-        link.settimeout(TOOL_SECONDS)
-        link.send(
-            struct.pack("<IHH8xB3x", 20 + len(attributes), _NFTABLES | message, flags, family) + attributes
-        )
-        while True:
-            data = link.recv(1 << 17)
-            while data:
-                size, kind = struct.unpack_from("<IH", data)
-                if kind in (_ERROR, _DONE):
-                    return
-                at = 20
-                while at < size:
-                    length, attribute = struct.unpack_from("<HH", data, at)
-                    if attribute == wanted:
-                        yield int.from_bytes(data[at + 4 : at + length], "big")
-                    at += max(4, length + 3 & ~3)
-                data = data[size + 3 & ~3 :]
-            if not flags & _DUMP:
-                return
 
 
 def parse_listing(listing: str, family: str, table: str) -> dict[int, str]:
@@ -68,11 +36,6 @@ def parse_listing(listing: str, family: str, table: str) -> dict[int, str]:
         elif inside and (rule := _RULE_LINE.fullmatch(line.replace("\t\t\t", "\t\t"))):
             texts.setdefault(int(rule[2]), rule[1])
     return texts
-
-
-def _handles(family: int, table: str, chain: str) -> list[int]:
-    names = _attribute(_RULE_TABLE, table.encode() + b"\0") + _attribute(_RULE_CHAIN, chain.encode() + b"\0")
-    return list(_ask(_GET_RULE, _REQUEST | _DUMP, family, names, _RULE_HANDLE))
 
 
 def _iptables_lines(family: int, table: str, *which: str) -> list[str]:
@@ -94,9 +57,9 @@ def _from_iptables(family: int, table: str, chain: str) -> dict[int, str]:
 
     If the chain changes once meanwhile, a rule counts that has the same place before and after.
     """
-    first_generation, before = generation(), _handles(family, table, chain)
+    first_generation, before = generation(), handles(family, table, chain)
     lines = _iptables_lines(family, table, chain)
-    after = _handles(family, table, chain)
+    after = handles(family, table, chain)
     if before == after:
         return dict(zip(before, lines)) if len(before) == len(lines) else {}
     if generation() != first_generation + 1:
@@ -113,16 +76,6 @@ def _from_nft(family: str, table: str, chain: str) -> dict[int, str]:
             run_tool("nft", "-as", "list", "chain", family, table, chain) or "", family, table
         )
     return texts or parse_listing(run_tool("nft", "-as", "list", "ruleset", family) or "", family, table)
-
-
-def generation() -> int:
-    return next(_ask(_GET_GENERATION, _REQUEST, 0, b"", _GENERATION_ID), 0)
-
-
-def has_more_than(rules: int) -> bool:
-    """By the chains' counts of their uses, which are their rules and the jumps to them."""
-    uses = _ask(_GET_CHAIN, _REQUEST | _DUMP, 0, b"", _CHAIN_USE)
-    return any(total > rules for total in accumulate(uses))
 
 
 class Listings:

@@ -24,6 +24,7 @@ _VERSIONS: dict[str, tuple[int, ...]] = {
     "ip6tables-nft": (6,),
     "ip6tables-legacy": (6,),
 }
+TOOLS = tuple(_VERSIONS)
 
 
 class Entered(NamedTuple):

@@ -17,7 +17,7 @@ from pktrace.stream.records import SURVEY, Order, Survey
 from pktrace.words import counted
 
 _PER_TICK = 2
-_AT_THE_END = 32
+_AT_ONCE, _COMPARISON_NS = 32, 5_000_000_000  # so many findings in a row, and then one in so long
 _MAX_WANTED = 256
 _PATIENCE_NS = 3_000_000_000  # a finding waits so long for its survey before it is announced
 _UNSURVEYED = (
@@ -45,6 +45,7 @@ class Surveys:
         self._unasked: list[object] = []
         self._explained: Recent[object, Explanation] = Recent(2048)  # a long trace forgets old surveys
         self._networks: Recent[tuple[str, int], Network] = Recent(4)
+        self._paid_ns = 0
 
     def want(self, incident: Incident) -> None:
         if incident.key in self._noticed or len(self._wanted) >= _MAX_WANTED:
@@ -68,7 +69,7 @@ class Surveys:
             return False
         if is_last_chance:
             keys, self._unasked = (
-                sorted(self._wanted, key=lambda key: self._wanted[key].rank)[:_AT_THE_END],
+                sorted(self._wanted, key=lambda key: self._wanted[key].rank)[:_AT_ONCE],
                 [],
             )
         else:
@@ -87,6 +88,18 @@ class Surveys:
         surveys: list[Survey] = list(self._coverage[host].header.surveys or ())
         return next((each for each in surveys if each.covers(inodes, since_ns)), None)
 
+    def _may_compare(self, host: str) -> bool:
+        """Among thousands of rules it takes a fraction of a second, and there may be 1,000 findings."""
+        now_ns = self._coverage[host].now_ns
+        self._paid_ns = max(self._paid_ns, now_ns - _AT_ONCE * _COMPARISON_NS)
+        if is_allowed := self._paid_ns < now_ns:
+            self._paid_ns += _COMPARISON_NS
+        return is_allowed
+
+    def renew(self) -> None:
+        """For the last screen, whose first findings count most."""
+        self._paid_ns = 0
+
     def caveats(self, findings: Sequence[Incident]) -> list[str]:
         """Once those have been explained."""
         surveyed = (each for each in findings if self._coverage[each.root.host].header.surveys is not None)
@@ -100,7 +113,7 @@ class Surveys:
         survey = self._find(root.host, root.first_ns, inodes) or self._find(
             root.host, root.first_ns, inodes[:1]
         )
-        if survey and inodes:
+        if survey and inodes and self._may_compare(root.host):
             key = root.host, survey.time
             attempt.network = self._networks.get(key) or self._networks.keep(key, Network(survey))
         elif earlier := self._explained.get(incident.key):
