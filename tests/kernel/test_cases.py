@@ -75,7 +75,7 @@ def test_a_fault_gets_its_answer_and_no_other(net, name, depth, tmp_path):
     with set_up(name):
         _, records = trace(name, tmp_path / "trace", depth)
         assert_is_answered(name, records, pasted_check)
-        if not depth and subprocess.run([RUN, name, "has_cure"]).returncode == 0:
+        if not depth and not keeping.FOLDER and subprocess.run([RUN, name, "has_cure"]).returncode == 0:
             end_connections()
             assert_is_cured(trace(name, tmp_path / "cured", depth, step="cured")[1])
 
