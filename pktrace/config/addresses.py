@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Network, ip_network
 
+_PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7")
+
 
 @lru_cache(maxsize=4096)
 def network_of(prefix: str | None) -> IPv4Network | IPv6Network | None:
@@ -33,6 +35,10 @@ def covers(prefix: str, address: str | None) -> bool:
 
 def is_link_local(address: str) -> bool:
     return address.startswith("fe80:")
+
+
+def is_private(address: str | None) -> bool:
+    return any(covers(each, address) for each in _PRIVATE)
 
 
 def is_specified(address: str | None) -> bool:

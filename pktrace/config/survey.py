@@ -24,7 +24,6 @@ MAX_NAMESPACES = 8
 MAX_ROUTES = 5000  # of a larger table, only those to the addresses in question are read
 MAX_LISTING_BYTES = 1 << 20
 _FEW_PEERS = 6  # of more, only the owners of the addresses in question are visited
-_MAX_LISTENERS = 64
 _SWITCHES, _MAX_SWITCHES = (("ipv6", "disable_ipv6"), ("ipv4", "disable_xfrm")), 64
 _NET = "/proc/thread-self/net"
 _NETLINK_XFRM = 6
@@ -64,7 +63,7 @@ def _listings(addresses: Sequence[str]) -> Iterator[tuple[str, str]]:
         listings["policies"] = run_tool("ip", "-o", "xfrm", "policy", "list", "nosock") or ""
         listings["states"] = run_tool("ip", "-o", "xfrm", "state", "list", "nokeys") or ""
     listings["ipvs"] = read_text(f"{_NET}/ip_vs")
-    listings["listeners"] = "\n".join(" ".join(map(str, each)) for each in listening()[:_MAX_LISTENERS])
+    listings["listeners"] = "\n".join(" ".join(map(str, each)) for each in listening())
     settings = (f"/proc/sys/net/{family}/conf/all/forwarding" for family in ("ipv4", "ipv6"))
     listings["forwarding"] = " ".join(read_text(each).strip() or "0" for each in settings)
     listings["switches"] = "\n".join(_switches())

@@ -16,8 +16,8 @@ from pktrace.model import Decision
 _MAX_CANDIDATES = 2
 
 _NOBODY_HAS_IT = Sentence(
-    "Nobody there has {address}, to which the {chooser} in {place} sends it: correct that, or give the "
-    "address to its host.",
+    "{address} comes from the {chooser} in {place}. Either that is wrong, or its host is down or "
+    "lacks the address.",
     root_cause="unowned-address",
 )
 _NOT_ITS_ADDRESS = Sentence(
@@ -119,7 +119,7 @@ def with_a_host_that_lacks_it(attempt: Attempt) -> Iterator[Contrast]:
     config = attempt.config(end)
     if not attempt.is_astray or not config or not dst or attempt.network.owners(dst) or not end.is_routed:
         return
-    if (way_on := attempt.exit_of(end)) and way_on[1] == dst:
+    if end.is_delivered or ((way_on := attempt.exit_of(end)) and way_on[1] == dst):
         return  # links.py looks at who is on that link
     everywhere = [link for link in attempt.network.links() if not link.is_port and link.addresses_like(dst)]
     similar = [each for each in everywhere if any(_is_similar(own.address, dst) for own in each.addresses)]
@@ -127,7 +127,7 @@ def with_a_host_that_lacks_it(attempt: Attempt) -> Iterator[Contrast]:
         found = unowned(attempt, dst, chosen_by, similar)
         yield found._replace(says=None) if attempt.network.is_open else found
         return
-    yield Contrast(None, (), candidates(similar, dst))
+    yield Contrast(None, (), [] if attempt.network.is_open else candidates(similar, dst))
     for visit, _ in attempt.configured(attempt.way):
         yield from _with_the_end_of_its_route(attempt, visit, dst)
 

@@ -75,7 +75,7 @@ def _almost(config: Namespace, direction: str, flow: Flow) -> Decision:
     near = [each for each in config.policies if each.direction == direction and len(each.misses(flow)) == 1]
     if near:
         name = near[0].misses(flow)[0]
-        return line("ipsec", config, near[0], f"this has {name} {getattr(flow, name)}")
+        return line("ipsec", config, near[0], f"unmatched: {name} {getattr(flow, name)}")
     return missing("ipsec", config, f"no policy dir {direction} from {flow.src} to {flow.dst}")
 
 
@@ -97,15 +97,8 @@ def with_its_policy(attempt: Attempt) -> Iterator[Contrast]:
     """On its way out: a packet that a policy was meant to cover, or that it has no state for."""
     if not attempt.is_astray and not attempt.cause.startswith("ipsec"):
         return
-    wrapped = [each.wrapped for each in attempt.way]
     for visit, config in attempt.configured(attempt.way):
-        if (
-            visit.carried
-            or visit in wrapped
-            or visit.unwrapped
-            or visit.is_delivered
-            or not config.policies + config.states
-        ):
+        if not _may_have_been_meant(attempt, visit, config):
             continue
         before, now = (_policy(config, "out", flow) for flow in (visit.routed, visit.left))
         if before and before.template and not now and visit.rewrites:
@@ -128,22 +121,29 @@ def with_its_policy(attempt: Attempt) -> Iterator[Contrast]:
             )
 
 
+def _may_have_been_meant(attempt: Attempt, visit: Visit, config: Namespace) -> bool:
+    """It was on its way out in the clear, where there is IPsec, and its flow alone decides on its policy."""
+    is_in_a_tunnel = visit.carried or visit.unwrapped or any(each.wrapped is visit for each in attempt.way)
+    is_undecided = any(not each.is_plain and not each.misses(visit.left) for each in config.policies)
+    return bool(config.policies or config.states) and not (
+        is_in_a_tunnel or visit.is_delivered or is_undecided
+    )
+
+
 def _is_for_ipsec(attempt: Attempt, config: Namespace, visit: Visit) -> bool:
     """Its replies would have to be protected here, or it would where it is going."""
     flow = visit.left
-    if (
-        visit is attempt.end
-        and attempt.cause == "ipsec-policy"
-        and not visit.is_origin
-        and _inbound(config, flow)
-    ):
+    was_to_come_protected = attempt.cause == "ipsec-policy" and not visit.is_origin and _inbound(config, flow)
+    if visit is attempt.end and was_to_come_protected:
         return False
     others = (each for each in attempt.network.namespaces.values() if each is not config)
-    demands = (_inbound(config, reply_to(flow)), *(_inbound(each, flow) for each in others))
-    return any(
-        each and each.template and config.link_with(each.template.src if number else each.template.dst)
-        for number, each in enumerate(demands)
+    mirror, demands = (
+        _inbound(config, reply_to(flow)),
+        filter(None, (_inbound(each, flow) for each in others)),
     )
+    gateways = [each.template.src for each in demands if each.template]
+    gateways += [mirror.template.dst] if mirror and mirror.template else []
+    return any(map(config.link_with, gateways))
 
 
 def _inbound(config: Namespace, flow: Flow) -> Policy | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from pktrace.config import vlans
+from pktrace.config.entries import Neighbour
 from pktrace.config.namespace import TUNNELS, Link
 from pktrace.config.network import Segment
 from pktrace.findings.decisions import addresses, nat, tunnels
@@ -90,21 +91,28 @@ def _is_a_solicitation(visit: Visit) -> bool:
 @compares(Rank.SEEN)
 def with_the_owner_of_the_next_hop(attempt: Attempt) -> Iterator[Contrast]:
     """The frame went to another host than the one that has the address."""
-    for visit, link, address, after in _hand_overs(attempt):
-        owners = [each for each in attempt.network.segment(link).ends if each.has(address)]
+    has_failed = attempt.is_astray or attempt.cause in nat.NOT_TAKEN
+    for visit, link, address, after in _hand_overs(attempt) if has_failed else ():
+        owners = [each for each in attempt.network.neighbours(link) if each.has(address) and each.is_up]
         entry, reached = link.namespace.neighbours.get((address, link.name)), after and attempt.config(after)
         if len({each.namespace for each in owners}) > 1 and after in (None, attempt.end):
             says = _TWO_ON_THE_LINK(
                 first=owners[0].namespace.name, second=owners[1].namespace.name, address=address
             )
             yield Contrast(says, [line("address", each, each.namespace.address(address)) for each in owners])
-        elif owners and entry and entry.mac and entry.mac != owners[0].mac and link.uses_arp:
+        elif owners and entry and link.uses_arp and _leads_elsewhere(entry, owners[0]):
             words = {"address": address, "place": visit.netns, "owner": owners[0].namespace.name}
             lines = [line("neighbour", visit, entry)], [_with_its_mac(owners[0], address)]
             if reached and not reached.link_with(address) and after and after is attempt.end:
                 yield Contrast(_STALE(**words, reached=after.netns, dev=link.name), *lines)
-            elif not after and attempt.cause != "firewall-rule":
+            elif not after:
                 yield Contrast(_OTHER_MAC(**words, dev=owners[0].name), *lines)
+
+
+def _leads_elsewhere(entry: Neighbour, owner: Link) -> bool:
+    """A host answers ARP for all its addresses on each of its devices, so a learnt entry may have any."""
+    devices = [owner] if entry.is_permanent else owner.namespace.links.values()
+    return bool(entry.mac) and all(each.mac != entry.mac for each in devices)
 
 
 def _with_its_mac(link: Link, address: str) -> Decision:

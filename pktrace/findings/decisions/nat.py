@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from pktrace.config.addresses import is_private
 from pktrace.config.firewall.evaluator import Walk
 from pktrace.findings.decisions import firewall
 from pktrace.findings.decisions.attempt import Attempt
@@ -29,6 +30,10 @@ _SHADOWED = Sentence(
     "The NAT rule to {target} in {place} took it, and a later one would have sent it to {later}. Delete the "
     "one that is out of date.",
     root_cause="shadowed-rule",
+)
+_PRIVATE_SOURCE = Sentence(
+    "Their source, {address}, is private and was not translated in {place}. Masquerade there, unless the "
+    "next router has a way back to it."
 )
 _NOT_SERVED = Sentence(
     "The translation in {place} leads to {target}, where nothing listens.", root_cause="wrong-target"
@@ -123,9 +128,9 @@ def _about_a_later_rule(attempt: Attempt, visit: Visit, walk: Walk, kind: str) -
 
 
 def _is_served(attempt: Attempt, flow: Flow) -> bool | None:
-    """None if its destination may lie beyond what was surveyed."""
+    """A router may translate it again. None if its destination may lie beyond what was surveyed."""
     if owners := attempt.network.owners(flow.dst):
-        return any(each.namespace.listens_to(flow) for each in owners)
+        return any(each.namespace.listens_to(flow) or each.namespace.forwards(flow.dst) for each in owners)
     return None if attempt.network.is_open and not attempt.is_astray else False
 
 
@@ -153,22 +158,38 @@ def _was_meant_for_another(attempt: Attempt) -> bool:
 
 @compares(Rank.DETOUR)
 def with_the_rules_that_translate(attempt: Attempt) -> Iterator[Contrast]:
-    """A rule whose near miss has nothing to speak for it may just be another service's."""
     if not _was_meant_for_another(attempt):
         return
-    has_left_unanswered = attempt.cause == "unanswered" and attempt.end.oif
     for visit in (each for each in attempt.way if not each.carried):
         walk, kinds = firewall.walk_of(attempt, visit), set(map(_kind_of, visit.rewrites))
-        wanted = ["snat"] if has_left_unanswered and visit.is_forwarded else []
-        wanted += ["dnat"] if not attempt.network.owners(visit.left.dst) or visit is attempt.end else []
-        for kind in (each for each in wanted if each not in kinds):
-            for near in walk.near_misses(kind)[:1] if walk else ():
+        if walk and "dnat" not in kinds and _needs_a_translation(attempt, visit):
+            for near in walk.near_misses("dnat")[:1]:
                 says = _NEAR_MISS(place=visit.netns, condition=near.condition)
-                lines = [firewall.near_miss_line("nat", visit, near), _lacks(visit, kind)]
+                lines = [firewall.near_miss_line("nat", visit, near), _lacks(visit, "dnat")]
                 yield (
                     Contrast(says, lines) if near.score >= firewall.LIKELY else Contrast(None, (), lines[:1])
                 )
                 return
+
+
+def _needs_a_translation(attempt: Attempt, visit: Visit) -> bool:
+    """It ended at the address that it had, or nobody has that. One beyond a card may just be another host."""
+    config, dst = attempt.config(visit), visit.left.dst
+    if visit is attempt.end and config and config.link_with(dst):
+        return True
+    return not attempt.network.owners(dst) and not attempt.network.is_open
+
+
+@compares(Rank.ABSENCE)
+def with_the_rules_that_masquerade(attempt: Attempt) -> Iterator[Contrast]:
+    """Whether the next router has a way back cannot be told from here, so nothing is blamed."""
+    end = attempt.end
+    has_left = attempt.cause == "unanswered" and end.is_forwarded and end.oif and not attempt.is_reply
+    if has_left and end.arrived.src == end.left.src and attempt.config(end):
+        lines = lacking_source_nat(attempt, [end])
+        needs_one = is_private(end.left.src) and not is_private(end.left.dst)
+        says = _PRIVATE_SOURCE(address=end.left.src, place=end.netns) if needs_one else None
+        yield Contrast(says, (), lines if needs_one or not lines[0].missing else [])
 
 
 @compares(Rank.DETOUR)
@@ -180,6 +201,8 @@ def with_the_virtual_services(attempt: Attempt) -> Iterator[Contrast]:
         lines = [line("ipvs", end, service.line_of(each)) for each in service.servers[:2]]
         lacks = [] if config.link_with(flow.dst) else [missing("address", end, f"no address {flow.dst}")]
         yield Contrast(None, lacks + (lines or [missing("ipvs", end, "no real server", f"for {service}")]))
+    elif not _needs_a_translation(attempt, end):
+        return
     elif service := next((each for each in config.services if len(each.misses(flow)) == 1), None):
         says = _OTHER_SERVICE(place=end.netns, what=service.misses(flow)[0])
         yield Contrast(says if len(config.services) <= 2 else None, [line("ipvs", end, service)])

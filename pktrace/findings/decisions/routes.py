@@ -145,6 +145,9 @@ def _exits_to(attempt: Attempt, visit: Visit, config: Namespace) -> dict[Link, l
     def is_nearer(link: Link) -> bool:
         return link.namespace in distances and distances[link.namespace] < distances.get(config, 0)
 
+    # A balanced or anycast address is on many hosts' loopback, and need not be meant to be reached here.
+    if network.is_open and all(each.kind in ("loopback", "dummy") for each in network.owners(dst)):
+        return {}
     distances = network.distances(dst, allows)
     exits = (link for link in config.links.values() if not link.is_port and allows(link))
     return {link: nearer for link in exits if (nearer := list(filter(is_nearer, network.neighbours(link))))}

@@ -46,7 +46,7 @@ class Answer(NamedTuple):
     consequences: tuple = ()  # may be shown too
     has_routine_drops: bool = False
     finding: Optional[Loss] = None  # if it is not the first of the losses
-    blamed: tuple = ()  # its decisions that are: each a kind, a namespace, and a part of the text
+    blamed: Optional[list] = None  # its decisions that are: each a kind, a namespace, and a part of the text
     root_cause: Optional[str] = None  # of the finding, if the case has one to give
     outcome: Optional[str] = None  # of the finding's conversation
     connections: int = 1  # that complete, in a healthy case without notes
@@ -110,6 +110,7 @@ ANSWERS = {
         ),
         root_cause="query-type-ignored",
     ),
+    "far-silence": answer(finding=Loss("unanswered", "client", "left client through eth0"), blamed=[]),
     "forwarding-ignores-ra": answer(
         Loss("no-route", "client", "fd00:2::2"),
         finding=Loss(
