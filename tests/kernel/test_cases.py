@@ -37,6 +37,7 @@ def cases(*, healthy):
 
 @contextlib.contextmanager
 def set_up(name):
+    before = set(os.listdir("/run/netns"))
     with tempfile.TemporaryFile("w+") as output:
         setup = subprocess.Popen([RUN, name, "setup"], stdout=output, stderr=output, start_new_session=True)
         try:
@@ -48,6 +49,8 @@ def set_up(name):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(setup.pid, signal.SIGKILL)  # its servers
             subprocess.run([RUN, name, "cleanup"], check=True)
+            for added in set(os.listdir("/run/netns")) - before:
+                subprocess.run(["ip", "netns", "del", added], check=True)
 
 
 def end_connections():
