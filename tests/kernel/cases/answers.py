@@ -177,8 +177,8 @@ ANSWERS = {
     "policy-mark": answer(
         Loss("firewall-rule", "router", "pod-in-right", "end of tier"),
         finding=Loss("firewall-rule", "router", "end of tier", "No rule of pol-in-Xk3v9"),
-        root_cause="near-miss",
-        blamed=[("firewall", "router", "policy shop/db-only")],
+        root_cause="missing-rule",
+        blamed=[("firewall", "router", "no rule of pol-in-Xk3v9")],
     ),
     "stale-dnat-rule": answer(
         Loss("neighbour-failed", "router", "10.0.2.7"),
