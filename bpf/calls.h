@@ -94,7 +94,8 @@ GLOBAL int report_call(struct roots *roots, u64 cookie, u32 error)
 			fill_place(scratch, 0, 0, net);
 		scratch->view.pid = owner.pid;
 		__builtin_memcpy(scratch->view.comm, owner.comm, sizeof(owner.comm));
-		if (filter(&scratch->view) && !is_unsampled()) {
+		/* A reply that NAT would have translated back may have no source address yet, so its hint must do. */
+		if ((filter(&scratch->view) || view_may_be_awaited(&scratch->view)) && !is_unsampled()) {
 			struct log *log = &scratch->log;
 
 			open_log(log, NO_SLOT, PACKET_ASKS);

@@ -11,7 +11,8 @@ from tests.field.mistakes.recording import build, load_modules, trace
 from tests.field.mistakes.results import judge, report
 from tests.field.mistakes.texts import SECRET
 
-BROKEN, WHOLE = (2, 5, 7), (4, 6)
+# NAT, WireGuard, IPsec, and a reply behind NAT whose send fails.
+BROKEN, WHOLE = (2, 7, 8, 131), (4, 6)
 
 
 @pytest.mark.quick_on("6.1")
