@@ -127,7 +127,10 @@ def _annotate(incident: Incident, case: FlowCase) -> None:
     for annotator, sets_apart in ANNOTATORS:
         if remark := annotator(incident, case):
             incident.remarks += (remark,)
-            incident.key += remark.identity if sets_apart else ()
+            if sets_apart:  # one that leads its finding says more than how each packet died
+                root = incident.root
+                incident.key = (root.host, root.netns, root.kind.cause) if remark.headline else incident.key
+                incident.key += remark.identity
 
 
 @cache

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _MAX_TICKS = 4096
 _MAX_GAPS = 256
+_MOST_TAKEN = 0.75  # of a span, by pktrace: the scheduler is fair, and it has few threads
 _OPEN = 1 << 63
 _CLOCKS_AGREE_NS = 1_000_000_000  # for hosts whose offsets are taken off
 
@@ -85,7 +86,8 @@ class HostCoverage:
         """That span, less the most that pktrace itself may have taken of it."""
         first = max(bisect_right(self._times, since_ns) - 1, 0)
         last = min(bisect_left(self._times, until_ns), len(self._times) - 1)
-        return until_ns - since_ns - max(self._busy[last] - self._busy[first], 0)
+        span_ns = until_ns - since_ns
+        return span_ns - min(max(self._busy[last] - self._busy[first], 0), int(_MOST_TAKEN * max(span_ns, 0)))
 
 
 class Coverage(dict[str, HostCoverage]):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
 import struct
 import time
+from collections.abc import Iterator
 
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.kernel import bpf, machines
@@ -18,6 +20,7 @@ LOCKDOWN = "/sys/kernel/security/lockdown"
 RETURN_ZERO = bpf.Code(struct.pack("<QQ", 0xB7, 0x95))
 
 _CAP_SYS_ADMIN = 1 << 21
+_NICE = 10
 _tools_seconds = 0.0  # of CPU time
 _FIRST_USER_NAMESPACE = 0xEFFFFFFD  # its inode is fixed
 _READ_KERNEL = 113
@@ -215,8 +218,22 @@ def run_tool(name: str, *arguments: str, script: str = "") -> str | None:
         )
     except (subprocess.TimeoutExpired, ValueError):
         return None
-    _tools_seconds += sum(os.times()[2:4]) - before
+    _tools_seconds += 0 if os.getpriority(os.PRIO_PROCESS, 0) >= _NICE else sum(os.times()[2:4]) - before
     return result.stdout.decode(errors="backslashreplace") if result.returncode == 0 else None
+
+
+@contextlib.contextmanager
+def yielding_the_cpu() -> Iterator[None]:
+    """For work of this thread that can wait. It holds up nobody, so share_of_cpus_ns leaves it out."""
+    global _tools_seconds
+    before, priority = time.thread_time(), os.getpriority(os.PRIO_PROCESS, 0)
+    os.setpriority(os.PRIO_PROCESS, 0, max(priority, _NICE))  # Linux keeps it for each thread
+    try:
+        yield
+    finally:
+        _tools_seconds -= time.thread_time() - before
+        with contextlib.suppress(PermissionError):  # without CAP_SYS_NICE
+            os.setpriority(os.PRIO_PROCESS, 0, priority)
 
 
 def share_of_cpus_ns() -> int:

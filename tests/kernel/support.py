@@ -18,7 +18,8 @@ PKTRACE = [sys.executable, "-m", "pktrace"]
 # They look at verdicts, so it takes no surveys.
 TIRELESS = [
     *(sys.executable, "-c"),
-    "from pktrace.collect.queries import budget; budget.Budget.allows = lambda _, kind=None: kind != 'survey'; "
+    "from pktrace.collect.queries import budget; "
+    "budget.Budget.allows = lambda _, kind=None: kind != 'survey'; "
     "import pktrace.__main__",
 ]
 SERIES = os.environ.get("PKTRACE_GUEST", "")

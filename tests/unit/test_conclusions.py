@@ -152,7 +152,8 @@ def test_a_handshake_that_pktrace_slowed_does_not_hide_a_slow_reply():
         sent(n, layers, n / 8 + 4 * (n > len(REQUEST))) for n, layers in enumerate(REQUEST + RESPONSE, 1)
     ]
 
-    assert causes(conclude(families, tick={"busy_ns": 2 * SECOND})) == ["delay"]
+    for busy_ns in (2 * SECOND, 9 * SECOND):  # however busy it is, it does not get all of a CPU
+        assert causes(conclude(families, tick={"busy_ns": busy_ns})) == ["delay"]
 
 
 def test_a_loss_that_a_connection_got_over_is_not_blamed_for_its_later_reset():

@@ -16,6 +16,7 @@ from pktrace import abi, typed
 from pktrace.collect.queries import rules
 from pktrace.collect.queries.budget import Budget
 from pktrace.kernel import namespaces
+from pktrace.kernel.host import yielding_the_cpu
 from pktrace.packets.builder import Builder
 from pktrace.packets.gather import Gathered, RuleMet
 from pktrace.packets.logs import Log
@@ -112,7 +113,7 @@ class HostQueries:
         since, *inodes = (each for each in order.arguments if isinstance(each, int))
         if any(each.covers(inodes, since) for each in self._surveys) or not self._budget.allows(SURVEY):
             return None
-        with self._budget.spending(SURVEY):
+        with self._budget.spending(SURVEY), yielding_the_cpu():
             found = survey(inodes, [each for each in order.arguments if isinstance(each, str)])
         self._surveys.append(found._replace(asked=[*found.asked, *found.namespaces], namespaces={}))
         return Names(survey=found)
