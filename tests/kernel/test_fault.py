@@ -62,7 +62,7 @@ def test_a_dns_client_retries_and_succeeds(net):
     assert " 0 dropped, 1 injected. " in result.stderr
 
 
-@pytest.mark.quick_on("6.12")
+@pytest.mark.quick_on("6.1")
 def test_tcp_delivers_the_same_bytes_through_a_fifth_of_loss_and_others_are_untouched(net):
     net.warm_up()
     data, received = random.Random(1).randbytes(60_000), []

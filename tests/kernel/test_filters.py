@@ -94,7 +94,7 @@ def test_generated_expressions_pick_what_scapy_picks(net):
     assert_kernel_agrees(net, rng, [random_expression(rng, 1) for _ in range(16)])
 
 
-@pytest.mark.quick_on("6.12")
+@pytest.mark.quick_on("6.1")
 def test_generated_pcap_filters_pick_what_libpcap_picks(net):
     rng = random.Random(3)
     cases = [

@@ -41,7 +41,7 @@ def kinds(packets):
     return Counter(packet["verdict"]["kind"] for packet in packets)
 
 
-@pytest.mark.quick_on("6.12")
+@pytest.mark.quick_on("6.1")
 def test_a_stopped_reader_loses_whole_packets_counts_them_and_keeps_every_drop(net):
     with tracing("udp port 5", "--ring-size", 1, "--filter-func", "|".join(WHOLE_PATH) + "|udp_rcv") as trace:
         trace.process.send_signal(signal.SIGSTOP)

@@ -9,7 +9,7 @@ import pytest
 from tests.kernel.support import pktrace, tracing
 from tests.kernel.test_findings import SERVER, question
 
-pytestmark = pytest.mark.quick_on("6.12")
+pytestmark = pytest.mark.quick_on("6.1")
 
 SECRET = b"SECRET" * 40
 RAW_PROTOCOL = 253  # for experiments, so the server answers that it does not know it
