@@ -75,7 +75,6 @@ UNRECORDED = {
     ),
     "nfqueue": Entry(NO_EVIDENCE, "ip_forward nf_hook_slow nf_queue", (NO_REASON, "nf_queue")),
     "no-memory": Entry("an allocation must fail", "ip_rcv_core", ("NOMEM", "ip_rcv_core")),
-    "no-route/discarded": Entry(NO_ANSWER, "__ip_local_out dst_discard_out", (NO_REASON, "dst_discard_out")),
     "no-target": Entry(NO_EVIDENCE, "br_handle_frame_finish br_flood", ("NO_TX_TARGET", "br_flood")),
     "openvswitch": Entry(
         NO_EVIDENCE, "ovs_vport_receive do_execute_actions", ("OVS_DROP_EXPLICIT", "do_execute_actions")

@@ -44,6 +44,7 @@ _ALTERNATIVES = {
     "ipsec_in": ("did not come through IPsec", "came through IPsec"),
     "ipsec_out": ("not bound for IPsec", "bound for IPsec"),
 }
+SPECIFIC = 2  # as much as a device says
 _MOST_ROWS = 2000
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pktrace import model
 from pktrace.config.firewall import iptables, nft
-from pktrace.config.firewall.closeness import fields_of
+from pktrace.config.firewall.closeness import SPECIFIC, fields_of, specificity
 from pktrace.config.firewall.listings import UNREAD
 from pktrace.config.firewall.near_misses import NearMiss, near_misses
 from pktrace.config.firewall.outcome import Outcome, has_effect, is_mark
@@ -100,6 +100,15 @@ class Walk:
 
     def shadowed(self, wanted: str) -> list[Shadowed]:
         return shadowed(self._outcome, wanted) if self._outcome else []
+
+    @property
+    def fell_through(self) -> bool:
+        """It was dropped by a policy, or by a rule that names no address, port or device."""
+        outcome, end = self._outcome, self.ended_by
+        if not outcome or not end or not outcome.is_dropped:
+            return False
+        rules = (each.rule for each in outcome.events if each.rule and each.rule.step == end)
+        return all(specificity(rule.conditions, outcome.packet) < SPECIFIC for rule in rules)
 
     @property
     def lacks_rule_for_replies(self) -> bool:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from pktrace.config.firewall.closeness import actual, fields_of, nearest_row, specificity
+from pktrace.config.firewall.closeness import SPECIFIC, actual, fields_of, nearest_row, specificity
 from pktrace.config.firewall.connection import DNAT_HOOKS
 from pktrace.config.firewall.matching import Condition
 from pktrace.config.firewall.outcome import DIVERGE, NAT_HOOKS, Outcome, has_effect, is_mark, since_diverging
@@ -28,7 +28,6 @@ from pktrace.config.firewall.walking import Event, TooComplex, Walker, Way, shar
 _MOST_FOUND, _MOST_TRIED, _MOST_LOOKED_AT, _MOST_WORK = 5, 40, 400, 60_000
 _PROTOCOL = ("protocol", "next_header")
 _OF_A_SERVICE = (*_PROTOCOL, "sport", "dport")
-_SPECIFIC = 2  # as much as a device says
 
 
 class NearMiss(NamedTuple):
@@ -223,11 +222,11 @@ class _Search:
             return
         leading = {event.rule for event in events if isinstance(event.action, Verdict) and event.action.chain}
         score = sum(specificity(rule.conditions, packet) for rule in {*leading, effect} if rule)
-        if chain.hook is None and score >= _SPECIFIC:
+        if chain.hook is None and score >= SPECIFIC:
             yield NearMiss(
                 effect.step, f"chain {chain.name}", "nothing jumps to it", None, "unused-chain", score
             )
-        elif score > _SPECIFIC:
+        elif score > SPECIFIC:
             yield NearMiss(
                 effect.step, f"hook {chain.hook}", f"hook {self._hook(packet)}", None, "other-hook", score
             )

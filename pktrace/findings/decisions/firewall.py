@@ -177,6 +177,8 @@ def with_the_rules_that_accept(attempt: Attempt) -> Iterator[Contrast]:
     if later:
         lines = [rule_line("firewall", end, later[0].step, "comes too late")]
         yield Contrast(_SHADOWED(), [rule_line("firewall", end, later[0].by)], lines)
+    elif not walk.fell_through:  # that rule was meant for such packets
+        yield Contrast(None, (), lines[: bool(best and best.score >= _MEANT)])
     elif walk.lacks_rule_for_replies:
         yield Contrast(_NONE_FOR_REPLIES(), [lacks], lines[:1])
     elif best and best.kind != "condition":

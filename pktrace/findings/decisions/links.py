@@ -24,6 +24,7 @@ from pktrace.findings.decisions.visits import Visit
 from pktrace.findings.declarations import Remark, Sentence
 from pktrace.model import Decision
 from pktrace.subsystems.ip.groups import may_reach_many
+from pktrace.subsystems.link import neighbour
 from pktrace.wire import Message
 
 _ON_THE_LINK = ("bridge-vlan", "peer-refused", "unknown-vni", "bridge-port-locked")
@@ -161,7 +162,8 @@ def with_who_is_on_the_link(attempt: Attempt) -> Iterator[Contrast]:
     found_here = addresses.unowned(attempt, address, chosen_by, others)
     # Beyond a card, only silence says that nobody has it.
     is_certain = not segment.is_open or attempt.cause in ("neighbour-failed", "awaiting-neighbour")
-    yield found_here if is_certain else found_here._replace(says=None)
+    is_explained = attempt.subcause in (neighbour.REQUEST_IGNORED.subcause, neighbour.REPLY_LOST.subcause)
+    yield found_here if is_certain and not is_explained else found_here._replace(says=None)
 
 
 def _chooser_of(attempt: Attempt, visit: Visit) -> list[Decision]:

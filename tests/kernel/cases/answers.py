@@ -82,6 +82,7 @@ ANSWERS = {
     ),
     "cgnat-reply": answer(
         Loss("firewall-rule", "client", "vpn-input", "-s 100.64.0.0/10", "-j DROP", prints=["100.64.0.0/10"]),
+        blamed=[],
     ),
     "cgroup-egress": answer(
         Loss(
@@ -284,7 +285,9 @@ ANSWERS = {
         ),
     ),
     "own-source": answer(Loss("martian", "client", "10.0.1.2", "SNAT", "accept_local")),
-    "proxy-arp-no-route": answer(Loss("neighbour-failed", "client", "router", "no route", "192.0.2.1")),
+    "proxy-arp-no-route": answer(
+        Loss("neighbour-failed", "client", "router", "no route", "192.0.2.1"), blamed=[]
+    ),
     "reply-dropped": answer(
         Loss("firewall-rule", "router", "-A FORWARD -i right -j DROP"),
         consequences=[Loss("tcp-duplicate/repeated-syn", "server")],

@@ -78,7 +78,7 @@ def _assert_has_one_finding(answer, records, paste):
         (each["kind"], each["netns"], each["text"]) for each in finding["decisions"] if each["blamed"]
     )
     if answer.blamed is not None:
-        assert finding["decisions"] and finding["root_cause"] == answer.root_cause, finding
+        assert finding["root_cause"] == answer.root_cause, finding
         assert [each[:2] for each in blamed] == [each[:2] for each in answer.blamed], finding
         assert all(wanted[2] in each[2] for wanted, each in zip(answer.blamed, blamed)), finding
     if answer.outcome:
