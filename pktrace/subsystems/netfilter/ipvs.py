@@ -10,6 +10,7 @@ from pktrace.subsystems.netfilter.netfilter import HOOK_USERS, VERDICTS, hook_us
 
 NO_SERVER = Consulted("ip_vs_leave")
 _LOOKUP = Consulted("ip_vs_conn_in_get_proto")
+_IN_A_LOOKUP = "ip_vs_conn_fill_param_proto"  # some builds do not inline it
 
 HOOK_USERS.add("ip_vs_leave")
 rewriters("ipvs", "ip_vs_nat_xmit ip_vs_nat_xmit_v6 *_snat_handler *_dnat_handler ip_vs_nat_icmp*")
@@ -35,4 +36,4 @@ STALE = Cause(
 def by_ipvs(case: Case) -> Diagnosis | None:
     if hook_user(case) in NO_SERVER:
         return NO_BACKEND()
-    return STALE() if ran_last(case, _LOOKUP) else None
+    return STALE() if ran_last(case, _LOOKUP, _IN_A_LOOKUP) else None

@@ -86,11 +86,13 @@ def hook_user(case: Case) -> str | None:
     return "nf_queue" if case.place in _QUEUE_PLACES else "nf_hook_slow"
 
 
-def ran_last(case: Case, functions: Consulted) -> str | None:
-    """For a user of hooks that sees every packet: it has dropped this one only if nothing ran after it."""
+def ran_last(case: Case, functions: Consulted, *callees: str) -> str | None:
+    """For a user of hooks that sees every packet: it has dropped this one only if nothing but its
+    `callees` ran after it."""
     if not hook_user(case):
         return None
-    last = next((name for name in reversed(case.functions) if name not in BUFFER_WORK), None)
+    names = reversed(case.functions)
+    last = next((name for name in names if name not in BUFFER_WORK and name not in callees), None)
     if last not in functions:
         return None
     case.require_complete()
