@@ -21,7 +21,7 @@ from tests.kernel import keeping
 from tests.kernel.answers import SERVER, connect
 from tests.kernel.outside import FAR, Outside, with_ttl
 from tests.kernel.pasting import assert_check_works
-from tests.kernel.support import pktrace, tracing
+from tests.kernel.support import on_one_cpu, pktrace, tracing
 
 pytestmark = pytest.mark.quick_on("7.3", "6.1")  # a default back end, and the module
 PAUSE = 4
@@ -202,8 +202,9 @@ def the_replies_take_a_short_cut(net, port):
 
 @scenario("completed")
 def a_download_goes_well(net, port):
-    client, server = connected(net, port)
-    exchange(client, server, size=30_000)
+    with on_one_cpu():
+        client, server = connected(net, port)
+        exchange(client, server, size=30_000)
 
 
 @scenario("completed")

@@ -349,6 +349,7 @@ def test_a_segment_whose_predecessor_never_comes(net, scene):
 QUEUE_NEW = "table ip t { chain c { type filter hook forward priority 0; ct state new queue num 5; }; }"
 
 
+@pytest.mark.kernels("6.12", "6.17", "7.2", "7.3")  # before, the queue itself resolves the clash
 def test_two_first_packets_of_one_connection(net, scene):
     net.router.nft(QUEUE_NEW)
     link = listen_on_queue_5(net.router)

@@ -31,7 +31,7 @@ Cause(
     "Another fragment is missing, repeated or overlapping, or memory for fragments ran out.",
     "nstat -az | grep Reasm; sysctl -e {reassembly_times}",
     reasons="FRAG_REASM_TIMEOUT FRAG_TOO_FAR DUP_FRAG",
-    places="inet_frag_rbtree_purge",
+    places="inet_frag_rbtree_purge ip_expire ip6_frag_expire nf_ct_frag6_expire",
 )
 
 
