@@ -17,12 +17,12 @@ from pktrace.subsystems.ip import fib
 _MAX_BLAMED = 3
 
 _OVERLAPS = Sentence(
-    "{place} routes {address} into {dev}, whose prefix covers it, and not back out of {there}, where the "
-    "request came in. Renumber {dev}.",
+    "{place} routes {address} into {dev}, whose prefix covers it, and not back out of {there}, where its "
+    "packets came in. Renumber {dev}.",
     root_cause="overlapping-prefix",
 )
 _ANOTHER_WAY_BACK = Sentence(
-    "{place} routes {address} out of {dev}, and not back out of {there}, where the request came in.",
+    "{place} routes {address} out of {dev}, and not back out of {there}, where its packets came in.",
     root_cause="way-back",
 )
 _UNTRANSLATED = Sentence(
