@@ -3,7 +3,7 @@
 FILTER='host 10.50.0.1'
 tunnel() {  # tunnel NODE LOCAL REMOTE LOCAL_NET REMOTE_NET
   local key=0x0102030405060708090a0b0c0d0e0f1011121314
-  ip -n $1 -batch - <<END
+  ip -n "$1" -batch - <<END
 xfrm state add src 10.0.2.1 dst 10.0.3.2 proto esp spi 0x101 reqid 1 mode tunnel aead rfc4106(gcm(aes)) $key 128
 xfrm state add src 10.0.3.2 dst 10.0.2.1 proto esp spi 0x102 reqid 1 mode tunnel aead rfc4106(gcm(aes)) $key 128
 xfrm policy add src $4 dst $5 dir out tmpl src $2 dst $3 proto esp reqid 1 mode tunnel

@@ -2,13 +2,13 @@
 # own address as the other's remote.
 FILTER='host 10.244.2.5'
 overlay() {  # overlay NODE NUMBER OTHER DEVICE LOCAL REMOTE
-  ip -n $1 -batch - <<END
+  ip -n "$1" -batch - <<END
 link add flannel.1 address 02:00:00:00:00:0$2 up type vxlan id 1 dev $4 local $5 dstport 8472 nolearning
 address add 10.244.$2.0/32 dev flannel.1
 neighbour add 10.244.$3.0 lladdr 02:00:00:00:00:0$3 dev flannel.1
 route add 10.244.$3.0/24 via 10.244.$3.0 dev flannel.1 onlink
 END
-  bridge -n $1 fdb add 02:00:00:00:00:0$3 dev flannel.1 dst $6
+  bridge -n "$1" fdb add "02:00:00:00:00:0$3" dev flannel.1 dst "$6"
 }
 setup() {
   local node
