@@ -182,6 +182,7 @@ def a_datagram_is_read_late(net, port):
 
 @scenario("open", "delay/neighbour", "right", "router")
 def the_first_arp_request_is_not_answered(net, port):
+    net.router.sysctl("net.ipv4.neigh.right.mcast_solicit", 30)  # a busy guest takes over 3 s to run `ip`
     receiver = net.server.bound("0.0.0.0", port)
     net.client.send("10.0.2.77", port)
     net.server.run("sleep 0.5; ip address add 10.0.2.77/24 dev eth0")
