@@ -428,15 +428,25 @@ def causes(conversation, of="findings"):
     return ["/".join(filter(None, (each["cause"], each["subcause"]))) for each in conversation[of]]
 
 
+def its_data_may_lack_hops(recording, port):
+    lines = pktrace("report", recording, "--json", "-f", f"tcp dst port {port}").stdout.splitlines()
+    packets = [each for each in map(json.loads, lines) if each["type"] == "packet"]
+    [data, *_] = [each for each in packets if each["headers"]["payload_length"]]
+    return not data["complete"]
+
+
 @pytest.mark.recorded
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_a_conversation_has_its_outcome_and_its_one_finding(conversations, name):
+def test_a_conversation_has_its_outcome_and_its_one_finding(recording, conversations, name):
     port, _, outcome, cause, words, note = SCENARIOS[name]
+    if cause == "reset/unread" and its_data_may_lack_hops(recording, port):
+        # The skipped probe may have been the read, so it must give both.
+        cause, words = "reset/application", ("python", "server", "with data unread, or aborted")
     [conversation] = [each for each in conversations if each["flow"]["dport"] == port]
 
-    assert (conversation["outcome"], causes(conversation)) == (outcome, [cause] if cause else []), (
-        conversation
-    )
+    assert (conversation["outcome"], causes(conversation)) == (outcome, [cause] if cause else []), [
+        each["explanation"] for each in conversation["findings"]
+    ]
     assert not note or causes(conversation, "notes") == [note], conversation
     for finding in conversation["findings"] + (conversation["notes"] if note else []):
         assert all(word in f"{finding['headline']} {finding['explanation']}" for word in words), finding
