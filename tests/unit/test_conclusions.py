@@ -285,6 +285,18 @@ def test_a_segment_that_is_sent_in_vain_was_never_acknowledged_whatever_its_numb
     assert "never acknowledged" in finding.explanation and "never came" not in finding.explanation
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_small_segment_that_is_repeated_behind_a_hole_does_not_hide_the_hole(copies):
+    families = [sent(1, up("S", 0), 0.01), sent(2, down("SA", 0, 1), 0.02), sent(3, up("A", 1, 1), 0.03)]
+    for n in range(1, copies + 1):
+        families += [
+            sent(2 + 2 * n, down("PA", 2897, 1) / bytes(104), n / 5),
+            sent(3 + 2 * n, up("A", 1, 1), n / 5 + 0.01),
+        ]
+    [finding] = conclude(families).findings
+    assert finding.cause == "full-size-stall" and "never came" in finding.explanation
+
+
 @pytest.mark.parametrize(
     ("verdict", "step_ns", "is_blamed"),
     [

@@ -112,9 +112,7 @@ def for_lack_of_an_acknowledgement(case: FlowCase) -> Iterator[Observation]:
         mine, theirs = sender.tcp, receiver.tcp
         if not mine or not theirs or theirs.closed_since or not mine.sequence:
             continue
-        if mine.resent and (stuck := _never_acknowledged(case, sender, mine, theirs)):
-            yield _stall(case, sender, stuck, stuck.headers.payload_length, STALLED, FULL_SIZE_STALL)
-            return
+        # A hole comes first: nothing behind it can be acknowledged, however often it is sent.
         hole = mine.sequence.holes.get(theirs.acknowledged or 0) if mine.sequence.holes else None
         if (
             hole
@@ -124,6 +122,9 @@ def for_lack_of_an_acknowledgement(case: FlowCase) -> Iterator[Observation]:
         ):
             size = ahead(hole.end, theirs.acknowledged or 0)
             yield _stall(case, sender, hole.successor, size, MISSING, FULL_SIZE_MISSING)
+            return
+        if mine.resent and (stuck := _never_acknowledged(case, sender, mine, theirs)):
+            yield _stall(case, sender, stuck, stuck.headers.payload_length, STALLED, FULL_SIZE_STALL)
             return
         unanswered = [each for each in mine.keepalives if each.time_ns > receiver.passed_ns]
         if len(unanswered) > 1 and not mine.reset and _is_in_vain(case, sender, unanswered[0]):
