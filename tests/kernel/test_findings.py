@@ -345,11 +345,18 @@ def a_client_aborts_without_its_second_reply(net, port):
 @scenario("completed")
 def a_download_loses_segments_before_they_get_here(net, port):
     """The trace never sees the originals, as a router behind the loss does not."""
-    numbers = itertools.count()
+    seqs, net.lost_again = [], 0
+
+    def lose_every_twelfth(packet):
+        if len(packet) <= 1000:
+            return packet
+        is_lost = len(seqs) % 12 == 5
+        net.lost_again += is_lost and packet[24:28] in seqs
+        seqs.append(packet[24:28])
+        return None if is_lost else packet
+
     client, server = afar(net, port)
-    net.outside.faults[port] = lambda packet: (
-        None if len(packet) > 1000 and next(numbers) % 12 == 5 else packet
-    )
+    net.outside.faults[port] = lose_every_twelfth
     with ThreadPoolExecutor(1) as pool:
         pool.submit(lambda: (server.sendall(bytes(150_000)), server.shutdown(socket.SHUT_WR)))
         while client.recv(65536):
@@ -480,12 +487,9 @@ def test_retransmissions_are_counted_as_their_sender_counts_them(conversations, 
 
     assert download["bytes"] == [0, 150_000]
     # One that is lost again never gets here.
-    assert (
-        5
-        < module_net.resent - module_net.resent // 12 - 1
-        <= download["retransmissions"]
-        <= module_net.resent
-    )
+    resent, lost_again = module_net.resent, module_net.lost_again
+    unseen = max(lost_again, resent // 12 + 1)
+    assert 5 < resent - unseen <= download["retransmissions"] <= resent, lost_again
 
 
 def test_an_ack_that_echoes_congestion_is_delivered(recording):
