@@ -27,6 +27,7 @@ const struct described {
 	enum driver driver;
 	enum policy policy;
 	enum detail detail;
+	enum code code;
 	enum marker marker;
 	enum phase phase;
 	enum cookie cookie;
@@ -61,6 +62,10 @@ const struct described {
 	struct detail_event detail_event;
 	struct meta_detail meta_detail;
 	struct conntrack_detail conntrack_detail;
+	struct tcp_detail tcp_detail;
+	struct run_detail run_detail;
+	struct code_note code_note;
+	struct throttled_note throttled_note;
 	struct rule_event rule_event;
 	struct namespace_event namespace_event;
 	struct socket_event socket_event;

@@ -9,7 +9,6 @@
 #include "sieve.h"
 #include "sockets.h"
 
-#define TCP_FLAG_RST 4
 #define ICMPV6_SOLICITATION 135
 #define ICMPV6_ADVERTISEMENT 136
 #define CONTEXT_FLAGS (PACKET_REPLY | PACKET_SOLICITATION | PACKET_RETURNED)

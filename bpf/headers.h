@@ -5,6 +5,8 @@
 #include "awaited.h"
 #include "frame.h"
 #include "log.h"
+#include "payload.h"
+#include "streams.h"
 
 #define EXTENSIONS_MAX 6
 #define LABELS_MAX 40
@@ -240,7 +242,7 @@ GLOBAL int end_of_dns_question(struct scratch *scratch, u32 at)
 	return class == DNS_CLASS_IN || class == DNS_CLASS_CHAOS || class == DNS_CLASS_ANY ? at + 3 : 0;
 }
 
-/* The question is the only payload that is recorded unasked: answers stay out. */
+/* Of its payload only the question is recorded: answers stay out. */
 INLINE u32 end_of_datagram(struct scratch *scratch, u32 udp)
 {
 	struct view *view = &scratch->view;
@@ -251,7 +253,7 @@ INLINE u32 end_of_datagram(struct scratch *scratch, u32 udp)
 		return udp + 8;
 	u32 end = BIG16(view, udp + 8 + 4) ? end_of_dns_question(scratch, header_end) : header_end;
 
-	return !end ? udp + 8 : SETTING(DNS_NAMES) ? end : header_end;
+	return !end ? udp + 8 : SETTING(PAYLOAD) ? end : header_end;
 }
 
 INLINE bool is_icmp_error(struct layers *layers)
@@ -353,27 +355,28 @@ GLOBAL int note_view(struct log *log, struct scratch *scratch)
 	return true;
 }
 
-GLOBAL int send_detail(struct scratch *scratch, struct log *log, u32 detail, u64 size)
-{
-	if (!scratch || !log)
-		return 0;
-	scratch->detail.kind = EVENT_DETAIL;
-	scratch->detail.detail = detail;
-	scratch->detail.hop = hops_so_far(log) - 1;
-	scratch->detail.id = log->event.id;
-	if (!send(&scratch->detail, offsetof(struct detail_event, data) + at_most(size, DETAIL_MAX), ROOM_ORDINARY)) {
-		log->event.flags |= PACKET_INCOMPLETE;
-		COUNT(events, 1);
-	}
-	return 0;
-}
-
 INLINE void send_frame(struct scratch *scratch, struct log *log)
 {
 	u64 size = at_most(min(scratch->view.captured, SETTING(SNAPLEN)), FRAME_MAX);
 
 	bpf_probe_read_kernel(scratch->detail.data, size, scratch->view.frame);
 	send_detail(scratch, log, DETAIL_FRAME, size);
+}
+
+/* For headers of another flow than the packet had before: its first, or those from inside a tunnel. */
+INLINE void look_at_transport(struct log *log, struct scratch *scratch, u64 skb)
+{
+	struct layers *layers = &scratch->layers;
+
+	parse_layers(scratch, 0, ETH_P_TEB);
+	if (!layers->has_ports || layers->fragmented || layers->end > scratch->view.captured)
+		return;
+	if (layers->protocol == IPPROTO_TCP) {
+		log->is_in_stream = true;
+		enter_stream(log, scratch, skb);
+	}
+	if (SETTING(PAYLOAD))
+		note_code(log, scratch, skb, log->starts_a_turn);
 }
 
 GLOBAL int note_headers(struct log *log, u64 skb, u32 where)
@@ -383,9 +386,15 @@ GLOBAL int note_headers(struct log *log, u64 skb, u32 where)
 	if (!scratch)
 		return 0;
 	u32 reach = SETTING(SNAPLEN) > HEADERS_MAX ? SETTING(SNAPLEN) : HEADERS_MAX;
-	if (fill_view(scratch, skb, where, reach | WITH_LINK | WITH_VLAN) && note_view(log, scratch) && SETTING(SNAPLEN) &&
-	    (!log->waiter || log->event.flags & PACKET_MATCHED))	/* nobody has asked for a handshake's keys */
-		send_frame(scratch, log);
+	u64 before = log->fingerprint | 1;
+
+	if (fill_view(scratch, skb, where, reach | WITH_LINK | WITH_VLAN) && note_view(log, scratch)) {
+		/* Nobody has asked for a handshake's keys. */
+		if (SETTING(SNAPLEN) && (!log->waiter || log->event.flags & PACKET_MATCHED))
+			send_frame(scratch, log);
+		if (!SETTING(DROPS_ONLY) && !log->is_in_stream && (log->fingerprint | 1) != before)
+			look_at_transport(log, scratch, skb);
+	}
 	release_scratch(scratch);
 	return 0;
 }

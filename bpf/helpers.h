@@ -68,6 +68,7 @@ HELPER(67, long, bpf_get_stack, void *ctx, void *buffer, u32 size, u64 flags);
 HELPER(112, long, bpf_probe_read_user, void *to, u64 size, const void *from);
 HELPER(113, long, bpf_probe_read_kernel, void *to, u64 size, const void *from);
 HELPER(115, long, bpf_probe_read_kernel_str, void *to, u64 size, const void *from);
+HELPER(118, u64, bpf_jiffies64, void);
 HELPER(130, long, bpf_ringbuf_output, void *ring, const void *data, u64 size, u64 flags);
 HELPER(134, u64, bpf_ringbuf_query, void *ring, u64 flags);
 HELPER(149, long, bpf_snprintf_btf, char *text, u32 size, void *pointer, u32 pointer_size, u64 flags);

@@ -16,7 +16,7 @@ struct sk_buff {
 	u32 len, data_len, mark, tail, end;
 	int skb_iif;
 	u16 protocol, network_header, mac_header, vlan_proto, vlan_tci;
-	u8 pkt_type:3;
+	u8 pkt_type:3, ip_summed:2;
 	u8 vlan_present:1;	/* until 0c4b2d370514 ("net: remove skb->vlan_present"), in 6.2 */
 };
 
@@ -37,10 +37,12 @@ struct in_device { struct ipv4_devconf cnf; };
 struct ipv6_devconf { int forwarding; u8 force_forwarding; /* from 6.17 */ };
 struct inet6_dev { struct ipv6_devconf cnf; };
 struct ns_common { u32 inum; };
+struct netns_ipv4 { int sysctl_tcp_wmem[3], sysctl_tcp_rmem[3]; u8 sysctl_tcp_window_scaling, sysctl_tcp_moderate_rcvbuf; };
 struct netns_ipv6 { void *devconf_all; };
 struct netns_nftables { u8 gencursor; };
 struct net {
 	struct ns_common ns;
+	struct netns_ipv4 ipv4;
 	struct netns_ipv6 ipv6;
 	struct netns_nftables nft;
 	void *loopback_dev;
@@ -59,9 +61,21 @@ typedef struct { int owned; } socket_lock_t;
 struct sock {
 	struct sock_common __sk_common;
 	socket_lock_t sk_lock;
-	void *sk_socket;
+	void *sk_socket, *sk_dst_cache;
 	u16 sk_type, sk_protocol;
 	u32 sk_ack_backlog, sk_max_ack_backlog, sk_mark;
+	int sk_sndbuf, sk_rcvbuf;
+	unsigned long sk_max_pacing_rate;
+	u8 sk_userlocks:4;
+};
+struct minmax_sample { u32 v; };
+struct minmax { struct minmax_sample s[3]; };
+struct tcp_options_received { u16 snd_wscale:4, rcv_wscale:4; };
+struct tcp_sock {
+	u32 chrono_start, chrono_stat[3], srtt_us, mss_cache, snd_cwnd, snd_cwnd_clamp, window_clamp;
+	struct minmax rtt_min;
+	struct tcp_options_received rx_opt;
+	u8 chrono_type:2, nonagle:4;
 };
 struct socket { void *file, *sk; };
 struct msghdr { void *msg_name; };
@@ -71,13 +85,15 @@ struct fdtable { void *fd; };
 struct inode { unsigned long i_ino; };
 struct thread_info { u32 preempt_count; };	/* on arm64 */
 struct sched_entity { void *cfs_rq; };
+struct cfs_bandwidth { s64 period; u64 quota; int nr_throttled; };
+struct task_group { void *parent; struct cfs_bandwidth cfs_bandwidth; };
 struct task_struct {
 	struct thread_info thread_info;
 	struct sched_entity se;
 	u32 __state, flags;
-	int softirq_disable_cnt;
+	int softirq_disable_cnt, exit_code;
 	u64 start_time, self_exec_id;
-	void *group_leader, *files;
+	void *group_leader, *files, *sched_task_group;
 	char comm[16];
 };
 struct nf_hook_state { u8 hook, pf; void *net; };
@@ -114,12 +130,17 @@ struct words { u64 word[8]; };
 #define IPPROTO_ESP 50
 #define IPPROTO_ICMPV6 58
 #define IPPROTO_SCTP 132
+#define TCP_FLAG_FIN 1
+#define TCP_FLAG_SYN 2
+#define TCP_FLAG_RST 4
 #define TCP_TIME_WAIT 6
 #define TCP_LISTEN 10
 #define TCP_NEW_SYN_RECV 12
+#define PF_EXITING 4
 #define PF_KTHREAD 0x00200000
 #define HEADER_UNSET 0xffff
 #define RTAX_MTU 2
+#define RTAX_WINDOW 3
 #define XDP_PASS 2
 
 #define ADDRESS(type, object, field) ((u64)&((struct type *)(object))->field)

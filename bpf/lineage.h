@@ -63,6 +63,8 @@ GLOBAL int record_birth(u64 skb, u64 born, u32 relation)
 	child->origin = parent->origin;
 	child->transport_size = parent->transport_size;
 	child->is_request = parent->is_request;
+	child->is_in_stream = parent->is_in_stream;
+	child->starts_a_turn = parent->starts_a_turn;
 	if (SETTING(DESTINATIONS))
 		child->is_bound = parent->is_bound && !(parent->event.flags & PACKET_MATCHED);
 	if (SETTING(DROPS_ONLY)) {

@@ -91,6 +91,21 @@ GLOBAL int note_if_room(struct log *log, u32 kind, u32 id)
 	return 0;
 }
 
+GLOBAL int send_detail(struct scratch *scratch, struct log *log, u32 detail, u64 size)
+{
+	if (!scratch || !log)
+		return 0;
+	scratch->detail.kind = EVENT_DETAIL;
+	scratch->detail.detail = detail;
+	scratch->detail.hop = hops_so_far(log) - 1;
+	scratch->detail.id = log->event.id;
+	if (!send(&scratch->detail, offsetof(struct detail_event, data) + at_most(size, DETAIL_MAX), ROOM_ORDINARY)) {
+		log->event.flags |= PACKET_INCOMPLETE;
+		COUNT(events, 1);
+	}
+	return 0;
+}
+
 INLINE void mark_skipped(struct log *log, bool may_be_dropped)
 {
 	log->may_lack_hops = true;
@@ -233,7 +248,7 @@ INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
 	log->dev = log->net = log->fingerprint = log->quick_hash = log->socket = log->waiter = log->flow = 0;
 	log->context = NO_PLACE;
 	log->slot = slot;
-	log->at_risk = log->is_bound = log->may_lack_hops = log->driver = 0;
+	log->at_risk = log->is_bound = log->may_lack_hops = log->driver = log->is_in_stream = log->starts_a_turn = 0;
 	log->packing = log->reassembling = log->has_reader = log->chain_depth = log->listener_is_full = log->is_answer = 0;
 	/* A time long past makes the first hop set it. */
 	log->event = (struct packet_event){ .kind = EVENT_PACKET, .flags = flags, .id = id, .root = id, .time = 1ULL << 63 };

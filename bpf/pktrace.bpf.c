@@ -159,6 +159,8 @@ TEMPLATE int at_device(u64 *ctx)
 			log->driver = DRIVER_NONE;
 		match_again(log, skb, where);
 		check_headers(log, skb, where);
+		if (SETTING(PAYLOAD) && where == AT_TRANSMIT)
+			note_checksum(log, skb);
 	}
 	return 0;
 }

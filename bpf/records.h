@@ -77,6 +77,10 @@ enum note_kind {
 	NOTE_DRIVER,		/* a link_note whose id is an enum driver */
 	NOTE_INJECTED,		/* a link_note without an id: `pktrace fault` has dropped it */
 	NOTE_WITHIN,
+	NOTE_CODE,
+	NOTE_UNFINISHED,	/* a link_note without an id: a device got it with its checksum left to offload */
+	NOTE_EXITING,		/* a link_note: its sender was exiting, and the id is the status as wait() gives it */
+	NOTE_THROTTLED,
 };
 
 /* What a network card's driver has done with it. */
@@ -91,6 +95,12 @@ struct link_note { struct note note; u32 unused; u64 id; };
 struct within_note { struct note note; u32 function; u64 id; };	/* the call of an application that sent it */
 struct program_note { struct note note; u32 result; };
 struct xtables_note { struct note note; u8 family, hook; u16 unused; char table[16]; };
+
+/* A number from the payload. */
+enum code { CODE_HTTP_STATUS = 1, CODE_TLS_ALERT, CODE_DHCP };
+struct code_note { struct note note; u16 kind, value; };
+/* In so many periods since it read from this socket, its sender's cgroup used up its CPU time. */
+struct throttled_note { struct note note; u32 periods, quota_us, period_us; };
 
 #define HEADERS_MAX 184
 struct headers_note { struct note note; u32 length; u16 captured; u8 has_link, outbound; u8 frame[HEADERS_MAX + 4]; };
@@ -141,12 +151,32 @@ enum detail {
 	DETAIL_FIELDS,
 	DETAIL_FRAME,
 	DETAIL_DROP_STACK,
+	DETAIL_TCP,
+	DETAIL_RUN,
 };
 
 #define DETAIL_MAX 4096
 struct detail_event { u8 kind, detail; u16 hop; u32 id; u8 data[DETAIL_MAX]; };
 struct meta_detail { u32 ifindex, mtu; u16 protocol, pkt_type; };
 struct conntrack_detail { u32 state, status; };
+
+/* The socket that sends the packet. Its three times are in jiffies since it was made, and exclude each other. */
+struct tcp_detail {
+	u32 sending, window_limited, buffer_limited, jiffy_ns;
+	u64 max_pacing_rate;	/* bytes in a second */
+	u32 rtt_us, min_rtt_us, mss;
+	u32 congestion_window, congestion_clamp;	/* in segments */
+	u32 window_clamp, route_window;
+	u32 send_buffer, receive_buffer;
+	u32 most_send_buffer, most_receive_buffer;	/* the last numbers of tcp_wmem and tcp_rmem */
+	u8 send_scale, receive_scale;			/* of the peer's window, and of its own */
+	u8 locks, nagle;				/* sk_userlocks and nonagle */
+	u8 may_scale, tunes_receive_buffer;		/* tcp_window_scaling and tcp_moderate_rcvbuf */
+	u8 unused[6];
+};
+
+/* The packet stands for so many, itself included. For TCP, all from `since` to its end has been seen. */
+struct run_detail { u64 bytes; u32 packets, since; };
 
 /* Where no expression was seen to give a verdict: what the base chain's counter says of its policy. */
 enum policy { POLICY_NONE, POLICY_WITHOUT_COUNTER, POLICY_COUNTED, POLICY_NOT_REACHED };

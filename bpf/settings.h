@@ -48,7 +48,7 @@ enum setting {
 	SET_LIGHT,
 	SET_EVERY_HOP,	/* even on a long path */
 	SET_SNAPLEN,
-	SET_DNS_NAMES,
+	SET_PAYLOAD,	/* a DNS question, and the numbers of payload.h */
 	SET_RETURNS,
 	SET_DETAILS,	/* bit N: enum detail N */
 	SET_SHOWN_FIELDS,
@@ -61,6 +61,7 @@ enum setting {
 	SET_RAW_TYPE,	/* the BTF id that direct loads cast to */
 	SET_SKB_TYPE,
 	SET_SHARED_INFO_TYPE,
+	SET_JIFFY_NS,
 	SET_NO_REASON,	/* the number of the drop reason NOT_SPECIFIED */
 
 	/* Of the machine. */

@@ -6,6 +6,7 @@
 #include "kernel.h"
 #include "log.h"
 #include "machine.h"
+#include "samples.h"
 
 /* 0 for the kernel's own sockets, and for a connection that nobody has accepted. */
 INLINE u32 inode_of(u64 sk)
@@ -89,6 +90,8 @@ GLOBAL int note_reader(struct log *log)
 	if (log && !log->has_reader && current_process(&owner)) {
 		log->has_reader = true;
 		note_process(log, NOTE_READER, &owner);
+		if (log->starts_a_turn)
+			remember_throttling(log->socket);
 	}
 	return 0;
 }

@@ -75,6 +75,7 @@ struct log {
 	u8 may_lack_hops;	/* the kernel was skipping probes where it passed */
 	u8 is_bound;		/* for a container that the filter names; like CONTEXT_FLAGS, which has no bit left */
 	u8 driver;		/* enum driver */
+	u8 is_in_stream, starts_a_turn;
 	u8 at_risk;		/* until the next gate, it may be dropped by a call that says all is well */
 
 	struct packet_event event;
@@ -104,6 +105,9 @@ struct pattern { u64 mask[SIEVE_WORDS], value[SIEVE_WORDS]; };
 /* `origin` and `waiter` are those of the packet that it is the reply to. */
 struct awaited { struct tuple origin; u64 waiter; u32 until, is_first; };
 struct reply_hint { u32 tag, until; };
+
+/* One direction of a TCP connection. A turn is the data that acknowledges the same of the peer's. */
+struct stream { u64 sampled; u32 data_ack, has_data; };
 
 struct counters {
 	u64 ring_full, table_full;	/* packets */
@@ -148,6 +152,7 @@ struct shared {
 	struct path paths[MAX_PATHS];
 	struct evidence evidence[MAX_EVIDENCE];
 	struct awaited blank_entry;	/* Linux 6.1 takes no new value from a scratch */
+	struct stream blank_stream;
 	struct reply_hint reply_hints[1 << REPLY_HINT_BITS];
 } shared;
 
@@ -199,6 +204,8 @@ MAP(destinations, BPF_MAP_TYPE_HASH, 1024, 0, struct address, u32);	/* the same 
 MAP(rule_chains, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u32, struct rule_home);	/* by a rule's digest */
 MAP(calls, BPF_MAP_TYPE_LRU_HASH, 2048, 0, struct call, u64);		/* between a pair of programs */
 MAP(awaited, BPF_MAP_TYPE_LRU_HASH, 16384, 0, u64, struct awaited);	/* by a flow's key, or a WireGuard peer */
+MAP(streams, BPF_MAP_TYPE_LRU_HASH, 16384, 0, u64, struct stream);	/* by flow and namespace */
+MAP(throttlings, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u64, u32);		/* by socket, its reader's count at the read */
 MAP(upcalls, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u64, u64);			/* by flow, the last one's time << 8 | its context flags */
 
 struct {

@@ -11,10 +11,11 @@ EVENT_PACKET = 1; EVENT_RETURN = 2; EVENT_DETAIL = 3; EVENT_RULE = 4; EVENT_INVO
 END_NOT_YET = 0; END_CONSUMED = 1; END_DROPPED = 2; END_FREED = 3; END_REUSED = 4; END_XDP = 5; END_CALL = 6
 RELATION_NONE = 0; RELATION_COPY = 1; RELATION_FRAGMENT = 2; RELATION_SEGMENT = 3
 PACKET_MATCHED = 1; PACKET_INCOMPLETE = 2; PACKET_INHERITED = 4; PACKET_ASKS = 8; PACKET_PART = 16; PACKET_REPLY = 32; PACKET_SOLICITATION = 64; PACKET_HANDSHAKE = 96; PACKET_RETURNED = 128
-NOTE_PLACE = 1; NOTE_HEADERS = 2; NOTE_SENDER = 3; NOTE_READER = 4; NOTE_SOCKET = 5; NOTE_DROP = 6; NOTE_MERGE = 7; NOTE_ANSWERS = 8; NOTE_ANSWERED = 9; NOTE_PROGRAM = 10; NOTE_XTABLES = 11; NOTE_EVIDENCE = 12; NOTE_RESULT = 13; NOTE_SOLICITS = 14; NOTE_RULE = 15; NOTE_ENTRIES = 16; NOTE_BOUND = 17; NOTE_SKIPPED = 18; NOTE_DRIVER = 19; NOTE_INJECTED = 20; NOTE_WITHIN = 21
+NOTE_PLACE = 1; NOTE_HEADERS = 2; NOTE_SENDER = 3; NOTE_READER = 4; NOTE_SOCKET = 5; NOTE_DROP = 6; NOTE_MERGE = 7; NOTE_ANSWERS = 8; NOTE_ANSWERED = 9; NOTE_PROGRAM = 10; NOTE_XTABLES = 11; NOTE_EVIDENCE = 12; NOTE_RESULT = 13; NOTE_SOLICITS = 14; NOTE_RULE = 15; NOTE_ENTRIES = 16; NOTE_BOUND = 17; NOTE_SKIPPED = 18; NOTE_DRIVER = 19; NOTE_INJECTED = 20; NOTE_WITHIN = 21; NOTE_CODE = 22; NOTE_UNFINISHED = 23; NOTE_EXITING = 24; NOTE_THROTTLED = 25
 DRIVER_NONE = 0; DRIVER_OFFERED = 1; DRIVER_SENT = 2; DRIVER_FREED_AT_ONCE = 3; DRIVER_FLUSHED = 4; DRIVER_UNSEEN = 5
 POLICY_NONE = 0; POLICY_WITHOUT_COUNTER = 1; POLICY_COUNTED = 2; POLICY_NOT_REACHED = 3
-DETAIL_STACK = 0; DETAIL_META = 1; DETAIL_SKB = 2; DETAIL_SHARED_INFO = 3; DETAIL_CB = 4; DETAIL_CONNTRACK = 5; DETAIL_FIELDS = 6; DETAIL_FRAME = 7; DETAIL_DROP_STACK = 8
+DETAIL_STACK = 0; DETAIL_META = 1; DETAIL_SKB = 2; DETAIL_SHARED_INFO = 3; DETAIL_CB = 4; DETAIL_CONNTRACK = 5; DETAIL_FIELDS = 6; DETAIL_FRAME = 7; DETAIL_DROP_STACK = 8; DETAIL_TCP = 9; DETAIL_RUN = 10
+CODE_HTTP_STATUS = 1; CODE_TLS_ALERT = 2; CODE_DHCP = 3
 SETTING_MARKER = 1584857088; PLACEHOLDER_MARKER = 1584922624
 PHASE_ENTRY = 0; PHASE_SESSION = 1; PHASE_BEFORE = 2; PHASE_AFTER = 3
 COOKIE_FUNCTION = 0; COOKIE_POSITION = 16; COOKIE_ROLE = 20; COOKIE_OTHER = 25; COOKIE_INDIRECT = 28; COOKIE_RETURN = 29; COOKIE_ALWAYS = 30; COOKIE_RESULT = 31; COOKIE_EVIDENCE = 32
@@ -143,6 +144,44 @@ class ConntrackDetail(NamedTuple):
     state: int
     status: int
 CONNTRACK_DETAIL = Form(ConntrackDetail, "<II")
+class TcpDetail(NamedTuple):
+    sending: int
+    window_limited: int
+    buffer_limited: int
+    jiffy_ns: int
+    max_pacing_rate: int
+    rtt_us: int
+    min_rtt_us: int
+    mss: int
+    congestion_window: int
+    congestion_clamp: int
+    window_clamp: int
+    route_window: int
+    send_buffer: int
+    receive_buffer: int
+    most_send_buffer: int
+    most_receive_buffer: int
+    send_scale: int
+    receive_scale: int
+    locks: int
+    nagle: int
+    may_scale: int
+    tunes_receive_buffer: int
+TCP_DETAIL = Form(TcpDetail, "<IIIIQIIIIIIIIIIIBBBBBB6x")
+class RunDetail(NamedTuple):
+    bytes: int
+    packets: int
+    since: int
+RUN_DETAIL = Form(RunDetail, "<QII")
+class CodeNote(NamedTuple):
+    kind: int
+    value: int
+CODE_NOTE = Form(CodeNote, "<4xHH")
+class ThrottledNote(NamedTuple):
+    periods: int
+    quota_us: int
+    period_us: int
+THROTTLED_NOTE = Form(ThrottledNote, "<4xIII")
 class RuleEvent(NamedTuple):
     kind: int
     family: int
@@ -263,8 +302,8 @@ class ModuleStatus(NamedTuple):
 MODULE_STATUS = Form(ModuleStatus, "<IIQ")
 TARGET_PLACES_SIZE, TARGET_PLACES = 24, {"address": Member(0, 8), "cookie": Member(8, 8), "argument_count": Member(16, 1), "skb_position": Member(17, 1), "flags": Member(18, 1), "outcome": Member(19, 1), "reserved": Member(20, 4)}
 VIEW_SIZE, VIEW = 2184, {"skb": Member(0, 8), "length": Member(8, 4), "captured": Member(12, 4), "outbound": Member(16, 1), "has_link": Member(17, 1), "pkt_type": Member(18, 1), "padding": Member(19, 1), "ifindex": Member(20, 4), "netns": Member(24, 4), "netns_sets": Member(28, 4), "dev": Member(32, 16), "comm": Member(48, 16), "pid": Member(64, 4), "reserved": Member(68, 4), "frame": Member(72, 2112)}
-SHARED_SIZE, SHARED = 2122824, {"hints": Member(0, 262144), "refusals": Member(262144, 524288), "skbs": Member(786432, 524288), "ids": Member(1310720, 524288), "counters": Member(1835008, 96), "offsets": Member(1835104, 72), "hinted": Member(1835176, 4), "admitting": Member(1835180, 4), "asleep": Member(1835184, 4), "answers_due": Member(1835188, 4), "awaits_replies": Member(1835192, 4), "awaits_handshakes": Member(1835196, 4), "drop_evidence": Member(1835200, 4), "has_one_cpu": Member(1835204, 4), "page_array": Member(1835208, 8), "page_memory": Member(1835216, 8), "per_cpu": Member(1835224, 16), "fault": Member(1835240, 32), "fault_deadline": Member(1835272, 8), "busy_flags": Member(1835280, 1024), "miss_counters": Member(1836304, 1024), "suspects": Member(1837328, 2048), "recent_namespaces": Member(1839376, 2048), "ipv4_patterns": Member(1841424, 384), "ipv6_patterns": Member(1841808, 384), "paths": Member(1842192, 16384), "evidence": Member(1858576, 2048), "blank_entry": Member(1860624, 56), "reply_hints": Member(1860680, 262144)}
-LOG_SIZE, LOG = 3520, {"dev": Member(0, 8), "context": Member(8, 8), "net": Member(16, 8), "fingerprint": Member(24, 8), "quick_hash": Member(32, 8), "socket": Member(40, 8), "skb": Member(48, 8), "offering_task": Member(56, 8), "waiter": Member(64, 8), "flow": Member(72, 8), "origin": Member(80, 40), "transport_size": Member(120, 4), "slot": Member(124, 4), "answer_due": Member(128, 4), "packing": Member(132, 1), "reassembling": Member(133, 1), "has_reader": Member(134, 1), "chain_depth": Member(135, 1), "chains": Member(136, 128), "expression": Member(264, 8), "registers": Member(272, 8), "dropping_expression": Member(280, 8), "policy_counter": Member(288, 8), "policy_count": Member(296, 8), "accepted": Member(304, 1), "hook": Member(305, 1), "translation": Member(306, 1), "is_answer": Member(307, 1), "is_request": Member(308, 1), "is_tagged": Member(309, 1), "listener_is_full": Member(310, 1), "may_lack_hops": Member(311, 1), "is_bound": Member(312, 1), "driver": Member(313, 1), "at_risk": Member(314, 1), "event": Member(320, 48), "body": Member(368, 3152)}
+SHARED_SIZE, SHARED = 2122840, {"hints": Member(0, 262144), "refusals": Member(262144, 524288), "skbs": Member(786432, 524288), "ids": Member(1310720, 524288), "counters": Member(1835008, 96), "offsets": Member(1835104, 72), "hinted": Member(1835176, 4), "admitting": Member(1835180, 4), "asleep": Member(1835184, 4), "answers_due": Member(1835188, 4), "awaits_replies": Member(1835192, 4), "awaits_handshakes": Member(1835196, 4), "drop_evidence": Member(1835200, 4), "has_one_cpu": Member(1835204, 4), "page_array": Member(1835208, 8), "page_memory": Member(1835216, 8), "per_cpu": Member(1835224, 16), "fault": Member(1835240, 32), "fault_deadline": Member(1835272, 8), "busy_flags": Member(1835280, 1024), "miss_counters": Member(1836304, 1024), "suspects": Member(1837328, 2048), "recent_namespaces": Member(1839376, 2048), "ipv4_patterns": Member(1841424, 384), "ipv6_patterns": Member(1841808, 384), "paths": Member(1842192, 16384), "evidence": Member(1858576, 2048), "blank_entry": Member(1860624, 56), "blank_stream": Member(1860680, 16), "reply_hints": Member(1860696, 262144)}
+LOG_SIZE, LOG = 3520, {"dev": Member(0, 8), "context": Member(8, 8), "net": Member(16, 8), "fingerprint": Member(24, 8), "quick_hash": Member(32, 8), "socket": Member(40, 8), "skb": Member(48, 8), "offering_task": Member(56, 8), "waiter": Member(64, 8), "flow": Member(72, 8), "origin": Member(80, 40), "transport_size": Member(120, 4), "slot": Member(124, 4), "answer_due": Member(128, 4), "packing": Member(132, 1), "reassembling": Member(133, 1), "has_reader": Member(134, 1), "chain_depth": Member(135, 1), "chains": Member(136, 128), "expression": Member(264, 8), "registers": Member(272, 8), "dropping_expression": Member(280, 8), "policy_counter": Member(288, 8), "policy_count": Member(296, 8), "accepted": Member(304, 1), "hook": Member(305, 1), "translation": Member(306, 1), "is_answer": Member(307, 1), "is_request": Member(308, 1), "is_tagged": Member(309, 1), "listener_is_full": Member(310, 1), "may_lack_hops": Member(311, 1), "is_bound": Member(312, 1), "driver": Member(313, 1), "is_in_stream": Member(314, 1), "starts_a_turn": Member(315, 1), "at_risk": Member(316, 1), "event": Member(320, 48), "body": Member(368, 3152)}
 COUNTERS_SIZE, COUNTERS = 96, {"ring_full": Member(0, 8), "table_full": Member(8, 8), "unsampled": Member(16, 8), "events": Member(24, 8), "skipped": Member(32, 8), "serial": Member(40, 8), "samples": Member(48, 8), "calls": Member(56, 8), "hook_was_called": Member(64, 8), "at_sockets": Member(72, 8), "injected": Member(80, 8), "last_upcall": Member(88, 8)}
 OFFSETS_SIZE, OFFSETS = 72, {"chain_blobs": Member(0, 4), "chain_table": Member(4, 4), "chain_name": Member(8, 4), "chain_policy": Member(12, 4), "table_name": Member(16, 4), "table_family": Member(20, 4), "chain_stats": Member(24, 4), "stats_packets": Member(28, 4), "pktinfo_state": Member(32, 4), "conn_tuple": Member(36, 4), "conn_status": Member(40, 4), "xtable_private": Member(44, 4), "xtable_size": Member(48, 4), "xtable_number": Member(52, 4), "xtable_entries": Member(56, 4), "peer_queue": Member(60, 4), "peer_device": Member(64, 4), "tunnel_device": Member(68, 4)}
-KERNEL_STRUCTS = ('sk_buff', 'skb_shared_info', 'device', 'net_device', 'ipv4_devconf', 'in_device', 'ipv6_devconf', 'inet6_dev', 'ns_common', 'netns_ipv6', 'netns_nftables', 'net', 'dst_entry', 'in6_addr', 'sock_common', 'sock', 'socket', 'msghdr', 'file', 'files_struct', 'fdtable', 'inode', 'thread_info', 'sched_entity', 'task_struct', 'nf_hook_state', 'xdp_buff', 'xdp_rxq_info')
+KERNEL_STRUCTS = ('sk_buff', 'skb_shared_info', 'device', 'net_device', 'ipv4_devconf', 'in_device', 'ipv6_devconf', 'inet6_dev', 'ns_common', 'netns_ipv4', 'netns_ipv6', 'netns_nftables', 'net', 'dst_entry', 'in6_addr', 'sock_common', 'sock', 'minmax_sample', 'minmax', 'tcp_options_received', 'tcp_sock', 'socket', 'msghdr', 'file', 'files_struct', 'fdtable', 'inode', 'thread_info', 'sched_entity', 'cfs_bandwidth', 'task_group', 'task_struct', 'nf_hook_state', 'xdp_buff', 'xdp_rxq_info')

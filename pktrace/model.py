@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, Callable, NamedTuple, Union
 
+from pktrace.abi import RunDetail, TcpDetail, ThrottledNote
 from pktrace.wire import FLAG_LETTERS, TOO_BIG, UNNAMED, Message
 
 HOST = "host"
@@ -185,6 +187,21 @@ class Verdict(NamedTuple):
         return self.routine or self.cause == INJECTED
 
 
+class Code(NamedTuple):
+    """A number from a packet's payload."""
+
+    kind: str  # http-status, tls-alert or dhcp
+    value: int
+
+
+class Sending(NamedTuple):
+    """What was seen of a TCP segment's socket and process as it was sent. Few segments have any of it."""
+
+    socket: TcpDetail | None = None
+    exit_status: int | None = None  # as wait() gives it, if the process was exiting
+    throttled: ThrottledNote | None = None
+
+
 class Link(NamedTuple):
     # merged-into, answers, answered-by, retransmits, solicits-for, shakes-hands-for, continues, continued-by
     kind: str
@@ -274,6 +291,10 @@ class Packet:
     lacks_only_hops: bool = False  # it is not complete, but all that its verdict rests on was seen
     within: Invocation | None = None
     is_alive: bool = False  # it had not ended when it was reported
+    code: Code | None = None
+    unfinished_checksum_at: int | None = None  # the last hop at which a device got it so
+    sending: Sending | None = None  # not in JSON
+    run: RunDetail | None = None  # the kernel has counted others like it, and it stands for them
 
     @property
     def flow(self) -> Flow | None:
@@ -366,6 +387,33 @@ class Step(NamedTuple):
     fate: str  # as a way's, or routine-drop
 
 
+class Spent(str, Enum):
+    """What a TCP connection's time can go to. The values are JSON's keys."""
+
+    HANDSHAKE = "handshake"
+    NETWORK = "network"  # the last of what one end had to say was on its way
+    THINKING = "thinking"  # the server had a request, and had not begun to reply
+    RECEIVE_WINDOW = "receive-window"
+    SEND_BUFFER = "send-buffer"
+    CONGESTION_WINDOW = "congestion-window"
+    SENDER_OR_PATH = "sender-or-path"  # one of the two before, or a slow sender: its socket was not seen
+    LOSS_RECOVERY = "loss-recovery"
+    NAGLE = "nagle"  # and delayed ACKs
+    QUEUE = "queue"  # on a traced host
+    NOT_SENDING = "not-sending"
+    NOT_READING = "not-reading"
+
+    __hash__ = str.__hash__  # an Enum's own runs Python code
+
+
+class Progress(NamedTuple):
+    """A connection's totals by some moment. Each pair is there and back."""
+
+    time_ns: int  # since the conversation began
+    bytes: tuple[int, int]
+    resent_bytes: tuple[int, int]
+
+
 @dataclass
 class Conversation:
     """A TCP connection, an exchange over UDP, a ping, or a DNS query."""
@@ -387,6 +435,9 @@ class Conversation:
     within: Invocation | None = None  # of the first of those that has one
     bytes: tuple[int, int] = (0, 0)  # of data, there and back
     rtt_ns: int | None = None
+    segments: int = 0  # with data, as the wire has them; `retransmissions` are among them
+    time_spent_ns: Mapping[Spent, int] = field(default_factory=dict)  # of TCP; the largest share first
+    progress: tuple[Progress, ...] = ()  # of a TCP transfer, at a few dozen moments; not in JSON
 
 
 class Decision(NamedTuple):

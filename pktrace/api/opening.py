@@ -53,7 +53,7 @@ def trace(
         light=bool(light),
         returns=bool(returns),
         snaplen=int(snaplen),
-        dns_names=bool(dns_names),
+        payload=bool(dns_names),
         uprobes=[uprobes] if isinstance(uprobes, str) else list(uprobes),
     )
     yield from _tracing(request, all_drops, write, limit, ignore)

@@ -149,7 +149,7 @@ GROUPS = {
     "Recording": (
         Option("-w --write FILE", "keep a recording"),
         _number("--snaplen BYTES", "keep this much of each packet", "snaplen"),
-        Option("--no-dns-names", "do not record the name that a DNS query asks for"),
+        Option("--no-payload --no-dns-names", "record no DNS question, status code or alert"),
         Option("--rotate-size SIZE", "start a new part of the recording at this size", values.size),
         Option("--rotate-total SIZE", "delete the oldest parts to stay under this size", values.size),
     ),

@@ -93,7 +93,7 @@ def build_request(options: Namespace) -> Request:
         drops_only=_needs_only_drops(options, filtered=tree is not None),
         sample=options.sample,
         snaplen=options.snaplen,
-        dns_names=not options.no_dns_names,
+        payload=not options.no_payload,
         ring_mib=_ring_size(options),
         max_packets=options.max_packets,
         details=details(options),

@@ -84,7 +84,7 @@ class Request:
     drops_only: bool = False
     sample: int = 1  # follow one matching packet in this many
     snaplen: int = 0  # 0 keeps headers only
-    dns_names: bool = True  # and the question of a DNS message
+    payload: bool = True  # and the little of it that findings need: see bpf/payload.h
     ring_mib: int = 16
     max_packets: int = 8192  # followed at once
     details: list[str] = field(default_factory=list)  # from DETAILS, recorded at every hop

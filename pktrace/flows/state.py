@@ -19,6 +19,7 @@ from pktrace.model import Dns, Flow, Headers, Leg, Packet, Process, Verdict, rep
 MAX_STEPS = 24
 FEW_STEPS = 4
 MAX_ROUTES = 6
+_CODES_ALIKE, _MAX_CODES = 4, 32
 SHORTEST_PAUSE_NS = 1_000_000_000
 
 
@@ -48,7 +49,19 @@ class Direction:
     """What one end has sent."""
 
     __slots__ = (
-        *("alive", "error", "first", "last", "last_ns", "legs", "lineage", "lost", "packets", "passed_ns"),
+        *(
+            "alive",
+            "codes",
+            "error",
+            "first",
+            "last",
+            "last_ns",
+            "legs",
+            "lineage",
+            "lost",
+            "packets",
+            "passed_ns",
+        ),
         *("path", "payload", "quoted", "receiver", "routes", "routing", "sender", "tcp", "use", "verdict"),
         "views",
     )
@@ -61,6 +74,7 @@ class Direction:
         self.last: PacketSummary | None = None  # not kept up for plain datagrams
         self.alive: dict[int, Sequence[Packet]] = {}  # families that have not ended, by their first id
         self.views: tuple[Headers, ...] = ()  # of a packet that the filter picked, before and after NAT
+        self.codes: tuple[PacketSummary, ...] = ()  # the latest few with each code
         self.sender: Process | None = None
         self.receiver: Verdict | None = None  # of a packet that reached its socket
         self.error: PacketSummary | None = None  # the first ICMP error about one of its packets
@@ -82,6 +96,11 @@ class Direction:
     @property
     def bytes(self) -> int:
         return self.tcp.bytes if self.tcp else self.payload
+
+    def add_code(self, packet: PacketSummary) -> None:
+        alike = [each for each in self.codes if each.code == packet.code]
+        spare = alike[0] if len(alike) >= _CODES_ALIKE else None
+        self.codes = (*(each for each in self.codes[-_MAX_CODES:] if each is not spare), packet)
 
     def process(self, peer: Direction) -> Process | None:
         """The one at this end, if it is on a traced host."""

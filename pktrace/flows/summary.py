@@ -15,8 +15,8 @@ class PacketSummary:
     """`lineage` leads from the first packet to the relative whose verdict counts."""
 
     __slots__ = (
-        *("end_host", "end_ns", "headers", "host", "id", "is_answer", "is_local", "is_lost"),
-        *("may_be_unread", "netns", "sender", "time_ns", "verdict", "waiter", "within"),
+        *("code", "end_host", "end_ns", "headers", "host", "id", "is_answer", "is_local", "is_lost"),
+        *("may_be_unread", "netns", "run", "sender", "sending", "time_ns", "verdict", "waiter", "within"),
     )
 
     def __init__(self, lineage: Sequence[Packet], headers: Headers, starts_locally: bool) -> None:
@@ -27,6 +27,7 @@ class PacketSummary:
         self.verdict = verdict = last.verdict
         self.netns = root.legs[0].netns if root.legs else None  # where it was first seen
         self.sender, self.within = root.sender, root.within
+        self.code, self.sending, self.run = root.code or last.code, root.sending, root.run
         self.may_be_unread = not last.complete and not COPIES.any_of(path_of(last))
         self.is_local = starts_locally or root.sender is not None  # a traced kernel made it
         # A traced kernel sent it in answer to a packet that it could not deliver.

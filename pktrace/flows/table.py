@@ -260,6 +260,8 @@ class FlowTable:
         if time_ns >= sender.last_ns or not sender.last:
             sender.last, sender.last_ns = packet, max(time_ns, sender.last_ns)
         sender.sender = sender.sender or packet.sender
+        if packet.code and not is_seen_again:
+            sender.add_code(packet)
         if not sender.views and any(each.matched for each in lineage):
             seen = filter(None, (root.headers, lineage[-1].last_headers))
             sender.views = tuple(each for each in seen if _protocol(each) is flow.protocol and not each.inner)

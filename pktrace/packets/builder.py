@@ -23,6 +23,7 @@ from pktrace.model import (
     Link,
     Notice,
     Packet,
+    Sending,
     Summary,
     Tick,
     Verdict,
@@ -217,6 +218,8 @@ class Builder:
             number, self._host, time_ns, True, True, verdict, story.legs, hops, log.offsets, first, last
         )
         packet.sender, packet.shape = story.sender, shape
+        if story.code:
+            packet.code, packet.unfinished_checksum_at = story.code, story.unfinished_checksum_at
         if not is_datagram:
             self._stragglers.review(packet)
             if links := self._links(log, story, number, first, verdict):
@@ -232,7 +235,7 @@ class Builder:
         is_plain = (
             packet.complete
             and packet.shape
-            and not (packet.context or packet.within)
+            and not (packet.context or packet.within or packet.sending)
             and not _needs_review(packet)
         )
         if is_plain and self._judge.is_settled(log, story, packet.last_headers):
@@ -319,6 +322,10 @@ class Builder:
             packet.programs = tuple(story.programs.values())
         if story.within:
             packet.within = self._within(story)
+        if story.code:
+            packet.code, packet.unfinished_checksum_at = story.code, story.unfinished_checksum_at
+        if story.sending or log.extras:
+            packet.sending = _sending(log, story)
         if log.flags != abi.PACKET_MATCHED:
             is_bound = story.is_bound and not matched
             packet.context = _CONTEXTS.get(log.flags & _CONTEXT_FLAGS) or ("container" if is_bound else None)
@@ -346,6 +353,13 @@ class Builder:
             earlier = self._retransmissions.first_attempt(number, first, story.places[0].netns)
             links += (Link("retransmits", earlier),) if earlier else ()
         return links
+
+
+def _sending(log: Log, story: Story) -> Sending | None:
+    for details in log.extras.details.values() if log.extras else ():
+        if sample := details.get(abi.DETAIL_TCP):
+            return (story.sending or Sending())._replace(socket=abi.TCP_DETAIL.read(sample))
+    return story.sending
 
 
 def _as_of_a_handshake(link: Link) -> Link:

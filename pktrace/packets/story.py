@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from pktrace import abi
 from pktrace.forms import text
-from pktrace.model import Change, Leg, Process, Program, Socket, Verdict
+from pktrace.model import Change, Code, Leg, Process, Program, Sending, Socket, Verdict
 from pktrace.packets import returns
 from pktrace.packets.details import decode_value
 from pktrace.packets.logs import Log, each_note
@@ -24,6 +24,7 @@ _TCP_STATES = "established syn-sent syn-recv fin-wait1 fin-wait2 time-wait close
 _STATE_NAMES = dict(enumerate([*_TCP_STATES.split(), "closing", "syn-recv"], 1))
 _SOCKET_PROTOCOLS = {1: "ping", 6: "tcp", 17: "udp", 58: "ping", 132: "sctp", 136: "udplite"}
 _LINKS = {abi.NOTE_ANSWERS: "answers", abi.NOTE_ANSWERED: "answered-by", abi.NOTE_SOLICITS: "solicits-for"}
+_CODES = {abi.CODE_HTTP_STATUS: "http-status", abi.CODE_TLS_ALERT: "tls-alert", abi.CODE_DHCP: "dhcp"}
 _AF_INET, _AF_INET6, _AF_PACKET, _SOCK_RAW = 2, 10, 17, 3
 _SOCKET_FIELD = Verdict._fields.index("socket")
 # By the kind of note: from which byte to which it names a process, a socket or another packet.
@@ -75,6 +76,9 @@ class Story:
         self.driver = abi.DRIVER_NONE
         self.is_injected = False
         self.within: abi.WithinNote | None = None
+        self.code: Code | None = None
+        self.unfinished_checksum_at: int | None = None
+        self.sending: Sending | None = None
         self.result = 0  # of a failed call
         self._first_hop = log.first_hop
         self.conclusions = Conclusions()
@@ -147,6 +151,15 @@ class Story:
             self.is_injected = True
         elif kind == abi.NOTE_WITHIN:
             self.within = abi.WITHIN_NOTE.read(notes, at)
+        elif kind == abi.NOTE_CODE:
+            note = abi.CODE_NOTE.read(notes, at)
+            self.code = Code(_CODES.get(note.kind, "unknown"), note.value)
+        elif kind == abi.NOTE_UNFINISHED:
+            self.unfinished_checksum_at = hops - 1
+        elif kind == abi.NOTE_EXITING:
+            self.sending = Sending(exit_status=abi.LINK_NOTE.read(notes, at).id)
+        elif kind == abi.NOTE_THROTTLED:
+            self.sending = Sending(throttled=abi.THROTTLED_NOTE.read(notes, at))
         elif kind == abi.NOTE_BOUND:
             self.is_bound = True
         elif hops:

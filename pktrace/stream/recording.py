@@ -20,7 +20,7 @@ from pktrace.stream.records import Kind, Outcome, Record, Settings
 from pktrace.typed import Malformed
 
 MAGIC = b"\x89PKTRACE\r\n\x1a\n"  # as in PNG, a transfer in text mode spoils it
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # These names never stop coming on a busy host, so a new part repeats only their latest records.
 # It repeats no survey, which is only about the faults before it.
 _PASSING_TABLES = ("answers", "rules", "unread_rules", "sockets", "survey")

@@ -138,7 +138,7 @@ def test_silence_is_a_finding_from_when_it_is_overdue_until_the_answer_comes(ses
         sessions[0].report(syn_ack(waiting=True))
         trace.expect("no-findings")
     assert isinstance(trace.conversations[0], pktrace.Conversation)
-    assert not sessions[0].request.dns_names
+    assert not sessions[0].request.payload
 
 
 @pytest.mark.parametrize(("missed", "limit"), [(1, 9), (0, 1)])

@@ -20,8 +20,9 @@ OLDEST_PYTHON = (3, 9)
 # A part may import itself and the parts of earlier layers.
 LAYERS = [
     {"errors", "typed", "version", "wire", "words"},
-    {"forms", "model"},
+    {"forms"},
     {"abi"},
+    {"model"},
     {"kernel", "stream"},
     {"filter", "subsystems"},
     {"config"},

@@ -35,7 +35,7 @@ def read(path):
 
 def frames_by_the_docs(data):
     """Each frame's kind, payload and end, read as docs/outputs.md says."""
-    assert data[:16] == b"\x89PKTRACE\r\n\x1a\n\x02\0\0\0"
+    assert data[:16] == b"\x89PKTRACE\r\n\x1a\n\x03\0\0\0"
     at = 16
     while at < len(data):
         kind, host, length, checksum, head_checksum = struct.unpack_from("<BBxxIII", data, at)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 
 from pktrace import abi
 from pktrace.collect.load.memory import Shared
@@ -15,6 +16,7 @@ from pktrace.kernel.fields import Field, resolve_field
 
 ADDRESSES_REACH = 62  # to the end of an IPv6 header behind two VLAN tags, or of the ports without them
 TUNNEL_REACH = 160  # the outer headers, for --inner
+_COARSE_CLOCK = 6  # CLOCK_MONOTONIC_COARSE, which moves once a jiffy
 _DETAILS = {
     "stack": abi.DETAIL_STACK,
     "caller": abi.DETAIL_STACK,
@@ -40,13 +42,13 @@ def shown_fields(request: Request, btf: Btf) -> dict[str, Field]:
 def map_sizes(request: Request) -> dict[str, int]:
     # Each CPU keeps up to 128 free entries of an LRU map to itself.
     remembered = dict.fromkeys(
-        ("owners", "announced", "calls", "rule_chains"), max(4096, 256 * (os.cpu_count() or 1))
+        ("owners", "announced", "calls", "rule_chains", "throttlings"), max(4096, 256 * (os.cpu_count() or 1))
     )
     invocations = dict.fromkeys(("threads", "call_sites"), 8 * remembered["calls"]) if request.uprobes else {}
     return {
         "logs": request.max_packets,
         "ring": request.ring_mib << 20,
-        "awaited": 4 * remembered["calls"],
+        **dict.fromkeys(("awaited", "streams"), 4 * remembered["calls"]),
         **remembered,
         **invocations,
     }
@@ -83,7 +85,8 @@ def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str,
         "LIGHT": request.light,
         "EVERY_HOP": request.exhaustive or request.returns or bool(details),  # those belong to a hop
         "SNAPLEN": request.snaplen,
-        "DNS_NAMES": request.dns_names,
+        "PAYLOAD": request.payload,
+        "JIFFY_NS": round(1e9 * time.clock_getres(_COARSE_CLOCK)),
         "RETURNS": request.returns,
         "DETAILS": sum(1 << detail for detail in details),
         "SHOWN_FIELDS": len(request.show),
