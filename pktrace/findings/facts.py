@@ -37,6 +37,16 @@ class Rate(int):
         return f"{self / 1e3:.0f} kbit/s"
 
 
+class Share(float):
+    def __str__(self) -> str:
+        return f"{float(self):.0%}" if self >= 0.03 else f"{max(float(self), 0.001):.1%}"
+
+
+class Listed(tuple[object, ...]):
+    def __str__(self) -> str:
+        return " and ".join(map(str, self[:3])) + (f" and {len(self) - 3} more" if len(self) > 3 else "")
+
+
 class Endpoint(NamedTuple):
     address: str | None
     port: int | None = None
