@@ -44,7 +44,11 @@ class Share(float):
 
 class Listed(tuple[object, ...]):
     def __str__(self) -> str:
-        return " and ".join(map(str, self[:3])) + (f" and {len(self) - 3} more" if len(self) > 3 else "")
+        return (
+            " and ".join(map(str, self))
+            if len(self) < 3
+            else f"{self[0]}, {self[1]} and {len(self) - 2} more"
+        )
 
 
 class Endpoint(NamedTuple):

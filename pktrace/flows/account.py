@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from copy import copy
 
+from pktrace.abi import TcpDetail
 from pktrace.flows.exchanges import LONG_NS
 from pktrace.flows.summary import PacketSummary
 from pktrace.flows.transfer import Transfer
@@ -258,15 +259,19 @@ def _limit_of_round(mine: Transfer, round_trip_ns: int) -> Spent:
     in_flight = mine.round_bytes * min(round_trip_ns, mine.round_ns) // mine.round_ns
     if mine.window and 2 * in_flight >= mine.mss and in_flight + mine.mss >= _FULL_WINDOW * mine.window:
         return Spent.NOT_READING if 3 * mine.window < mine.largest_window else Spent.RECEIVE_WINDOW
-    if (socket := mine.socket) and socket.buffer_limited and 3 * in_flight >= socket.send_buffer:
-        # The kernel counts such time only while the sender sleeps in its call, and not in poll().
-        if in_flight < _FULL_WINDOW * socket.congestion_window * socket.mss:
-            return Spent.SEND_BUFFER
+    if mine.socket and _fills_its_buffer(mine.socket, in_flight):
+        return Spent.SEND_BUFFER
     if 2 * mine.round_queued_ns > mine.round_ns:
         return Spent.QUEUE
     if mine.round_bytes < mine.mss:
         return Spent.NOT_SENDING if mine.round_ns > 2 * round_trip_ns else Spent.NETWORK
     return Spent.SENDER_OR_PATH
+
+
+def _fills_its_buffer(socket: TcpDetail, in_flight: int) -> bool:
+    """The kernel counts only a part of that time. It wakes a writer when a third of the buffer is free."""
+    has_room_on_the_path = in_flight < _FULL_WINDOW * socket.congestion_window * socket.mss
+    return bool(socket.buffer_limited) and 3 * in_flight >= socket.send_buffer and has_room_on_the_path
 
 
 def _was_held_by_nagle(

@@ -1,4 +1,4 @@
-"""What each process has waited for as a client, so that its own clients' waits can be traced to that."""
+"""The long waits of each process: those as a client, and those of its own clients."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pktrace.model import Flow
 from pktrace.packets.tables import Recent
 
 _KEPT = 64
-Caller = tuple[str, int]  # a host and a pid
+Role = tuple[str, int, bool]  # a host, a pid, and whether that process is the client
 
 
 class Wait(NamedTuple):
@@ -26,29 +26,34 @@ class Wait(NamedTuple):
 class Callers:
     def __init__(self, flows: Collection[FlowState]) -> None:
         self._flows = flows
-        self._open: dict[Caller | None, list[FlowState]] | None = None
-        self._closed: Recent[Caller, tuple[Wait, ...]] = Recent(1024)
+        self._open: dict[Role, list[FlowState]] | None = None
+        self._closed: Recent[Role, tuple[Wait, ...]] = Recent(1024)
 
     def refresh(self) -> None:
         self._open = None
 
     def remember(self, flow: FlowState) -> None:
         """For one that is being closed."""
-        if (caller := _caller(flow)) and (waits := tuple(_waits_in(flow))):
-            self._closed.keep(caller, (*self._closed.get(caller, ()), *waits)[-_KEPT:])
+        if flow.timeline and (waits := tuple(_waits_in(flow))):
+            for role in _roles(flow):
+                self._closed.keep(role, (*self._closed.get(role, ()), *waits)[-_KEPT:])
 
-    def waits_of(self, caller: Caller) -> set[Wait]:
+    def waits_of(self, role: Role) -> set[Wait]:
         if self._open is None:
             self._open = {}
             for flow in self._flows:
-                self._open.setdefault(_caller(flow), []).append(flow)
-        flows = self._open.get(caller, ())
-        return {*self._closed.get(caller, ()), *(wait for flow in flows for wait in _waits_in(flow))}
+                for each in _roles(flow) if flow.timeline else ():
+                    self._open.setdefault(each, []).append(flow)
+        flows = self._open.get(role, ())
+        return {*self._closed.get(role, ()), *(wait for flow in flows for wait in _waits_in(flow))}
 
 
-def _caller(flow: FlowState) -> Caller | None:
-    client = flow.ends()[0] if flow.timeline else None
-    return (client.first.host, client.sender.pid) if client and client.first and client.sender else None
+def _roles(flow: FlowState) -> Iterator[Role]:
+    client, server = flow.ends()
+    if client.first and client.sender:
+        yield client.first.host, client.sender.pid, True
+    if client.last and (process := server.process(client)):
+        yield client.last.end_host, process.pid, False
 
 
 def _waits_in(flow: FlowState) -> Iterator[Wait]:

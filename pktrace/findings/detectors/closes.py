@@ -31,6 +31,7 @@ CLOSED = UNANSWERED.variant(
     subcause="closed",
     headline="{server} read a request to {subjects}, and closed the connection without a reply",
     apart_by="service",
+    root_cause="application",
 )
 CLOSED_AFAR = CLOSED.variant(
     "It closed the connection {waited} after the request, in good order. Look into the log of that server, "

@@ -45,20 +45,20 @@ class Card:
                 f"The counters of {self.dev} rose meanwhile, {' and '.join(risen)}, so look at the card and "
                 "its ring before the network."
             )
-        return f"The counters of {self.dev} did not rise, so the card does not own up to it."
+        return f"{self.dev} counted no drops or errors of its own."
 
 
 UNSEEN_LOSS = Symptom("unseen-loss", "", check="ip -s -s link show dev {dev}", severity=Severity.RECOVERED)
 _COST = (
-    "{lost} of {segments} segments had to be sent again, which took {waited}, and it ran at {rate}. {card}"
+    "That was {share}, {lost} of {segments} segments. Recovery took {waited}, and it ran at {rate}. {card}"
 )
 AFTER_THE_CARD = UNSEEN_LOSS.variant(
-    "That was {share}: " + _COST,
+    _COST,
     subcause="outbound",
     headline="Data from {netns} to {target} was lost after it had left {dev}",
 )
 BEFORE_THE_CARD = UNSEEN_LOSS.variant(
-    "That was {share}: " + _COST,
+    _COST,
     subcause="inbound",
     headline="Data from {source} was lost before it reached {dev} in {netns}",
 )

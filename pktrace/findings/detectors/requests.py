@@ -9,7 +9,7 @@ from pktrace.findings.declarations import Remark, Sentence, Severity, Symptom, o
 from pktrace.findings.detectors.queues import DELAY, UNREAD
 from pktrace.findings.detectors.silence import UNANSWERED
 from pktrace.findings.detectors.tiers import next_tier
-from pktrace.findings.evidence import within
+from pktrace.findings.evidence import at_the_same_place, within
 from pktrace.findings.facts import Count, Duration, Listed, Party
 from pktrace.findings.observation import Observation
 from pktrace.findings.rules import detects, harmless
@@ -44,16 +44,17 @@ MAY_BE_A_POLL = SLOW_REPLY.variant(
     "Trace the connection from its start, or for longer, to have its other requests to compare with.",
     headline="Requests to {subjects} waited {waited} for a reply",
 )
-NO_REPLY = UNANSWERED.variant(
-    "The request had reached its socket, and it sent nothing. Find out what that process waits for.",
+NO_REPLY_AFAR = UNANSWERED.variant(
+    "The request was acknowledged. Either no reply was sent, or it is lost on its way, as a large one is "
+    "where the MTU is too small. A trace on the server tells which.",
     subcause="request",
     headline="Requests to {subjects} got no reply from {server} in {waited}",
     check="ss -tnp",
     apart_by="service",
 )
-NO_REPLY_AFAR = NO_REPLY.variant(
-    "The request was acknowledged. Either no reply was sent, or it is lost on its way, as a large one is "
-    "where the MTU is too small. A trace on the server tells which."
+NO_REPLY = NO_REPLY_AFAR.variant(
+    "The request had reached its socket, and it sent nothing. Find out what that process waits for.",
+    root_cause="application",
 )
 _LOOK_THERE = "Look there, and not at {server}."
 SLOW_NEXT_TIER = SLOW_REPLY.variant(
@@ -266,6 +267,12 @@ def _is_what_it_waited_for(cause: Observation, effect: Observation) -> bool:
     return any(each.name == effect.facts["next_tier"] for each in cause.subjects) and within(0)(cause, effect)
 
 
+def _kept_it_from_reading(wait: Observation, unread: Observation) -> bool:
+    """A server that takes one request at a time."""
+    is_there = at_the_same_place(wait, unread) and unread.subjects.keys() <= wait.subjects.keys()
+    return is_there and wait.first_ns <= unread.first_ns <= wait.last_ns
+
+
 _BEFORE_SECONDARY = of_severity(*(each for each in Severity if each is not Severity.SECONDARY))
 _BEFORE_SECONDARY.explains(
     SLOW_NEXT_TIER,
@@ -280,3 +287,7 @@ _BEFORE_SECONDARY.explains(
     across_flows=True,
 )
 UNREAD.explains(NO_REPLY, within(0))
+for _busy in (SLOW_REPLY, SLOW_NEXT_TIER, NO_REPLY, NO_REPLY_FROM_NEXT_TIER):
+    _busy.explains(
+        UNREAD, _kept_it_from_reading, "Others lay unread there for up to {waited}.", across_flows=True
+    )

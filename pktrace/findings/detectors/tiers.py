@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pktrace.findings.case import FlowCase
@@ -11,7 +12,7 @@ from pktrace.flows.summary import PacketSummary
 from pktrace.flows.tcp import NEVER
 
 _AT_ONCE_NS = 100_000_000  # or a twentieth of the wait
-_SERVER_ERROR = 500
+_GATEWAY_ERRORS = (502, 504)
 
 
 class Tiers(NamedTuple):
@@ -31,9 +32,10 @@ def next_tier(
     if not process:
         return Tiers(None, ())
     waited_ns, host = until_ns - since_ns, request.end_host
+    asked = [wait for wait in case.callers.waits_of((host, process.pid, True)) if wait.flow != case.addresses]
     during = [
         wait
-        for wait in case.callers.waits_of((host, process.pid))
+        for wait in asked
         if 2 * (min(wait.until_ns, until_ns) - max(wait.since_ns, since_ns)) >= waited_ns
         and wait.since_ns >= since_ns - (0 if wait.requests == 1 else waited_ns)
     ]
@@ -42,13 +44,24 @@ def next_tier(
         gap_ns = case.coverage[host].own_time(earlier_ns, later_ns)
         return 0 <= gap_ns <= max(_AT_ONCE_NS, waited_ns // 20)
 
+    def has_no_rival(wait: Wait) -> bool:
+        """Each request that it got at that time and was slow over, can have had such a wait of its own."""
+
+        def at_that_time(waits: Iterable[Wait]) -> int:
+            return sum(
+                each.requests == 1 and follows(*sorted((each.since_ns, wait.since_ns))) for each in waits
+            )
+
+        served = case.callers.waits_of((host, process.pid, False))
+        return at_that_time(served) <= at_that_time(each for each in asked if each.flow[3:] == wait.flow[3:])
+
     def is_its_own(wait: Wait) -> bool:
-        if reply and wait.until_ns < NEVER and (follows(wait.until_ns, until_ns)):
+        if reply and wait.until_ns < NEVER and follows(wait.until_ns, until_ns):
             return True
-        has_given_up = not reply or bool(reply.code and reply.code.value >= _SERVER_ERROR)
-        has_outlasted_it = wait.until_ns >= until_ns and wait.requests == 1
-        is_tied = wait.is_surely_one or (bool(reply) and has_given_up)
-        return has_given_up and has_outlasted_it and is_tied and follows(since_ns, wait.since_ns)
+        if wait.until_ns < until_ns or wait.requests > 1 or not follows(since_ns, wait.since_ns):
+            return False
+        has_given_up = bool(reply and reply.code and reply.code.value in _GATEWAY_ERRORS)
+        return has_given_up or (wait.is_surely_one and has_no_rival(wait))
 
     own = [wait for wait in during if is_its_own(wait)]
     if len({wait.flow[3:] for wait in own}) == 1:

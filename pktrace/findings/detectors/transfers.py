@@ -105,8 +105,8 @@ CONGESTION_CLAMP = _limit(
     "route-option",
 )
 NAGLE = SLOW_TRANSFER.variant(
-    "It wrote them in pieces, and Nagle's algorithm held a later piece until an earlier one was acknowledged: "
-    "{held} of {turns} times, for {each} each. Set TCP_NODELAY there, or write each in one piece.",
+    "It wrote them in pieces, and Nagle's algorithm held a later piece until an earlier one was "
+    "acknowledged: {held} of {turns} times, for {each} each. Set TCP_NODELAY there, or write each at once.",
     subcause="nagle",
     headline="{what} {subjects} waited {waited} in all in {sender}, for a delayed ACK",
     root_cause="socket-option",
