@@ -22,6 +22,7 @@ from pktrace.model import (
     Leg,
     Notice,
     Process,
+    Spent,
     Step,
     Stop,
     Way,
@@ -29,6 +30,7 @@ from pktrace.model import (
 from pktrace.output.html.ladder import ladder
 from pktrace.output.html.output import HtmlOutput
 from tests.unit import builders as b
+from tests.unit.test_transfers import DOWNLOAD
 
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
     --disable-component-update --disable-sync --remote-debugging-pipe"""
@@ -213,7 +215,8 @@ def test_the_size_is_bounded_even_if_every_packet_goes_another_way():
 
     output = b.play(HtmlOutput(stream, max_bytes=100_000), b.trace(*families))
 
-    assert len(stream.getvalue()) < 125_000
+    b.play(HtmlOutput(empty := io.StringIO()), b.trace())
+    assert len(empty.getvalue()) < 30_000 and len(stream.getvalue()) - len(empty.getvalue()) < 101_000
     assert output.left_out == 3000 - len(re.findall('"time":', stream.getvalue())) > 0
 
 
@@ -392,3 +395,28 @@ def test_hostile_findings_and_conversations_stay_text(show):
         (text,) = page.texts(selector)
         assert "</script><img src=x" in text
         assert b.controls(text) == set()
+
+
+def test_a_transfer_has_its_time_as_a_bar_and_its_losses_under_its_progress(show):
+    page = show(concluded(b.trace(b.family()), conversations=[DOWNLOAD, conversation(THERE, number=2)]))
+
+    assert page.texts("#conversations .spent") == ["75% receive window", ""]
+    assert page.texts("#figures")[0].endswith("4.0% resent")
+    assert page.texts(".legend li")[1:] == ["24% loss recovery 1.9 s", "1.0% handshake 80 ms"]
+    bar, window = page.box("#spent .bar"), page.box("#spent .spent-receive-window")
+    assert window["width"] / bar["width"] == pytest.approx(0.75, abs=0.01)
+    assert page.texts("figcaption") == ["← Sent by the server: 400 kB 17 kB sent again"]
+    chart, loss = page.box(".bytes"), page.box(".losses rect")
+    assert (loss["right"] - chart["left"]) / chart["width"] == pytest.approx(6 / 8, abs=0.01)
+
+    page.click("#conversations tr:last-child")
+    assert page.texts("#figures, #spent, #progress") == ["", "", ""]
+
+
+def test_every_share_of_the_time_has_a_colour_of_its_own(show):
+    everything = conversation(THERE, time_spent_ns=dict.fromkeys(Spent, 10**9))
+    page = show(concluded(b.trace(b.family()), conversations=[everything]))
+
+    pieces = "[...document.querySelectorAll('#spent .bar span')]"
+    colours = set(page.run(f"{pieces}.map((piece) => getComputedStyle(piece).backgroundColor)"))
+    assert len(colours - {"rgba(0, 0, 0, 0)"}) == len(Spent)

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 from pktrace.model import (
     OUTPUT_LIMIT,
     Call,
+    Code,
     Conversation,
     Event,
     Family,
@@ -29,6 +30,7 @@ from pktrace.model import (
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.invocations import Returns
 from pktrace.output.times import iso_time
+from pktrace.packets.codes import name_of
 from pktrace.packets.gaps import skipped_hops_remarks
 
 SCHEMA = 1
@@ -120,6 +122,11 @@ def _headers(headers: Headers | None) -> str:
     )
 
 
+@lru_cache(maxsize=256)
+def _code(code: Code) -> str:
+    return _encode({**plain(code), "name": name_of(code)})
+
+
 def _packet(record_type: str, packet: Packet, functions: FunctionFilter | None) -> str:
     # Put together from cached pieces: encoding a dict per hop costs several times as much.
     first = _headers(packet.headers)
@@ -133,7 +140,7 @@ def _packet(record_type: str, packet: Packet, functions: FunctionFilter | None) 
         f'"relation": {_shared(packet.relation)}, "links": {_each(packet.links)}, '
         f'"flow": {_shared(packet.flow)}, "verdict": {_shared(packet.verdict)}, '
         f'"sender": {_shared(packet.sender)}, "changes": {_each(packet.changes)}, '
-        f'"context": {_shared(packet.context)}, '
+        f'"context": {_shared(packet.context)}, "code": {_code(packet.code) if packet.code else "null"}, '
         f'"within": {_encode(plain(packet.within)) if packet.within else "null"}, '
         f'"programs": {_each(packet.programs)}, "headers": {first}, "last_headers": {last}, '
         f'"hops": [{_hops(packet, functions)}]}}\n'
@@ -188,11 +195,13 @@ def _conversation(conversation: Conversation) -> dict[str, object]:
         "within",
         "bytes",
         "rtt_ns",
+        "segments",
     )
     values = {name: plain(getattr(conversation, name)) for name in fields}
     return {
         "type": "conversation",
         **values,
+        "time_spent_ns": {what.value: time_ns for what, time_ns in conversation.time_spent_ns.items()},
         "time": iso_time(conversation.time_ns),
         **_names(conversation.names),
     }

@@ -18,6 +18,7 @@ from pktrace.output.safe import printable
 from pktrace.output.text.hop_lines import detail_parts, result_text
 from pktrace.output.text.landmarks import is_landmark, join_unplaced
 from pktrace.output.times import time_of_day
+from pktrace.packets.codes import code_text
 from pktrace.packets.relevance import is_quiet_prerequisite
 from pktrace.packets.totals import may_lack_packets
 from pktrace.words import counted
@@ -155,7 +156,8 @@ class HtmlOutput:
             "id": packet.id,
             "parent": packet.parent,
             "time": time_of_day(packet.time_ns),
-            "text": phrases.packet_text(packet.headers),
+            "text": phrases.packet_text(packet.headers)
+            + (f", {code_text(packet.code)}" if packet.code else ""),
             "route": route["id"] if route else None,
             "tone": _tone(packet),
             "kind": phrases.outcome_text(verdict),

@@ -12,13 +12,15 @@ from pktrace.output.safe import printable
 from pktrace.output.text.conversations import names_text, outcome_text, title_text
 from pktrace.output.text.findings import decision_text, extent_text, label_text, note_text
 from pktrace.output.times import duration, time_of_day
+from pktrace.output.transfers import figures, is_bulk, shares, size_text
 from pktrace.packets.totals import may_lack_packets
-from pktrace.words import counted
+from pktrace.words import counted, span
 
 _MAX_FINDINGS = 50
 _MAX_CONVERSATIONS = 100
 _MAX_EXAMPLES = 5
 _LONG_NS = 100_000_000  # of a pause or a passage that is worth pointing out
+_FAIR_PART = 0.05
 _TONES = {**dict.fromkeys((*ARRIVED, "sent"), "good"), **dict.fromkeys(LOST, "bad"), "pending": "warn"}
 
 
@@ -74,6 +76,30 @@ def _tone(conversation: Conversation) -> str:
     return "good" if conversation.outcome == "completed" else "plain"
 
 
+def _progress(conversation: Conversation) -> list[dict[str, object]]:
+    """A chart for each direction that carried a fair part of a transfer. Time is in percent of the whole."""
+    points = conversation.progress
+    if not points or not points[-1].time_ns or not is_bulk(conversation):
+        return []
+    charts: list[dict[str, object]] = []
+    end_ns = max(conversation.duration_ns, points[-1].time_ns)
+    for index, title in enumerate(("→ Sent by the client", "← Sent by the server")):
+        size, resent = points[-1].bytes[index], points[-1].resent_bytes[index]
+        if size and size >= _FAIR_PART * max(points[-1].bytes):
+            charts.append(
+                {
+                    "title": f"{title}: {size_text(size)}",
+                    "losses": f"{size_text(resent)} sent again" if resent else "",
+                    "end": span(end_ns),
+                    "points": [
+                        [round(100 * each.time_ns / end_ns, 2), each.bytes[index], each.resent_bytes[index]]
+                        for each in points
+                    ],
+                }
+            )
+    return charts
+
+
 def _conversation(
     conversation: Conversation, examples: Container[int], name_hosts: bool
 ) -> dict[str, object]:
@@ -95,6 +121,12 @@ def _conversation(
         "tone": _tone(conversation),
         "packets": conversation.packets,
         "note": " ".join(notes),
+        "figures": ", ".join(figures(conversation)),
+        "shares": [
+            {"kind": each.spent.value, "part": each.fraction, "text": str(each), "time": span(each.time_ns)}
+            for each in shares(conversation)
+        ],
+        "progress": _progress(conversation),
         "lanes": list(_lanes(conversation, laid_out, name_hosts)),
         "rungs": rungs,
     }
@@ -114,7 +146,7 @@ def overview(summary: Summary, *, name_hosts: bool) -> dict[str, object]:
     else:
         answer, tone = "No findings", "good"
     examples = {number for finding in findings for number in finding.examples}
-    note = "Click one for its ladder."
+    note = "Click one for its time and its ladder."
     if len(conversations) < conclusion.conversation_count:
         note = f"{len(conversations):,} of {conclusion.conversation_count:,}, the troubled ones first. {note}"
     return {

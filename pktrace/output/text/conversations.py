@@ -9,9 +9,12 @@ from pktrace.model import HOST, Conclusion, Conversation, Stop, Way, spoken
 from pktrace.output import phrases
 from pktrace.output.safe import printable
 from pktrace.output.text.layout import GREEN, RED, YELLOW, fill, paint, wrap
+from pktrace.output.transfers import figures, shares
 from pktrace.words import counted, span
 
 MAX_LISTED = 10
+_LONG_NS = 100_000_000  # nobody asks where less time went
+_MAX_SHARES, _LEAST_SHARE = 3, 0.05
 _ARROWS = {"there": "→", "back": "←"}
 
 
@@ -61,6 +64,17 @@ def _label(way: Way) -> str:
     return printable(way.what) + (f" ×{way.packets:,}" if way.packets > 1 else "")
 
 
+def _transfer_lines(conversation: Conversation, width: int) -> list[str]:
+    if not (parts := figures(conversation)):
+        return []
+    lines = [f"  {row}" for row in fill(parts, ", ", width - 2)]
+    largest = [str(each) for each in shares(conversation)[:_MAX_SHARES] if each.fraction >= _LEAST_SHARE]
+    if largest and sum(conversation.time_spent_ns.values()) >= _LONG_NS:
+        lead = "  time: "
+        lines.append(lead + fill(largest, ", ", width - len(lead))[0].rstrip(","))
+    return lines
+
+
 def conversation_text(
     conversation: Conversation, *, width: int = 80, color: bool = False, name_hosts: bool = False
 ) -> str:
@@ -80,7 +94,7 @@ def conversation_text(
         rows = fill(places, " > ", width - len(lead))
         rows[-1] = rows[-1].removesuffix(fate) + paint(fate, RED if color and fate else None)
         lines += [lead + rows[0], *(" " * len(lead) + row for row in rows[1:])]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines + _transfer_lines(conversation, width)) + "\n"
 
 
 def conversations_text(

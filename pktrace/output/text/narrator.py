@@ -40,6 +40,7 @@ from pktrace.output.text.layout import (
     wrap,
 )
 from pktrace.output.times import SECOND_NS, check_timestamp_style, duration, time_of_day
+from pktrace.packets.codes import code_text
 from pktrace.words import counted
 
 _MAX_PLACE_WIDTH = 20
@@ -329,6 +330,7 @@ class Narrator:
             notes.append(phrases.relation_text(packet))
         if parent is None:
             line += self._stamp(packet) + phrases.packet_text(headers)
+            notes += [code_text(packet.code)] if packet.code else ()
         elif headers is None or headers.flow == parent.flow:
             line += notes.pop() + phrases.content_text(headers)
         else:

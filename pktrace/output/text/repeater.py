@@ -54,6 +54,7 @@ class Repeater:
             or packet.links
             or packet.context
             or packet.within
+            or packet.code
             or packet.parent is not None
             or not packet.complete
         ):

@@ -134,10 +134,52 @@ function drawPaths() {
   revealCross(byId("paths"));
 }
 
+function timeBar(shares) {
+  return html("div", { class: "bar", role: "img", "aria-label": shares.map((share) => share.text).join(", ") },
+    ...shares.map((share) => {
+      const piece = html("span", { class: `spent-${share.kind}`, title: `${share.text}, ${share.time}` });
+      piece.style.flexGrow = 1000 * share.part;
+      return piece;
+    }));
+}
+
+const timeLegend = (shares) => html("ul", { class: "legend" }, ...shares.map((share) =>
+  html("li", {}, html("i", { class: `spent-${share.kind}` }), share.text, " ", html("small", {}, share.time))));
+
+// The bytes so far as a line, and under it a column for what was sent again since the point before.
+function progressChart({ title, losses, end, points }) {
+  const size = points.at(-1)[1];
+  const line = `M0 100${points.map(([x, bytes]) => `L${x} ${100 - 100 * bytes / size}`).join("")}H100`;
+  const spans = points.map(([x, , resent], index) => {
+    const [since, , before] = points[index - 1] ?? [0, 0, 0];
+    return { since, x, resent: resent - before };
+  }).filter((span) => span.resent > 0);
+  const most = Math.max(...spans.map((span) => span.resent));
+  const plot = (name, label, ...shapes) => html("div", { class: name },
+    svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": label }, ...shapes));
+  const columns = spans.map(({ since, x, resent }) => {
+    const height = 15 + 85 * resent / most, width = Math.min(Math.max(x - since - 0.3, 0.4), 2);
+    return svg("rect", { x: Math.max(x - width, 0), width, y: 100 - height, height },
+      svg("title", {}, `${number(resent)} bytes sent again`));
+  });
+  return html("figure", {},
+    html("figcaption", {}, title, " ", html("span", { class: "bad" }, losses)),
+    plot("bytes", title, svg("path", { class: "area", d: `${line}V100Z` }), svg("path", { d: line })),
+    ...(columns.length ? [plot("losses", losses, ...columns)] : []),
+    html("p", { class: "axis plain" }, html("span", {}, "0"), html("span", {}, end)));
+}
+
+function drawTime({ figures, shares, progress }) {
+  byId("figures").textContent = figures;
+  replaceChildren(byId("spent"), shares.length ? [timeBar(shares), timeLegend(shares)] : []);
+  replaceChildren(byId("progress"), progress.map(progressChart));
+}
+
 function drawLadder(conversation) {
   for (const row of byId("conversations").children) row.classList.toggle("chosen", row.dataset.id === `${conversation.id}`);
   byId("ladder-title").textContent = conversation.text;
   byId("ladder-note").textContent = conversation.note;
+  drawTime(conversation);
   const lanes = conversation.lanes.map(([name, remark]) => [name, [remark]]);
   const layout = arrange(lanes, Math.max(COLUMN, LADDER / Math.max(lanes.length, 3)));
   const rows = conversation.rungs.flatMap((rung) => {
@@ -161,6 +203,8 @@ function listConversations() {
     html("tr", { "data-id": conversation.id },
       html("td", {}, conversation.time), html("td", { class: "wide" }, conversation.text),
       html("td", { class: conversation.tone }, conversation.outcome),
+      html("td", { class: "spent" }, ...conversation.shares.slice(0, 1).flatMap((largest) =>
+        [timeBar(conversation.shares), largest.text])),
       html("td", { class: "number" }, number(conversation.packets))),
     () => drawLadder(conversation))));
   drawLadder(conversationById.get(trace.findings[0]?.conversations[0]) ?? trace.conversations[0]);
