@@ -1,10 +1,11 @@
-"""What a failure is compared with: the flows that were answered, and the routers that advertised."""
+"""What a failure is compared with: the flows that were answered, routers that advertised, DHCP's clients."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Optional, TypeVar
 
+from pktrace.flows.dhcp import Askers
 from pktrace.flows.state import Direction, FlowState, Protocol, addresses_of, lookup_of
 from pktrace.model import Flow, Packet, Verdict
 from pktrace.packets.tables import Recent
@@ -42,6 +43,7 @@ class History:
         self._advertisements: Recent[object, dict[object, Advertisement]] = Recent(4096)
         self._connections: Recent[object, dict[str, Span]] = Recent(8192)
         self._lookups: Recent[object, dict[str, Span]] = Recent(8192)
+        self.dhcp = Askers()
 
     def add(self, flow: FlowState) -> None:
         client, server = flow.ends()

@@ -1,4 +1,4 @@
-"""Without --snaplen a recording has headers and a DNS question, whatever port a program uses."""
+"""Without --snaplen a recording has headers, a DNS question and a few codes, whatever port a program uses."""
 
 import json
 import socket
@@ -66,12 +66,76 @@ PACKETS = {
 }
 
 
+def response(status, version=b"HTTP/1.1"):
+    return version + b" " + status + b"\r\nServer: SECRET\r\n\r\n" + SECRET
+
+
+def dhcp(options, cookie="63825363"):
+    return b"\1" + SECRET[:235] + bytes.fromhex(cookie) + options
+
+
+REQUEST = b"GET /SECRET HTTP/1.1\r\nHost: SECRET\r\n\r\n"
+HOST_NAME = b"\x0c\x06SECRET"
+# The segments that answer a request, and the codes in them.
+REPLIES = {
+    "a status": ([response(b"502 SECRET")], ["http-status 502"]),
+    "of HTTP/1.0, without a reason": ([response(b"404", b"HTTP/1.0")], ["http-status 404"]),
+    "a status line in a body": ([response(b"200 OK"), response(b"504 SECRET")], ["http-status 200"]),
+    "another version": ([response(b"502 SECRET", b"HTTP/1.3")], []),
+    "a longer number": ([response(b"5021 SECRET")], []),
+    "no status": ([response(b"902 SECRET")], []),
+    "letters": ([response(b"50A SECRET")], []),
+    "an alert": ([bytes.fromhex("15 0303 0002 02 46")], ["tls-alert protocol_version"]),
+    "after a dummy record": ([bytes.fromhex("14 0303 0001 01 15 0303 0002 02 30")], ["tls-alert unknown_ca"]),
+    "after the server's hello": ([SECRET, bytes.fromhex("15 0301 0002 02 fe")], ["tls-alert 254"]),
+    "a warning": ([bytes.fromhex("15 0303 0002 01 00")], []),
+    "an encrypted alert": ([bytes.fromhex("15 0303 001a 02 46") + SECRET[:24]], []),
+    "data that begins like an alert": ([bytes.fromhex("15 0303 0002 02 46") + SECRET[:6]], []),
+}
+FIRST_LISTENER = 21000
+LEASES = {
+    "a discover": (dhcp(b"\x35\1\1" + HOST_NAME + b"\xff"), ["dhcp discover"]),
+    "after other options": (dhcp(HOST_NAME + b"\0\0" + HOST_NAME + b"\x35\1\3"), ["dhcp request"]),
+    "inside another option": (dhcp(b"\x0c\3\x35\1\1\xff"), []),
+    "after the end": (dhcp(b"\xff\x35\1\1"), []),
+    "cut off": (dhcp(HOST_NAME + b"\x35\1"), []),
+    "without the cookie": (dhcp(b"\x35\1\1\xff", "63825364"), []),
+}
+FIRST_TTL = 200
+
+
+def send_codes(net, first_port=FIRST_LISTENER):
+    for number, (segments, _) in enumerate(REPLIES.values()):
+        with net.server.bound(SERVER, first_port + number, socket.SOCK_STREAM) as listener:
+            listener.listen()
+            client = net.client.socket(kind=socket.SOCK_STREAM)
+            client.connect(listener.getsockname())
+            with client, listener.accept()[0] as server:
+                client.sendall(REQUEST)
+                server.recv(len(REQUEST))
+                for segment in segments:
+                    server.sendall(segment)
+                    assert client.recv(len(segment)) == segment
+    with net.server.bound(SERVER, 67) as server, net.client.bound("0.0.0.0", 68) as client:
+        for number, (message, _) in enumerate(LEASES.values()):
+            client.setsockopt(socket.IPPROTO_IP, socket.IP_TTL, FIRST_TTL + number)
+            client.sendto(message, (SERVER, 67))
+            server.recv(1)
+
+
+def codes(packets):
+    """Of each, with its clones counted once."""
+    found = (each["code"] for each in sorted(packets, key=lambda each: each["time"]) if not each["parent"])
+    return [f"{code['kind']} {code['name']}" for code in found if code]
+
+
 @pytest.fixture(scope="module")
 def recording(module_net, tmp_path_factory):
     net, path = module_net, tmp_path_factory.mktemp("payload") / "trace"
     net.warm_up()
     net.server.sysctl("net.ipv4.icmp_ratelimit", 0)
     with tracing(f"host {SERVER}", "--light", "-w", path) as trace:
+        send_codes(net)
         for number, (port, payload, _) in enumerate(DATAGRAMS.values()):
             net.client.bound("0.0.0.0", FIRST_PORT + number).sendto(payload, (SERVER, port))
         net.client.bound("0.0.0.0", 53).sendto(SECRET, (SERVER, 9))
@@ -90,16 +154,49 @@ def quotes_the_unknown_protocol(packet):
 
 
 @pytest.fixture(scope="module")
-def headers(recording):
+def packets(recording):
     records = map(json.loads, pktrace("report", recording, "--json").stdout.splitlines())
-    return [each["headers"] for each in records if each["type"] == "packet" and each["matched"]]
+    return [each for each in records if each["type"] == "packet" and each["matched"]]
+
+
+@pytest.fixture(scope="module")
+def headers(packets):
+    return [each["headers"] for each in packets]
 
 
 def test_no_piece_of_the_payload_is_in_the_file(recording):
     content = recording.read_bytes()
 
     assert b"\1a\4test" in content
-    assert [piece for piece in (b"SECRET", b"CRETSE", b"ETSECR") if piece in content] == []
+    assert [piece for piece in (b"SECRET", b"CRETSE", b"ETSECR", b"HTTP/") if piece in content] == []
+
+
+def test_a_segment_has_a_code_only_where_it_has_that_form(packets):
+    found = {
+        name: codes(each for each in packets if FIRST_LISTENER + number in each["flow"].values())
+        for number, name in enumerate(REPLIES)
+    }
+
+    assert found == {name: expected for name, (_, expected) in REPLIES.items()}
+
+
+def test_so_has_a_datagram(packets):
+    found = {
+        name: codes(each for each in packets if each["headers"]["ttl"] == FIRST_TTL + number)
+        for number, name in enumerate(LEASES)
+    }
+
+    assert found == {name: expected for name, (_, expected) in LEASES.items()}
+
+
+def test_one_option_leaves_out_the_codes_and_the_question(module_net, tmp_path):
+    with tracing(f"host {SERVER}", "--light", "--no-payload", "-w", tmp_path / "trace") as trace:
+        send_codes(module_net, FIRST_LISTENER + len(REPLIES))
+        module_net.client.send(SERVER, 53, QUERY)
+        trace.wait_for(lambda packets: any(each["flow"]["dport"] == 53 for each in packets))
+
+    assert len(trace.packets) > len(REPLIES) + len(LEASES) and codes(trace.packets) == []
+    assert b"\1a\4test" not in (tmp_path / "trace").read_bytes()
 
 
 def test_a_datagram_keeps_its_headers_and_no_more(headers):

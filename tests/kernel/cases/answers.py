@@ -102,6 +102,19 @@ ANSWERS = {
         Loss("no-socket/conntrack-invalid", "router", "INVALID", "window", "nf_conntrack_tcp_be_liberal"),
         consequences=[Loss("no-socket/no-connection", "server")],
     ),
+    "dhcp-checksum": answer(
+        finding=Loss(
+            "dhcp/offer-ignored",
+            "router",
+            "offers of 192.168.122.1",
+            "went on asking",
+            "into vnet0",
+            "checksum left to offload",
+            "--checksum-fill",
+            prints=["tx-checksumming: on"],
+        ),
+        root_cause="unfinished-checksum",
+    ),
     "dns-refused": answer(
         finding=Loss("dns-error", "client", r"app\.test \(A\)", "REFUSED"), outcome="completed"
     ),
@@ -314,6 +327,17 @@ ANSWERS = {
             "--random-fully",
             prints=["insert_failed=[1-9]"],
         ),
+    ),
+    "tls-version": answer(
+        finding=Loss(
+            "tls-alert/protocol-version",
+            "server",
+            "the server ended the handshake",
+            "protocol_version",
+            "openssl in server",
+            "no version of TLS in common",
+        ),
+        consequences=[Loss("no-socket/no-connection", "server"), Loss("socket-closed", "server")],
     ),
     "veth-mtu": answer(Loss("peer-refused", "router", "1402", "eth0", "server", "right")),
     "vip-stale-arp": answer(
