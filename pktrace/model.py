@@ -406,6 +406,14 @@ class Spent(str, Enum):
     __hash__ = str.__hash__  # an Enum's own runs Python code
 
 
+class Closing(NamedTuple):
+    """Of a TCP connection: its first FIN or reset."""
+
+    by: str  # client or server
+    idle_ns: int  # since the last data
+    exited: bool  # the process was seen to exit
+
+
 class Progress(NamedTuple):
     """A connection's totals by some moment. Each pair is there and back."""
 
@@ -438,6 +446,7 @@ class Conversation:
     segments: int = 0  # with data, as the wire has them; `retransmissions` are among them
     time_spent_ns: Mapping[Spent, int] = field(default_factory=dict)  # of TCP; the largest share first
     progress: tuple[Progress, ...] = ()  # of a TCP transfer, at a few dozen moments; not in JSON
+    closing: Closing | None = None
 
 
 class Decision(NamedTuple):

@@ -8,6 +8,7 @@ from pktrace.findings.declarations import Symptom
 from pktrace.findings.facts import Endpoint, Party, Subject
 from pktrace.findings.observation import Observation
 from pktrace.findings.questions import Questions
+from pktrace.flows.callers import Callers
 from pktrace.flows.coverage import CUT_SHORT, GAP, Coverage, Doubt
 from pktrace.flows.history import History
 from pktrace.flows.state import Direction, FlowState, addresses_of
@@ -26,7 +27,8 @@ FORGOTTEN = Doubt(None, "too many conversations were open at once")
 class Context:
     """What is known apart from any one flow."""
 
-    def __init__(self, coverage: Coverage, questions: Questions) -> None:
+    def __init__(self, coverage: Coverage, questions: Questions, callers: Callers) -> None:
+        self.callers = callers
         self.coverage, self.history, self.questions = coverage, History(), questions
 
 
@@ -35,6 +37,7 @@ class FlowCase:
 
     def __init__(self, flow: FlowState, context: Context, *, is_forgotten: bool = False) -> None:
         self.flow, self.coverage, self.history = flow, context.coverage, context.history
+        self.callers = context.callers
         self.client, self.server = client, server = flow.ends()
         self.directions = (client, server), (server, client)  # each sender, with its receiver
         self.addresses = addresses_of(client, server) or _UNKNOWN  # as the client sent them

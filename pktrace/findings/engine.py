@@ -20,6 +20,7 @@ from pktrace.findings.observation import MAX_SUBJECTS, Observation
 from pktrace.findings.questions import Ask, Questions
 from pktrace.findings.table import FindingTable, ranked
 from pktrace.findings.wording import finding_of
+from pktrace.flows.callers import Callers
 from pktrace.flows.conversation import conversation_of, is_listed
 from pktrace.flows.coverage import DROPS_ONLY, GAP, ONE_WAY, Coverage, Doubt
 from pktrace.flows.state import Direction, FlowState, Protocol
@@ -74,8 +75,8 @@ class Engine:
     ) -> None:
         self._all_drops, self._filters, self._on_conversation = all_drops, filters, on_conversation
         self._coverage = Coverage(filters)
-        self._context = Context(self._coverage, Questions(ask))
         self._flows, self._findings = FlowTable(self._close, all_drops=all_drops), FindingTable()
+        self._context = Context(self._coverage, Questions(ask), Callers(self._flows.flows))
         self._ignoring = Ignoring(ignore) if ignore else None
         self._surveys = Surveys(self._coverage, ask)
         self.has_asked = False  # at the latest tick, for a survey that the next sync waits for
@@ -112,6 +113,7 @@ class Engine:
         self._coverage.end(summary, cut_short)
         self._reviews = None
         self._add_errors()
+        self._context.callers.refresh()
         for flow in list(self._flows.flows):
             self._close(flow)
         self._settle_undecided(keep=0)
@@ -182,6 +184,7 @@ class Engine:
     def _tick(self, tick: Tick) -> None:
         self._coverage.tick(tick)
         self._context.questions.tick()
+        self._context.callers.refresh()
         self._add_errors()
         self._learn()
         is_last_chance = tick.is_last or bool(tick.sync)
@@ -245,6 +248,7 @@ class Engine:
         case = FlowCase(flow, self._context, is_forgotten=is_forgotten)
         incidents = self._judge(case)
         self._flows.remove(flow)
+        self._context.callers.remember(flow)
         self._observed.pop(flow, None)
         self._file(incidents, case)
         if is_listed(flow):

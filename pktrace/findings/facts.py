@@ -37,6 +37,20 @@ class Rate(int):
         return f"{self / 1e3:.0f} kbit/s"
 
 
+class Share(float):
+    def __str__(self) -> str:
+        return f"{float(self):.0%}" if self >= 0.03 else f"{max(float(self), 0.001):.1%}"
+
+
+class Listed(tuple[object, ...]):
+    def __str__(self) -> str:
+        return (
+            " and ".join(map(str, self))
+            if len(self) < 3
+            else f"{self[0]}, {self[1]} and {len(self) - 2} more"
+        )
+
+
 class Endpoint(NamedTuple):
     address: str | None
     port: int | None = None

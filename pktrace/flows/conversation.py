@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from pktrace.flows.paths import Place
+from pktrace.flows.shares import time_spent
 from pktrace.flows.state import Direction, FlowState, addresses_of, lookup_of
 from pktrace.flows.summary import PacketSummary, role_of
-from pktrace.model import Change, Conversation, Flow, Step, Stop, Way
+from pktrace.model import Change, Closing, Conversation, Flow, Progress, Step, Stop, Way
 from pktrace.words import counted, endpoint
+
+_TRANSFER_BYTES = 1 << 16
 
 
 def is_listed(flow: FlowState) -> bool:
@@ -29,7 +32,7 @@ def conversation_of(flow: FlowState, outcome: str, *, troubled: bool) -> Convers
     assert addresses
     start_ns = min(each.first.time_ns for each in directions if each.first)
     steps = sorted(flow.steps, key=lambda step: step[1].time_ns)
-    return Conversation(
+    conversation = Conversation(
         id=flow.id,
         flow=addresses,
         outcome=outcome,
@@ -50,6 +53,43 @@ def conversation_of(flow: FlowState, outcome: str, *, troubled: bool) -> Convers
         troubled=troubled,
         steps=tuple(_step(packet, directions[direction], start_ns) for direction, packet in steps),
         within=next((packet.within for _, packet in steps if packet.within), None),
+    )
+    if flow.timeline:
+        _add_its_time(conversation, flow, client, server)
+    return conversation
+
+
+def _add_its_time(conversation: Conversation, flow: FlowState, client: Direction, server: Direction) -> None:
+    account, there, back = flow.account(), flow.transfer(client), flow.transfer(server)
+    conversation.segments = there.segments + back.segments + flow.retransmissions
+    conversation.time_spent_ns = time_spent(account, there, back)
+    conversation.closing = _closing(flow, client, server)
+    if conversation.rtt_ns is None:
+        conversation.rtt_ns = account.round_trip_ns
+    if there.bytes + back.bytes >= _TRANSFER_BYTES:
+        progress = (
+            Progress(max(each.time_ns - conversation.time_ns, 0), *each[1:]) for each in account.moments
+        )
+        conversation.progress = tuple(progress if there is account.transfers[0] else map(_turned, progress))
+
+
+def _turned(progress: Progress) -> Progress:
+    return Progress(progress.time_ns, progress.bytes[::-1], progress.resent_bytes[::-1])
+
+
+def _closing(flow: FlowState, client: Direction, server: Direction) -> Closing | None:
+    assert client.tcp and server.tcp
+    name, first = (
+        ("client", client.tcp) if client.tcp.closed_ns <= server.tcp.closed_ns else ("server", server.tcp)
+    )
+    if not (segment := first.closing):
+        return None
+    lasts = (flow.transfer(each).last for each in (client, server))
+    busy_ns = max((each.time_ns for each in lasts if each and each.time_ns <= segment.time_ns), default=0)
+    return Closing(
+        by=name,
+        idle_ns=segment.time_ns - busy_ns if busy_ns else 0,
+        exited=bool(segment.sending and segment.sending.exit_status is not None),
     )
 
 

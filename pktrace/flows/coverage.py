@@ -98,6 +98,7 @@ class Coverage(dict[str, HostCoverage]):
         self.throughout: Doubt | None = None  # what hides replies at any time
         self.is_partial = False  # packets were left out on purpose, and so a later attempt may have been
         self.is_of_a_probe = False
+        self._device_drops: Mapping[str, int] | None = None
         self._filters = filters
         self._test: ReplyTest | None = None
 
@@ -119,7 +120,7 @@ class Coverage(dict[str, HostCoverage]):
             self.throughout, self.is_partial = self.throughout or GAP, True
 
     def end(self, summary: Summary, cut_short: bool) -> None:
-        lost = summary.lost
+        lost, self._device_drops = summary.lost, None if summary.is_cut_off else summary.device_drops
         missed = lost.events - lost.causes.get(SKIPPED_HOPS, 0) + lost.packets + summary.unsampled
         self.is_partial |= bool(summary.unsampled)
         is_unexplained = not (summary.complete or summary.is_cut_off or lost.causes)
@@ -137,6 +138,15 @@ class Coverage(dict[str, HostCoverage]):
             if other.gaps and other.has_gap(since_ns + shift - slack, until_ns + shift + slack):
                 return True
         return False
+
+    def device_rises(self, host: str, netns: str | None, dev: str | None) -> dict[str, int] | None:
+        """By counter. None until the trace has ended."""
+        if self._device_drops is None:
+            return None
+        place = f"{host} {netns} {dev} " if len(self) > 1 else f"{netns} {dev} "
+        return {
+            key.removeprefix(place): rise for key, rise in self._device_drops.items() if key.startswith(place)
+        }
 
     @property
     def owners(self) -> Mapping[str, Owner]:

@@ -10,10 +10,13 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
+from pktrace.flows.account import Account
 from pktrace.flows.paths import Path, Route, Routing
 from pktrace.flows.pings import Pings
 from pktrace.flows.summary import PacketSummary, is_request
 from pktrace.flows.tcp import NEVER, TcpDirection
+from pktrace.flows.timeline import Timeline
+from pktrace.flows.transfer import Transfer
 from pktrace.model import Dns, Flow, Headers, Leg, Packet, Process, Verdict, reply_to
 
 MAX_STEPS = 24
@@ -66,7 +69,7 @@ class Direction:
         "views",
     )
 
-    def __init__(self, is_tcp: bool) -> None:
+    def __init__(self, tcp: TcpDirection | None) -> None:
         self.packets = self.lost = self.payload = self.last_ns = 0
         self.passed_ns = 0  # when the latest that was not lost was sent
         self.first: PacketSummary | None = None
@@ -82,7 +85,7 @@ class Direction:
         self.routes: dict[tuple[Route, bool], RouteUse] = {}
         self.path: Path | None = None  # of the latest packet that was not lost
         self.routing: Routing | None = None
-        self.tcp = TcpDirection() if is_tcp else None
+        self.tcp = tcp
         # The latest healthy packet's, so that one like it only has to be counted.
         self.legs: tuple[Leg, ...] | None = None
         self.verdict: Verdict | None = None
@@ -179,14 +182,18 @@ class StrayReply(NamedTuple):
 class FlowState:
     __slots__ = (
         *("directions", "id", "keys", "max_steps", "pause", "pings", "protocol", "retransmissions", "steps"),
-        "stray_reply",
+        *("stray_reply", "timeline"),
     )
 
     def __init__(self, protocol: Protocol, is_crowded: bool = False) -> None:
         is_tcp = protocol is Protocol.TCP
         self.id = 0  # its conversation's, given with the first packet
         self.protocol = protocol
-        self.directions = Direction(is_tcp), Direction(is_tcp)
+        self.timeline = timeline = Timeline() if is_tcp else None
+        self.directions = (
+            Direction(TcpDirection(timeline, 0) if timeline else None),
+            Direction(TcpDirection(timeline, 1) if timeline else None),
+        )
         self.keys: list[tuple[Any, ...]] = []
         self.retransmissions = 0
         self.pause: Pause | None = None
@@ -211,6 +218,14 @@ class FlowState:
         """The client's direction and the server's. Either may have sent nothing that was seen."""
         one, other = self.directions
         return (one, other) if _is_client(one, other) else (other, one)
+
+    def account(self) -> Account:
+        """Of a TCP connection's time."""
+        assert self.timeline
+        return self.timeline.account(self.last_ns)
+
+    def transfer(self, sender: Direction) -> Transfer:
+        return self.account().transfers[sender is self.directions[1]]
 
     def has_ended(self) -> bool:
         """Whether nothing more is to be expected of it."""

@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 
 from pktrace.model import Headers, Packet, path_of
+from pktrace.subsystems.framework.declarations import STAGES
 from pktrace.subsystems.transport.sockets import COPIES
 from pktrace.subsystems.transport.tcp import DUPLICATE
 from pktrace.subsystems.tunnels.wireguard import waiter_of
 from pktrace.wire import ACK, FIN, RST, SYN, Message
+
+_BRIEF_NS = 1_000_000
 
 
 class PacketSummary:
     """`lineage` leads from the first packet to the relative whose verdict counts."""
 
     __slots__ = (
-        *("code", "end_host", "end_ns", "headers", "host", "id", "is_answer", "is_local", "is_lost"),
+        *(
+            "arrived_ns",
+            "code",
+            "end_host",
+            "end_ns",
+            "headers",
+            "host",
+            "id",
+            "is_answer",
+            "is_local",
+            "is_lost",
+        ),
         *("may_be_unread", "netns", "run", "sender", "sending", "time_ns", "verdict", "waiter", "within"),
     )
 
@@ -23,6 +38,7 @@ class PacketSummary:
         root, last = lineage[0], lineage[-1]
         self.id, self.host, self.end_host, self.time_ns = root.id, root.host, last.host, root.time_ns
         self.end_ns = last.time_ns + last.offsets_ns[-1] if last.offsets_ns else last.time_ns
+        self.arrived_ns = _arrival_ns(last) if self.end_ns - self.time_ns >= _BRIEF_NS else self.end_ns
         self.headers = headers  # inside any tunnel
         self.verdict = verdict = last.verdict
         self.netns = root.legs[0].netns if root.legs else None  # where it was first seen
@@ -42,12 +58,32 @@ class PacketSummary:
     def fate(self) -> str:
         return "never-arrived" if self.verdict.cause == "never-arrived" else self.verdict.kind
 
+    def as_seen_on(self, host: str) -> PacketSummary:
+        """One of the two hosts where it began and ended."""
+        seen = copy(self)
+        if host == self.host:
+            seen.end_ns = seen.arrived_ns = self.time_ns
+            seen.verdict = self.verdict._replace(socket=None)
+        else:
+            seen.time_ns, seen.is_local = self.arrived_ns, False
+        seen.host = seen.end_host = host
+        return seen
+
     def answers_in_vain(self, request: PacketSummary) -> bool:
         """Whether this reply ended anywhere but at the traced sender of the request."""
         if self.is_lost or not request.is_local or self.verdict.kind == "unknown":
             return self.is_lost
         is_home = (self.end_host, self.verdict.netns) == (request.host, request.netns)
         return not is_home or self.verdict.kind in ("sent", "pending")
+
+
+def _arrival_ns(packet: Packet) -> int:
+    """When it reached its socket, or else its end."""
+    for leg in packet.legs[-2:] if packet.offsets_ns else ():
+        for hop, function in enumerate(leg.functions, leg.start):
+            if STAGES.get(function) in ("socket", "queued"):
+                return packet.time_ns + packet.offsets_ns[hop]
+    return packet.time_ns + (packet.offsets_ns[-1] if packet.offsets_ns else 0)
 
 
 def is_request(headers: Headers) -> bool | None:

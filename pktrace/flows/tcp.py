@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pktrace.flows.sequence import SequenceSpace
 from pktrace.flows.summary import PacketSummary
+from pktrace.flows.timeline import Timeline
 from pktrace.packets.headers import SEQUENCE_SPACE, ahead, tcp_header_size, tcp_mss
 from pktrace.wire import ACK, FIN, RST, SYN
 
@@ -43,10 +44,11 @@ class TcpDirection:
         *("acknowledged", "acknowledged_ns", "bursts", "closed_since", "closed_until", "data_ns", "fin"),
         *("first_ack_ns", "first_full", "is_past_handshake", "keepalives", "longest_closed"),
         *("longest_timeout_ns", "longest_unread", "may_be_unread", "resent", "reset", "sequence", "syn"),
-        *("syn_arrived", "syns", "timeouts_ns", "turns", "unread", "window_ns"),
+        *("syn_arrived", "syns", "index", "timeline", "timeouts_ns", "turns", "unread", "window_ns"),
     )
 
-    def __init__(self) -> None:
+    def __init__(self, timeline: Timeline, index: int) -> None:
+        self.timeline, self.index = timeline, index  # the connection's, and its own place there
         self.syn: PacketSummary | None = None  # the first SYN or SYN-ACK
         self.fin: PacketSummary | None = None
         self.reset: PacketSummary | None = None
@@ -80,6 +82,10 @@ class TcpDirection:
         return min(self.fin.time_ns if self.fin else NEVER, self.reset_ns)
 
     @property
+    def closing(self) -> PacketSummary | None:
+        return self.fin if self.fin and self.fin.time_ns <= self.reset_ns else self.reset
+
+    @property
     def reset_ns(self) -> int:
         return self.reset.time_ns if self.reset else NEVER
 
@@ -99,6 +105,8 @@ class TcpDirection:
             return 0
         if self.syn and segment.time_ns < self.syn.time_ns and not flags & SYN:
             return 0  # of an earlier connection on these ports, and overtaken on its way to the reader
+        if not is_seen_again:
+            self.timeline.add(self.index, segment)
         if flags & RST:
             self.reset = _first_reset(self.reset, segment) if self.reset else segment
             return 0

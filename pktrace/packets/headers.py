@@ -15,7 +15,7 @@ SEQUENCE_SPACE = 1 << 32  # of TCP
 _IPV4 = Struct(">BxHHHBB2x8s")
 _IPV6 = Struct(">4xHBB32s")
 _TCP = Struct(">HHIIBB")
-_PORTS = Struct(">HH")
+_PORTS, _EDGES = Struct(">HH"), Struct(">II")
 _PLAIN_TCP = Struct(">16xHHHB3x12sIIBB")  # from the start of the frame
 _ETHERNET, _IP, _ARP, _IP6, _TAGS = 0x6558, 0x0800, 0x0806, 0x86DD, (0x8100, 0x88A8)
 _EXTENSIONS, _FRAGMENT = (0, 43, 60), 44
@@ -87,7 +87,8 @@ _UNREACHABLE6 = {
     4: Message.PORT_UNREACHABLE,
 }
 _ARP_MESSAGES = {1: Message.ARP_REQUEST, 2: Message.ARP_REPLY}
-_TCP_END, _TCP_NOP, _TCP_MSS, _TCP_TIMESTAMP = 0, 1, 2, 8
+_TCP_END, _TCP_NOP, _TCP_MSS, _TCP_SCALE, _TCP_SACK, _TCP_TIMESTAMP = 0, 1, 2, 3, 5, 8
+_LARGEST_SCALE = 14
 
 
 @lru_cache(maxsize=1024)
@@ -156,23 +157,46 @@ def tcp_header_size(segment: Headers) -> int:
     return 4 * (segment.frame[segment.transport_at + 12] >> 4)
 
 
-def _tcp_option(segment: Headers, kind: int, size: int) -> int | None:
-    """The first `size` bytes of its value."""
+def _tcp_option(segment: Headers, kind: int) -> bytes:
+    """Its value, or nothing."""
     options = segment.frame[segment.transport_at + 20 : segment.transport_at + tcp_header_size(segment)]
-    while len(options) >= 2 + size and options[0] != _TCP_END:
+    while len(options) > 2 and options[0] != _TCP_END:
         if options[0] == kind:
-            return int.from_bytes(options[2 : 2 + size], "big")
+            return options[2 : options[1]]
         options = options[1 if options[0] == _TCP_NOP else max(options[1], 2) :]
-    return None
+    return b""
 
 
 def tcp_mss(syn: Headers) -> int | None:
-    return _tcp_option(syn, _TCP_MSS, 2)
+    return _word(value, 0) if len(value := _tcp_option(syn, _TCP_MSS)) == 2 else None
+
+
+def tcp_window_scale(syn: Headers) -> int | None:
+    return min(value[0], _LARGEST_SCALE) if (value := _tcp_option(syn, _TCP_SCALE)) else None
+
+
+def tcp_window(segment: Headers) -> int:
+    """Not yet scaled."""
+    return _word(segment.frame, segment.transport_at + 14)
 
 
 def tcp_timestamp(segment: Headers) -> int | None:
     """The sender's own."""
-    return _tcp_option(segment, _TCP_TIMESTAMP, 4)
+    return (
+        int.from_bytes(value[:4], "big") if len(value := _tcp_option(segment, _TCP_TIMESTAMP)) >= 4 else None
+    )
+
+
+def tcp_duplicate_sack(ack: Headers) -> int:
+    """How many bytes it says have arrived twice: those of a first SACK block that tells nothing new."""
+    if len(blocks := _tcp_option(ack, _TCP_SACK)) < _EDGES.size:
+        return 0
+    start, end = _EDGES.unpack_from(blocks)
+    is_known = ahead(end, ack.tcp_ack or 0) <= 0
+    if len(blocks) >= 2 * _EDGES.size:
+        outer_start, outer_end = _EDGES.unpack_from(blocks, _EDGES.size)
+        is_known |= ahead(start, outer_start) >= 0 and ahead(outer_end, end) >= 0
+    return max(ahead(end, start), 0) if is_known else 0
 
 
 def quoted(error: Headers) -> Headers | None:
