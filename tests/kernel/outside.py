@@ -26,7 +26,7 @@ def with_ttl(packet, ttl):
 
 
 class Outside:
-    """`faults` has a function for a port, which returns the packet to carry, or None."""
+    """`faults` has a function for a port, which returns the packet to carry, several, or None."""
 
     def __init__(self, near, far):
         self.faults = {}
@@ -40,9 +40,9 @@ class Outside:
             for end in ready:
                 packet = os.read(end, 65536)
                 for port in struct.unpack_from(">HH", packet, 20) if packet[9] in (6, 17) else ():
-                    packet = packet and self.faults.get(port, bytes)(packet)
-                if packet:
-                    os.write(self._ends[end == self._ends[0]], packet)
+                    packet = self.faults[port](packet) if packet and port in self.faults else packet
+                for each in packet if isinstance(packet, tuple) else filter(None, [packet]):
+                    os.write(self._ends[end == self._ends[0]], each)
 
     def close(self):
         os.close(self._stop)

@@ -277,13 +277,13 @@ _BEFORE_SECONDARY = of_severity(*(each for each in Severity if each is not Sever
 _BEFORE_SECONDARY.explains(
     SLOW_NEXT_TIER,
     _is_what_it_waited_for,
-    "{server} waited for it, and so did requests to {subjects}, for {waited}.",
+    "{server} waited for {next_tier}, and so requests to {subjects} waited {waited}.",
     across_flows=True,
 )
 _BEFORE_SECONDARY.explains(
     NO_REPLY_FROM_NEXT_TIER,
     _is_what_it_waited_for,
-    "{server} waited for it, and so requests to {subjects} got no reply.",
+    "{server} waited for {next_tier}, and so requests to {subjects} got no reply.",
     across_flows=True,
 )
 UNREAD.explains(NO_REPLY, within(0))
