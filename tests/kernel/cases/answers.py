@@ -213,6 +213,41 @@ ANSWERS = {
         ),
         root_cause="reply-source",
     ),
+    "far-loss": answer(
+        finding=Loss(
+            "unseen-loss/outbound", "client", "10.0.2.2", "left eth0", "[6-9]%", "no drops or errors"
+        ),
+        outcome="completed",
+    ),
+    "far-small-window": answer(
+        finding=Loss("slow-transfer/receive-window", None, "receive window", "10.0.2.2", "network was not"),
+        outcome="completed",
+    ),
+    "fixed-send-buffer": answer(
+        finding=Loss("slow-transfer/send-buffer", "client", "SO_SNDBUF to 16,384"), root_cause="socket-option"
+    ),
+    "keepalive-reuse": answer(
+        finding=Loss("unanswered/idle-close", "server", r"after 1\.\d s", "keep-alive time-out longer"),
+        consequences=[Loss("socket-closed", "server"), Loss("no-socket", "server")],
+        root_cause="keep-alive-timeout",
+        outcome="unanswered",
+    ),
+    "nagle-stall": answer(
+        finding=Loss("slow-transfer/nagle", "client", "delayed ACK", r"[45]\d ms each", "TCP_NODELAY"),
+    ),
+    "slow-last-tier": answer(
+        finding=Loss("delay/application", "server", "to 127.0.0.1:6379 waited", "10.0.1.1:80"),
+        consequences=[Loss("socket-closed", "router"), Loss("no-socket", "router")],
+    ),
+    "slow-redis": answer(
+        finding=Loss("delay/application", "server", "to 127.0.0.1:6379 waited", "redis-server", "nginx"),
+        consequences=[Loss("socket-closed", "router"), Loss("no-socket", "router")],
+    ),
+    "worker-closes": answer(
+        finding=Loss("unanswered/closed", "server", "10.0.2.2:8000", "without a reply", "status 1"),
+        root_cause="process-exited",
+        outcome="unanswered",
+    ),
     "far-prohibited": answer(
         finding=Loss(
             "icmp-error/communication-prohibited",
