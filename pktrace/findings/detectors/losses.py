@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pktrace.findings.case import FlowCase
-from pktrace.findings.declarations import Remark, Sentence, Severity, Symptom, of_severity
-from pktrace.findings.detectors.drops import AFTERMATH
+from pktrace.findings.declarations import Remark, Sentence, Severity, Symptom, verdicts
+from pktrace.findings.detectors.drops import AFTERMATH, LOSS
 from pktrace.findings.detectors.queues import FOR_A_NEIGHBOUR, IN_A_QDISC
 from pktrace.findings.detectors.retransmissions import RETRANSMISSIONS
+from pktrace.findings.detectors.stalls import ANY_STALL
 from pktrace.findings.detectors.transfers import rate_of
 from pktrace.findings.evidence import SECOND, until_the_next_retry, within
 from pktrace.findings.facts import Count, Duration, Share
@@ -156,7 +157,6 @@ def if_it_cost_little(loss: Observation, _case: FlowCase) -> Remark | None:
 
 
 # What the trace has seen comes first: a drop, an ICMP error, a stall, a wait that outlasts a time-out.
-(of_severity(Severity.LOSS, Severity.FAILURE) | IN_A_QDISC | FOR_A_NEIGHBOUR).explains(
-    UNSEEN_LOSS, within(3 * SECOND)
-)
+_SEEN = LOSS | verdicts("icmp-error") | ANY_STALL | IN_A_QDISC | FOR_A_NEIGHBOUR
+_SEEN.explains(UNSEEN_LOSS, within(3 * SECOND))
 UNSEEN_LOSS.explains(RETRANSMISSIONS | AFTERMATH, until_the_next_retry)
