@@ -28,11 +28,11 @@ class Message(NamedTuple):
         return packet.host, packet.netns, packet.headers.frame[6:12]
 
 
-def messages_of(flow: FlowState, port: int) -> list[Message]:
+def messages_of(directions: Sequence[Direction], port: int) -> list[Message]:
     """Those to that port, by time. A relay's have the server's port at both ends."""
     found = [
         Message(packet.code.value, packet, direction)
-        for direction in flow.directions
+        for direction in directions
         for packet in direction.codes
         if packet.code and packet.code.kind == DHCP and packet.headers.flow.dport == port
         if packet.headers.flow.sport != port
@@ -65,7 +65,7 @@ class Askers:
             self._flows.keep(flow, None)
 
     def flows(self) -> list[list[Message]]:
-        return [messages_of(flow, SERVER_PORT) for flow in self._flows]
+        return [messages_of(flow.directions, SERVER_PORT) for flow in self._flows]
 
 
 def answered_by(reply: Message, messages: Sequence[Message]) -> Message | None:

@@ -169,6 +169,12 @@ def test_offers_or_discovers_that_are_dropped_are_one_finding():
     assert judged(*(asks(Dhcp.DISCOVER, at, verdict=unheard) for at in (0, 2, 4))) == [("no-socket", None)]
 
 
+def test_the_dropped_offers_of_another_client_explain_nothing():
+    found = judged(*DISCOVERS, *offers(mac=OTHER_MAC, verdict=b.FIREWALLED))
+
+    assert found == [("firewall-rule", None), ("no-offer", None)]
+
+
 def test_a_rapid_commit_is_no_lack_of_an_offer():
     assert judged(DISCOVERS[0], replies(Dhcp.ACK, 0.1)) == []
     assert judged(*DISCOVERS, replies(Dhcp.ACK, 4.1)) == [("at-first", None)]

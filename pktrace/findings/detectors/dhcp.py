@@ -64,10 +64,14 @@ NAK = Symptom(
 _STARTED_OVER = Sentence("The DHCP server {server} refused an address, and the client went on to another")
 
 
+def _messages(case: FlowCase, port: int) -> list[Message]:
+    return messages_of(case.flow.directions, port) if case.client.codes or case.server.codes else []
+
+
 @detects(Protocol.UDP)
 def in_what_clients_send(case: FlowCase) -> Iterator[Observation]:
     """A client that has an offer requests it. Where one was seen, the server's flow says more."""
-    if not (case.client.codes or case.server.codes) or not (messages := messages_of(case.flow, SERVER_PORT)):
+    if not (messages := _messages(case, SERVER_PORT)):
         return
     case.history.dhcp.add(case.flow)  # it never counts as answered, so the history has not been told
     for discovers in _in_vain(messages, case):
@@ -106,7 +110,7 @@ def _observe(
 
 @detects(Protocol.UDP)
 def in_what_servers_send(case: FlowCase) -> Iterator[Observation]:
-    if not (case.client.codes or case.server.codes) or not (replies := messages_of(case.flow, CLIENT_PORT)):
+    if not (replies := _messages(case, CLIENT_PORT)):
         return
     server = Endpoint(replies[0].packet.headers.flow.src)
     if naks := [each for each in replies if each.type == Dhcp.NAK]:
@@ -154,7 +158,7 @@ def _left_unfinished(server: Direction, discover: Message) -> Leg | None:
 @harmless(NAK, within_ns=_STARTS_OVER_NS)
 def if_the_client_started_over(nak: Observation, case: FlowCase) -> Remark | Undecided:
     """As one does that has come from another network. It was offered an address, and not refused again."""
-    last = [each for each in messages_of(case.flow, CLIENT_PORT) if each.type == Dhcp.NAK][-1]
+    last = [each for each in _messages(case, CLIENT_PORT) if each.type == Dhcp.NAK][-1]
     for messages in case.history.dhcp.flows():
         refused = answered_by(last, messages)
         later = [each for each in messages if 0 < each.packet.time_ns - nak.last_ns <= _STARTS_OVER_NS]
@@ -169,13 +173,14 @@ def _is_about_that_client(cause: Observation, silence: Observation) -> bool:
 
 
 def _lost_its_messages(loss: Observation, silence: Observation) -> bool:
-    """A discover also goes to hosts that are no servers, so it is lost only if every copy is."""
-    if not loss.lineage or not loss.sender or not within(_OFFER_NS)(loss, silence):
+    """That client's discovers, or the offers for it."""
+    if not loss.sender or not silence.sender or not within(_OFFER_NS)(loss, silence):
         return False
-    lost = {each.code.value for each in loss.sender.codes if each.code and each.is_lost}
-    flow = loss.lineage[0].flow
-    is_dhcp = bool(flow and flow.proto == "udp" and flow.dport in (SERVER_PORT, CLIENT_PORT))
-    return is_dhcp and loss.host == silence.host and not lost.isdisjoint((Dhcp.DISCOVER, Dhcp.OFFER))
+    asked = messages_of([silence.sender], SERVER_PORT)
+    lost = [each for each in messages_of([loss.sender], SERVER_PORT) if each.packet.is_lost]
+    offers = (each for each in messages_of([loss.sender], CLIENT_PORT) if each.packet.is_lost)
+    lost += filter(None, (answered_by(each, asked) for each in offers))
+    return any(_client(each) == silence.facts["client"] for each in lost)
 
 
 (OFFER_IGNORED | LEASED_LATE).explains(NO_OFFER, _is_about_that_client, across_flows=True)
