@@ -405,7 +405,7 @@ def test_a_transfer_has_its_time_as_a_bar_and_its_losses_under_its_progress(show
     assert page.texts(".legend li")[1:] == ["24% loss recovery 1.9 s", "1.0% handshake 80 ms"]
     bar, window = page.box("#spent .bar"), page.box("#spent .spent-receive-window")
     assert window["width"] / bar["width"] == pytest.approx(0.75, abs=0.01)
-    assert page.texts("figcaption") == ["← Sent by the server: 400 kB 17 kB sent again"]
+    assert page.texts("figcaption") == ["← Sent by the server: 400 kB, 17 kB sent again"]
     chart, loss = page.box(".bytes"), page.box(".losses rect")
     assert (loss["right"] - chart["left"]) / chart["width"] == pytest.approx(6 / 8, abs=0.01)
 

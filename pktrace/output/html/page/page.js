@@ -143,7 +143,8 @@ function timeBar(shares) {
     }));
 }
 
-const timeLegend = (shares) => html("ul", { class: "legend" }, ...shares.map((share) =>
+const isVisible = (share) => share.part >= 0.005;
+const timeLegend = (shares) => html("ul", { class: "legend" }, ...shares.filter(isVisible).map((share) =>
   html("li", {}, html("i", { class: `spent-${share.kind}` }), share.text, " ", html("small", {}, share.time))));
 
 // The bytes so far as a line, and under it a column for what was sent again since the point before.
@@ -163,7 +164,7 @@ function progressChart({ title, losses, end, points }) {
       svg("title", {}, `${number(resent)} bytes sent again`));
   });
   return html("figure", {},
-    html("figcaption", {}, title, " ", html("span", { class: "bad" }, losses)),
+    html("figcaption", {}, title, losses && ", ", html("span", { class: "bad" }, losses)),
     plot("bytes", title, svg("path", { class: "area", d: `${line}V100Z` }), svg("path", { d: line })),
     ...(columns.length ? [plot("losses", losses, ...columns)] : []),
     html("p", { class: "axis plain" }, html("span", {}, "0"), html("span", {}, end)));
