@@ -163,7 +163,12 @@ def with_who_is_on_the_link(attempt: Attempt) -> Iterator[Contrast]:
     # Beyond a card, only silence says that nobody has it.
     is_certain = not segment.is_open or attempt.cause in ("neighbour-failed", "awaiting-neighbour")
     is_explained = attempt.subcause in (neighbour.REQUEST_IGNORED.subcause, neighbour.REPLY_LOST.subcause)
-    yield found_here if is_certain and not is_explained else found_here._replace(says=None)
+    if not is_certain or is_explained:
+        yield found_here._replace(says=None)
+    elif segment.is_open:  # the host that lacks it may be out of sight, so no line is singled out
+        yield Contrast(found_here.says, (), [*found_here.blamed, *found_here.shown])
+    else:
+        yield found_here
 
 
 def _chooser_of(attempt: Attempt, visit: Visit) -> list[Decision]:

@@ -52,6 +52,10 @@ _MEANINGS = {
     ),
     Message.PARAMETER_PROBLEM: ("said that its headers have a problem", "Look there."),
 }
+_PASSES_IT_ON = (
+    "That is the address that was asked. It may pass the traffic on, as a port forward or a load balancer "
+    f"does, and fail to reach its back end. {_OR_A_FIREWALL}"
+)
 _UNDELIVERED = "could not or would not deliver it", "Look there."
 
 
@@ -64,6 +68,9 @@ def about_the_flow(case: FlowCase) -> Iterator[Observation]:
         ):  # the sender adapts to those
             continue
         deed, meaning = _MEANINGS.get(message, _UNDELIVERED)
+        is_from_its_target = sender.quoted and sender.quoted.dst == error.headers.flow.src
+        if is_from_its_target and message in (Message.HOST_UNREACHABLE, Message.NETWORK_UNREACHABLE):
+            meaning = _PASSES_IT_ON
         facts = {"router": Endpoint(error.headers.flow.src), "deed": deed, "meaning": meaning}
         found = case.observe(ICMP_ERROR, error, error.verdict.netns, **facts)
         found.tunnels = frozenset([tunnel_of(sender.quoted)] if sender.quoted else ())

@@ -28,6 +28,11 @@ _NO_ADDRESS = ("0.0.0.0", "::")
 _IN_TRANSIT = Doubt(
     None, "a request was forwarded, and no reply came back this way. Trace where it was sent from"
 )
+_MAY_NEED_NO_REPLY = Doubt(
+    "UDP datagrams left this host, and no reply was seen. That is no finding, because many protocols have "
+    "none. If one was due, trace at the other end too.",
+    None,
+)
 _NOUNS = {Protocol.TCP: "SYNs", Protocol.DNS: "DNS queries", Protocol.PING: "Pings", Protocol.UDP: "Requests"}
 
 
@@ -107,6 +112,8 @@ def without_any_reply(case: FlowCase) -> Iterator[Observation]:
         return
     if case.flow.protocol is not Protocol.UDP or case.addresses.dport == _NTP:
         yield from _unanswered(case, request, client.packets, PATIENCE_NS)
+    elif request.sender and request.verdict.kind == "sent":
+        case.doubts += [_MAY_NEED_NO_REPLY] * (case.now_ns(request) - request.time_ns >= PATIENCE_NS)
 
 
 @detects(Protocol.PING)
