@@ -5,13 +5,15 @@ import inspect
 from functools import cache
 from pathlib import Path
 
+from tests.kernel.cases.names import CASES, FROM_ONE_HOST
+
 KERNEL_TESTS = Path(__file__).parents[1] / "kernel"
 
 
 @cache
 def expected_names():
     """By group, without parameters: the cases, the scenarios, and the tests that are marked `recorded`."""
-    names = {"cases": {path.stem for path in KERNEL_TESTS.glob("cases/*.sh")}}
+    names = {"cases": {*CASES, *FROM_ONE_HOST}}
     names["findings"] = {"faults_without_a_drop"}  # they run side by side, in one recording
     for path in KERNEL_TESTS.glob("test_*.py"):
         if path.stem.removeprefix("test_") in ("cases", "findings"):

@@ -17,6 +17,8 @@ from tests.corpus.replay import replay, texts
 from tests.corpus.sources import expected_names, source_of
 from tests.corpus.unrecorded import UNRECORDED
 from tests.kernel.cases.judging import assert_is_answered
+from tests.kernel.cases.names import ONE_HOST
+from tests.kernel.cases.one_host import assert_says_what_one_host_can
 from tests.stripping import differences, light_of
 
 GROUPS = archives.groups()
@@ -59,7 +61,8 @@ def test_a_light_trace_would_have_said_the_same(recordings, group):
 def test_a_case_gets_its_answer_on_every_kernel(recordings, case, tmp_path):
     for path in (path for name, path in recordings("cases").items() if source_of(name) == case):
         assert main(["report", str(path), "--json", "--output-file", str(tmp_path / "json")]) == 0
-        assert_is_answered(case, list(map(json.loads, (tmp_path / "json").read_text().splitlines())))
+        judge = assert_says_what_one_host_can if case.endswith(ONE_HOST) else assert_is_answered
+        judge(case, list(map(json.loads, (tmp_path / "json").read_text().splitlines())))
 
 
 @pytest.fixture(scope="module")

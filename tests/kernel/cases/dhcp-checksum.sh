@@ -1,6 +1,7 @@
 # A virtual machine's tap offloads checksums, so the host's DHCP offers reach it with theirs unfinished. Its client
 # checks the sum, discards every offer and asks again. Nothing is dropped on the host.
 FILTER='port 67 or port 68'
+ONE_HOST=no  # its client is a virtual machine on router
 setup() {
   modprobe tun
   ip -n router -batch - <<END

@@ -1,6 +1,6 @@
 # The resolver answers A queries and never AAAA queries, so each getaddrinfo() waits for its timeout.
 FILTER='port 53'
-setup() { :; }
+setup() { with_ipv6; }
 traffic() {
   exec 3< <(exec ip netns exec server timeout 40 python3 -Suc '
 import socket, sys

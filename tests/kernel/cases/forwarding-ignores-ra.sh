@@ -11,6 +11,7 @@ s.sendto(bytes.fromhex("8600 0000 4000 0708") + bytes(8), ("ff02::1", 0, 0, sock
 }
 has_default_route() { ip -n client -6 route show default | grep -q .; }
 setup() {
+  with_ipv6
   ip -n client -6 route del default
   wait_until has_no_tentative_address router
   advertise

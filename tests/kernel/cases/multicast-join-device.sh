@@ -1,6 +1,7 @@
 # The receiver joins the group without naming a device, so the kernel joins it on the default route's. The stream
 # comes in on another.
 FILTER='host 239.1.2.3'
+ONE_HOST=no  # the stream takes a second link
 setup() {
   ip -n client -batch - <<END
 link add eth1 type veth peer name eth1 netns server
