@@ -26,16 +26,20 @@ from pktrace.collect.tracer import Tracer
 from pktrace.kernel.host import RETURN_ZERO
 
 MEASURES = (
-    *("unmatched", "followed", "tcp", "matched", "drops", "write", "scapy", "floor", "light"),
+    *("unmatched", "followed", "tcp", "matched", "drops", "write", "scapy", "floor", "light", "brief"),
     *("start", "idle", "burst", "memory", "functions", "rules", "modules"),
 )
 NO_TRACER = "none"
 # Packets or writes in a round. pwru's queue holds 10,000 hops, which is about 150 matching packets.
 ROUND_SIZES = {"unmatched": 300, "followed": 300, "tcp": 20, "matched": 100}
 ROUNDS = 5
+# Writes or connections in the one round of `brief`, which is long, since it ends with the reader's last ticks.
+BRIEF_SIZES = {"transfer": 5000, "connections": 500}
+WARM_UP_SHARE = 10
 BURST_PACKETS = 5000
 SETTLE_SECONDS = 1.0  # fprobe grows its table in a worker, which real-time traffic would starve
 IDLE_SECONDS = 10.0
+REVIEW_SECONDS = 1.5  # pktrace judges a conversation a second after its packets
 
 Figures = Iterator[tuple[str, float]]
 
@@ -66,15 +70,15 @@ class Bench:
 
     def runs(self) -> list[Callable[[], Figures]]:
         """Each is one start of the tracer, and is there if a wanted measure needs it."""
-        main = set(MEASURES) - {"drops", "write", "scapy", "floor", "light", "rules", "modules"}
+        main = set(MEASURES) - {"drops", "write", "scapy", "floor", "light", "brief", "rules", "modules"}
         if self._tracer == PWRU:
             plan = [(self._main, main - {"functions", "idle"}), (self._pwru_with_modules, {"functions"})]
         elif self._tracer == TCPDUMP:
-            plan = [(self._tcpdump, set(MEASURES))]
+            plan = [(self._tcpdump, set(MEASURES) - {"brief"}), (self._tcpdump_on_tcp, {"brief"})]
         elif self._tracer == AUTO:
             plan = []
         elif self._tracer == "kprobe":  # a full start takes minutes
-            plan = [(self._main, main), (self._light, {"light"})]
+            plan = [(self._main, main), (self._light, {"light"}), (self._brief, {"brief"})]
         else:
             plan = [
                 (self._first_start, {"start", "scapy"}),
@@ -85,6 +89,7 @@ class Bench:
                 (self._scapy_filter, {"scapy"}),
                 (self._empty_programs, {"floor"}),
                 (self._light, {"light"}),
+                (self._brief, {"brief"}),
             ]
         return [run for run, needed_by in plan if needed_by & self._measures]
 
@@ -168,6 +173,48 @@ class Bench:
             yield "idle", sum(run.cpu_share(IDLE_SECONDS) for run in runs)
             yield "memory", sum(run.cgroup.peak_bytes() for run in runs)
             yield "start_and_exit", start_ns + sum(run.stop().cpu_ns for run in runs)
+
+    def _brief(self) -> Figures:
+        """Every packet matches, and none is printed."""
+        sent = self._traffic.segments_sent()
+        with tracers.start(self._tracer, ["--brief"], expression="tcp") as run:
+            run.wait_until_ready()
+            figures = list(self._all_matching([run]))
+            run.stop()
+            totals, sent = tracers.read_totals(run.status() + run.output()), self._traffic.segments_sent() - sent
+        if totals.packets != sent or totals.lost_packets:
+            raise Failure(f"pktrace counted {totals.packets:,} packets, and the kernel sent {sent:,}")
+        yield from figures
+
+    def _tcpdump_on_tcp(self) -> Figures:
+        """It only writes the headers to a file, which is its cheapest, and concludes nothing."""
+        options = ["-s", "128", "-B", "16384", "-w", "-"]
+        with contextlib.ExitStack() as stack:
+            runs = [
+                stack.enter_context(tracers.start(TCPDUMP, options, expression="tcp", netns=netns))
+                for netns in self._traffic.namespaces
+            ]
+            for run in runs:
+                run.wait_until_ready()
+            yield from self._all_matching(runs)
+
+    def _all_matching(self, runs: Sequence[Run]) -> Figures:
+        """With the readers, until they have caught up. A transfer's cost is a multiple of the untraced one."""
+
+        def cost(workload: str, count: int) -> float:
+            before_ns = sum(run.cgroup.cpu_ns() for run in runs)
+            kernel_ns = self._traffic.send(workload, count)
+            time.sleep(REVIEW_SECONDS)
+            for run in runs:
+                run.wait_until_quiet()
+            return (kernel_ns + sum(run.cgroup.cpu_ns() for run in runs) - before_ns) / count
+
+        costs = {}
+        for workload, count in BRIEF_SIZES.items():
+            cost(workload, count // WARM_UP_SHARE)
+            costs[workload] = cost(workload, count)
+        yield "brief_transfer", costs["transfer"] / self._baseline["transfer"]
+        yield "brief_connection", costs["connections"] - self._baseline["connections"]
 
     def _per_packet(self, runs: Sequence[Run]) -> Figures:
         def expect(packets: int) -> None:
@@ -296,7 +343,7 @@ class Bench:
 def is_needed(tracer: str, measures: Collection[str]) -> bool:
     """`auto` is measured only among many rules or modules, and the back ends only without them."""
     if tracer == PWRU:
-        return True
+        return set(measures) != {"brief"}
     return any((name in ("rules", "modules")) == (tracer == AUTO) for name in measures)
 
 
@@ -331,6 +378,9 @@ def measure(store: Store, program: Path, names: Sequence[str], measures: Collect
         _sender_cost(traffic, "tcp")
         time.sleep(IDLE_SECONDS)
         baseline = {workload: _sender_cost(traffic, workload) for workload in ROUND_SIZES}
+        for workload, count in BRIEF_SIZES.items() if "brief" in measures else ():
+            traffic.send(workload, count // WARM_UP_SHARE)
+            baseline[workload] = traffic.send(workload, count) / count
         store.save(Result(NO_TRACER, figures=baseline))
         results = {tracer: _open_result(store, tracer) for tracer in names}
         for runs_of in (Bench.runs, Bench.runs_among_rules, Bench.runs_among_modules):

@@ -34,6 +34,10 @@ def _percent(value: float) -> str:
     return f"{value:.3%}"
 
 
+def _times(value: float) -> str:
+    return f"{value:.2f} times"
+
+
 def _fraction(ratio: float) -> str:
     return f"1/{1 / ratio:.3g}" if 0.001 < ratio <= 0.5 else f"{ratio:.3g}"
 
@@ -111,6 +115,10 @@ TARGETS = (
     _beside_tcpdump("`--light`: a match, kernel and reader", "light_text"),
     _beside_tcpdump("`--light`: start and exit", "light_start_and_exit", unit=_billions),
     _beside_tcpdump("`--light`: peak memory", "light_memory", unit=megabytes),
+    _beside_tcpdump(
+        "`--brief`: a matching transfer, of untraced", "brief_transfer", _all(Limit(2.5, absolute=True)), _times
+    ),
+    _beside_tcpdump("`--brief`: a short connection", "brief_connection", _all(Limit(2e6, absolute=True))),
     Target("`--light`: functions", "light_functions", {}),
     Target(f"{_AMONG_RULES}: no match, above untraced", "rules_unmatched", {}, _percent),
     Target(
@@ -180,6 +188,9 @@ def _notes(results: Mapping[str, Result]) -> Iterator[str]:
         f" they are the cost above no tracer, which is {_count(baseline.figures['unmatched'])} for a packet"
         f" and {_count(baseline.figures['tcp'])} for a TCP write."
     )
+    if "transfer" in baseline.figures:
+        write, connection = (_count(baseline.figures[name]) for name in ("transfer", "connections"))
+        yield f"With no tracer, a write of the long transfer takes {write}, and a short connection {connection}."
     if TCPDUMP in results:
         yield "tcpdump's figures are those of two together, one at each end of the link."
     pwru = results.get(PWRU)

@@ -191,6 +191,8 @@ static long long run(const char *workload, long count)
 		return exchange_among_followed(count);
 	if (!strcmp(workload, "tcp"))
 		return exchange_bulk(count);
+	if (!strcmp(workload, "transfer"))
+		return exchange(stream, WRITE_BYTES, count);
 	if (!strcmp(workload, "dropped"))
 		return send_to_nobody(count);
 	if (!strcmp(workload, "connections"))

@@ -42,6 +42,11 @@ class Traffic:
         """On one CPU, no tracer's reader then runs while packets are sent."""
         os.sched_setscheduler(self._process.pid, os.SCHED_FIFO, os.sched_param(50))
 
+    def segments_sent(self) -> int:
+        """By both ends' devices, which carry nothing but what is measured."""
+        paths = ["cat", "/sys/class/net/eth0/statistics/tx_packets"]
+        return sum(int(subprocess.check_output(["ip", "netns", "exec", each, *paths])) for each in self.namespaces)
+
     def send(self, workload: str, count: int) -> int:
         """Runs one of traffic.c's workloads, and returns its CPU time in nanoseconds."""
         assert self._process.stdin and self._process.stdout
