@@ -33,7 +33,7 @@ NO_TRACER = "none"
 # Packets or writes in a round. pwru's queue holds 10,000 hops, which is about 150 matching packets.
 ROUND_SIZES = {"unmatched": 300, "followed": 300, "tcp": 20, "matched": 100}
 ROUNDS = 5
-# Writes or connections in the one round of `brief`, which is long, since it ends with the reader's last ticks.
+# Writes or connections in the one round of `brief`. It is long, since it ends with the reader's last ticks.
 BRIEF_SIZES = {"transfer": 5000, "connections": 500}
 WARM_UP_SHARE = 10
 BURST_PACKETS = 5000
@@ -181,7 +181,10 @@ class Bench:
             run.wait_until_ready()
             figures = list(self._all_matching([run]))
             run.stop()
-            totals, sent = tracers.read_totals(run.status() + run.output()), self._traffic.segments_sent() - sent
+            totals, sent = (
+                tracers.read_totals(run.status() + run.output()),
+                self._traffic.segments_sent() - sent,
+            )
         if totals.packets != sent or totals.lost_packets:
             raise Failure(f"pktrace counted {totals.packets:,} packets, and the kernel sent {sent:,}")
         yield from figures
@@ -199,7 +202,7 @@ class Bench:
             yield from self._all_matching(runs)
 
     def _all_matching(self, runs: Sequence[Run]) -> Figures:
-        """With the readers, until they have caught up. A transfer's cost is a multiple of the untraced one."""
+        """With the readers, until they have caught up. A transfer's is a multiple of the untraced cost."""
 
         def cost(workload: str, count: int) -> float:
             before_ns = sum(run.cgroup.cpu_ns() for run in runs)

@@ -116,7 +116,10 @@ TARGETS = (
     _beside_tcpdump("`--light`: start and exit", "light_start_and_exit", unit=_billions),
     _beside_tcpdump("`--light`: peak memory", "light_memory", unit=megabytes),
     _beside_tcpdump(
-        "`--brief`: a matching transfer, of untraced", "brief_transfer", _all(Limit(2.5, absolute=True)), _times
+        "`--brief`: a matching transfer, of untraced",
+        "brief_transfer",
+        _all(Limit(2.5, absolute=True)),
+        _times,
     ),
     _beside_tcpdump("`--brief`: a short connection", "brief_connection", _all(Limit(2e6, absolute=True))),
     Target("`--light`: functions", "light_functions", {}),
@@ -190,7 +193,7 @@ def _notes(results: Mapping[str, Result]) -> Iterator[str]:
     )
     if "transfer" in baseline.figures:
         write, connection = (_count(baseline.figures[name]) for name in ("transfer", "connections"))
-        yield f"With no tracer, a write of the long transfer takes {write}, and a short connection {connection}."
+        yield f"Untraced, a write of the transfer takes {write}, and a short connection {connection}."
     if TCPDUMP in results:
         yield "tcpdump's figures are those of two together, one at each end of the link."
     pwru = results.get(PWRU)

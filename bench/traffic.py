@@ -45,7 +45,9 @@ class Traffic:
     def segments_sent(self) -> int:
         """By both ends' devices, which carry nothing but what is measured."""
         paths = ["cat", "/sys/class/net/eth0/statistics/tx_packets"]
-        return sum(int(subprocess.check_output(["ip", "netns", "exec", each, *paths])) for each in self.namespaces)
+        return sum(
+            int(subprocess.check_output(["ip", "netns", "exec", each, *paths])) for each in self.namespaces
+        )
 
     def send(self, workload: str, count: int) -> int:
         """Runs one of traffic.c's workloads, and returns its CPU time in nanoseconds."""

@@ -28,12 +28,6 @@ INLINE u32 ticks(void)
 	return bpf_ktime_get_ns() >> 30;
 }
 
-INLINE u64 mix(u64 hash, u64 value)
-{
-	hash = (hash ^ value) * 0x9e3779b97f4a7c15ULL;
-	return hash ^ hash >> 29;
-}
-
 INLINE bool is_icmp(u32 protocol)
 {
 	return protocol == IPPROTO_ICMP || protocol == IPPROTO_ICMPV6;

@@ -63,7 +63,7 @@ const struct described {
 	struct meta_detail meta_detail;
 	struct conntrack_detail conntrack_detail;
 	struct tcp_detail tcp_detail;
-	struct run_detail run_detail;
+	struct run_note run_note;
 	struct code_note code_note;
 	struct throttled_note throttled_note;
 	struct rule_event rule_event;

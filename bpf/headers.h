@@ -10,7 +10,6 @@
 
 #define EXTENSIONS_MAX 6
 #define LABELS_MAX 40
-#define PORT_DNS 53
 #define PORT_VXLAN 4789
 #define PORT_VXLAN_LINUX 8472
 #define PORT_GENEVE 6081
@@ -364,19 +363,30 @@ INLINE void send_frame(struct scratch *scratch, struct log *log)
 }
 
 /* For headers of another flow than the packet had before: its first, or those from inside a tunnel. */
-INLINE void look_at_transport(struct log *log, struct scratch *scratch, u64 skb)
+INLINE void look_at_transport(struct log *log, struct scratch *scratch, u64 skb, bool is_first)
 {
 	struct layers *layers = &scratch->layers;
+	struct stream *stream = NULL;
+	bool has_news = log->event.parent;	/* the reader counts families */
 
 	parse_layers(scratch, 0, ETH_P_TEB);
+	if (SETTING(COUNTS) && log->is_ordinary && payload_size(scratch) < log->payload)
+		unmark(log);
 	if (!layers->has_ports || layers->fragmented || layers->end > scratch->view.captured)
 		return;
 	if (layers->protocol == IPPROTO_TCP) {
 		log->is_in_stream = true;
-		enter_stream(log, scratch, skb);
+		stream = enter_stream(log, scratch, skb, &has_news);
 	}
+	u32 notes_size = log->event.notes_size;
+
 	if (SETTING(PAYLOAD))
 		note_code(log, scratch, skb, log->starts_a_turn);
+	has_news |= log->event.notes_size != notes_size;
+	if (SETTING(COUNTS) && stream)
+		sort_segment(log, scratch, stream, has_news);
+	else if (SETTING(COUNTS) && is_first && !log->event.parent && layers->protocol == IPPROTO_UDP)
+		sort_datagram(log, scratch, has_news);
 }
 
 GLOBAL int note_headers(struct log *log, u64 skb, u32 where)
@@ -393,7 +403,7 @@ GLOBAL int note_headers(struct log *log, u64 skb, u32 where)
 		if (SETTING(SNAPLEN) && (!log->waiter || log->event.flags & PACKET_MATCHED))
 			send_frame(scratch, log);
 		if (!SETTING(DROPS_ONLY) && !log->is_in_stream && (log->fingerprint | 1) != before)
-			look_at_transport(log, scratch, skb);
+			look_at_transport(log, scratch, skb, before == 1);
 	}
 	release_scratch(scratch);
 	return 0;

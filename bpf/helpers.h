@@ -36,6 +36,12 @@ typedef _Bool bool;
 #define opaque(value) ({ u64 opaque_ = (value); asm volatile("" : "+r"(opaque_)); opaque_; })
 #define at_most(value, limit) ({ u64 bounded_ = opaque(value); if (bounded_ > (limit)) bounded_ = (limit); opaque(bounded_); })
 
+INLINE u64 mix(u64 hash, u64 value)
+{
+	hash = (hash ^ value) * 0x9e3779b97f4a7c15ULL;
+	return hash ^ hash >> 29;
+}
+
 #define MAP(name, map_type, entries, flags, key_type, value_type) \
 	struct { \
 		int (*type)[map_type]; \

@@ -6,6 +6,7 @@
 #include "kernel.h"
 #include "machine.h"
 #include "ring.h"
+#include "runs.h"
 #include "skips.h"
 #include "table.h"
 
@@ -159,6 +160,8 @@ GLOBAL int note_place(struct log *log, u64 skb, u64 dev, u64 context)
 	struct place_note *note = ADD_NOTE(log, place_note, NOTE_PLACE);
 	u64 net = namespace_of_device(dev);
 
+	if (SETTING(COUNTS) && net && dev != log->dev)	/* a socket's queue keeps other things in that field */
+		log->path = mix(log->path, dev);
 	if (net)
 		copy_name(&note->dev, ADDRESS(net_device, dev, name));
 	else
@@ -172,6 +175,12 @@ GLOBAL int note_place(struct log *log, u64 skb, u64 dev, u64 context)
 	log->dev = dev;
 	log->context = context;
 	return 0;
+}
+
+INLINE void extend_path(struct log *log, u16 function)
+{
+	if (SETTING(COUNTS))
+		log->path = (log->path + function) * 0x2545f491;
 }
 
 INLINE void add_hop(struct log *log, u64 skb, u64 dev, u64 length, u64 mark, u64 function)
@@ -194,6 +203,7 @@ INLINE void add_hop(struct log *log, u64 skb, u64 dev, u64 length, u64 mark, u64
 	u64 index = opaque(log->event.hops) & (MAX_HOPS - 1);
 	((u64 *)log->body)[index] = hop;
 	log->event.hops = index + 1;
+	extend_path(log, function);
 }
 
 INLINE void add_skb_hop(struct log *log, u64 skb, u64 function)
@@ -235,6 +245,7 @@ INLINE void record_hop(struct log *log, u64 skb, u64 function)
 			ONCE(hop->length) = length;
 			ONCE(hop->time) = time;
 			ONCE(log->event.hops) = index + 1;
+			extend_path(log, function);
 			return;
 		}
 	}
@@ -248,6 +259,8 @@ INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
 	log->dev = log->net = log->fingerprint = log->quick_hash = log->socket = log->waiter = log->flow = 0;
 	log->context = NO_PLACE;
 	log->slot = slot;
+	log->path = log->is_ordinary = 0;
+	log->shelf = NO_SHELF;
 	log->at_risk = log->is_bound = log->may_lack_hops = log->driver = log->is_in_stream = log->starts_a_turn = 0;
 	log->packing = log->reassembling = log->has_reader = log->chain_depth = log->listener_is_full = log->is_answer = 0;
 	/* A time long past makes the first hop set it. */
@@ -273,14 +286,20 @@ GLOBAL int follow(u64 skb, u32 flags)
 	return slot;
 }
 
+/* The reader forgets earlier parts only when it sees the last. */
+INLINE bool may_be_a_drop(struct log *log, u32 ending)
+{
+	return ending == END_DROPPED || ending >= END_XDP || log->listener_is_full || log->at_risk ||
+	       log->event.first_hop || log->event.flags & (PACKET_ASKS | PACKET_SOLICITATION);
+}
+
 GLOBAL int send_last_part(struct log *log, u32 ending)
 {
 	if (!log)
 		return 0;
 	log->event.ending = ending;
-	/* The reader forgets earlier parts only when it sees the last. */
-	bool wanted = !SETTING(DROPS_ONLY) || ending == END_DROPPED || ending >= END_XDP || log->listener_is_full ||
-		      log->at_risk || log->event.first_hop || log->event.flags & (PACKET_ASKS | PACKET_SOLICITATION);
+	bool wanted = !SETTING(DROPS_ONLY) || may_be_a_drop(log, ending);
+
 	if (wanted && !send_log(log))
 		COUNT(ring_full, 1);
 	else if (wanted && log->may_lack_hops)
@@ -305,6 +324,12 @@ GLOBAL int end_log(struct log *log, u64 skb, u32 ending)
 			leave_driver(log);
 			if (log->driver != DRIVER_SENT)
 				note_if_room(log, NOTE_DRIVER, log->driver);
+		}
+		if (SETTING(COUNTS)) {
+			log->event.ending = ending;
+			if (log->is_ordinary && !may_be_a_drop(log, ending) && count_packet(log))
+				return 0;
+			clear_shelf(log->shelf);
 		}
 		send_last_part(log, ending);
 		free_slot(log->slot);

@@ -263,3 +263,9 @@ TEMPLATE int check_rule(struct rule_query *ctx)
 	ctx->position = rule_position(ctx->digest, ctx->handle);
 	return 0;
 }
+
+TEMPLATE int send_counts(u32 *taken)
+{
+	*taken = clear_shelves();
+	return 0;
+}

@@ -81,6 +81,8 @@ enum note_kind {
 	NOTE_UNFINISHED,	/* a link_note without an id: a device got it with its checksum left to offload */
 	NOTE_EXITING,		/* a link_note: its sender was exiting, and the id is the status as wait() gives it */
 	NOTE_THROTTLED,
+	NOTE_RUN,
+	NOTE_VOID,		/* it has been taken back */
 };
 
 /* What a network card's driver has done with it. */
@@ -101,6 +103,12 @@ enum code { CODE_HTTP_STATUS = 1, CODE_TLS_ALERT, CODE_DHCP };
 struct code_note { struct note note; u16 kind, value; };
 /* In so many periods since it read from this socket, its sender's cgroup used up its CPU time. */
 struct throttled_note { struct note note; u32 periods, quota_us, period_us; };
+
+/*
+ * An ordinary packet, which also stands for so many others with so much payload. For TCP, all from `since` to its
+ * end has been seen, and for the first time.
+ */
+struct run_note { struct note note; u32 since; u64 bytes; u32 packets, unused; };
 
 #define HEADERS_MAX 184
 struct headers_note { struct note note; u32 length; u16 captured; u8 has_link, outbound; u8 frame[HEADERS_MAX + 4]; };
@@ -152,7 +160,6 @@ enum detail {
 	DETAIL_FRAME,
 	DETAIL_DROP_STACK,
 	DETAIL_TCP,
-	DETAIL_RUN,
 };
 
 #define DETAIL_MAX 4096
@@ -174,9 +181,6 @@ struct tcp_detail {
 	u8 may_scale, tunes_receive_buffer;		/* tcp_window_scaling and tcp_moderate_rcvbuf */
 	u8 unused[6];
 };
-
-/* The packet stands for so many, itself included. For TCP, all from `since` to its end has been seen. */
-struct run_detail { u64 bytes; u32 packets, since; };
 
 /* Where no expression was seen to give a verdict: what the base chain's counter says of its policy. */
 enum policy { POLICY_NONE, POLICY_WITHOUT_COUNTER, POLICY_COUNTED, POLICY_NOT_REACHED };

@@ -46,6 +46,8 @@ enum setting {
 	SET_SAMPLE,
 	SET_DROPS_ONLY,
 	SET_LIGHT,
+	SET_COUNTS,	/* ordinary packets stay in the kernel: see runs.h */
+	SET_SHELF_MASK,
 	SET_EVERY_HOP,	/* even on a long path */
 	SET_SNAPLEN,
 	SET_PAYLOAD,	/* a DNS question, and the numbers of payload.h */

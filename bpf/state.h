@@ -18,6 +18,7 @@
 #define SUSPECT_BITS 8
 #define SEEN_DROPS 64
 #define REPLY_HINT_BITS 15
+#define RUN_AT_MASK 0x1f8	/* a run_note lies this early among the notes */
 
 enum limit {
 	MAX_SLOTS = 65536,
@@ -32,6 +33,8 @@ enum limit {
 	MAX_EVIDENCE_ARGUMENTS = 7,
 	MAX_XTABLE_ENTRIES = 4096,
 	MAX_BUSY_FLAGS = 64,	/* of each of the two sorts */
+	MAX_SHELVES = 256,
+	SHELF_PLACES = 8,
 	SIEVE_PATTERNS = 4,
 	SIEVE_WORDS = 6,	/* as far as the ports */
 	SIEVE_IPV4_WORDS = 3,
@@ -54,6 +57,10 @@ struct log {
 	u64 offering_task;	/* the one that is offering it to a driver */
 	u64 waiter;		/* of a handshake: the id of the packet that waits for it */
 	u64 flow;		/* the key of its last headers in `awaited`, or 0 */
+	u64 stream;		/* its key in `streams` */
+	u64 path;		/* a hash of its functions and devices, while packets are counted */
+	u32 payload;		/* bytes, where it entered its stream */
+	u16 shelf, run_at;	/* the latter is where its run_note is, if it is ordinary */
 	struct tuple origin;	/* its flow before any NAT */
 	u32 transport_size;
 	u32 slot;
@@ -75,7 +82,7 @@ struct log {
 	u8 may_lack_hops;	/* the kernel was skipping probes where it passed */
 	u8 is_bound;		/* for a container that the filter names; like CONTEXT_FLAGS, which has no bit left */
 	u8 driver;		/* enum driver */
-	u8 is_in_stream, starts_a_turn;
+	u8 is_in_stream, starts_a_turn, is_ordinary;
 	u8 at_risk;		/* until the next gate, it may be dropped by a call that says all is well */
 
 	struct packet_event event;
@@ -106,8 +113,18 @@ struct pattern { u64 mask[SIEVE_WORDS], value[SIEVE_WORDS]; };
 struct awaited { struct tuple origin; u64 waiter; u32 until, is_first; };
 struct reply_hint { u32 tag, until; };
 
-/* One direction of a TCP connection. A turn is the data that acknowledges the same of the peer's. */
-struct stream { u64 sampled; u32 data_ack, has_data; };
+/* One direction of a flow. A turn is the data that acknowledges the same of the peer's. */
+struct stream {
+	u64 sampled;
+	u32 data_ack, has_data;
+	/* While packets are counted: */
+	u64 last;		/* a time */
+	u32 regular;		/* packets in a row */
+	u32 ack, next, since;
+};
+
+/* Logs that are held back, each with its likeness. A connection has one shelf, which others may share. */
+struct shelf { u64 is_taken, used, keys[SHELF_PLACES]; u32 slots[SHELF_PLACES]; };
 
 struct counters {
 	u64 ring_full, table_full;	/* packets */
@@ -195,6 +212,7 @@ struct call { u64 place, cookie; };
 struct address { u32 words[4]; };	/* IPv4 is mapped into IPv6 */
 
 MAP(logs, BPF_MAP_TYPE_ARRAY, 1, BPF_F_MMAPABLE, u32, struct log);
+MAP(shelves, BPF_MAP_TYPE_ARRAY, 1, 0, u32, struct shelf);
 MAP(scratches, BPF_MAP_TYPE_PERCPU_ARRAY, SCRATCH_LEVELS, 0, u32, struct scratch);
 MAP(cpus, BPF_MAP_TYPE_PERCPU_ARRAY, 1, 0, u32, struct cpu);
 MAP(owners, BPF_MAP_TYPE_LRU_HASH, 8192, 0, u32, struct owner);		/* by socket inode */

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Callable, NamedTuple, Union
 
-from pktrace.abi import RunDetail, TcpDetail, ThrottledNote
+from pktrace.abi import RunNote, TcpDetail, ThrottledNote
 from pktrace.wire import FLAG_LETTERS, TOO_BIG, UNNAMED, Message
 
 HOST = "host"
@@ -294,7 +294,7 @@ class Packet:
     code: Code | None = None
     unfinished_checksum_at: int | None = None  # the last hop at which a device got it so
     sending: Sending | None = None  # not in JSON
-    run: RunDetail | None = None  # the kernel has counted others like it, and it stands for them
+    run: RunNote | None = None  # it is ordinary, and stands for any like it that the kernel has counted
 
     @property
     def flow(self) -> Flow | None:

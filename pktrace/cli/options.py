@@ -174,6 +174,7 @@ GROUPS = {
     ),
     "The collector": (
         Option("--light", "attach only what the verdicts need: the same answers, and shorter paths"),
+        Option("--full", "attach everything and read every packet, also where none is shown"),
         Option("--backend NAME", "how functions are attached", choices=("auto", *BACKENDS), default="auto"),
         Option("--kmods NAMES", "attach to the kernel and only these modules", values.names, repeats=True),
         Option("--kernel-btf FILE", "the kernel's BTF, where it is not in /sys/kernel/btf"),

@@ -147,6 +147,8 @@ def _unknown(flag: str, subcommand: str) -> UsageError:
 def _check_together(options: argparse.Namespace) -> None:
     if options.json and options.flat:
         raise UsageError("--json and --flat are two formats for the same output. Give one of them.")
+    if options.light and options.full:
+        raise UsageError("--light attaches few functions, and --full all of them. Give one of them.")
     if options.brief and options.flat:
         raise UsageError(
             "--brief leaves out the packets, which are all that --flat prints. Give one of them."

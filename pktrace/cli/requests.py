@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from pktrace.session.kube.source import Nodes
 
 _RING_MIB_FOR_CHECKS = 128
+_NEED_PACKETS = (
+    *("full", "exhaustive", "write", "pcapng", "html", "junit", "on_failure", "stats", "interval", "count"),
+    *("verbose", "flat", "output_limit_lines", "filter_func", "returns", "show", "filter_non_skb_funcs"),
+    *("snaplen", "uprobe"),
+)
 
 
 def filter_text(options: Namespace, words: Sequence[str]) -> str:
@@ -85,6 +90,7 @@ def build_request(options: Namespace) -> Request:
         filter_text=", ".join(filter(None, [" ".join(text.split()), *named])),
         backend=options.backend,
         light=options.light,
+        counts=_shows_no_packets(options),
         exhaustive=options.exhaustive,
         inner=options.inner,
         conntrack=options.conntrack,
@@ -134,6 +140,17 @@ def _needs_only_drops(options: Namespace, *, filtered: bool) -> bool:
     other_uses = ("expect", "write", "pcapng", "html", "json", "stats", "interval", "count")
     needs_all = filtered or any(getattr(options, use) for use in other_uses)
     return bool(options.drops or (options.on_failure and not needs_all))
+
+
+def _shows_no_packets(options: Namespace) -> bool:
+    """Whether nothing prints, keeps or checks single packets or their hops."""
+    if options.subcommand != "trace" or options.kube or len(options.ssh) + len(options.via) > 1:
+        return False
+    if any(getattr(options, name) for name in _NEED_PACKETS) or details(options) or options.sample > 1:
+        return False
+    if any(text.strip() != "no-findings" for text in options.expect or ()):
+        return False
+    return bool(options.brief or options.quiet or (options.expect and not options.json))
 
 
 def skips_routine(options: Namespace) -> bool:

@@ -38,7 +38,9 @@ def main(options: Namespace) -> int:
 
         print(explain(requests.filter_tree(options, requests.filter_text(options, options.words))))
         return 0
-    return Trace(options, requests.build_request(options)).run()
+    request = requests.build_request(options)
+    options.brief |= request.counts and not options.quiet  # as under `--expect no-findings` alone
+    return Trace(options, request).run()
 
 
 class Trace:

@@ -191,7 +191,8 @@ class Collector:
             clock_offset=time.time_ns() - self._kernel_time(),
             returns=request.returns,
             drops_only=request.drops_only,
-            light=request.light,
+            light=tracer.is_light,
+            counts=bool(tracer.templates.settings["COUNTS"]),
             caps_hops=not tracer.templates.settings["EVERY_HOP"],
             left_out=tracer.rule_tests_left_out(),
             details=request.details,
@@ -215,6 +216,8 @@ class Collector:
     def _drain(self, patient: bool = False) -> Iterator[Record]:
         """With `patient`, it waits for the logs that wait for answers."""
         tracer, now = self._tracer, self._kernel_time()
+        while not tracer.templates.send_counts() and patient:
+            pass  # another CPU is counting a packet
         end = tracer.ring.end()
         yield from self._report_misses()
         for data, places in tracer.ring.batches(end):

@@ -76,6 +76,7 @@ class Request:
     filter_text: str = ""
     backend: str = "auto"
     light: bool = False  # attach only what the verdicts need
+    counts: bool = False  # nothing shows single packets: be light, and count the ordinary ones in the kernel
     exhaustive: bool = False
     inner: bool = False
     conntrack: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Callable
 
 from pktrace.collect import backends
@@ -67,6 +68,10 @@ class Tracer:
         self._started = False
 
         self._compile_filter()
+        # A value that comes and goes between two functions is worth the full set.
+        if request.counts and not self._filter.needs.exhaustive:
+            self._request = request = replace(request, light=True)
+        self.is_light = request.light
         shown = settings.shown_fields(request, self._btf)
         self.fields = [described(path, field) for path, field in shown.items()]
         self._uprobes = self._find_uprobes(stack) if request.uprobes else None
@@ -182,6 +187,7 @@ class Tracer:
             )
         if self._use_cache and len(self._btf.index.found) > self._cached_lookups:
             cache.write_index(self._btf)
+        self.templates.send_counts()  # which loads its program
         self.start_fault_clock()
         self.shared.set("admitting", True)
 

@@ -427,7 +427,8 @@ class Checker:
         while cases:
             case = cases.pop()
             if case.family.matched:
-                self._families += 1
+                run = case.family.packets[0].run
+                self._families += 1 + run.packets if run else 1
                 self._incomplete |= bool(case.facts & _INCOMPLETE)
                 for score in self._scores:
                     score.add(case.family, case.facts)

@@ -28,25 +28,42 @@ class SequenceSpace:
         self.holes: dict[int, Hole] = {}  # by where each starts
         self._lowest = self._highest = first
         self._forgot_holes, self._latest_ns = False, first.time_ns
-        self._recent = (
-            [first] if size and not first.is_local else []
-        )  # that are not known to be retransmissions
+        # Those that are not known to be retransmissions, and may yet turn out to be.
+        self._recent = [first] if size and not first.is_local and not first.run else []
+        if first.run:
+            self.used = (self.next - first.run.since) % SEQUENCE_SPACE
 
     def add(self, segment: PacketSummary, seq: int, size: int) -> Sequence[PacketSummary]:
         """The retransmissions that it shows. `size` counts SYN and FIN."""
+        if run := segment.run:
+            seq, size = run.since, (seq + size - run.since) % SEQUENCE_SPACE
         beyond = 0 if seq == self.next else ahead(seq, self.next)
         found: Sequence[PacketSummary] = ()
-        if beyond < 0 < size and self._add_old(segment, seq, size, -beyond):
+        if run:
+            found = self._add_run(segment, seq, size, -beyond) if beyond < 0 < size else ()
+        elif beyond < 0 < size and self._add_old(segment, seq, size, -beyond):
             # The original may end after its retransmission, as it does if it has waited for a neighbour.
             is_the_original = self._highest.headers.tcp_seq == seq and segment.time_ns < self._highest.time_ns
             found = (self._highest if is_the_original else segment,)
         elif size and not segment.is_local:
             found = self._compare_with_recent(segment, seq, is_behind=beyond < 0)
+        elif size and segment.verdict.kind == "dropped":  # so soon that its original may still be on its way
+            self._recent = [*self._recent[1 - _RECENT :], segment]
         if beyond > 0:
             self._add_hole(self.next, seq, segment)
         if beyond + size > 0:
             self.next, self._highest = (seq + size) % SEQUENCE_SPACE, segment
             self.used += beyond + size
+        return found
+
+    def _add_run(self, segment: PacketSummary, seq: int, size: int, behind: int) -> list[PacketSummary]:
+        """The kernel saw all of a run for the first time, so any other segment within it was sent again."""
+        self._add_old(segment, seq, size, behind)
+        if self.holes:  # it may reach from before the lowest into these
+            self._add_old(segment, seq, size, behind)
+        found = [each for each in self._recent if 0 <= ahead(each.headers.tcp_seq or 0, seq) < size]
+        if found:
+            self._recent = [each for each in self._recent if each not in found]
         return found
 
     def _compare_with_recent(

@@ -127,6 +127,8 @@ class FlowTable:
             return False
         if sender.packets <= MAX_STEPS or len(family.packets) > 1 or packet.offsets_ns[-1] >= longest_ns:
             return False
+        if packet.run and packet.run.packets:
+            return False
         count, last = 1, packet
         if type(family) is Run:
             if any(log.offsets[-1] >= longest_ns for log in family.logs):
@@ -245,6 +247,9 @@ class FlowTable:
         if not is_seen_again:
             sender.packets += 1
             sender.payload += packet.headers.payload_length
+            if packet.run:
+                sender.packets += packet.run.packets
+                sender.payload += packet.run.bytes
         if flow.pause or time_ns - sender.passed_ns >= SHORTEST_PAUSE_NS:
             _note_pause(entry, lineage, packet, path)
         if flow.stray_reply and packet.headers.flow.dst == flow.stray_reply.packet.headers.flow.src:
@@ -335,7 +340,7 @@ def _use_route(sender: Direction, packet: PacketSummary, path: Path) -> RouteUse
             sender.routes[key] = use
     elif use.role and use.role != role_of(packet.headers):
         use.role = ""
-    use.packets += 1
+    use.packets += 1 + packet.run.packets if packet.run else 1
     if packet.time_ns < use.first_ns:
         use.first_ns = packet.time_ns
     return use

@@ -95,7 +95,7 @@ class Builder:
         self._stragglers = Stragglers()
         self._repeats, self._forget_at_ns = Repeats(), 0
         self._invocations = Invocations()
-        self._has_to_mention_cap = False
+        self._has_to_mention_cap = self._counts = False
         self._notices: list[Notice] = []
         self._alive: list[Packet] | None = None  # under --drops, until the next tick
         self._stuck = 0
@@ -150,7 +150,7 @@ class Builder:
 
     def _start(self, start: Start) -> Header:
         self._host, self._clock_offset, self._drops_only = start.host, start.clock_offset, start.drops_only
-        self._has_to_mention_cap = start.caps_hops
+        self._has_to_mention_cap, self._counts = start.caps_hops, start.counts
         self._invocations.clock_offset = start.clock_offset
         self._tables.add(start.names)
         self._tables.why_absent = start.why_absent
@@ -217,7 +217,7 @@ class Builder:
         packet = Packet(
             number, self._host, time_ns, True, True, verdict, story.legs, hops, log.offsets, first, last
         )
-        packet.sender, packet.shape = story.sender, shape
+        packet.sender, packet.shape, packet.run = story.sender, shape, story.run
         if story.code:
             packet.code, packet.unfinished_checksum_at = story.code, story.unfinished_checksum_at
         if not is_datagram:
@@ -236,6 +236,7 @@ class Builder:
             packet.complete
             and packet.shape
             and not (packet.context or packet.within or packet.sending)
+            and not (packet.run and packet.run.packets)
             and not _needs_review(packet)
         )
         if is_plain and self._judge.is_settled(log, story, packet.last_headers):
@@ -313,7 +314,7 @@ class Builder:
             number, self._host, time_ns, matched, is_sure, verdict, story.legs, hops, log.offsets, first, last
         )
         packet.links, packet.changes = self._links(log, story, number, first, verdict), changes
-        packet.sender, packet.is_alive = story.sender, log.ending == abi.END_NOT_YET
+        packet.sender, packet.is_alive, packet.run = story.sender, log.ending == abi.END_NOT_YET, story.run
         if not flows and not log.extras:
             packet.shape = story.shapes.get(log.steps) or story.shapes.keep(log.steps, object())
         if story.may_lack_hops:
@@ -347,6 +348,8 @@ class Builder:
         links = (
             tuple([Link(kind, self._public_id(other)) for kind, other in story.links]) if story.links else ()
         )
+        if self._counts:  # the other packet may never be reported, and nothing would show these
+            return links
         if story.merge and story.merge[1] and verdict.kind == "merged" and verdict.cause != "reassembled":
             links += (Link("merged-into", self._public_id(story.merge[1])),)
         if first and first.tcp_seq is not None and not log.parent and not log.flags & abi.PACKET_INHERITED:

@@ -27,10 +27,11 @@ _LINKS = {abi.NOTE_ANSWERS: "answers", abi.NOTE_ANSWERED: "answered-by", abi.NOT
 _CODES = {abi.CODE_HTTP_STATUS: "http-status", abi.CODE_TLS_ALERT: "tls-alert", abi.CODE_DHCP: "dhcp"}
 _AF_INET, _AF_INET6, _AF_PACKET, _SOCK_RAW = 2, 10, 17, 3
 _SOCKET_FIELD = Verdict._fields.index("socket")
-# By the kind of note: from which byte to which it names a process, a socket or another packet.
+# By the kind of note: from which byte to which it names a process, a socket or other packets.
 _PARTICULARS = {
     **dict.fromkeys((abi.NOTE_SENDER, abi.NOTE_READER), ((4, 24),)),
     **dict.fromkeys((*_LINKS, abi.NOTE_MERGE), ((8, 16),)),
+    abi.NOTE_RUN: ((4, 20),),
     abi.NOTE_SOCKET: ((4, 8), (14, 32), (36, 56)),  # all but its type and its state
 }
 
@@ -79,6 +80,7 @@ class Story:
         self.code: Code | None = None
         self.unfinished_checksum_at: int | None = None
         self.sending: Sending | None = None
+        self.run: abi.RunNote | None = None
         self.result = 0  # of a failed call
         self._first_hop = log.first_hop
         self.conclusions = Conclusions()
@@ -127,6 +129,8 @@ class Story:
                 self.sender = _process_in(notes[at : at + abi.PROCESS_NOTE.size])
             elif kind == abi.NOTE_READER:
                 self.reader = _process_in(notes[at : at + abi.PROCESS_NOTE.size])
+            elif kind == abi.NOTE_RUN:
+                self.run = abi.RUN_NOTE.read(notes, at)
             elif kind in _LINKS:
                 self.links.append((_LINKS[kind], abi.LINK_NOTE.read(notes, at).id))
             elif hops:

@@ -29,7 +29,7 @@ class Totals:
         if isinstance(event, Family):
             count = 1 + len(event.logs) if type(event) is Run else 1
             for packet in () if event.waiting else event.packets:
-                self._verdicts[packet.verdict.kind] += count
+                self._verdicts[packet.verdict.kind] += count + packet.run.packets if packet.run else count
                 if packet.verdict.kind == "dropped":
                     self._routine_drops += count * packet.verdict.routine
                     self._injected_drops += count * (packet.verdict.cause == INJECTED)

@@ -173,6 +173,7 @@ class Start(NamedTuple):
     is_host_name_taken: bool = False  # another namespace is called `host`
     takes_surveys: bool = False
     light: bool = False
+    counts: bool = False  # a packet may stand for others, which are not in the stream
     caps_hops: bool = False  # what runs for each rule makes no hop on a long path
     left_out: Optional[list[str]] = None  # what runs for each rule of a large ruleset, in a full trace
     why_absent: Optional[str] = None  # of what is neither attached nor `untraced`, if the kernel may have it

@@ -69,6 +69,30 @@ def test_options_become_the_request(line, changes):
     assert request(line) == replace(Request(), **changes)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--brief",
+        "-q",
+        "--json -q",
+        "--json --brief --ssh a",
+        "--expect no-findings",
+        "-q --light --stop-on drop",
+    ],
+)
+def test_a_trace_that_shows_no_packets_only_counts_them(line):
+    assert request(line).counts
+    needs = "--full,-w f,--html f,--pcapng f,-c 9,-v,--returns,--output-stack,--exhaustive,--sample 2"
+    for more in (*needs.split(","), "--expect no-drops", "--ssh b --ssh c"):
+        if (more, "--light" in line) not in (("--full", True), ("--exhaustive", True)):
+            assert not request(f"{line} {more}").counts, more
+
+
+@pytest.mark.parametrize("line", ["--json --expect no-findings", "-q --stats", "--expect no-findings --flat"])
+def test_packets_that_are_printed_are_not_only_counted(line):
+    assert not request(line).counts
+
+
 @pytest.mark.parametrize("narrowing", ["tcp", "--filter-netns client"])
 def test_on_failure_keeps_healthy_packets_where_there_is_a_filter(narrowing):
     assert not request(f"--on-failure {narrowing} -- true").drops_only

@@ -39,6 +39,13 @@ def shown_fields(request: Request, btf: Btf) -> dict[str, Field]:
     return fields
 
 
+def _shelves(request: Request) -> int:
+    """The logs on them take a quarter of the table at most."""
+    if not request.counts or request.drops_only:
+        return 0
+    return min(request.max_packets // (4 * abi.SHELF_PLACES), abi.MAX_SHELVES)
+
+
 def map_sizes(request: Request) -> dict[str, int]:
     # Each CPU keeps up to 128 free entries of an LRU map to itself.
     remembered = dict.fromkeys(
@@ -47,6 +54,7 @@ def map_sizes(request: Request) -> dict[str, int]:
     invocations = dict.fromkeys(("threads", "call_sites"), 8 * remembered["calls"]) if request.uprobes else {}
     return {
         "logs": request.max_packets,
+        "shelves": _shelves(request) or 1,
         "ring": request.ring_mib << 20,
         **dict.fromkeys(("awaited", "streams"), 4 * remembered["calls"]),
         **remembered,
@@ -55,9 +63,13 @@ def map_sizes(request: Request) -> dict[str, int]:
 
 
 def unused_templates(request: Request) -> list[str]:
-    return ["before_socket"] * (not request.fault) + ["before_invocation", "after_invocation"] * (
-        not request.uprobes
-    )
+    needs = {
+        "before_socket": request.fault,
+        "before_invocation": request.uprobes,
+        "after_invocation": request.uprobes,
+        "send_counts": _shelves(request),
+    }
+    return [name for name, is_needed in needs.items() if not is_needed]
 
 
 def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str, int]:
@@ -83,6 +95,8 @@ def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str,
         "SAMPLE": request.sample,
         "DROPS_ONLY": request.drops_only,
         "LIGHT": request.light,
+        "COUNTS": bool(_shelves(request)),
+        "SHELF_MASK": max(_shelves(request) - 1, 0),
         "EVERY_HOP": request.exhaustive or request.returns or bool(details),  # those belong to a hop
         "SNAPLEN": request.snaplen,
         "PAYLOAD": request.payload,
