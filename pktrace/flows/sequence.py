@@ -20,7 +20,19 @@ class Hole(NamedTuple):
 
 
 class SequenceSpace:
-    __slots__ = ("_forgot_holes", "_highest", "_latest_ns", "_lowest", "_recent", "holes", "next", "used")
+    __slots__ = (
+        *(
+            "_forgot_holes",
+            "_highest",
+            "_inferred",
+            "_latest_ns",
+            "_lowest",
+            "_recent",
+            "holes",
+            "next",
+            "used",
+        ),
+    )
 
     def __init__(self, first: PacketSummary, seq: int, size: int) -> None:
         self.next = (seq + size) % SEQUENCE_SPACE  # the number after all that was seen
@@ -30,6 +42,7 @@ class SequenceSpace:
         self._forgot_holes, self._latest_ns = False, first.time_ns
         # Those that are not known to be retransmissions, and may yet turn out to be.
         self._recent = [first] if size and not first.is_local and not first.run else []
+        self._inferred: tuple[PacketSummary, ...] = ()  # retransmissions whose originals were not seen
         if first.run:
             self.used = (self.next - first.run.since) % SEQUENCE_SPACE
 
@@ -41,6 +54,8 @@ class SequenceSpace:
         found: Sequence[PacketSummary] = ()
         if run:
             found = self._add_run(segment, seq, size, -beyond) if beyond < 0 < size else ()
+        elif beyond < 0 < size and self._inferred and self._is_a_late_original(segment, seq, size):
+            self._add_old(segment, seq, size, -beyond)
         elif beyond < 0 < size and self._add_old(segment, seq, size, -beyond):
             # The original may end after its retransmission, as it does if it has waited for a neighbour.
             is_the_original = self._highest.headers.tcp_seq == seq and segment.time_ns < self._highest.time_ns
@@ -55,6 +70,22 @@ class SequenceSpace:
             self.next, self._highest = (seq + size) % SEQUENCE_SPACE, segment
             self.used += beyond + size
         return found
+
+    def _is_a_late_original(self, segment: PacketSummary, seq: int, size: int) -> bool:
+        """A drop is reported once the host has answered, and by then its retransmission may have counted."""
+        others = tuple(
+            each
+            for each in self._inferred
+            if not (segment.time_ns < each.time_ns and 0 <= ahead(each.headers.tcp_seq or 0, seq) < size)
+        )
+        is_one, self._inferred = len(others) < len(self._inferred), others
+        return is_one
+
+    def _infer(self, segment: PacketSummary, successor: PacketSummary) -> bool:
+        """For one that lies in a hole: whether it is a retransmission."""
+        if is_one := _was_sent_after(segment, successor):
+            self._inferred = (*self._inferred[1 - _MAX_HOLES :], segment)
+        return is_one
 
     def _add_run(self, segment: PacketSummary, seq: int, size: int, behind: int) -> list[PacketSummary]:
         """The kernel saw all of a run for the first time, so any other segment within it was sent again."""
@@ -75,6 +106,7 @@ class SequenceSpace:
             leads = [(ahead(each.headers.tcp_seq or 0, seq), each) for each in recent]
             found = [each for lead, each in leads if lead < 0 and _was_sent_after(each, segment)]
             found += [segment] * any(lead > 0 and _was_sent_after(segment, each) for lead, each in leads)
+            self._inferred = (*self._inferred, *found)[-_MAX_HOLES:]
         self._latest_ns = max(self._latest_ns, segment.time_ns)
         recent.append(segment)
         if found or len(recent) > _RECENT:
@@ -87,7 +119,7 @@ class SequenceSpace:
             successor, self._lowest, self.used = self._lowest, segment, behind
             if earlier > size:
                 self._add_hole((seq + size) % SEQUENCE_SPACE, (seq + earlier) % SEQUENCE_SPACE, successor)
-            return earlier < size or _was_sent_after(segment, successor)
+            return earlier < size or self._infer(segment, successor)
         for start, (end, successor) in list(self.holes.items()):
             before, after = ahead(seq, start), ahead(end, seq + size)
             if before > -size and after > -size:
@@ -97,7 +129,7 @@ class SequenceSpace:
                 if after > 0:
                     self._add_hole((seq + size) % SEQUENCE_SPACE, end, successor)
                 if before >= 0 <= after:
-                    return _was_sent_after(segment, successor)
+                    return self._infer(segment, successor)
         return not self._forgot_holes or _was_sent_after(segment, self._highest)
 
     def _add_hole(self, start: int, end: int, successor: PacketSummary) -> None:

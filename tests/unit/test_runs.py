@@ -49,3 +49,9 @@ def test_a_retransmission_that_is_dropped_while_its_original_waits_is_found_by_t
     again = Segment(5 * SIZE, 20, kind="dropped")
     _, found = enter([Segment(0, 0), again, Segment(7 * SIZE, 7, SIZE), Segment(9 * SIZE, 9, SIZE)])
     assert found == [again]
+
+
+def test_a_retransmission_counts_once_though_its_original_is_reported_after_it():
+    again, twice = Segment(SIZE, 10), Segment(SIZE, 20)
+    _, found = enter([Segment(0, 0), Segment(2 * SIZE, 2), again, Segment(SIZE, 1, kind="dropped"), twice])
+    assert found == [again, twice]
