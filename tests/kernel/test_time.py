@@ -307,7 +307,7 @@ def conversations(module_net, tmp_path_factory):
     older = SCENARIOS["a_request_is_slow_on_a_connection_that_is_older_than_the_trace"]
     net.older = connected(net, older.port)
     with contextlib.closing(Outside(net.client, net.far)) as net.outside:
-        with tracing('tcp and netns != "far"', "--light", "-q", "-w", path), ThreadPoolExecutor(8) as pool:
+        with tracing('TCP() and netns != "far"', "--light", "-q", "-w", path), ThreadPoolExecutor(8) as pool:
             together = [
                 pool.submit(each.play, net, each.port) for each in SCENARIOS.values() if not each.is_alone
             ]
