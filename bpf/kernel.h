@@ -64,7 +64,7 @@ struct sock {
 	void *sk_socket, *sk_dst_cache;
 	u16 sk_type, sk_protocol;
 	u32 sk_ack_backlog, sk_max_ack_backlog, sk_mark;
-	int sk_sndbuf, sk_rcvbuf;
+	int sk_sndbuf, sk_rcvbuf, sk_wmem_queued;
 	unsigned long sk_max_pacing_rate;
 	u8 sk_userlocks:4;
 };

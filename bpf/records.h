@@ -179,7 +179,8 @@ struct tcp_detail {
 	u8 send_scale, receive_scale;			/* of the peer's window, and of its own */
 	u8 locks, nagle;				/* sk_userlocks and nonagle */
 	u8 may_scale, tunes_receive_buffer;		/* tcp_window_scaling and tcp_moderate_rcvbuf */
-	u8 unused[6];
+	u16 unused;
+	u32 queued;					/* of the send buffer */
 };
 
 /* Where no expression was seen to give a verdict: what the base chain's counter says of its policy. */

@@ -51,7 +51,8 @@ GLOBAL int send_sample(struct log *log, struct scratch *scratch, u64 sk)
 	sample->nagle = GET_BITS(tcp_sock, sk, nonagle);
 	sample->may_scale = GET(net, net, ipv4.sysctl_tcp_window_scaling);
 	sample->tunes_receive_buffer = GET(net, net, ipv4.sysctl_tcp_moderate_rcvbuf);
-	__builtin_memset(sample->unused, 0, sizeof(sample->unused));
+	sample->unused = 0;
+	sample->queued = READ(opened, sk_wmem_queued);
 	return send_detail(scratch, log, DETAIL_TCP, sizeof(*sample));
 }
 

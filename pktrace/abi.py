@@ -167,7 +167,8 @@ class TcpDetail(NamedTuple):
     nagle: int
     may_scale: int
     tunes_receive_buffer: int
-TCP_DETAIL = Form(TcpDetail, "<IIIIQIIIIIIIIIIIBBBBBB6x")
+    queued: int
+TCP_DETAIL = Form(TcpDetail, "<IIIIQIIIIIIIIIIIBBBBBB2xI")
 class RunNote(NamedTuple):
     since: int
     bytes: int

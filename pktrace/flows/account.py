@@ -270,8 +270,9 @@ def _limit_of_round(mine: Transfer, round_trip_ns: int) -> Spent:
 
 def _fills_its_buffer(socket: TcpDetail, in_flight: int) -> bool:
     """The kernel counts only a part of that time. It wakes a writer when a third of the buffer is free."""
+    was_full = bool(socket.buffer_limited) or 3 * socket.queued >= 2 * socket.send_buffer
     has_room_on_the_path = in_flight < _FULL_WINDOW * socket.congestion_window * socket.mss
-    return bool(socket.buffer_limited) and 3 * in_flight >= socket.send_buffer and has_room_on_the_path
+    return was_full and 3 * in_flight >= socket.send_buffer and has_room_on_the_path
 
 
 def _was_held_by_nagle(

@@ -83,7 +83,7 @@ class SequenceSpace:
 
     def _infer(self, segment: PacketSummary, successor: PacketSummary) -> bool:
         """For one that lies in a hole: whether it is a retransmission."""
-        if is_one := _was_sent_after(segment, successor):
+        if is_one := was_sent_after(segment, successor):
             self._inferred = (*self._inferred[1 - _MAX_HOLES :], segment)
         return is_one
 
@@ -104,8 +104,8 @@ class SequenceSpace:
         recent, found = self._recent, []
         if is_behind or segment.time_ns < self._latest_ns:
             leads = [(ahead(each.headers.tcp_seq or 0, seq), each) for each in recent]
-            found = [each for lead, each in leads if lead < 0 and _was_sent_after(each, segment)]
-            found += [segment] * any(lead > 0 and _was_sent_after(segment, each) for lead, each in leads)
+            found = [each for lead, each in leads if lead < 0 and was_sent_after(each, segment)]
+            found += [segment] * any(lead > 0 and was_sent_after(segment, each) for lead, each in leads)
             self._inferred = (*self._inferred, *found)[-_MAX_HOLES:]
         self._latest_ns = max(self._latest_ns, segment.time_ns)
         recent.append(segment)
@@ -130,7 +130,7 @@ class SequenceSpace:
                     self._add_hole((seq + size) % SEQUENCE_SPACE, end, successor)
                 if before >= 0 <= after:
                     return self._infer(segment, successor)
-        return not self._forgot_holes or _was_sent_after(segment, self._highest)
+        return not self._forgot_holes or was_sent_after(segment, self._highest)
 
     def _add_hole(self, start: int, end: int, successor: PacketSummary) -> None:
         self.holes[start] = Hole(end, successor)
@@ -139,7 +139,7 @@ class SequenceSpace:
             self._forgot_holes = True
 
 
-def _was_sent_after(segment: PacketSummary, other: PacketSummary) -> bool:
+def was_sent_after(segment: PacketSummary, other: PacketSummary) -> bool:
     """And was not merely overtaken by it on its way here."""
     if segment.time_ns <= other.time_ns or segment.is_local:
         return segment.time_ns > other.time_ns

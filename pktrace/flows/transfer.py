@@ -6,7 +6,7 @@ from copy import copy
 
 from pktrace.abi import TcpDetail
 from pktrace.flows.exchanges import Exchanges
-from pktrace.flows.sequence import _was_sent_after as was_sent_after
+from pktrace.flows.sequence import was_sent_after
 from pktrace.flows.summary import PacketSummary
 from pktrace.model import Spent
 from pktrace.packets.headers import SEQUENCE_SPACE, ahead, tcp_duplicate_sack

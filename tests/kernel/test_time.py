@@ -363,7 +363,9 @@ def test_the_time_at_the_send_buffer_is_at_least_what_the_kernel_counts(conversa
     name = "the_sender_fixes_its_buffer"
     spent, counted = conversations[name]["time_spent_ns"], module_net.sockets[SCENARIOS[name].port]
 
-    assert 0 < 0.9 * counted["buffer"] <= spent["send-buffer"] <= 1.1 * counted["busy"]
+    assert (
+        max(0.9 * counted["buffer"], 0.7 * counted["busy"]) <= spent["send-buffer"] <= 1.1 * counted["busy"]
+    )
     assert spent.get("receive-window", 0) <= counted["window"] + SECOND / 5
 
 

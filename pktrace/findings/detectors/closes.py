@@ -10,14 +10,14 @@ from pktrace.findings.case import FlowCase
 from pktrace.findings.declarations import Remark, Sentence
 from pktrace.findings.detectors.drops import ANY_DROP
 from pktrace.findings.detectors.requests import CLOSES_WITHIN_NS, server_of, speaks_http, takes_turns
-from pktrace.findings.detectors.resets import RESET
+from pktrace.findings.detectors.resets import RESET, TOO_LATE
 from pktrace.findings.detectors.retransmissions import RETRANSMISSIONS
 from pktrace.findings.detectors.silence import UNANSWERED
 from pktrace.findings.evidence import afterwards
 from pktrace.findings.facts import Duration
 from pktrace.findings.incident import Incident
 from pktrace.findings.observation import Observation
-from pktrace.findings.rules import annotates, detects
+from pktrace.findings.rules import annotates, detects, harmless
 from pktrace.flows.state import Protocol
 from pktrace.flows.summary import PacketSummary
 from pktrace.flows.transfer import Transfer
@@ -29,7 +29,7 @@ _LARGEST_REQUEST = 1 << 16  # more is an upload, which need not get a reply
 CLOSED = UNANSWERED.variant(
     "It closed the connection {waited} after it had read the request. Look into its log.",
     subcause="closed",
-    headline="{server} read a request to {subjects}, and closed the connection without a reply",
+    headline="A request to {subjects} was read by {server}, which closed the connection without a reply",
     apart_by="service",
     root_cause="application",
 )
@@ -43,7 +43,7 @@ CLOSED_BEFORE = UNANSWERED.variant(
     "It closed the connection after {idle} without traffic, and the client sent its next request {waited} "
     "later. " + _LONGER + ", or have the client check a connection before it uses it again.",
     subcause="idle-close",
-    headline="{server} had closed an idle connection to {subjects} before the client used it again",
+    headline="An idle connection to {subjects} had been closed by {server} when the client used it again",
     apart_by="service",
     root_cause="keep-alive-timeout",
 )
@@ -51,8 +51,9 @@ CROSSED = CLOSED_BEFORE.variant(
     "It closed the connection after {idle} without traffic, and its FIN crossed the client's next request. "
     + _LONGER
     + ".",
-    headline="{server} closed an idle connection to {subjects} just as the client used it again",
+    headline="An idle connection to {subjects} was closed by {server} just as the client used it again",
 )
+_GOODBYE = Sentence("A client of {subjects} sent a few last bytes after the server had closed the connection")
 _EXITED = Sentence("The process was exiting, with status {status}.", root_cause="process-exited")
 _KILLED = Sentence("The process was being killed by {signal}.", root_cause="process-killed")
 _MAY_BE_OOM = Sentence(
@@ -151,6 +152,22 @@ def if_the_process_had_exited(incident: Incident, case: FlowCase) -> Remark | No
     number = os.WTERMSIG(status)
     name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
     return (_MAY_BE_OOM if number == signal.SIGKILL else _KILLED)(signal=name)
+
+
+@harmless(TOO_LATE | RESET)
+def if_it_was_only_a_goodbye(found: Observation, case: FlowCase) -> Remark | None:
+    client, server = case.client.tcp, case.server.tcp
+    if (
+        not client
+        or not server
+        or not server.fin
+        or not server.data_ns
+        or found.first_ns < server.fin.time_ns
+    ):
+        return None
+    asking = case.flow.transfer(case.client)
+    is_afterwards = asking.last is not None and _has_seen(asking.last, server.fin)
+    return _GOODBYE() if is_afterwards and asking.is_small_turn and asking.turns > 1 else None
 
 
 for _closed in (CLOSED_BEFORE, CROSSED):

@@ -64,7 +64,7 @@ _BY_AUTHOR = {
 _BY_AUTHOR[
     REFUSED, "remote"
 ].explanation = "A reset answered the SYN: nothing listens there, or a firewall on the way rejects it."
-_TOO_LATE = verdicts(tcp.NO_CONNECTION, sockets.CLOSED, tcp.NEVER_IN_ORDER)  # for a connection that has ended
+TOO_LATE = verdicts(tcp.NO_CONNECTION, sockets.CLOSED, tcp.NEVER_IN_ORDER)  # for a connection that has ended
 _HAD_ITS_REPLY = Sentence("A client of {subjects} left early or with a reset, after the server had replied")
 _ONLY_CONNECTED = Sentence("A client of {subjects} only connected and left, as health checks do")
 _AFTER_THE_END = Sentence("Segments of a connection to {subjects} came after both ends had closed it")
@@ -147,10 +147,10 @@ ANY_DROP.explains(RESET, answers_it)
 (LOSS | ANY_STALL | UNANSWERED).explains(RESET | REFUSED, _gave_up_for_it, _THEN)
 UNREAD.explains(RESET, _it_was_never_read, "Then the sender gave up, and reset the connection.")
 (RESET | REFUSED).explains(AFTERMATH | RETRANSMISSIONS, afterwards)
-RESET.explains(_TOO_LATE, _met_the_closing_socket)
+RESET.explains(TOO_LATE, _met_the_closing_socket)
 
 
-@harmless(RESET | _TOO_LATE)
+@harmless(RESET | TOO_LATE)
 def if_the_client_had_what_it_wanted(found: Observation, case: FlowCase) -> Remark | None:
     """It chose to leave, with no request unanswered. What was still on its way is then dropped."""
     client, server = case.client.tcp, case.server.tcp
@@ -187,7 +187,7 @@ def _was_answered(case: FlowCase, client: TcpDirection, server: TcpDirection, le
     return is_a_goodbye and bool(earlier) and has_reply(earlier[-1].end)
 
 
-@harmless(_TOO_LATE)
+@harmless(TOO_LATE)
 def if_both_had_closed(drop: Observation, case: FlowCase) -> Remark | None:
     client, server = case.client.tcp, case.server.tcp
     if (

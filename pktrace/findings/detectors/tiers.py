@@ -29,10 +29,10 @@ def next_tier(
     """No payload ties one request to another, so only their times do."""
     socket = request.verdict.socket
     process = socket and (socket.process or (reply and reply.sender))
-    if not process:
+    if not process or (request.sender == process and request.host == request.end_host):  # it asks itself
         return Tiers(None, ())
     waited_ns, host = until_ns - since_ns, request.end_host
-    asked = [wait for wait in case.callers.waits_of((host, process.pid, True)) if wait.flow != case.addresses]
+    asked = case.callers.waits_of((host, process.pid, True))
     during = [
         wait
         for wait in asked

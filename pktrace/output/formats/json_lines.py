@@ -196,6 +196,7 @@ def _conversation(conversation: Conversation) -> dict[str, object]:
         "bytes",
         "rtt_ns",
         "segments",
+        "closing",
     )
     values = {name: plain(getattr(conversation, name)) for name in fields}
     return {

@@ -14,6 +14,7 @@ from pktrace.words import counted, span
 
 MAX_LISTED = 10
 _LONG_NS = 100_000_000  # nobody asks where less time went
+_IDLE_NS = 1_000_000_000
 _MAX_SHARES, _LEAST_SHARE = 3, 0.05
 _ARROWS = {"there": "→", "back": "←"}
 
@@ -72,6 +73,9 @@ def _transfer_lines(conversation: Conversation, width: int) -> list[str]:
     if largest and sum(conversation.time_spent_ns.values()) >= _LONG_NS:
         lead = "  time: "
         lines.append(lead + fill(largest, ", ", width - len(lead))[0].rstrip(","))
+    if (closing := conversation.closing) and (conversation.troubled or closing.idle_ns >= _IDLE_NS):
+        how = "as it exited" if closing.exited else "first"
+        lines.append(f"  the {closing.by} closed {how}, {span(closing.idle_ns)} after the last data")
     return lines
 
 
