@@ -64,8 +64,7 @@ def _add_its_time(conversation: Conversation, flow: FlowState, client: Direction
     conversation.segments = there.segments + back.segments + flow.retransmissions
     conversation.time_spent_ns = time_spent(account, there, back)
     conversation.closing = _closing(flow, client, server)
-    if conversation.rtt_ns is None:
-        conversation.rtt_ns = account.round_trip_ns
+    conversation.rtt_ns = min(filter(None, (conversation.rtt_ns, account.round_trip_ns)), default=None)
     if there.bytes + back.bytes >= _TRANSFER_BYTES:
         progress = (
             Progress(max(each.time_ns - conversation.time_ns, 0), *each[1:]) for each in account.moments
