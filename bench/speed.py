@@ -34,12 +34,12 @@ NO_TRACER = "none"
 ROUND_SIZES = {"unmatched": 300, "followed": 300, "tcp": 20, "matched": 100}
 ROUNDS = 5
 # Writes or connections in the one round of `brief`. It is long, since it ends with the reader's last ticks.
-BRIEF_SIZES = {"transfer": 5000, "connections": 500}
+BRIEF_SIZES = {"transfer": 5000, "connections": 1000}
 WARM_UP_SHARE = 10
 BURST_PACKETS = 5000
 SETTLE_SECONDS = 1.0  # fprobe grows its table in a worker, which real-time traffic would starve
 IDLE_SECONDS = 10.0
-REVIEW_SECONDS = 1.5  # pktrace judges a conversation a second after its packets
+CONCLUDED_SECONDS = 80.0
 
 Figures = Iterator[tuple[str, float]]
 
@@ -207,7 +207,9 @@ class Bench:
         def cost(workload: str, count: int) -> float:
             before_ns = sum(run.cgroup.cpu_ns() for run in runs)
             kernel_ns = self._traffic.send(workload, count)
-            time.sleep(REVIEW_SECONDS)
+            if workload == "connections":  # pktrace concludes them at the first packet after a minute
+                time.sleep(CONCLUDED_SECONDS)
+                kernel_ns += self._traffic.send(workload, 1)
             for run in runs:
                 run.wait_until_quiet()
             return (kernel_ns + sum(run.cgroup.cpu_ns() for run in runs) - before_ns) / count

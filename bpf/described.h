@@ -74,6 +74,7 @@ const struct described {
 	struct evidence evidence;
 	struct drop_kind drop_kind;
 	struct drop_tally drop_tally;
+	struct owner owner;
 	struct query query;
 	struct bearings bearings;
 	struct per_cpu per_cpu;

@@ -245,6 +245,10 @@ class DropTally(NamedTuple):
     sample: int
     narrower: int
 DROP_TALLY = Form(DropTally, "<QQQ")
+class Owner(NamedTuple):
+    pid: int
+    comm: bytes
+OWNER = Form(Owner, "<I16s")
 class Query(NamedTuple):
     address: int
     memory: bytes

@@ -61,7 +61,7 @@ class Collector:
             self._rung, self._bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             stack.callback(self._close_bell)
             self._tracer = Tracer(self._request, stack)
-            self._lookups = Lookups()
+            self._lookups = Lookups(self._tracer.sender_of)
             self._tracer.start(self._progress, lambda: self._deadline is not None)
             self._counted_at = self._told_at = self._kernel_time()
             self._busy_before = host.share_of_cpus_ns()

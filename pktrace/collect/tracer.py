@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Callable
 
+from pktrace import abi, forms
 from pktrace.collect import backends
 from pktrace.collect.discover import cache, facts
 from pktrace.collect.discover.catalogue import Catalogue
@@ -24,7 +25,7 @@ from pktrace.collect.load.skips import Skips
 from pktrace.collect.load.spared import spared_connections
 from pktrace.collect.load.templates import Templates, explain_rejection
 from pktrace.collect.queries.inventory import Census, Inventory
-from pktrace.collect.queries.names import Tables
+from pktrace.collect.queries.names import Owner, Tables
 from pktrace.collect.request import Request
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.ebpf.compile import compile_filter
@@ -91,6 +92,7 @@ class Tracer:
         stack.callback(self.shared.close)
         self.ring = Ring(templates.object.map_fd("ring"), sizes["ring"])
         stack.callback(self.ring.close)
+        self._owners = templates.object.map_fd("owners")
         templates.filter_code = self._filter.code
         templates.settings.update(settings.constants(request, self._filter, self._btf))
         for number, field in enumerate(shown.values()):
@@ -388,6 +390,11 @@ class Tracer:
     @property
     def awaits_container(self) -> bool:
         return bool(self._places and self._places.awaits_container)
+
+    def sender_of(self, inode: int) -> Owner | None:
+        found = bpf.look_up(self._owners, inode.to_bytes(4, "little"), abi.OWNER.size)
+        owner = abi.OWNER.read(found) if found else None
+        return (owner.pid, forms.text(owner.comm)) if owner and owner.pid else None
 
     def rule_tests_left_out(self) -> list[str] | None:
         return None if self._request.light else sorted({f.name for f in self._depth.left_out}) or None

@@ -18,7 +18,8 @@ PROG_RAW_TRACEPOINT, PROG_TRACING, PROG_SYSCALL = 17, 26, 31
 TRACE_FENTRY, TRACE_FEXIT, MODIFY_RETURN, PERF_EVENT = 24, 25, 26, 41
 SLEEPABLE = 1 << 4
 
-_MAP_UPDATE, _MAP_DELETE, _PROG_LOAD, _TEST_RUN, _PROG_NEXT_ID, _PROG_BY_ID = 2, 3, 5, 10, 11, 13
+_MAP_LOOKUP, _MAP_UPDATE, _MAP_DELETE = 1, 2, 3
+_PROG_LOAD, _TEST_RUN, _PROG_NEXT_ID, _PROG_BY_ID = 5, 10, 11, 13
 _GET_INFO, _TRACEPOINT_OPEN, _BTF_BY_ID, _BTF_NEXT_ID, _LINK_CREATE = 15, 17, 19, 23, 28
 _PROG_QUERY, _QUERY_EFFECTIVE, _MAX_CGROUP_PROGRAMS = 16, 1, 1024
 _MAP_LOOKUP_BATCH = 24
@@ -127,6 +128,15 @@ def run_on_live_frame(program: int, ifindex: int, frame: bytes) -> None:
     data, xdp_md = _buffer(frame), _buffer(struct.pack("<4xI4xI8x", len(frame), ifindex))
     inputs = (len(data), _address(data), 1, len(xdp_md), _address(xdp_md))
     _bpf(_TEST_RUN, struct.pack("<I4xI4xQ8xI4xI4xQ8xI4xI4x", program, *inputs, _LIVE_FRAMES, 1))
+
+
+def look_up(map_fd: int, key: bytes, value_size: int) -> bytes | None:
+    keys, values = _buffer(key), _buffer(bytes(value_size))
+    try:
+        _bpf(_MAP_LOOKUP, struct.pack("<I4xQQQ", map_fd, _address(keys), _address(values), 0))
+    except FileNotFoundError:
+        return None
+    return values.tobytes()
 
 
 def update_map(map_fd: int, key: bytes, value: bytes) -> None:

@@ -37,6 +37,7 @@ from pktrace.packets.hops import Hops
 from pktrace.packets.invocations import Invocations
 from pktrace.packets.judge import Judge
 from pktrace.packets.logs import Log, checked_time
+from pktrace.packets.lookalikes import Lookalike, Lookalikes
 from pktrace.packets.relevance import went_astray
 from pktrace.packets.repeats import Pattern, Repeats, Run, run_length
 from pktrace.packets.story import Stories, Story
@@ -53,6 +54,7 @@ from pktrace.subsystems.framework.rules import REVIEWERS
 from pktrace.subsystems.transport import calls, tcp
 from pktrace.subsystems.tunnels import wireguard
 from pktrace.typed import Malformed
+from pktrace.wire import FIN
 
 _RELATIONS = {abi.RELATION_FRAGMENT: "fragment", abi.RELATION_SEGMENT: "segment"}
 _CONTEXTS = {
@@ -94,6 +96,7 @@ class Builder:
         self._retransmissions = Retransmissions()
         self._stragglers = Stragglers()
         self._repeats, self._forget_at_ns = Repeats(), 0
+        self._lookalikes = Lookalikes(self._judge)
         self._invocations = Invocations()
         self._has_to_mention_cap = self._counts = False
         self._notices: list[Notice] = []
@@ -115,7 +118,10 @@ class Builder:
             self._invocations.returned(self._public_id(item.id), item)
             return self._returned()
         if isinstance(item, Names):
+            version = self._tables.version
             self._tables.add(item)
+            if self._tables.version != version:
+                self._lookalikes = Lookalikes(self._judge)
         elif isinstance(item, Alive):
             self._alive = [self._packet(log, None) for log in item.logs if log.flags & abi.PACKET_MATCHED]
         elif isinstance(item, Tick):
@@ -145,6 +151,7 @@ class Builder:
     def _forget_paths(self, now_ns: int) -> None:
         """Those through namespaces that are gone would fill the caches. The others soon come back."""
         self._forget_at_ns, self._repeats = now_ns + _PATH_LIFE_NS, Repeats()
+        self._lookalikes = Lookalikes(self._judge)
         self._latest.clear()
         self._stories.forget()
 
@@ -194,7 +201,11 @@ class Builder:
         while at < len(families):
             logs = families[at]
             log, at = logs[0], at + 1
-            story = len(logs) == 1 and log.is_ordinary() and self._latest.get((log.steps, log.notes, 0))
+            is_ordinary = len(logs) == 1 and log.is_ordinary()
+            if is_ordinary and (found := self._lookalikes.find(log)):
+                events.append(self._lookalike(found, log))
+                continue
+            story = is_ordinary and self._latest.get((log.steps, log.notes, 0))
             if story and (pattern := self._repeats.find(log, story)):
                 family = self._repeat(story, pattern, log)
                 if self._runs and pattern.is_datagram and (length := run_length(families, at, story)):
@@ -205,7 +216,37 @@ class Builder:
                 events.append(event)
                 if story and isinstance(event, Family) and self._repeats.has_recurred(log, story):
                     self._learn(log, story, event.packets[0])
+                elif is_ordinary and isinstance(event, Family):
+                    self._learn_look(log, event.packets[0])
         return events
+
+    def _lookalike(self, found: Lookalike, log: Log) -> Family:
+        """Exactly what `_event` would give."""
+        story, headers, verdict, sender = found
+        number, time_ns = log.id * self._stride + self._first, checked_time(log.time + self._clock_offset)
+        hops, legs = Hops(log, story, None, self._details), story.legs
+        packet = Packet(
+            number, self._host, time_ns, True, True, verdict, legs, hops, log.offsets, headers, headers
+        )
+        packet.sender = sender
+        packet.shape = story.shapes.get(log.steps) or story.shapes.keep(log.steps, object())
+        if headers.tcp_flags & FIN:
+            self._stragglers.review(packet)
+        if not self._counts:
+            packet.links = self._links(log, story, number, headers, verdict)
+        if packet.links or has_no_source_address(packet):
+            self._review([packet])
+        return Family([packet])
+
+    def _learn_look(self, log: Log, packet: Packet) -> None:
+        headers = packet.headers
+        if not headers or headers.tcp_seq is None or packet.verdict.kind not in ("delivered", "sent"):
+            return
+        is_plain = _is_plain(packet) and not (packet.code or packet.programs or headers.is_fragment)
+        if is_plain and headers is packet.last_headers:
+            story = self._story(log)
+            if shared := self._judge.shared(log, story, headers):
+                self._lookalikes.learn(log, story, headers, shared)
 
     def _repeat(self, story: Story, pattern: Pattern, log: Log) -> Family:
         """Exactly what `_event` would give."""
@@ -232,14 +273,7 @@ class Builder:
             review(packets, self._surroundings)
 
     def _learn(self, log: Log, story: Story, packet: Packet) -> None:
-        is_plain = (
-            packet.complete
-            and packet.shape
-            and not (packet.context or packet.within or packet.sending)
-            and not (packet.run and packet.run.packets)
-            and not _needs_review(packet)
-        )
-        if is_plain and self._judge.is_settled(log, story, packet.last_headers):
+        if _is_plain(packet) and self._judge.is_settled(log, story, packet.last_headers):
             self._repeats.learn(log, story, packet)
 
     def _event(self, logs: Sequence[Log], waiting: bool) -> Family | Call | None:
@@ -372,6 +406,12 @@ def _as_of_a_handshake(link: Link) -> Link:
 
 def _is_capped(story: Story) -> bool:
     return len(story.functions) >= abi.LONG_PATH and runs_for_each_rule(story.functions[abi.LONG_PATH - 1])
+
+
+def _is_plain(packet: Packet) -> bool:
+    """Whether a short cut may make others like it."""
+    is_special = packet.context or packet.within or packet.sending or (packet.run and packet.run.packets)
+    return bool(packet.complete and packet.shape and not is_special and not _needs_review(packet))
 
 
 def _needs_review(packet: Packet) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pktrace import abi
-from pktrace.model import Change, Headers, Rule, Socket, Verdict
+from pktrace.model import Change, Headers, Process, Rule, Socket, Verdict
 from pktrace.packets.details import drops_place
 from pktrace.packets.logs import Log
 from pktrace.packets.story import SharedVerdict, Story
@@ -59,15 +59,13 @@ class Judge:
         self, log: Log, story: Story, last: Headers | None, changes: Sequence[Change], in_tap: bool
     ) -> Verdict:
         """`in_tap`: it is the clone that a capture gets."""
-        socket = self._socket(story) if story.arrival else None
+        arrival = story.arrival
+        socket = self.owned(arrival.socket, story.reader, story.places[-1].netns) if arrival else None
         common, conclusions = _common(log, story, last, in_tap), story.conclusions
         drop = story.drop and (self._rule(log.id), self._policy(log.id), self._drop(log, story))
         alike = (common, drop, self._tables.version) if drop else common
         if shared := conclusions.verdicts.get(alike):
-            if not shared.names_socket:
-                return shared.verdict
-            at = shared, socket
-            return self._at_sockets.get(at) or self._at_sockets.keep(at, shared.at(socket))
+            return self.at(shared, socket) if shared.names_socket else shared.verdict
         headers = last and (
             last.flow,
             last.tcp_flags,
@@ -103,10 +101,18 @@ class Judge:
             self._at_sockets.keep((shared, socket), verdict)
         return verdict
 
+    def at(self, shared: SharedVerdict, socket: Socket | None) -> Verdict:
+        key = shared, socket
+        return self._at_sockets.get(key) or self._at_sockets.keep(key, shared.at(socket))
+
+    def shared(self, log: Log, story: Story, last: Headers | None) -> SharedVerdict | None:
+        """The verdict that the log got, if it is no drop and rests on nothing but the story."""
+        return story.conclusions.verdicts.get(_common(log, story, last, False))
+
     def is_settled(self, log: Log, story: Story, last: Headers | None) -> bool:
         """Whether the verdict that the log got rests on nothing that can change, nor on its headers."""
         knows_socket = bool(not story.arrival or story.reader or story.arrival.socket.process)
-        return knows_socket and _common(log, story, last, False) in story.conclusions.verdicts
+        return knows_socket and self.shared(log, story, last) is not None
 
     def attributed(self, log: Log, story: Story, change: Change, since: int) -> Change:
         """A rewrite with its author. The headers were last seen unchanged at hop `since`."""
@@ -142,13 +148,12 @@ class Judge:
         callers = (name for name in reversed(story.functions) if name not in skb.REPORTING_FREES)
         return story.drop._replace(function=drops_place(stack, self._tables) or next(callers, None))
 
-    def _socket(self, story: Story) -> Socket:
-        assert story.arrival
-        socket = story.arrival.socket
-        process = story.reader or socket.process or self._tables.owners.get(socket.inode or 0)
+    def owned(self, socket: Socket, reader: Process | None, netns: str | None) -> Socket:
+        """With its process, as far as that is known."""
+        process = reader or socket.process or self._tables.owners.get(socket.inode or 0)
         if process and process is socket.process and socket.state not in _LISTENING:
             return socket
-        key = (story.places[-1].netns, socket.proto, socket.port)
+        key = (netns, socket.proto, socket.port)
         # A connection that is not accepted yet, or is already closed, still belongs to its listener.
         if process is None and (listener := self._listeners.get(key)):
             process = listener.process

@@ -9,6 +9,7 @@ from __future__ import annotations
 import socket
 from array import array
 from functools import lru_cache
+from struct import Struct
 
 from pktrace import abi
 from pktrace.forms import text
@@ -26,6 +27,7 @@ _SOCKET_PROTOCOLS = {1: "ping", 6: "tcp", 17: "udp", 58: "ping", 132: "sctp", 13
 _LINKS = {abi.NOTE_ANSWERS: "answers", abi.NOTE_ANSWERED: "answered-by", abi.NOTE_SOLICITS: "solicits-for"}
 _CODES = {abi.CODE_HTTP_STATUS: "http-status", abi.CODE_TLS_ALERT: "tls-alert", abi.CODE_DHCP: "dhcp"}
 _AF_INET, _AF_INET6, _AF_PACKET, _SOCK_RAW = 2, 10, 17, 3
+_IS_FULL_AT = 33  # in a socket's note
 _SOCKET_FIELD = Verdict._fields.index("socket")
 # By the kind of note: from which byte to which it names a process, a socket or other packets.
 _PARTICULARS = {
@@ -85,12 +87,12 @@ class Story:
         self._first_hop = log.first_hop
         self.conclusions = Conclusions()
         self.shapes: Recent[bytes, object] = Recent(32)  # each Packet.shape, by its log's steps
-        self._particulars: list[tuple[int, int, int]] = []  # as each_note gives them
+        self.particulars: list[tuple[int, int, int]] = []  # as each_note gives them
         self.steady_bits = 0  # of its packets' headers, once repeats.py has learnt them
         for kind, hops, at in each_note(log.notes, log.first_hop):
             hops = min(hops, len(self.functions))
             if kind in _PARTICULARS:
-                self._particulars.append((kind, hops, at))
+                self.particulars.append((kind, hops, at))
             else:
                 self._read_note(kind, hops, log.notes, at, tables)
         self._read_particulars(log.notes)
@@ -104,31 +106,35 @@ class Story:
         self.legs = self._legs(paths)
 
     def with_particulars(self, notes: bytes) -> Story:
-        """For notes that agree with this story's in its `common_bits`."""
+        """For notes that agree with this story's in their `common_part`."""
         other = Story.__new__(Story)
         other.__dict__ = self.__dict__.copy()
         other.steady_bits = 0
         other._read_particulars(notes)
         return other
 
-    def common_bits(self, notes: bytes) -> int:
-        """Of its notes, with the first byte lowest."""
-        bits = -1
-        for kind, _, at in self._particulars:
-            size = 8 * abi.NOTE.read(notes, at).words
-            for start, end in _PARTICULARS[kind]:
-                bits &= ~((1 << 8 * end) - (1 << 8 * start) << 8 * at) if end <= size else -1
-        return bits
+    def common_part(self, notes: bytes) -> Struct:
+        """Unpacks all of such notes but their particulars."""
+        spans = [
+            (at + start, at + end)
+            for kind, _, at in self.particulars
+            for start, end in _PARTICULARS[kind]
+            if end <= min(8 * notes[at + 1], len(notes) - at)
+        ]
+        form, done = "<", 0
+        for start, end in spans:
+            form, done = f"{form}{start - done}s{end - start}x", end
+        return Struct(f"{form}{len(notes) - done}s")
 
     def _read_particulars(self, notes: bytes) -> None:
         self.links = []
-        for kind, hops, at in self._particulars:
+        for kind, hops, at in self.particulars:
             if kind == abi.NOTE_SOCKET:
                 self.arrival = _arrival(hops - 1, notes[at : at + abi.SOCKET_NOTE.size])
             elif kind == abi.NOTE_SENDER:
-                self.sender = _process_in(notes[at : at + abi.PROCESS_NOTE.size])
+                self.sender = process_in(notes[at : at + abi.PROCESS_NOTE.size])
             elif kind == abi.NOTE_READER:
-                self.reader = _process_in(notes[at : at + abi.PROCESS_NOTE.size])
+                self.reader = process_in(notes[at : at + abi.PROCESS_NOTE.size])
             elif kind == abi.NOTE_RUN:
                 self.run = abi.RUN_NOTE.read(notes, at)
             elif kind in _LINKS:
@@ -246,7 +252,7 @@ def _process(pid: int, comm: bytes) -> Process | None:
 
 
 @lru_cache(maxsize=256)
-def _process_in(note: bytes) -> Process | None:
+def process_in(note: bytes) -> Process | None:
     return _process(*abi.PROCESS_NOTE.read(note))
 
 
@@ -263,7 +269,11 @@ def _drop(note: abi.DropNote, tables: Tables) -> Drop:
 
 @lru_cache(maxsize=256)
 def _arrival(hop: int, note: bytes) -> Arrival:
-    inode, family, kind, protocol, port, raw_address, state, is_full, pid, comm = abi.SOCKET_NOTE.read(note)
+    return tuple.__new__(Arrival, (hop, socket_in(note), note[_IS_FULL_AT] != 0))
+
+
+def socket_in(note: bytes) -> Socket:
+    inode, family, kind, protocol, port, raw_address, state, _, pid, comm = abi.SOCKET_NOTE.read(note)
     proto = "raw" if kind == _SOCK_RAW else _SOCKET_PROTOCOLS.get(protocol) or f"protocol-{protocol}"
     if not (address := _address(family, raw_address)):
         proto = "packet" if family == _AF_PACKET else f"family-{family}"
@@ -275,7 +285,7 @@ def _arrival(hop: int, note: bytes) -> Arrival:
         _STATE_NAMES.get(state) if proto == "tcp" else None,
         _process(pid, comm),
     )
-    return tuple.__new__(Arrival, (hop, tuple.__new__(Socket, fields), bool(is_full)))
+    return tuple.__new__(Socket, fields)
 
 
 @lru_cache(maxsize=256)
@@ -291,7 +301,7 @@ class Stories:
     def __init__(self, tables: Tables) -> None:
         self._tables, self._version = tables, tables.version
         self._paths: Recent[object, tuple[Leg, ...]] = Recent(512)
-        self._masks: Recent[object, int] = Recent(512)  # the latest `common_bits` on each path
+        self._masks: Recent[object, Struct] = Recent(512)  # the latest `common_part` on each path
         self._firsts: Recent[object, Story] = Recent(512)
 
     def forget(self) -> None:
@@ -302,11 +312,11 @@ class Stories:
         if self._version != self._tables.version:
             self._version = self._tables.version
             self.forget()
-        key = log.functions().tobytes(), len(log.notes), log.first_hop
-        notes, mask = int.from_bytes(log.notes, "little"), self._masks.get(key, -1)
-        if story := self._firsts.get((key, mask, notes & mask)):
+        key = log.steps[::4], log.steps[1::4], len(log.notes), log.first_hop
+        mask = self._masks.get(key)
+        if mask and (story := self._firsts.get((key, mask.format, mask.unpack(log.notes)))):
             return story.with_particulars(log.notes)
         story = Story(log, self._tables, self._paths)
         self._tables.places.see(story.legs)
-        mask = self._masks.keep(key, story.common_bits(log.notes))
-        return self._firsts.keep((key, mask, notes & mask), story)
+        mask = self._masks.keep(key, story.common_part(log.notes))
+        return self._firsts.keep((key, mask.format, mask.unpack(log.notes)), story)

@@ -13,8 +13,9 @@ from pktrace.collect.queries import host as inquiry
 from pktrace.collect.queries import thread as detour
 from pktrace.collect.queries.budget import BURST_SECONDS, SHARE, Budget
 from pktrace.collect.queries.thread import MAX_WAITING, ROUND, QueryThread
-from pktrace.stream.records import Kind, Start, Traced, events_in
+from pktrace.stream.records import Kind, Names, Start, Traced, events_in
 from tests.unit.streams import analyse, batch, end, event, note, packed, start
+from tests.unit.test_repeats import records_of
 
 NAMES = {
     "functions": {1: Traced("nft_do_chain")},
@@ -158,3 +159,24 @@ def test_a_rule_without_a_text_has_its_one_reason(collector):
 def test_a_recording_that_gives_no_reason_gets_none():
     [packet], _ = analyse(start(NAMES), batch(rule_met(1, 2), dropped(1, FIREWALL)), end())
     assert (packet.verdict.subcause, packet.verdict.explanation) == ("text-unknown", "")
+
+
+def test_a_segment_that_tcp_frees_as_a_drop_makes_the_detour_only_once(collector):
+    first, *records = records_of("probe")
+    thread = QueryThread(typed.loads(Start, first.payload), lambda *_: 1, lambda: None)
+    for record in records:
+        if record.kind == Kind.NAMES:
+            thread.tell(typed.loads(Names, record.payload))
+    data = b"".join(record.payload for record in records if record.kind == Kind.EVENTS)
+    logs = [data[at : at + size] for at, size in events_in(data) if data[at] == abi.EVENT_PACKET]
+    packets = analyse(first, *records)[0]
+    number = next(
+        p.id for p in packets if p.verdict.kind == "delivered" and p.hops._log.ending == abi.END_DROPPED
+    )
+    freed = next(log for log in logs if abi.PACKET_EVENT.read(log).id == number)
+    assert thread.hold(freed, 1) and collector.drop(1, CLOSED_PORT)
+    collector._may_go.set()
+    for each in (thread, collector.detour):
+        assert list(each.records(patient=True))
+    assert not thread.hold(freed, 2) and collector.drop(2, CLOSED_PORT)
+    thread.close()

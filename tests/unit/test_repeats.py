@@ -9,6 +9,7 @@ from pktrace import abi
 from pktrace.findings.engine import Engine
 from pktrace.model import Family
 from pktrace.packets.logs import Log
+from pktrace.packets.lookalikes import Lookalikes
 from pktrace.packets.pipeline import Pipeline
 from pktrace.packets.repeats import Repeats, Run
 from pktrace.stream.recording import RecordingReader
@@ -70,14 +71,16 @@ def analyse(name, runs=False):
 def test_the_short_cut_gives_the_same_events_and_conclusion(name, monkeypatch):
     events, summary = analyse(name)
     assert analyse(name, runs=True)[1] == summary
+    monkeypatch.setattr(Lookalikes, "find", lambda *_: None)
+    assert analyse(name) == (events, summary)
     monkeypatch.setattr(Repeats, "find", lambda *_: None)
     assert analyse(name) == (events, summary)
 
 
-@pytest.mark.parametrize("name", ["udp", "http-6.1"])
-def test_the_short_cut_is_taken(name, monkeypatch):
-    found, find = [], Repeats.find
-    monkeypatch.setattr(Repeats, "find", lambda *arguments: found.append(find(*arguments)) or found[-1])
+@pytest.mark.parametrize(("name", "short_cut"), [("udp", Repeats), ("http-6.1", Lookalikes)])
+def test_the_short_cut_is_taken(name, short_cut, monkeypatch):
+    found, find = [], short_cut.find
+    monkeypatch.setattr(short_cut, "find", lambda *arguments: found.append(find(*arguments)) or found[-1])
     analyse(name)
     assert sum(map(bool, found)) > COPIES / 2
 

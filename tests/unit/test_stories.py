@@ -6,6 +6,7 @@ import pytest
 
 from pktrace import abi
 from pktrace.packets.logs import Log, each_note
+from pktrace.packets.lookalikes import Lookalikes
 from pktrace.packets.pipeline import Pipeline
 from pktrace.packets.story import Stories, Story
 from pktrace.packets.tables import Tables
@@ -54,6 +55,7 @@ def test_copies_give_the_same_events(name, monkeypatch):
     monkeypatch.setattr(Story, "with_particulars", lambda *args: copied.append(1) or with_particulars(*args))
     events = analyse(name)
     assert copied
+    monkeypatch.setattr(Lookalikes, "find", lambda *_: None)
     of = Stories.of
     monkeypatch.setattr(Stories, "of", lambda stories, each: stories.forget() or of(stories, each))
     assert analyse(name) == events

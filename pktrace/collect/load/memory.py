@@ -21,6 +21,8 @@ _HEAD = abi.PACKET_EVENT.read(bytes(abi.PACKET_EVENT.size))._replace(
     kind=-abi.EVENT_RULE & 0xFF, flags=abi.PACKET_ASKS | abi.PACKET_PART
 )
 _NOTABLE = int.from_bytes(abi.PACKET_EVENT.pack(_HEAD)[:4], "little")
+_STRETCH = 128  # slots
+_UNUSED_STRETCH = bytes(8 * _STRETCH)
 _COPY_ATTEMPTS = 1000
 _IDS = abi.SHARED["ids"].offset
 
@@ -140,10 +142,13 @@ class Shared:
 
     def live(self) -> dict[int, int]:
         """The slot of each packet that is followed, by its id."""
-        ids = self._ids()
+        ids, slots = self._ids(), dict[int, int]()
         if ids == self._no_ids:
-            return {}
-        slots = dict(zip(memoryview(ids).cast("Q"), range(self._slots)))
+            return slots
+        words = memoryview(ids).cast("Q")
+        for first in range(0, self._slots, _STRETCH):  # mostly few are in use
+            if not ids.startswith(_UNUSED_STRETCH, 8 * first):
+                slots.update(zip(words[first : first + _STRETCH], range(first, first + _STRETCH)))
         slots.pop(0, None)
         return slots
 

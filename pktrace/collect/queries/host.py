@@ -17,6 +17,7 @@ from pktrace.collect.queries import rules
 from pktrace.collect.queries.budget import Budget
 from pktrace.kernel import namespaces
 from pktrace.kernel.host import yielding_the_cpu
+from pktrace.model import Event, Family
 from pktrace.packets.builder import Builder
 from pktrace.packets.gather import Gathered, RuleMet
 from pktrace.packets.logs import Log
@@ -39,11 +40,19 @@ def _inside(inode: int | None) -> Iterator[None]:
         yield
 
 
+def _was_delivered_to_tcp(event: Event) -> bool:
+    if not isinstance(event, Family):
+        return False
+    verdict = event.packets[0].verdict
+    return verdict.kind == "delivered" and verdict.socket is not None and verdict.socket.proto == "tcp"
+
+
 class _Live(Recorded):
     def __init__(self, tables: Tables) -> None:
         super().__init__(tables)
         self._asked_at: Recent[str, float] = Recent(4096)
         self.unsent: dict[str, Any] = {}
+        self.questions = 0
 
     @property
     def version(self) -> int:
@@ -51,6 +60,7 @@ class _Live(Recorded):
 
     def answer(self, place: Place, question: Question[T], arguments: Sequence[object]) -> T | None:
         key = answer_key(place, question, arguments)
+        self.questions += 1
         if time.monotonic() - self._asked_at.get(key, -FRESH_SECONDS) >= FRESH_SECONDS:
             content = None
             with contextlib.suppress(OSError), _inside(place.netns_inode):
@@ -77,6 +87,7 @@ class HostQueries:
         self._tried: Recent[str, float] = Recent(4096)
         self._surveys: deque[Survey] = deque(maxlen=32)  # without their content
         self.has_lacked_time = False
+        self.was_delivered = False  # the latest log's packet was, to TCP, and there was nothing to ask
 
     def learn(self, names: Names) -> None:
         self._tables.add(names)
@@ -128,9 +139,12 @@ class HostQueries:
             (self._parts.get(log.id) or self._parts.keep(log.id, [])).append(log)
             return None
         log.prepend(self._parts.pop(log.id, ()))
+        events: Sequence[Event] = ()
+        questions = self._live.questions
         if self._has_time(kind):
             with self._budget.spending(kind):
-                self._builder.feed(Gathered([[log]]))
+                events = self._builder.feed(Gathered([[log]]))
+        self.was_delivered = questions == self._live.questions and any(map(_was_delivered_to_tcp, events))
         answers, self._live.unsent = self._live.unsent, {}
         return Names(answers=answers) if answers else None
 

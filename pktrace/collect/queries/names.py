@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Callable
 
 from pktrace import abi
 from pktrace.collect.queries.budget import Budget
@@ -14,10 +14,14 @@ from pktrace.kernel.host import read_text
 
 MAX_WATCHED = 256  # namespaces whose devices' counters are read
 Tables = dict[str, Any]  # fields of Names
+Owner = tuple[int, str]  # a pid and a name
 
 
 class Lookups:
-    def __init__(self) -> None:
+    """`sender_of` gives the process that the kernel has seen sending on a socket."""
+
+    def __init__(self, sender_of: Callable[[int], Owner | None] = lambda _inode: None) -> None:
+        self._sender_of = sender_of
         self._sockets: set[int] = set()
         self._socket_budget = Budget()  # nobody reads the ring meanwhile
         # Remembered, so that a namespace that is deleted just after its packet keeps its name.
@@ -40,13 +44,17 @@ class Lookups:
                 symbol = abi.SYMBOL_EVENT.read(event)
                 tables.setdefault("symbols", {})[symbol.address] = text(symbol.name)
             elif event[0] == abi.EVENT_SOCKET:
-                self._sockets.add(abi.SOCKET_EVENT.read(event).inode)
+                # Most have answered by now, which spares a search through every process's descriptors.
+                if owner := self._sender_of(inode := abi.SOCKET_EVENT.read(event).inode):
+                    tables.setdefault("sockets", {})[inode] = owner
+                else:
+                    self._sockets.add(inode)
             elif event[0] == abi.EVENT_NAMESPACE:
                 directory = directory or namespaces.Directory()
                 self._name_namespace(event, directory, tables)
         if self._sockets and self._socket_budget.allows():
             with self._socket_budget.spending():
-                tables["sockets"] = processes.socket_owners(self._sockets)
+                tables.setdefault("sockets", {}).update(processes.socket_owners(self._sockets))
             self._sockets.clear()
         return tables
 

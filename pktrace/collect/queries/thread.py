@@ -32,6 +32,7 @@ _HURRIED = (
 )
 _AT_ONCE = -1  # the round of what logs refer to
 _NOT_A_PACKETS_ID = 1 << 63  # in the event of a rule that has translated or queued
+_PARTICULAR_NOTES = (abi.NOTE_SENDER, abi.NOTE_SOCKET, abi.NOTE_READER, abi.NOTE_RUN)
 _UNASKED = (
     "Some kinds of drop come faster than the host can be asked about them, so those may lack a rule's text "
     "or other details. Narrow the filter."
@@ -72,6 +73,19 @@ def kind_of(log: bytes) -> Hashable:
     return head.ending, place_at and abi.PLACE_NOTE.read(log, place_at).netns_cookie, *marks
 
 
+def _look_of(log: bytes) -> Hashable:
+    """Its functions and its notes, without whose socket and process it had."""
+    head = abi.PACKET_EVENT.read(log)
+    start = abi.PACKET_EVENT.size
+    at = start + abi.HOP.size * head.hops
+    end, parts = at + head.notes_size, [log[start : at : abi.HOP.size], log[start + 1 : at : abi.HOP.size]]
+    while at < end and (size := 8 * log[at + 1]):
+        if log[at] not in _PARTICULAR_NOTES:
+            parts.append(log[at : at + size])
+        at += size
+    return head.first_hop, *parts
+
+
 def _is_rule(event: bytes) -> bool:
     return event[0] in (abi.EVENT_RULE, abi.EVENT_NEW_RULE)
 
@@ -97,6 +111,8 @@ class QueryThread:
         self._length = 0  # of all the lines
         self._waiting: dict[int, _Item] = {}  # the held logs by their serials, oldest first
         self._earlier: Recent[int, list[bytes]] = Recent(1024)  # by packet: its log's parts, and its rule
+        # The kernel frees the last segment of most connections as a drop. These looks have proved to be that.
+        self._harmless: Recent[Hashable, None] = Recent(256)
         self._outbox: deque[Names | _Item | Exception] = deque()
         self._progress = threading.Event()
         self._thread: threading.Thread | None = None
@@ -119,8 +135,10 @@ class QueryThread:
             self._run_in_thread()
 
     def hold(self, log: bytes, time: int) -> bool:
-        """False if it cannot wait for answers, and has to make do with those that there are."""
+        """False if it needs no answers, or cannot wait and has to make do with those that there are."""
         earlier = self._earlier.pop(_id_in(log), [])
+        if self._harmless and not earlier and _look_of(log) in self._harmless:
+            return False
         kind = kind_of(log), *map(_which_rule, filter(_is_rule, earlier))
         if not self._budget.allows(kind) or (its_round := self._join_line(kind)) is None:
             self._is_overloaded = True
@@ -220,6 +238,8 @@ class QueryThread:
                         self._outbox += filter(None, [inquiry.obey(content)])
                     elif names := inquiry.consider(content, item.kind):
                         self._outbox.append(names)
+                if item.log and inquiry.was_delivered:
+                    self._harmless.keep(_look_of(item.log), None)
                 if inquiry.has_lacked_time:
                     self._is_overloaded = True
                 if item.kind is not None:
