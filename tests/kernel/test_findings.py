@@ -342,7 +342,7 @@ def a_client_aborts_without_its_second_reply(net, port):
     client.close()
 
 
-@scenario("completed")
+@scenario("completed", "unseen-loss/inbound", FAR, "before it reached wan0", "no drops or errors")
 def a_download_loses_segments_before_they_get_here(net, port):
     """The trace never sees the originals, as a router behind the loss does not."""
     seqs, net.lost_again = [], 0

@@ -169,7 +169,7 @@ def test_routine_drops_are_findings_on_request(sessions, all_drops):
     assert causes(trace) == ["not-subscribed"] * all_drops
 
 
-@pytest.mark.parametrize("name", ["v1", "v2", "noise", "call"])
+@pytest.mark.parametrize("name", ["v1", "v2", "v3", "noise", "call"])
 def test_a_recording_has_the_findings_and_conversations_that_report_prints(capfd, name):
     path = ROOT / f"tests/unit/samples/{name}.pktrace"
     main(["report", str(path), "--json"])
