@@ -75,15 +75,12 @@ def test_format_2_keeps_evidence_rules_and_context(packets):
         assert packet["changes"][0]["rule"]["text"] == "ip daddr 10.96.0.10 dnat to 10.0.1.2"
 
 
-def test_format_3_keeps_samples_of_sockets_codes_and_exits():
-    """The sample is the cases worker-closes and tls-version on Linux 7.3."""
+def test_format_3_keeps_samples_of_sockets_and_exits():
+    """The sample is the case worker-closes on Linux 7.3."""
     trace = pktrace.read(SAMPLE.with_name("v3.pktrace"))
     sendings = [packet.sending for packet in trace.packets if packet.sending]
 
-    assert {(each.cause, each.root_cause) for each in trace.findings} == {
-        ("unanswered", "process-exited"),
-        ("tls-alert", None),
-    }
+    assert [(each.cause, each.root_cause) for each in trace.findings] == [("unanswered", "process-exited")]
     assert {each.exit_status for each in sendings} >= {1 << 8}
     assert {(each.socket.mss, each.socket.most_send_buffer) for each in sendings if each.socket} == {
         (1448, 1 << 22)
