@@ -171,7 +171,7 @@ def _limited(
         return None
     shares = shares_of(transfer)
     sending_ns = sum(shares.values()) - shares.pop(Spent.NOT_SENDING, 0)
-    if sending_ns < _SHORTEST_NS or case.coverage.has_gap(first.host, first.time_ns, last.time_ns):
+    if sending_ns < _SHORTEST_NS:
         return None
     (kind, waited_ns), rate = shares.most_common(1)[0], rate_of(transfer, shares)
     socket, peer = transfer.socket, case.flow.transfer(receiver)
@@ -240,7 +240,8 @@ def _why_the_window_is_small(transfer: Transfer, peer: Transfer) -> tuple[Sympto
         return SMALL_WINDOW, False, {}
     if socket.route_window and socket.route_window <= 2 * transfer.largest_window:
         return ROUTE_WINDOW, False, {"value": socket.route_window}
-    if 4 * socket.window_clamp < socket.receive_buffer:
+    # A clamp at the handshake fixes the window's scale, and the kernel's tuning then overwrites the clamp.
+    if 4 * min(socket.window_clamp, _UNSCALED_WINDOW << socket.receive_scale) < socket.receive_buffer:
         return CLAMPED, False, {}
     if socket.locks & _RECEIVE_BUFFER_IS_SET:
         return SO_RCVBUF, False, {"value": Count(socket.receive_buffer // 2)}
