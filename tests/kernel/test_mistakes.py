@@ -8,7 +8,7 @@ from tests.field.mistakes.judge import BLAMED
 from tests.field.mistakes.mutations import mistake
 from tests.field.mistakes.parts import healthy
 from tests.field.mistakes.recording import build, load_modules, trace
-from tests.field.mistakes.results import judge, report
+from tests.field.mistakes.results import findings_in, judge, report
 from tests.field.mistakes.texts import SECRET
 
 # NAT, WireGuard, IPsec, and a reply behind NAT whose send fails.
@@ -23,7 +23,9 @@ def test_each_mistake_is_blamed_no_whole_network_has_a_finding_and_no_key_is_rec
         entries = trace([build(network, stack) for network in networks], tmp_path / "trace")
     assert {entry["name"] for entry in entries if entry["works"]} == {f"w{seed}" for seed in WHOLE}
     found, _ = report(tmp_path / "trace")
-    assert set(found) == {f"m{seed}" for seed in BROKEN}, (tmp_path / "trace.txt").read_text()
+    assert {name for name in found if findings_in(found[name])} == {f"m{seed}" for seed in BROKEN}, (
+        tmp_path / "trace.txt"
+    ).read_text()
     results = [judge(entry, found.get(entry["name"], [])) for entry in entries]
     assert not [text for each in results for text in each.false]
     assert [each.findings[0] for each in results if each.mistake and each.verdict != BLAMED] == []

@@ -9,11 +9,22 @@ from tests.field.mistakes import keys
 from tests.field.mistakes.builder import Builder, ports_of, values
 from tests.field.mistakes.falsehoods import falsehoods
 from tests.field.mistakes.firewalls import Firewall
-from tests.field.mistakes.judge import BLAMED, NO_FINDING, SHOWN, UNNAMED, blames_another, classify, truths
+from tests.field.mistakes.judge import (
+    BLAMED,
+    NO_FINDING,
+    SHOWN,
+    UNNAMED,
+    blames_another,
+    blames_another_knob,
+    classify,
+    classify_slowness,
+    truths,
+)
 from tests.field.mistakes.mutations import mistake
 from tests.field.mistakes.parts import PARTS, healthy
 from tests.field.mistakes.recording import parse_seeds
-from tests.field.mistakes.steps import Changed, Mistake
+from tests.field.mistakes.steps import FIRST_TIMED, Changed, Mistake, Step
+from tests.field.mistakes.tuning import KNOBS, WORDS
 from tests.field.mistakes.values import addresses, texts
 
 SEEDS = range(300)
@@ -228,3 +239,42 @@ def test_a_tunnels_secret_key_does_not_stand_for_its_peer():
     found = deciding("tunnel", f"no peer {keys.PUBLIC[0][:8]}... on wg0", missing=True)
     assert not list(falsehoods(found, replace(NETWORK, steps=[key]), [], ROUTES))
     assert list(falsehoods(found, NETWORK, [], ROUTES))
+
+
+TIMED = range(FIRST_TIMED, FIRST_TIMED + 200)
+
+
+def test_a_timed_network_differs_from_its_mistake_in_one_step_and_every_knob_is_turned():
+    turned = set()
+    for made in map(mistake, TIMED):
+        whole, (step, name, _) = healthy(made.network.seed, "m"), made.changed[0]
+        assert whole.load == made.network.load and whole.traffic.protocol == "tcp"
+        assert set(map(str, made.network.steps)) - set(map(str, whole.steps)) == {str(step)}
+        assert "None" not in step.command
+        turned.add(name if step.kind == "qdisc" else step.identity)
+    assert turned == {*WORDS, "route window", "route mtu", "rate", "loss", "delay"}
+
+
+RMEM = KNOBS[0].step(HERE, 8192)
+SHAPER = Step("qdisc", HERE, "tc", "qdisc add dev eth0 root tbf", identity="tbf eth0", device="eth0")
+
+
+@pytest.mark.parametrize(
+    ("step", "cause", "text", "netns", "expected"),
+    [
+        (RMEM, "slow-transfer", "net.ipv4.tcp_rmem allows 8 kB.", HERE, BLAMED),
+        (RMEM, "slow-transfer", "net.ipv4.tcp_rmem allows 8 kB.", "m0-client", UNNAMED),
+        (RMEM, "slow-transfer", "Look at SO_RCVBUF and tcp_rmem.", HERE, SHOWN),
+        (RMEM, "slow-transfer", "Its window is 8 kB.", HERE, SHOWN),
+        (RMEM, "slow-transfer", "It has set SO_RCVBUF.", HERE, UNNAMED),
+        (RMEM, "reset", "", HERE, UNNAMED),
+        (SHAPER, "qdisc", "tbf on eth0 was full.", HERE, BLAMED),
+        (SHAPER, "qdisc", "tbf on eth1 was full.", HERE, UNNAMED),
+        (SHAPER, "delay", "They waited on eth0.", HERE, SHOWN),
+        (SHAPER, "slow-transfer", "Its window is 8 kB.", HERE, UNNAMED),
+    ],
+)
+def test_a_finding_of_slowness_is_classed_by_the_setting_and_its_place(step, cause, text, netns, expected):
+    found = finding(cause, text, netns=netns, headline="The upload was slow", decisions=[])
+    assert classify_slowness(found, step) == expected
+    assert blames_another_knob(found, step) == (text == "It has set SO_RCVBUF.")

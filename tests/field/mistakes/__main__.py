@@ -15,7 +15,7 @@ from tabulate import tabulate
 
 from tests.field.mistakes.judge import BLAMED, CLASSES, SHOWN
 from tests.field.mistakes.recording import parse_seeds
-from tests.field.mistakes.results import SAMPLE, judge, report
+from tests.field.mistakes.results import SAMPLE, findings_in, judge, report
 
 KEPT = Path(os.environ["PKTRACE_LAB"], "field", "mistakes")
 MIN_NAMED = 0.85
@@ -34,7 +34,7 @@ def record(folder, seeds, kernel):
     ]
     module = os.environ.get("PKTRACE_KMOD")
     before = "lab/add-services && " + (f"insmod {shlex.quote(module)} && " if module else "")
-    settings = {"TIMEOUT": str(300 + 15 * len(parse_seeds(seeds))), **os.environ, "RW": str(KEPT)}
+    settings = {"TIMEOUT": str(300 + 20 * len(parse_seeds(seeds))), **os.environ, "RW": str(KEPT)}
     return subprocess.run(
         ["lab/guest", kernel, before + shlex.join(map(str, command))], env=settings
     ).returncode
@@ -48,6 +48,11 @@ def keep(folder):
 
 def is_named(result):
     return result.verdict in (BLAMED, SHOWN)
+
+
+def setting_of(result):
+    step, name, _ = result.mistake.changed[0]
+    return name if step.kind == "qdisc" else step.identity
 
 
 def table(title, results, key):
@@ -71,6 +76,8 @@ def show(result, with_steps):
     print(f"{network.name} ({network.part}, {result.entry['recording']}): {', '.join(flags)}")
     if result.mistake:
         print(f"  truth: {result.mistake.description}")
+    if network.load:
+        print("  load: {} of {};".format(*network.load), "slower by a factor of", result.entry["slowdown"])
     print(
         "  traffic: {} from {} to {} port {}; filter: {}".format(
             network.traffic.protocol, network.traffic.netns, *network.traffic[2:]
@@ -81,7 +88,7 @@ def show(result, with_steps):
             print(f"    {'refused: ' * (str(step) in refused)}{step}")
     for finding in result.findings[:1]:
         causes = "/".join(filter(None, (finding["cause"], finding["subcause"], finding.get("root_cause"))))
-        print(f"  finding ({causes}): {finding['headline']}. {finding['explanation']}")
+        print(f"  {finding['type']} ({causes}): {finding['headline']}. {finding['explanation']}")
         if rule := finding["rule"]:
             print(f"      rule in {rule['chain']}: {'its policy' if rule['policy'] else rule['text']}")
         for each in finding.get("decisions", ()):
@@ -111,7 +118,8 @@ def read(folder, manifest, only):
         for remark in remarks:
             print(f"{recording}: {remark}")
         problems += [
-            f"{recording}: a finding of no network: {each['headline']}" for each in found.get(None, ())
+            f"{recording}: a finding of no network: {each['headline']}"
+            for each in findings_in(found.get(None, ()))
         ]
         for entry in entries:
             if entry["recording"] == recording:
@@ -124,7 +132,12 @@ def read(folder, manifest, only):
 
 def main():
     parser = argparse.ArgumentParser(prog="./check field mistakes", description=__doc__)
-    parser.add_argument("seeds", nargs="?", default="0-99", help="such as 0-99 (the default) or 3,20-29")
+    parser.add_argument(
+        "seeds",
+        nargs="?",
+        default="0-99",
+        help="such as 0-99 (the default) or 3,20-29. From 100000 on, a mistake slows the traffic",
+    )
     parser.add_argument("kernel", nargs="?", default="7.3")
     parser.add_argument(
         "--recorded", action="store_true", help="judge the last recordings of these seeds again"
@@ -166,6 +179,8 @@ def main():
         print(table("part", counted, lambda each: each.network.part), end="\n\n")
         print(table("change", counted, lambda each: each.mistake.change), end="\n\n")
         print(table("step", counted, lambda each: each.mistake.changed[0].step.kind), end="\n\n")
+    if slowed := [each for each in counted if each.network.load]:
+        print(table("slowed by", slowed, setting_of), end="\n\n")
     print(
         f"{len(counted)} of {len(parse_seeds(options.seeds))} seeds count, "
         f"and {len(whole)} whole networks were traced, in {manifest['seconds']} s."

@@ -5,6 +5,7 @@ from ipaddress import ip_interface
 
 from tests.field.mistakes.steps import Changed
 from tests.field.mistakes.texts import SECRET, device_of, fits, holds, identity
+from tests.field.mistakes.tuning import WORDS
 
 BLAMED, SHOWN, UNNAMED, NO_FINDING = CLASSES = ("BLAMED", "SHOWN", "UNNAMED", "NO FINDING")
 # The kinds of step that a cause's own sentences can be about.
@@ -145,6 +146,30 @@ def classify(finding, truth):
     if any(each["blamed"] for each in naming) or any(by_cause):
         return BLAMED
     return SHOWN if naming else UNNAMED
+
+
+def _knobs_in(finding):
+    lines = [finding["headline"], finding["explanation"], *(each["text"] for each in finding["decisions"])]
+    text = " ".join(filter(None, lines))
+    return text, {word for word in WORDS if word in text}
+
+
+def classify_slowness(finding, step):
+    """BLAMED names the setting and no other. SHOWN has it among others, or has only its place."""
+    if not finding:
+        return NO_FINDING
+    text, knobs = _knobs_in(finding)
+    if finding["netns"] != step.netns and not holds(text, [step.netns]):
+        return UNNAMED
+    if step.identity in knobs or holds(text, step.identity.split()):
+        return SHOWN if knobs - {step.identity} else BLAMED
+    is_its_place = holds(text, [step.device]) if step.kind == "qdisc" else finding["cause"] == "slow-transfer"
+    return SHOWN if is_its_place and not knobs else UNNAMED
+
+
+def blames_another_knob(finding, step):
+    knobs = _knobs_in(finding)[1] if finding else None
+    return bool(knobs) and step.identity not in knobs
 
 
 def blames_another(finding, truth):

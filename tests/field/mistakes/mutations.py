@@ -8,6 +8,7 @@ from ipaddress import ip_network
 from tests.field.mistakes.builder import values
 from tests.field.mistakes.parts import healthy
 from tests.field.mistakes.steps import Changed, Mistake, Step
+from tests.field.mistakes.tuning import adjustable
 from tests.field.mistakes.values import addresses, another
 
 PLUMBING_SHARE = 0.35  # or addresses, devices and routes, which every part has, would be most of the mistakes
@@ -179,11 +180,23 @@ def flip_sysctl(random, network):
     return Mistake("sysctl", flipped, [Changed(new, "switch")], f"set {new}")
 
 
+def mistune(random, network):
+    choices = list(adjustable(network))
+    kind = random.choice(sorted({step.kind for step, *_ in choices}))
+    step, name, old = random.choice([each for each in choices if each[0].kind == kind])
+    new = step.with_value(name, another(random, network, step, name))
+    changed = replaced(network, (old, [new])) if old else replace(network, steps=[*network.steps, new])
+    description = f"{new.values[name].text} as {name} in {new}"
+    return Mistake("tuning", changed, [Changed(new, name)], description)
+
+
 CHANGES = {leave_out: 25, change_value: 38, swap: 12, shadow: 15, flip_sysctl: 10}
 
 
 def mistake(seed):
     random, network = randomness.Random(f"mistake {seed}"), healthy(seed, "m")
+    if network.load:
+        return mistune(random, network)
     (change,) = random.choices(list(CHANGES), list(CHANGES.values()))
     for _ in range(20):
         if made := change(random, network):

@@ -5,6 +5,8 @@ from functools import partial
 from tests.field.mistakes import keys
 from tests.field.mistakes.builder import Builder, values
 from tests.field.mistakes.firewalls import FLAVOURS, Firewall
+from tests.field.mistakes.steps import FIRST_TIMED
+from tests.field.mistakes.tuning import timed
 
 MODULES = """veth bridge 8021q vxlan vrf wireguard esp4 xfrm_user authenc echainiv ip_vs_rr nf_tables
     nft_ct nft_nat nft_masq nft_chain_nat nft_reject_ipv4 nft_reject_ipv6 nft_compat iptable_filter
@@ -329,9 +331,15 @@ PARTS = {
     "vrf": vrf,
     "ipv6": routed,
 }
+ENCRYPTING = ("wireguard", "ipsec")  # under emulation the CPU would set a transfer's pace
 
 
 def healthy(seed, prefix="w"):
-    part = list(PARTS)[seed % len(PARTS)]
+    is_timed = seed >= FIRST_TIMED
+    names = [name for name in PARTS if not (is_timed and name in ENCRYPTING)]
+    part = names[seed % len(names)]
     net = Builder(seed, f"{prefix}{seed}", 6 if part == "ipv6" else 4)
-    return net.finish(part, *PARTS[part](net))
+    if is_timed:
+        net.protocol = "tcp"
+    network = net.finish(part, *PARTS[part](net))
+    return timed(net.random, network) if is_timed else network

@@ -12,14 +12,17 @@ import sys
 import time
 from pathlib import Path
 
+from tests.field.mistakes import loads
 from tests.field.mistakes.mutations import mistake
 from tests.field.mistakes.parts import MODULES, healthy
 from tests.field.mistakes.running import Running, Unbuildable, exchange
-from tests.field.mistakes.steps import BLOCKS
+from tests.field.mistakes.steps import BLOCKS, FIRST_TIMED
 
 MISTAKES_PER_TRACE, WHOLE_PER_TRACE = 12, 3
 TIMEOUT = 4.5  # ARP gives up after 3 s
 FIRST_TRY = 0.5  # what is merely slow shows under the trace
+SLOWER = 3  # so many times as long, and a load counts as failed
+LOAD_SECONDS = 3  # of a slowed load, only what takes so long is traced
 
 
 def parse_seeds(text):
@@ -41,6 +44,16 @@ def build(network, stack):
     return running
 
 
+def run_traffic(networks):
+    """Those that work. Loads run one after another, so that none slows the next."""
+    working = exchange([each for each in networks if not each.network.load], TIMEOUT)
+    for running in (each for each in networks if each.network.load):
+        amount = running.slowed.done if running.slowed else running.network.load.amount
+        if loads.run(running, amount, 10 * LOAD_SECONDS).done == amount and not running.slowed:
+            working.add(running)
+    return working
+
+
 def trace(networks, recording):
     """Gives each one's entry of the manifest. They stay until pktrace has gone, since it asks about them."""
     ready, said = Path("/run/mistakes-ready"), recording.with_suffix(".txt")
@@ -48,13 +61,15 @@ def trace(networks, recording):
     typed = " or ".join(f"({running.network.traffic.filter})" for running in networks)
     # Under emulation pktrace lags, and after a signal it would not take the time to ask the host.
     options = ["--brief", "-w", recording, "--ready-file", ready, "--catch-up", "600"]
+    if any(running.network.load for running in networks):
+        options += ["--ring-size", "256"]  # under emulation, it reads a load far more slowly than that runs
     command, started = [sys.executable, "-m", "pktrace", *options, typed], time.monotonic()
     with said.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
         try:
             while not ready.exists() and process.poll() is None:
                 time.sleep(0.1)
             start_up = time.monotonic() - started
-            answered = exchange(networks, TIMEOUT)
+            answered = run_traffic(networks)
             process.send_signal(signal.SIGINT)
             process.wait(600)
         finally:
@@ -71,6 +86,7 @@ def trace(networks, recording):
             "works": running in answered,
             "refused": running.refused,
             "routes": running.routes,
+            "slowdown": running.slowdown,
         }
         for running in networks
     ]
@@ -114,13 +130,36 @@ class Recorder:
         self.manifest["harmless"].append(seed)
         return None
 
+    def _slowed(self, seed, stack):
+        """The same for a load, which is timed without the mistake and with it."""
+        network = mistake(seed).network
+        amount = network.load.amount
+        with contextlib.ExitStack() as own:
+            whole = build(healthy(seed), own)
+            usual = loads.run(whole, amount, 10 * LOAD_SECONDS)
+        if usual.done < amount or whole.refused:
+            self.manifest["unhealthy"].append(seed)
+            return None
+        with contextlib.ExitStack() as own:
+            running = build(network, own)
+            timing = loads.run(running, amount, max(LOAD_SECONDS, SLOWER * usual.seconds))
+            if timing.done and timing.seconds >= SLOWER * usual.seconds and not running.refused:
+                running.slowed = timing
+                running.slowdown = round(timing.seconds / usual.seconds * amount / timing.done, 1)
+                running.hang_up()
+                running.listen()
+                stack.push(own.pop_all())
+                return running
+        self.manifest["harmless"].append(seed)  # not remembered, as a busy machine can make it seem so
+        return None
+
     def record_some(self, seeds):
         """Takes as many off the list as fill a trace. Whole networks are those of seeds that do not count."""
         with contextlib.ExitStack() as stack:
             broken, spare, first = [], [], seeds[0]
             while seeds and len(broken) < MISTAKES_PER_TRACE and seeds[0] - first < BLOCKS:
                 seed = seeds.pop(0)
-                if running := self._broken(seed, stack):
+                if running := (self._slowed if seed >= FIRST_TIMED else self._broken)(seed, stack):
                     broken.append(running)
                 else:
                     spare.append(seed)

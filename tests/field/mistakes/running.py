@@ -61,6 +61,7 @@ class Running:
         self.network = network
         self.refused = []  # the steps that failed, as text
         self.routes = {}  # by namespace, as ip prints them
+        self.slowed = self.slowdown = None  # its load's timing, if a mistake slows it, and by what factor
         self.listeners = []
         self._made = []
         self.sockets = []
@@ -102,8 +103,9 @@ class Running:
     def _configure(self, netns, cables):
         before, after = [*cables, "link set lo up"], ["route show table all"]
         self.routes[netns] = self._batch("ip", self._steps(netns, "ip"), before, after).splitlines()
-        if steps := self._steps(netns, "bridge"):
-            self._batch("bridge", steps)
+        for tool in ("bridge", "tc"):
+            if steps := self._steps(netns, tool):
+                self._batch(tool, steps)
         if steps := self._steps(netns, "wg"):
             words = " ".join(step.command for step in steps).split()
             secrets = [step.values["private"].text for step in steps if "private" in step.values]
@@ -139,6 +141,9 @@ class Running:
         with inside(netns):
             made = socket.socket(socket.AF_INET6 if self.network.is_ipv6 else socket.AF_INET, TYPES[protocol])
         made.setblocking(False)
+        for step in self._steps(netns, "setsockopt"):
+            level, name, value = step.command.split()
+            made.setsockopt(getattr(socket, level), getattr(socket, name), int(value))
         return made
 
     def listen(self):

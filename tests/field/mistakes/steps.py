@@ -8,6 +8,7 @@ from string import Template
 from typing import NamedTuple
 
 BLOCKS = 250  # seeds that differ by less share no address and no port
+FIRST_TIMED = 100_000  # from this seed on, a network has a load, and a mistake slows it
 
 
 class Value(NamedTuple):
@@ -53,6 +54,11 @@ class Traffic(NamedTuple):
     filter: str
 
 
+class Load(NamedTuple):
+    kind: str  # upload, download or requests
+    amount: int  # of bytes, or of requests
+
+
 @dataclass(frozen=True)
 class Network:
     name: str  # its namespaces are NAME-ROLE
@@ -62,13 +68,14 @@ class Network:
     cables: list[tuple[str, str, str, str]]  # namespace and device of each end
     steps: list[Step]
     traffic: Traffic
+    load: Load | None = None  # without one, the traffic is one request
 
     @property
     def is_ipv6(self):
         return ":" in self.traffic.address
 
     def digest(self):
-        text = repr((self.cables, [str(step) for step in self.steps], self.traffic))
+        text = repr((self.cables, [str(step) for step in self.steps], self.traffic, *(self.load or ())))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -80,7 +87,7 @@ class Changed(NamedTuple):
 
 @dataclass(frozen=True)
 class Mistake:
-    change: str  # leave-out, value, swap, shadow or sysctl
+    change: str  # leave-out, value, swap, shadow, sysctl or tuning
     network: Network  # with the mistake in it
     changed: list[Changed]
     description: str

@@ -87,6 +87,12 @@ WRONG = {
     "protocol": lambda random, *_: random.choice(("tcp", "udp")),
     "public": unused_key(keys.PUBLIC),
     "private": unused_key(keys.PRIVATE),
+    "on": lambda *_: 0,
+    "bytes": lambda random, *_: random.choice((8, 16, 32, 64)) << 10,
+    "mtu": lambda random, *_: random.choice((576, 1280)),
+    "rate": lambda random, *_: random.choice((1, 2, 5)),
+    "loss": lambda random, *_: random.choice((3, 8, 15)),
+    "delay": lambda _random, _network, _step, text: int(text) * 20,
     **dict.fromkeys(("mac", "secret"), wrong_digit),
     **dict.fromkeys(("table", "mark", "vlan", "vni", "spi", "reqid"), wrong_number),
 }
