@@ -61,11 +61,13 @@ def conversation_of(flow: FlowState, outcome: str, *, troubled: bool) -> Convers
 
 def _add_its_time(conversation: Conversation, flow: FlowState, client: Direction, server: Direction) -> None:
     account, there, back = flow.account(), flow.transfer(client), flow.transfer(server)
+    assert client.tcp and server.tcp
+    conversation.bytes = client.tcp.bytes_passed(server.tcp), server.tcp.bytes_passed(client.tcp)
     conversation.segments = there.segments + back.segments + flow.retransmissions
     conversation.time_spent_ns = time_spent(account, there, back)
     conversation.closing = _closing(flow, client, server)
     conversation.rtt_ns = min(filter(None, (conversation.rtt_ns, account.round_trip_ns)), default=None)
-    if there.bytes + back.bytes >= _TRANSFER_BYTES:
+    if sum(conversation.bytes) >= _TRANSFER_BYTES:
         progress = (
             Progress(max(each.time_ns - conversation.time_ns, 0), *each[1:]) for each in account.moments
         )

@@ -76,6 +76,12 @@ class TcpDirection:
         """Of data, each counted once."""
         return max(self.sequence.used - bool(self.syn) - bool(self.fin), 0) if self.sequence else 0
 
+    def bytes_passed(self, peer: TcpDirection) -> int:
+        """Without the holes that were never filled. One that was acknowledged is only the trace's."""
+        holes = self.sequence.holes.items() if self.sequence else ()
+        missing = sum(ahead(hole.end, start) for start, hole in holes if not peer.has_acknowledged(hole.end))
+        return max(self.bytes - missing, 0)
+
     @property
     def closed_ns(self) -> int:
         """When this end first closed or reset the connection."""

@@ -96,11 +96,15 @@ class Transfer:
         has_last_word = self.last is not None and (not peer.last or peer.last.time_ns < self.last.time_ns)
         return has_last_word and not self.is_reacting and not self.unprompted
 
+    def misses(self, segment: PacketSummary) -> bool:
+        """Whether a gap before that segment means that data has not come. The trace may only have skipped it."""
+        return not segment.run and not self.is_local
+
     def add_new(self, segment: PacketSummary, seq: int, size: int) -> int:
         """For data that goes beyond all before it. Returns by how much."""
         end = (seq + size) % SEQUENCE_SPACE
         advance = size if self.next is None else ahead(end, self.next)
-        if advance > size and not segment.run and not self.is_local and self.next is not None:
+        if advance > size and self.misses(segment) and self.next is not None:
             self.holes = (*self.holes[-_MAX_HOLES:], (self.next, seq, segment))
         elif not self.timed:
             self.timed = end, segment.arrived_ns
@@ -132,6 +136,8 @@ class Transfer:
 
     def add_ack(self, ack: PacketSummary, number: int, peer: Transfer) -> None:
         self.acknowledged = number
+        if self.holes:
+            self.holes = tuple(each for each in self.holes if ahead(each[1], number) > 0)
         if self.timed and ahead(number, self.timed[0]) >= 0:
             took_ns, self.timed = max(ack.time_ns - self.timed[1], 0), None
             peer.far_ns = took_ns if peer.far_ns is None else min(took_ns, peer.far_ns)

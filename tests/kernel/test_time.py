@@ -317,7 +317,7 @@ def conversations(module_net, tmp_path_factory):
                 each.play(net, each.port)
         for each in net.kept:
             each.close()
-    keeping.offer(path, "where_the_time_went")
+    keeping.offer(path, "a_conversation_has_its_one_finding")
     # netem stands for the distance, and a busy guest makes it late.
     lines = pktrace("report", path, "--json", "--brief", "--ignore", "delay/qdisc").stdout.splitlines()
     records = list(map(json.loads, lines))

@@ -132,6 +132,34 @@ def for_lack_of_an_acknowledgement(case: FlowCase) -> Iterator[Observation]:
             return
 
 
+@detects(Protocol.TCP)
+def after_a_wait_for_what_never_came(case: FlowCase) -> Iterator[Observation]:
+    """Its process exits then, and so does its trace, before the hole is old enough to count as a stall."""
+    for sender, receiver in case.directions:
+        mine, theirs = sender.tcp, receiver.tcp
+        if not mine or not theirs or not mine.sequence or not theirs.fin or theirs.acknowledged is None:
+            continue
+        hole, fin = mine.sequence.holes.get(theirs.acknowledged), theirs.fin
+        if not hole or sender.alive or hole.successor.is_local or not fin.is_local:
+            continue
+        sign = hole.successor
+        is_young = case.now_ns(sign) - sign.time_ns < PATIENCE_NS
+        since_ns = max(theirs.acknowledged_ns, theirs.data_ns)
+        has_waited = sign.time_ns > fin.time_ns and case.own_time(fin, fin.time_ns, since_ns) >= PATIENCE_NS
+        if not is_young or not has_waited or case.coverage.has_gap(fin.host, since_ns, sign.time_ns):
+            continue
+        if case.would_show_replies(receiver, fin):
+            size = ahead(hole.end, theirs.acknowledged)
+            yield case.observe(
+                FULL_SIZE_MISSING if size >= FULL_SIZE and mine.first_full is None else MISSING,
+                sign,
+                sign.verdict.netns,
+                source=case.address_of(sender),
+                target_address=case.address_of(sender).address,
+                size=Count(size),
+            )
+
+
 def _is_in_vain(case: FlowCase, sender: Direction, attempt: PacketSummary) -> bool:
     """If it and all since were seen to be lost, that holds under any filter."""
     if case.own_time(attempt, case.now_ns(attempt)) < PATIENCE_NS // 2:
