@@ -157,7 +157,8 @@ class Account:
 
     def _add_new(self, index: int, segment: PacketSummary, seq: int, size: int) -> None:
         mine, theirs = self.transfers[index], self.transfers[1 - index]
-        if mine.next is not None and ahead(seq, mine.next) > 0 and mine.misses(segment):
+        is_beyond_a_hole = mine.next is not None and ahead(seq, mine.next) > 0 and mine.misses(segment)
+        if is_beyond_a_hole and (self.speaker == index or not segment.headers.payload_length):
             self._spend(mine, Spent.LOSS_RECOVERY, segment.time_ns)
         if self.speaker == index:
             self._go_on(mine, theirs, segment)

@@ -97,7 +97,7 @@ class Transfer:
         return has_last_word and not self.is_reacting and not self.unprompted
 
     def misses(self, segment: PacketSummary) -> bool:
-        """Whether a gap before that segment means that data has not come. The trace may only have skipped it."""
+        """Whether a gap before that segment is of data that has not come, and not of counted data."""
         return not segment.run and not self.is_local
 
     def add_new(self, segment: PacketSummary, seq: int, size: int) -> int:
