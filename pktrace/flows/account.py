@@ -160,6 +160,8 @@ class Account:
         is_beyond_a_hole = mine.next is not None and ahead(seq, mine.next) > 0 and mine.misses(segment)
         if is_beyond_a_hole and (self.speaker == index or not segment.headers.payload_length):
             self._spend(mine, Spent.LOSS_RECOVERY, segment.time_ns)
+        counted = max(ahead(seq, mine.next), 0) if segment.run and mine.next is not None else 0
+        mine.round_bytes += counted  # they were sent within the gap before it
         if self.speaker == index:
             self._go_on(mine, theirs, segment)
         else:
@@ -172,7 +174,7 @@ class Account:
             mine.first, mine.last = mine.first or segment, segment
         mine.bytes += advance
         mine.turn_bytes += advance
-        mine.round_bytes += advance
+        mine.round_bytes += advance - counted
         mine.segments += -(-advance // mine.mss)
 
     def _was_held_up(self, speaker: Transfer, time_ns: int) -> bool:
@@ -212,7 +214,7 @@ class Account:
             return
         # When the first segment could be seen here that was sent after that ACK had come.
         free_ns = ack.arrived_ns + mine.way_ns if ack and not segment.run else time_ns
-        if ack and last and _was_held_by_nagle(mine, theirs, last, ack, segment):
+        if ack and last and not segment.run and _was_held_by_nagle(mine, theirs, last, ack, segment):
             self._spend(mine, Spent.NAGLE, time_ns)
             mine.is_held, mine.first_held = True, mine.first_held or segment
         elif time_ns - free_ns > _AT_ONCE_NS + mine.way_ns // 4:

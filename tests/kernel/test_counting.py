@@ -104,8 +104,13 @@ def findings(records):
     return Counter((each["type"], each["cause"], each["subcause"], each["netns"]) for each in found)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("has_company", [False, True], ids=["alone", "beside-a-full-trace"])
+@pytest.mark.parametrize(
+    "has_company",
+    [
+        pytest.param(False, id="alone", marks=pytest.mark.quick_on("6.12")),
+        pytest.param(True, id="beside-a-full-trace", marks=pytest.mark.long),
+    ],
+)
 def test_counting_gives_the_kernels_counts(net, has_company):
     near = net.add("near")
     net.client.run(
