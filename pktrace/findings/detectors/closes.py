@@ -26,17 +26,17 @@ from pktrace.packets.headers import ahead, sequence_size
 _SHORTEST_IDLE_NS = 200_000_000
 _LARGEST_REQUEST = 1 << 16  # more is an upload, which need not get a reply
 
-CLOSED = UNANSWERED.variant(
-    "It closed the connection {waited} after it had read the request. Look into its log.",
-    subcause="closed",
-    headline="A request to {subjects} was read by {server}, which closed the connection without a reply",
-    apart_by="service",
-    root_cause="application",
-)
-CLOSED_AFAR = CLOSED.variant(
+CLOSED_AFAR = UNANSWERED.variant(
     "It closed the connection {waited} after the request, in good order. Look into the log of that server, "
     "or of a proxy before it.",
+    subcause="closed",
     headline="The server at {subjects} took a request, and closed the connection without a reply",
+    apart_by="service",
+)
+CLOSED = CLOSED_AFAR.variant(
+    "It closed the connection {waited} after it had read the request. Look into its log.",
+    headline="A request to {subjects} was read by {server}, which closed the connection without a reply",
+    root_cause="application",
 )
 _LONGER = "Make the server's keep-alive time-out longer than the client's"
 CLOSED_BEFORE = UNANSWERED.variant(

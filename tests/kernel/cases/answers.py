@@ -234,6 +234,7 @@ ANSWERS = {
     ),
     "nagle-stall": answer(
         finding=Loss("slow-transfer/nagle", "client", "delayed ACK", r"[45]\d ms each", "TCP_NODELAY"),
+        root_cause="socket-option",
     ),
     "slow-last-tier": answer(
         finding=Loss("delay/application", "server", "to 127.0.0.1:6379 waited", "10.0.1.1:80"),
