@@ -8,7 +8,7 @@ from pktrace import abi
 from pktrace.findings.engine import Engine
 from pktrace.model import Call, Family, Summary
 from pktrace.packets.gather import Gathered
-from pktrace.packets.logs import each_note
+from pktrace.packets.logs import Extras, each_note
 from pktrace.packets.pipeline import Pipeline
 from pktrace.stream.recording import RecordingReader
 from pktrace.stream.records import Names, Start
@@ -66,8 +66,15 @@ class Stripper:
         log.steps = array("H", [word for step in steps for word in step]).tobytes()
         log.offsets = [full.offsets[at] for at in kept]
         log.parent_hop = bisect_left(self._hops_kept.get(log.parent, ()), log.parent_hop)
-        log.notes, log.headers, log.extras = _notes(full.notes, kept), _notes(full.headers, kept), None
+        log.notes, log.headers = _notes(full.notes, kept), _notes(full.headers, kept)
+        log.extras = _sample(full.extras) if full.extras else None
         return log
+
+
+def _sample(extras):
+    """That of its socket, which is the only detail that does not belong to a hop."""
+    samples = [each[abi.DETAIL_TCP] for each in extras.details.values() if abi.DETAIL_TCP in each]
+    return Extras({}, {0: {abi.DETAIL_TCP: samples[0]}}) if samples else None
 
 
 def _notes(notes, kept):
