@@ -105,6 +105,9 @@ class Request:
     carriers: list[Connection] = field(default_factory=list)  # those that were found
     uprobes: list[str] = field(default_factory=list)  # each FILE:FUNCTION
     fault: Optional[Fault] = None
+    # Only the packets of some processes, by their pids as the collector sees them:
+    pids: list[int] = field(default_factory=list)  # these, with the descendants that they have or get
+    children_of: Optional[int] = None  # the descendants that this one gets from now on
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
