@@ -86,7 +86,9 @@ GLOBAL int report_call(struct roots *roots, u64 cookie, u32 error)
 	/* What a stream's send reports has befallen its packets. */
 	if (flags & CALL_HAS_MESSAGE && !(flags & CALL_IS_HOOK) && GET(sock, sk, sk_type) == SOCK_STREAM)
 		return 0;
-	struct scratch *scratch = claim_scratch();
+	u32 owned = SETTING(PROCESSES) && is_watched(bpf_get_current_task()) ? IS_OWNED : 0;
+	struct scratch *scratch = is_eligible(owned) ? claim_scratch() : NULL;
+
 	if (!scratch)
 		return 0;
 	if (imagine_packet(scratch, sk, address) && current_process(&owner)) {
@@ -103,6 +105,7 @@ GLOBAL int report_call(struct roots *roots, u64 cookie, u32 error)
 			announce_namespace(GET(net, net, ns.inum), GET(net, net, net_cookie));
 			add_hop(log, 0, 0, 0, GET(sock, sk, sk_mark), FUNCTION_OF(cookie));
 			note_process(log, NOTE_SENDER, &owner);
+			note_if_owned(log, owned);
 			note_view(log, scratch);
 			note_result(log, 0, -(s64)error);
 			roots->value[MAX_EVIDENCE_ARGUMENTS] = sk;

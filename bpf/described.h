@@ -35,6 +35,7 @@ const struct described {
 	enum role role;
 	enum role_set role_set;
 	enum limit limit;
+	enum watching watching;
 	enum view_limit view_limit;
 	enum log_section log_section;
 	enum path_flag path_flag;

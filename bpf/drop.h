@@ -62,6 +62,7 @@ GLOBAL int report_unfollowed_drop(u64 skb, u64 location, u32 reason, u64 functio
 
 		open_log(log, NO_SLOT, flags);
 		note_if_bound(log, flags);
+		note_if_owned(log, flags);
 		note_skips(log);
 		record_any_hop(log, skb, function);
 		note_headers(log, skb, ANYWHERE);

@@ -6,6 +6,7 @@
 #include "frame.h"
 #include "headers.h"
 #include "log.h"
+#include "ownership.h"
 #include "sieve.h"
 #include "sockets.h"
 
@@ -15,6 +16,7 @@
 /* Beyond the flags of a packet_event. */
 #define BOUND_FOR_CONTAINER 0x100
 #define IS_NEEDED 0x200	/* to explain a followed packet, so --sample does not leave it out */
+#define IS_OWNED 0x400	/* by a watched process; never the only flag */
 
 enum wireguard_message { WIREGUARD_INITIATION = 1, WIREGUARD_RESPONSE, WIREGUARD_COOKIE };
 
@@ -130,6 +132,25 @@ INLINE void note_if_bound(struct log *log, u32 flags)
 	}
 }
 
+INLINE void note_if_owned(struct log *log, u32 flags)
+{
+	if (SETTING(MARKS_OWNED) && flags & IS_OWNED && !log->is_owned) {
+		log->is_owned = true;
+		note_link(log, NOTE_OWNED, 0);
+	}
+}
+
+/* Whether the filter gets to see a packet or a call. `owned` is IS_OWNED or 0. */
+INLINE bool is_eligible(u32 owned)
+{
+	return !SETTING(PROCESSES) || SETTING(MARKS_OWNED) || owned;
+}
+
+INLINE u32 ownership_of(struct scratch *scratch, u64 skb, u32 where)
+{
+	return SETTING(PROCESSES) && is_owned(scratch, skb, GET(sk_buff, skb, dev), where) ? IS_OWNED : 0;
+}
+
 /*
  * The flags of a packet that is awaited, or 0. For a handshake it sets scratch->waiter. With
  * PACKET_REPLY alone it has translated the view back, and the filter is yet to run.
@@ -177,7 +198,11 @@ INLINE u32 match_awaited(struct scratch *scratch, u64 skb, u32 where)
 	u32 wanted = SETTING(REACH) < HEADERS_MAX ? (wanted_by_filter() & ~REACH_MASK) | HEADERS_MAX : wanted_by_filter();
 	u32 flags = fill_view(scratch, skb, where, wanted) ? find_awaited(scratch) : 0;
 
-	return flags != PACKET_REPLY || filter(&scratch->view) ? flags : 0;
+	if (flags != PACKET_REPLY)
+		return flags;
+	u32 owned = ownership_of(scratch, skb, ANYWHERE);
+
+	return is_eligible(owned) && filter(&scratch->view) ? flags | owned : 0;
 }
 
 INLINE bool is_handshake(u32 flags)
@@ -215,6 +240,9 @@ GLOBAL int match_skb(struct scratch *scratch, u64 skb, u32 where)
 
 	if (!fill_view(scratch, skb, where, wanted_by_filter()))
 		return 0;
+	/* Before the filter, which may want only the reply to this packet. */
+	u32 owned = ownership_of(scratch, skb, where);
+
 	/* Its addresses are chosen later, and `not ether host ...` must not match before that. */
 	if (SETTING(NEEDS_LINK) && !view->has_link && view->outbound && where != AT_TRANSMIT)
 		return 0;
@@ -229,27 +257,31 @@ GLOBAL int match_skb(struct scratch *scratch, u64 skb, u32 where)
 		__builtin_memcpy(view->comm, owner.comm, sizeof(owner.comm));
 	}
 	bool is_hinted = view_may_be_awaited(view);
-	u32 flags = match_view(scratch, skb);
+	u32 flags = is_eligible(owned) ? match_view(scratch, skb) : 0;
 
-	if (!is_hinted || (flags & PACKET_MATCHED && !shared.awaits_handshakes))
+	flags |= flags ? owned : 0;
+	if (!is_hinted || (flags & PACKET_MATCHED && !shared.awaits_handshakes && (owned || !SETTING(MARKS_OWNED))))
 		return flags;
 	u32 awaited_as = match_awaited(scratch, skb, where);
 
 	/* A handshake that matches is still tied to the packet that waits for it. */
-	return flags & PACKET_MATCHED && !is_handshake(awaited_as) ? flags : flags | awaited_as;
+	return flags & PACKET_MATCHED && !is_handshake(awaited_as) ? flags | (awaited_as & IS_OWNED) : flags | awaited_as;
 }
 
-/* A packet that is followed for context may come to match by itself. */
+/* A packet that is followed for context may come to match by itself, and any may turn out to be for a watched process. */
 INLINE void match_again(struct log *log, u64 skb, u32 where)
 {
 	bool is_context = log->event.flags & CONTEXT_FLAGS || (SETTING(DESTINATIONS) && log->is_bound);
 
-	if (unlikely(is_context) && !(log->event.flags & PACKET_MATCHED)) {
+	if ((unlikely(is_context) && !(log->event.flags & PACKET_MATCHED)) || (SETTING(MARKS_OWNED) && !log->is_owned)) {
 		struct scratch *scratch = claim_scratch();
 
 		if (scratch) {
-			log->event.flags |= match_skb(scratch, skb, where) & PACKET_MATCHED;
+			u32 flags = match_skb(scratch, skb, where);
+
 			release_scratch(scratch);
+			log->event.flags |= is_context ? flags & PACKET_MATCHED : 0;
+			note_if_owned(log, flags);
 		}
 	}
 }
@@ -395,6 +427,7 @@ GLOBAL int admit(u64 skb, u32 where, u32 flags, u32 cause_slot, u64 waiter)
 	if (!log)
 		return NO_SLOT;
 	note_if_bound(log, flags);
+	note_if_owned(log, flags);
 	note_skips(log);
 	if (waiter) {
 		log->waiter = waiter;

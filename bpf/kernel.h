@@ -33,9 +33,11 @@ struct net_device {
 	struct device dev;
 };
 struct ipv4_devconf { int data[1]; };
-struct in_device { struct ipv4_devconf cnf; };
+struct in_device { struct ipv4_devconf cnf; void *ifa_list; };
+struct in_ifaddr { void *ifa_next; u32 ifa_local; };
 struct ipv6_devconf { int forwarding; u8 force_forwarding; /* from 6.17 */ };
-struct inet6_dev { struct ipv6_devconf cnf; };
+struct list_head { void *next; };
+struct inet6_dev { struct ipv6_devconf cnf; struct list_head addr_list; };
 struct ns_common { u32 inum; };
 struct netns_ipv4 { int sysctl_tcp_wmem[3], sysctl_tcp_rmem[3]; u8 sysctl_tcp_window_scaling, sysctl_tcp_moderate_rcvbuf; };
 struct netns_ipv6 { void *devconf_all; };
@@ -50,10 +52,11 @@ struct net {
 };
 struct dst_entry { void *dev; unsigned long _metrics; short error; };
 struct in6_addr { union { u8 u6_addr8[16]; } in6_u; };
+struct inet6_ifaddr { struct in6_addr addr; struct list_head if_list; };
 struct sock_common {
 	u32 skc_rcv_saddr, skc_daddr;
 	u16 skc_num, skc_dport, skc_family;
-	u8 skc_state;
+	u8 skc_state, skc_ipv6only:1;
 	possible_net_t skc_net;
 	struct in6_addr skc_v6_rcv_saddr, skc_v6_daddr;
 };
@@ -87,13 +90,17 @@ struct thread_info { u32 preempt_count; };	/* on arm64 */
 struct sched_entity { void *cfs_rq; };
 struct cfs_bandwidth { s64 period; u64 quota; int nr_throttled; };
 struct task_group { void *parent; struct cfs_bandwidth cfs_bandwidth; };
+struct upid { int nr; };
+struct pid { u32 level; struct upid numbers[]; };
+typedef struct { int counter; } atomic_t;
+struct signal_struct { atomic_t live; };
 struct task_struct {
 	struct thread_info thread_info;
 	struct sched_entity se;
 	u32 __state, flags;
 	int softirq_disable_cnt, exit_code;
 	u64 start_time, self_exec_id;
-	void *group_leader, *files, *sched_task_group;
+	void *group_leader, *files, *sched_task_group, *thread_pid, *signal;
 	char comm[16];
 };
 struct nf_hook_state { u8 hook, pf; void *net; };
@@ -116,11 +123,16 @@ struct words { u64 word[8]; };
 #define ARPHRD_LOOPBACK 772
 #define ARPHRD_NETLINK 824
 #define ARPHRD_VSOCKMON 826
+#define PACKET_BROADCAST 1
+#define PACKET_MULTICAST 2
 #define PACKET_OUTGOING 4
+#define PACKET_LOOPBACK 5
 #define SOCK_STREAM 1
+#define SOCK_RAW 3
 #define SOCK_SEQPACKET 5
 #define AF_INET 2
 #define AF_INET6 10
+#define AF_PACKET 17
 #define IPPROTO_ICMP 1
 #define IPPROTO_IPIP 4
 #define IPPROTO_TCP 6
@@ -130,9 +142,11 @@ struct words { u64 word[8]; };
 #define IPPROTO_ESP 50
 #define IPPROTO_ICMPV6 58
 #define IPPROTO_SCTP 132
+#define IPPROTO_MPTCP 262
 #define TCP_FLAG_FIN 1
 #define TCP_FLAG_SYN 2
 #define TCP_FLAG_RST 4
+#define TCP_FLAG_ACK 16
 #define TCP_TIME_WAIT 6
 #define TCP_LISTEN 10
 #define TCP_NEW_SYN_RECV 12

@@ -261,7 +261,7 @@ INLINE u64 open_log(struct log *log, u32 slot, u8 flags)
 	log->slot = slot;
 	log->path = log->is_ordinary = 0;
 	log->shelf = NO_SHELF;
-	log->at_risk = log->is_bound = log->may_lack_hops = log->driver = log->is_in_stream = log->starts_a_turn = 0;
+	log->at_risk = log->is_bound = log->is_owned = log->may_lack_hops = log->driver = log->is_in_stream = log->starts_a_turn = 0;
 	log->packing = log->reassembling = log->has_reader = log->chain_depth = log->listener_is_full = log->is_answer = 0;
 	/* A time long past makes the first hop set it. */
 	log->event = (struct packet_event){ .kind = EVENT_PACKET, .flags = flags, .id = id, .root = id, .time = 1ULL << 63 };

@@ -220,6 +220,47 @@ TEMPLATE int after_call(void *ctx)
 	return 0;
 }
 
+TEMPLATE int take_pid_namespace(void)
+{
+	note_pid_namespace();
+	return 0;
+}
+
+TEMPLATE int on_fork(u64 *ctx)
+{
+	note_fork(ctx[0], ctx[1]);
+	return 0;
+}
+
+TEMPLATE int on_exit(u64 *ctx)
+{
+	u64 event = EVENT_WAKE;
+
+	if (note_exit(ctx[0]) && shared.asleep)
+		tell_collector(&event, sizeof(event));
+	return 0;
+}
+
+TEMPLATE int after_taking_port(void *ctx)
+{
+	if (!(s32)return_value(ctx, TRACING))
+		learn_socket(argument(ctx, TRACING, 0), is_watched(bpf_get_current_task()));
+	return 0;
+}
+
+/* The cookie says whose sockets are wanted: those of the watched processes, or of the others. */
+TEMPLATE int at_open_file(void *ctx)
+{
+	struct { u64 meta, task, descriptor, file; } open;
+
+	bpf_probe_read_kernel(&open, sizeof(open), ctx);	/* as plain numbers */
+	u64 socket = GET(file, open.file, private_data);
+
+	if (open.file && GET(socket, socket, file) == open.file && is_watched(open.task) == SETTING(COOKIE))
+		learn_socket(GET(socket, socket, sk), SETTING(COOKIE));
+	return 0;
+}
+
 TEMPLATE int before_socket(void *ctx)
 {
 	return inject_fault(argument(ctx, TRACING, 0), argument(ctx, TRACING, 1)) ? -1 /* EPERM */ : 0;

@@ -44,12 +44,15 @@ GLOBAL int before_xdp(u64 xdp)
 	}
 	if (SETTING(NEEDS_PLACE))
 		fill_place(scratch, dev, 0, 0);
-	if (view_matches(scratch)) {
+	u32 owned = SETTING(PROCESSES) && is_owned(scratch, 0, dev, AT_RECEIVE) ? IS_OWNED : 0;
+
+	if (is_eligible(owned) && view_matches(scratch)) {
 		view->has_link = true;
 		view->length = length;
 		view->captured = captured = at_most(length, HEADERS_MAX);
 		copy_from(view->frame, captured, data);
 		open_log(&cpu->frame, NO_SLOT, PACKET_MATCHED);
+		note_if_owned(&cpu->frame, owned);
 		note_view(&cpu->frame, scratch);
 		cpu->frame_matched = true;
 	}

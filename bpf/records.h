@@ -83,6 +83,7 @@ enum note_kind {
 	NOTE_THROTTLED,
 	NOTE_RUN,
 	NOTE_VOID,		/* it has been taken back */
+	NOTE_OWNED,		/* a link_note without an id: it is of a watched process, in a trace that has others too */
 };
 
 /* What a network card's driver has done with it. */

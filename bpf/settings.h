@@ -39,6 +39,8 @@ enum setting {
 	SET_INNER,
 	SET_CONNTRACK,
 	SET_DESTINATIONS,	/* it names a container, so what is bound for that is followed too */
+	SET_PROCESSES,	/* some are watched: see ownership.h */
+	SET_MARKS_OWNED,	/* their packets get a note, and the others are not left out */
 
 	/* Of the trace. */
 	SET_SLOT_MASK,

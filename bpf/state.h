@@ -44,6 +44,8 @@ enum log_section { NOTES_AT = HOPS_SIZE, HEADERS_AT = HOPS_SIZE + NOTES_SIZE };
 
 enum answer { ANSWER_NONE, ANSWER_ERROR, ANSWER_SOLICITATION, ANSWER_ADVERTISEMENT };
 
+enum watching { WATCH_NOTHING, WATCH_PROCESS, WATCH_CHILDREN /* those that it gets, and not itself */ };
+
 /* The kernel's nf_conntrack_tuple. */
 struct tuple { u32 source[4]; u16 source_port, family; u32 destination[4]; u16 destination_port; u8 protocol, unused; };
 
@@ -81,6 +83,7 @@ struct log {
 	u8 listener_is_full;	/* the kernel does not report that as a drop */
 	u8 may_lack_hops;	/* the kernel was skipping probes where it passed */
 	u8 is_bound;		/* for a container that the filter names; like CONTEXT_FLAGS, which has no bit left */
+	u8 is_owned;		/* it has its NOTE_OWNED */
 	u8 driver;		/* enum driver */
 	u8 is_in_stream, starts_a_turn, is_ordinary;
 	u8 at_risk;		/* until the next gate, it may be dropped by a call that says all is well */
@@ -134,6 +137,7 @@ struct counters {
 	u64 serial, samples, calls;
 	u64 hook_was_called;
 	u64 at_sockets, injected;	/* matching packets that `pktrace fault` has seen, and dropped */
+	u64 unwatched;			/* processes for which `watched` had no room */
 	u64 last_upcall;		/* a time */
 };
 
@@ -158,6 +162,7 @@ struct shared {
 	u32 drop_evidence;	/* the first that is read at every drop */
 	u32 has_one_cpu;	/* no other is even possible */
 	u64 page_array, page_memory;	/* some struct page, and the address of its bytes */
+	u64 pid_namespace, pid_level;	/* the collector's, and how deeply it is nested */
 	struct per_cpu per_cpu;
 	struct fault fault;
 	u64 fault_deadline;	/* a time, or 0 for none */
@@ -171,6 +176,7 @@ struct shared {
 	struct awaited blank_entry;	/* Linux 6.1 takes no new value from a scratch */
 	struct stream blank_stream;
 	struct reply_hint reply_hints[1 << REPLY_HINT_BITS];
+	u8 own_port_marks[1 << 16];	/* 0 for a number that has never been in `own_ports` */
 } shared;
 
 /* Where a header is in `view.frame`. */
@@ -181,7 +187,7 @@ struct scratch {
 	u64 busy;
 	struct layers layers;
 	struct tuple tuple;
-	u64 waiter;
+	u64 waiter, home;
 	struct view view;
 	union {
 		struct log log;
@@ -210,6 +216,9 @@ struct rule_query { u64 handle; u32 digest, position; };
 struct rule_home { u64 net, chain; };
 struct call { u64 place, cookie; };
 struct address { u32 words[4]; };	/* IPv4 is mapped into IPv6 */
+/* A `home` is the cookie of a socket's namespace. The inode is 0 until the socket has sent. */
+struct own_flow { u64 home, inode; };
+struct held_port { u64 socket, home; };
 
 MAP(logs, BPF_MAP_TYPE_ARRAY, 1, BPF_F_MMAPABLE, u32, struct log);
 MAP(shelves, BPF_MAP_TYPE_ARRAY, 1, 0, u32, struct shelf);
@@ -225,6 +234,10 @@ MAP(awaited, BPF_MAP_TYPE_LRU_HASH, 16384, 0, u64, struct awaited);	/* by a flow
 MAP(streams, BPF_MAP_TYPE_LRU_HASH, 16384, 0, u64, struct stream);	/* by flow and namespace */
 MAP(throttlings, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u64, u32);		/* by socket, its reader's count at the read */
 MAP(upcalls, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u64, u64);			/* by flow, the last one's time << 8 | its context flags */
+MAP(watched, BPF_MAP_TYPE_HASH, 1, 0, u32, u32);			/* by pid, an enum watching */
+MAP(own_flows, BPF_MAP_TYPE_LRU_HASH, 1, 0, u64, struct own_flow);	/* as the watched process sends them */
+MAP(own_ports, BPF_MAP_TYPE_LRU_HASH, 1, 0, u64, struct held_port);
+MAP(other_ports, BPF_MAP_TYPE_LRU_HASH, 1, 0, u64, struct held_port);
 
 struct {
 	int (*type)[BPF_MAP_TYPE_RINGBUF];

@@ -7,7 +7,6 @@
 
 #define BPF_NOEXIST 1
 #define TCP_FLAG_SYN 2
-#define TCP_FLAG_ACK 16
 #define FIRST_EPHEMERAL_PORT 32768
 #define KIND_REACH 128
 

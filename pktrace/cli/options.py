@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Callable, NamedTuple
 
 from pktrace.cli import values
-from pktrace.collect.request import BACKENDS, LIMITS, SEEDS, Limit, Request
+from pktrace.collect.request import BACKENDS, LIMITS, PIDS, SEEDS, Limit, Request
 from pktrace.output.times import TIMESTAMP_STYLES
 
 # Which commands take an option. A probe is its own filter, runs no command, and starts on this host.
@@ -87,6 +87,13 @@ GROUPS = {
         Option("--filter-mark MARK[/MASK]", "only packets with this mark", of=SELECT),
         Option("--container NAME", "only packets in this container, or bound for it", of=SELECT),
         Option("--pod NAME", "only packets in this pod, or bound for it", of=SELECT),
+        Option(
+            "--pid N",
+            "only the packets of this process and its descendants",
+            PIDS.parse,
+            repeats=True,
+            of=TRACE,
+        ),
         Option("--where-c --filter-skb-expr EXPR", "a C condition on skb, compiled by bcc", of=TRACE),
         Option("--inner", "also match the packet inside a tunnel", of=TRACE),
         Option("--conntrack", "also match a packet's connection as it was before NAT", of=TRACE),

@@ -96,7 +96,7 @@ def build_request(options: Namespace) -> Request:
         conntrack=options.conntrack,
         keep_ssh=options.keep_ssh,
         returns=options.returns,
-        drops_only=_needs_only_drops(options, filtered=tree is not None),
+        drops_only=_needs_only_drops(options, filtered=tree is not None or bool(options.pid)),
         sample=options.sample,
         snaplen=options.snaplen,
         payload=not options.no_payload,
@@ -110,6 +110,7 @@ def build_request(options: Namespace) -> Request:
         kernel_btf=options.kernel_btf,
         cache=not options.no_cache,
         uprobes=list(dict.fromkeys(options.uprobe)),
+        pids=list(dict.fromkeys(options.pid)),
         heartbeat=bool(options.interval or options.pcapng),
         watch_places=any(word in text for text in options.expect or () for word in ("netns:", "dev:")),
     )

@@ -19,6 +19,7 @@ from pktrace.collect.queries.names import Lookups
 from pktrace.collect.queries.thread import QueryThread
 from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
+from pktrace.filter.tree import Tree
 from pktrace.kernel import host, namespaces
 from pktrace.stream.records import RING_HEADER, Kind, Message, Names, Order, Record, Start, Status
 
@@ -151,6 +152,9 @@ class Collector:
                     self._rescan_due = host.modules_are_loading()
                     tracer.rescan()
                     yield from self._news()
+                if tracer.watched and (news := list(tracer.watched.news())):
+                    tracer.notices += news
+                    yield from self._news()
                 yield self._tick(Kind.TICK, sync=sync if syncing else 0)
                 self._sync_done = sync
                 earlier, serial = serial, tracer.shared.counter("serial")
@@ -181,10 +185,14 @@ class Collector:
     def _description(self) -> Start:
         request, tracer, system = self._request, self._tracer, os.uname()
         directory, own = namespaces.Directory(), namespaces.host_inode()
+        text, tree = request.filter_text, request.filter
+        if tracer.watched and not request.marks_owned:
+            # Its replies and errors are shown, which is what a tree without a test says.
+            text, tree = ", ".join(filter(None, (text, tracer.watched.description))), tree or Tree(None, [])
         return Start(
             host=request.host_name or system.nodename,
             kernel=system.release,
-            filter=request.filter_text,
+            filter=text,
             backend=tracer.backend.name,
             functions=tracer.function_counts(),
             time=self._told_at,
@@ -200,7 +208,7 @@ class Collector:
             names=tracer.take_names(),
             has_evidence=True,
             follows_errors=True,
-            filter_tree=typed.plain(request.filter, tagged=True),
+            filter_tree=typed.plain(tree, tagged=True),
             host_netns=(directory.name(own) or str(own)) if own else None,
             is_host_name_taken=directory.is_host_name_taken(),
             takes_surveys=True,

@@ -68,6 +68,7 @@ class Fault(NamedTuple):
 
 
 SEEDS = Limit(0, 10**18 - 1)
+PIDS = Limit(1, 1 << 22)
 
 
 @dataclass
@@ -108,10 +109,17 @@ class Request:
     # Only the packets of some processes, by their pids as the collector sees them:
     pids: list[int] = field(default_factory=list)  # these, with the descendants that they have or get
     children_of: Optional[int] = None  # the descendants that this one gets from now on
+    marks_owned: bool = False  # mark their packets, and leave the others in
+
+    @property
+    def watches_processes(self) -> bool:
+        return bool(self.pids) or self.children_of is not None
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
             limit.check(name, getattr(self, name))
+        for pid in self.pids:
+            PIDS.check("pid", pid)
         if self.light and self.exhaustive:
             raise UsageError(
                 "--exhaustive runs the filter at every function, and --light attaches few. Give one of them."

@@ -42,6 +42,7 @@ from pktrace.words import counted
 
 if TYPE_CHECKING:
     from pktrace.collect.load.uprobes import Uprobes
+    from pktrace.collect.load.watched import Watched
 
 _STRANGE = "this kernel has it in a form that pktrace does not know"
 _TRACEPOINT = bpf.Target(bpf.PROG_RAW_TRACEPOINT)
@@ -68,6 +69,7 @@ class Tracer:
         self._harmless: list[int] = []
         self._started = False
 
+        self.watched = self._find_processes() if request.watches_processes else None
         self._compile_filter()
         # A value that comes and goes between two functions is worth the full set.
         if request.counts and not self._filter.needs.exhaustive:
@@ -142,6 +144,11 @@ class Tracer:
                 "and misses a value that comes and goes between two of them."
             )
 
+    def _find_processes(self) -> Watched:
+        from pktrace.collect.load.watched import Watched
+
+        return Watched(self._request)
+
     def _find_uprobes(self, stack: contextlib.ExitStack) -> Uprobes:
         from pktrace.collect.load.uprobes import Uprobes
 
@@ -152,6 +159,10 @@ class Tracer:
 
     def _attach_extras(self) -> None:
         """Before the functions, since the module would keep a trampoline from the one that a fault needs."""
+        if self.watched:
+            self.notices += self.watched.attach(
+                self.templates, self._btf, self.backend, self._links, self.shared
+            )
         if self._uprobes:
             self._uprobes.attach(self.templates, self._btf, self._changing_links)
         if fault := self._request.fault:

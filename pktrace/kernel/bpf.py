@@ -15,14 +15,14 @@ from pktrace.kernel.machines import HERE
 
 PROG_KPROBE, PROG_SCHED_CLS, PROG_SCHED_ACT, PROG_XDP = 2, 3, 4, 6
 PROG_RAW_TRACEPOINT, PROG_TRACING, PROG_SYSCALL = 17, 26, 31
-TRACE_FENTRY, TRACE_FEXIT, MODIFY_RETURN, PERF_EVENT = 24, 25, 26, 41
+TRACE_FENTRY, TRACE_FEXIT, MODIFY_RETURN, TRACE_ITER, PERF_EVENT = 24, 25, 26, 28, 41
 SLEEPABLE = 1 << 4
 
-_MAP_LOOKUP, _MAP_UPDATE, _MAP_DELETE = 1, 2, 3
+_MAP_LOOKUP, _MAP_UPDATE, _MAP_DELETE, _MAP_NEXT_KEY = 1, 2, 3, 4
 _PROG_LOAD, _TEST_RUN, _PROG_NEXT_ID, _PROG_BY_ID = 5, 10, 11, 13
 _GET_INFO, _TRACEPOINT_OPEN, _BTF_BY_ID, _BTF_NEXT_ID, _LINK_CREATE = 15, 17, 19, 23, 28
 _PROG_QUERY, _QUERY_EFFECTIVE, _MAX_CGROUP_PROGRAMS = 16, 1, 1024
-_MAP_LOOKUP_BATCH = 24
+_MAP_LOOKUP_BATCH, _ITER_CREATE = 24, 33
 _MULTI_RETURN = 1
 _LIVE_FRAMES = 2
 _PERF_CLOEXEC = 8
@@ -144,9 +144,22 @@ def update_map(map_fd: int, key: bytes, value: bytes) -> None:
     _bpf(_MAP_UPDATE, struct.pack("<I4xQQQ", map_fd, _address(keys), _address(values), 0))
 
 
-def delete_from_map(map_fd: int, key: bytes) -> None:
+def delete_from_map(map_fd: int, key: bytes, *, missing_ok: bool = False) -> None:
     keys = _buffer(key)
-    _bpf(_MAP_DELETE, struct.pack("<I4xQ", map_fd, _address(keys)))
+    try:
+        _bpf(_MAP_DELETE, struct.pack("<I4xQ", map_fd, _address(keys)))
+    except FileNotFoundError:
+        if not missing_ok:
+            raise
+
+
+def is_empty(map_fd: int, key_size: int) -> bool:
+    first = _buffer(bytes(key_size))
+    try:
+        _bpf(_MAP_NEXT_KEY, struct.pack("<I4xQQ", map_fd, 0, _address(first)))
+    except FileNotFoundError:
+        return True
+    return False
 
 
 def read_map(map_fd: int, key_size: int, value_size: int, entries: int) -> dict[bytes, bytes]:
@@ -172,6 +185,17 @@ def link_tracepoint(program: int, name: str, cookie: int) -> int:
 def link_trampoline(program: int, attach_type: int) -> int:
     """Attaches a program to the target that it was loaded for."""
     return _bpf(_LINK_CREATE, struct.pack("<IIII", program, 0, attach_type, 0))
+
+
+def iterate(program: int) -> None:
+    """Runs an iterator's program, which prints nothing, on all its objects."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, link := link_trampoline(program, TRACE_ITER))
+        stack.callback(os.close, reader := _bpf(_ITER_CREATE, struct.pack("<II", link, 0)))
+        while True:
+            with contextlib.suppress(BlockingIOError):  # it pauses after a million
+                os.read(reader, 1)
+                return
 
 
 def link_tracing_multi(program: int, attach_type: int, btf_ids: Sequence[int], cookies: Sequence[int]) -> int:

@@ -1,4 +1,4 @@
-"""What /proc says of processes: who holds a socket, and which ssh connection started this one."""
+"""What /proc says of processes: their descendants, their sockets, and the ssh connection above this one."""
 
 from __future__ import annotations
 
@@ -6,12 +6,62 @@ import contextlib
 import os
 import socket
 from collections.abc import Iterator, Set
+from typing import NamedTuple
 
 from pktrace.kernel.host import read_text
 from pktrace.kernel.roots import pids
 
 MAX_CONNECTIONS = 16
 Connection = tuple[str, int, str, int]  # the client's address and port, then the server's
+
+
+class Process(NamedTuple):
+    pid: int
+    name: str
+    started: int  # which tells it from a later one with the same pid
+
+    def is_running(self) -> bool:
+        return bool((now := running(self.pid)) and now.started == self.started)
+
+
+def is_proc_ours() -> bool:
+    """Whether /proc is that of this process's PID namespace."""
+    return _status("self").get("NSpid", str(os.getpid())).split() == [str(os.getpid())] and bool(
+        _stat("self")
+    )
+
+
+def _status(pid: int | str) -> dict[str, str]:
+    lines = (line.partition(":\t") for line in read_text(f"/proc/{pid}/status").split("\n"))
+    return {name: value for name, _, value in lines}
+
+
+def _stat(pid: int | str) -> list[str]:
+    """From the state on. Empty if there is no such process."""
+    return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
+def running(pid: int) -> Process | None:
+    """A thread stands for its process. That runs while any thread does, even if the first is a zombie."""
+    pid = int(_status(pid).get("Tgid", 0))
+    status, stat = _status(pid), _stat(pid)
+    if not stat or "Name" not in status or (stat[0] in "ZX" and status.get("Threads") in ("0", "1")):
+        return None
+    return Process(pid, status["Name"], int(stat[19]))
+
+
+def descendants(ancestors: Set[int], without: int) -> set[int]:
+    """The process `without` is left out, with its own."""
+    children: dict[int, list[int]] = {}
+    for pid in pids():
+        if pid != without and (stat := _stat(pid)):
+            children.setdefault(int(stat[1]), []).append(pid)
+    found, pending = set[int](), list(ancestors)
+    while pending:
+        new = children.pop(pending.pop(), [])
+        found.update(new)
+        pending += new
+    return found
 
 
 def socket_owners(inodes: Set[int]) -> dict[int, tuple[int, str]]:
@@ -38,7 +88,7 @@ def ssh_connection() -> Connection | None:
     value, pid = os.environ.get("SSH_CONNECTION", ""), os.getppid()
     while not value and pid > 1:
         value = _login_of(pid)
-        status = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+        status = _stat(pid)
         pid = int(status[1]) if status else 0
     return _parse_login(value) if value else None
 

@@ -15,6 +15,8 @@ from pktrace.kernel.btf import STRUCT, Btf
 from pktrace.kernel.fields import Field, resolve_field
 
 ADDRESSES_REACH = 62  # to the end of an IPv6 header behind two VLAN tags, or of the ports without them
+OWNERSHIP_REACH = 128  # to the ports that an ICMPv6 error quotes
+_WATCHED = 1 << 16  # processes, flows and ports
 TUNNEL_REACH = 160  # the outer headers, for --inner
 _COARSE_CLOCK = 6  # CLOCK_MONOTONIC_COARSE, which moves once a jiffy
 _DETAILS = {
@@ -52,6 +54,7 @@ def map_sizes(request: Request) -> dict[str, int]:
         ("owners", "announced", "calls", "rule_chains", "throttlings"), max(4096, 256 * (os.cpu_count() or 1))
     )
     invocations = dict.fromkeys(("threads", "call_sites"), 8 * remembered["calls"]) if request.uprobes else {}
+    watched = ("watched", "own_flows", "own_ports", "other_ports") if request.watches_processes else ()
     return {
         "logs": request.max_packets,
         "shelves": _shelves(request) or 1,
@@ -59,6 +62,7 @@ def map_sizes(request: Request) -> dict[str, int]:
         **dict.fromkeys(("awaited", "streams"), 4 * remembered["calls"]),
         **remembered,
         **invocations,
+        **dict.fromkeys(watched, max(_WATCHED, 4 * remembered["calls"])),
     }
 
 
@@ -68,6 +72,10 @@ def unused_templates(request: Request) -> list[str]:
         "before_invocation": request.uprobes,
         "after_invocation": request.uprobes,
         "send_counts": _shelves(request),
+        **dict.fromkeys(
+            ("take_pid_namespace", "on_fork", "on_exit", "after_taking_port", "at_open_file"),
+            request.watches_processes,
+        ),
     }
     return [name for name, is_needed in needs.items() if not is_needed]
 
@@ -77,11 +85,14 @@ def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str,
     skb, shared_info = (btf.find(name, STRUCT) for name in ("sk_buff", "skb_shared_info"))
     exhaustive = request.exhaustive or compiled.needs.exhaustive
     second_look = request.inner or request.conntrack
-    reach = max(compiled.reach, ADDRESSES_REACH)
+    watches = request.watches_processes
+    reach = max(compiled.reach, OWNERSHIP_REACH if watches else ADDRESSES_REACH)
     return {
-        "HAS_FILTER": request.filter is not None,
+        "HAS_FILTER": request.filter is not None or watches,
         "REACH": min(reach + TUNNEL_REACH * second_look, MAX_SNAPLEN),
-        "SIMPLE_FILTER": not (any(compiled.needs) or exhaustive or second_look or request.non_skb_functions),
+        "SIMPLE_FILTER": not (
+            any(compiled.needs) or exhaustive or second_look or request.non_skb_functions or watches
+        ),
         "NEEDS_VLAN": compiled.needs.vlan,
         "NEEDS_LINK": compiled.needs.link,
         "NEEDS_PLACE": compiled.needs.place,
@@ -90,6 +101,8 @@ def constants(request: Request, compiled: CompiledFilter, btf: Btf) -> dict[str,
         "INNER": request.inner,
         "CONNTRACK": request.conntrack,
         "DESTINATIONS": bool(compiled.needs.destinations),
+        "PROCESSES": watches,
+        "MARKS_OWNED": watches and request.marks_owned,
         "SLOT_MASK": request.max_packets - 1,
         "RING_EIGHTH": request.ring_mib << 17,
         "SAMPLE": request.sample,

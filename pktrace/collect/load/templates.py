@@ -170,6 +170,10 @@ class Templates:
         query = abi.RULE_QUERY.pack(abi.RuleQuery(handle=handle, digest=digest, position=0))
         return abi.RULE_QUERY.read(self._run("check_rule", query)).position
 
+    def note_pid_namespace(self) -> None:
+        """Has the programs count pids as this process does."""
+        self._run("take_pid_namespace", bytes(4))
+
     def send_counts(self) -> bool:
         """Has the logs sent that stand for counted packets. False if some were in use."""
         return not self.settings["COUNTS"] or not any(self._run("send_counts", bytes(4)))
