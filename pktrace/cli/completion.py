@@ -28,6 +28,7 @@ _FOLDERS = {
     **dict.fromkeys(("--filter-ifname", "--dev", "--inject"), "/sys/class/net"),
     **dict.fromkeys(("--filter-netns", "--netns"), "/run/netns"),
 }
+_WITH_OPTIONS = ("why", "report", "probe", "fault")
 _WORDS_AFTER = {"kmod": "build load unload status source", "completion": "bash zsh fish"}
 
 # With no words to offer, -o default falls back on file names.
@@ -46,9 +47,7 @@ _pktrace() {{
         *)
             if [[ $current == -* ]]; then
                 case ${{COMP_WORDS[1]}} in
-                    report) offer="{report_flags}" ;;
-                    probe) offer="{probe_flags}" ;;
-                    fault) offer="{fault_flags}" ;;
+{own_flags}
                     {other_commands}) offer=--help ;;
                     *) offer="{flags}" ;;
                 esac
@@ -92,10 +91,8 @@ def _bash() -> str:
     return _BASH.format(
         values="\n".join(f"        {case} ;;" for case in cases),
         flags=flags("trace"),
-        report_flags=flags("report"),
-        probe_flags=flags("probe"),
-        fault_flags=flags("fault"),
-        other_commands="|".join(name for name in COMMANDS if name not in ("report", "probe", "fault")),
+        own_flags="\n".join(f'{" " * 20}{name}) offer="{flags(name)}" ;;' for name in _WITH_OPTIONS),
+        other_commands="|".join(name for name in COMMANDS if name not in _WITH_OPTIONS),
         commands=" ".join(COMMANDS),
     )
 

@@ -12,6 +12,7 @@ _REFUSED_BY_FAULT = ("keep_ssh", "conntrack", "inner", "sample", "best_effort")
 SHORT = """\
 pktrace shows where each packet went in the kernel, what became of it, and why.
 
+  pktrace why db.example:5432                try it, and say what is wrong
   pktrace 'tcp port 80'                      each packet's path and fate
   pktrace --drops                            only drops, each with its cause
   pktrace 'UDP(dport=53)' -- dig a.test      a scapy-style filter; one command
@@ -20,7 +21,7 @@ pktrace shows where each packet went in the kernel, what became of it, and why.
   pktrace icmp --expect delivered -- ./test  assert on the trace in CI
 
 Usage: pktrace [OPTIONS] [FILTER] [-- COMMAND ...]
-       pktrace doctor|functions|probe|fault|watch|report|diff|kmod|completion
+       pktrace why|doctor|functions|probe|fault|watch|report|diff|kmod|completion
 
   -f, --filter EXPR     pcap syntax or a scapy-style expression, as FILTER is
   -i DEV                only on this device, in any namespace; -i any is all
@@ -59,6 +60,21 @@ Shows a recording in any form, as the live run would have. It needs no root.
 
 Usage: pktrace report FILE [OPTIONS] [FILTER]      FILE may be - for stdin"""
 
+WHY = """\
+Tries to reach a target as a client would, or runs a command, and says what is
+wrong. Where the fault lies beyond this host, it goes on to ask the path.
+
+  pktrace why db.example:5432            the name, and the connection
+  pktrace why https://shop.example/cart  also TLS, and one request
+  pktrace why 10.0.2.2 --netns client    a ping, from that namespace
+  pktrace why -- git fetch               only that command's conversations
+
+A target takes 15 s at most, or --duration. It exits with 0 if that worked, and
+with 1 if not. A command passes its own exit code on.
+
+Usage: pktrace why HOST[:PORT]|URL [OPTIONS]
+       pktrace why [OPTIONS] -- COMMAND ..."""
+
 PROBE = """\
 Sends one packet, written as in scapy, and traces it and its answer. Needs root.
 
@@ -88,7 +104,9 @@ Exit codes
 
 def full(command: str = "trace") -> str:
     if command != "trace":
-        return "\n\n".join([{"report": REPORT, "probe": PROBE, "fault": FAULT}[command], *_groups(command)])
+        return "\n\n".join(
+            [{"report": REPORT, "probe": PROBE, "fault": FAULT, "why": WHY}[command], *_groups(command)]
+        )
     introduction = "\n\n".join(SHORT.split("\n\n")[:3])
     commands = "\n".join(["Commands", *(f"  {name:12}{text}" for name, text in COMMANDS.items())])
     return "\n\n".join([introduction, commands, *_groups(command), _EXIT_CODES])

@@ -8,7 +8,7 @@ import signal
 import sys
 from importlib import import_module
 
-from pktrace.cli.options import ALL, COMMANDS, FAULT
+from pktrace.cli.options import ALL, COMMANDS, FAULT, WHY
 from pktrace.cli.parser import parse
 from pktrace.session.status import complain, discard_stdout
 
@@ -18,7 +18,7 @@ def main(argv: list[str] | None = None) -> int:
     _fill_closed_descriptors()
     name, arguments = (argv[0], argv[1:]) if argv and argv[0] in COMMANDS else ("trace", argv)
     try:
-        if name in ("trace", "report"):
+        if name in ("trace", "report", "why"):
             gc.disable()  # until packets come: starting makes many objects and no garbage
         code = _run(name, arguments)
         if sys.stdout:
@@ -47,7 +47,7 @@ def as_kubectl_plugin() -> int:
 
 def _run(name: str, arguments: list[str]) -> int:
     """The commands in the table of options get parsed options. The others parse their own."""
-    options = parse(arguments, name) if name in (*ALL, *FAULT) else None
+    options = parse(arguments, name) if name in (*ALL, *FAULT, *WHY) else None
     if options and (options.help or options.help_all):
         from pktrace.cli import help
 

@@ -15,6 +15,34 @@ SELECT = ("trace", "report")  # those that select packets
 TRACE = ("trace",)
 PROBE = ("probe",)
 FAULT = ("fault",)  # which also takes all that a trace does
+WHY = ("why",)
+# It picks its own packets, shows none of them, and stays on this host.
+_OF_WHY = [
+    "netns",
+    "filter_netns",
+    "ignore",
+    "all_drops",
+    "duration",
+    "catch_up",
+    "json",
+    "quiet",
+    "pcapng",
+    "html",
+    "output_file",
+    "color",
+    "write",
+    "no_payload",
+    "full",
+    "backend",
+    "kmods",
+    "kernel_btf",
+    "ring_size",
+    "max_packets",
+    "no_cache",
+    "help",
+    "help_all",
+    "debug",
+]
 
 
 class Option(NamedTuple):
@@ -28,6 +56,8 @@ class Option(NamedTuple):
     limit: Limit | None = None
 
     def is_of(self, command: str) -> bool:
+        if command == "why":
+            return self.attribute in _OF_WHY
         return command in self.of or (command == "fault" and "trace" in self.of)
 
     @property
@@ -55,6 +85,7 @@ def _number(spelling: str, help: str, field: str, of: tuple[str, ...] = LIVE) ->
 
 
 COMMANDS = {
+    "why": "try to reach a host, a port or a URL, or run a command, and say what is wrong",
     "doctor": "what this host can do, and how to get the rest",
     "functions": "the functions found, and why any cannot be attached",
     "probe": "send a scapy-style packet and trace it",

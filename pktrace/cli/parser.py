@@ -16,8 +16,9 @@ _BY_FLAG = {flag: option for option in options_of("trace") for flag in option.fl
 _STDOUT = "-"
 _NAMESPACE = "[a-z0-9][a-z0-9-]*"
 _FOR_KUBE = ("node", "image", "namespace", "context", "kubeconfig")
-_RUN_COMMANDS = ("trace", "fault")
+_RUN_COMMANDS = ("trace", "fault", "why")
 _REFUSALS = {
+    "why": "why picks its own packets on this host, so it cannot take {}. See pktrace why --help.",
     "report": "{} acts while tracing, so report cannot take it. Give it when you make the recording.",
     "probe": "probe traces its own packet on this host, so it cannot take {}. See pktrace probe --help.",
 }
@@ -40,7 +41,7 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
     formatter = partial(argparse.HelpFormatter, width=80)
     parser = Parser(add_help=False, allow_abbrev=False, formatter_class=formatter)
     parser.manual = _manual(subcommand)
-    known = [option for option in OPTIONS if "trace" in option.of or subcommand in option.of]
+    known = [option for option in OPTIONS if "trace" in option.of or option.is_of(subcommand)]
     for option in known:
         if option.value_name is None:
             parser.add_argument(*option.flags, action="store_true")
@@ -71,7 +72,7 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
 
 
 def _manual(subcommand: str) -> str:
-    return "pktrace fault --help" if subcommand == "fault" else Parser.manual
+    return f"pktrace {subcommand} --help" if subcommand in ("fault", "why") else Parser.manual
 
 
 def checked(read: Callable[[str], object]) -> Callable[[str], object]:

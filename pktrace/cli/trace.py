@@ -148,10 +148,13 @@ class Trace:
                 self._recording.finish(Outcome(summary.stop_reason, summary.command_exit))
             except TraceBroke as failure:
                 error = error or failure
-        codes = [self._views.finish(summary, error=str(error) if error else None)]
+        codes = [self._views.finish(summary, error=str(error) if error else None, review=self._review)]
         if error:
             codes.append(complain(error))
         return worst(codes)
+
+    def _review(self, summary: Summary) -> None:
+        """May add to its conclusion, before that is shown."""
 
     def _fail(self, error: Exception) -> int:
         code = complain(error, debug=self._options.debug)

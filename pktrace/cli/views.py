@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import io
+import json
 import os
 import stat
 import sys
@@ -187,13 +188,17 @@ class Views:
         elif self._is_full and self._is_full():
             self._stop(OUTPUT_LIMIT)
 
-    def finish(self, summary: Summary, *, error: str | None = None) -> int:
+    def finish(
+        self, summary: Summary, *, error: str | None = None, review: Callable[[Summary], None] | None = None
+    ) -> int:
         """Ends every output, and returns the exit code that the expectations and the files call for."""
         self.create_files()
         if self._selection:
             summary = self._selection.recount(summary)
         cut_short = bool(summary.unread_bytes or (self._selection and self._selection.full))
         summary.conclusion = self._engine.conclude(summary, cut_short=cut_short)
+        if review:
+            review(summary)
         for handle in self._handlers:
             handle(summary)
         if self._checker and self._selection and self._selection.full and self._count_reason == OUTPUT_LIMIT:
@@ -211,7 +216,7 @@ class Views:
             summary = without_routine(summary)
         code = self._report_expectations(summary, error)
         is_empty = not summary.packets and summary.calls == summary.routine_calls
-        if is_empty and not error and not self._options.on_failure:
+        if is_empty and not error and not self._options.on_failure and self._options.subcommand != "why":
             self._hint(summary)
         self.flush()
         failures = [outlet.error for outlet in self._outlets[1:] if outlet.error]
@@ -227,6 +232,14 @@ class Views:
             write_junit(
                 self._junit, [], error=None if skipped else reason, skipped=reason if skipped else None
             )
+
+    def tell(self, text: str, record: dict[str, object] | None) -> None:
+        """For what a command has to say beside the trace."""
+        if self._options.json and record:
+            self._data.write(json.dumps(record) + "\n")
+        is_aside = self._options.json or (stdout_is_taken(self._options) and not self._options.output_file)
+        (self._status if is_aside else self._data).write(text)
+        self.flush()
 
     def flush(self) -> None:
         for stream in self._streams:

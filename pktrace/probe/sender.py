@@ -8,13 +8,13 @@ import fcntl
 import os
 import socket
 import struct
-from collections.abc import Iterator
 
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.filter.protocols import ETHER_SIZE
 from pktrace.kernel import namespaces
 from pktrace.probe import injection
 from pktrace.probe.craft import random_port
+from pktrace.probe.place import Place
 
 _SIOCGIFFLAGS, _SIOCGIFHWADDR, _IFF_UP = 0x8913, 0x8927, 1
 _IFREQ = struct.Struct("16sH6s16x")
@@ -29,8 +29,7 @@ class Sender:
 
     def __init__(self, netns: str | None, device: str | None, *, inbound: bool) -> None:
         self.inbound = inbound
-        self._netns = _find_namespace(netns) if netns else None
-        self._where = f"in {netns}" if netns else "here"
+        self._place = Place(netns, "probe")
         self._ip = f"ip -n {netns}" if netns and netns in namespaces.named().values() else "ip"
         self._device = device
         self._stack = contextlib.ExitStack()
@@ -38,7 +37,9 @@ class Sender:
         self._send_socket: socket.socket | None = None
         self._program: int | None = None
         if device and not self._device_ioctl(_SIOCGIFFLAGS)[0] & _IFF_UP:
-            raise UsageError(f"{device} is down {self._where}. Bring it up: {self._ip} link set {device} up")
+            raise UsageError(
+                f"{device} is down {self._place.where}. Bring it up: {self._ip} link set {device} up"
+            )
 
     def close(self) -> None:
         self._stack.close()
@@ -83,7 +84,7 @@ class Sender:
 
     def send(self, frame: bytes) -> None:
         if self._program is not None:
-            with self._in_namespace():
+            with self._place.entered():
                 injection.inject(self._program, socket.if_nametoindex(self._named_device()), frame)
             return
         assert self._send_socket
@@ -92,7 +93,7 @@ class Sender:
         else:
             data, address = frame[ETHER_SIZE:], (_addresses(frame)[1], 0)
         try:
-            with self._in_namespace():  # Python looks a device's name up in the thread's namespace
+            with self._place.entered():  # Python looks a device's name up there
                 self._send_socket.sendto(data, address)
         except OSError as error:
             if error.errno not in _DROPPED:
@@ -110,8 +111,7 @@ class Sender:
 
     def _socket(self, family: int, kind: int, protocol: int = 0) -> socket.socket:
         try:
-            with self._in_namespace():
-                sock = socket.socket(family, kind, protocol)
+            sock = self._place.socket(family, kind, protocol)
         except PermissionError:
             raise CannotTrace("Sending a crafted packet needs root. Run pktrace probe with sudo.") from None
         except OSError as error:
@@ -121,21 +121,6 @@ class Sender:
             if self._device:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, os.fsencode(self._device))
         return sock
-
-    @contextlib.contextmanager
-    def _in_namespace(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            try:
-                if self._netns:
-                    stack.enter_context(namespaces.entered(*self._netns))
-            except PermissionError:
-                raise CannotTrace("Entering a namespace needs root. Run pktrace probe with sudo.") from None
-            except OSError as error:
-                why = os.strerror(error.errno or errno.ENOENT)
-                raise UsageError(
-                    f"Cannot start {self._where}: {why}. Check that it is a network namespace."
-                ) from None
-            yield
 
     def _named_device(self) -> str:
         if self._device is None:
@@ -148,7 +133,7 @@ class Sender:
             if len(name) < 16:
                 _, number, address = _IFREQ.unpack(fcntl.ioctl(sock, request, _IFREQ.pack(name, 0, b"")))
                 return number, address
-        raise UsageError(f"There is no device {self._device} {self._where}. See: {self._ip} link")
+        raise UsageError(f"There is no device {self._device} {self._place.where}. See: {self._ip} link")
 
     def _send_error(self, error: OSError, destination: str) -> UsageError:
         if error.errno == errno.EMSGSIZE:
@@ -160,7 +145,7 @@ class Sender:
             return UsageError(f"Nothing was sent: {destination} is link-local. Add --dev NAME.")
         check = "link" if destination == self._device else f"route get {destination}"
         return UsageError(
-            f"Nothing was sent, as the kernel has no way to {destination} {self._where}: {error.strerror}. "
+            f"Nothing was sent, as the kernel has no way to {destination} {self._place.where}: {error.strerror}. "
             f"See: {self._ip} {check}"
         )
 
@@ -174,11 +159,3 @@ def _addresses(frame: bytes) -> tuple[str, str]:
     family, at, size = (socket.AF_INET6, 22, 16) if frame[12:14] == _IPV6_TYPE else (socket.AF_INET, 26, 4)
     source, destination = (socket.inet_ntop(family, frame[start : start + size]) for start in (at, at + size))
     return source, destination
-
-
-def _find_namespace(text: str) -> tuple[str, int]:
-    directory = namespaces.Directory()
-    for inode in directory.find("netns", text):
-        if path := text if "/" in text else directory.path(inode):
-            return path, inode
-    raise UsageError(f"There is no network namespace {text}. Give a name from `ip netns`, a path or a pid.")

@@ -39,12 +39,8 @@ _SHIPPED = (
 # Isolated from the user's environment, without site-packages, and writing no bytecode.
 _PYTHON_FLAGS = ("-I", "-S", "-B")
 
-_LOCAL = f"""\
-import os, sys
-sys.path.append(sys.argv[1])
-os.write(1, b"{HANDSHAKE_PREFIX} hello linux %d %d\\n" % sys.version_info[:2])
-from pktrace.collect.serve import main
-main()"""
+_OWN = "import sys; sys.path.append(sys.argv[1])\n{}from {} import main\nmain()"
+_HELLO = f'import os; os.write(1, b"{HANDSHAKE_PREFIX} hello linux %d %d\\n" % sys.version_info[:2])\n'
 
 # One compound command, so that the shell has read all of it before Python takes over stdin. Without sudo the
 # collector reports what it lacks.
@@ -86,8 +82,13 @@ def has_terminal() -> bool:
     return True
 
 
+def own_python(module: str, first: str = "") -> tuple[str, ...]:
+    """The command that runs the `main` of one of pktrace's modules, after the code in `first`."""
+    return sys.executable, *_PYTHON_FLAGS, "-c", _OWN.format(first, module), os.path.dirname(_PACKAGE)
+
+
 def local_launch(sudo: bool) -> Launch:
-    argv = (sys.executable, *_PYTHON_FLAGS, "-c", _LOCAL, os.path.dirname(_PACKAGE))
+    argv = own_python("pktrace.collect.serve", _HELLO)
     if not sudo:
         return Launch("the collector", argv)
     prompt = ("-p", "pktrace needs root for its collector. Password for %p: ") if has_terminal() else ("-n",)

@@ -32,7 +32,7 @@ LAYERS = [
     {"diff", "expect"},
     {"output"},
     {"probe", "session"},
-    {"watch"},
+    {"watch", "why"},
     {"api", "cli"},
     {"__init__", "__main__", "pytest_plugin"},
 ]
