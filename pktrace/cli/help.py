@@ -21,7 +21,7 @@ pktrace shows where each packet went in the kernel, what became of it, and why.
   pktrace icmp --expect delivered -- ./test  assert on the trace in CI
 
 Usage: pktrace [OPTIONS] [FILTER] [-- COMMAND ...]
-       pktrace why|doctor|functions|probe|fault|watch|report|diff|kmod|completion
+   pktrace why|doctor|functions|probe|fault|watch|report|diff|kmod|completion
 
   -f, --filter EXPR     pcap syntax or a scapy-style expression, as FILTER is
   -i DEV                only on this device, in any namespace; -i any is all

@@ -85,7 +85,7 @@ def _number(spelling: str, help: str, field: str, of: tuple[str, ...] = LIVE) ->
 
 
 COMMANDS = {
-    "why": "try to reach a host, a port or a URL, or run a command, and say what is wrong",
+    "why": "try a host, a port, a URL or a command, and say what is wrong",
     "doctor": "what this host can do, and how to get the rest",
     "functions": "the functions found, and why any cannot be attached",
     "probe": "send a scapy-style packet and trace it",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pktrace.model import Conclusion, Finding
 from pktrace.why.attempt import TIMED_OUT, Step
-from pktrace.why.path import Path, Route
+from pktrace.why.path import FAILING_ROUTES, Path, Route
 from pktrace.why.sockets import ANSWERED, CONNECTED, ERROR, EXPIRED, REFUSED, SILENT
 from pktrace.words import endpoint
 
@@ -82,11 +82,11 @@ def _of_ports(path: Path) -> Insight | None:
     if worked in (0, len(path.attempts)):
         return None
     tried = f"Of {len(path.attempts)} fresh attempts, each from another source port, {worked} connected."
-    if not path.routes:
+    if len(path.routes) <= min(len(path.attempts) - worked, FAILING_ROUTES):  # time ran out
         return Insight(tried)
-    if not failing:
+    if len(failing) < min(len(path.attempts) - worked, FAILING_ROUTES):
         return Insight(
-            f"{tried} Ports that had failed worked when tried again, so packets are lost now and then."
+            f"{tried} A port that had failed worked when tried again, so packets are lost now and then."
         )
     good = next((each for each in path.routes if each.end.kind == CONNECTED), None)
     ways = [[hop.sender for hop in each.hops if hop.sender] for each in (good, *failing) if each]

@@ -25,7 +25,7 @@ from pktrace.why.sockets import (
 
 PORTS = 8  # one of two equal paths is then missed once in 128 times
 MAX_HOPS = 30
-_FAILING_ROUTES = 2  # and one that works. A router sends only six errors in a burst
+FAILING_ROUTES = 2  # and one that works. A router sends only six errors in a burst
 _SILENT_HOPS = 4  # in a row, after which nothing further is expected
 _WAIT_SECONDS, _HOP_SECONDS = 0.9, 0.4  # the first is just short of a SYN's retransmission
 _SIZES_AT_ONCE, _SIZE_ROUNDS = 6, 5
@@ -93,7 +93,7 @@ class _Asking:
         self._path.attempts = list(pool.map(lambda each: each.knock(FULL_TTL, seconds), knockers))
         working = [each for each, answer in zip(knockers, self._path.attempts) if answer.kind == CONNECTED]
         failing = [each for each in knockers if each not in working]
-        chosen = failing[:_FAILING_ROUTES] + working[:1] if failing else []
+        chosen = failing[:FAILING_ROUTES] + working[:1] if failing else []
         routes = pool.map(lambda each: self._climb(each.source_port, each.knock), chosen)
         self._path.routes = [each for each in routes if each]
 

@@ -6,6 +6,7 @@ client -(cable)- far -+- upper -+- last - target
 
 import contextlib
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -27,7 +28,9 @@ pytestmark = pytest.mark.quick_on("7.3")
 TARGET, TARGET6, PORT = "10.8.5.2", "fd08:5::2", 8080
 UPPER, LOWER = "10.8.1.2", "10.8.2.2"
 LINKS = [("far", "upper"), ("far", "lower"), ("upper", "last"), ("lower", "last"), ("last", "target")]
+LINKS += [("router", "far")]  # for IPv6, which the cable does not carry
 ROUTES = {
+    "router": "route add {net}5{any} via {net}6{host}2",
     "far": "route add {net}5{any} nexthop via {net}1{host}2 nexthop via {net}2{host}2",
     "upper": "route add {net}5{any} via {net}3{host}2\nroute add default via {net}1{host}1",
     "lower": "route add {net}5{any} via {net}4{host}2\nroute add default via {net}2{host}1",
@@ -78,7 +81,7 @@ def world(module_net):
         getattr(net, one).run(f"ip link add {other} type veth peer name {one} netns {other}")
         for host, (name, dev) in enumerate(((one, other), (other, one)), 1):
             batches[name] += [f"address add 10.8.{number}.{host}/24 dev {dev}", f"link set {dev} up"]
-            batches[name] += [f"address add fd08:{number}::{host}/64 dev {dev}"]
+            batches[name] += [f"address add fd08:{number}::{host}/64 dev {dev} nodad"]
     for name, lines in batches.items():
         routes = [ROUTES[name].format(**words) for words in FAMILIES.values()]
         getattr(net, name).run("ip -batch -", input="\n".join([*lines, *routes]) + "\n")
@@ -87,7 +90,7 @@ def world(module_net):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     with contextlib.closing(Outside(net.client, net.far)):
         net.client.run(f"ip route add 10.8.0.0/16 via {FAR}")
-        for namespace, address in ((net.client, TARGET), (net.far, TARGET6)):
+        for namespace, address in ((net.client, TARGET), (net.router, TARGET6)):
             ask(namespace, address)  # so that no neighbour is unknown
         yield net
     server.shutdown()
@@ -149,7 +152,7 @@ def test_a_reset_from_a_router_is_told_from_the_targets_own(net):
 
 @pytest.mark.parametrize(
     ("start", "address", "working", "failing"),
-    [("client", TARGET, UPPER, LOWER), ("far", TARGET6, "fd08:1::2", "fd08:2::2")],
+    [("client", TARGET, UPPER, LOWER), ("router", TARGET6, "fd08:1::2", "fd08:2::2")],
 )
 def test_one_of_two_equal_paths_is_broken(net, start, address, working, failing):
     rule(net.lower, "forward", "meta l4proto tcp drop")
@@ -208,7 +211,7 @@ def test_a_site_that_works_is_said_to(net, named):
         ("connect", True),
         ("request", True),
     ]
-    assert "20,000 bytes" in steps[2]["text"] and not {"secret", "hidden"} & set(json.dumps(steps).split("="))
+    assert "20,000 bytes" in steps[2]["text"] and not re.search("secret|hidden", json.dumps(steps))
 
 
 def test_the_path_joins_the_finding_and_its_own_errors_make_none(net):
