@@ -87,6 +87,19 @@ class Qdiscs(tuple[str, ...]):
         return " > ".join(dict.fromkeys(self))
 
 
+class Queue(NamedTuple):
+    qdiscs: Qdiscs
+    dev: str | None
+    netns: str | None
+
+    def __str__(self) -> str:
+        return (
+            f"{self.qdiscs} on {self.dev} in {spoken(self.netns)}"
+            if self.qdiscs
+            else "A queue on a traced host"
+        )
+
+
 @dataclass(frozen=True)
 class Site:
     """Where a verdict was reached, and how."""

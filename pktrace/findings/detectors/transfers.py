@@ -8,15 +8,17 @@ from typing import Any
 
 from pktrace.abi import TcpDetail
 from pktrace.findings.case import FlowCase
-from pktrace.findings.declarations import Remark, Sentence, Severity, Symptom
-from pktrace.findings.evidence import SECOND
-from pktrace.findings.facts import Count, Duration, Rate
+from pktrace.findings.declarations import Remark, Sentence, Severity, Symptom, verdicts
+from pktrace.findings.detectors.queues import IN_A_QDISC
+from pktrace.findings.evidence import SECOND, within
+from pktrace.findings.facts import Count, Duration, Qdiscs, Queue, Rate
 from pktrace.findings.observation import Observation
 from pktrace.findings.rules import detects, harmless
 from pktrace.flows.shares import shares_of
 from pktrace.flows.state import Direction, Protocol
 from pktrace.flows.transfer import Transfer
 from pktrace.model import Spent
+from pktrace.subsystems.link import qdisc
 
 _SHORTEST_NS = SECOND  # of a limit that is worth a word
 _BULK_BYTES = 1 << 15
@@ -114,6 +116,7 @@ NAGLE = SLOW_TRANSFER.variant(
 _AS_FAST_AS = {
     Spent.CONGESTION_WINDOW: "The path held the transfer with {subjects} to {rate}",
     Spent.SENDER_OR_PATH: "The path or the sender held the transfer with {subjects} to {rate}",
+    Spent.QUEUE: "{queue} held the transfer with {subjects} to {rate}",
     Spent.NOT_READING: "{receiver} held the transfer with {subjects} to {rate}, by reading no faster",
 }
 _FULL = {
@@ -195,6 +198,7 @@ def _limited(
         sender=case.party(sender),
         receiver=case.party(receiver),
         address=case.address_of(case.peer_of(place) if symptom is not NOT_SCALED else place).address,
+        queue=_queue_of(sender),
         waited=Duration(waited_ns),
         rate=rate,
         rtt=Duration(round_trip_ns),
@@ -202,6 +206,14 @@ def _limited(
     )
     found.packets = transfer.segments
     return found
+
+
+def _queue_of(sender: Direction) -> Queue:
+    """The only qdisc on its way that can have a rate. TCP may keep its queue there short."""
+    legs = (leg for part in (sender.path.parts if sender.path else ()) for leg in part.legs)
+    found = [Queue(Qdiscs(qdisc.kinds_in(leg.functions)), leg.dev, leg.netns) for leg in legs]
+    shapers = [each for each in found if set(each.qdiscs) - {"netem"}]
+    return shapers[0] if len(shapers) == 1 else Queue(Qdiscs(), None, None)
 
 
 def _setting(
@@ -233,7 +245,7 @@ def _why_the_window_is_small(transfer: Transfer, peer: Transfer) -> tuple[Sympto
         for each, is_the_senders in ((transfer, True), (peer, False)):
             if each.socket and not each.socket.may_scale:
                 return SCALING_OFF, is_the_senders, {}
-        if peer.has_syn and None in (peer.offered_scale, transfer.offered_scale):
+        if peer.has_syn and transfer.has_syn and None in (peer.offered_scale, transfer.offered_scale):
             is_the_senders = peer.offered_scale is not None or (peer.is_local and not transfer.is_local)
             return NOT_SCALED, is_the_senders, {}
     if not socket:
@@ -248,6 +260,9 @@ def _why_the_window_is_small(transfer: Transfer, peer: Transfer) -> tuple[Sympto
     if socket.receive_buffer >= socket.most_receive_buffer:
         return TCP_RMEM, False, {"value": Count(socket.most_receive_buffer)}
     return SMALL_WINDOW if socket.tunes_receive_buffer else NOT_TUNED, False, {}
+
+
+(IN_A_QDISC | verdicts(qdisc.QDISC)).explains(_FULL[Spent.QUEUE], within(0))
 
 
 @harmless(SLOW_TRANSFER)
