@@ -22,6 +22,7 @@ struct sk_buff {
 
 struct skb_shared_info { u8 nr_frags; void *frag_list; };
 struct device { void *parent; };
+struct list_head { void *next; };
 struct net_device {
 	char name[16];
 	int ifindex;
@@ -31,12 +32,12 @@ struct net_device {
 	possible_net_t nd_net;
 	void *ip_ptr, *ip6_ptr;
 	struct device dev;
+	struct list_head dev_list;
 };
 struct ipv4_devconf { int data[1]; };
 struct in_device { struct ipv4_devconf cnf; void *ifa_list; };
 struct in_ifaddr { void *ifa_next; u32 ifa_local; };
 struct ipv6_devconf { int forwarding; u8 force_forwarding; /* from 6.17 */ };
-struct list_head { void *next; };
 struct inet6_dev { struct ipv6_devconf cnf; struct list_head addr_list; };
 struct ns_common { u32 inum; };
 struct netns_ipv4 { int sysctl_tcp_wmem[3], sysctl_tcp_rmem[3]; u8 sysctl_tcp_window_scaling, sysctl_tcp_moderate_rcvbuf; };
@@ -47,6 +48,7 @@ struct net {
 	struct netns_ipv4 ipv4;
 	struct netns_ipv6 ipv6;
 	struct netns_nftables nft;
+	struct list_head dev_base_head;
 	void *loopback_dev;
 	u64 net_cookie;
 };

@@ -10,35 +10,19 @@
 #include "headers.h"
 #include "processes.h"
 
-#define ADDRESSES_READ 16	/* of a device */
-
-INLINE bool has_ipv4_address(u64 dev, u32 address)
+INLINE bool is_same_address(const u32 *one, const u32 *other)
 {
-	u64 entry = GET(in_device, GET(net_device, dev, ip_ptr), ifa_list);
-
-#pragma nounroll
-	for (int count = 0; count < ADDRESSES_READ && entry; count++) {
-		if (GET(in_ifaddr, entry, ifa_local) == address)
-			return true;
-		entry = GET(in_ifaddr, entry, ifa_next);
-	}
-	return false;
+	return !((one[0] ^ other[0]) | (one[1] ^ other[1]) | (one[2] ^ other[2]) | (one[3] ^ other[3]));
 }
 
-INLINE bool has_ipv6_address(u64 dev, const u32 *address)
+INLINE bool has_address(u64 dev, struct tuple *tuple)
 {
-	if (!FIELD_EXISTS(inet6_ifaddr, if_list))
-		return false;
-	u64 head = ADDRESS(inet6_dev, GET(net_device, dev, ip6_ptr), addr_list), link = PEEK(u64, head);
+	struct address_walk walk = addresses_of(dev, tuple->family);
 
 #pragma nounroll
-	for (int count = 0; count < ADDRESSES_READ && link && link != head; count++) {
-		u64 own = ADDRESS(inet6_ifaddr, link - FIELD_INFO(inet6_ifaddr, if_list, 0), addr);
-
-		if (PEEK(u64, own + 8) == ((u64)address[3] << 32 | address[2]) && PEEK(u64, own) == ((u64)address[1] << 32 | address[0]))
+	for (int count = 0; count < ADDRESSES_READ && next_address(&walk); count++)
+		if (is_same_address(walk.address, tuple->destination))
 			return true;
-		link = PEEK(u64, link);
-	}
 	return false;
 }
 
@@ -57,7 +41,7 @@ GLOBAL int has_arrived(struct scratch *scratch, u64 skb, u64 dev)
 		return false;
 	if (type == PACKET_BROADCAST || type == PACKET_MULTICAST || type == PACKET_LOOPBACK)
 		return true;
-	return tuple->family == AF_INET ? has_ipv4_address(dev, tuple->destination[0]) : has_ipv6_address(dev, tuple->destination);
+	return has_address(dev, tuple);
 }
 
 /* `seeks_port`: it is a datagram or a SYN, which go to whoever has the port now. */
@@ -77,12 +61,13 @@ GLOBAL int is_sent_to_us(struct scratch *scratch, u64 skb, u64 dev, u64 here, u3
 		home = here, is_known = false;
 	if (!seeks_port)
 		return is_known;
-	enum holder holder = holder_of_port(scratch, home);
+	home = home ?: home_of_address(&scratch->tuple);
+	enum holder holder = home ? holder_of_port(scratch, home) : HELD_BY_NOBODY;
 
 	if (scratch->tuple.protocol == IPPROTO_UDP)
 		return holder >= HELD_BY_US_BEFORE || (is_known && holder != HELD_BY_OTHERS);
 	if (holder >= HELD_BY_US_BEFORE && !is_known)
-		remember_flow(key, scratch->home, 0);
+		remember_flow(key, home, 0);
 	else if (holder < HELD_BY_US_BEFORE && is_known)
 		bpf_map_delete_elem(&own_flows, &key);
 	return holder >= HELD_BY_US_BEFORE;

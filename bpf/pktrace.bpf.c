@@ -243,8 +243,11 @@ TEMPLATE int on_exit(u64 *ctx)
 
 TEMPLATE int after_taking_port(void *ctx)
 {
+	u64 sk = argument(ctx, TRACING, 0);
+	bool has_chosen_it = GET(sock, sk, sk_protocol) != IPPROTO_UDP || (u16)argument(ctx, TRACING, 1);
+
 	if (!(s32)return_value(ctx, TRACING))
-		learn_socket(argument(ctx, TRACING, 0), is_watched(bpf_get_current_task()));
+		learn_socket(sk, is_watched(bpf_get_current_task()), has_chosen_it);
 	return 0;
 }
 
@@ -257,7 +260,7 @@ TEMPLATE int at_open_file(void *ctx)
 	u64 socket = GET(file, open.file, private_data);
 
 	if (open.file && GET(socket, socket, file) == open.file && is_watched(open.task) == SETTING(COOKIE))
-		learn_socket(GET(socket, socket, sk), SETTING(COOKIE));
+		learn_socket(GET(socket, socket, sk), SETTING(COOKIE), true);
 	return 0;
 }
 

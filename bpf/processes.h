@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "addresses.h"
 #include "awaited.h"
 #include "sockets.h"
 
@@ -47,19 +48,9 @@ INLINE bool is_watched(u64 task)
 	return watching_of(task) == WATCH_PROCESS;
 }
 
-INLINE u64 cookie_of_namespace(u64 net)
-{
-	return GET(net, net, net_cookie);
-}
-
 INLINE u64 home_of(u64 sk)
 {
 	return cookie_of_namespace(GET(sock, sk, __sk_common.skc_net.net));
-}
-
-INLINE bool is_loopback(const u32 *address, u32 family)
-{
-	return family == AF_INET ? (u8)address[0] == 127 : !(address[0] | address[1] | address[2]) && address[3] == 1 << 24;
 }
 
 /* Of the flow in scratch->tuple, or of its reverse. Each namespace has its own loopback addresses. */
@@ -80,7 +71,7 @@ INLINE void remember_flow(u64 key, u64 home, u64 inode)
 	bpf_map_update_elem(&own_flows, &key, &flow, 0);
 }
 
-/* Of the destination in scratch->tuple, or of its port on any address. A `home` of 0 stands for every namespace. */
+/* Of the destination in scratch->tuple, or of its port on any address. */
 GLOBAL long key_of_port(struct scratch *scratch, u64 home, u32 on_any_address)
 {
 	if (!SETTING(PROCESSES) || !scratch)
@@ -101,15 +92,12 @@ INLINE bool is_open(struct held_port *held, struct tuple *tuple)
 
 enum holder { HELD_BY_NOBODY, HELD_BY_OTHERS, HELD_BY_US_BEFORE, HELD_BY_US };
 
-/* Sets scratch->home if it is or was ours. */
 GLOBAL int holder_by_key(struct scratch *scratch, u64 key)
 {
 	if (!SETTING(PROCESSES) || !scratch)
 		return HELD_BY_NOBODY;
 	struct held_port *ours = bpf_map_lookup_elem(&own_ports, &key);
 
-	if (ours)
-		scratch->home = ours->home;
 	if (is_open(ours, &scratch->tuple))
 		return HELD_BY_US;
 	if (is_open(bpf_map_lookup_elem(&other_ports, &key), &scratch->tuple))
@@ -122,7 +110,7 @@ INLINE enum holder holder_of_port(struct scratch *scratch, u64 home)
 {
 	enum holder exact = holder_by_key(scratch, key_of_port(scratch, home, false));
 
-	if (exact == HELD_BY_US || exact == HELD_BY_OTHERS || !home)
+	if (exact == HELD_BY_US || exact == HELD_BY_OTHERS)
 		return exact;
 	return holder_by_key(scratch, key_of_port(scratch, home, true)) ?: exact;
 }
@@ -190,16 +178,14 @@ INLINE void hold_port(struct scratch *scratch, u64 sk, bool is_ours)
 	if (tuple->protocol == IPPROTO_TCP && GET(sock, sk, __sk_common.skc_state) != TCP_LISTEN)
 		return;
 	hold_by_key(scratch, key_of_port(scratch, home, on_any_address), sk, is_ours);
-	if (!on_any_address && !is_loopback(address, tuple->family)) {
-		hold_by_key(scratch, key_of_port(scratch, 0, false), sk, is_ours);
-	} else if (on_any_address && tuple->family == AF_INET6 && !GET_BITS(sock, sk, __sk_common.skc_ipv6only)) {
+	if (on_any_address && tuple->family == AF_INET6 && !GET_BITS(sock, sk, __sk_common.skc_ipv6only)) {
 		tuple->family = AF_INET;
 		hold_by_key(scratch, key_of_port(scratch, home, true), sk, is_ours);
 	}
 }
 
-/* One that has just got its port, or that was there before the trace. */
-GLOBAL int learn_socket(u64 sk, u32 is_ours)
+/* One that has just got its port, or that was there before the trace. `is_known`: others may know that port. */
+GLOBAL int learn_socket(u64 sk, u32 is_ours, u32 is_known)
 {
 	struct scratch *scratch = claim_scratch();
 
@@ -210,6 +196,8 @@ GLOBAL int learn_socket(u64 sk, u32 is_ours)
 
 		if (is_ours && scratch->tuple.source_port)
 			remember_flow(key_of_own_flow(scratch, true, home), home, inode_of(sk));
+		if (is_known && !scratch->tuple.source_port)
+			note_addresses(GET(sock, sk, __sk_common.skc_net.net));
 		hold_port(scratch, sk, is_ours);
 	}
 	release_scratch(scratch);

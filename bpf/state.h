@@ -187,7 +187,7 @@ struct scratch {
 	u64 busy;
 	struct layers layers;
 	struct tuple tuple;
-	u64 waiter, home;
+	u64 waiter;
 	struct view view;
 	union {
 		struct log log;
@@ -238,6 +238,7 @@ MAP(watched, BPF_MAP_TYPE_HASH, 1, 0, u32, u32);			/* by pid, an enum watching *
 MAP(own_flows, BPF_MAP_TYPE_LRU_HASH, 1, 0, u64, struct own_flow);	/* as the watched process sends them */
 MAP(own_ports, BPF_MAP_TYPE_LRU_HASH, 1, 0, u64, struct held_port);
 MAP(other_ports, BPF_MAP_TYPE_LRU_HASH, 1, 0, u64, struct held_port);
+MAP(homes, BPF_MAP_TYPE_LRU_HASH, 1, 0, u64, u64);			/* by address; 0 if several have it */
 
 struct {
 	int (*type)[BPF_MAP_TYPE_RINGBUF];

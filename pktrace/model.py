@@ -295,6 +295,7 @@ class Packet:
     unfinished_checksum_at: int | None = None  # the last hop at which a device got it so
     sending: Sending | None = None  # not in JSON
     run: RunNote | None = None  # it is ordinary, and stands for any like it that the kernel has counted
+    is_owned: bool = False  # by a watched process, in a trace that marks those; not in JSON
 
     @property
     def flow(self) -> Flow | None:
@@ -341,8 +342,9 @@ class Call:
     process: Process | None
     headers: Headers | None  # made up; the source's address and port are zeros unless the socket had them
     verdict: Verdict  # of kind `failed`
-    netns_inode: int | None = None  # these two are not in JSON
+    netns_inode: int | None = None  # these three are not in JSON
     mark: int = 0
+    is_owned: bool = False
 
     @property
     def flow(self) -> Flow | None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import threading
 from dataclasses import replace
-from typing import Callable
 
 from pktrace.api.log import Log, Snapshot
 from pktrace.collect.request import Request
 from pktrace.errors import PktraceError, TraceBroke
 from pktrace.findings.engine import Engine
-from pktrace.model import Call, Event, Family, Header, Notice, Summary, Tick
+from pktrace.model import Event, Family, Header, Notice, Summary, Tick
 from pktrace.session.live import Session
 from pktrace.stream.recording import RecordingWriter
 from pktrace.stream.records import Outcome
@@ -20,10 +19,7 @@ SYNC_SECONDS = 120.0
 
 
 class Feed:
-    """The collector is another process, so it keeps up however this one holds the GIL or changes namespace.
-
-    `on_arrival` is called in the reading thread, as soon as a family or a failed call arrives.
-    """
+    """The collector is another process, so it keeps up when this one holds the GIL or changes namespace."""
 
     def __init__(
         self,
@@ -31,14 +27,12 @@ class Feed:
         limit: int | None,
         *,
         recording: RecordingWriter | None = None,
-        on_arrival: Callable[[Family | Call], None] = lambda _event: None,
     ) -> None:
         self._session = Session(replace(request, watch_places=True), recording=recording)
         # Findings are worked out at each use. This engine only asks their questions, in time.
         self._asker = Engine(ask=self._session.ask)
         self._recording = recording
         self._limit = limit
-        self._on_arrival = on_arrival
         self._stack = contextlib.ExitStack()
         self._thread = threading.Thread(target=self._read, name="pktrace", daemon=True)
         self._changed = threading.Condition()  # guards all that follows
@@ -126,8 +120,6 @@ class Feed:
 
     def _take(self, event: Event) -> None:
         self._asker.handle(event)
-        if isinstance(event, (Family, Call)) and self._log:
-            self._on_arrival(event)
         with self._changed:
             if self._log:
                 self._log.handle(event)

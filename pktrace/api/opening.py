@@ -28,6 +28,7 @@ def trace(
     filter: str | None = None,
     *,
     netns: str | None = None,
+    pids: Iterable[int] = (),
     drops: bool = False,
     all_drops: bool = False,
     light: bool = False,
@@ -42,13 +43,14 @@ def trace(
     """Traces this machine for the length of a `with` block. The Trace can still be used after it.
 
     `filter` is in pcap syntax or scapy-style. The other arguments mean what the options --filter-netns,
-    --drops, --all-drops, --light, --returns, --snaplen, --write, --uprobe and --ignore do. With
+    --pid, --drops, --all-drops, --light, --returns, --snaplen, --write, --uprobe and --ignore do. With
     `dns_names=False` no DNS question is recorded. The latest `limit` families are kept in memory.
 
     Raises UsageError for a bad argument, CannotTrace if this host cannot, and TraceBroke if it breaks off.
     """
     request = replace(
         _request(filter, netns),
+        pids=[pids] if isinstance(pids, int) else list(pids),
         drops_only=bool(drops),
         light=bool(light),
         returns=bool(returns),

@@ -39,6 +39,15 @@ def by_filter(tree: Tree | None) -> Selector:
     return pick
 
 
+def owned(seen: Snapshot) -> Snapshot:
+    """What the kernel has marked as the watched processes', with its answers."""
+    replies = {family.packets[0].id for family in seen.families if is_a_reaction(family)}
+    families = with_answers(
+        seen.families, lambda family: any(each.is_owned for each in family.packets), replies
+    )
+    return seen._replace(families=families, calls=[call for call in seen.calls if call.is_owned])
+
+
 def _marked(packet: Packet, matched: bool) -> Packet:
     return packet if packet.matched == matched else replace(packet, matched=matched)
 

@@ -79,6 +79,10 @@ def build_request(options: Namespace) -> Request:
         options.ssh or options.via or options.kube or os.path.isfile(options.kernel_btf)
     ):
         raise UsageError(f"--kernel-btf: there is no file {options.kernel_btf}. Check the path.")
+    if options.pid and (options.kube or len(options.ssh) + len(options.via) > 1):
+        raise UsageError(
+            "A pid means a process of one host. With --pid give one --ssh or --via; in a cluster use --pod."
+        )
     text = filter_text(options, options.words)
     named = [f"{name.replace('_', '-')} {value}" for name, value in _conditions(options).items()]
     try:

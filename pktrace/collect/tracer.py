@@ -106,6 +106,11 @@ class Tracer:
         except bpf.Rejected as error:
             raise explain_rejection(error, False) from None
         self.notices += layout.share(self.shared)
+        if self.watched and not layout.shows_interrupts:
+            raise CannotTrace(
+                "This kernel does not show whether it is in an interrupt, so pktrace cannot tell which "
+                "process sends a packet. Filter on its ports instead."
+            )
         self._links, self._skips = Links(), Skips(templates, self.shared, layout)
         if templates.settings["SIMPLE_FILTER"]:
             templates.settings.update(settings.share_sieve(request, self.shared))

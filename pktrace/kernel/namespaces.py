@@ -93,7 +93,8 @@ def container_notices(*, needs_network: bool = True) -> Iterator[str]:
     if is_nested and (roots.is_host_elsewhere() or not is_marked):
         yield (
             "This system runs in a nested PID namespace, as under WSL2. The pids that pktrace shows and "
-            "filters on are the kernel's own, and not those of ps: go by the name, with `comm`."
+            "filters on are the kernel's own, and not those of ps: go by the name, with `comm`. "
+            "Only --pid takes those of ps."
         )
     if roots.is_host_elsewhere():
         network = init_inode()

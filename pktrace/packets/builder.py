@@ -228,7 +228,7 @@ class Builder:
         packet = Packet(
             number, self._host, time_ns, True, True, verdict, legs, hops, log.offsets, headers, headers
         )
-        packet.sender = sender
+        packet.sender, packet.is_owned = sender, story.is_owned
         packet.shape = story.shapes.get(log.steps) or story.shapes.keep(log.steps, object())
         if headers.tcp_flags & FIN:
             self._stragglers.review(packet)
@@ -259,6 +259,7 @@ class Builder:
             number, self._host, time_ns, True, True, verdict, story.legs, hops, log.offsets, first, last
         )
         packet.sender, packet.shape, packet.run = story.sender, shape, story.run
+        packet.is_owned = story.is_owned
         if story.code:
             packet.code, packet.unfinished_checksum_at = story.code, story.unfinished_checksum_at
         if not is_datagram:
@@ -314,6 +315,7 @@ class Builder:
             verdict=packet.verdict,
             netns_inode=story.places[-1].netns_inode,
             mark=story.places[-1].mark,
+            is_owned=story.is_owned,
         )
 
     def _story(self, log: Log) -> Story:
@@ -353,6 +355,8 @@ class Builder:
             packet.shape = story.shapes.get(log.steps) or story.shapes.keep(log.steps, object())
         if story.may_lack_hops:
             packet.complete, packet.lacks_only_hops = False, is_sure
+        if story.is_owned:
+            packet.is_owned = True
         if story.programs:
             packet.programs = tuple(story.programs.values())
         if story.within:

@@ -75,6 +75,7 @@ class Story:
         self.sightings: list[Sighting] = []
         self.rules: list[tuple[int, int]] = []  # the hop and the id of each that translated or queued it
         self.is_bound = False  # followed on its way to the filter's container
+        self.is_owned = False
         self.may_lack_hops = self.may_lack_its_drop = False  # the kernel was skipping probes
         self.driver = abi.DRIVER_NONE
         self.is_injected = False
@@ -172,6 +173,8 @@ class Story:
             self.sending = Sending(throttled=abi.THROTTLED_NOTE.read(notes, at))
         elif kind == abi.NOTE_BOUND:
             self.is_bound = True
+        elif kind == abi.NOTE_OWNED:
+            self.is_owned = True
         elif hops:
             self._read_note_on_hop(kind, hops - 1, notes, at)
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import subprocess
+import os
 import warnings
 from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
@@ -13,16 +12,13 @@ import pytest
 
 from pktrace.api.feed import Feed
 from pktrace.api.log import DEFAULT_LIMIT, Snapshot
-from pktrace.api.selection import Selector
+from pktrace.api.selection import Selector, owned
 from pktrace.api.telling import as_counted, tell_briefly
 from pktrace.api.view import Trace
 from pktrace.collect.request import LIMITS, Request
 from pktrace.errors import CannotTrace, PktraceError, UsageError
 from pktrace.findings.ignore import Ignored, parse_all
-from pktrace.kernel.namespaces import sees_host_pids
-from pktrace.model import Call, Family
 from pktrace.output.safe import printable_lines
-from pktrace.pytest_plugin.ownership import Ownership
 from pktrace.pytest_plugin.scope import Scope, shared_filter
 
 _SECTION = "pktrace: this test's packets and findings"
@@ -39,40 +35,24 @@ class _Plan(NamedTuple):
 class _Window:
     """One test's part of the trace."""
 
-    def __init__(self, feed: Feed, plan: _Plan, ownership: Ownership | None) -> None:
-        self.ownership = ownership
+    def __init__(self, feed: Feed, plan: _Plan) -> None:
         self._feed: Feed | None = feed
         self._plan = plan
-        self._patch = pytest.MonkeyPatch()
-        if ownership:
-            self._watch_commands(ownership)
 
     def snapshot(self) -> Snapshot:
         if self._feed is None:
             raise UsageError("packet_trace is used after its test has ended. Keep its packets instead.")
         seen = self._feed.snapshot()
         # Ownership first: a reply is known as ours by a request that the filter may leave out.
-        return self._plan.pick(self.ownership.narrow(seen) if self.ownership else seen)
+        return self._plan.pick(owned(seen) if self._plan.by_process else seen)
 
     def tell(self) -> str:
         return tell_briefly(as_counted(self.snapshot(), self._plan.all_drops, self._plan.ignored)).rstrip()
 
     def close(self) -> None:
-        self._patch.undo()
         if self._feed:
             self._feed.pause()
         self._feed = None
-
-    def _watch_commands(self, ownership: Ownership) -> None:
-        """A short command is gone from /proc by the time that its packets are reported."""
-        start = subprocess.Popen.__init__
-
-        @functools.wraps(start)
-        def start_and_adopt(process: subprocess.Popen[Any], *arguments: Any, **keywords: Any) -> None:
-            start(process, *arguments, **keywords)
-            ownership.adopt(process.pid)
-
-        self._patch.setattr(subprocess.Popen, "__init__", start_and_adopt)
 
 
 class Run:
@@ -134,12 +114,7 @@ class Run:
         marker = item.get_closest_marker("pktrace")
         scope = Scope.of_marker(marker.args, dict(marker.kwargs)) if marker else Scope()
         if scope not in self._plans:
-            if scope.process and not sees_host_pids():
-                raise CannotTrace(
-                    "process=True needs the host's pids, and this is a container with its own. "
-                    "Start it with --pid=host, or give the marker a filter or a namespace instead."
-                )
-            by_default = not scope.filter and not scope.netns and sees_host_pids()
+            by_default = not scope.filter and not scope.netns
             whole = scope._replace(filter=scope.filter or self._config.getini("pktrace_filter") or None)
             by_process = by_default if scope.process is None else scope.process
             all_drops = self._config.option.pktrace_all_drops if scope.all_drops is None else scope.all_drops
@@ -158,9 +133,7 @@ class Run:
         feed.restart()
         if feed.error:
             raise feed.error
-        # Under xdist, a command that cannot be placed is more likely another worker's.
-        alone = not hasattr(self._config, "workerinput")
-        self._window = _Window(feed, plan, Ownership(claim_exited=alone) if plan.by_process else None)
+        self._window = _Window(feed, plan)
         self.trace = Trace(self._window.snapshot, feed.wait, all_drops=plan.all_drops, ignored=plan.ignored)
 
     def _end(self, item: pytest.Item) -> None:
@@ -179,11 +152,11 @@ class Run:
                 with contextlib.suppress(PktraceError):  # reported when that test is set up
                     self._plan(item)
             tree = shared_filter(plan.filter for plan in self._plans.values())
-            feed = Feed(
-                Request(filter=tree, snaplen=self._snaplen, light=self._light),
-                DEFAULT_LIMIT,
-                on_arrival=self._look_up_processes,
+            pids = [os.getpid()] if any(plan.by_process for plan in self._plans.values()) else []
+            request = Request(
+                filter=tree, snaplen=self._snaplen, light=self._light, pids=pids, marks_owned=True
             )
+            feed = Feed(request, DEFAULT_LIMIT)
             try:
                 feed.start()
             except PktraceError as error:
@@ -191,10 +164,6 @@ class Run:
                 raise
             self._feed = feed
         return self._feed
-
-    def _look_up_processes(self, event: Family | Call) -> None:
-        if (window := self._window) and window.ownership:
-            window.ownership.notice(event)
 
 
 def _snaplen(config: pytest.Config) -> int:

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -65,6 +66,14 @@ import subprocess, pytest
 def send(port):
     subprocess.run(["ip", "netns", "exec", "client", "bash", "-c", f"echo > /dev/udp/10.0.2.2/{port}"])
 
+def ask():
+    orphan = "(exec 3<>/dev/udp/10.0.2.2/7012; echo >&3; head -c1 <&3) &"
+    subprocess.check_output(["ip", "netns", "exec", "client", "bash", "-c", orphan])
+
+def flows(trace):
+    packets = [each for each in trace.packets if each.matched]
+    return [(min(each.flow.sport, each.flow.dport), each.legs[0].netns) for each in packets]
+
 def ports(trace):
     return [packet.flow.dport for packet in trace.packets if packet.matched]
 
@@ -76,8 +85,13 @@ def test_by_filter(packet_trace):
 
 @pytest.mark.pktrace("udp", process=True)
 def test_by_process(packet_trace):
-    send(7012)
-    assert ports(packet_trace) == [7012]
+    ask()
+    assert flows(packet_trace) == [(7012, "client"), (7012, "server")]
+
+@pytest.mark.pktrace("udp")
+def test_of_any_process(packet_trace):
+    ask()
+    assert sorted(flows(packet_trace)) == [(7012, "client"), (7012, "server"), (7014, "server")]
 
 @pytest.mark.pktrace("udp", netns="server")
 def test_failing():
@@ -89,6 +103,16 @@ def test_failing():
 def test_pytest_gives_each_test_its_packets_and_a_failure_its_story(module_net, tmp_path):
     module_net.warm_up()
     (tmp_path / "test_suite.py").write_text(SUITE)
+    server = module_net.server.bound("10.0.2.2", 7012)
+    server.settimeout(300)
+
+    def answer_after_a_packet_of_our_own():
+        for _ in range(2):
+            question = server.recvfrom(9)
+            module_net.server.send("10.0.1.2", 7014)
+            server.sendto(*question)
+
+    threading.Thread(target=answer_after_a_packet_of_our_own, daemon=True).start()
     argv = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-ppktrace.pytest_plugin"]
     done = subprocess.run(
         [*argv, "--pktrace-required", "--junitxml=results"],
@@ -99,7 +123,7 @@ def test_pytest_gives_each_test_its_packets_and_a_failure_its_story(module_net, 
         timeout=300,
     )
 
-    assert "1 failed, 2 passed" in done.stdout, done.stdout + done.stderr
+    assert "1 failed, 3 passed" in done.stdout, done.stdout + done.stderr
     [failure] = ElementTree.parse(tmp_path / "results").iter("failure")
     assert "10.0.2.2:7013" in failure.text
     assert "DROPPED in server" in failure.text

@@ -162,14 +162,16 @@ def as_a_server(net, agent, steps):
     connected(net.server, 4024, (LOOPBACK, 80))
     steps.expect()
 
-    agent(f"enter('server'); late = listener('0.0.0.0', 81), bound('{SERVER}', 82)")
+    agent(f"enter('server'); late = listener('0.0.0.0', 81), bound('{SERVER}', 82), bound('::', 83)")
     net.server.nft("table ip t { chain c { type filter hook prerouting priority 0; tcp dport 81 drop; }; }")
-    net.router.nft("table ip u { chain c { type filter hook forward priority 0; udp dport 82 drop; }; }")
+    net.router.nft("table inet u { chain c { type filter hook forward priority 0; udp dport 82-84 drop; }; }")
     with net.client.bound("0.0.0.0", 4025, SOCK_STREAM) as knocker:
         knocker.setblocking(False)
         knocker.connect_ex((SERVER, 81))
     net.client.bound("0.0.0.0", 4026).sendto(b"x", (SERVER, 82))
-    packets = steps.expect(("tcp", 4025, 81), ("udp", 4026, 82))
+    for port in (83, 84):
+        net.client.bound("::", 4000 + port).sendto(b"x", (SERVER6, port))
+    packets = steps.expect(("tcp", 4025, 81), ("udp", 4026, 82), ("udp", 4083, 83))
     assert {each["verdict"]["kind"] for each in packets} == {"dropped"}
 
     net.server.nft("flush ruleset")
@@ -190,7 +192,7 @@ def on_loopback(net, agent, steps):
     assert [each["hops"][0]["netns"] for each in packets] == ["client", "client"]
 
 
-@pytest.mark.quick_on("7.3", "6.1")
+@pytest.mark.quick_on("7.3")
 def test_only_the_packets_of_a_process_and_its_descendants_are_shown(net, agent):
     net.warm_up(SERVER, SERVER6)
     markers = net.add("markers")

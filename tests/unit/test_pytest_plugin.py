@@ -10,24 +10,19 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scapy.layers.inet import ICMP, IP
-from scapy.layers.l2 import Ether
 
 from pktrace.filter.interpret.matcher import matcher
 from pktrace.filter.parse import parse
-from pktrace.model import Flow, Process
-from pktrace.packets.headers import decode
-from pktrace.pytest_plugin.ownership import Ownership
+from pktrace.model import Flow
 from pktrace.pytest_plugin.scope import shared_filter
 from tests.unit import builders as b
 
 ROOT = Path(__file__).resolve().parents[2]
 CONFTEST = """
-import os, pytest, pktrace.api.feed, pktrace.pytest_plugin.run
+import os, pytest, pktrace.api.feed
 from tests.unit.stand_ins.session import Session
 
 pktrace.api.feed.Session = Session
-pktrace.pytest_plugin.run.sees_host_pids = lambda: True
 if "REFUSE" in os.environ:
     Session.refusal = pktrace.CannotTrace("This kernel refuses tracing programs.")
 
@@ -36,8 +31,7 @@ def pytest_unconfigure():
         log.writelines(f"{each.closed} {bool(each.request.filter)}\\n" for each in Session.opened)
 """
 PRELUDE = """
-import os, subprocess, sys, pytest
-from pktrace.model import Process
+import os, sys, pytest
 from tests.unit import builders as b
 from tests.unit.stand_ins.session import Session
 
@@ -195,38 +189,22 @@ def test_a_test_has_neither_the_findings_nor_the_losses_of_the_one_before(run):
     assert "got no answer" in outcomes["test_silence[both]"][1]
 
 
-def test_an_icmp_error_about_our_packet_is_ours():
-    ours, theirs = b.family(1, verdict=b.SENT, sender=Process(os.getpid(), "pytest")), b.headers(b.DNS)
-    errors = [
-        bytes(
-            Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
-            / IP(src="10.0.1.1", dst="10.0.1.2")
-            / ICMP(type=3)
-        )
-        + about.frame[14:]
-        for about in (ours.packets[0].headers, theirs)
-    ]
-    families = [
-        b.family(n, verdict=b.SENT, headers=decode(each, len(each), True)) for n, each in enumerate(errors, 2)
-    ]
-    assert Ownership(claim_exited=False).pick([ours, *families]) == [ours, families[0]]
-
-
 def test_under_xdist_a_test_gets_its_own_processes_packets_and_the_story_reaches_the_controller(
     run, tmp_path
 ):
     tests = """
         @pytest.mark.parametrize("n", range(4))
         def test_own(packet_trace, n):
-            command = subprocess.Popen(["true"])
-            command.wait()
-            stranger = int(subprocess.check_output(["sh", "-c", "true & echo $!; wait"]))
-            for number, pid in enumerate([os.getpid(), os.getppid(), command.pid, stranger]):
-                happen(b.family, number, flow=b.WEB._replace(sport=number + 1), sender=Process(pid, "x"))
-            assert ids(packet_trace) == [0, 2]
+            request = Session.opened[0].request
+            assert request.pids == [os.getpid()] and request.marks_owned
+            happen(b.family, 1, is_owned=True)
+            happen(b.family, 2)
+            happen(b.solicitation, 3, cause=1)
+            happen(b.solicitation, 4, cause=2)
+            assert ids(packet_trace) == [1, 3]
 
         def test_failing():
-            happen(b.dropped, 9, sender=Process(os.getpid(), "x"))
+            happen(b.dropped, 9, is_owned=True)
             assert False
     """
     output, outcomes = run(tests, "--pktrace", "-pxdist.plugin", "-n2")
@@ -267,31 +245,6 @@ def test_a_run_that_traces_nothing_imports_only_the_plugins_first_file(run):
     """
     output, outcomes = run(tests, conftest="", prelude="import sys")
     assert kinds(outcomes) == {"test_it": "passed"}, output
-
-
-def test_replies_are_ours_but_another_processes_ping_to_the_same_host_is_not():
-    ours, theirs = Process(os.getpid(), "pytest"), Process(os.getppid(), "ping")
-    ping = Flow("icmp", "10.0.1.2", None, "10.0.2.2", None)
-    reply = Flow("tcp", "10.0.2.2", 80, "10.0.1.2", 40312)
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
-        families = [
-            b.family(1, flow=reply, sender=theirs),
-            b.family(2, sender=ours),
-            b.family(3, flow=reply._replace(dport=9), sender=theirs),
-            b.family(4, flow=ping, sender=Process(child.pid, "cat")),
-            b.family(5, flow=ping, sender=theirs),
-            b.family(6, flow=ping._replace(src=ping.dst, dst=ping.src)),
-            b.family(
-                7, flow=b.DNS, verdict=b.DELIVERED._replace(socket=b.DELIVERED.socket._replace(process=ours))
-            ),
-        ]
-        for family in families[:-1]:
-            family.packets[0].verdict = b.SENT
-        ownership = Ownership(claim_exited=False)
-        for family in families:
-            ownership.notice(family)
-
-    assert [family.packets[0].id for family in ownership.pick(families)] == [1, 2, 4, 6, 7]
 
 
 FILTERS = [

@@ -13,13 +13,13 @@ import pytest
 
 import pktrace
 from pktrace.api.log import Snapshot
+from pktrace.api.selection import owned
 from pktrace.api.telling import tell_briefly
 from pktrace.diff.comparison import compare
 from pktrace.model import Change, Family, Process
 from pktrace.output.formats.pcapng import PcapngOutput
 from pktrace.packets.relevance import without_routine
 from pktrace.packets.totals import sum_of
-from pktrace.pytest_plugin.ownership import Ownership
 from pktrace.session.selection import Selection
 from pktrace.stream.recording import RecordingWriter
 from pktrace.stream.records import Outcome, Settings
@@ -210,12 +210,9 @@ def test_a_repeated_call_takes_one_line_and_a_routine_one_is_no_drop():
 
 
 def test_a_test_owns_the_calls_of_its_processes():
-    ownership = Ownership(claim_exited=False)
-    ownership.adopt(b.CURL.pid)
     ours = b.call()
-    assert ownership.narrow(Snapshot([], [], calls=[b.call(process=Process(1, "init")), ours])).calls == [
-        ours
-    ]
+    ours.is_owned = True
+    assert owned(Snapshot([], [], calls=[b.call(), ours])).calls == [ours]
 
 
 def test_a_capture_names_the_author_of_a_rewrite():

@@ -49,6 +49,7 @@ def has_known_fragments(btf: Btf) -> bool:
 class Layout:
     def __init__(self, btf: Btf, templates: Templates) -> None:
         self._btf, self._templates = btf, templates
+        self.shows_interrupts = False  # known after `share`
         self._own = self._follow(self._object("cpus"), "bpf_array", "pptrs")
         if not self._own:
             raise _unknown("where it keeps a map's memory for each CPU")
@@ -78,7 +79,8 @@ class Layout:
         shared.set("page_memory", memory)
         shared.set("page_array", page)
         notices = []
-        if not count and self._btf.offset("thread_info", "preempt_count") is None:
+        self.shows_interrupts = bool(count) or self._btf.offset("thread_info", "preempt_count") is not None
+        if not self.shows_interrupts:
             notices.append(
                 "This kernel does not show whether it is in an interrupt, so senders are not named."
             )

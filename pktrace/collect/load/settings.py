@@ -16,7 +16,8 @@ from pktrace.kernel.fields import Field, resolve_field
 
 ADDRESSES_REACH = 62  # to the end of an IPv6 header behind two VLAN tags, or of the ports without them
 OWNERSHIP_REACH = 128  # to the ports that an ICMPv6 error quotes
-_WATCHED = 1 << 16  # processes, flows and ports
+_WATCHED_MAPS = ("watched", "own_flows", "own_ports", "other_ports", "homes")
+_WATCHED = 1 << 16  # entries in each
 TUNNEL_REACH = 160  # the outer headers, for --inner
 _COARSE_CLOCK = 6  # CLOCK_MONOTONIC_COARSE, which moves once a jiffy
 _DETAILS = {
@@ -54,7 +55,7 @@ def map_sizes(request: Request) -> dict[str, int]:
         ("owners", "announced", "calls", "rule_chains", "throttlings"), max(4096, 256 * (os.cpu_count() or 1))
     )
     invocations = dict.fromkeys(("threads", "call_sites"), 8 * remembered["calls"]) if request.uprobes else {}
-    watched = ("watched", "own_flows", "own_ports", "other_ports") if request.watches_processes else ()
+    watched = _WATCHED_MAPS if request.watches_processes else ()
     return {
         "logs": request.max_packets,
         "shelves": _shelves(request) or 1,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -49,7 +50,7 @@ class Watched:
     @property
     def description(self) -> str:
         parts = [f"pid {each.pid} ({each.name})" for each in self._named]
-        return " or ".join(parts + ["what the command sends and gets"] * bool(self._parent))
+        return " or ".join(parts + ["the processes that pktrace starts"] * bool(self._parent))
 
     def attach(
         self, templates: Templates, btf: Btf, backend: Backend, links: Links, shared: Shared
@@ -62,8 +63,7 @@ class Watched:
                 program = templates.load(template, bpf.Target(bpf.PROG_RAW_TRACEPOINT))
                 links.add(bpf.link_tracepoint(program, name, 0))
             self._list_processes()
-            hooks = {name: btf.find(name, FUNC) for name in holders.TAKE_A_PORT}
-            backend.attach_exits("after_taking_port", {each.id: 1 for each in hooks.values() if each})
+            notices = self._hook_ports(btf, backend)
             files = btf.find(holders.EACH_OPEN_FILE, FUNC)
             target = bpf.Target(bpf.PROG_TRACING, bpf.TRACE_ITER, files.id if files else 0)
             # Ours last: a socket that they share with others is theirs.
@@ -76,12 +76,21 @@ class Watched:
                 f"The kernel refused a probe that following a process needs: {error.strerror}. "
                 "Filter on its ports instead."
             ) from None
-        return [
-            f"This kernel's {name} cannot be probed, so new {holders.TAKE_A_PORT[name]} are not seen, "
-            "and what comes to them is shown only once the process has replied."
-            for name, found in hooks.items()
-            if not found
-        ]
+        return notices
+
+    @staticmethod
+    def _hook_ports(btf: Btf, backend: Backend) -> list[str]:
+        notices = []
+        for name, what in holders.TAKE_A_PORT.items():
+            with contextlib.suppress(OSError):
+                if function := btf.find(name, FUNC):
+                    backend.attach_exits("after_taking_port", {function.id: 1})
+                    continue
+            notices.append(
+                f"This kernel's {name} cannot be probed, so new {what} are not seen, "
+                "and what comes to them is shown only once the process has replied."
+            )
+        return notices
 
     def _list_processes(self) -> None:
         if self._parent:
