@@ -20,6 +20,7 @@ class CannotTrace(PktraceError):
     """This host cannot trace."""
 
     exit_code = 3
+    INSTEAD = "For the findings that headers alone give: tcpdump -i any -U -w - | pktrace report -"
 
 
 class TraceBroke(PktraceError):

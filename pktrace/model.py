@@ -16,6 +16,10 @@ from pktrace.wire import FLAG_LETTERS, TOO_BIG, UNNAMED, Message
 HOST = "host"
 INJECTED = "injected"  # the cause of a drop that `pktrace fault` has made
 PROBE_ARTEFACT = "probe-artefact"  # the subcause of a drop that is only due to a probe having no socket
+CAPTURE = "capture"  # the backend of a pcap or pcapng file
+CAPTURED = "captured"  # the verdict of its packets, whose fate is not known
+OUTGOING, INCOMING = "outgoing", "incoming"  # that verdict's subcause, where the capture tells
+ARRIVED = "arrived"  # the subcause of a sent packet that the far end's capture has
 
 
 class HostNamespace(str):
@@ -161,7 +165,7 @@ class Fact(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    kind: str  # delivered, sent, dropped, split, merged, consumed, pending, unknown
+    kind: str  # delivered, sent, dropped, split, merged, consumed, pending, unknown, captured
     netns: str | None = None
     function: str | None = None
     reason: str | None = None  # the kernel's name, without SKB_DROP_REASON_
@@ -180,6 +184,11 @@ class Verdict(NamedTuple):
     evidence: tuple[Fact, ...] = ()
     untraced: tuple[str, ...] = ()  # functions that might have told more
     routine: bool = False  # a drop that healthy networks make all day, and that loses nothing
+
+    @property
+    def is_on_its_way(self) -> bool:
+        """Whether what became of it is beyond what was seen."""
+        return self.kind == "sent" or self.kind == CAPTURED
 
     @property
     def is_expected(self) -> bool:
@@ -552,6 +561,12 @@ class Header:
     # These two fill up as the trace goes on: the kernel's drop reasons, and packets/places.py's Places.
     reasons: Mapping[int, str] = field(default_factory=dict, compare=False, repr=False)
     places: object = field(default=None, compare=False, repr=False)
+    # Of a capture, whose filter is not known: whether it shows the packets to an address. It fills up.
+    receivers: Mapping[str, bool] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def is_capture(self) -> bool:
+        return self.backend == CAPTURE
 
 
 @dataclass
@@ -604,7 +619,7 @@ class Summary:
     unsampled: int = 0  # matching packets that --sample left out
     device_drops: Mapping[str, int] = field(default_factory=dict)  # "router left rx_dropped": the rise
     remarks: Sequence[str] = ()  # each loss in words, with its remedy
-    stop_reason: str = "unknown"  # command, count, duration, signal, pipe, drop, error, truncated
+    stop_reason: str = "unknown"  # command, count, duration, signal, pipe, drop, error, truncated, end
     command_exit: int | None = None
     routine_drops: int = 0  # of the dropped in `verdicts`
     calls: int = 0  # that failed

@@ -110,7 +110,7 @@ def _tracing(
 
 
 def read(path: str | os.PathLike[str], *, all_drops: bool = False, ignore: Iterable[str] = ()) -> Trace:
-    """A whole recording, in memory. It needs no root. Raises UsageError for a file that is not one."""
+    """A whole recording or capture, in memory. It needs no root. Raises UsageError for any other file."""
     ignored, log, notices = parse_all(ignore), Log(None), []
     for event in read_events(os.fspath(path)):
         log.handle(event)

@@ -31,8 +31,8 @@ def main(argv: list[str]) -> int:
         "and 4 if no difference was found but something could not be compared.",
         allow_abbrev=False,
     )
-    parser.add_argument("good", metavar="GOOD", help="a recording from when it worked")
-    parser.add_argument("bad", metavar="BAD", help="a recording from when it did not")
+    parser.add_argument("good", metavar="GOOD", help="a recording or a capture from when it worked")
+    parser.add_argument("bad", metavar="BAD", help="one from when it did not")
     parser.add_argument("-f", "--filter", metavar="EXPR", help="compare only the packets that match")
     parser.add_argument("--all-drops", action="store_true", help="compare routine drops too")
     parser.add_argument("--json", action="store_true", help="JSON instead of text")
@@ -43,6 +43,15 @@ def main(argv: list[str]) -> int:
 
     tree = parse(options.filter) if options.filter else None
     with RecordingReader(options.good) as good, RecordingReader(options.bad) as bad:
+        if bool(good.capture) != bool(bad.capture):
+            raise UsageError(
+                "A capture has no paths to compare with a recording's. Make one of the recording too: "
+                "pktrace report FILE --pcapng CAPTURE"
+            )
+        if good.capture:
+            from pktrace.capture.events import check_filter
+
+            check_filter(tree)
         traces = (_events(reader, tree, options.all_drops) for reader in (good, bad))
         account = fold(compare(*traces, all_drops=options.all_drops, filters=[tree] if tree else []))
     try:

@@ -109,6 +109,7 @@ def main(argv: list[str]) -> int:
         )
     if any(check.status == "FAILED" for check in checks):
         print("\nThis host cannot trace. `pktrace report` and `pktrace --ssh HOST` work all the same.")
+        print(CannotTrace.INSTEAD)
         return CannotTrace.exit_code
     print("\nThis host can trace.")
     return 0

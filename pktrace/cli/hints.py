@@ -14,6 +14,8 @@ def nothing_matched(options: Namespace, header: Header, summary: Summary) -> str
         return "--sample left out every matching packet. Try a smaller number."
     if options.drops or header.drops_only:
         return "No matching packet was dropped. Without --drops, the others are shown too."
+    if header.is_capture:
+        return "No packet in the capture matched."
     if options.subcommand == "report":
         return (
             "No packet in the recording matched. A filter sees each packet's headers as they were recorded."

@@ -1,4 +1,4 @@
-"""`pktrace report FILE`: any output from a recording."""
+"""`pktrace report FILE`: any output from a recording or a capture."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ from pktrace.session.status import PROGRESS
 from pktrace.stream.recording import RecordingReader
 
 if TYPE_CHECKING:
+    from pktrace.capture.events import Capture
     from pktrace.filter.interpret.recorded_places import RecordedPlaces
+    from pktrace.filter.tree import Tree
 
 _PROGRESS_SECONDS = 0.25
 
@@ -29,10 +31,15 @@ def main(options: Namespace) -> int:
     if not options.words:
         raise UsageError("report needs a recording: pktrace report FILE. Make one with pktrace -w FILE.")
     path, *words = options.words
+    if (far_path := vars(options)["with"]) == path == "-":
+        raise UsageError("Only one file can come from stdin. Give the other by its name.")
     for flag, destination in destinations(options).items():
         with contextlib.suppress(OSError):
             if os.path.samefile(destination, path):
                 raise UsageError(f"{flag} would overwrite the recording itself. Name another file.")
+        with contextlib.suppress(OSError):
+            if far_path and os.path.samefile(destination, far_path):
+                raise UsageError(f"{flag} would overwrite the capture of --with. Name another file.")
     matches = is_bound = places = None
     if tree := requests.filter_tree(options, requests.filter_text(options, words)):
         from pktrace.filter.interpret.matcher import matcher
@@ -43,7 +50,17 @@ def main(options: Namespace) -> int:
 
     stops: set[str] = set()
     with RecordingReader(path) as reader:
-        views = Views(options, stops.add, matches=matches, is_bound=is_bound, tree=tree, drops=options.drops)
+        capture = _capture_in(reader, options, tree)
+        views = Views(
+            options,
+            stops.add,
+            matches=matches,
+            is_bound=is_bound,
+            tree=tree,
+            drops=options.drops,
+            # With nobody to ask, this only has findings said as they are settled.
+            ask=(lambda _host, _order: None) if capture and capture.is_live else None,
+        )
 
         def stop_reading() -> None:
             """A second after the signal, in which a trace that writes to the pipe can end."""
@@ -56,23 +73,58 @@ def main(options: Namespace) -> int:
             signals.arm()
             collect_garbage_seldom()
             try:
-                summary = _replay(reader, options, views, stops, places)
+                summary = _replay(reader, capture, options, views, stops, places)
                 return views.finish(summary) or (128 + (signals.received or 0) if summary.unread_bytes else 0)
             except UsageError as error:
                 views.fail(str(error))
                 raise
 
 
+def _capture_in(reader: RecordingReader, options: Namespace, tree: Tree | None) -> Capture | None:
+    if not reader.capture:
+        return None
+    from pktrace.capture.events import Capture, check_filter
+
+    if options.drops:
+        raise UsageError(f"{reader.path} is a capture, which shows no drops. Leave out --drops.")
+    check_filter(tree)
+    return Capture(reader)
+
+
+def _with_far_end(events: Iterator[Event], path: str) -> Iterator[Event]:
+    from pktrace.capture.far_end import beside
+
+    with RecordingReader(path) as reader:
+        if not reader.capture:
+            raise UsageError(
+                f"--with takes a pcap or pcapng file, and {path} is a recording. "
+                f"Make one of it: pktrace report {path} --pcapng FILE"
+            )
+        yield from beside(events, recorded_events(reader))
+
+
 def _replay(
-    reader: RecordingReader, options: Namespace, views: Views, stops: set[str], places: RecordedPlaces | None
+    reader: RecordingReader,
+    capture: Capture | None,
+    options: Namespace,
+    views: Views,
+    stops: set[str],
+    places: RecordedPlaces | None,
 ) -> Summary:
     def stopped() -> str | None:
         """--count reads on, because the losses and the command's exit code are at the end."""
         return min(stops - {"count", OUTPUT_LIMIT}, default=None)
 
-    events = recorded_events(reader, stopped, places.learn) if places else recorded_events(reader, stopped)
-    if may_show_progress(options):
+    if capture:
+        events = capture.events(stopped)
+    else:
+        events = (
+            recorded_events(reader, stopped, places.learn) if places else recorded_events(reader, stopped)
+        )
+    if may_show_progress(options) and not (capture and capture.is_live):
         events = with_progress(reader, events)
+    if far_path := vars(options)["with"]:
+        events = _with_far_end(events, far_path)
     for event in events:
         if isinstance(event, Summary):
             for text in places.notices() if places and not stopped() else ():

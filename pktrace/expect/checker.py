@@ -48,6 +48,7 @@ _IN_FLIGHT, _STUCK = 64, 128  # it was still alive at the end, since a moment or
 _FIRST_NAMED_FACT = 256  # each expectation has two: that it was seen, and that it may be behind a vague drop
 _PLACES = {"dev": "device", "netns": "netns"}
 _STILL_WAITS = "a packet still waited at the end, and may yet be dropped. Trace for longer"
+_NEEDS_A_KERNEL = "a capture does not show what a kernel did. Expect no-findings or none, or trace"
 _KIND_FACTS = {"delivered": _DELIVERED, "sent": _SENT, "dropped": _DROPPED}
 
 
@@ -331,6 +332,8 @@ class Checker:
         return [self._result(score, doubt or None) for score in self._scores]
 
     def _result(self, score: _Score, doubt: str | None) -> Result:
+        if score.expectation.test not in _UNCOUNTED and any(each.is_capture for each in self._headers):
+            return Result(score.expectation, "undecided", self._families, 0, 0, unknown=_NEEDS_A_KERNEL)
         if self._hangs_on_hops_left_out(score):
             return Result(score.expectation, "undecided", self._families, 0, 0, left_out=True)
         if self._is_untraced(score):

@@ -21,6 +21,12 @@ T = TypeVar("T")
 PATIENCE_NS = 900_000_000  # just under the second that clients wait before they try again or give up
 _REPLY_NS = 3_000_000_000  # a reply that a later gap hides would have been too late anyway
 _UNKNOWN = Flow("unknown")
+_ACKNOWLEDGED_WITHIN = 64  # packets; of so many, more than the first and the last get an ACK of their own
+PARTLY_CAPTURED = Doubt(
+    "The capture lacks packets of some connections, as their ACKs show, so no wait in those is a finding. "
+    "Capture both directions whole.",
+    "the capture lacks packets of a connection",
+)
 FORGOTTEN = Doubt(None, "too many conversations were open at once")
 
 
@@ -100,12 +106,28 @@ class FlowCase:
             return False
         return self.would_show_replies(sender, request)
 
+    @property
+    def is_partly_captured(self) -> bool:
+        """A capture does not say what its filter or its host left out, but a connection's ACKs do."""
+        first = self.client.first or self.server.first
+        if not first or not self.coverage[first.host].header.is_capture:
+            return False
+        if all(each.tcp and each.tcp.data_ns and not each.tcp.bare_acks for each in self.flow.directions):
+            return True  # as where a filter took only the packets of one application protocol
+        for sender, receiver in self.directions:
+            if sender.tcp and receiver.tcp:
+                lacks_acks = sender.packets > _ACKNOWLEDGED_WITHIN and receiver.tcp.bare_acks <= 2
+                if lacks_acks or receiver.tcp.has_acknowledged_unseen(sender.tcp):
+                    return True
+        return False
+
     def would_show_replies(self, sender: Direction, request: PacketSummary) -> bool:
         """For a conclusion from something that was not seen. If not, the trace says why."""
         coverage, since_ns = self.coverage, request.time_ns
         doubt = FORGOTTEN if self._is_forgotten else coverage.throughout
         if not doubt and coverage.has_gap(request.host, since_ns, since_ns + _REPLY_NS):
             doubt = GAP
+        doubt = doubt or (PARTLY_CAPTURED if self.is_partly_captured else None)
         doubt = doubt or coverage.filter_hides_replies(sender, self.peer_of(sender))
         if doubt is CUT_SHORT and self.flow.last_ns - since_ns < PATIENCE_NS:
             doubt = Doubt(CUT_SHORT.caveat, None)  # the stop was asked for, and nothing was overdue by then

@@ -19,13 +19,15 @@ from pktrace.flows.coverage import Coverage
 from pktrace.flows.paths import lineage_of
 from pktrace.flows.state import Direction, Protocol
 from pktrace.flows.table import counts_as_drop
-from pktrace.model import Packet
+from pktrace.model import CAPTURED, Packet
 
 _ARRIVED = ("delivered", "merged", "split", "consumed")
 
 
 def is_notable(packet: Packet) -> bool:
     verdict, offsets = packet.verdict, packet.offsets_ns
+    if verdict.kind == CAPTURED:
+        return verdict.cause is not None
     if verdict.unread or (verdict.kind not in _ARRIVED and verdict.cause != "transmitted"):
         return True
     return bool(offsets) and offsets[-1] - offsets[0] >= SHORTEST_WAIT_NS

@@ -7,7 +7,7 @@ from typing import NamedTuple, Optional, TypeVar
 
 from pktrace.flows.dhcp import Askers
 from pktrace.flows.state import Direction, FlowState, Protocol, addresses_of, lookup_of
-from pktrace.model import Flow, Packet, Verdict
+from pktrace.model import CAPTURED, Flow, Packet, Verdict
 from pktrace.packets.tables import Recent
 from pktrace.subsystems.link.advertisements import router_lifetime
 
@@ -54,8 +54,8 @@ class History:
             first_ns, last_ns = self._services.get(service := addresses[3:], (reply.time_ns, 0))
             accepted_ns = reply.time_ns if server.tcp.syn else 0
             self._services.keep(service, Span(min(first_ns, reply.time_ns), max(last_ns, accepted_ns)))
-            if server.tcp.syn and client.sender:
-                key = request.host, client.sender.pid, addresses.dport
+            if server.tcp.syn and (caller := caller_of(client)):
+                key = request.host, caller, addresses.dport
                 _extend(self._connections, key, addresses.dst, request.time_ns)
         elif (lookup := lookup_of(client, server)) and lookup.name and lookup.result == "NOERROR":
             name = lookup.name.lower()
@@ -125,13 +125,20 @@ class History:
                 return other
         return None
 
-    def connections_of(self, host: str, pid: int, port: int | None) -> dict[str, Span]:
-        """When that process has connected to the port, by address."""
-        return self._connections.get((host, pid, port), {})
+    def connections_of(self, host: str, caller: object, port: int | None) -> dict[str, Span]:
+        """When that caller has connected to the port, by address."""
+        return self._connections.get((host, caller, port), {})
 
     def lookups_like(self, client: Direction, addresses: Flow, name: str) -> dict[str, Span]:
         """When that client has resolved names with the same first label, by name."""
         return self._lookups.get(_asker(client, addresses, name), {})
+
+
+def caller_of(client: Direction) -> object:
+    """Its pid. A capture knows no process, so there its address stands in."""
+    if client.first and client.first.fate == CAPTURED:
+        return client.first.headers.flow.src
+    return client.sender and client.sender.pid
 
 
 def backend_of(client: Direction, addresses: Flow) -> Service | None:

@@ -18,7 +18,7 @@ from pktrace.flows.state import (
     StrayReply,
 )
 from pktrace.flows.summary import PacketSummary, is_request, role_of
-from pktrace.model import Family, Flow, Headers, Packet
+from pktrace.model import CAPTURED, Family, Flow, Headers, Packet
 from pktrace.packets import headers as header_bytes
 from pktrace.packets.repeats import Run
 from pktrace.packets.tables import Recent
@@ -309,7 +309,7 @@ def _as_a_stray_reply(reply: PacketSummary, asker: Entry, request: Key) -> Stray
         return None
     is_own = bool(reply.is_local and client.receiver and client.receiver.netns == reply.netns)
     if first.headers.dns:
-        is_its_reply = bool(is_request(first.headers)) and (is_own or reply.is_lost)
+        is_its_reply = bool(is_request(first.headers)) and (is_own or reply.is_lost or reply.fate == CAPTURED)
     else:
         is_its_reply = sport != dport if is_own else reply.is_lost and sport > dport
     return StrayReply(reply, asked, is_own) if is_its_reply else None
@@ -335,7 +335,10 @@ def _use_route(sender: Direction, packet: PacketSummary, path: Path) -> RouteUse
     ends_early = packet.is_lost or kind == "pending" or kind == "unknown"
     use = sender.routes.get(key := (path.route, ends_early))
     if use is None:
-        use = RouteUse(role_of(packet.headers), packet.fate if ends_early or kind == "sent" else "delivered")
+        use = RouteUse(
+            role_of(packet.headers),
+            packet.fate if ends_early or packet.verdict.is_on_its_way else "delivered",
+        )
         if len(sender.routes) < MAX_ROUTES:
             sender.routes[key] = use
     elif use.role and use.role != role_of(packet.headers):

@@ -45,6 +45,7 @@ class TcpDirection:
         *("first_ack_ns", "first_full", "is_past_handshake", "keepalives", "longest_closed"),
         *("longest_timeout_ns", "longest_unread", "may_be_unread", "resent", "reset", "sequence", "syn"),
         *("syn_arrived", "syns", "index", "timeline", "timeouts_ns", "turns", "unread", "window_ns"),
+        "bare_acks",
     )
 
     def __init__(self, timeline: Timeline, index: int) -> None:
@@ -52,7 +53,7 @@ class TcpDirection:
         self.syn: PacketSummary | None = None  # the first SYN or SYN-ACK
         self.fin: PacketSummary | None = None
         self.reset: PacketSummary | None = None
-        self.syns = self.first_ack_ns = 0
+        self.syns = self.first_ack_ns = self.bare_acks = 0
         self.syn_arrived = self.is_past_handshake = False
         self.sequence: SequenceSpace | None = None
         self.acknowledged: int | None = None  # by this end, in a segment that was not lost
@@ -100,6 +101,13 @@ class TcpDirection:
             return 0
         return max(self.bytes - max(ahead(self.sequence.next, peer.acknowledged), 0), 0)
 
+    def has_acknowledged_unseen(self, peer: TcpDirection) -> bool:
+        """Then what was seen of the peer is not all that it sent."""
+        if self.acknowledged is None or not (sequence := peer.sequence):
+            return self.acknowledged is not None
+        is_beyond = ahead(self.acknowledged, sequence.next) > 1  # a keepalive is one behind
+        return is_beyond or any(self.has_acknowledged(hole.end) for hole in sequence.holes.values())
+
     def has_acknowledged(self, end: int) -> bool:
         return self.acknowledged is not None and ahead(self.acknowledged, end) >= 0
 
@@ -116,6 +124,9 @@ class TcpDirection:
         if flags & RST:
             self.reset = _first_reset(self.reset, segment) if self.reset else segment
             return 0
+        self.bare_acks += flags == ACK and not size
+        if size == 1 and not flags & (SYN | FIN) and self._is_its_last_byte_again(seq, peer):
+            size = 0
         if flags & SYN:
             self.syn, self.syns, size = _earlier(self.syn, segment), self.syns + 1, size + 1
             self.syn_arrived |= not segment.is_lost and segment.verdict.kind == "delivered"
@@ -140,10 +151,18 @@ class TcpDirection:
         elif is_seen_again or (not size and seq == sequence.next):
             return 0
         elif not size and not self.fin and ahead(sequence.next, seq) == 1:
-            self.keepalives = (*self.keepalives[-2:], segment)
+            if not headers.payload_length or segment.verdict.kind != "dropped":  # as the duplicate that it is
+                self.keepalives = (*self.keepalives[-2:], segment)
         elif again := sequence.add(segment, seq, size):
             return sum(self._add_retransmission(each, peer) for each in again)
         return 0
+
+    def _is_its_last_byte_again(self, seq: int, peer: TcpDirection) -> bool:
+        """The keepalives of Windows and others carry a byte that has long been acknowledged."""
+        sequence = self.sequence
+        return bool(
+            sequence and ahead(sequence.next, seq) == 1 + bool(self.fin) and peer.has_acknowledged(seq + 1)
+        )
 
     def _add_data(self, segment: PacketSummary, seq: int, ack: int, size: int) -> None:
         time_ns, verdict, end = segment.time_ns, segment.verdict, (seq + size) % SEQUENCE_SPACE

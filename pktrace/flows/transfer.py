@@ -21,6 +21,7 @@ class Losses:
     """In bytes. The first segment of each sort stands for all."""
 
     resent = needless = missing = late = episodes = 0
+    acknowledged = 0  # of those resent: their ACK had been seen before
     first_resent: PacketSummary | None = None  # it passed here twice; `needless` of those had arrived
     first_missing: PacketSummary | None = None  # only its retransmission came here
     first_late: PacketSummary | None = None  # it had been overtaken
@@ -130,6 +131,7 @@ class Transfer:
             losses.resent, losses.first_resent = losses.resent + size, losses.first_resent or segment
         losses.last_ns = segment.time_ns
         is_outstanding = self.acknowledged is None or ahead(seq + size, self.acknowledged) > 0
+        losses.acknowledged += 0 if is_outstanding or segment.is_local else size
         if self.recovery_end is None and is_outstanding:
             self.recovery_end, losses.episodes = self.next, losses.episodes + 1
         return True

@@ -8,6 +8,7 @@ from itertools import groupby
 
 from pktrace import words
 from pktrace.model import (
+    CAPTURE,
     HOST,
     INJECTED,
     SKIPPED_HOPS,
@@ -282,6 +283,8 @@ def invocation_text(invocation: Invocation) -> str:
 
 
 def header_text(header: Header) -> str:
+    if header.is_capture:
+        return printable(f"Reading the capture {header.host}. It shows packets, and no paths or drops.")
     what = f"'{header.filter}'" if header.filter else "all packets"
     how = ", light" * header.light + ", drops only" * header.drops_only
     functions = counted(header.functions_attached, "function")
@@ -292,6 +295,9 @@ def header_text(header: Header) -> str:
 
 def summary_text(summary: Summary) -> str:
     """`2 packets, 2 dropped. 1,716 functions through tracing-multi.`"""
+    if summary.backend == CAPTURE:
+        lack = " It is INCOMPLETE." if may_lack_packets(summary) else ""
+        return f"{counted(summary.packets, 'packet')} in a capture, which shows no drops.{lack}"
     dropped = summary.verdicts.get("dropped", 0) - summary.routine_drops - summary.injected_drops
     counts = [counted(summary.packets, "packet"), f"{dropped:,} dropped"]
     counts += [] if summary.injected is None else [f"{summary.injected:,} injected"]

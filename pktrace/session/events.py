@@ -58,6 +58,10 @@ def recorded_events(
     """The events that the live run showed, ending in a Summary. A reason from `stopped` ends them early."""
     from pktrace.session.selection import Selection
 
+    if reader.capture:
+        from pktrace.capture.events import Capture
+
+        return Capture(reader).events(stopped)
     events = _all_recorded_events(reader, stopped, on_record)
     if reader.settings.probe:
         from pktrace.packets.probing import Probing

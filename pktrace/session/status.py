@@ -8,7 +8,7 @@ import sys
 import time
 from typing import TextIO
 
-from pktrace.errors import PktraceError, TraceBroke
+from pktrace.errors import CannotTrace, PktraceError, TraceBroke
 from pktrace.output.safe import printable, printable_lines
 
 _QUIET_SECONDS = 0.5
@@ -30,6 +30,8 @@ def complain(error: Exception, *, debug: bool = False) -> int:
     """Prints the error, and returns the exit code for it."""
     if isinstance(error, PktraceError):
         say(str(error))
+        if isinstance(error, CannotTrace):
+            say(error.INSTEAD)
         return error.exit_code
     if debug or os.environ.get("PKTRACE_DEBUG"):
         import traceback

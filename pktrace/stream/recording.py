@@ -6,11 +6,12 @@ import contextlib
 import json
 import os
 import re
+import select
 import stat
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, Callable, NamedTuple
 
 from pktrace import typed
 from pktrace.errors import TraceBroke, UsageError
@@ -176,13 +177,17 @@ _ROTATED = _envelope(Envelope.OUTCOME, Outcome("rotated")._asdict())
 
 
 class RecordingReader:
-    """Reads a recording once, a piece at a time, gzipped or not. `-` is standard input."""
+    """Reads a recording once, a piece at a time, gzipped or not. `-` is standard input.
+
+    Of a pcap or pcapng file it gives only the bytes, as `capture`.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.outcome: Outcome | None = None  # after the last record, None means that the file was cut off
         self.size = 0  # 0 for a pipe
         self.consumed = 0  # of that size
+        self.capture: Iterator[bytes] | None = None
         self._is_gzip = False
         self._decoder = Decoder()
         with self.refusing():
@@ -190,15 +195,19 @@ class RecordingReader:
         try:
             with self.refusing():
                 self.size = os.fstat(self._file.fileno()).st_size
-                self._frames = self._read_frames(self._after_signature(self._content()))
-                self.settings = self._read_settings()
+                start, rest = _split(self._content(), 4)
+                content: Iterator[bytes] = chain([start], rest)
+                if start.hex() in _CAPTURE_MAGICS:
+                    self.capture, content = content, iter([_SIGNATURE])
+                self._frames = self._read_frames(self._after_signature(content))
+                self.settings = Settings(1) if self.capture else self._read_settings()
         except UsageError:
             self.close()
             raise
 
     @property
     def position(self) -> int:
-        return len(_SIGNATURE) + self._decoder.offset
+        return self.consumed if self.capture else len(_SIGNATURE) + self._decoder.offset
 
     def records(self) -> Iterator[Tagged]:
         started = set()
@@ -216,6 +225,11 @@ class RecordingReader:
                     yield source, record
         if not started:
             raise self._empty()
+
+    def is_quiet(self, used: int, seconds: float) -> bool:
+        """Whether `used` bytes are all that has come, and no more come in that time."""
+        is_drained = not self._is_gzip and used >= self.consumed
+        return is_drained and not select.select([self._file], [], [], seconds)[0]
 
     def stop_waiting(self) -> None:
         """Call from a signal handler: Python retries an interrupted read of a pipe, and finds its end."""
@@ -282,14 +296,15 @@ class RecordingReader:
         return UsageError(f"{self.path} holds no trace: it ends before tracing began. Record it again.")
 
     @contextlib.contextmanager
-    def refusing(self) -> Iterator[None]:
+    def refusing(self, position: Callable[[], int] | None = None) -> Iterator[None]:
         try:
             yield
         except Malformed as damage:
-            head = f"head -c {self.position}"
+            at = position() if position else self.position
+            head = f"head -c {at}"
             first_part = f"zcat FILE | {head}" if self._is_gzip else f"{head} FILE"
             raise UsageError(
-                f"{self.path} is damaged near byte {self.position:,}: {damage}. Copy it again, or read the "
+                f"{self.path} is damaged near byte {at:,}: {damage}. Copy it again, or read the "
                 f"part before the damage: {first_part} | pktrace report -"
             ) from None
         except PermissionError:
@@ -346,11 +361,9 @@ def _split(pieces: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
 
 
 def _advice_for(start: bytes) -> str:
-    if start[:4].hex() in _CAPTURE_MAGICS:
-        return "It is a packet capture, which holds no paths; open it with Wireshark or tcpdump."
     for magic, tool in _UNPACKERS.items():
         if start.startswith(magic):
             return f"It is compressed; try: {tool} FILE | pktrace report -"
     if MAGIC[1:8] in start:
         return "It was one, but was changed as if it were text; copy it again in binary mode."
-    return "Make one with pktrace -w FILE."
+    return "Make one with pktrace -w FILE, or give a pcap or pcapng file."

@@ -27,7 +27,7 @@ LAYERS = [
     {"filter", "subsystems"},
     {"config"},
     {"packets"},
-    {"collect", "flows"},
+    {"capture", "collect", "flows"},
     {"findings"},
     {"diff", "expect"},
     {"output"},

@@ -92,7 +92,6 @@ def test_a_change_to_any_byte_is_refused(tmp_path):
     [
         (b"\x89PKTRACE\r\n\x1a\n\x04\0\0\0", "newer pktrace"),
         (b"\x89PKTRACE\n\x1a\n\x01\0\0\0", "binary mode"),
-        (b"\n\r\r\n", "packet capture"),
         (b"\x1f\x8b\x08", "zcat"),
         (b'{"type": "header"}', "not a pktrace recording"),
     ],

@@ -23,7 +23,7 @@ from pktrace.findings.observation import Observation
 from pktrace.findings.rules import annotates, detects_in_packets
 from pktrace.flows.coverage import HostCoverage
 from pktrace.flows.state import Protocol
-from pktrace.model import INJECTED, Call, Headers, Packet, Rule, Verdict, path_of
+from pktrace.model import CAPTURED, INJECTED, Call, Headers, Packet, Rule, Verdict, path_of
 from pktrace.packets import headers as header_bytes
 from pktrace.packets.fates import STUCK_NS
 from pktrace.subsystems.core.routine import was_resent_in_vain
@@ -41,6 +41,9 @@ AFTERMATH = Symptom("", DROPPED.headline, "{explanation}", severity=Severity.SEC
 ROUTINE = Symptom("", DROPPED.headline, "{explanation}", severity=Severity.SECONDARY, apart_by=_APART)
 STUCK = Symptom("", "{traffic} was stuck {site}", "{explanation}", severity=Severity.LOSS, apart_by=_APART)
 NEVER_ARRIVED = Symptom("", "{traffic} was sent from {sender} {how}", "{explanation}", severity=Severity.LOSS)
+NEVER_CAME = NEVER_ARRIVED.variant(
+    "{explanation}", headline="{traffic} left the far end, and NEVER ARRIVED at {sender}"
+)
 FAILED_CALL = Symptom(
     "",
     "{call}() by {caller} to {subjects} failed with {errno} {site}",
@@ -87,7 +90,8 @@ def in_its_verdict(packet: Packet, host: HostCoverage) -> Iterator[Observation]:
     if verdict.kind == "dropped":
         yield observe_drop(packet)
     elif verdict.cause == "never-arrived":
-        yield _of_packet(NEVER_ARRIVED, packet, sender=packet.host, how=verdict.headline)
+        symptom = NEVER_CAME if verdict.kind == CAPTURED else NEVER_ARRIVED
+        yield _of_packet(symptom, packet, sender=packet.host, how=verdict.headline)
     elif verdict.kind == "pending" and verdict.cause not in ("in-flight", "queued") and packet.offsets_ns:
         found = _of_packet(STUCK, packet, waited=Duration(host.now_ns - packet.time_ns))
         found.least_wait_ns, found.last_ns = STUCK_NS, max(found.last_ns, host.now_ns)

@@ -226,7 +226,7 @@ def _on_this_host(case: FlowCase, pause: Pause, facts: dict[str, object]) -> Rem
 
 def _beyond_it(case: FlowCase, pause: Pause, root: Observation) -> Remark | None:
     """One end cannot tell who has lost the state, or after what time."""
-    has_left = pause.packet.verdict.kind == "sent" and pause.idle_ns >= _FAR_PAUSE_NS
+    has_left = pause.packet.verdict.is_on_its_way and pause.idle_ns >= _FAR_PAUSE_NS
     if not has_left or not pause.sender.tcp or (RESET.picks(root.kind) and root.sender is pause.sender):
         return None
     is_serving = case.history.was_open_after(case.addresses, pause.packet.time_ns)

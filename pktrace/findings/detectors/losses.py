@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pktrace.findings.case import FlowCase
+from pktrace.findings.case import PARTLY_CAPTURED, FlowCase
 from pktrace.findings.declarations import Remark, Sentence, Severity, Symptom, verdicts
 from pktrace.findings.detectors.drops import AFTERMATH, LOSS
 from pktrace.findings.detectors.queues import FOR_A_NEIGHBOUR, IN_A_QDISC
@@ -21,10 +21,11 @@ from pktrace.flows.shares import shares_of
 from pktrace.flows.state import Direction, Protocol
 from pktrace.flows.summary import PacketSummary
 from pktrace.flows.transfer import Transfer
-from pktrace.model import Spent
+from pktrace.model import CAPTURED, Spent
 
 _FREQUENT, _EPISODES = 0.02, 3  # TCP finds a path's rate with less loss, or with a few bursts of it
 _COSTLY_NS, _COSTLY_SHARE = 400_000_000, 0.25
+_GOODBYE = 64  # bytes: a FIN, or TLS's last alert
 _COUNTERS = {"tx": ("tx_dropped", "tx_errors"), "rx": ("rx_dropped", "rx_errors")}
 
 
@@ -73,7 +74,17 @@ REORDERED = UNSEEN_LOSS.variant(
     subcause="reordering",
     headline="Segments from {source} came out of order",
 )
+_CAPTURED_COST = _COST.removesuffix(" {card}")
+AFTER_THE_CAPTURE = AFTER_THE_CARD.variant(
+    _CAPTURED_COST, headline="Data from {source} to {target} was lost after it had passed the capture"
+)
+BEFORE_THE_CAPTURE = BEFORE_THE_CARD.variant(
+    _CAPTURED_COST, headline="Data from {source} to {target} was lost before it reached the capture"
+)
+_IN_A_CAPTURE = {AFTER_THE_CARD: AFTER_THE_CAPTURE, BEFORE_THE_CARD: BEFORE_THE_CAPTURE}
 _NOTES = {
+    AFTER_THE_CAPTURE: Sentence("{share} of the data to {target} was lost beyond the capture, at {rate}"),
+    BEFORE_THE_CAPTURE: Sentence("{share} of the data from {source} was lost before the capture, at {rate}"),
     AFTER_THE_CARD: Sentence(
         "{share} of the data to {target} was lost beyond {dev}, at {rate}, as on a full path"
     ),
@@ -93,17 +104,21 @@ def in_what_was_sent_again(case: FlowCase) -> Iterator[Observation]:
         return
     if case.coverage.has_gap(first.host, first.time_ns, case.flow.last_ns):
         return
+    if case.is_partly_captured:
+        case.doubts += [PARTLY_CAPTURED] * bool(case.flow.retransmissions)
+        return
     for sender, _ in case.directions:
         transfer = case.flow.transfer(sender)
         losses, resent = transfer.losses, transfer.losses.first_resent
         if losses.first_missing:
             yield _observe(case, BEFORE_THE_CARD, sender, transfer, losses.first_missing, losses.missing)
-        if resent and resent.verdict.kind == "sent":
+        needless = min(max(losses.needless, losses.acknowledged), losses.resent)
+        if resent and resent.verdict.is_on_its_way:
             has_recovered = transfer.recovery_end is None or losses.episodes > 1  # or else it is a stall
-            if has_recovered and (lost := losses.resent - losses.needless) > 0:
+            if has_recovered and (lost := losses.resent - needless) > 0:
                 yield _observe(case, AFTER_THE_CARD, sender, transfer, resent, lost)
-            if losses.needless:
-                yield _observe(case, NEEDLESS, sender, transfer, resent, min(losses.needless, losses.resent))
+            if needless:
+                yield _observe(case, NEEDLESS, sender, transfer, resent, needless)
         if losses.first_late:
             yield _observe(case, REORDERED, sender, transfer, losses.first_late, losses.late)
 
@@ -122,8 +137,10 @@ def _observe(
         _COSTLY_NS, _COSTLY_SHARE * (sum(shares.values()) - shares[Spent.NOT_SENDING])
     )
     is_a_burst = transfer.losses.episodes < _EPISODES and lost >= _EPISODES * transfer.losses.episodes
+    receiver = case.peer_of(sender).tcp
+    is_a_goodbye = size < _GOODBYE and bool(receiver and receiver.closed_ns < example.time_ns)
     found = case.observe(
-        symptom,
+        _IN_A_CAPTURE.get(symptom, symptom) if example.verdict.kind == CAPTURED else symptom,
         example,
         netns,
         transfer.losses.last_ns,
@@ -142,7 +159,7 @@ def _observe(
         segments=Count(total),
         rate=rate_of(transfer, shares),
         waited=Duration(waited_ns),
-        did_harm=is_frequent or (is_costly and not is_a_burst),
+        did_harm=is_frequent or (is_costly and not is_a_burst and not is_a_goodbye),
     )
     found.sender, found.packets, found.is_over = sender, lost, True
     return found
@@ -151,9 +168,7 @@ def _observe(
 @harmless(UNSEEN_LOSS)
 def if_it_cost_little(loss: Observation, _case: FlowCase) -> Remark | None:
     symptom = loss.kind.symptom
-    return (
-        None if loss.facts["did_harm"] and symptom in (AFTER_THE_CARD, BEFORE_THE_CARD) else _NOTES[symptom]()
-    )
+    return None if loss.facts["did_harm"] and symptom not in (NEEDLESS, REORDERED) else _NOTES[symptom]()
 
 
 # What the trace has seen comes first: a drop, an ICMP error, a stall, a wait that outlasts a time-out.

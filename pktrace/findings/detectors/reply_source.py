@@ -55,7 +55,7 @@ def where_no_drop_was_seen(case: FlowCase) -> Iterator[Observation]:
     if (
         stray
         and not stray.packet.is_lost
-        and (stray.packet.verdict.kind == "sent" or case.flow.retransmissions)
+        and (stray.packet.verdict.is_on_its_way or case.flow.retransmissions)
     ):
         yield case.observe(FROM_ELSEWHERE, stray.packet, stray.packet.netns, **_facts(case, stray))
 

@@ -9,6 +9,7 @@ from pktrace.findings.case import PATIENCE_NS, FlowCase
 from pktrace.findings.declarations import Remark, Sentence, Symptom, verdicts
 from pktrace.findings.detectors.drops import AFTERMATH, ANY_DROP, LOSS
 from pktrace.findings.detectors.queues import UNREAD
+from pktrace.findings.detectors.requests import speaks_http, takes_turns
 from pktrace.findings.detectors.retransmissions import RETRANSMISSIONS
 from pktrace.findings.detectors.silence import UNANSWERED
 from pktrace.findings.detectors.stalls import ANY_STALL
@@ -20,8 +21,11 @@ from pktrace.flows.coverage import DROPS_ONLY
 from pktrace.flows.state import Direction, Protocol
 from pktrace.flows.summary import PacketSummary
 from pktrace.flows.tcp import NEVER, TcpDirection
+from pktrace.model import CAPTURED
 from pktrace.subsystems.transport import sockets, tcp
+from pktrace.wire import PSH
 
+_IDLE_NS = 2_000_000_000
 _GOODBYE_NS = 50_000_000  # a client that leaves so soon after its last words did not wait for a reply
 
 RESET = Symptom("reset", "", outcome="reset")
@@ -38,6 +42,11 @@ _AUTHORS = {  # by name: the subcause, who it is, and why
         "remote",
         "{address} or in its name",
         "The reset came from beyond what was traced. Trace there to learn who sent it, and why.",
+    ),
+    "captured": (
+        "remote",
+        "{address} or in its name",
+        "A capture does not show who sent the reset, or why. Trace there to learn that.",
     ),
     "no-connection": ("no-connection", _KERNEL, "It got a segment that fits none of its connections."),
     "keepalive": ("keepalive", _KERNEL, "The other end did not answer its keepalives."),
@@ -61,12 +70,15 @@ _BY_AUTHOR = {
     for base, how in ((RESET, "reset"), (REFUSED, "refused"))
     for name, (subcause, who, why) in _AUTHORS.items()
 }
+_BY_AUTHOR[REFUSED, "captured"] = _BY_AUTHOR[REFUSED, "remote"]
 _BY_AUTHOR[
     REFUSED, "remote"
 ].explanation = "A reset answered the SYN: nothing listens there, or a firewall on the way rejects it."
 TOO_LATE = verdicts(tcp.NO_CONNECTION, sockets.CLOSED, tcp.NEVER_IN_ORDER)  # for a connection that has ended
 _HAD_ITS_REPLY = Sentence("A client of {subjects} left early or with a reset, after the server had replied")
 _ONLY_CONNECTED = Sentence("A client of {subjects} only connected and left, as health checks do")
+_CANCELLED = Sentence("A client of {subjects} cancelled its request at once")
+_IDLE_RESET = Sentence("{subjects} ended an idle HTTP connection with a reset, after it had replied")
 _AFTER_THE_END = Sentence("Segments of a connection to {subjects} came after both ends had closed it")
 
 
@@ -112,7 +124,7 @@ def _author(case: FlowCase, reset: PacketSummary, sender: Direction, receiver: D
         usual = sender.first.headers.ttl if sender.first and sender.first is not reset else None
         if usual is not None and usual != reset.headers.ttl:
             return "middlebox", {"ttl": reset.headers.ttl, "usual_ttl": usual}
-        return "remote", {"address": case.address_of(sender)}
+        return "captured" if reset.fate == CAPTURED else "remote", {"address": case.address_of(sender)}
     if reset.is_answer:
         return "no-connection", {}
     if sender.tcp.keepalives and sender.tcp.keepalives[-1].time_ns > receiver.passed_ns:
@@ -185,6 +197,24 @@ def _was_answered(case: FlowCase, client: TcpDirection, server: TcpDirection, le
         return True
     is_a_goodbye = case.own_time(last.last, left_ns) < _GOODBYE_NS  # such as QUIT, or TLS's close_notify
     return is_a_goodbye and bool(earlier) and has_reply(earlier[-1].end)
+
+
+@harmless(RESET)
+def if_nobody_was_waiting(found: Observation, case: FlowCase) -> Remark | None:
+    """Browsers cancel requests, and load balancers end keep-alive connections so."""
+    client, server = case.client.tcp, case.server.tcp
+    if not client or not server or found.kind.subcause != "remote" or case.coverage.is_partial:
+        return None
+    if found.sender is case.client:
+        return _CANCELLED() if 0 <= found.first_ns - client.data_ns < _GOODBYE_NS else None
+    replying = case.flow.transfer(case.server)
+    if not replying.last or replying.in_flight or not speaks_http(case):
+        return None
+    is_whole = replying.last.headers.tcp_flags & PSH and client.data_ns < server.data_ns
+    is_idle = found.first_ns - server.data_ns >= _IDLE_NS and takes_turns(
+        case, case.flow.transfer(case.client), replying
+    )
+    return _IDLE_RESET() if is_whole and is_idle else None
 
 
 @harmless(TOO_LATE)

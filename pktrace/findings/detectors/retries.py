@@ -10,6 +10,7 @@ from pktrace.findings.evidence import SECOND
 from pktrace.findings.facts import Endpoint
 from pktrace.findings.observation import Observation
 from pktrace.findings.rules import NOT_YET, Undecided, harmless
+from pktrace.flows.history import caller_of
 from pktrace.subsystems.transport.sockets import NO_SOCKET
 
 _WAITS_NS = 30 * SECOND
@@ -22,18 +23,19 @@ _FELL_BACK = Sentence("{process} could not connect to {subjects}, and used {othe
 @harmless(verdicts(NO_SOCKET) | REFUSED | FAILED_CALL, within_ns=_WAITS_NS)
 def if_the_same_process_connected(failure: Observation, case: FlowCase) -> Remark | Undecided | None:
     """A port that was seen serving before has an outage."""
-    addresses, process = case.addresses, case.client.sender
-    if addresses.proto != "tcp" or not addresses.dst or not process:
+    addresses, caller = case.addresses, caller_of(case.client)
+    name = case.client.sender.comm if case.client.sender else caller
+    if addresses.proto != "tcp" or not addresses.dst or not caller:
         return None
     if not (case.outcome == "refused" or failure.calls) or case.history.was_open_before(
         addresses, failure.last_ns
     ):
         return None
-    for address, span in case.history.connections_of(failure.host, process.pid, addresses.dport).items():
+    for address, span in case.history.connections_of(failure.host, caller, addresses.dport).items():
         if span.last_ns < failure.last_ns:
             continue
         if address == addresses.dst and span.first_ns <= failure.first_ns + _WAITS_NS:
-            return _WAITED(process=process.comm)
+            return _WAITED(process=name)
         if (":" in address) != (":" in addresses.dst) and span.first_ns <= failure.first_ns + _FALLS_BACK_NS:
-            return _FELL_BACK(process=process.comm, other=Endpoint(address))
+            return _FELL_BACK(process=name, other=Endpoint(address))
     return NOT_YET

@@ -18,7 +18,7 @@ from pktrace.findings.rules import detects
 from pktrace.flows.coverage import Doubt
 from pktrace.flows.state import Direction, Protocol
 from pktrace.flows.summary import PacketSummary, is_request
-from pktrace.model import Flow, spoken
+from pktrace.model import ARRIVED, CAPTURED, INCOMING, OUTGOING, Flow, spoken
 from pktrace.subsystems.ip.groups import may_reach_many
 from pktrace.subsystems.link.neighbour import target_of
 from pktrace.wire import Message
@@ -33,6 +33,20 @@ _MAY_NEED_NO_REPLY = Doubt(
     "none. If one was due, trace at the other end too.",
     None,
 )
+_MAY_BE_ONE_WAY = Doubt(
+    "Requests without a reply are no finding where the capture has no packet to their sender: it may hold "
+    "one direction only.",
+    "a request got no reply, and the capture may hold one direction only",
+)
+_ENDS_TOO_SOON = Doubt(
+    "A request had no reply yet when the capture ended, less than a second later. Capture for longer.",
+    "the capture ends just after a request that had no reply yet",
+)
+_IN_A_CAPTURE = {
+    OUTGOING: "They left the capturing host, and the capture does not see beyond that.",
+    INCOMING: "They reached the capturing host, and the capture does not show what that did with them.",
+    None: "They got as far as where the capture was taken, and it does not see beyond that.",
+}
 _NOUNS = {Protocol.TCP: "SYNs", Protocol.DNS: "DNS queries", Protocol.PING: "Pings", Protocol.UDP: "Requests"}
 
 
@@ -46,9 +60,14 @@ class LastSeen:
     reader: str | None
     is_unread: bool
     headline: str
+    way: str | None = None  # what a capture adds
 
     def __str__(self) -> str:
         netns = spoken(self.netns)
+        if self.kind == CAPTURED:
+            return _IN_A_CAPTURE[self.way]
+        if self.way == ARRIVED:
+            return f"They left {netns} through {self.dev}, and the far end's capture has them."
         if self.kind == "sent":
             return f"They left {netns} through {self.dev}, and the trace does not see beyond that."
         if self.reader:
@@ -61,7 +80,10 @@ class LastSeen:
 def last_seen(packet: PacketSummary) -> LastSeen:
     verdict = packet.verdict
     reader = verdict.socket and (verdict.socket.process.comm if verdict.socket.process else "a socket")
-    return LastSeen(verdict.kind, verdict.netns, verdict.dev, reader, verdict.unread, verdict.headline)
+    way = verdict.subcause if verdict.subcause in (OUTGOING, INCOMING, ARRIVED) else None
+    if verdict.kind == CAPTURED:
+        return LastSeen(CAPTURED, None, None, None, False, "", way)
+    return LastSeen(verdict.kind, verdict.netns, verdict.dev, reader, verdict.unread, verdict.headline, way)
 
 
 UNANSWERED = Symptom(
@@ -90,6 +112,9 @@ ANSWERED_LATE = Symptom(
     severity=Severity.RECOVERED,
     apart_by="dev",
 )
+CAPTURED_LATE = ANSWERED_LATE.variant(
+    "The first one got as far as where the capture was taken. Beyond that, it or its reply was lost or late."
+)
 PROBE_IN_TRANSIT = UNANSWERED.variant(
     "It left {netns} through {dev}. It or the answer was lost, unless answers take another way to {source}.",
     headline="The probe to {subjects} got no answer that passed this host",
@@ -100,6 +125,7 @@ UNRESOLVED = UNANSWERED.variant(
 )
 IGNORED_BY_A_HOST = UNRESOLVED.variant("{explanation}")
 _HIDDEN_ERROR = Sentence("An ICMP error about them would not have matched the filter.")
+_HIDDEN_DIRECTION = Sentence("It has no packet to {source} at all, so check that it takes both directions.")
 _HIDDEN_DEVICE = Sentence("A reply through another device would not have matched the filter.")
 
 
@@ -132,6 +158,8 @@ def of_pings(case: FlowCase) -> Iterator[Observation]:
     owed = [each for number, each in pings.requests.items() if number not in pings.replies]
     if owed := [each for each in owed if case.now_ns(each) - each.time_ns >= patience_ns]:
         yield from _unanswered(case, min(owed, key=lambda each: each.time_ns), len(owed), patience_ns)
+    elif not case.server.packets and case.client.first and case.client.first.fate == CAPTURED:
+        case.doubts.append(_ENDS_TOO_SOON)
 
 
 def _expects_a_reply(case: FlowCase) -> bool:
@@ -152,6 +180,20 @@ def _outer_flows(sender: Direction) -> Iterator[Flow]:
                 yield change.after
 
 
+def _doubt_of_a_capture(case: FlowCase, request: PacketSummary, patience_ns: int) -> Doubt | None:
+    """Its filter is not known. A client that asks again, or does not go on to connect, has had no reply."""
+    if case.now_ns(request) - request.time_ns < patience_ns:
+        return _ENDS_TOO_SOON
+    shows_replies = _capture_shows_replies(case, request)
+    if case.client.tcp or case.flow.retransmissions or shows_replies:
+        return None
+    return None if case.flow.pings and shows_replies is None else _MAY_BE_ONE_WAY
+
+
+def _capture_shows_replies(case: FlowCase, request: PacketSummary) -> bool | None:
+    return case.coverage[request.host].header.receivers.get(case.addresses.src or "")
+
+
 def _unanswered(
     case: FlowCase, request: PacketSummary, count: int, patience_ns: int
 ) -> Iterator[Observation]:
@@ -164,6 +206,9 @@ def _unanswered(
             case.doubts += [_IN_TRANSIT] * (case.now_ns(request) - request.time_ns >= patience_ns)
             return
         symptom = PROBE_IN_TRANSIT
+    if verdict.kind == CAPTURED and (doubt := _doubt_of_a_capture(case, request, patience_ns)):
+        case.doubts.append(doubt)
+        return
     if not case.is_overdue(client, request, patience_ns):
         return
     found = case.observe(
@@ -183,6 +228,8 @@ def _unanswered(
         found.tunnels, found.key = tunnels, (*found.key, tunnels)
     if has_left and not case.coverage.filter_shows_errors(client):
         found.remarks += (_HIDDEN_ERROR(),)
+    if verdict.kind == CAPTURED and case.flow.pings and not _capture_shows_replies(case, request):
+        found.remarks += (_HIDDEN_DIRECTION(),)
     if case.coverage.names_a_device and not is_repeated_syn:
         found.remarks += (_HIDDEN_DEVICE(),)
     yield found
@@ -199,11 +246,11 @@ def until_it_was_repeated(case: FlowCase) -> Iterator[Observation]:
         direction is client and is_request(each.headers) and request.time_ns < each.time_ns < reply.time_ns
         for direction, each in case.flow.steps
     )
-    if not has_repeated or request.verdict.kind != "sent" or reply.host != request.host:
+    if not has_repeated or not request.verdict.is_on_its_way or reply.host != request.host:
         return
     if case.own_time(request, reply.time_ns) >= PATIENCE_NS and case.would_show_replies(client, request):
         found = case.observe(
-            ANSWERED_LATE,
+            CAPTURED_LATE if request.fate == CAPTURED else ANSWERED_LATE,
             request,
             request.verdict.netns,
             reply.time_ns,

@@ -24,6 +24,7 @@ from pktrace.findings.rules import detects
 from pktrace.flows.state import Direction, Protocol
 from pktrace.flows.summary import PacketSummary
 from pktrace.flows.tcp import FULL_SIZE, NEVER, TcpDirection
+from pktrace.model import CAPTURED
 from pktrace.packets.headers import ahead
 from pktrace.wire import SYN
 
@@ -33,6 +34,9 @@ ZERO_WINDOW = Symptom(
     "No unread data was seen, so either it did not read, or its host was short of memory for TCP.",
     "ss -tnpm; cat /proc/net/sockstat",
     outcome="stalled",
+)
+CAPTURED_ZERO_WINDOW = ZERO_WINDOW.variant(
+    "Either it did not read, or its host was short of memory for TCP. The network is not at fault."
 )
 NOT_READ = ZERO_WINDOW.variant(
     "Its receive buffer was full. The network is not at fault: find out what that process does instead of "
@@ -77,6 +81,7 @@ def for_a_closed_window(case: FlowCase) -> Iterator[Observation]:
             if case.own_time(since, until_ns) < PATIENCE_NS:
                 continue
             symptom = NOT_READ if _lay_unread(writer, since.time_ns, until_ns) else ZERO_WINDOW
+            symptom = CAPTURED_ZERO_WINDOW if since.fate == CAPTURED else symptom
             facts = {"reader": case.party(reader), "waited": Duration(until_ns - since.time_ns)}
             found = case.observe(symptom, since, reader.netns(writer), until_ns, **facts)
             found.is_over = since is not reader.tcp.closed_since
@@ -140,7 +145,7 @@ def after_a_wait_for_what_never_came(case: FlowCase) -> Iterator[Observation]:
         if not mine or not theirs or not mine.sequence or not theirs.fin or theirs.acknowledged is None:
             continue
         hole, fin = mine.sequence.holes.get(theirs.acknowledged), theirs.fin
-        if not hole or sender.alive or hole.successor.is_local or not fin.is_local:
+        if not hole or sender.alive or hole.successor.is_local or not (fin.is_local or fin.fate == CAPTURED):
             continue
         sign = hole.successor
         is_young = case.now_ns(sign) - sign.time_ns < PATIENCE_NS
@@ -181,10 +186,16 @@ def _never_acknowledged(
             or again.time_ns > theirs.reset_ns
         ):
             continue
-        if theirs.acknowledged is None and not (again.is_local or again.verdict.socket or again.is_lost):
+        if theirs.fin and not again.headers.payload_length:
+            continue  # a FIN for an end that has closed and gone
+        is_at_an_end = again.is_local or again.verdict.socket or again.is_lost
+        is_backing_off = (
+            again.fate == CAPTURED and sum(each.first.headers.tcp_seq == seq for each in mine.bursts) > 2
+        )
+        if theirs.acknowledged is None and not (is_at_an_end or is_backing_off):
             continue  # the ACKs may take another way
         has_waited = min(mine.reset_ns, theirs.reset_ns) - again.time_ns >= PATIENCE_NS // 2
-        if has_waited and _is_in_vain(case, sender, again):
+        if has_waited and (is_backing_off or _is_in_vain(case, sender, again)):
             return again
     return None
 

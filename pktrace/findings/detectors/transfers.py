@@ -133,6 +133,8 @@ def in_each_direction(case: FlowCase) -> Iterator[Observation]:
     first = case.client.first
     if not first or case.flow.last_ns - first.time_ns < _HELD_TURNS * _HELD_NS or case.coverage.is_partial:
         return
+    if case.is_partly_captured:
+        return
     for sender, receiver in case.directions:
         transfer = case.flow.transfer(sender)
         if found := _held_by_nagle(case, sender, transfer) or _limited(case, sender, receiver, transfer):

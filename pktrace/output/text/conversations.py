@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import groupby
 
-from pktrace.model import HOST, Conclusion, Conversation, Stop, Way, spoken
+from pktrace.model import CAPTURED, HOST, Conclusion, Conversation, Stop, Way, spoken
 from pktrace.output import phrases
 from pktrace.output.safe import printable
 from pktrace.output.text.layout import GREEN, RED, YELLOW, fill, paint, wrap
@@ -92,6 +92,13 @@ def conversation_text(
     label_width = max((len(_label(way)) for way in conversation.ways), default=0)
     for way in conversation.ways:
         lead = f"  {_ARROWS[way.direction]} {_label(way):{label_width}}  "
+        if not way.places and way.fate in (CAPTURED, "never-arrived"):
+            lines.append(
+                lead.rstrip()
+                if way.fate == CAPTURED
+                else lead + paint("NEVER ARRIVED", RED if color else None)
+            )
+            continue
         places = place_texts(way.places, name_hosts) or ["-"]
         fate = "" if way.fate in ("delivered", "sent") else way.fate.replace("-", " ").upper()
         places[-1] += f"  {fate}" if fate else " > out" if way.fate == "sent" else ""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pktrace.model import (
+    CAPTURED,
     Call,
     Change,
     Family,
@@ -205,6 +206,9 @@ class Narrator:
         first = None
         implied: Process | None = None  # the sender of the packet that it refers to
         body: list[str] = []
+        if packet.verdict.kind == CAPTURED and not packet.verdict.cause:  # all that is known fits its line
+            lines = self._head(branch, None, printable(packet.verdict.headline), None, continued=False)
+            return lines + [branch.body + line for line in (self._hops(branch, 0) if self._verbose else ())]
         if self._verbose:
             body = self._hops(branch, first_hop or 0) + self._verdict(packet.verdict, room)
         elif first_hop is not None:
