@@ -58,13 +58,13 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
                 raise UsageError(f"kubectl's {flag} is not an option of pktrace. {KUBECTL[flag]}")
             raise _unknown(flag, subcommand)
     options.words, options.command, options.subcommand = words, argv[end + 1 :], subcommand
-    options.output_tuple = "--output-tuple=false" not in argv[:end]  # the one switch that is on by default
     if options.command and subcommand not in _RUN_COMMANDS:
         raise UsageError(f"{subcommand} runs no command. Leave out what follows --.")
     for option in known:
         given = getattr(options, option.attribute) != parser.get_default(option.attribute)
         if given and not option.is_of(subcommand):
             raise UsageError(_REFUSALS[subcommand].format("/".join(option.flags)))
+    options.output_tuple = "--output-tuple=false" not in argv[:end]  # the one switch that is on by default
     if subcommand in _RUN_COMMANDS and end < len(argv) and not options.command:
         raise UsageError("No command follows --. Give one, or leave out the --.")
     _check_together(options)

@@ -46,11 +46,17 @@ def test_a_bad_target_is_refused(text):
 
 
 @pytest.mark.parametrize(
-    "line", ["why", "why a b", "why a -- true", "why --netns x -- true", "why a --drops", "why a --ssh b"]
+    ("line", "words"),
+    [
+        *((line, "one target or a command") for line in ("why", "why a b", "why a -- true")),
+        ("why --netns x -- true", "ip netns exec"),
+        ("why a --drops", "cannot take --drops"),
+        ("why a --ssh b", "cannot take --ssh"),
+    ],
 )
-def test_bad_usage_is_refused_before_anything_is_sent(line, capfd):
+def test_bad_usage_is_refused_before_anything_is_sent(line, words, capfd):
     assert main(line.split()) == 2
-    assert "why" in capfd.readouterr().err
+    assert words in capfd.readouterr().err
 
 
 def attempt(reply, scheme="http", seconds=30, context=None):
