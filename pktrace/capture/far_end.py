@@ -180,6 +180,9 @@ def beside(recorded: Iterable[Event], captured: Iterable[Event]) -> Iterator[Eve
             yield Family([missing.pop()])
             fates["back"] += 1
         yield event
+    if fates["back"]:
+        summary.packets += fates["back"]
+        summary.verdicts = {**summary.verdicts, CAPTURED: fates["back"]}
     yield replace(summary, remarks=[*summary.remarks, *_remarks(fates, skew_ns)])
 
 

@@ -184,9 +184,9 @@ def test_every_output_works_and_says_nothing_of_a_kernel(run, tmp_path):
     for options in ([], ["-v"], ["--stats"], ["--flat"], ["--html", tmp_path / "page"], ["tcp port 81"]):
         code, out, err = run("report", path, *options)
         assert code == 0 and "was refused" in out + err and "in a capture" in err, options
-        assert not [word for word in ("None", "function", "check:", "namespace") if word in out + err], (
-            options
-        )
+        assert not [
+            word for word in ("None", "function", "check:", "namespace", "dropped") if word in out + err
+        ], options
     header, *records, summary = map(json.loads, run("report", path, "--json")[1].splitlines())
     assert (header["backend"], list(summary["verdicts"]), summary["stop_reason"]) == (
         "capture",
@@ -315,6 +315,7 @@ def beside(run, far):
         for each in records
         if each["type"] == "finding"
     }
+    assert summary["packets"] == sum(each["type"] == "packet" for each in records)
     return found, " ".join(summary["remarks"])
 
 

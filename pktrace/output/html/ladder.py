@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from pktrace.model import Conversation, Step, Stop, Way, spoken
+from pktrace.model import CAPTURED, Conversation, Step, Stop, Way, spoken
 
 ARRIVED = ("delivered", "merged")
 LOST = ("dropped", "never-arrived")
@@ -79,6 +79,9 @@ def _way_of(step: Step, ways: Sequence[Way]) -> Way | None:
 
 
 def ladder(conversation: Conversation) -> Ladder:
+    if conversation.ways and all(way.fate == CAPTURED for way in conversation.ways):
+        rungs = [(step, [0, 1] if step.direction == "there" else [1, 0]) for step in conversation.steps]
+        return Ladder([_beyond("back"), _beyond("there")], rungs)
     ways = [way for way in conversation.ways if way.places]
     passed = {way: _lanes_of(way, ways) for way in ways}
     lanes: list[Lane] = []

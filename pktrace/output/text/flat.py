@@ -156,7 +156,7 @@ class FlatOutput:
         if self._name_hosts:
             cells.append(_word(packet.host))
         sender = packet.sender
-        cells += (hop.cpu, f"{_word(sender.comm)}:{sender.pid}" if sender else "-")
+        cells += (hop.cpu if packet.hops else "-", f"{_word(sender.comm)}:{sender.pid}" if sender else "-")
         if self._timestamp == "absolute":
             cells.append(iso_time(packet.time_ns + hop.offset_ns))
         elif self._timestamp == "current":

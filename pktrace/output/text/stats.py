@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from pktrace.errors import UsageError
-from pktrace.model import Call, Event, Family, Header, Summary, Tick, Verdict
+from pktrace.model import CAPTURED, Call, Event, Family, Header, Summary, Tick, Verdict
 from pktrace.output import phrases
 from pktrace.output.safe import printable
 from pktrace.output.text.console import Console
@@ -41,13 +41,22 @@ def _rest(counter: TopCounter[Any], shown: int) -> list[str]:
     return lines
 
 
+def _is_of_a_capture(tally: Tally) -> bool:
+    """That has no drops to count, and no paths."""
+    return set(tally.verdicts.counts) == {CAPTURED}
+
+
 def _flows(tally: Tally, top: int) -> list[str]:
     # Flows with drops come first, or a flood of healthy traffic would hide them.
     counts, drops = tally.flows.counts, tally.dropped_flows.counts
     flows = sorted({**counts, **drops}, key=lambda flow: (-drops[flow], -counts[flow]))[:top]
     numbers = [max(counts[flow], drops[flow]) for flow in flows]
     rows = [(f"{n:,}", f"{drops[flow]:,}", phrases.flow_text(flow)) for flow, n in zip(flows, numbers)]
-    return _table("Flows", ("packets", "dropped", "flow"), rows, 2) + _rest(tally.flows, sum(numbers))
+    if _is_of_a_capture(tally):
+        table = _table("Flows", ("packets", "flow"), [row[::2] for row in rows], 1)
+    else:
+        table = _table("Flows", ("packets", "dropped", "flow"), rows, 2)
+    return table + _rest(tally.flows, sum(numbers))
 
 
 def _verdicts(tally: Tally) -> list[str]:
@@ -168,6 +177,8 @@ class StatsOutput:
     def _write(self, title: str, tally: Tally) -> None:
         tally.settle()
         lines = [f"== {title}: {counted(tally.verdicts.total, 'packet')} =="]
-        lines += _flows(tally, self._top) + _verdicts(tally) + _drops(tally, self._top)
-        lines += _calls(tally, self._top) + _paths(tally, self._top) + _steps(tally, self._top)
+        lines += _flows(tally, self._top)
+        if not _is_of_a_capture(tally):
+            lines += _verdicts(tally) + _drops(tally, self._top)
+            lines += _calls(tally, self._top) + _paths(tally, self._top) + _steps(tally, self._top)
         self._console.write("\n".join(lines) + "\n")
