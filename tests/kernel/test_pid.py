@@ -9,7 +9,9 @@ from socket import SOCK_STREAM
 
 import pytest
 
-from tests.kernel.support import PKTRACE, brief, on_one_cpu, tracing, wait_until
+from tests.kernel.support import PKTRACE, brief, on_one_cpu, pktrace, tracing, wait_until
+from tests.kernel.test_cli import sudoer  # noqa: F401
+from tests.kernel.test_ssh import ssh_env  # noqa: F401
 
 CLIENT, SERVER, SERVER6, LOOPBACK = "10.0.1.2", "10.0.2.2", "fd00:2::2", "127.0.0.1"
 # Runs each line that it reads, and then prints an empty one.
@@ -255,3 +257,52 @@ def test_a_nested_pid_combines_with_a_filter_and_counting_and_silence_is_judged(
     flows = [each["flow"] for each in records if each["type"] == "conversation"]
     assert sorted((each["sport"], each["dport"]) for each in flows) == [(4101, 53), (4101, 54)], result.stdout
     assert "unanswered" in [each["cause"] for each in records if each["type"] == "finding"], result.stdout
+
+
+# It and its earlier child send to port 61, and its later child to 62.
+PARENT = f"""
+import os, socket, subprocess
+from pktrace.api.feed import Feed
+from pktrace.collect.request import Request
+earlier = subprocess.Popen(["bash", "-c", "read; (echo > /dev/udp/{SERVER}/61)"], stdin=subprocess.PIPE)
+feed = Feed(Request(children_of=os.getpid(), light=True), None)
+feed.start()
+earlier.communicate()
+socket.socket(type=socket.SOCK_DGRAM).sendto(b"x", ("{SERVER}", 61))
+subprocess.run(["bash", "-c", "echo > /dev/udp/{SERVER}/62"])
+feed.stop()
+for family in feed.snapshot().families:
+    print(f"{{family.packets[0].flow.proto}}:{{family.packets[0].flow.dport}}")
+"""
+
+
+@pytest.mark.long
+def test_through_sudo_only_the_children_from_now_on_are_watched(module_net, sudoer):  # noqa: F811
+    module_net.warm_up()
+    user = {"user": sudoer[0].pw_uid, "group": sudoer[0].pw_gid, "start_new_session": True}
+    with module_net.client.entered():
+        result = subprocess.run(
+            [sys.executable, "-c", PARENT], capture_output=True, text=True, timeout=180, **user
+        )
+
+    assert sorted(result.stdout.split()) == ["icmp:None", "udp:62"], result.stderr
+
+
+@pytest.mark.long
+def test_over_ssh_the_pid_is_looked_up_there_and_pings_are_told_apart(module_net, ssh_env, tmp_path):  # noqa: F811
+    module_net.warm_up()
+    refused = pktrace("--ssh", "far", "--pid", 4_000_000, env=ssh_env)
+    assert refused.returncode == 2 and "no running process 4000000" in refused.stderr
+
+    ping = f"ip netns exec client ping -c 1 -s %d {SERVER} > /dev/null"
+    waiter = f"until [ -e {tmp_path}/go ]; do sleep 0.5; done; {ping % 100}; touch {tmp_path}/done"
+    command = f"touch {tmp_path}/go; until [ -e {tmp_path}/done ]; do sleep 0.2; done; {ping % 200}"
+    with subprocess.Popen(["timeout", "180", "sh", "-c", waiter]) as watched:
+        options = ["--ssh", "far", "--light", "--json", "--pid", watched.pid]
+        result = pktrace(*options, "--", "sh", "-c", command, env=ssh_env)
+
+    records = map(json.loads, result.stdout.splitlines())
+    packets = [
+        each for each in records if each["type"] == "packet" and not each["parent"] and each["matched"]
+    ]
+    assert sorted(each["flow"]["src"] for each in packets) == [CLIENT, SERVER], result.stderr
