@@ -103,7 +103,8 @@ class Surveys:
     def caveats(self, findings: Sequence[Incident]) -> list[str]:
         """Once those have been explained."""
         surveyed = (each for each in findings if self._coverage[each.root.host].header.surveys is not None)
-        failures = (each for each in surveyed if each.severity <= Severity.FAILURE)
+        # What only a capture from the far end has seen passed no namespace that could be surveyed.
+        failures = (each for each in surveyed if each.severity <= Severity.FAILURE and Attempt(each).inodes)
         lacking = sum(each.key not in self._explained for each in failures)
         return [_UNSURVEYED.format(counted(lacking, "finding"))] if lacking else []
 
