@@ -21,7 +21,7 @@ def nothing_matched(options: Namespace, header: Header, summary: Summary) -> str
             "No packet in the recording matched. A filter sees each packet's headers as they were recorded."
         )
     if options.pid:
-        return "That process and its descendants sent and got no packet. What a daemon does for it is not theirs."
+        return "That process and its descendants had no packets. What a daemon sends for it is not its own."
     advice = []
     if not options.command:
         advice.append("send the traffic once tracing is on, or let pktrace run it: pktrace FILTER -- COMMAND")

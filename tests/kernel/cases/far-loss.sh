@@ -2,6 +2,7 @@
 # Answer: about 8% of what client sent to 10.0.2.2 was lost after it had left eth0, and had to be sent again.
 FILTER='tcp port 9000' OPTIONS='--filter-netns client'
 setup() { cable; ip netns exec router iptables -A FORWARD -i left -m length --length 1000: -m statistic --mode nth --every 12 --packet 11 -j DROP; }
+# shellcheck disable=SC2016
 resent() { ip netns exec client awk '/^Tcp: [0-9]/ { print $13 }' /proc/net/snmp; }
 traffic() {
   ip netns exec server timeout 40 socat -u TCP-LISTEN:9000,reuseaddr OPEN:/dev/null &
