@@ -20,6 +20,7 @@ from pktrace.packets.relevance import without_routine
 from pktrace.session.events import recorded_events
 from pktrace.session.selection import Selection
 from pktrace.session.status import discard_stdout
+from pktrace.stream.parts import JoinedReader
 from pktrace.stream.recording import RecordingReader
 
 
@@ -42,7 +43,7 @@ def main(argv: list[str]) -> int:
         raise UsageError("Only one recording can come from stdin. Give the other as a file.")
 
     tree = parse(options.filter) if options.filter else None
-    with RecordingReader(options.good) as good, RecordingReader(options.bad) as bad:
+    with JoinedReader(options.good) as good, JoinedReader(options.bad) as bad:
         if bool(good.capture) != bool(bad.capture):
             raise UsageError(
                 "A capture has no paths to compare with a recording's. Make one of the recording too: "

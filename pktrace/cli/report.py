@@ -17,6 +17,7 @@ from pktrace.errors import UsageError
 from pktrace.model import OUTPUT_LIMIT, Event, Notice, Summary
 from pktrace.session.events import recorded_events
 from pktrace.session.status import PROGRESS
+from pktrace.stream.parts import JoinedReader
 from pktrace.stream.recording import RecordingReader
 
 if TYPE_CHECKING:
@@ -33,13 +34,8 @@ def main(options: Namespace) -> int:
     path, *words = options.words
     if (far_path := vars(options)["with"]) == path == "-":
         raise UsageError("Only one file can come from stdin. Give the other by its name.")
-    for flag, destination in destinations(options).items():
-        with contextlib.suppress(OSError):
-            if os.path.samefile(destination, path):
-                raise UsageError(f"{flag} would overwrite the recording itself. Name another file.")
-        with contextlib.suppress(OSError):
-            if far_path and os.path.samefile(destination, far_path):
-                raise UsageError(f"{flag} would overwrite the capture of --with. Name another file.")
+    _spare(options, [path], "the recording itself")
+    _spare(options, [far_path] if far_path else [], "the capture of --with")
     matches = is_bound = places = None
     if tree := requests.filter_tree(options, requests.filter_text(options, words)):
         from pktrace.filter.interpret.matcher import matcher
@@ -49,7 +45,8 @@ def main(options: Namespace) -> int:
         matches, is_bound = matcher(tree, places), matcher(tree, places, on_the_way=True)
 
     stops: set[str] = set()
-    with RecordingReader(path) as reader:
+    with JoinedReader(path) as reader:
+        _spare(options, reader.older, "a part of the recording")
         capture = _capture_in(reader, options, tree)
         views = Views(
             options,
@@ -78,6 +75,14 @@ def main(options: Namespace) -> int:
             except UsageError as error:
                 views.fail(str(error))
                 raise
+
+
+def _spare(options: Namespace, paths: list[str], what: str) -> None:
+    for flag, destination in destinations(options).items():
+        for path in paths:
+            with contextlib.suppress(OSError):
+                if os.path.samefile(destination, path):
+                    raise UsageError(f"{flag} would overwrite {what}. Name another file.")
 
 
 def _capture_in(reader: RecordingReader, options: Namespace, tree: Tree | None) -> Capture | None:

@@ -8,6 +8,7 @@ from typing import Callable
 from pktrace import typed
 from pktrace.errors import CannotTrace, PktraceError, TraceBroke, UsageError
 from pktrace.model import Event, Notice, Summary
+from pktrace.stream.parts import JoinedReader
 from pktrace.stream.recording import RecordingReader
 from pktrace.stream.records import Kind, Message, Outcome, Record
 from pktrace.typed import Malformed
@@ -72,7 +73,7 @@ def recorded_events(
 
 
 def read_events(path: str) -> Iterator[Event]:
-    with RecordingReader(path) as reader:
+    with JoinedReader(path) as reader:
         yield from recorded_events(reader)
 
 
@@ -88,10 +89,8 @@ def _all_recorded_events(
 
     analysis = Analysis(reader.settings.hosts)
     converters = [Converter(is_of_a_probe=bool(reader.settings.probe)) for _ in range(reader.settings.hosts)]
-    if reader.settings.part > 1:
-        yield Notice(
-            f"{reader.path} is part {reader.settings.part} of a trace. Earlier packets are not in it."
-        )
+    if reader.lacks:
+        yield Notice(reader.lacks)
     early, unread_bytes = None, 0
     for source, record in reader.records():
         if early := stopped():
@@ -109,8 +108,9 @@ def _all_recorded_events(
     with reader.refusing():
         events, summary = analysis.finish()
     yield from events
-    if reader.settings.part > 1:
+    if reader.lacks:
         summary.complete, summary.is_cut_off = False, True
+        summary.remarks = [*summary.remarks, reader.lacks]  # the notice has scrolled away by now
     if "signal" in (early, reader.outcome is None and stopped()):  # which also ends a wait for a pipe
         early, summary.complete, summary.is_cut_off = "signal", False, True
         summary.unread_bytes = max(reader.size - reader.consumed, 0) + unread_bytes or 1

@@ -11,7 +11,7 @@ import stat
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, BinaryIO, Callable, NamedTuple
+from typing import Any, BinaryIO, Callable, NamedTuple, TypeVar
 
 from pktrace import typed
 from pktrace.errors import TraceBroke, UsageError
@@ -32,11 +32,40 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _UNPACKERS = {_GZIP_MAGIC: "zcat", b"\xfd7zXZ": "xzcat", b"\x28\xb5\x2f\xfd": "zstdcat", b"BZh": "bzcat"}
 _READ_SIZE = 1 << 16
 _LONGEST_PART_NUMBER = 5  # digits. A longer one is a date, which no rotation is likely to reach.
+_Reader = TypeVar("_Reader", bound="RecordingReader")
 
 
 class Rotation(NamedTuple):
     file_bytes: int
     total_bytes: int
+
+
+class Preamble:
+    """The records that a part must start with to be readable alone."""
+
+    def __init__(self) -> None:
+        self._lasting: list[Tagged] = []
+        self._recent: dict[str, deque[Tagged]] = {
+            table: deque(maxlen=0 if table == "survey" else _RECENT_NAMES) for table in _PASSING_TABLES
+        }
+
+    def remember(self, source: int, record: Record) -> bool:
+        """For START and NAMES. Whether it is kept for good."""
+        tables = _tables_in(record) if record.kind == Kind.NAMES else set()
+        is_passing = bool(tables) and tables <= self._recent.keys()
+        (self._recent[min(tables)] if is_passing else self._lasting).append((source, record))
+        return not is_passing
+
+    def records(self) -> Iterator[Tagged]:
+        return chain(self._lasting, *self._recent.values())
+
+
+def _tables_in(names: Record) -> set[str]:
+    try:
+        tables = json.loads(names.payload)
+    except (ValueError, RecursionError):  # the analysis refuses it
+        return set()
+    return set(tables) if isinstance(tables, dict) else set()
 
 
 class RecordingWriter:
@@ -50,11 +79,7 @@ class RecordingWriter:
         self.path = path
         self.notices: list[str] = []  # for the caller to take
         self._rotation = rotation
-        # The records that a part must start with to be readable alone.
-        self._lasting = bytearray()
-        self._recent: dict[str, deque[bytes]] = {
-            table: deque(maxlen=0 if table == "survey" else _RECENT_NAMES) for table in _PASSING_TABLES
-        }
+        self._preamble = Preamble()
         self._preamble_size = 0
         self._settings = settings._replace(part=1)
         self._parts: deque[tuple[str, int]] = deque()
@@ -80,8 +105,8 @@ class RecordingWriter:
             # A preamble that fills a part must give neither a part without START nor one part per record.
             if full and record.kind != Kind.START and self._size > 2 * self._preamble_size:
                 self._rotate(self._rotation)
-            if record.kind in (Kind.START, Kind.NAMES):
-                self._remember(record, frame)
+            if record.kind in (Kind.START, Kind.NAMES) and self._preamble.remember(source, record):
+                self._preamble_size += len(frame)
         self._append(frame)
 
     def _remove_old_parts(self) -> None:
@@ -99,14 +124,6 @@ class RecordingWriter:
             which = f"parts {parts[0]} to {parts[-1]}" if len(parts) > 1 else f"part {parts[0]}"
             self.notices.append(f"Replaced the earlier recording {self.path}, and deleted its older {which}.")
 
-    def _remember(self, record: Record, frame: bytes) -> None:
-        tables = list(json.loads(record.payload)) if record.kind == Kind.NAMES else []
-        if tables and set(tables) <= self._recent.keys():
-            self._recent[min(tables)].append(frame)
-        else:
-            self._lasting += frame
-            self._preamble_size += len(frame)
-
     def finish(self, outcome: Outcome) -> None:
         if self._descriptor is not None:
             self._append(_envelope(Envelope.OUTCOME, outcome._asdict()))
@@ -120,7 +137,7 @@ class RecordingWriter:
     def _begin(self, descriptor: int) -> None:
         self._descriptor, self._closed = descriptor, False
         self._size = 0
-        preamble = self._lasting + b"".join(frame for frames in self._recent.values() for frame in frames)
+        preamble = b"".join(encode(record, source) for source, record in self._preamble.records())
         self._preamble_size = len(preamble)
         self._append(_SIGNATURE + _envelope(Envelope.SETTINGS, self._settings._asdict()) + preamble)
 
@@ -179,10 +196,10 @@ _ROTATED = _envelope(Envelope.OUTCOME, Outcome("rotated")._asdict())
 class RecordingReader:
     """Reads a recording once, a piece at a time, gzipped or not. `-` is standard input.
 
-    Of a pcap or pcapng file it gives only the bytes, as `capture`.
+    Of a pcap or pcapng file it gives only the bytes, as `capture`. A `descriptor` is read in place of `path`.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, descriptor: int | None = None) -> None:
         self.path = path
         self.outcome: Outcome | None = None  # after the last record, None means that the file was cut off
         self.size = 0  # 0 for a pipe
@@ -191,7 +208,8 @@ class RecordingReader:
         self._is_gzip = False
         self._decoder = Decoder()
         with self.refusing():
-            self._file: BinaryIO = open(os.dup(0) if path == "-" else path, "rb", buffering=0)  # noqa: SIM115
+            source = os.dup(descriptor or 0) if descriptor is not None or path == "-" else path
+            self._file: BinaryIO = open(source, "rb", buffering=0)  # noqa: SIM115
         try:
             with self.refusing():
                 self.size = os.fstat(self._file.fileno()).st_size
@@ -204,6 +222,9 @@ class RecordingReader:
         except UsageError:
             self.close()
             raise
+        self.lacks: str | None = None  # in words, if what is read does not begin where the trace did
+        if self.settings.part > 1:
+            self.lacks = f"{path} is part {self.settings.part} of a trace. Earlier packets are not in it."
 
     @property
     def position(self) -> int:
@@ -240,7 +261,7 @@ class RecordingReader:
     def close(self) -> None:
         self._file.close()
 
-    def __enter__(self) -> RecordingReader:
+    def __enter__(self: _Reader) -> _Reader:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -295,18 +316,21 @@ class RecordingReader:
     def _empty(self) -> UsageError:
         return UsageError(f"{self.path} holds no trace: it ends before tracing began. Record it again.")
 
+    def _damaged(self, damage: Malformed, at: int | None) -> UsageError:
+        at = self.position if at is None else at
+        head = f"head -c {at}"
+        first_part = f"zcat FILE | {head}" if self._is_gzip else f"{head} FILE"
+        return UsageError(
+            f"{self.path} is damaged near byte {at:,}: {damage}. Copy it again, or read the "
+            f"part before the damage: {first_part} | pktrace report -"
+        )
+
     @contextlib.contextmanager
     def refusing(self, position: Callable[[], int] | None = None) -> Iterator[None]:
         try:
             yield
         except Malformed as damage:
-            at = position() if position else self.position
-            head = f"head -c {at}"
-            first_part = f"zcat FILE | {head}" if self._is_gzip else f"{head} FILE"
-            raise UsageError(
-                f"{self.path} is damaged near byte {at:,}: {damage}. Copy it again, or read the "
-                f"part before the damage: {first_part} | pktrace report -"
-            ) from None
+            raise self._damaged(damage, position() if position else None) from None
         except PermissionError:
             raise UsageError(
                 f"Cannot read {self.path}: permission denied. A recording is private to whoever made it; "
@@ -332,16 +356,16 @@ def neighbours_of(path: str) -> Neighbours:
         names = []
     pattern = re.compile(re.escape(name) + r"\.([1-9][0-9]*)")
     numbers = sorted(int(match[1]) for match in map(pattern.fullmatch, names) if match)
-    newest = _beginning(path) if numbers else None
+    newest = beginning_of(path) if numbers else None
     found = Neighbours([], [])
     for number in numbers:
         part = f"{path}.{number}"
-        is_part = newest and number < newest[0] and _beginning(part) == (number, newest[1])
+        is_part = newest and number < newest[0] and beginning_of(part) == (number, newest[1])
         (found.parts if is_part else found.others).append(part)
     return found
 
 
-def _beginning(path: str) -> tuple[int, Tagged] | None:
+def beginning_of(path: str) -> tuple[int, Tagged] | None:
     """A recording's part number and its START, whose host and time tell one trace from another."""
     try:
         if not stat.S_ISREG(os.lstat(path).st_mode):

@@ -188,7 +188,7 @@ def test_an_old_file_is_replaced_only_once_the_recording_has_been_read(report, t
     assert set(tmp_path.iterdir()) == {damaged, old, new}
 
 
-def test_no_part_of_a_rotated_recording_proves_an_expectation(report, tmp_path):
+def test_no_older_part_of_a_rotated_recording_proves_an_expectation(report, tmp_path):
     """The drops are in the first part, and the last has a proper end."""
     *records, end = sample_records()
     tick = next(record for record in reversed(records) if record.kind == Kind.TICK)
@@ -197,7 +197,7 @@ def test_no_part_of_a_rotated_recording_proves_an_expectation(report, tmp_path):
         writer.write(0, record)
     writer.finish(Outcome("signal"))
     codes = {part.name: report(part, "--expect", "none")[0] for part in tmp_path.iterdir()}
-    assert codes["r"] == 4 and set(codes.values()) == {1, 4}
+    assert codes["r"] == 1 and set(codes.values()) == {1, 4}
 
 
 def with_containers(path, containers):

@@ -156,10 +156,10 @@ def test_a_bug_in_the_collector_still_leaves_the_packets_and_a_summary(cli):
     assert "KeyError('a bug') at collector.py:" in result.stderr
 
 
-def test_each_part_of_a_rotated_recording_says_that_it_is_one(cli):
-    cli.run("-w", "r", "--rotate-size", "64K", "-c", "100", "-q", plan="flood")
+def test_a_rotated_recording_replays_as_one_and_an_older_part_says_that_it_is_one(cli):
+    live = cli.run("-w", "r", "--rotate-size", "64K", "-c", "100", "--json", plan="flood")
     assert "goes on in the next" in cli.run("report", "r.1", "-q").stderr
-    assert "Earlier packets are not in it" in cli.run("report", "r", "-q").stderr
+    assert cli.run("report", "r", "--json").stdout == live.stdout
 
 
 def test_a_second_recording_says_that_it_took_the_parts_of_the_first_away(cli):
