@@ -56,6 +56,7 @@ const struct described {
 	struct headers_note headers_note;
 	struct socket_note socket_note;
 	struct drop_note drop_note;
+	struct progress_note progress_note;
 	struct evidence_note evidence_note;
 	struct result_note result_note;
 	struct entries_note entries_note;
@@ -75,6 +76,7 @@ const struct described {
 	struct evidence evidence;
 	struct drop_kind drop_kind;
 	struct drop_tally drop_tally;
+	struct service_key service_key;
 	struct owner owner;
 	struct query query;
 	struct bearings bearings;

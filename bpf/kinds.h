@@ -7,6 +7,8 @@
 enum kind_limit {
 	MAX_KINDS = 2048,
 	MAX_PLACES = 1024,
+	MAX_SERVICES = 8192,
+	RESAMPLE_SECONDS = 5,	/* after such a pause, a kind's next drop may have another cause */
 	MAX_PORTS = 8,		/* new kinds for one address, before the rest count as one */
 	MAX_ADDRESSES = 32,	/* the same for addresses in one place */
 };
@@ -30,4 +32,8 @@ struct drop_tally {
 	u64 drops;
 	u64 sample;		/* the id of the log that was sent of one of them, or 0 */
 	u64 narrower;		/* kinds that were added below this one */
+	u64 time;		/* of the last */
 };
+
+/* One that the host has or uses. */
+struct service_key { u8 address[16]; u16 port; u8 protocol, unused; };

@@ -84,6 +84,7 @@ enum note_kind {
 	NOTE_RUN,
 	NOTE_VOID,		/* it has been taken back */
 	NOTE_OWNED,		/* a link_note without an id: it is of a watched process, in a trace that has others too */
+	NOTE_PROGRESS,
 };
 
 /* What a network card's driver has done with it. */
@@ -133,6 +134,18 @@ struct drop_note {
 	short route_error;
 	u8 forwarding;		/* bit 0: IPv4, on the device; bit 1: IPv6 */
 	u8 unused;
+};
+
+/* How far a packet had got, where only its drop is seen. */
+struct progress_note {
+	struct note note;
+	u32 iif;		/* 0 if it was made in this namespace */
+	char route_dev[16];	/* empty if it has no route, or one to an error */
+	u8 source[16], destination[16];	/* as it came, if its connection is translated */
+	u16 source_port, destination_port;
+	u8 family;		/* of those, or 0 */
+	u8 tracking;		/* 1 more than its enum ip_conntrack_info, or 0 without a connection */
+	u8 is_reply, is_on_its_input;
 };
 
 /* Followed by the fields' values. Bit N of `readable`: field N has one. */

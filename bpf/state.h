@@ -47,7 +47,7 @@ enum answer { ANSWER_NONE, ANSWER_ERROR, ANSWER_SOLICITATION, ANSWER_ADVERTISEME
 enum watching { WATCH_NOTHING, WATCH_PROCESS, WATCH_CHILDREN /* those that it gets, and not itself */ };
 
 /* The kernel's nf_conntrack_tuple. */
-struct tuple { u32 source[4]; u16 source_port, family; u32 destination[4]; u16 destination_port; u8 protocol, unused; };
+struct tuple { u32 source[4]; u16 source_port, family; u32 destination[4]; u16 destination_port; u8 protocol, direction; };
 
 /* One followed packet. Its hops and notes are gathered here and sent in one piece, since the reader pays per record. */
 struct log {

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Counts drops by kind, and sends the log of the first of each. */
+/* Counts drops by kind, and sends the log of the first of each, and of the first after a pause. */
 #pragma once
 
 #include "drop.h"
@@ -9,10 +9,16 @@
 #define TCP_FLAG_SYN 2
 #define FIRST_EPHEMERAL_PORT 32768
 #define KIND_REACH 128
+#define NS_PER_SECOND 1000000000LL
+#define TUPLE_HASH_SIZE 56	/* of struct nf_conntrack_tuple_hash; each tuple says its direction, which confirms it */
 
 MAP(kinds, BPF_MAP_TYPE_HASH, MAX_KINDS, 0, struct drop_kind, struct drop_tally);
 /* The widest kinds, apart, so that a drop is counted for its place even when `kinds` is full. */
 MAP(places, BPF_MAP_TYPE_HASH, MAX_PLACES, 0, struct drop_kind, struct drop_tally);
+
+MAP(services, BPF_MAP_TYPE_HASH, MAX_SERVICES, 0, struct service_key, u8);
+/* The seconds for which a kind must pause before it is sampled again, if not RESAMPLE_SECONDS. */
+MAP(pauses, BPF_MAP_TYPE_HASH, MAX_KINDS + MAX_PLACES, 0, struct drop_kind, u32);
 
 /* The places at which the collector has found drivers to free what they have sent. */
 MAP(completions, BPF_MAP_TYPE_HASH, MAX_PLACES, 0, u64, u8);
@@ -92,12 +98,27 @@ INLINE struct drop_tally *add_kind(void *table, struct drop_kind *kind)
 	return bpf_map_lookup_elem(table, kind);
 }
 
-/* A scan must not fill the table, so a kind that has many new ones below it takes in the rest. */
+INLINE bool is_real(const struct drop_kind *kind)
+{
+	struct service_key key = { .port = kind->port, .protocol = kind->protocol };
+
+	__builtin_memcpy(key.address, kind->address, sizeof(key.address));
+	if (bpf_map_lookup_elem(&services, &key))
+		return true;
+	key.port = kind->called_port;
+	__builtin_memcpy(key.address, kind->called_address, sizeof(key.address));
+	return key.port && bpf_map_lookup_elem(&services, &key);
+}
+
+/*
+ * A scan must not fill the table, so a kind that has many new ones below it takes in the rest.
+ * `kind` becomes the one that is counted.
+ */
 INLINE struct drop_tally *tally_of(struct drop_kind *kind)
 {
 	struct drop_tally *tally = bpf_map_lookup_elem(&kinds, kind);
 
-	if (tally)
+	if (tally || (is_real(kind) && (tally = add_kind(&kinds, kind))))
 		return tally;
 	struct drop_kind wide = *kind;
 
@@ -107,21 +128,38 @@ INLINE struct drop_tally *tally_of(struct drop_kind *kind)
 		widen(&wide, BREADTH_PLACE);
 		struct drop_tally *place = bpf_map_lookup_elem(&places, &wide) ?: add_kind(&places, &wide);
 
-		if (!place || place->narrower >= MAX_ADDRESSES)
+		if (place && place->narrower < MAX_ADDRESSES) {
+			__sync_fetch_and_add(&place->narrower, 1);
+			wide = *kind;
+			widen(&wide, BREADTH_ADDRESS);
+			address = add_kind(&kinds, &wide);
+		}
+		if (!address) {
+			widen(kind, BREADTH_PLACE);
 			return place;
-		__sync_fetch_and_add(&place->narrower, 1);
-		wide = *kind;
-		widen(&wide, BREADTH_ADDRESS);
-		if (!(address = add_kind(&kinds, &wide)))
-			return place;
+		}
 	}
-	if (address->narrower >= MAX_PORTS)
-		return address;
-	__sync_fetch_and_add(&address->narrower, 1);
-	return add_kind(&kinds, kind) ?: address;
+	if (address->narrower < MAX_PORTS) {
+		__sync_fetch_and_add(&address->narrower, 1);
+		if ((tally = add_kind(&kinds, kind)))
+			return tally;
+	}
+	widen(kind, BREADTH_ADDRESS);
+	return address;
 }
 
-/* Returns true if the scratch's log has been opened for a sample. */
+INLINE bool has_paused(struct drop_kind *kind, s64 pause)
+{
+	if (pause < RESAMPLE_SECONDS * NS_PER_SECOND)
+		return false;
+	u32 *seconds = bpf_map_lookup_elem(&pauses, kind);
+
+	return !seconds || pause >= *seconds * NS_PER_SECOND;
+}
+
+enum sampled { NOT_SAMPLED, SAMPLED, SAMPLED_REPLY };
+
+/* If it is sampled, the scratch's log has been opened for it. */
 GLOBAL int count_drop(struct scratch *scratch, u64 skb, u64 location, u32 reason)
 {
 	struct drop_kind kind = { .location = location, .reason = reason };
@@ -137,10 +175,45 @@ GLOBAL int count_drop(struct scratch *scratch, u64 skb, u64 location, u32 reason
 		COUNT(table_full, 1);
 		return false;
 	}
+	u64 now = bpf_ktime_get_ns(), before = tally->time, sample = tally->sample;
+
 	__sync_fetch_and_add(&tally->drops, 1);
-	if (tally->sample || !ring_has(ROOM_ADMIT))
-		return false;
-	return !__sync_val_compare_and_swap(&tally->sample, 0, open_log(&scratch->log, NO_SLOT, PACKET_MATCHED | PACKET_INCOMPLETE));
+	tally->time = now;
+	if ((sample && !has_paused(&kind, now - before)) || !ring_has(ROOM_ADMIT))
+		return NOT_SAMPLED;
+	u64 id = open_log(&scratch->log, NO_SLOT, PACKET_MATCHED | PACKET_INCOMPLETE);
+
+	if (__sync_val_compare_and_swap(&tally->sample, sample, id) != sample)
+		return NOT_SAMPLED;
+	return kind.is_reply ? SAMPLED_REPLY : SAMPLED;
+}
+
+GLOBAL int note_progress(struct scratch *scratch, u64 skb, u32 is_reply)
+{
+	if (!scratch)
+		return 0;
+	struct progress_note *note = ADD_NOTE(&scratch->log, progress_note, NOTE_PROGRESS);
+	u64 route = route_of(skb), nfct = GET(sk_buff, skb, _nfct);
+	u32 direction = (nfct & NFCT_INFO_MASK) >= IP_CT_IS_REPLY;
+	struct tuple *tuple = &scratch->tuple;
+
+	note->iif = GET(sk_buff, skb, skb_iif);
+	note->is_on_its_input = note->iif == GET(net_device, GET(sk_buff, skb, dev), ifindex);
+	note->is_reply = is_reply;
+	note->tracking = nfct ? (nfct & NFCT_INFO_MASK) + 1 : 0;
+	if (route && !GET(dst_entry, route, error))
+		copy_name(&note->route_dev, ADDRESS(net_device, GET(dst_entry, route, dev), name));
+	if (!translation_of(skb) || !shared.offsets.conn_tuple)
+		return 0;
+	copy_from(tuple, sizeof(*tuple), (nfct & ~NFCT_INFO_MASK) + shared.offsets.conn_tuple + direction * TUPLE_HASH_SIZE);
+	if (tuple->direction != direction)
+		return 0;
+	note->family = tuple->family;
+	copy_from(note->source, sizeof(note->source), (u64)tuple->source);
+	copy_from(note->destination, sizeof(note->destination), (u64)tuple->destination);
+	note->source_port = __builtin_bswap16(tuple->source_port);
+	note->destination_port = __builtin_bswap16(tuple->destination_port);
+	return 0;
 }
 
 INLINE void watch_drop(u64 skb, u64 location, u32 reason, u64 function)
@@ -152,13 +225,16 @@ INLINE void watch_drop(u64 skb, u64 location, u32 reason, u64 function)
 	struct scratch *scratch = claim_scratch();
 	if (!scratch)
 		return;
-	if (match_skb(scratch, skb, ANYWHERE) && count_drop(scratch, skb, location, reason)) {
+	u32 sampled = match_skb(scratch, skb, ANYWHERE) ? count_drop(scratch, skb, location, reason) : NOT_SAMPLED;
+
+	if (sampled) {
 		struct log *log = &scratch->log;
 		u64 event = EVENT_WAKE;
 
 		record_hop(log, skb, function);
 		note_headers(log, skb, ANYWHERE);
 		note_drop(log, skb, location, reason);
+		note_progress(scratch, skb, sampled == SAMPLED_REPLY);
 		if (is_on_a_card)
 			note_if_room(log, NOTE_DRIVER, DRIVER_UNSEEN);
 		send_last_part(log, END_DROPPED);

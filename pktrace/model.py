@@ -211,6 +211,17 @@ class Sending(NamedTuple):
     throttled: ThrottledNote | None = None
 
 
+class Sampled(NamedTuple):
+    """How far a packet had got, where only its drop was seen."""
+
+    iif: int  # the index of the device that it came in by; 0 if it was made in this namespace
+    is_on_its_input: bool
+    route_dev: str | None
+    state: str  # in connection tracking, as a rule would see it
+    is_reply: bool
+    arrived: Flow | None  # if its connection is translated. The protocol is not filled in
+
+
 class Link(NamedTuple):
     # merged-into, answers, answered-by, retransmits, solicits-for, shakes-hands-for, continues, continued-by
     kind: str
@@ -305,6 +316,7 @@ class Packet:
     sending: Sending | None = None  # not in JSON
     run: RunNote | None = None  # it is ordinary, and stands for any like it that the kernel has counted
     is_owned: bool = False  # by a watched process, in a trace that marks those; not in JSON
+    sampled: Sampled | None = None  # by `pktrace watch`; not in JSON
 
     @property
     def flow(self) -> Flow | None:

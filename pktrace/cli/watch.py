@@ -7,6 +7,7 @@ import ipaddress
 import json
 import os
 import pkgutil
+import shlex
 import sys
 
 from pktrace.cli import requests, values
@@ -19,17 +20,25 @@ from pktrace.errors import UsageError
 from pktrace.filter.parse import parse
 from pktrace.model import Header, Notice
 from pktrace.output.formats.json_lines import SCHEMA, finding_record
+from pktrace.output.safe import printable
 from pktrace.output.text.findings import finding_text
 from pktrace.output.times import iso_time
 from pktrace.session.status import say
 from pktrace.stream.files import create_file
-from pktrace.watch.reports import Report
+from pktrace.watch.keeping import DEFAULT_BYTES, Keeper
+from pktrace.watch.ledger import Change, Report
 from pktrace.watch.totals import Totals
 from pktrace.watch.watcher import Event, Watcher
 from pktrace.words import counted, endpoint
 
 LOOPBACK = "127.0.0.1"
 _POD_PORT = 9464
+_CHANGES = {
+    Change.SUPERSEDED: "is replaced by finding {}, which a trace has shown",
+    Change.SPREAD: "hits more ports or addresses, which are only counted",
+    Change.ENDED: "has not been seen since then",
+    Change.CAME_BACK: "has come back",
+}
 
 
 def listening_address(text: str) -> tuple[str, int]:
@@ -58,6 +67,18 @@ def _options(argv: list[str]) -> argparse.Namespace:
         type=checked(listening_address),
         metavar="[ADDRESS:]PORT",
         help=f"serve counters for Prometheus; on {LOOPBACK} unless an address is given",
+    )
+    add(
+        "--keep",
+        type=checked(values.not_empty),
+        metavar="DIR",
+        help="leave a recording for each finding there",
+    )
+    add(
+        "--keep-size",
+        type=checked(values.size),
+        metavar="SIZE",
+        help="the most that they take in all (default 100M)",
     )
     add("--duration", type=seconds, metavar="SECONDS", help="stop after this long")
     add("--ready-file", type=checked(values.not_empty), metavar="PATH", help="created once drops are counted")
@@ -102,10 +123,13 @@ def main(argv: list[str]) -> int:
         return 0
     if options.image is not None:
         raise UsageError("--image needs --daemonset. Add that, or leave out --image.")
+    if options.keep_size and not options.keep:
+        raise UsageError("--keep-size needs --keep DIR. Add that, or leave out --keep-size.")
+    keeper = Keeper(options.keep, options.keep_size or DEFAULT_BYTES) if options.keep else None
     if options.ready_file:
         prepare_ready_file(options.ready_file)
     url = _serve(totals, *options.metrics) if options.metrics else None
-    watcher = Watcher(request, totals, share=options.budget / 100, revisit=options.revisit)
+    watcher = Watcher(request, totals, share=options.budget / 100, revisit=options.revisit, keeper=keeper)
     try:
         with Signals(None, lambda _reason: watcher.stop(), lambda: None) as signals, watcher:
             for event in watcher.events():
@@ -130,6 +154,8 @@ def _daemonset(options: argparse.Namespace, filter_text: str) -> str:
         raise UsageError(
             "A DaemonSet runs for good, on a known port. Leave out --duration, --ready-file and --metrics 0."
         )
+    if options.keep or options.keep_size:
+        raise UsageError("A DaemonSet's pods have no folder to write to. Leave out --keep and --keep-size.")
     arguments = [f"--metrics={endpoint('0.0.0.0' if address == LOOPBACK else address, port)}"]
     defaults = _options([])
     for name in ("budget", "revisit", "backend"):
@@ -160,15 +186,31 @@ def _show(event: Event, url: str | None, *, as_json: bool) -> None:
         record = {"type": "notice", "text": event.text}
         say(event.text)
     else:
-        record = finding_record(event.finding)
+        record = finding_record(event.finding, "finding-update" if event.change else "finding")
         record |= {"dev": event.dev, "traced": event.traced, "estimated": event.traced}
+        record |= {"inferred": event.is_inferred, "recording": event.recording}
+        record |= {"change": event.change.value} if event.change else {}
+        record |= {"superseded_by": event.superseded_by} if event.superseded_by else {}
     if as_json:
         print(json.dumps(record), flush=True)
     elif isinstance(event, Report):
-        extent = f"an estimated {counted(event.finding.packets, 'packet')}" if event.traced else None
-        color = wants_color("auto", sys.stdout)
-        text = finding_text(event.finding, width=width_of(sys.stdout), color=color, extent=extent)
-        print(f"{iso_time(event.finding.time_ns)[:19]}Z\n{text}", end="", flush=True)
+        print(_text(event), end="", flush=True)
+
+
+def _text(report: Report) -> str:
+    finding, change = report.finding, report.change
+    packets = f"{'an estimated ' * report.traced}{counted(finding.packets, 'packet')}"
+    time_ns = finding.last_time_ns if change else finding.time_ns
+    lead = f"{iso_time(time_ns)[:19]}Z  Finding {finding.id}"
+    if change and change is not Change.CONFIRMED:
+        said = _CHANGES[change].format(report.superseded_by)
+        return f"{lead} {said}: {printable(finding.headline)} ({packets} so far)\n"
+    color, extent = wants_color("auto", sys.stdout), packets if report.traced else None
+    text = finding_text(finding, width=width_of(sys.stdout), color=color, extent=extent)
+    kept = (
+        f"    kept: pktrace report {printable(shlex.quote(report.recording))}\n" if report.recording else ""
+    )
+    return f"{lead}{' is confirmed by a trace' if change else ''}\n{text}{kept}"
 
 
 def _summarise(totals: Totals, *, as_json: bool) -> None:

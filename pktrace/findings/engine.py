@@ -18,7 +18,7 @@ from pktrace.findings.judgement import decide, is_notable, judge, observe_packet
 from pktrace.findings.live import Announcer, Reviews
 from pktrace.findings.observation import MAX_SUBJECTS, Observation
 from pktrace.findings.questions import Ask, Questions
-from pktrace.findings.table import FindingTable, ranked
+from pktrace.findings.table import FindingTable
 from pktrace.findings.wording import finding_of
 from pktrace.flows.callers import Callers
 from pktrace.flows.conversation import conversation_of, is_listed
@@ -314,6 +314,7 @@ class Engine:
         self._next_sweep = min(max(2 * len(flows), _FIRST_SWEEP), MAX_OPEN)
 
     def _in_words(self, incident: Incident, number: int) -> Finding:
+        incident = self._surveys.with_its_rule(incident)
         explanation = UNEXPLAINED if incident.note else self._surveys.explain(incident)
         return finding_of(incident, number, self._coverage, explanation)
 
@@ -329,16 +330,6 @@ class Engine:
         if left_out := self._findings.left_out:
             caveats.append(f"{left_out:,} packets and calls had still other causes. Narrow the filter.")
         return caveats
-
-
-def findings_in(
-    observations: Iterable[Observation], header: Header, first_id: int
-) -> list[tuple[Finding, Observation]]:
-    """For what was observed without any flow, as `pktrace watch` does. Each finding comes with its root."""
-    coverage = Coverage(())
-    coverage.start(header)
-    incidents = enumerate(ranked(map(Incident, observations)), first_id)
-    return [(finding_of(each, number, coverage), each.root) for number, each in incidents]
 
 
 def _is_alive(packet: Packet) -> bool:

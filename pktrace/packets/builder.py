@@ -357,6 +357,8 @@ class Builder:
             packet.complete, packet.lacks_only_hops = False, is_sure
         if story.is_owned:
             packet.is_owned = True
+        if story.sampled:
+            packet.sampled = story.sampled
         if story.programs:
             packet.programs = tuple(story.programs.values())
         if story.within:

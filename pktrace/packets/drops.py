@@ -119,6 +119,8 @@ def _by_reason_or_place(case: Case) -> Diagnosis:
 def verdict_for(case: Case, diagnosis: Diagnosis, doubt: Doubt, socket: Socket | None) -> Verdict:
     cause, words, drop = diagnosis.cause, diagnosis.words, case.drop
     evidence = tuple(dict.fromkeys(case.consulted))
+    if case.trail.sampled:  # neither lost events nor the kernel are why it has no path
+        doubt = Doubt({}, False)
     sentences = (diagnosis.lead, case.say(cause.explanation, **words), diagnosis.more, doubt.text())
     return Verdict(
         kind="failed" if case.error else "dropped",

@@ -13,7 +13,7 @@ from struct import Struct
 
 from pktrace import abi
 from pktrace.forms import text
-from pktrace.model import Change, Code, Leg, Process, Program, Sending, Socket, Verdict
+from pktrace.model import Change, Code, Flow, Leg, Process, Program, Sampled, Sending, Socket, Verdict
 from pktrace.packets import returns
 from pktrace.packets.details import decode_value
 from pktrace.packets.logs import Log, each_note
@@ -26,6 +26,7 @@ _STATE_NAMES = dict(enumerate([*_TCP_STATES.split(), "closing", "syn-recv"], 1))
 _SOCKET_PROTOCOLS = {1: "ping", 6: "tcp", 17: "udp", 58: "ping", 132: "sctp", 136: "udplite"}
 _LINKS = {abi.NOTE_ANSWERS: "answers", abi.NOTE_ANSWERED: "answered-by", abi.NOTE_SOLICITS: "solicits-for"}
 _CODES = {abi.CODE_HTTP_STATUS: "http-status", abi.CODE_TLS_ALERT: "tls-alert", abi.CODE_DHCP: "dhcp"}
+_TRACKING = {0: "invalid", 1: "established", 2: "related", 3: "new", 4: "established", 5: "related"}
 _AF_INET, _AF_INET6, _AF_PACKET, _SOCK_RAW = 2, 10, 17, 3
 _IS_FULL_AT = 33  # in a socket's note
 _SOCKET_FIELD = Verdict._fields.index("socket")
@@ -83,6 +84,7 @@ class Story:
         self.code: Code | None = None
         self.unfinished_checksum_at: int | None = None
         self.sending: Sending | None = None
+        self.sampled: Sampled | None = None
         self.run: abi.RunNote | None = None
         self.result = 0  # of a failed call
         self._first_hop = log.first_hop
@@ -149,6 +151,8 @@ class Story:
                 self.places.append(_place(hops, abi.PLACE_NOTE.read(notes, at), tables))
         elif kind == abi.NOTE_DROP:
             self.drop = _drop(abi.DROP_NOTE.read(notes, at), tables)
+        elif kind == abi.NOTE_PROGRESS:
+            self.sampled = _sampled(abi.PROGRESS_NOTE.read(notes, at))
         elif kind == abi.NOTE_SKIPPED:
             self.may_lack_hops = True
             self.may_lack_its_drop |= bool(abi.LINK_NOTE.read(notes, at).id)
@@ -267,6 +271,18 @@ def _drop(note: abi.DropNote, tables: Tables) -> Drop:
         route_error=abs(note.route_error),
         forwards_ipv4=bool(note.forwarding & 1),
         forwards_ipv6=bool(note.forwarding & 2),
+    )
+
+
+def _sampled(note: abi.ProgressNote) -> Sampled:
+    source, destination = _address(note.family, note.source), _address(note.family, note.destination)
+    return Sampled(
+        iif=note.iif,
+        is_on_its_input=bool(note.is_on_its_input),
+        route_dev=text(note.route_dev) or None,
+        state=_TRACKING.get(note.tracking, "untracked"),
+        is_reply=bool(note.is_reply),
+        arrived=Flow("", source, note.source_port, destination, note.destination_port) if source else None,
     )
 
 

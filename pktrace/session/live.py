@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from pktrace.collect.request import Request
 from pktrace.errors import PktraceError, TraceBroke, UsageError
@@ -17,13 +17,20 @@ from pktrace.model import Event, Notice, Tick
 from pktrace.session.events import Analysis, error_in
 from pktrace.session.source import Host, InProcess, Progress
 from pktrace.stream.framing import Tagged, error_record
-from pktrace.stream.recording import RecordingWriter
 from pktrace.stream.records import Kind, Order, Record
 from pktrace.typed import Malformed
 
 if TYPE_CHECKING:
     from pktrace.session.children import Children
     from pktrace.session.kube.source import Nodes, Pods
+
+
+class Recorder(Protocol):
+    """As RecordingWriter."""
+
+    notices: list[str]
+
+    def write(self, source: int, record: Record, /) -> None: ...
 
 
 class Session:
@@ -45,7 +52,7 @@ class Session:
         nodes: Nodes | None = None,
         in_process: bool = False,
         progress: Progress = lambda _text: None,
-        recording: RecordingWriter | None = None,
+        recording: Recorder | None = None,
     ) -> None:
         self.hosts = len(nodes or hosts) or 1
         self.error: PktraceError | None = None  # why the trace broke off
@@ -144,7 +151,7 @@ class Session:
         except Exception as error:  # what has been seen so far is still worth its summary
             yield 0, error_record(error)
 
-    def _record(self, recording: RecordingWriter, host: int, record: Record) -> None:
+    def _record(self, recording: Recorder, host: int, record: Record) -> None:
         try:
             recording.write(host, record)
         except TraceBroke as error:

@@ -259,3 +259,8 @@ def events_in(data: bytes) -> Iterator[tuple[int, int]]:
             raise Malformed("an event is longer than its record")
         yield at + 8, size
         at += size + 15 & ~7
+
+
+def events_record(events: Iterable[bytes]) -> Record:
+    padded = (RING_HEADER.pack(len(each), 0) + each + bytes(-len(each) % 8) for each in events)
+    return Record(Kind.EVENTS, b"".join(padded))

@@ -88,6 +88,7 @@ class DropCounter:
             fields=[],
             names=names._replace(functions={_DROP_NUMBER: Traced(DROP)}),
             has_evidence=True,
+            takes_surveys=True,
             host_netns=(directory.name(own) or str(own)) if own else None,
             is_host_name_taken=directory.is_host_name_taken(),
         )
@@ -120,6 +121,18 @@ class DropCounter:
     def forget(self, key: bytes) -> None:
         is_place = abi.DROP_KIND.read(key).breadth == abi.BREADTH_PLACE
         bpf.delete_from_map(self._place_kinds if is_place else self._kinds, key)
+        bpf.delete_from_map(self._templates.object.map_fd("pauses"), key, missing_ok=True)
+
+    def sample_again(self, key: bytes, pause_seconds: int) -> None:
+        """After a pause so long."""
+        bpf.update_map(self._templates.object.map_fd("pauses"), key, pause_seconds.to_bytes(4, "little"))
+
+    def set_service(self, key: bytes, is_there: bool) -> None:
+        services = self._templates.object.map_fd("services")
+        if is_there:
+            bpf.update_map(services, key, b"\1")
+        else:
+            bpf.delete_from_map(services, key)
 
     def pass_over(self, location: int) -> None:
         """For a place at which a card's driver frees what it has sent."""

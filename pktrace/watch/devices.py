@@ -10,7 +10,6 @@ from pktrace.findings.detectors.devices import COUNTED
 from pktrace.findings.observation import Observation
 from pktrace.kernel import namespaces
 from pktrace.model import HostNamespace
-from pktrace.subsystems.framework.wording import WayIn
 
 INTERVAL_SECONDS = 10.0
 SHARE = 0.001  # of a CPU: with many namespaces or processes, the interval grows
@@ -23,7 +22,7 @@ class Rise(NamedTuple):
     dev: str
     packets: int
     observation: Observation | None  # None while it goes on rising
-    way_in: WayIn
+    way_in: list[str] | None
 
 
 class Devices:
@@ -67,11 +66,10 @@ class Devices:
                 is_news = now - self._rose_at.get((inode, name), now - QUIET_SECONDS) >= QUIET_SECONDS
                 self._rose_at[inode, name] = now
                 observation = self._observe(inode, dev, counter, rise - seen) if is_news else None
-                found.append(Rise(counter, netns, dev, rise - seen, observation, self._way_in(inode)))
+                found.append(
+                    Rise(counter, netns, dev, rise - seen, observation, self._directory.way_in(inode))
+                )
         return found
-
-    def _way_in(self, inode: int) -> WayIn:
-        return lambda _netns: self._directory.way_in(inode)
 
     def _observe(self, inode: int, dev: str, counter: str, packets: int) -> Observation:
         name, now_ns = self._directory.name(inode) or str(inode), time.time_ns()

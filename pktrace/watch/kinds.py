@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import socket
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pktrace import abi
 from pktrace.findings.detectors.drops import observe_drop
+from pktrace.findings.facts import Role, Subject
+from pktrace.findings.incident import Incident
+from pktrace.findings.observation import Ways
 from pktrace.model import Packet
+from pktrace.stream.records import Record
 from pktrace.subsystems.core._pathless import Nature
 from pktrace.words import endpoint
 
 FIRST_WINDOW_SECONDS = 6.0  # a resolver asks again after 5 s, and a SYN or an ARP request sooner
 MAX_WINDOW_SECONDS = 24.0
 MAX_SLOWDOWN = 4  # of the visits to a kind that stays as it was
-_MAX_TOLD = 32
 _IPV4, _IPV6 = 0x0800, 0x86DD
 
 
@@ -36,23 +40,54 @@ class TraceResult:
 
     def __init__(self) -> None:
         self.counts: Counter[object] = Counter()  # by signature; None for the harmless
-        self.examples: dict[object, Packet] = {}
+        self.examples: dict[object, Sequence[Packet]] = {}  # each with its ancestors
 
 
 class Kind:
     def __init__(self, key: abi.DropKind, sample: Packet, nature: Nature, now: float) -> None:
-        self.key, self.sample, self.nature = key, sample, nature
+        self.key, self.nature = key, nature
         self.service = self._service(key.address, key.port)
         self.called = self._service(key.called_address, key.called_port) if any(key.called_address) else None
-        self.drops = self.counted = 0  # by the kernel, and of those by the totals
-        self.born_at = self.active_at = now
+        self.count = self.counted = 0  # its drops: by the kernel, and of those by the totals
+        self.active_at, self.last_ns = now, sample.time_ns
+        self.is_real = False  # the host has or uses its service
+        self.is_noise = False  # it is part of a scan
+        self.resample_seconds = abi.RESAMPLE_SECONDS
+        self.sampled_key: object = None  # of the incident that its sample was taken for
+        self.begin(sample, now)
+
+    def begin(self, sample: Packet, now: float) -> None:
+        """Also when a later sample shows another cause."""
+        self.sample, self.born_at, self._count_before = sample, now, self.count
+        self.examined: tuple[Incident, Sequence[Record]] | None = None  # until it is told, with its recording
         # Each cause's part of its drops; the rest is harmless. None until it has been traced or reported.
-        self.shares: dict[str, float] | None = {} if nature is Nature.HARMLESS else None
+        self.shares: dict[str, float] | None = {} if self.nature is Nature.HARMLESS else None
         self.window = FIRST_WINDOW_SECONDS
         self.was_caught = False
-        self._told: dict[object, None] = {}
         self._looked_at, self._pause, self._slowdown = now, 0.0, 1
-        self._drops_at_look = int(nature is Nature.DOUBTFUL)  # one such drop is not worth a trace
+        self._drops_at_look = self.count + (self.nature is Nature.DOUBTFUL)  # one such is not worth a trace
+        self._signatures: set[object] = set()  # at its latest trace
+
+    @property
+    def recent_drops(self) -> int:
+        return self.count - self._count_before
+
+    def wider(self) -> tuple[abi.DropKind, abi.DropKind]:
+        """The kinds that take in its like during a scan of ports, and of addresses."""
+        ports = self.key._replace(breadth=abi.BREADTH_ADDRESS, port=0, called_port=0)
+        return ports, ports._replace(breadth=abi.BREADTH_PLACE, address=bytes(16), called_address=bytes(16))
+
+    def incident(self, lineage: Sequence[Packet]) -> Incident:
+        """Drops alone do not show who began a conversation, so the kind names the service."""
+        found, headers = observe_drop(lineage[-1]), lineage[-1].last_headers
+        found.examples, found.lineage = (), lineage
+        found.ways = Ways((), lineage, True) if self.key.is_reply else Ways(lineage, (), False)
+        if not found.subjects:
+            role = Role.FROM if self.key.is_reply else Role.TO
+            found.subjects = {
+                Subject(self.subject(), headers.flow.proto if headers else "unknown", role): None
+            }
+        return Incident(found)
 
     def _service(self, address: bytes, port: int) -> Service:
         if self.key.breadth == abi.BREADTH_PLACE or self.key.type not in (_IPV4, _IPV6):
@@ -113,36 +148,30 @@ class Kind:
 
     def is_due(self, now: float, *, early: bool = False) -> bool:
         """`early` is for a trace that is made anyway."""
-        has_recurred = self.nature is not Nature.HARMLESS and self.drops > self._drops_at_look
+        has_recurred = self.nature is not Nature.HARMLESS and self.count > self._drops_at_look
         return has_recurred and now >= self._looked_at + self._pause / (2 if early else 1)
 
     @property
     def is_untold(self) -> bool:
         return self.nature is Nature.LOSS and self.shares is None
 
-    def is_news(self, its_signature: object) -> bool:
-        """True once."""
-        is_new = self._told.pop(its_signature, True) is True
-        self._told[its_signature] = None
-        if len(self._told) > _MAX_TOLD:
-            del self._told[next(iter(self._told))]
-        return is_new
+    def use_cause(self, cause: str) -> None:
+        self.shares, self.examined, self._drops_at_look = {cause: 1.0}, None, self.count
 
-    def use_sample_cause(self) -> None:
-        self.shares = {self.sample.verdict.cause or "other": 1.0}
-        self._drops_at_look = self.drops
-
-    def looked(self, catch: TraceResult, now: float, revisit: float, *, had_news: bool) -> None:
+    def looked(self, catch: TraceResult, now: float, revisit: float) -> None:
+        had_news = not catch.examples.keys() <= self._signatures
+        self._signatures = set(catch.examples) or self._signatures
         is_first_miss = not self.was_caught and self.window == FIRST_WINDOW_SECONDS
-        self._looked_at, self._drops_at_look = now, self.drops
+        self._looked_at, self._drops_at_look = now, self.count
         # A wide kind hides new ones, so its visits keep their pace.
         is_steady = not had_news and not (self.key.breadth and self.shares)
         self._slowdown = min(2 * self._slowdown, MAX_SLOWDOWN) if is_steady else 1
         self._pause = revisit * self._slowdown
         if catch.counts:
             self.was_caught, self.shares, total = True, {}, sum(catch.counts.values())
-            for its_signature, packet in catch.examples.items():
-                cause = packet.verdict.cause or "other"
+            self.examined = None
+            for its_signature, lineage in catch.examples.items():
+                cause = lineage[-1].verdict.cause or "other"
                 self.shares[cause] = self.shares.get(cause, 0) + catch.counts[its_signature] / total
         elif self.nature is Nature.LOSS:
             self.window = min(2 * self.window, MAX_WINDOW_SECONDS)

@@ -2,39 +2,55 @@
 
 from __future__ import annotations
 
-import re
-from dataclasses import replace
+import time
+from collections.abc import Sequence
 
 from pktrace import abi
 from pktrace.collect.queries.budget import Budget
 from pktrace.collect.queries.host import HostQueries
 from pktrace.collect.queries.names import Lookups
 from pktrace.collect.queries.thread import kind_of
+from pktrace.kernel.host import monotonic_shift
 from pktrace.model import Family, Header, Packet
 from pktrace.packets.builder import Builder
-from pktrace.packets.drops import Doubt
 from pktrace.packets.families import Families
 from pktrace.packets.gather import Gathered
 from pktrace.packets.logs import Log, each_note
-from pktrace.packets.tables import Recent
-from pktrace.stream.records import Names, Start
+from pktrace.packets.tables import Recent, Tables
+from pktrace.stream.records import Kind, Names, Order, Record, Start, Status, events_record
 
-# These blame lost events or the kernel for the lack of a path, which a sample never has.
-_DOUBTS = re.compile(rf" ?({re.escape(Doubt({}, True).text())}|pktrace cannot tell more without).*")
+_CLOCK_STEP_NS = 1_000_000
+_FEW = 16  # of the latest names, for a recording where it is not known which one it needs
 
 
 class Samples:
     def __init__(self, start: Start) -> None:
-        self._builder, self._lookups, self._families = Builder(0, 1), Lookups(), Families()
-        self._queries = HostQueries(start, lambda _digest, _handle: False, Budget())
+        self._start, self._tables, self._shift = start, Tables(), monotonic_shift()
+        self._builder, self._lookups, self._families = Builder(0, 1, self._tables), Lookups(), Families()
+        self._queries = HostQueries(start, lambda _digest, _handle: False, Budget(burst_seconds=30))
         header = self._builder.feed(start)[0]
         assert isinstance(header, Header)
         self.header = header
         self._logs: Recent[int, tuple[Log, bytes]] = Recent(4 * abi.MAX_KINDS)
 
+    @property
+    def clock_offset(self) -> int:
+        return self._start.clock_offset
+
+    def follow_the_clock(self) -> None:
+        """A watch outlasts steps of the clock, and the host's sleep."""
+        offset = time.time_ns() - time.monotonic_ns() + self._shift
+        if abs(offset - self._start.clock_offset) > _CLOCK_STEP_NS:
+            self._start = self._start._replace(clock_offset=offset)
+            self._builder.feed(self._start)
+
     def learn(self, names: Names) -> None:
         self._builder.feed(names)
         self._queries.learn(names)
+
+    def ask(self, order: Order) -> None:
+        if answer := self._queries.obey(order):
+            self._builder.feed(answer)
 
     def add(self, events: list[bytes]) -> None:
         if tables := self._lookups.resolve(events):
@@ -56,9 +72,38 @@ class Samples:
             self._builder.feed(answers)
         family = self._builder.feed(Gathered([[log]]))[0]
         assert isinstance(family, Family)
-        packet = family.packets[0]
-        explanation = _DOUBTS.sub("", packet.verdict.explanation)
-        return replace(packet, verdict=packet.verdict._replace(explanation=explanation, untraced=()))
+        return family.packets[0]
+
+    def event(self, number: int) -> bytes:
+        return self._logs[number][1]
+
+    def recording(self, events: Sequence[bytes], netns_cookie: int, time_ns: int) -> list[Record]:
+        """Of events in one namespace that began at that time, with the names that they need."""
+        tables, since = self._tables, time_ns - self.clock_offset
+        name, start = tables.namespaces.get(netns_cookie), self._start._replace(time=since, drops_only=True)
+        unnamed = [each for each in tables.ways_in if each.isdecimal() or each == start.host_netns]
+        names = Names(
+            reasons=tables.reasons,
+            symbols=tables.symbols,
+            evidence=tables.evidence,
+            namespaces={netns_cookie: name} if name else None,
+            sockets=dict(list(tables.owners.items())[-_FEW:]),
+            ways_in={
+                each: tables.ways_in[each]
+                for each in ([name] if name else unnamed[-_FEW:])
+                if each in tables.ways_in
+            },
+            answers={
+                key: each for key, each in tables.answers.items() if key.startswith(f"[{netns_cookie},")
+            },
+        )
+        end = Status(max(time.time_ns() - self.clock_offset, since), 0, 0, 0, 0, 0)
+        return [
+            Record.of(Kind.START, start._replace(names=Names(functions=start.names.functions))),
+            Record.of(Kind.NAMES, names),
+            events_record(events),
+            Record.of(Kind.END, end),
+        ]
 
     def is_from_a_card(self, number: int) -> bool:
         log, _ = self._logs[number]

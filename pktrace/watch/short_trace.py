@@ -14,9 +14,11 @@ from pktrace.errors import PktraceError
 from pktrace.filter.needs import needs_of
 from pktrace.filter.syntax.pcap_syntax import parse_pcap
 from pktrace.filter.tree import Group, Tree, all_of
+from pktrace.flows.paths import lineage_of
 from pktrace.model import Family, Header, Packet, Tick
 from pktrace.session.live import Session
 from pktrace.subsystems.core._pathless import is_harmless
+from pktrace.watch.excerpts import Excerpts
 from pktrace.watch.kinds import Kind, TraceResult, signature
 
 MAX_KINDS = 48  # in one trace
@@ -50,8 +52,14 @@ class ShortTrace:
     """`wake` is called from the thread when `is_over` has become true."""
 
     def __init__(
-        self, kinds: Sequence[Kind], wanted: Request, budgets: Sequence[Budget], wake: Callable[[], None]
+        self,
+        kinds: Sequence[Kind],
+        wanted: Request,
+        budgets: Sequence[Budget],
+        wake: Callable[[], None],
+        excerpts: Excerpts | None,
     ) -> None:
+        self.excerpts = excerpts
         self.catches = {kind: TraceResult() for kind in kinds}
         self.header: Header | None = None
         self.error: Exception | None = None
@@ -77,7 +85,9 @@ class ShortTrace:
             with contextlib.ExitStack() as stack:
                 for budget in self._budgets:
                     stack.enter_context(budget.spending())
-                self._session = Session(request_for(list(self.catches), self._wanted))
+                self._session = Session(
+                    request_for(list(self.catches), self._wanted), recording=self.excerpts
+                )
                 if not self._is_cancelled:
                     self._trace(stack.enter_context(self._session))
         except (PktraceError, OSError) as error:
@@ -94,7 +104,7 @@ class ShortTrace:
                 for packet in event.packets:
                     if packet.verdict.kind == "dropped":
                         drops += 1
-                        self._file(packet)
+                        self._file(lineage_of(event.packets, packet))
             elif isinstance(event, Header):
                 self.header, began = event, time.monotonic()
             elif isinstance(event, Tick):
@@ -107,8 +117,8 @@ class ShortTrace:
                 break
         self.error = session.error
 
-    def _file(self, packet: Packet) -> None:
-        verdict = packet.verdict
+    def _file(self, lineage: Sequence[Packet]) -> None:
+        packet, verdict = lineage[-1], lineage[-1].verdict
         # One that set out before the trace began, or has lost its evidence, is no better than a sample.
         if len(packet.offsets_ns) < 2 or (not packet.complete and verdict.cause in _VAGUE):
             return
@@ -119,4 +129,4 @@ class ShortTrace:
                 catch = self.catches[kind]
                 catch.counts[signature(packet) if is_loss else None] += 1
                 if is_loss:
-                    catch.examples.setdefault(signature(packet), packet)
+                    catch.examples.setdefault(signature(packet), lineage)

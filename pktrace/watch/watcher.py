@@ -7,34 +7,36 @@ import math
 import os
 import select
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator
 from typing import Union
 
 from pktrace import abi
 from pktrace.collect.queries.budget import Budget
 from pktrace.collect.request import Request
-from pktrace.findings.declarations import Remark
-from pktrace.findings.engine import findings_in
-from pktrace.model import Header, Notice, spoken
-from pktrace.subsystems.core._pathless import Nature, may_count_on_a_device, nature_of
+from pktrace.findings.declarations import Remark, Sentence
+from pktrace.findings.incident import Incident
+from pktrace.model import Header, Notice
+from pktrace.stream.records import Names
+from pktrace.subsystems.core._pathless import Nature
 from pktrace.watch import short_trace as look
+from pktrace.watch.census import Census
 from pktrace.watch.counter import DropCounter
-from pktrace.watch.devices import Devices
-from pktrace.watch.kinds import Kind, signature
-from pktrace.watch.reports import NOT_AGAIN, NOT_TRACED, News, Report, reports
+from pktrace.watch.devices import Devices, Rise
+from pktrace.watch.excerpts import Excerpts
+from pktrace.watch.keeping import Keeper
+from pktrace.watch.kinds import Kind, TraceResult
+from pktrace.watch.ledger import Ledger, Report, Sighting
 from pktrace.watch.samples import Samples
+from pktrace.watch.teller import NOISE_PART, Teller
 from pktrace.watch.totals import Totals
 
 BURST_SECONDS = 30.0  # of tracing, before the budget applies
-DOUBTS_PART = 0.2  # of the budget, for drops that may well be harmless
 GATHER_SECONDS = 0.2  # the least between two rounds, so that kinds that come together share a trace
 POLL_SECONDS = 5.0  # between readings of the tallies, while there are any
 REST_SECONDS = 10.0
-FORGET_SECONDS = 600.0  # a kind that has been idle for so long is new again
-FOLD_SECONDS = 60.0  # the time within which many new ports or addresses become one kind
-_CROWDED = abi.MAX_KINDS * 3 // 4
-_FOR_MANY = (1, 2, 5)  # of skb.pkt_type: broadcast, multicast, and the sender's own copy of either
+LEAST_QUIET_SECONDS = 10.0  # before a finding has ended
+_NOT_AGAIN = Sentence("It did not recur while it was traced, so its path is not known.")()
+_NOT_TRACED = Sentence("It was not traced, so its path is not known.")()
 
 Event = Union[Header, Notice, Report]
 
@@ -42,16 +44,17 @@ Event = Union[Header, Notice, Report]
 class Watcher:
     """Entering one attaches. `share` is the part of the time that it may trace. `stop` is safe anywhere."""
 
-    def __init__(self, request: Request, totals: Totals, *, share: float, revisit: float) -> None:
+    def __init__(
+        self, request: Request, totals: Totals, *, share: float, revisit: float, keeper: Keeper | None = None
+    ) -> None:
         self._request, self._totals, self._share, self._revisit = request, totals, share, revisit
+        self._keeper, self._ledger = keeper, Ledger(int(max(revisit, LEAST_QUIET_SECONDS) * 1e9))
         self._budget = Budget(share, BURST_SECONDS)
-        self._doubts_budget = Budget(share * DOUBTS_PART, BURST_SECONDS * DOUBTS_PART)
-        self._kinds: dict[bytes, Kind] = {}
-        self._unsampled: dict[bytes, float] = {}  # since when; most only count the kinds below them
+        # For scans, and for drops that may well be harmless.
+        self._noise_budget = Budget(share * NOISE_PART, BURST_SECONDS * NOISE_PART)
         self._look: look.ShortTrace | None = None
         self._last_error = ""
         self._has_complained = self._is_stopped = False
-        self._overflow = 0
         self._bell: int | None = None
 
     def __enter__(self) -> Watcher:
@@ -61,6 +64,15 @@ class Watcher:
             stack.callback(os.close, bell)
             self._counter = DropCounter(self._request, stack)
             self._samples = Samples(self._counter.start)
+            self._teller = Teller(self._samples, self._ledger, self._totals.findings, self._keeper)
+            self._kinds = Census(
+                self._counter,
+                self._samples,
+                self._teller,
+                self._ledger,
+                self._totals,
+                has_filter=self._request.filter is not None,
+            )
             # A filter cannot be applied to a device's counters.
             self._devices = None if self._request.filter else Devices(self._counter.start.host)
             self._bell, self._stack = bell, stack.pop_all()
@@ -89,13 +101,12 @@ class Watcher:
         poller.register(self._rung, select.POLLIN)
         while not self._is_stopped:
             yield from self._round(is_last=False)
-            time.sleep(GATHER_SECONDS)
             rest = self._devices.due_at - time.monotonic() if self._devices else REST_SECONDS
             poller.poll(math.ceil(1000 * max(min(rest, POLL_SECONDS) if self._kinds else rest, 0)))
             with contextlib.suppress(BlockingIOError):
                 os.read(self._rung, 4096)
             if not self._counter.ring.is_empty():
-                self._samples.add(self._counter.events())  # at once, while their namespaces still have names
+                self._read(time.monotonic())  # at once, while the configuration still stands
                 time.sleep(GATHER_SECONDS)
         if self._look:
             self._look.cancel()
@@ -106,78 +117,55 @@ class Watcher:
         reads_devices = devices is not None and (is_last or now >= devices.due_at)
         if devices and reads_devices:
             devices.read()
-        self._read_tallies(now)
+        self._read(now)
         if self._look and self._look.is_over:
             finished, self._look = self._look, None
             yield from self._conclude(finished, now)
         if not self._look and not is_last:
             self._start_look(now)
-        if not self._look or self._excess() > 0:  # a kind must be told before it can make room
+        if not self._look or self._kinds.excess > 0:  # a kind must be told before it can make room
             yield from self._tell_untraced(now, is_last)
-        self._count(now, is_last)
-        self._forget(now)
+        yield from self._ledger.review(time.time_ns())
+        self._kinds.count(now, self._traced, is_last)
+        self._kinds.forget(now, self._traced)
         for rise in devices.unexplained(now) if devices and reads_devices else ():
-            self._totals.device_drops.add((rise.counter, rise.netns, rise.dev), rise.packets, now)
-            if rise.observation:
-                header = replace(self._samples.header, way_in=rise.way_in)
-                [(finding, _)] = findings_in([rise.observation], header, self._next_id)
-                self._totals.findings[finding.cause] += 1
-                yield Report(finding, rise.dev)
+            yield from self._tell_of(rise, now)
 
-    @property
-    def _next_id(self) -> int:
-        return sum(self._totals.findings.values()) + 1
-
-    def _read_tallies(self, now: float) -> None:
-        self._samples.learn(self._counter.refresh())
-        self._samples.add(self._counter.events())
-        tallies = self._counter.tallies()
-        on_devices = self._counter.overflow() - self._overflow
-        self._overflow += on_devices
-        self._totals.unclassified += on_devices
-        for key, tally in tallies.items():
-            if key not in self._kinds and tally.sample in self._samples:
-                self._unsampled.pop(key, None)
-                self._kinds[key] = self._new_kind(abi.DROP_KIND.read(key), tally.sample, now)
-            if (kind := self._kinds.get(key)) is None:
-                on_devices += tally.drops
-                if now - self._unsampled.setdefault(key, now) >= FOLD_SECONDS:
-                    self._totals.unclassified += tally.drops
-                    self._counter.forget(key)
-                    del self._unsampled[key]
-            elif tally.drops > kind.drops:
-                on_devices += (tally.drops - kind.drops) * may_count_on_a_device(kind.sample.verdict)
-                kind.drops, kind.active_at = tally.drops, now
+    def _read(self, now: float) -> None:
+        on_devices = self._kinds.read(now)
         if self._devices:
             self._devices.note_drops(on_devices)
 
-    def _new_kind(self, key: abi.DropKind, number: int, now: float) -> Kind:
-        sample = self._samples.judge(number)
-        nature = nature_of(
-            sample.verdict,
-            sample.last_headers,
-            is_broadcast=key.pkt_type in _FOR_MANY,
-            is_asked_for=self._request.filter is not None,
-        )
-        if sample.verdict.kind != "dropped" and self._samples.is_from_a_card(number):
-            self._counter.pass_over(key.location)
-        if nature is Nature.LOSS:
-            sample = self._samples.judge(number, asking=True)
-        self._samples.discard(number)
-        return Kind(key, sample, nature, now)
+    @property
+    def _traced(self) -> Collection[Kind]:
+        return self._look.catches if self._look else ()
+
+    def _tell_of(self, rise: Rise, now: float) -> Iterator[Event]:
+        self._totals.device_drops.add((rise.counter, rise.netns, rise.dev), rise.packets, now)
+        if found := rise.observation:
+            if found.netns and rise.way_in is not None:
+                self._samples.learn(Names(ways_in={found.netns: rise.way_in}))
+            yield from self._teller.tell([Sighting(Incident(found), is_real=True)])
 
     def _start_look(self, now: float) -> None:
-        natures = {kind.nature for kind in self._kinds.values() if kind.is_due(now)}
-        budgets = [self._budget] if Nature.LOSS in natures else [self._budget, self._doubts_budget]
-        if natures and self._share and all(budget.allows() for budget in budgets):
-            due = [kind for kind in self._kinds.values() if kind.is_due(now, early=True)]
+        """Noise is not traced with a fault, which it could crowd out."""
+        due = [kind for kind in self._kinds if kind.is_due(now)]
+        is_for_a_fault = any(kind.nature is Nature.LOSS and not kind.is_noise for kind in due)
+        budgets = [self._budget] if is_for_a_fault else [self._budget, self._noise_budget]
+        if due and self._share and all(budget.allows() for budget in budgets):
+            due = [
+                k for k in self._kinds if k.is_due(now, early=True) and not (is_for_a_fault and k.is_noise)
+            ]
             # Those that are yet to be explained come first, and of them those that are likeliest to recur.
-            due.sort(key=lambda kind: (kind.nature is not Nature.LOSS, kind.was_caught, -kind.drops))
-            self._look = look.ShortTrace(due[: look.MAX_KINDS], self._request, budgets, self._ring_bell)
+            due.sort(key=lambda k: (k.nature is not Nature.LOSS, k.was_caught, not k.is_real, -k.count))
+            excerpts = Excerpts() if self._keeper else None
+            self._look = look.ShortTrace(
+                due[: look.MAX_KINDS], self._request, budgets, self._ring_bell, excerpts
+            )
 
     def _conclude(self, finished: look.ShortTrace, now: float) -> Iterator[Event]:
         totals = self._totals
-        news: list[News] = []
+        sightings: list[Sighting] = []
         totals.traces += 1
         totals.trace_seconds += finished.seconds
         totals.failed_traces += bool(finished.error)
@@ -189,63 +177,60 @@ class Watcher:
         for kind, catch in finished.catches.items():
             if was_crowded_out and not catch.counts:
                 continue
-            seen, known = sum(catch.counts.values()), len(news)
-            for its_signature, packet in catch.examples.items():
-                if kind.is_news(its_signature):
-                    # Drops from before an earlier trace may have had another cause.
-                    drops = seen if kind.was_caught else max(kind.drops, seen)
-                    news.append(News(kind, packet, drops * catch.counts[its_signature] / seen))
-            kind.looked(catch, now, self._revisit, had_news=len(news) > known)
+            sightings += self._from_trace(kind, catch, finished.excerpts)
+            kind.looked(catch, now, self._revisit)
             if kind.is_untold:
-                news.append(self._from_sample(kind, NOT_AGAIN if was_whole else NOT_TRACED))
-        yield from self._reports(news)
+                sightings += self._from_sample(kind, _NOT_AGAIN if was_whole else _NOT_TRACED)
+        yield from self._tell(sightings)
 
-    def _from_sample(self, kind: Kind, remark: Remark) -> News:
-        kind.use_sample_cause()
-        kind.is_news(signature(kind.sample))
-        return News(kind, kind.sample, kind.drops, remark)
+    def _from_trace(self, kind: Kind, catch: TraceResult, excerpts: Excerpts | None) -> Iterator[Sighting]:
+        seen = sum(catch.counts.values())
+        for signature, lineage in catch.examples.items():
+            incident, share = kind.incident(lineage), catch.counts[signature] / seen
+            # Drops from before an earlier trace or report may have had another cause.
+            is_first = kind.shares is None
+            incident.root.packets = round(share * (max(kind.recent_drops, seen) if is_first else seen))
+            incident.root.first_ns = kind.sample.time_ns if is_first else incident.root.first_ns
+            sighting = _sighting(kind, incident)._replace(is_traced=True, share=share)
+            known = self._ledger.find(sighting)
+            if not known or not known.report.traced:
+                self._teller.examine(incident, is_noise=kind.is_noise)
+                sighting = sighting._replace(records=excerpts.of([lineage[-1].id]) if excerpts else ())
+            yield sighting
+
+    def _from_sample(self, kind: Kind, remark: Remark) -> Iterator[Sighting]:
+        assert kind.examined
+        incident, records = kind.examined
+        root = incident.root
+        root.packets, root.last_ns, root.remarks = kind.recent_drops, kind.last_ns, (*root.remarks, remark)
+        kind.use_cause(root.kind.cause)
+        yield _sighting(kind, incident)._replace(records=records)
 
     def _tell_untraced(self, now: float, is_last: bool) -> Iterator[Event]:
-        traced = self._look.catches if self._look else {}
-        untold = [kind for kind in self._kinds.values() if kind.is_untold and kind not in traced]
+        untold = [kind for kind in self._kinds if kind.is_untold and kind not in self._traced]
         if untold and (is_last or now - min(kind.born_at for kind in untold) >= POLL_SECONDS / 2):
-            if self._share and not is_last and not self._has_complained:
+            is_starved = self._share and not is_last and not all(kind.is_noise for kind in untold)
+            if is_starved and not self._has_complained:
                 self._has_complained = True
                 yield Notice(
                     "New kinds of drop come faster than the budget for tracing allows, so some are reported "
                     "without their path. Narrow the filter, or raise --budget."
                 )
-            yield from self._reports([self._from_sample(kind, NOT_TRACED) for kind in untold])
+            yield from self._tell([each for kind in untold for each in self._from_sample(kind, _NOT_TRACED)])
 
-    def _reports(self, news: Sequence[News]) -> Iterator[Report]:
-        for report in reports(news, self._samples.header, self._next_id):
-            self._totals.findings[report.finding.cause] += 1
-            yield report
+    def _tell(self, sightings: list[Sighting]) -> Iterator[Event]:
+        """Where a scan of an address has the same cause, it stands for its single ports."""
+        scans = {
+            (each.source.key, each.incident.key): each.incident.root.subjects
+            for each in sightings
+            if isinstance(each.source, Kind) and each.source.key.breadth == abi.BREADTH_ADDRESS
+        }
+        for each in sightings:
+            if isinstance(each.source, Kind) and not each.is_real:
+                root = each.incident.root
+                root.subjects = scans.get((each.source.wider()[0], each.incident.key), root.subjects)
+        yield from self._teller.tell(sightings)
 
-    def _count(self, now: float, is_last: bool) -> None:
-        """A kind's drops wait until its cause is known, because a counter cannot be corrected."""
-        for kind in self._kinds.values():
-            is_settled = kind.shares is not None or is_last
-            if not is_settled and kind.nature is Nature.DOUBTFUL:
-                is_settled = not (self._look and kind in self._look.catches)
-            if is_settled and (drops := kind.drops - kind.counted):
-                kind.counted, verdict, shares = kind.drops, kind.sample.verdict, kind.shares or {}
-                for cause, share in shares.items():
-                    labels = (cause, spoken(verdict.netns) or "", verdict.dev or "")
-                    self._totals.drops.add(labels, drops * share, now)
-                self._totals.harmless += drops * max(1 - sum(shares.values()), 0)
 
-    def _excess(self) -> int:
-        return len(self._kinds) + len(self._unsampled) - _CROWDED
-
-    def _forget(self, now: float) -> None:
-        """Idle kinds, and where the kernel's table is crowded, those that are idle longest."""
-        excess = self._excess()
-        traced = self._look.catches if self._look else {}
-        for key, kind in sorted(self._kinds.items(), key=lambda item: item[1].active_at):
-            is_idle = now - kind.active_at >= (FOLD_SECONDS if kind.key.breadth else FORGET_SECONDS)
-            if (is_idle or excess > 0) and kind.counted == kind.drops and kind not in traced:
-                self._counter.forget(key)
-                del self._kinds[key]
-                excess -= 1
-        self._totals.kinds = len(self._kinds)
+def _sighting(kind: Kind, incident: Incident) -> Sighting:
+    return Sighting(incident, kind, is_real=kind.is_real, is_wide=bool(kind.key.breadth))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from pktrace.config.firewall.outcome import Outcome, has_effect, is_mark
 from pktrace.config.firewall.packet import STATES, Passage, first_packet
 from pktrace.config.firewall.ruleset import HOOKS, Chain, Opaque, Step, Table, Translate, Verdict, reach
 from pktrace.config.firewall.shadows import Shadowed, shadowed
-from pktrace.config.firewall.walking import UNKNOWN, TooComplex
+from pktrace.config.firewall.walking import UNKNOWN, TooComplex, Way
 
 _VERSIONS: dict[str, tuple[int, ...]] = {
     "nft": (4, 6),
@@ -46,6 +46,11 @@ class Translation(NamedTuple):
     hook: str
     kind: str  # dnat, snat, masquerade, redirect or netmap
     target: str  # as in the rule, such as 10.0.2.7:80; empty if it names none
+
+
+class Suspects(NamedTuple):
+    rules: list[tuple[Step, model.Rule]]  # or policies, each also as a trace would name it
+    is_certain: bool  # that one of them drops the packet
 
 
 class Walk:
@@ -94,6 +99,14 @@ class Walk:
             rules = [each.rule.step for each in events if each.rule and has_effect(each, "accept")]
             self.ended_by = (rules or self.accepted_by)[-1]
 
+    def suspects(self, hooks: Collection[str]) -> Suspects | None:
+        """For a packet that one of these hooks has dropped. None if the rules could not be walked."""
+        if not (outcome := self._outcome):
+            return None
+        ways = [way for way in outcome.ways if way.packet.hook in hooks or way.end == "accept"]
+        found = {way.step: _suspect(way, way.step, outcome) for way in ways if way.step}
+        return Suspects(list(found.values()), all(way.end in ("drop", "reject") for way in ways))
+
     def near_misses(self, wanted: str) -> list[NearMiss]:
         """For accept, dnat, snat or mark. The one that was most probably meant comes first."""
         return near_misses(self._outcome, wanted) if self._outcome else []
@@ -122,6 +135,16 @@ class Walk:
         bases = [each for each in outcome.base_chains if each.hook == packet.hook and each.table.holds(end)]
         conditions = (each for chain in reach(bases) for rule in chain.rules for each in rule.conditions)
         return not any("state" in fields_of(each) and each.test(packet) is not False for each in conditions)
+
+
+def _suspect(way: Way, step: Step, outcome: Outcome) -> tuple[Step, model.Rule]:
+    hook, is_legacy = way.packet.hook, step.tool.endswith("legacy")
+    entered = [each.chain for each in way.events if each.chain and each.hook == hook and not each.action]
+    bases = (each for each in (*reversed(entered), *outcome.base_chains) if each.hook == hook)
+    base = next(each.name for each in bases if each.table.holds(step))
+    jumps = tuple(dict.fromkeys((base, step.chain)))  # without the chains between them
+    number = step.number if is_legacy else None
+    return step, model.Rule(*step[:4], step.text, step.policy, jumps, hook, number)
 
 
 def _entered(chain: Chain, hook: str) -> Entered:
@@ -187,12 +210,16 @@ class Firewall:
             outcome = Outcome(ours, passage, packet, dropped_by, was_accepted)
         except TooComplex:
             return Walk(None, "the rules leave too many possibilities")
-        if not (dropped_by or was_accepted or outcome.is_dropped):
-            for table in tables:
-                for chain in table.chains.values():
-                    is_below_ip = table.family in ("bridge", "netdev") or chain.hook == "ingress"
-                    if chain.hook and is_below_ip and _may_drop(chain):
-                        return Walk(
-                            outcome, f"the chain {chain.name} of {table.family} {table.name} is not evaluated"
-                        )
+        if not (dropped_by or was_accepted or outcome.is_dropped) and (below := self.chain_below_ip()):
+            return Walk(outcome, f"the chain {below} is not evaluated")
         return Walk(outcome)
+
+    def chain_below_ip(self) -> str | None:
+        """One that may drop a packet, and that no walk enters."""
+        tables = self._tables("nft") if "nft" in self._listings else []
+        for table in [] if isinstance(tables, str) else tables:
+            for chain in table.chains.values():
+                is_below_ip = table.family in ("bridge", "netdev") or chain.hook == "ingress"
+                if chain.hook and is_below_ip and _may_drop(chain):
+                    return f"{chain.name} of {table.family} {table.name}"
+        return None

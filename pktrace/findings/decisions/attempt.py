@@ -9,7 +9,7 @@ from pktrace.config.addresses import is_specified
 from pktrace.config.firewall.evaluator import Walk
 from pktrace.config.namespace import Link, Namespace
 from pktrace.config.network import Network
-from pktrace.findings.decisions.visits import Visit, visit_of, visits_of
+from pktrace.findings.decisions.visits import Visit, settle, visit_of, visits_of
 from pktrace.findings.incident import Incident
 from pktrace.findings.observation import Observation
 from pktrace.model import Flow, Verdict, reply_to
@@ -46,6 +46,12 @@ class Attempt:
         self.network = Network(_NO_SURVEY)
         self._decisions: dict[Visit, fib.Decision | None] = {}
         self.walks: dict[Visit, Walk | None] = {}  # firewall.py keeps them here
+
+    def compare_with(self, network: Network) -> None:
+        self.network = network
+        for visit in self.visits:
+            if config := self.config(visit):
+                settle(visit, config)
 
     def _continue_with(self, visits: list[Visit]) -> None:
         waiting = self.way[-1]
@@ -143,6 +149,10 @@ def _ways_of(observation: Observation) -> tuple[list[Visit], list[Visit], bool]:
     if not (ways := observation.ways):
         return [], [], False
     there, back = visits_of(ways.there), visits_of(ways.back)
+    is_reply = ways.is_reply
+    if sample := next((each for each in there + back if each.sampled), None):
+        is_reply = bool(sample.sampled and sample.sampled.is_reply)
+        there, back = ([], [sample]) if is_reply else ([sample], [])
     for visit in back:
         visit.is_reply = True
-    return there, back, ways.is_reply
+    return there, back, is_reply

@@ -47,6 +47,22 @@ def is_dropped_by_it(attempt: Attempt, visit: Visit) -> bool:
     return visit is attempt.end and attempt.cause.startswith("firewall")
 
 
+def dropping_hooks(visit: Visit) -> tuple[str, ...]:
+    """Those that leave a packet as this sample was found."""
+    assert visit.sampled
+    if visit.oif:
+        return ("postrouting",)
+    if visit.is_origin:
+        return ("output",)
+    if not visit.is_routed:
+        return ("prerouting", "forward", "postrouting")
+    if not visit.sampled.route_dev:
+        return ("prerouting",)
+    if visit.iif == "lo":  # it keeps its route
+        return ("prerouting", "input")
+    return ("forward",) if visit.is_forwarded else ("input",)
+
+
 def _hooks(attempt: Attempt, visit: Visit) -> tuple[str, ...]:
     rule = attempt.verdict.rule if attempt.verdict and is_dropped_by_it(attempt, visit) else None
     is_for_the_host = visit.is_delivered or (rule is not None and rule.hook == "input")
@@ -54,12 +70,17 @@ def _hooks(attempt: Attempt, visit: Visit) -> tuple[str, ...]:
     hooks += [] if is_for_the_host and not visit.is_origin else ["postrouting"]
     if rule and rule.hook in hooks:
         return tuple(hooks[: hooks.index(rule.hook) + 1])
+    if visit.sampled and is_dropped_by_it(attempt, visit):
+        last = dropping_hooks(visit)[-1]
+        return ("prerouting", last) if last == "input" else tuple(hooks[: hooks.index(last) + 1])
     has_left = visit.oif or any(each.wrapped is visit for each in attempt.visits)
     return tuple(hooks if has_left or visit.is_delivered else hooks[:1])
 
 
 def _state(attempt: Attempt, visit: Visit) -> str | None:
     """In connection tracking."""
+    if visit.sampled and (visit.sampled.state != "invalid" or is_dropped_by_it(attempt, visit)):
+        return visit.sampled.state
     if visit.is_reply:
         has_seen_the_request = any(each.inode == visit.inode and each.is_routed for each in attempt.there)
         return "established" if has_seen_the_request and not visit.carried and _is_an_answer(visit) else None
@@ -94,14 +115,17 @@ def walk_of(attempt: Attempt, visit: Visit) -> Walk | None:
             and not visit.is_presumed
         ):
             seen = rule if is_dropped else None
-            walk = config.firewall.walk(_passage(attempt, visit, config), seen or None, not is_dropped)
+            walk = config.firewall.walk(passage_of(attempt, visit, config), seen or None, not is_dropped)
         attempt.walks[visit] = walk if walk and walk.agrees else None
     return attempt.walks[visit]
 
 
-def _passage(attempt: Attempt, visit: Visit, config: Namespace) -> Passage:
+def passage_of(attempt: Attempt, visit: Visit, config: Namespace) -> Passage:
     hooks, headers, way_on = _hooks(attempt, visit), visit.headers, attempt.exit_of(visit)
     iif, oif = visit.iif, visit.oif or (way_on[0].name if way_on else None)
+    is_first_mark = not visit.is_origin or visit.first_mark == visit.mark
+    if visit.sampled:
+        oif, is_first_mark = visit.sampled.route_dev, not visit.mark
     if not visit.is_routed and (port := attempt.link(visit, next(iter(visit.devices), None))):
         iif = oif = port.master or None  # br_netfilter shows a bridged packet to the firewall
     is_whole = headers and not headers.is_fragment
@@ -109,12 +133,12 @@ def _passage(attempt: Attempt, visit: Visit, config: Namespace) -> Passage:
     state = _state(attempt, visit)
     return Passage(
         visit.arrived,
-        visit.routed if len(hooks) > 1 else None,
-        visit.left if visit.oif else None,
+        visit.routed if len(hooks) > 1 or (visit.sampled and visit.rewrites) else None,
+        visit.left if visit.oif and not (visit.sampled and is_dropped_by_it(attempt, visit)) else None,
         hooks,
         iif,
         oif,
-        visit.first_mark if not visit.is_origin or visit.first_mark == visit.mark else None,
+        visit.first_mark if is_first_mark else None,
         state,
         tcp_flags=headers.tcp_flags if headers and visit.arrived.proto == "tcp" else None,
         icmp_type=headers.frame[headers.transport_at] if headers and is_icmp else None,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pktrace.config.network import Network
 from pktrace.findings.decisions.attempt import Attempt
 from pktrace.findings.decisions.explanation import Explanation, explain
+from pktrace.findings.decisions.inference import infer_rule, lacks_its_rule
 from pktrace.findings.declarations import Severity
 from pktrace.findings.incident import Incident
 from pktrace.findings.questions import Ask
@@ -108,18 +109,41 @@ class Surveys:
         lacking = sum(each.key not in self._explained for each in failures)
         return [_UNSURVEYED.format(counted(lacking, "finding"))] if lacking else []
 
-    def explain(self, incident: Incident) -> Explanation:
-        attempt, root = Attempt(incident), incident.root
-        inodes = attempt.inodes
-        survey = self._find(root.host, root.first_ns, inodes) or self._find(
+    def survey_of(self, incident: Incident) -> Survey | None:
+        root, inodes = incident.root, Attempt(incident).inodes
+        found = self._find(root.host, root.first_ns, inodes) or self._find(
             root.host, root.first_ns, inodes[:1]
         )
-        if survey and inodes and self._may_compare(root.host):
+        return found if inodes else None
+
+    def _surveyed(self, incident: Incident) -> Attempt:
+        """Its network is empty if there is no survey, or no time to compare."""
+        attempt, root = Attempt(incident), incident.root
+        if (survey := self.survey_of(incident)) and self._may_compare(root.host):
             key = root.host, survey.time
-            attempt.network = self._networks.get(key) or self._networks.keep(key, Network(survey))
-        elif earlier := self._explained.get(incident.key):
+            attempt.compare_with(self._networks.get(key) or self._networks.keep(key, Network(survey)))
+        return attempt
+
+    def with_its_rule(self, incident: Incident) -> Incident:
+        """For a drop that only `pktrace watch` has seen. Any other incident stays as it is."""
+        if not lacks_its_rule(incident):
+            return incident
+        return infer_rule(
+            incident, self._surveyed(incident), self._coverage[incident.root.host].header.way_in
+        )
+
+    def explain(self, incident: Incident) -> Explanation:
+        attempt, root = self._surveyed(incident), incident.root
+        if not attempt.network.namespaces and (earlier := self._explained.get(incident.key)):
             return earlier
         remarks = (*root.remarks, *incident.remarks)
         is_known = root.kind.symptom.root_cause or any(each.root_cause for each in remarks)
         found = explain(attempt, may_blame=not is_known)
         return self._explained.keep(incident.key, found) if found.is_surveyed else found
+
+
+def order_for(incident: Incident) -> Order | None:
+    """None if it has passed no namespace that could be surveyed."""
+    attempt = Attempt(incident)
+    arguments: list[str | int] = [incident.root.first_ns, *attempt.inodes, *attempt.addresses]
+    return Order("", SURVEY, arguments) if attempt.inodes else None

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pktrace.config.namespace import Namespace
 from pktrace.flows.paths import hops_passed
-from pktrace.model import Call, Change, Flow, Headers, Hop, Packet
+from pktrace.model import Call, Change, Flow, Headers, Hop, Packet, Sampled
 from pktrace.subsystems.core.skb import ORIGINS
-from pktrace.subsystems.ip.routing import FORWARDS, RECEIVES, ROUTES_OUT, TAKES_IN
+from pktrace.subsystems.ip.groups import may_reach_many
+from pktrace.subsystems.ip.routing import DROPS_IN_IP, FORWARDS, RECEIVES, ROUTES_OUT, TAKES_IN
 
 MAX_VISITS = 24
 
@@ -34,6 +36,7 @@ class Visit:
     is_delivered: bool = False
     is_reply: bool = False
     is_presumed: bool = False  # no such packet was seen: this is where one would begin
+    sampled: Sampled | None = None  # only its drop was seen
 
     @property
     def is_routed(self) -> bool:
@@ -54,6 +57,8 @@ class Visit:
 
 def visits_of(lineage: Sequence[Packet]) -> list[Visit]:
     visits: list[Visit] = []
+    if lineage and (sampled := lineage[0].sampled):
+        return _of_a_sample(lineage[0], sampled)
     for packet, count in hops_passed(lineage) if lineage else ():
         changes = {each.hop: each for each in packet.changes if isinstance(each.after, Flow)}
         for number, hop in enumerate(packet.hops[:count]):
@@ -104,6 +109,45 @@ def _note(visit: Visit, hop: Hop) -> None:
         visit.is_delivered |= function not in FORWARDS
     elif function in ROUTES_OUT:
         visit.oif = hop.dev
+
+
+def _of_a_sample(packet: Packet, sampled: Sampled) -> list[Visit]:
+    """Its input device is known only by its index, until `settle` is called."""
+    headers, hop = packet.last_headers, packet.hops[-1]
+    if not headers or not hop.netns:
+        return []
+    flow = arrived = headers.flow
+    if sampled.arrived and sampled.state != "related":  # an error has the connection of what it quotes
+        ports = {} if flow.dport is not None else {"sport": None, "dport": None}
+        arrived = sampled.arrived._replace(proto=flow.proto, **ports)
+    visit = Visit(packet.host, hop.netns, hop.netns_inode, arrived, hop.mark, hop.mark, headers)
+    visit.sampled, visit.devices = sampled, [hop.dev] if hop.dev else []
+    visit.is_origin = not sampled.iif and bool(sampled.route_dev)
+    visit.rewrites = [Change(0, "rewrite", arrived, flow)] if arrived != flow else []
+    if (
+        sampled.iif
+        and sampled.is_on_its_input
+        and (sampled.route_dev or packet.verdict.function in DROPS_IN_IP)
+    ):
+        visit.iif = hop.dev
+    if hop.dev and hop.dev == sampled.route_dev and not (sampled.iif and sampled.is_on_its_input):
+        visit.oif = hop.dev
+    return [visit]
+
+
+def settle(visit: Visit, config: Namespace) -> None:
+    """Fills in what a sample leaves open, from its namespace's devices and addresses."""
+    if not (sampled := visit.sampled) or not sampled.iif:
+        return
+    came_by = next((each for each in config.links.values() if each.index == sampled.iif), None)
+    if came_by and came_by.is_port:  # it has only been bridged
+        visit.iif = visit.oif = None
+    elif came_by and sampled.route_dev:
+        visit.iif = came_by.name
+        visit.is_delivered = sampled.route_dev == "lo" or bool(config.link_with(visit.routed.dst))
+        visit.is_forwarded = not visit.is_delivered and not may_reach_many(visit.routed.dst)
+    if came_by and came_by.name not in visit.devices:
+        visit.devices.insert(0, came_by.name)
 
 
 def visit_of(call: Call) -> list[Visit]:

@@ -107,6 +107,14 @@ def observe_drop(packet: Packet) -> Observation:
     return found
 
 
+def restated(drop: Observation, verdict: Verdict) -> Observation:
+    """The same packets, with a verdict that knows more."""
+    anew = _of_verdict(drop.kind.symptom, verdict, drop.host, (drop.first_ns, drop.last_ns))
+    found = drop.copy()
+    found.verdict, found.kind, found.key, found.facts = verdict, anew.kind, anew.key, drop.facts | anew.facts
+    return found
+
+
 def _of_packet(symptom: Symptom, packet: Packet, **facts: Any) -> Observation:
     verdict, end_ns = packet.verdict, packet.time_ns + (packet.offsets_ns[-1] if packet.offsets_ns else 0)
     found = _of_verdict(symptom, verdict, packet.host, (packet.time_ns, end_ns), **facts)

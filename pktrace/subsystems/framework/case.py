@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Callable, NamedTuple, Protocol, TypeVar
 
-from pktrace.model import Change, Fact, Flow, Headers, Leg, Process, Program, Rule, Socket
+from pktrace.model import Change, Fact, Flow, Headers, Leg, Process, Program, Rule, Sampled, Socket
 from pktrace.subsystems.framework import wording
 from pktrace.subsystems.framework.declarations import NO_REASON, STAGES, Consulted, Evidence, Question
 
@@ -65,6 +65,7 @@ class Trail(Protocol):
     sightings: list[Sighting]
     may_lack_hops: bool  # the kernel was skipping probes where it passed
     may_lack_its_drop: bool
+    sampled: Sampled | None  # then it has no path
     is_injected: bool  # `pktrace fault` has dropped it
     driver: int  # what a network card's driver did with it, as in enum driver
     links: list[tuple[str, int]]  # their kinds, and the kernel's ids

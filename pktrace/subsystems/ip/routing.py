@@ -68,6 +68,7 @@ INCIDENTAL.add("""ip_route_input* ip6_route_input ip6_route_lookup ip6_multipath
 
 AFTER_ROUTING = NameSet("ip_rcv_finish_core ip_rcv_finish ip_rcv ip_list_rcv_finish ip_sublist_rcv")
 RECEIVES = Consulted("ip_rcv ip_rcv_core ipv6_rcv ip6_rcv_core")
+DROPS_IN_IP = NameSet("ip_* ip6_* ipv6_* nf_hook_slow")
 _ACCEPTS_GROUP = Consulted("ip_mc_validate_source")
 # `ip route get` fails where there is no route.
 SHOW_ROUTES = "{ip} rule show; {ip} route show table all match {dst}"

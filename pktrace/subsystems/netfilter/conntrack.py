@@ -18,7 +18,7 @@ from pktrace.subsystems.framework.declarations import (
     return_codes,
 )
 from pktrace.subsystems.framework.rules import explains
-from pktrace.subsystems.netfilter.netfilter import HOOK_REASONS, VERDICTS, circumstance, ran_last
+from pktrace.subsystems.netfilter.netfilter import HOOK_REASONS, VERDICTS, circumstance, hook_user, ran_last
 from pktrace.wire import ACK, CONTROL, FIN, RST, SYN
 
 SEEN_REPLY, SOURCE_NAT, ANY_NAT = 0x2, 0x10, 0x30  # in a connection's status
@@ -131,6 +131,18 @@ def for_want_of_an_entry(case: Case) -> Diagnosis | None:
     if usage.entries < 0.8 * usage.limit:  # the kernel evicts entries as soon as the table is full
         return NO_ENTRY(count=usage.entries, limit=usage.limit)
     return FULL(more=f"The table holds {usage.entries}, and its limit is {usage.limit}.")
+
+
+@explains(reasons=HOOK_REASONS, rank=-2)
+def untracked_beside_a_full_table(case: Case) -> Diagnosis | None:
+    """For a drop without a path. The lookup comes before the route, or before the device."""
+    sampled = case.trail.sampled
+    if not sampled or sampled.state != "invalid" or not hook_user(case):
+        return None
+    is_early = not sampled.route_dev if sampled.iif else not case.dev
+    if is_early and (usage := case.ask(conntrack_usage)) and usage.entries >= usage.limit > 0:
+        return FULL(more=f"The table holds {usage.entries}, and its limit is {usage.limit}.")
+    return None
 
 
 @explains(near="nf_ct_resolve_clash", reasons=HOOK_REASONS, needs=[CLASH], rank=-3)

@@ -1,0 +1,71 @@
+"""Works out which rule dropped a packet whose path was not seen."""
+
+from __future__ import annotations
+
+from pktrace.config.firewall.ruleset import Step
+from pktrace.findings.decisions.attempt import Attempt
+from pktrace.findings.decisions.firewall import dropping_hooks, passage_of
+from pktrace.findings.detectors.drops import restated
+from pktrace.findings.incident import Incident
+from pktrace.model import Rule, Verdict
+from pktrace.subsystems.framework import wording
+from pktrace.subsystems.netfilter import netfilter, nftables, xtables
+
+_MAX_NAMED = 3
+_INFERRED = "The rule was not seen to drop it, and is inferred from the firewall's rules."
+_NO_RULE = (
+    "A netfilter hook dropped it, and no rule that stands now would. So the rules have changed since, or "
+    "connection tracking, NAT, IPVS, a queue or a security module refused it."
+)
+_SUSPECTS = "A netfilter hook dropped it. Which rule cannot be told from the packet alone. It may be {}."
+
+
+def lacks_its_rule(incident: Incident) -> bool:
+    root = incident.root
+    is_vague = (root.kind.cause, root.kind.subcause) == (netfilter.FIREWALL.name, None)
+    return is_vague and bool(root.lineage and root.lineage[-1].sampled)
+
+
+def infer_rule(incident: Incident, attempt: Attempt, way_in: wording.WayIn) -> Incident:
+    config, verdict = attempt.config(attempt.end) if attempt.way else None, incident.root.verdict
+    if not config or not verdict:
+        return incident
+    end, hooks = attempt.end, dropping_hooks(attempt.end)
+    if not (suspects := config.firewall.walk(passage_of(attempt, end, config)).suspects(hooks)):
+        return incident
+    # Past the route and before the device, only IP's own hooks can have had it.
+    below = None if hooks in (("forward",), ("input",), ("output",)) else config.firewall.chain_below_ip()
+    names = [_name(step) for step, _ in suspects.rules[:_MAX_NAMED]] + [f"the chain {below}"] * bool(below)
+    # Every other hook has users that drop without a rule, as connection tracking does.
+    if len(suspects.rules) == 1 and not below and (suspects.is_certain or hooks == ("forward",)):
+        verdict = _by(*suspects.rules[0], verdict, way_in)
+    elif names:
+        more = ["others"] * (len(suspects.rules) > _MAX_NAMED or not suspects.is_certain)
+        verdict = verdict._replace(explanation=_SUSPECTS.format(", or ".join(names + more)))
+    elif end.is_routed:
+        verdict = verdict._replace(explanation=_NO_RULE)
+    found = incident.copy()
+    found.root = restated(incident.root, verdict)
+    found.key = found.root.key
+    return found
+
+
+def _name(step: Step) -> str:
+    return f"'{step.text}'" if step.text else f"the policy of {step.chain}"
+
+
+def _by(step: Step, rule: Rule, verdict: Verdict, way_in: wording.WayIn) -> Verdict:
+    if step.tool.endswith("legacy"):
+        cause = xtables.BY_LEGACY_POLICY if rule.policy else xtables.BY_LEGACY_RULE
+        listing = xtables.legacy_listing(rule)
+    else:
+        cause, listing = nftables.BY_POLICY if rule.policy else nftables.BY_RULE, nftables.nft_listing(rule)
+    return verdict._replace(
+        cause=cause.name,
+        subcause=cause.subcause,
+        inferred=True,
+        headline=cause.headline,
+        explanation=_INFERRED,
+        check=wording.commands("{listing}", {"listing": listing}, verdict.netns, way_in),
+        rule=rule,
+    )

@@ -1,0 +1,158 @@
+"""The kinds of drop that `pktrace watch` knows: reads the kernel's tallies, examines new ones, and counts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from pktrace import abi
+from pktrace.model import spoken
+from pktrace.subsystems.core._pathless import Nature, may_count_on_a_device, nature_of
+from pktrace.watch.counter import DropCounter
+from pktrace.watch.kinds import Kind
+from pktrace.watch.ledger import Ledger
+from pktrace.watch.samples import Samples
+from pktrace.watch.services import Services
+from pktrace.watch.teller import Teller
+from pktrace.watch.totals import Totals
+
+FORGET_SECONDS = 600.0  # a kind that has been idle for so long is new again
+FOLD_SECONDS = 60.0  # the time within which many new ports or addresses become one kind
+_CROWDED = abi.MAX_KINDS * 3 // 4
+_FOR_MANY = (1, 2, 5)  # of skb.pkt_type: broadcast, multicast, and the sender's own copy of either
+_NEVER = (1 << 31) - 1  # seconds
+
+
+class Census:
+    def __init__(
+        self,
+        counter: DropCounter,
+        samples: Samples,
+        teller: Teller,
+        ledger: Ledger,
+        totals: Totals,
+        *,
+        has_filter: bool,
+    ) -> None:
+        self._counter, self._samples, self._teller, self._ledger = counter, samples, teller, ledger
+        self._totals, self._has_filter = totals, has_filter
+        self.services = Services(counter.set_service)
+        self._kinds: dict[bytes, Kind] = {}
+        self._unsampled: dict[bytes, float] = {}  # since when; most only count the kinds below them
+        self._overflow = 0
+
+    def __iter__(self) -> Iterator[Kind]:
+        return iter(self._kinds.values())
+
+    def __len__(self) -> int:
+        return len(self._kinds)
+
+    def read(self, now: float) -> int:
+        """Returns how many of the new drops a device may have counted too."""
+        self._samples.follow_the_clock()
+        self._samples.learn(self._counter.refresh())
+        self._samples.add(self._counter.events())
+        tallies = self._counter.tallies()
+        on_devices = self._counter.overflow() - self._overflow
+        self._overflow += on_devices
+        self._totals.unclassified += on_devices
+        self._take_samples(
+            {key: each.sample for key, each in tallies.items() if each.sample in self._samples}, now
+        )
+        for key, tally in tallies.items():
+            if (kind := self._kinds.get(key)) is None:
+                on_devices += tally.drops
+                if now - self._unsampled.setdefault(key, now) >= FOLD_SECONDS:
+                    self._totals.unclassified += tally.drops
+                    self._counter.forget(key)
+                    del self._unsampled[key]
+            elif tally.drops > kind.count:
+                on_devices += (tally.drops - kind.count) * may_count_on_a_device(kind.sample.verdict)
+                kind.count, kind.active_at = tally.drops, now
+                kind.last_ns = max(kind.last_ns, tally.time + self._samples.clock_offset)
+        return on_devices
+
+    def _take_samples(self, numbers: dict[bytes, int], now: float) -> None:
+        for key in numbers.keys() - self._kinds.keys():
+            self._unsampled.pop(key, None)
+            self._kinds[key] = self._new_kind(key, numbers[key], now)
+        self._tell_noise_apart()
+        for key in sorted(
+            numbers, key=lambda key: (self._kinds[key].is_noise, not self._kinds[key].key.breadth)
+        ):
+            if self._kinds[key].nature is Nature.LOSS:
+                self._examine(key, numbers[key], now)
+            self._samples.discard(numbers[key])
+
+    def _new_kind(self, packed: bytes, number: int, now: float) -> Kind:
+        key, sample = abi.DROP_KIND.read(packed), self._samples.judge(number)
+        nature = nature_of(
+            sample.verdict,
+            sample.last_headers,
+            is_broadcast=key.pkt_type in _FOR_MANY,
+            is_asked_for=self._has_filter,
+        )
+        if sample.verdict.kind != "dropped" and self._samples.is_from_a_card(number):
+            self._counter.pass_over(key.location)
+        if nature is not Nature.LOSS:
+            self._counter.sample_again(packed, _NEVER)
+        return Kind(key, sample, nature, now)
+
+    def _tell_noise_apart(self) -> None:
+        wide = {kind.key for kind in self if kind.key.breadth}
+        self.services.refresh(is_noisy=any(kind.key.breadth and kind.nature is Nature.LOSS for kind in self))
+        for kind in self:
+            key = kind.key
+            ends = (key.address, key.port), (key.called_address, key.called_port)
+            kind.is_real = any(self.services.has(key.protocol, *each) for each in ends)
+            kind.is_noise = bool(wide) and not kind.is_real and not wide.isdisjoint(kind.wider())
+
+    def _examine(self, key: bytes, number: int, now: float) -> None:
+        """A kind's first drop, or its first after a pause, which is news if it has another cause."""
+        kind = self._kinds[key]
+        sample = self._samples.judge(number, asking=True)
+        incident = self._teller.examine(kind.incident([sample]), is_noise=kind.is_noise)
+        if kind.sampled_key is not None:
+            if incident.key == kind.sampled_key or not self._teller.has_survey(incident) or kind.is_untold:
+                quiet_seconds = self._ledger.quiet_ns(kind) // 1_000_000_000
+                kind.resample_seconds = min(2 * kind.resample_seconds, quiet_seconds)
+                self._counter.sample_again(key, kind.resample_seconds)
+                return
+            self._settle(kind, now)
+            self._ledger.release(kind)
+        kind.begin(sample, now)
+        records = (
+            self._samples.recording([self._samples.event(number)], kind.key.netns_cookie, sample.time_ns)
+            if self._teller.keeps
+            else ()
+        )
+        kind.sampled_key, kind.examined = incident.key, (incident, records)
+
+    def count(self, now: float, traced: Collection[Kind], is_last: bool) -> None:
+        """A kind's drops wait until its cause is known, because a counter cannot be corrected."""
+        for kind in self:
+            if kind.shares is not None or is_last or (kind.nature is Nature.DOUBTFUL and kind not in traced):
+                self._settle(kind, now)
+
+    def _settle(self, kind: Kind, now: float) -> None:
+        if drops := kind.count - kind.counted:
+            kind.counted, verdict, shares = kind.count, kind.sample.verdict, kind.shares or {}
+            for cause, share in shares.items():
+                labels = (cause, spoken(verdict.netns) or "", verdict.dev or "")
+                self._totals.drops.add(labels, drops * share, now)
+            self._totals.harmless += drops * max(1 - sum(shares.values()), 0)
+
+    @property
+    def excess(self) -> int:
+        return len(self._kinds) + len(self._unsampled) - _CROWDED
+
+    def forget(self, now: float, traced: Collection[Kind]) -> None:
+        """Idle kinds, and where the kernel's table is crowded, noise and those that are idle longest."""
+        excess = self.excess
+        for key, kind in sorted(self._kinds.items(), key=lambda item: (item[1].is_real, item[1].active_at)):
+            is_idle = now - kind.active_at >= (FOLD_SECONDS if kind.key.breadth else FORGET_SECONDS)
+            if (is_idle or excess > 0) and kind.counted == kind.count and kind not in traced:
+                self._counter.forget(key)
+                self._ledger.release(kind)
+                del self._kinds[key]
+                excess -= 1
+        self._totals.kinds = len(self._kinds)
