@@ -1,6 +1,7 @@
 """`pktrace watch`, left on while things go wrong, and while they do not."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -9,71 +10,15 @@ import struct
 import subprocess
 import threading
 import time
-import urllib.request
 from pathlib import Path
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from tests.kernel.support import PKTRACE, SERIES, pktrace, wait_until
+from pktrace import abi
+from tests.kernel.support import SERIES, pktrace, wait_until
+from tests.kernel.watching import Watch
 
 SERVER = "10.0.2.2"
-
-
-class Watch:
-    def __init__(self, folder, arguments):
-        ready, self._output, self._errors = folder / "ready", folder / "output", folder / "errors"
-        with self._output.open("w") as output, self._errors.open("w") as errors:
-            command = [*PKTRACE, "watch", "--debug", "--ready-file", ready, *arguments]
-            self.process = subprocess.Popen(command, stdout=output, stderr=errors)
-        wait_until(lambda: ready.exists() or self.process.poll() is not None, 120)
-        assert ready.exists(), self.said
-
-    @property
-    def text(self):
-        return self._output.read_text()
-
-    @property
-    def said(self):
-        return self._errors.read_text() + self.text
-
-    @property
-    def records(self):
-        return [json.loads(line) for line in self.text.split("\n")[:-1]]
-
-    @property
-    def findings(self):
-        return [record for record in self.records if record["type"] == "finding"]
-
-    def wait_for(self, condition, timeout=90):
-        deadline = time.monotonic() + timeout
-        while not (result := condition()):
-            assert self.process.poll() is None and time.monotonic() < deadline, self.said
-            time.sleep(0.3)
-        return result
-
-    def finding(self, *words):
-        return self.wait_for(
-            lambda: [each for each in self.findings if all(word in json.dumps(each) for word in words)]
-        )[0]
-
-    def scrape(self):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(self.records[0]["metrics"], timeout=30) as response:
-            return response.read().decode()
-
-    def metric(self, name, **labels):
-        samples = (
-            sample for family in text_string_to_metric_families(self.scrape()) for sample in family.samples
-        )
-        return sum(
-            each.value for each in samples if each.name == name and labels.items() <= each.labels.items()
-        )
-
-    def stop(self):
-        self.process.send_signal(signal.SIGTERM)
-        assert self.process.wait(120) == 0, self.said
-        print(self.said)
 
 
 @pytest.fixture
@@ -281,7 +226,13 @@ def test_reports_single_drops_a_scan_and_a_counter(net, watch):
     visitor.send("127.0.0.1", 6000)
 
     once = running.finding("10.0.2.2:5000")
-    assert (once["cause"], once["netns"], once["packets"], once["traced"]) == ("firewall", "router", 1, False)
+    assert (once["cause"], once["netns"], once["packets"], once["traced"]) == (
+        "firewall-rule",
+        "router",
+        1,
+        False,
+    )
+    assert once["inferred"] and once["rule"]["text"] == "udp dport 5000 drop"
     assert "lost" not in once["explanation"] and "cannot tell" not in once["explanation"]
     scan = running.finding("many ports of 10.0.1.1")
     assert (scan["cause"], scan["subcause"]) == ("no-socket", "closed-port")
@@ -353,4 +304,119 @@ def test_the_unit_runs_under_systemd(net, tmp_path):
         manager.terminate()
         manager.wait(120)
     assert " 1 finding" in output.read_text()
+    (kept,) = Path("/root").glob(".*/**/pktrace/*.pktrace")
+    assert "udp dport 5000 drop" in pktrace("report", kept).stdout
     wait_until(lambda: links() == before)
+
+
+def one_rule(hook, comment, match="udp dport 5000"):
+    return f"""flush ruleset
+        table inet t {{ chain c {{ type filter hook {hook} priority 0; {match} drop comment "{comment}"; }}; }}"""
+
+
+def reported(finding):
+    """The findings of its kept recording."""
+    lines = pktrace("report", "--json", finding["recording"]).stdout.splitlines()
+    return [record for record in map(json.loads, lines) if record["type"] == "finding"]
+
+
+@pytest.mark.quick_on("6.12")
+def test_a_single_drop_gets_its_rule_at_every_hook_and_a_recording(net, watch, tmp_path):
+    net.warm_up()
+    places = [
+        (net.client, "output"),
+        (net.client, "postrouting"),
+        (net.router, "prerouting"),
+        (net.router, "forward"),
+        (net.router, "postrouting"),
+        (net.server, "input"),
+    ]
+    for number, (namespace, hook) in enumerate(places):
+        namespace.nft(f"""table inet t{number} {{ chain c {{ type filter hook {hook} priority 0
+            udp dport {5000 + number} ip saddr 10.9.9.9 drop comment "decoy"
+            udp dport {5000 + number} counter drop comment "{hook}"
+        }}; }}""")
+    running = watch("--json", "--budget", "0", "--keep", tmp_path / "kept")
+    for number in range(len(places)):
+        with contextlib.suppress(PermissionError):
+            net.client.send(SERVER, 5000 + number).close()
+    for number, (namespace, hook) in enumerate(places):
+        found = running.finding(f"{SERVER}:{5000 + number}")
+        assert (found["cause"], found["netns"], found["inferred"]) == ("firewall-rule", namespace.name, True)
+        assert found["rule"]["text"].endswith(f'comment "{hook}"')
+        if hook in ("forward", "output"):
+            assert [(each["netns"], each["rule"]) for each in reported(found)] == [
+                (namespace.name, found["rule"])
+            ]
+    running.stop()
+    assert len(running.findings) == len(places) == len(list((tmp_path / "kept").iterdir()))
+    assert sum(map(counted_by_rules, (net.client, net.router, net.server))) == len(places)
+
+
+@pytest.mark.quick_on()
+def test_a_finding_is_confirmed_ends_and_comes_back(net, watch, tmp_path):
+    net.warm_up()
+    net.router.nft(one_rule("forward", "first"))
+    running = watch("--json", "--revisit", "1", "--budget", "100", "--keep", tmp_path / "kept")
+    send = sending(net.client.socket(), 5000)
+    send()
+    first = running.finding('comment \\"first')
+    assert first["inferred"] and not first["traced"]
+    with repeating(send):
+        (confirmed,) = running.wait_for(lambda: running.updates("confirmed"))
+    assert (confirmed["id"], confirmed["traced"], confirmed["inferred"]) == (first["id"], True, False)
+    assert confirmed["time"] == first["time"] and confirmed["rule"]["text"] == first["rule"]["text"]
+    assert [each["rule"]["text"] for each in reported(confirmed)] == [first["rule"]["text"]]
+    running.wait_for(lambda: running.records[-1].get("change") == "ended")
+    told = len(running.records)
+    send()
+    running.wait_for(lambda: len(running.records) > told)
+    assert (running.records[told]["change"], running.records[told]["id"]) == ("came-back", first["id"])
+    running.stop()
+    assert len(running.findings) == 1
+
+
+@pytest.mark.quick_on()
+def test_a_later_single_drop_of_the_same_kind_gets_its_own_rule(net, watch):
+    net.warm_up()
+    net.router.nft(one_rule("forward", "monday"))
+    running = watch("--json", "--budget", "0")
+    send = sending(net.client.socket(), 5000)
+    send()
+    sent_at = time.monotonic()
+    running.finding("monday")
+    net.router.nft(one_rule("forward", "tuesday"))
+    running.wait_for(lambda: time.monotonic() - sent_at > abi.RESAMPLE_SECONDS + 1)
+    send()
+    assert running.finding("tuesday")["packets"] == 1
+    running.stop()
+    assert len(running.findings) == 2
+
+
+@pytest.mark.quick_on()
+def test_a_scan_hides_no_drop_to_a_real_service(net, watch):
+    net.warm_up()
+    net.server.run("ip address add 10.0.2.59/24 dev eth0")
+    net.router.nft("""table ip t { chain c { type filter hook forward priority 0
+        udp dport 5432 counter drop comment "database"
+        meta l4proto udp counter drop comment "the rest"
+    }; }""")
+    database, scanner, ports = (
+        net.server.bound("10.0.2.59", 5432),
+        net.client.socket(),
+        itertools.count(20000),
+    )
+    running = watch("--json")
+
+    def scan():
+        for host in range(10, 60):
+            scanner.sendto(b"", (f"10.0.2.{host}", next(ports) % 30000 + 10000))
+
+    with database, repeating(scan):
+        running.finding("many addresses")
+        net.client.send("10.0.2.59", 5432).close()
+        found = running.finding("10.0.2.59:5432")
+    assert found["headline"].startswith("UDP traffic to 10.0.2.59:5432 was dropped in router")
+    assert (found["packets"], found["rule"]["text"].endswith('"database"')) == (1, True)
+    running.stop()
+    assert len(running.findings) <= 4

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from tests.field.mistakes import watched
 from tests.field.mistakes.judge import BLAMED, CLASSES, SHOWN
 from tests.field.mistakes.recording import parse_seeds
 from tests.field.mistakes.results import SAMPLE, findings_in, judge, report
@@ -21,7 +22,7 @@ KEPT = Path(os.environ["PKTRACE_LAB"], "field", "mistakes")
 MIN_NAMED = 0.85
 
 
-def record(folder, seeds, kernel):
+def record(folder, seeds, kernel, watch):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     command = [
@@ -31,6 +32,7 @@ def record(folder, seeds, kernel):
         folder,
         KEPT / f"works-{kernel}.json",
         seeds,
+        *["watch"] * watch,
     ]
     module = os.environ.get("PKTRACE_KMOD")
     before = "lab/add-services && " + (f"insmod {shlex.quote(module)} && " if module else "")
@@ -145,6 +147,7 @@ def main():
     parser.add_argument(
         "--keep", action="store_true", help="make them the recordings that the unit tests replay"
     )
+    parser.add_argument("--watch", action="store_true", help="compare pktrace watch with each trace")
     parser.add_argument("-v", "--verbose", action="store_true", help="show each mistake and its finding")
     parser.add_argument("--show", type=int, metavar="SEED", help="show a recorded one, with all its steps")
     options = parser.parse_intermixed_args()
@@ -154,7 +157,9 @@ def main():
         parser.error(f"'{options.seeds}' is no range of seeds, such as 0-99")
     folder = KEPT / options.seeds
     status = (
-        0 if options.recorded or options.show is not None else record(folder, options.seeds, options.kernel)
+        0
+        if options.recorded or options.show is not None
+        else record(folder, options.seeds, options.kernel, options.watch)
     )
     if not (folder / "manifest.json").exists():
         sys.exit(f"{folder} has no recordings. Make them with: ./check field mistakes {options.seeds}")
@@ -198,6 +203,8 @@ def main():
     ]
     if not counted or sum(map(is_named, counted)) < MIN_NAMED * len(counted):
         problems.append(f"fewer than {MIN_NAMED:.0%} of the mistakes are named")
+    if options.watch:
+        problems += watched.problems_of(folder, [*counted, *whole], options.verbose)
     sys.stdout.flush()
     sys.exit("\n".join(problems) or 0)
 

@@ -1,6 +1,6 @@
 """In a guest: finds the mistakes that count, and traces them, many at a time.
 
-python -m tests.field.mistakes.recording FOLDER CACHE SEEDS
+python -m tests.field.mistakes.recording FOLDER CACHE SEEDS [watch]
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from tests.field.mistakes.mutations import mistake
 from tests.field.mistakes.parts import MODULES, healthy
 from tests.field.mistakes.running import Running, Unbuildable, exchange
 from tests.field.mistakes.steps import BLOCKS, FIRST_TIMED
+from tests.kernel.watching import beside_a_trace
 
 MISTAKES_PER_TRACE, WHOLE_PER_TRACE = 12, 3
 TIMEOUT = 4.5  # ARP gives up after 3 s
@@ -95,8 +96,8 @@ def trace(networks, recording):
 class Recorder:
     """`works` says, by a network's digest, what is already known of its traffic."""
 
-    def __init__(self, folder, works):
-        self.folder, self.works = folder, works
+    def __init__(self, folder, works, watches):
+        self.folder, self.works, self._watches = folder, works, watches
         self.manifest = {"networks": [], "harmless": [], "unbuildable": {}, "unhealthy": []}
         self._traces = 0
 
@@ -165,15 +166,18 @@ class Recorder:
                     spare.append(seed)
             whole = [build(healthy(seed), stack) for seed in spare[:WHOLE_PER_TRACE]]
             self._traces += 1
+            if self._watches:
+                (beside := self.folder / f"{self._traces}.watch").mkdir()
+                stack.enter_context(beside_a_trace(beside))
             entries = trace([*whole, *broken], self.folder / f"{self._traces}.pktrace")
             self.works.update({entry["digest"]: entry["works"] for entry in entries})
             self.manifest["networks"] += entries
 
 
-def main(folder, cache, seeds):
+def main(folder, cache, seeds, watch=""):
     started, folder, cache, seeds = time.monotonic(), Path(folder), Path(cache), parse_seeds(seeds)
     load_modules()
-    recorder = Recorder(folder, json.loads(cache.read_text()) if cache.exists() else {})
+    recorder = Recorder(folder, json.loads(cache.read_text()) if cache.exists() else {}, bool(watch))
     while seeds:
         recorder.record_some(seeds)
         seconds = round(time.monotonic() - started)

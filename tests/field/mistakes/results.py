@@ -49,9 +49,13 @@ def report(recording):
     for record_type, finding in entries:
         shown = tuple(each for each in finding.decisions if f": {each.text}" in finding_text(finding))
         record = finding_record(replace(finding, decisions=shown), record_type)
-        name = re.search(r"\b([mw]\d+)-[a-z]", f"{record['netns']} {json.dumps(record)}")
-        found.setdefault(name and name[1], []).append(record)
+        found.setdefault(network_of(record), []).append(record)
     return found, conclusion.caveats
+
+
+def network_of(record):
+    name = re.search(r"\b([mw]\d+)-[a-z]", f"{record['netns']} {json.dumps(record)}")
+    return name and name[1]
 
 
 def findings_in(records):
