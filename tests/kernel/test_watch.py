@@ -309,9 +309,11 @@ def test_the_unit_runs_under_systemd(net, tmp_path):
     wait_until(lambda: links() == before)
 
 
-def one_rule(hook, comment, match="udp dport 5000"):
+def one_rule(hook, comment):
     return f"""flush ruleset
-        table inet t {{ chain c {{ type filter hook {hook} priority 0; {match} drop comment "{comment}"; }}; }}"""
+        table inet t {{ chain c {{ type filter hook {hook} priority 0
+            udp dport 5000 drop comment "{comment}"
+        }}; }}"""
 
 
 def reported(finding):
