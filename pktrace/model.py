@@ -510,6 +510,7 @@ class Finding:
     # For comparing it with another trace's, and not in JSON:
     subjects: tuple[object, ...] = ()  # the addresses or names that it is about
     flows: tuple[Flow, ...] = ()  # the first that it hit
+    pauses: tuple[tuple[int, int], ...] = ()  # the longest spans between its two times without it
 
     @property
     def explanation(self) -> str:
@@ -536,6 +537,8 @@ class Conclusion:
     doubt: str | None = None  # why a fault without a drop may have gone unnoticed
     notes: Sequence[Finding] = ()  # what is seen to have done no harm
     absent: Sequence[str] = ()  # in words, each place that the filter names and that was never there
+    scope: str = ""  # if it is about a part of the trace: "from ... to ..."
+    findings_outside: int = 0  # that part
 
 
 @dataclass
@@ -631,7 +634,7 @@ class Summary:
     unsampled: int = 0  # matching packets that --sample left out
     device_drops: Mapping[str, int] = field(default_factory=dict)  # "router left rx_dropped": the rise
     remarks: Sequence[str] = ()  # each loss in words, with its remedy
-    stop_reason: str = "unknown"  # command, count, duration, signal, pipe, drop, error, truncated, end
+    stop_reason: str = "unknown"  # command, count, duration, signal, pipe, drop, finding, error, ...
     command_exit: int | None = None
     routine_drops: int = 0  # of the dropped in `verdicts`
     calls: int = 0  # that failed

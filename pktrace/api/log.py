@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pktrace.errors import PktraceError
 from pktrace.filter.tree import Tree
 from pktrace.findings.ignore import Ignored
+from pktrace.findings.scope import Scope
 from pktrace.model import Call, Event, Family, Header, Packet, Summary, Tick
 from pktrace.packets.totals import MISSED_EVENTS, doubt_in
 
@@ -28,9 +29,16 @@ class Snapshot(NamedTuple):
     has_forgotten: bool = False  # some families did not fit
     filters: tuple[Tree, ...] = ()  # that narrowed it afterwards
     ignored: Sequence[Ignored] = ()
+    scope: Scope | None = None  # all is judged, and only this part is shown
+
+    def shown(self) -> Snapshot:
+        if not (scope := self.scope):
+            return self
+        families = [each for each in self.families if scope.has(each.packets)]
+        return self._replace(families=families, calls=list(filter(scope.shows, self.calls)), scope=None)
 
     def packets(self) -> list[Packet]:
-        return [packet for family in self.families for packet in family.packets]
+        return [packet for family in self.shown().families for packet in family.packets]
 
 
 class Log:

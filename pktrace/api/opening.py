@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from datetime import datetime, timedelta
 
 from pktrace.api.feed import Feed
 from pktrace.api.log import DEFAULT_LIMIT, Log
@@ -18,9 +19,12 @@ from pktrace.filter.parse import parse
 from pktrace.findings.ignore import parse_all
 from pktrace.model import Notice
 from pktrace.output.safe import printable
-from pktrace.session.events import read_events
+from pktrace.session.events import read_events, recorded_events
+from pktrace.session.scoping import scope_of
+from pktrace.session.window import when_of
 from pktrace.stream.recording import RecordingWriter
 from pktrace.stream.records import Settings
+from pktrace.stream.rereading import rereadable
 
 
 @contextlib.contextmanager
@@ -109,15 +113,36 @@ def _tracing(
         raise feed.error
 
 
-def read(path: str | os.PathLike[str], *, all_drops: bool = False, ignore: Iterable[str] = ()) -> Trace:
-    """A whole recording or capture, in memory. It needs no root. Raises UsageError for any other file."""
-    ignored, log, notices = parse_all(ignore), Log(None), []
-    for event in read_events(os.fspath(path)):
-        log.handle(event)
-        if isinstance(event, Notice):
-            notices.append(event.text)
+def read(
+    path: str | os.PathLike[str],
+    *,
+    all_drops: bool = False,
+    ignore: Iterable[str] = (),
+    since: str | datetime | timedelta | None = None,
+    until: str | datetime | timedelta | None = None,
+    packet: int | None = None,
+) -> Trace:
+    """A whole recording or capture, in memory. It needs no root. Raises UsageError for any other file.
+
+    `since`, `until` and `packet` show a part of it, as the options of `report` do.
+    """
+    ignored, log, notices, scope = parse_all(ignore), Log(None), [], None
+    first, last = when_of("since", since), when_of("until", until)
+    if packet is not None:
+        Limit(0, sys.maxsize).check("packet", packet)
+    with contextlib.ExitStack() as stack:
+        if first or last or packet is not None:
+            opened = stack.enter_context(rereadable(os.fspath(path)))
+            scope = scope_of(opened, first, last, packet)
+            events = recorded_events(stack.enter_context(opened()))
+        else:
+            events = read_events(os.fspath(path))
+        for event in events:
+            log.handle(event)
+            if isinstance(event, Notice):
+                notices.append(event.text)
     _warn(notices, stacklevel=3)
-    seen = log.snapshot()
+    seen = log.snapshot()._replace(scope=scope)
     return Trace(lambda: seen, all_drops=bool(all_drops), ignored=ignored)
 
 

@@ -33,6 +33,7 @@ def as_counted(seen: Snapshot, all_drops: bool, ignored: Sequence[Ignored] = ())
 
 def _worth_telling(seen: Snapshot) -> Snapshot:
     """What the command line's text would print."""
+    seen = seen.shown()
     if any(header.drops_only for header in seen.headers):
         calls = [call for call in seen.calls if not call.verdict.routine]
         return seen._replace(families=list(filter(has_drop, seen.families)), calls=calls)
@@ -62,7 +63,7 @@ def tell_briefly(seen: Snapshot) -> str:
         is_example = any(packet.id in examples for packet in family.packets)
         return is_example, has_drop(family), any(phrases.is_trouble(each.verdict) for each in family.packets)
 
-    all_families, seen = seen.families, _worth_telling(seen)
+    all_families, seen = seen.shown().families, _worth_telling(seen)
     families = seen.families
     ranked = sorted(range(len(families)), key=lambda index: weight(families[index]))
     shown = [families[index] for index in sorted(ranked[-SHOWN_ON_FAILURE:])]

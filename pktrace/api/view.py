@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from typing import Callable
+from collections.abc import Iterable, Sequence
+from typing import Callable, TypeVar
 
-from pktrace.api.judgement import conclude
+from pktrace.api.judgement import conclude, settled
 from pktrace.api.log import Snapshot
 from pktrace.api.selection import by_filter
 from pktrace.api.telling import SHOWN_ON_FAILURE, as_counted, tell, tell_briefly
@@ -20,6 +20,7 @@ from pktrace.packets.fates import QUEUED_NS, STUCK_NS, Clock
 
 # A packet that stays alive is reported only when asked for.
 _POLL_SECONDS = 0.25
+_Awaited = TypeVar("_Awaited")
 
 
 def _in_flight(seen: Snapshot) -> set[int]:
@@ -56,7 +57,7 @@ class Trace:
     @property
     def calls(self) -> list[Call]:
         """The connect and send calls that failed before there was a packet. Oldest first."""
-        return list(self._checked_snapshot().calls)
+        return list(self._checked_snapshot().shown().calls)
 
     @property
     def findings(self) -> list[Finding]:
@@ -109,14 +110,14 @@ class Trace:
         events: list[Event] = [*seen.headers, *seen.ticks]
         for event in events:
             checker.handle(event)
-        for family in seen.families:
+        for family in seen.shown().families:
             checker.handle(Family(family.packets))
         conclusion = conclude(seen)
         checker.handle(Summary("", 0, 0, complete=not seen.doubt, conclusion=conclusion))
         results = checker.results()
         if exit_code(results):
             text = results_text([result for result in results if result.outcome != "held"])
-            calls = [call for call in seen.calls if not call.verdict.routine][-SHOWN_ON_FAILURE:]
+            calls = [call for call in seen.shown().calls if not call.verdict.routine][-SHOWN_ON_FAILURE:]
             text += tell(seen._replace(families=[], calls=calls))
             if conclusion.findings:
                 text += findings_text(conclusion, name_hosts=len(seen.headers) > 1)
@@ -125,17 +126,31 @@ class Trace:
     def wait_for(self, condition: Callable[[Packet], object], timeout: float = 5.0) -> Packet:
         """The first packet for which `condition` is true, as soon as there is one. Raises TimeoutError."""
         __tracebackhide__ = True
+        return self._await(lambda seen: filter(condition, seen.packets()), "No such packet was seen", timeout)
+
+    def wait_for_finding(self, timeout: float = 5.0) -> Finding:
+        """The first finding that is settled, as --stop-on finding waits for it. Raises TimeoutError."""
+        __tracebackhide__ = True
+        return self._await(
+            lambda seen: settled(as_counted(seen, self._all_drops, self._ignored)),
+            "No finding was settled",
+            timeout,
+        )
+
+    def _await(
+        self, find: Callable[[Snapshot], Iterable[_Awaited]], failure: str, timeout: float
+    ) -> _Awaited:
+        __tracebackhide__ = True
         deadline, live = time.monotonic() + timeout, True
         while True:
             seen = self._checked_snapshot()
-            for packet in seen.packets():
-                if condition(packet):
-                    return packet
+            for found in find(seen):
+                return found
             left = deadline - time.monotonic()
             if left <= 0 or not live:
                 when = f"in {timeout:g} seconds" if live else "before the trace ended"
                 told = tell_briefly(as_counted(seen, self._all_drops, self._ignored))
-                raise TimeoutError(f"No such packet was seen {when}.\n{told}".rstrip())
+                raise TimeoutError(f"{failure} {when}.\n{told}".rstrip())
             live = self._wait(min(left, _POLL_SECONDS))
 
     def _settled_snapshot(self) -> Snapshot:

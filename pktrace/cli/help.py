@@ -56,6 +56,8 @@ Shows a recording in any form, as the live run would have. It needs no root.
 
   pktrace report night.pktrace --drops
   pktrace report night.pktrace 'udp port 53' -v
+  pktrace report night.pktrace --since 03:00 --until 03:10
+  pktrace report night.pktrace --packet 4711
   pktrace report night.pktrace --stats --html night.html
 
 Usage: pktrace report FILE [OPTIONS] [FILTER]      FILE may be - for stdin"""

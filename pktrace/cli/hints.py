@@ -10,6 +10,9 @@ from pktrace.model import Header, Summary
 def nothing_matched(options: Namespace, header: Header, summary: Summary) -> str:
     if options.subcommand == "probe":
         return "The probe was sent but not seen. Try --exhaustive, and run pktrace doctor."
+    if summary.conclusion.scope:
+        what = "drop" if options.drops or header.drops_only else "packet"
+        return f"No {what} matched {summary.conclusion.scope}."
     if summary.unsampled:
         return "--sample left out every matching packet. Try a smaller number."
     if options.drops or header.drops_only:

@@ -13,6 +13,7 @@ ALL = ("trace", "report", "probe")
 LIVE = ("trace", "probe")
 SELECT = ("trace", "report")  # those that select packets
 TRACE = ("trace",)
+REPORT = ("report",)
 PROBE = ("probe",)
 FAULT = ("fault",)  # which also takes all that a trace does
 WHY = ("why",)
@@ -130,6 +131,13 @@ GROUPS = {
         Option("--conntrack", "also match a packet's connection as it was before NAT", of=TRACE),
         Option("--exhaustive", "run the filter at every function"),
         Option("--drops", "only dropped packets, each with its whole path", of=SELECT),
+        Option(
+            "--since TIME", "from 03:15 UTC, a date and time, or 10m before the end", values.when, of=REPORT
+        ),
+        Option("--until TIME", "up to such a time", values.when, of=REPORT),
+        Option(
+            "--packet N", "that packet, its relatives and its conversation", values.packet_number, of=REPORT
+        ),
         Option("--ignore CAUSE[:FILTER]", "make notes of the findings of this cause", repeats=True, of=ALL),
         Option("--all-drops", "count and show routine drops like any other", of=ALL),
         _number("--sample N", "follow one matching packet in N", "sample", of=TRACE),
@@ -142,7 +150,9 @@ GROUPS = {
         Option(
             "--catch-up SECONDS", "after Ctrl-C, read on for at most this long (default 3)", values.seconds
         ),
-        Option("--stop-on EVENT", "at the first matching packet with this fate", choices=("drop",)),
+        Option(
+            "--stop-on EVENT", "at the first drop, or the first settled finding", choices=("drop", "finding")
+        ),
         Option("--output-limit-lines N", "after N lines of --flat", Limit(0).parse, of=ALL),
     ),
     "Output": (
@@ -188,7 +198,7 @@ GROUPS = {
         Option("-w --write FILE", "keep a recording"),
         _number("--snaplen BYTES", "keep this much of each packet", "snaplen"),
         Option("--no-payload --no-dns-names", "record no DNS question, status code or alert"),
-        Option("--with CAPTURE", "a capture from the far end, which says what arrived", of=("report",)),
+        Option("--with CAPTURE", "a capture from the far end, which says what arrived", of=REPORT),
         Option("--rotate-size SIZE", "start a new part of the recording at this size", values.size),
         Option("--rotate-total SIZE", "delete the oldest parts to stay under this size", values.size),
     ),

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Callable, NoReturn
 
-from pktrace.cli.options import KUBECTL, OPTIONS, REPLACED, TCPDUMP, Option, options_of
+from pktrace.cli import values
+from pktrace.cli.options import KUBECTL, OPTIONS, REPLACED, REPORT, TCPDUMP, Option, options_of
 from pktrace.errors import UsageError
 
 _BY_FLAG = {flag: option for option in options_of("trace") for flag in option.flags}
 _STDOUT = "-"
 _NAMESPACE = "[a-z0-9][a-z0-9-]*"
 _FOR_KUBE = ("node", "image", "namespace", "context", "kubeconfig")
+_WORDS_IN_A_TIME = 6  # as `date` prints one
 _RUN_COMMANDS = ("trace", "fault", "why")
 _REFUSALS = {
     "why": "why picks its own packets on this host, so it cannot take {}. See pktrace why --help.",
@@ -50,6 +53,7 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
         else:
             parser.add_argument(*option.flags, type=_reader(option), default=option.default)
     own = _as_for_kubectl(argv[:end]) if "--kube" in argv[:end] else argv[:end]
+    own = list(_with_whole_times(own)) if subcommand == "report" else own
     options, words = parser.parse_known_args(list(_without_clusters(_without_go_booleans(own))))
     for word in words:
         if word.startswith("-") and word != "-":
@@ -107,6 +111,19 @@ def _without_go_booleans(argv: Iterable[str]) -> Iterator[str]:
             yield flag
 
 
+def _with_whole_times(argv: Iterable[str]) -> Iterator[str]:
+    """`--since 2026-03-01 03:15` needs no quotes, and in `--since -10m` the span is no option."""
+    rest = list(argv)
+    while rest:
+        word = rest.pop(0)
+        for count in range(min(len(rest), _WORDS_IN_A_TIME), 0, -1) if word in ("--since", "--until") else ():
+            with contextlib.suppress(ValueError):
+                word += f"={values.when(' '.join(rest[:count])).text}"
+                del rest[:count]
+                break
+        yield word
+
+
 def _as_for_kubectl(argv: Sequence[str]) -> Iterator[str]:
     """-n before a word that can be a namespace is kubectl's. Otherwise it is tcpdump's."""
     for word, following in zip(argv, [*argv[1:], ""]):
@@ -137,6 +154,10 @@ def _unknown(flag: str, subcommand: str) -> UsageError:
         return UsageError(f"pwru's {flag} is not an option of pktrace. {REPLACED[flag]}")
     if flag in TCPDUMP:
         return UsageError(f"tcpdump's {flag} is not an option of pktrace. {TCPDUMP[flag]}")
+    if any(flag in option.flags and option.of == REPORT for option in OPTIONS):
+        return UsageError(
+            f"{flag} is for a recording. Keep one with -w FILE, and run pktrace report FILE {flag}."
+        )
     import difflib
 
     flags = {each for option in options_of(subcommand) for each in option.flags}

@@ -7,7 +7,8 @@ import os
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Callable
 
 from pktrace.cli import requests
 from pktrace.cli.parser import destinations
@@ -16,7 +17,7 @@ from pktrace.cli.views import Views, collect_garbage_seldom, may_show_progress
 from pktrace.errors import UsageError
 from pktrace.model import OUTPUT_LIMIT, Event, Notice, Summary
 from pktrace.session.events import recorded_events
-from pktrace.session.status import PROGRESS
+from pktrace.session.status import PROGRESS, say
 from pktrace.stream.parts import JoinedReader
 from pktrace.stream.recording import RecordingReader
 
@@ -24,8 +25,10 @@ if TYPE_CHECKING:
     from pktrace.capture.events import Capture
     from pktrace.filter.interpret.recorded_places import RecordedPlaces
     from pktrace.filter.tree import Tree
+    from pktrace.findings.scope import Scope
 
 _PROGRESS_SECONDS = 0.25
+Opener = Callable[[], JoinedReader]
 
 
 def main(options: Namespace) -> int:
@@ -36,8 +39,35 @@ def main(options: Namespace) -> int:
         raise UsageError("Only one file can come from stdin. Give the other by its name.")
     _spare(options, [path], "the recording itself")
     _spare(options, [far_path] if far_path else [], "the capture of --with")
+    tree = requests.filter_tree(options, requests.filter_text(options, words))
+    if not (options.since or options.until or options.packet is not None):
+        return _report(
+            options, tree, partial(JoinedReader, path), far_path and partial(JoinedReader, far_path)
+        )
+    from pktrace.stream.rereading import rereadable
+
+    with rereadable(path) as opened, rereadable(far_path) if far_path else contextlib.nullcontext() as far:
+        return _report(options, tree, opened, far, _scope(options, opened, far))
+
+
+def _scope(options: Namespace, opened: Opener, far: Opener | None) -> Scope:
+    from pktrace.session.scoping import scope_of, zone_notice
+
+    def events(reader: RecordingReader) -> Iterator[Event]:
+        read = with_progress(reader, recorded_events(reader))
+        return _with_far_end(read, far) if far else read
+
+    scope = scope_of(opened, options.since, options.until, options.packet, events)
+    if notice := zone_notice(options.since, options.until):
+        say(notice)
+    return scope
+
+
+def _report(
+    options: Namespace, tree: Tree | None, opened: Opener, far: Opener | None, scope: Scope | None = None
+) -> int:
     matches = is_bound = places = None
-    if tree := requests.filter_tree(options, requests.filter_text(options, words)):
+    if tree:
         from pktrace.filter.interpret.matcher import matcher
         from pktrace.filter.interpret.recorded_places import RecordedPlaces
 
@@ -45,7 +75,7 @@ def main(options: Namespace) -> int:
         matches, is_bound = matcher(tree, places), matcher(tree, places, on_the_way=True)
 
     stops: set[str] = set()
-    with JoinedReader(path) as reader:
+    with opened() as reader:
         _spare(options, reader.older, "a part of the recording")
         capture = _capture_in(reader, options, tree)
         views = Views(
@@ -55,6 +85,7 @@ def main(options: Namespace) -> int:
             is_bound=is_bound,
             tree=tree,
             drops=options.drops,
+            scope=scope,
             # With nobody to ask, this only has findings said as they are settled.
             ask=(lambda _host, _order: None) if capture and capture.is_live else None,
         )
@@ -70,7 +101,7 @@ def main(options: Namespace) -> int:
             signals.arm()
             collect_garbage_seldom()
             try:
-                summary = _replay(reader, capture, options, views, stops, places)
+                summary = _replay(reader, capture, far, options, views, stops, places)
                 return views.finish(summary) or (128 + (signals.received or 0) if summary.unread_bytes else 0)
             except UsageError as error:
                 views.fail(str(error))
@@ -96,10 +127,11 @@ def _capture_in(reader: RecordingReader, options: Namespace, tree: Tree | None) 
     return Capture(reader)
 
 
-def _with_far_end(events: Iterator[Event], path: str) -> Iterator[Event]:
+def _with_far_end(events: Iterator[Event], far: Opener) -> Iterator[Event]:
     from pktrace.capture.far_end import beside
 
-    with RecordingReader(path) as reader:
+    with far() as reader:
+        path = reader.path
         if not reader.capture:
             raise UsageError(
                 f"--with takes a pcap or pcapng file, and {path} is a recording. "
@@ -111,6 +143,7 @@ def _with_far_end(events: Iterator[Event], path: str) -> Iterator[Event]:
 def _replay(
     reader: RecordingReader,
     capture: Capture | None,
+    far: Opener | None,
     options: Namespace,
     views: Views,
     stops: set[str],
@@ -128,8 +161,8 @@ def _replay(
         )
     if may_show_progress(options) and not (capture and capture.is_live):
         events = with_progress(reader, events)
-    if far_path := vars(options)["with"]:
-        events = _with_far_end(events, far_path)
+    if far:
+        events = _with_far_end(events, far)
     for event in events:
         if isinstance(event, Summary):
             for text in places.notices() if places and not stopped() else ():

@@ -88,7 +88,7 @@ class Trace:
         return self._command_failure() or code
 
     def _stop(self, reason: str) -> None:
-        self._session.stop(reason, grace=reason in ("command", "drop"))
+        self._session.stop(reason, grace=reason in ("command", "drop", "finding"))
         if reason == "signal":  # also if the trace was ending already
             self._session.hurry(self._options.catch_up or _CATCH_UP_SECONDS)
 
@@ -174,6 +174,8 @@ class Trace:
         if self._command:
             self._command.poll()
             if self._command.running and not self._signals.received and not self._options.on_failure:
+                if self._options.stop_on == "finding":  # the last screen may be a long way off
+                    self._views.say_findings()
                 self._views.flush()
                 say("Tracing has stopped. Waiting for the command to end.")
             self._command.wait()

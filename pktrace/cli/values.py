@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import math
 import re
+from typing import TYPE_CHECKING
 
 from pktrace.collect.request import Fault
+
+if TYPE_CHECKING:
+    from pktrace.session.window import When
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _MAX_SECONDS = 366 * 24 * 3600
@@ -19,6 +23,19 @@ def seconds(text: str) -> float:
     if not 0.001 <= number <= _MAX_SECONDS:
         raise ValueError("a number of seconds, from 0.001 to a year")
     return number
+
+
+def when(text: str) -> When:
+    from pktrace.session.window import parse_time
+
+    return parse_time(text)
+
+
+def packet_number(text: str) -> int:
+    """Text prints it as #17."""
+    if not re.fullmatch("#?[0-9]{1,20}", text):
+        raise ValueError("a packet's number, such as 17")
+    return int(text.lstrip("#"))
 
 
 def size(text: str) -> int:

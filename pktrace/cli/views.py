@@ -22,6 +22,7 @@ from pktrace.errors import TraceBroke
 from pktrace.findings.engine import Engine
 from pktrace.findings.ignore import parse_all
 from pktrace.findings.questions import Ask
+from pktrace.findings.scope import Narrowing, Scope
 from pktrace.model import (
     OUTPUT_LIMIT,
     Call,
@@ -41,6 +42,7 @@ from pktrace.output.text.ending import Ending, Screen
 from pktrace.output.text.findings import finding_text
 from pktrace.output.text.output import TextOutput
 from pktrace.packets.relevance import without_routine
+from pktrace.packets.totals import Totals
 from pktrace.session.outlet import Outlet
 from pktrace.session.selection import Selection
 from pktrace.session.status import say
@@ -108,6 +110,7 @@ class Views:
 
     `matches` and `is_bound`, which run `tree`, and `drops` select packets. Paths are checked at once, but no
     file is replaced before `create_files`, `finish` or the first write to it. `ask` is for a live trace.
+    With `scope`, the outputs get only a part of what the engine judges.
     """
 
     def __init__(
@@ -119,11 +122,13 @@ class Views:
         is_bound: Callable[[Packet], bool] | None = None,
         tree: Tree | None = None,
         drops: bool = False,
+        scope: Scope | None = None,
         ask: Ask | None = None,
     ) -> None:
         ignored = parse_all(options.ignore or ())
         self._options = options
         self._stop = stop
+        self._scope, self._shown = scope, Totals()
         self._outlets: list[Outlet] = []
         self._streams: list[TextIO | BinaryIO] = []
         self._header: Header | None = None
@@ -143,7 +148,12 @@ class Views:
         self._count_reason = "count" if options.count else OUTPUT_LIMIT
         narrows = count or matches or drops
         selection = Selection(
-            count=count, matches=matches, is_bound=is_bound, drops=drops, skips_routine=skips_routine(options)
+            count=count,
+            matches=matches,
+            is_bound=is_bound,
+            drops=drops,
+            skips_routine=skips_routine(options),
+            counts=scope.shows if scope else lambda _family: True,
         )
         self._selection = selection if narrows else None
         outputs = self._checkers()
@@ -160,13 +170,16 @@ class Views:
         if options.json:  # it says what is routine in any case
             outputs.insert(0, self._json_output())
             self.only_counts &= isinstance(outputs[0], _WithoutPackets)
+        self._says_live = bool(ask and not options.on_failure and not self._on_update)
+        wants_updates = self._on_update or self._says_live or options.stop_on == "finding"
         self._engine = Engine(
             all_drops=options.all_drops,
             filters=[tree] if tree else [],
             ignore=ignored,
             on_conversation=self._on_conversation,
-            on_update=self._on_update or (self._say_live if ask and not options.on_failure else None),
+            on_update=self._take_update if wants_updates else None,
             ask=ask,
+            narrowing=Narrowing(scope) if scope else None,
         )
         self._handlers = [output.handle for output in (*outputs, self._engine)]
 
@@ -179,10 +192,15 @@ class Views:
             self._header = self._header or event
         selection = self._selection
         for chosen in selection.feed(event) if selection else (event,):
+            if self._scope:
+                if not self._scope.shows(chosen):
+                    self._engine.handle(chosen)
+                    continue
+                self._shown.feed(chosen)
             for handle in self._handlers:
                 handle(chosen)
-        if self._unsaid and type(event) is Tick:
-            self._say_findings(event)
+        if self._unsaid and type(event) is Tick and self._is_long(event):
+            self.say_findings()
         if selection and selection.full:
             self._stop(self._count_reason)
         elif self._is_full and self._is_full():
@@ -197,6 +215,8 @@ class Views:
             summary = self._selection.recount(summary)
         cut_short = bool(summary.unread_bytes or (self._selection and self._selection.full))
         summary.conclusion = self._engine.conclude(summary, cut_short=cut_short)
+        if self._scope:
+            summary = self._shown.recount(summary)
         if review:
             review(summary)
         for handle in self._handlers:
@@ -302,13 +322,24 @@ class Views:
         self._on_update = lines.write_update
         return _WithoutPackets(lines) if self._options.quiet or self._options.brief else lines
 
-    def _say_live(self, update: FindingUpdate) -> None:
-        if not update.is_at_the_end and update.finding.id <= _MAX_LIVE:
+    def _take_update(self, update: FindingUpdate) -> None:
+        if self._on_update:
+            self._on_update(update)
+        if update.is_at_the_end:
+            return
+        if self._says_live and update.finding.id <= _MAX_LIVE:
             self._unsaid.append(update.finding)
+        if self._options.stop_on == "finding":
+            self._stop("finding")
 
-    def _say_findings(self, tick: Tick) -> None:
-        """A short trace has only its last screen."""
-        if self._header and tick.time_ns - self._header.time_ns >= _LONG_TRACE_NS:
+    def _is_long(self, tick: Tick) -> bool:
+        """A short trace has only its last screen, and so has one that its first finding ends."""
+        is_long = bool(self._header and tick.time_ns - self._header.time_ns >= _LONG_TRACE_NS)
+        return is_long and self._options.stop_on != "finding"
+
+    def say_findings(self) -> None:
+        """Those that are settled, and have not been said."""
+        if self._header:
             self.flush()
             color, name_hosts = wants_color(self._options.color, self._status), self._header.hosts > 1
             for finding in self._unsaid:
@@ -343,6 +374,7 @@ class Views:
             functions=self._functions,
             timestamp=options.timestamp or "absolute",
             ending=self._ending(),
+            focus=vars(options).get("packet"),
         )
 
     def _flat_output(self) -> Output:
@@ -380,7 +412,7 @@ class Views:
             from pktrace.output.html import output as html
 
             self._page = html.HtmlOutput(
-                self._text(self._open(self._options.html)), functions=self._functions
+                self._text(self._open(self._options.html)), functions=self._functions, scope=self._scope
             )
             outputs.append(self._page)
         return outputs

@@ -45,6 +45,7 @@ from pktrace.wire import Message
 
 if TYPE_CHECKING:
     from pktrace.filter.tree import Tree
+    from pktrace.findings.scope import Narrowing
 
 MAX_OPEN = 8192  # flows
 MAX_KEPT = 100  # of the troubled conversations, and of the others
@@ -60,7 +61,7 @@ class Engine:
     """`filters` have narrowed the trace further.
 
     `on_conversation` gets each conversation once, and `on_update` each finding when it is settled.
-    `ask` takes the detectors' questions to a collector.
+    `ask` takes the detectors' questions to a collector. With `narrowing`, findings come only at the end.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class Engine:
         on_conversation: Callable[[Conversation], None] | None = None,
         on_update: Callable[[FindingUpdate], None] | None = None,
         ask: Ask | None = None,
+        narrowing: Narrowing | None = None,
     ) -> None:
         self._all_drops, self._filters, self._on_conversation = all_drops, filters, on_conversation
         self._coverage = Coverage(filters)
@@ -81,7 +83,8 @@ class Engine:
         self._surveys = Surveys(self._coverage, ask)
         self.has_asked = False  # at the latest tick, for a survey that the next sync waits for
         self._announcer = Announcer(self._in_words, on_update)
-        self._reviews = Reviews() if on_update or ask else None
+        self._narrowing = narrowing
+        self._reviews = Reviews() if (on_update or ask) and not narrowing else None
         self._observed: dict[FlowState, dict[object, Observation]] = {}  # in the packets of open flows
         self._errors: list[Sequence[Packet]] = []  # an ICMP error ends before the packet that caused it
         self._undecided: dict[object, tuple[Incident, FlowCase]] = {}  # of closed flows, oldest first
@@ -95,7 +98,7 @@ class Engine:
         if isinstance(event, Family):
             if event.waiting:
                 self._schedule(self._flows.add_alive(event.packets).flow)
-            elif not self._flows.count_repeat(event, SHORTEST_WAIT_NS):
+            elif self._narrowing or not self._flows.count_repeat(event, SHORTEST_WAIT_NS):
                 self._add(event.packets)
                 if type(event) is Run:
                     for log in event.logs:
@@ -117,21 +120,25 @@ class Engine:
         for flow in list(self._flows.flows):
             self._close(flow)
         self._settle_undecided(keep=0)
-        incidents = self._findings.findings()
+        incidents = whole = self._findings.findings()
+        noted = self._findings.notes()
+        if narrowing := self._narrowing:
+            incidents, noted = narrowing.parts(whole), narrowing.parts(noted)
         self._surveys.renew()
-        findings, notes = self._announcer.finish(incidents, self._findings.notes())
+        findings, notes = self._announcer.finish(incidents, noted)
         absent = absent_from_filters([host.header for host in self._coverage.values()], self._filters)
-        return Conclusion(
+        conclusion = Conclusion(
             findings=findings,
             notes=notes,
             conversations=_ranked(self._troubled + self._healthy, findings),
             conversation_count=self._count,
             caveats=[f"The filter asks for what was not there: {each}." for each in absent]
             + self._caveats()
-            + self._surveys.caveats(incidents[:MAX_EXPLAINED]),
+            + self._surveys.caveats([each.whole or each for each in incidents[:MAX_EXPLAINED]]),
             doubt=next((each.reason for each in self._doubts if each.reason), None),
             absent=tuple(map(str, absent)),
         )
+        return narrowing.conclude(conclusion, whole, self._findings.left_out > 0) if narrowing else conclusion
 
     def _add(self, packets: Sequence[Packet]) -> None:
         headers = packets[0].headers
@@ -155,6 +162,8 @@ class Engine:
     def _observe(self, packets: Sequence[Packet], entry: Entry, *, is_an_error: bool = False) -> None:
         if self._ignoring:
             self._ignoring.see(entry.flow, packets)
+        if self._narrowing:
+            self._narrowing.see(entry.flow, packets)
         if self._reviews:
             self._reviews.schedule(entry.flow, at_once=packets[-1].verdict.kind == "dropped")
         if not (notable := list(filter(is_notable, packets))):
@@ -165,6 +174,8 @@ class Engine:
         observed = self._observed.setdefault(entry.flow, {})
         for observation in observe_packets(packets, entry.sender, self._coverage, self._all_drops):
             observation.is_of_an_error = is_an_error
+            if self._narrowing:
+                self._narrowing.observe(entry.flow, packets, observation)
             if known := observed.get(key := (observation.key, entry.sender, is_an_error)):
                 known.add(observation)
             elif len(observed) < _MAX_PER_FLOW:
@@ -212,13 +223,15 @@ class Engine:
         observed = self._observed.get(case.flow)
         observations = list(observed.values()) if observed else []
         for direction in case.flow.directions:
-            observations += self._observe_alive(direction) if direction.alive else ()
+            observations += self._observe_alive(case.flow, direction) if direction.alive else ()
         return judge(case, observations)
 
-    def _observe_alive(self, sender: Direction) -> Iterable[Observation]:
+    def _observe_alive(self, flow: FlowState, sender: Direction) -> Iterable[Observation]:
         totals: dict[object, Observation] = {}
         for family in sender.alive.values():
             for observation in observe_packets(family, sender, self._coverage, self._all_drops):
+                if self._narrowing:
+                    self._narrowing.observe(flow, family, observation)
                 if totals.setdefault(observation.key, observation) is not observation:
                     totals[observation.key].add(observation)
         return totals.values()
@@ -250,10 +263,9 @@ class Engine:
         self._flows.remove(flow)
         self._context.callers.remember(flow)
         self._observed.pop(flow, None)
-        self._file(incidents, case)
-        if is_listed(flow):
+        if self._file(incidents, case) and is_listed(flow):
             self._count += 1
-            is_troubled = any(not each.note for each in incidents)
+            is_troubled = any(not each.note and (each.part or not self._narrowing) for each in incidents)
             kept = self._troubled if is_troubled else self._healthy
             if len(kept) < MAX_KEPT or self._on_conversation:
                 conversation = conversation_of(flow, case.outcome, troubled=is_troubled)
@@ -263,7 +275,9 @@ class Engine:
                     self._on_conversation(conversation)
         flow.steps.clear()  # an incident that is undecided keeps the flow
 
-    def _file(self, incidents: Sequence[Incident], case: FlowCase) -> None:
+    def _file(self, incidents: Sequence[Incident], case: FlowCase) -> bool:
+        """Whether the flow is one to show."""
+        is_shown = not self._narrowing or self._narrowing.close(case.flow, incidents)
         for incident in incidents:
             if self._decide(incident, case):
                 self._keep(incident)
@@ -273,10 +287,11 @@ class Engine:
                 self._undecided[key] = incident, case
         if self._ignoring:
             self._ignoring.forget(case.flow)
-        if case.doubts:
+        if case.doubts and is_shown:
             self._doubts.update(dict.fromkeys(case.doubts))
         if len(self._undecided) > _MAX_UNDECIDED:
             self._settle_undecided(keep=_MAX_UNDECIDED * 3 // 4)
+        return is_shown
 
     def _settle_undecided(self, keep: int, *, all_that_are_due: bool = False) -> None:
         """The oldest are decided on what is known, until only `keep` wait."""
@@ -315,7 +330,7 @@ class Engine:
 
     def _in_words(self, incident: Incident, number: int) -> Finding:
         incident = self._surveys.with_its_rule(incident)
-        explanation = UNEXPLAINED if incident.note else self._surveys.explain(incident)
+        explanation = UNEXPLAINED if incident.note else self._surveys.explain(incident.whole or incident)
         return finding_of(incident, number, self._coverage, explanation)
 
     def _caveats(self) -> list[str]:

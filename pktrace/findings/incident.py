@@ -32,6 +32,8 @@ class Incident:
     failures: Mapping[tuple[Protocol, str], int] = {}  # the conversations that failed of it, by outcome
     open_calls: tuple[Invocation, ...] = ()  # of --uprobe, that had sent a packet of those conversations
     retransmissions = 0
+    part: Incident | None = None  # what of it lies in a scope: see scope.py
+    whole: Incident | None = None  # that it is such a part of
 
     def __init__(self, root: Observation) -> None:
         self.root, self.key, self.severity = root, root.key, root.kind.severity
@@ -43,11 +45,19 @@ class Incident:
 
     def add(self, other: Incident) -> None:
         """Takes in more of the same."""
+        if other.part and self.part:
+            self.part = self.part.copy()
+            self.part.add(other.part)
+        elif other.part:
+            self.part = other.part
         self.root.add(other.root)
         self.severity, self.remarks = min(self.severity, other.severity), self.remarks or other.remarks
         self._inherit(other)
 
     def explain(self, other: Incident, link: Link) -> None:
+        if other.part:  # a cause outside the scope is shown for what it did inside
+            self.part = (self.part or self).copy()
+            self.part.explain(other.part, link)
         if link.is_the_same_fault:
             self.root.add(other.root)
             self.severity = min(self.severity, other.severity)

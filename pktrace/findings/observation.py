@@ -12,6 +12,8 @@ from pktrace.model import Call, Flow, Invocation, Packet, Verdict
 
 MAX_EXAMPLES = 5
 MAX_SUBJECTS = 64
+_MAX_PAUSES = 32
+_SHORTEST_PAUSE_NS = 2_000_000_000
 
 
 class Ways(NamedTuple):
@@ -46,6 +48,7 @@ class Observation:
     lineage: Sequence[Packet] = ()  # of its first packet, if it was observed in one
     ways: Ways | None = None
     call: Call | None = None  # its first
+    pauses: tuple[tuple[int, int], ...] = ()  # the longest spans without it, oldest first
     # What it takes to judge it within its flow:
     sender: Direction | None = None  # of its packets
     is_of_an_error = False  # they were ICMP errors about the flow
@@ -75,6 +78,13 @@ class Observation:
         other.__dict__.update(self.__dict__)
         return other
 
+    def narrow_to(self, part: Observation) -> None:
+        """Keeps its judgement, and takes the extent of a part of its packets."""
+        self.first_ns, self.last_ns, self.pauses = part.first_ns, part.last_ns, part.pauses
+        self.packets, self.examples, self.within = part.packets, part.examples, part.within
+        if part.kind == self.kind:
+            self.facts, self.facts_ns = part.facts, part.facts_ns
+
     def add(self, other: Observation) -> None:
         """Takes in more of the same. No container is changed in place, so a copy stays as it was."""
         if other.facts.get("waited", 0) > self.facts.get("waited", 0) and other.kind[:3] == self.kind[:3]:
@@ -96,7 +106,23 @@ class Observation:
             self.within = tuple({each.id: each for each in self.within + other.within}.values())
         if other.sequence_end is not None and other.last_ns >= self.last_ns:
             self.sequence_end = other.sequence_end
+        is_seamless = (self.pauses[-1][1] if self.pauses else self.first_ns) <= other.first_ns
+        if other.pauses or not is_seamless or other.first_ns - self.last_ns >= _SHORTEST_PAUSE_NS:
+            self.pauses = _pauses_in(self, other)
         self.first_ns, self.last_ns = min(self.first_ns, other.first_ns), max(self.last_ns, other.last_ns)
         self.packets += other.packets
         self.calls += other.calls
         self.is_over &= other.is_over
+
+
+def _pauses_in(*observations: Observation) -> tuple[tuple[int, int], ...]:
+    spans: list[tuple[int, int]] = []
+    for each in observations:
+        edges = [each.first_ns, *(edge for pause in each.pauses for edge in pause), each.last_ns]
+        spans += zip(edges[::2], edges[1::2])
+    pauses, reached_ns = [], min(spans)[0]
+    for first_ns, last_ns in sorted(spans):
+        if first_ns - reached_ns >= _SHORTEST_PAUSE_NS:
+            pauses.append((reached_ns, first_ns))
+        reached_ns = max(reached_ns, last_ns)
+    return tuple(sorted(sorted(pauses, key=lambda each: each[0] - each[1])[:_MAX_PAUSES]))

@@ -130,6 +130,7 @@ def finding_of(
         netns=root.netns,
         time_ns=root.first_ns,
         last_time_ns=root.last_ns,
+        pauses=root.pauses,
         headline=headline,
         details=details,
         rule=rule,

@@ -28,6 +28,17 @@ def iso_time(time_ns: int) -> str:
     return f"{_date_and_time(time_ns // SECOND_NS)}.{time_ns % SECOND_NS:09}Z"
 
 
+def date_of(time_ns: int) -> str:
+    return _date_and_time(time_ns // SECOND_NS)[:10]
+
+
+def period_text(first_ns: int, last_ns: int) -> str:
+    """`2026-03-01 03:15:20 to 03:15:44 UTC`. A short one has milliseconds."""
+    digits = 23 if last_ns - first_ns < 10 * SECOND_NS else 19
+    first, last = (iso_time(each)[:digits].replace("T", " ") for each in (first_ns, last_ns))
+    return f"{first} UTC" if first == last else f"{first} to {last.removeprefix(first[:11])} UTC"
+
+
 def time_of_day(time_ns: int) -> str:
     return f"{_date_and_time(time_ns // SECOND_NS)[11:]}.{time_ns % SECOND_NS // 1000:06}"
 

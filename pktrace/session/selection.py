@@ -46,7 +46,8 @@ class Selection:
 
     A family is chosen when it ends, or sooner if its fate is known: a packet that lies unread on a socket
     must not hold up `--count 1`. With `skips_routine`, one whose drops are all routine is not counted.
-    `is_bound` tells a packet that is on its way to a container that the filter names.
+    `is_bound` tells a packet that is on its way to a container that the filter names. With `counts`, only
+    the families that it picks use up the `count`.
     """
 
     def __init__(
@@ -57,9 +58,10 @@ class Selection:
         is_bound: Matcher | None = None,
         drops: bool = False,
         skips_routine: bool = False,
+        counts: Callable[[Family], bool] = lambda _family: True,
     ) -> None:
         self._drops = drops
-        self._room = count
+        self._room, self._counts = count, counts
         self._matches = matches
         self._is_bound = is_bound
         self._skips_routine = skips_routine
@@ -108,7 +110,8 @@ class Selection:
         if any(packet.id in self._chosen_waiting for packet in packets):
             return self._choose(family)
         if family.matched and not self.full:
-            if self._room is not None and is_shown and (not self._skips_routine or has_drop(family)):
+            is_counted = self._room is not None and is_shown and self._counts(family)
+            if self._room and is_counted and (not self._skips_routine or has_drop(family)):
                 if family.waiting and not any(p.verdict.kind in ("delivered", "dropped") for p in packets):
                     return []
                 self._room -= 1

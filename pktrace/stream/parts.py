@@ -25,7 +25,7 @@ class JoinedReader(RecordingReader):
         self._current: RecordingReader | None = None  # the older part that is being read
         super().__init__(path, descriptor)
         self.older: list[str] = []  # oldest first
-        if self.settings.part > 1 and self.size and path != "-":
+        if self.settings.part > 1 and self.size and path != "-" and descriptor is None:
             self._find_older(os.path.realpath(path) if os.path.islink(path) else path)
 
     def records(self) -> Iterator[Tagged]:

@@ -8,6 +8,7 @@ import select
 import signal
 import socket
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -25,6 +26,7 @@ from pktrace.model import (
     Spent,
     Step,
     Stop,
+    Tick,
     Way,
 )
 from pktrace.output.html.ladder import ladder
@@ -420,3 +422,44 @@ def test_every_share_of_the_time_has_a_colour_of_its_own(show):
     pieces = "[...document.querySelectorAll('#spent .bar span')]"
     colours = set(page.run(f"{pieces}.map((piece) => getComputedStyle(piece).backgroundColor)"))
     assert len(colours - {"rgba(0, 0, 0, 0)"}) == len(Spent)
+
+
+def night():
+    """A rule drops at 23:10 and at 01:10 on New Year's night, in a trace from 23:00 to 03:00."""
+    start_ns, minute_ns = 1_798_758_000 * 10**9, 60 * 10**9
+    drops = [b.dropped(number, flow=b.DNS) for number in (1, 2)]
+    for minutes, family in zip((10, 130), drops):
+        family.packets[0].time_ns = start_ns + minutes * minute_ns
+    header, *rest, summary = b.trace(*drops)
+    events = [replace(header, time_ns=start_ns), *rest, Tick(start_ns + 240 * minute_ns)]
+    engine = Engine()
+    b.play(engine, events)
+    return [*events, replace(summary, conclusion=engine.conclude(summary))]
+
+
+def test_the_time_line_marks_each_occurrence_and_a_night_has_its_dates(show):
+    page = show(night())
+
+    assert page.texts("#period") == ["2026-12-31 23:00:00 to 2027-01-01 03:00:00 UTC"]
+    assert [text for text in page.texts(".scale time") if "-" in text] == [
+        "2026-12-31\n23:00",
+        "2027-01-01\n00:00",
+    ]
+    assert [text[:16] for text in page.texts("#packets td:nth-child(2)")] == [
+        "2026-12-31 23:10",
+        "2027-01-01 01:10",
+    ]
+    track = page.box(".finding .track")
+    for mark, minutes in ((".mark", 10), (".mark + .mark", 130)):
+        box = page.box(mark)
+        assert box["x"] + box["width"] / 2 == pytest.approx(
+            track["x"] + track["width"] * minutes / 240, abs=2
+        )
+    page.click(".when.finding")
+    assert "2026-12-31 23:10:00 to 2027-01-01 01:10:00" in page.texts("#findings li:focus")[0]
+
+
+def test_a_short_trace_has_its_date_once(show):
+    page = show(mixed())
+    assert re.match(r"\d{4}-\d\d-\d\d ", page.texts("#period")[0])
+    assert not any("-" in text for text in page.texts("#packets td:nth-child(2)"))

@@ -347,3 +347,34 @@ def test_an_unwritable_path_is_refused_before_attaching(cli, flag, path):
     result = cli.run("--expect", "none", flag, path, "--", "true")
     assert (result.returncode, f"Cannot write {path}" in result.stderr) == (2, True)
     assert not cli.attached.exists()
+
+
+@pytest.mark.parametrize("more", [(), ("--json",), ("-q",), ("-w", "r", "--rotate-size", "64K")])
+def test_a_finding_ends_the_trace(cli, more):
+    result = cli.run("--stop-on", "finding", "--output-file", "out", *more, plan="delivered dropped idle")
+    said = (cli.folder / "out").read_text() + result.stderr
+    assert result.returncode == 0 and "firewall-rule" in said and "Found so far" not in said
+    assert cli.collector_facts()["grace"] == 0.3
+
+
+def test_a_finding_on_another_host_ends_the_trace_and_its_recording_says_so(cli):
+    live = cli.run("--stop-on", "finding", "--via", "env", "--json", "-w", "r", plan="dropped idle")
+    assert json_lines(live.stdout)[-1]["stop_reason"] == "finding"
+    assert cli.run("report", "r", "--json").stdout == live.stdout
+
+
+def test_an_ignored_finding_does_not_end_the_trace(cli):
+    arguments = "--stop-on", "finding", "--ignore", "firewall-rule", "--duration", "0.5", "--json"
+    summary = json_lines(cli.run(*arguments, plan="dropped idle").stdout)[-1]
+    assert (summary["stop_reason"], summary["findings"], summary["notes"]) == ("duration", 0, 1)
+
+
+def test_the_finding_is_said_while_a_command_goes_on(cli):
+    arguments = "--stop-on", "finding", "--", "sh", "-c", "read x; exit 7"
+    with cli.started(*arguments, plan="dropped idle", stdin=subprocess.PIPE) as process:
+        said = ""
+        while "Waiting for the command" not in said:
+            said += (line := process.stderr.readline())
+            assert line, said
+        assert "Found so far" in said and "firewall-rule" in said
+        assert ended(process).returncode == 7

@@ -238,7 +238,7 @@ def finding_record(finding: Finding, record_type: str = "finding") -> dict[str, 
 
 
 def _summary(summary: Summary) -> dict[str, object]:
-    lost = summary.lost
+    lost, part = summary.lost, summary.conclusion
     return {
         "type": "summary",
         "backend": summary.backend,
@@ -258,6 +258,7 @@ def _summary(summary: Summary) -> dict[str, object]:
         "findings": len(summary.conclusion.findings),
         "notes": len(summary.conclusion.notes),
         "caveats": list(summary.conclusion.caveats),
+        **({"scope": part.scope, "findings_outside": part.findings_outside} if part.scope else {}),
         "unread_bytes": summary.unread_bytes,
         "stop_reason": "count" if summary.stop_reason == OUTPUT_LIMIT else summary.stop_reason,
         "command_exit": summary.command_exit,

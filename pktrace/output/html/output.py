@@ -9,15 +9,18 @@ from importlib import resources
 from string import Template
 from typing import Any, TextIO
 
-from pktrace.model import Call, Event, Family, Header, Hop, Notice, Packet, Summary, spoken
+from pktrace.findings.scope import Scope
+from pktrace.model import Call, Event, Family, Header, Hop, Notice, Packet, Summary, Tick, spoken
 from pktrace.output import phrases
 from pktrace.output.base import Cache, FunctionFilter
 from pktrace.output.calls import CallCounter
 from pktrace.output.html.overview import overview
+from pktrace.output.html.timeline import Timeline
 from pktrace.output.safe import printable
+from pktrace.output.text.findings import caveats_of
 from pktrace.output.text.hop_lines import detail_parts, result_text
 from pktrace.output.text.landmarks import is_landmark, join_unplaced
-from pktrace.output.times import time_of_day
+from pktrace.output.times import date_of, time_of_day
 from pktrace.packets.codes import code_text
 from pktrace.packets.relevance import is_quiet_prerequisite
 from pktrace.packets.totals import may_lack_packets
@@ -63,12 +66,19 @@ class HtmlOutput:
     """Writes the page, in ASCII, on the Summary. `left_out` counts the packets that did not fit."""
 
     def __init__(
-        self, stream: TextIO, *, functions: FunctionFilter | None = None, max_bytes: int = MAX_BYTES
+        self,
+        stream: TextIO,
+        *,
+        functions: FunctionFilter | None = None,
+        max_bytes: int = MAX_BYTES,
+        scope: Scope | None = None,
     ) -> None:
         self.left_out = 0
         self._left_out_drops = 0
         self._asides = 0  # packets that only asked for a next hop's address, and would crowd the drawing
         self._stream = stream
+        self._timeline = Timeline(scope)
+        self._began_ns: list[int] = []  # on each host
         self._functions = functions
         self._max_bytes = max_bytes
         self._size = 0
@@ -87,8 +97,12 @@ class HtmlOutput:
                 self._family(event)
         elif isinstance(event, Call):
             self._calls.add(event)
+            self._timeline.reach(event.time_ns)
+        elif isinstance(event, Tick):
+            self._timeline.reach(event.time_ns)
         elif isinstance(event, Header):
             self._headers.append(phrases.header_text(event))
+            self._began_ns.append(event.time_ns)
         elif isinstance(event, Notice):
             if len(self._notices) <= _MAX_NOTICES:
                 last = len(self._notices) == _MAX_NOTICES
@@ -103,6 +117,7 @@ class HtmlOutput:
         for packet in family.packets:
             is_aside = only_asks or packet.verdict.cause == "solicited"
             self._asides += is_aside
+            self._timeline.count(packet.time_ns, is_drop=trouble and _tone(packet) == "bad")
             route = None if is_aside else self._route(packet, trouble)
             if route:
                 route["count"] += 1
@@ -155,6 +170,7 @@ class HtmlOutput:
         return {
             "id": packet.id,
             "parent": packet.parent,
+            "date": date_of(packet.time_ns),
             "time": time_of_day(packet.time_ns),
             "text": phrases.packet_text(packet.headers)
             + (f", {code_text(packet.code)}" if packet.code else ""),
@@ -193,15 +209,18 @@ class HtmlOutput:
 
     def _call(self, call: Call, count: int) -> dict[str, object]:
         host = f"{printable(call.host)}  " if len(self._headers) > 1 else ""
+        day = f"{date_of(call.time_ns)} " if self._timeline.has_several_days else ""
         more = f", and {count - 1:,} like it" if count > 1 else ""
         return {
-            "text": f"{time_of_day(call.time_ns)}  {host}{phrases.call_text(call)}{more}",
+            "text": f"{day}{time_of_day(call.time_ns)}  {host}{phrases.call_text(call)}{more}",
             "tone": "plain" if call.verdict.routine else "bad",
             "details": [phrases.verdict_text(call.verdict), *phrases.verdict_details(call.verdict)],
         }
 
     def _write(self, summary: Summary) -> None:
-        warnings = [*map(printable, summary.conclusion.caveats), *self._notices]
+        for time_ns in () if summary.is_cut_off else self._began_ns:  # or its beginning may be gone
+            self._timeline.reach(time_ns)
+        warnings = [*map(printable, caveats_of(summary.conclusion)), *self._notices]
         warnings += phrases.summary_remarks(summary)
         if self.left_out:
             warnings.append(
@@ -213,7 +232,7 @@ class HtmlOutput:
         if more := self._calls.total - sum(each.count for each in calls):
             warnings.append(f"The page lacks {counted(more, 'failed call')} of further sorts.")
         trace = {
-            **overview(summary, name_hosts=len(self._headers) > 1),
+            **overview(summary, self._timeline, name_hosts=len(self._headers) > 1),
             "calls": [self._call(each.first, each.count) for each in calls],
             "headers": self._headers,
             "summary": phrases.summary_text(summary),

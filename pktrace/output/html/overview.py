@@ -8,10 +8,11 @@ from dataclasses import replace
 from pktrace.model import Conversation, Finding, Step, Summary, spoken
 from pktrace.output import phrases
 from pktrace.output.html.ladder import ARRIVED, LOST, Ladder, ladder
+from pktrace.output.html.timeline import Timeline
 from pktrace.output.safe import printable
 from pktrace.output.text.conversations import names_text, outcome_text, title_text
-from pktrace.output.text.findings import decision_text, extent_text, label_text, note_text
-from pktrace.output.times import duration, time_of_day
+from pktrace.output.text.findings import answer_text, decision_text, extent_text, label_text, note_text
+from pktrace.output.times import date_of, duration, time_of_day
 from pktrace.output.transfers import figures, is_bulk, shares, size_text
 from pktrace.packets.totals import may_lack_packets
 from pktrace.words import counted, span
@@ -26,13 +27,14 @@ _TONES = {**dict.fromkeys((*ARRIVED, "sent"), "good"), **dict.fromkeys(LOST, "ba
 
 def _finding(finding: Finding, name_hosts: bool) -> dict[str, object]:
     host = f"{finding.host}: " if name_hosts and finding.host else ""
+    label = printable(label_text(finding, dated=True))
     return {
         "headline": printable(host + finding.headline),
         "rule": ": ".join(phrases.rule_parts(finding.rule)) if finding.rule else "",
         "explanation": printable(finding.explanation),
         "decisions": [[decision_text(each), each.blamed] for each in finding.decisions],
         "check": printable(finding.check or ""),
-        "count": f"{extent_text(replace(finding, examples=()))}; {printable(label_text(finding))}",
+        "count": f"{extent_text(replace(finding, examples=()))}; {label}",
         "examples": finding.examples[:_MAX_EXAMPLES],
         "conversations": finding.conversations,
     }
@@ -115,6 +117,7 @@ def _conversation(
         notes.append(f"{counted(conversation.retransmissions, 'retransmission')}.")
     return {
         "id": conversation.id,
+        "date": date_of(conversation.time_ns),
         "time": time_of_day(conversation.time_ns),
         "text": title_text(conversation),
         "outcome": outcome_text(conversation),
@@ -132,19 +135,20 @@ def _conversation(
     }
 
 
-def overview(summary: Summary, *, name_hosts: bool) -> dict[str, object]:
+def overview(summary: Summary, timeline: Timeline, *, name_hosts: bool) -> dict[str, object]:
     conclusion = summary.conclusion
     findings, conversations = conclusion.findings, conclusion.conversations[:_MAX_CONVERSATIONS]
+    answer = answer_text(conclusion)
     if findings:
-        answer, tone = counted(len(findings), "finding"), "bad"
+        tone = "bad"
         if len(findings) > _MAX_FINDINGS:
             answer += f", of which {_MAX_FINDINGS} are shown"
     elif not summary.packets:
-        answer, tone = "No findings, and no packets", "warn"
+        answer, tone = f"{answer}, and no packets", "warn"
     elif conclusion.caveats or may_lack_packets(summary) or summary.verdicts.get("unknown"):
-        answer, tone = "No findings, but not everything could be judged", "warn"
+        answer, tone = f"{answer}, but not everything could be judged", "warn"
     else:
-        answer, tone = "No findings", "good"
+        tone = "good"
     examples = {number for finding in findings for number in finding.examples}
     note = "Click one for its time and its ladder."
     if len(conversations) < conclusion.conversation_count:
@@ -152,6 +156,8 @@ def overview(summary: Summary, *, name_hosts: bool) -> dict[str, object]:
     return {
         "answer": answer,
         "tone": tone,
+        "timeline": timeline.data(findings[:_MAX_FINDINGS]),
+        "dated": timeline.has_several_days,
         "findings": [_finding(finding, name_hosts) for finding in findings[:_MAX_FINDINGS]],
         "notes": [note_text(each, name_hosts=name_hosts) for each in conclusion.notes[:_MAX_FINDINGS]],
         "conversations": [_conversation(each, examples, name_hosts) for each in conversations],

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple, TextIO
 
-from pktrace.model import Event, Header, Summary
+from pktrace.model import Event, Header, Summary, Tick
 from pktrace.output.text.conversations import conversations_text
 from pktrace.output.text.findings import findings_text
+from pktrace.output.times import date_of
 
 
 class Screen(NamedTuple):
@@ -22,11 +23,15 @@ class Ending:
         self._screens = screens
         self._hosts = 0
         self._drops_only = False
+        self._first_ns = self._last_ns = 0
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Header):
             self._hosts += 1
             self._drops_only |= event.drops_only
+            self._first_ns = self._last_ns = event.time_ns
+        elif isinstance(event, Tick):
+            self._last_ns = event.time_ns
         elif isinstance(event, Summary):
             for screen in self._screens:
                 screen.stream.write(self._text(event, screen))
@@ -39,4 +44,5 @@ class Ending:
         if screen.with_conversations and conclusion.conversations and not self._drops_only:
             text += conversations_text(conclusion, width=width, color=color, name_hosts=name_hosts)
             text += "\n" if conclusion.findings else ""
-        return text + findings_text(conclusion, width=width, color=color, name_hosts=name_hosts)
+        dated = date_of(self._first_ns) < date_of(self._last_ns)
+        return text + findings_text(conclusion, width=width, color=color, name_hosts=name_hosts, dated=dated)

@@ -8,7 +8,7 @@ from pktrace.findings.observation import MAX_SUBJECTS
 from pktrace.model import Conclusion, Decision, Finding, spoken
 from pktrace.output.safe import printable
 from pktrace.output.text.layout import BOLD, DIM, GREEN, RED, YELLOW, paint, rule_lines, unpainted, wrap
-from pktrace.output.times import iso_time
+from pktrace.output.times import date_of, iso_time
 from pktrace.words import counted
 
 MAX_LISTED = 10
@@ -31,6 +31,7 @@ def finding_text(
     color: bool = False,
     name_hosts: bool = False,
     extent: str | None = None,
+    dated: bool = False,
 ) -> str:
     host = f"{finding.host}: " if name_hosts else ""
     extent = (extent or extent_text(finding)).replace(" ", "\N{NO-BREAK SPACE}")
@@ -42,7 +43,7 @@ def finding_text(
         lines += rule_lines(finding.rule, width, "    ")
     check = [f"    check: {printable(finding.check)}"] if finding.check else []
     followed = wrap(printable(finding.consequences), width, "    ", "    ") if finding.consequences else []
-    label = paint(f"    {printable(label_text(finding))}", DIM if color else None)
+    label = paint(f"    {printable(label_text(finding, dated=dated))}", DIM if color else None)
     room = MAX_LINES - _height([*lines, *check, label], width)
     decisions = _decision_lines(finding.decisions, room - len(followed), width, color)
     if len(decisions[1:]) < min(len(finding.decisions), _FEW_DECISIONS):  # they say more than what followed
@@ -74,11 +75,15 @@ def _decision_lines(decisions: Sequence[Decision], room: int, width: int, color:
     return []
 
 
-def label_text(finding: Finding) -> str:
+def label_text(finding: Finding, *, dated: bool = False) -> str:
     """`firewall-rule, 16:21:51 to 16:21:53`. The first word is what --ignore takes."""
     cause = "/".join(filter(None, (finding.cause, finding.subcause)))
     first, last = (iso_time(each)[11:19] for each in (finding.time_ns, finding.last_time_ns))
-    return f"{cause}, at {first}" if first == last else f"{cause}, {first} to {last}"
+    first_day, last_day = date_of(finding.time_ns), date_of(finding.last_time_ns)
+    if first_day != last_day:
+        return f"{cause}, {first_day} {first} to {last_day} {last}"
+    day = f"{first_day} " if dated else ""
+    return f"{cause}, at {day}{first}" if first == last else f"{cause}, {day}{first} to {last}"
 
 
 def note_text(note: Finding, *, name_hosts: bool = False) -> str:
@@ -87,19 +92,39 @@ def note_text(note: Finding, *, name_hosts: bool = False) -> str:
     return printable(f"{note.host}: " * name_hosts + note.headline + more)
 
 
+def answer_text(conclusion: Conclusion) -> str:
+    count = counted(len(conclusion.findings), "finding") if conclusion.findings else "No findings"
+    return f"{count} {conclusion.scope}".rstrip()
+
+
+def caveats_of(conclusion: Conclusion) -> list[str]:
+    caveats = list(conclusion.caveats)
+    if outside := conclusion.findings_outside:
+        other = "other " if conclusion.findings else ""
+        caveats.append(f"The rest of the recording has {counted(outside, f'{other}finding')}.")
+    return caveats
+
+
 def findings_text(
-    conclusion: Conclusion, *, width: int = 80, color: bool = False, name_hosts: bool = False
+    conclusion: Conclusion,
+    *,
+    width: int = 80,
+    color: bool = False,
+    name_hosts: bool = False,
+    dated: bool = False,
 ) -> str:
     """With the notes and the caveats. It ends in a newline."""
     findings = conclusion.findings
-    title, its_color = (counted(len(findings), "finding"), BOLD) if findings else ("No findings.", GREEN)
+    title, its_color = (answer_text(conclusion), BOLD) if findings else (f"{answer_text(conclusion)}.", GREEN)
     text = paint(title, its_color if color else None) + "\n"
     for finding in findings[:MAX_LISTED]:
-        text += finding_text(finding, width=width, color=color, name_hosts=name_hosts)
+        text += finding_text(finding, width=width, color=color, name_hosts=name_hosts, dated=dated)
     if len(findings) > MAX_LISTED:
         text += f"  And {len(findings) - MAX_LISTED:,} more. --json has them all.\n"
     for note in conclusion.notes[:MAX_LISTED]:
         text += paint(f"Note: {note_text(note, name_hosts=name_hosts)}", DIM if color else None) + "\n"
     if len(conclusion.notes) > MAX_LISTED:
         text += f"And {counted(len(conclusion.notes) - MAX_LISTED, 'more note')}. --json has them all.\n"
-    return text + "".join(f"{line}\n" for each in conclusion.caveats for line in wrap(printable(each), width))
+    return text + "".join(
+        f"{line}\n" for each in caveats_of(conclusion) for line in wrap(printable(each), width)
+    )

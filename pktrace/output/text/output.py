@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import TextIO
 
 from pktrace.model import Call, Event, Family, Header, Invocation, Summary, Tick
@@ -22,7 +23,10 @@ _PREREQUISITES = {
 
 
 class TextOutput:
-    """Writes packets to `stream`, and everything about the trace itself to `status_stream`."""
+    """Writes packets to `stream`, and everything about the trace itself to `status_stream`.
+
+    The packet numbered `focus` is told once more at the end, in full, if there were others.
+    """
 
     def __init__(
         self,
@@ -35,6 +39,7 @@ class TextOutput:
         functions: FunctionFilter | None = None,
         timestamp: str = "absolute",
         ending: Output | None = None,
+        focus: int | None = None,
     ) -> None:
         self._console = Console(stream, status_stream, ending, shows_hops=verbose or bool(functions))
         self._verbose = verbose
@@ -43,14 +48,18 @@ class TextOutput:
         self._is_flood = False  # since the last tick
         self._left_out: Counter[str | None] = Counter()  # packets, by their context
         self._pending = self._console.pending  # used directly, which saves a call for each packet
-        self._narrator = Narrator(
-            verbose=verbose, color=color, width=width, functions=functions, timestamp=timestamp
+        self._new_narrator = partial(
+            Narrator, verbose=verbose, color=color, width=width, functions=functions, timestamp=timestamp
         )
+        self._narrator = self._new_narrator()
+        self._focus, self._has_others = focus, False
+        self._focused: Family | None = None
         self._repeater = Repeater(self._narrator, width) if timestamp == "absolute" and not verbose else None
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Family):
-            if (self._drops_only or event.packets[0].context) and self._leaves_out(event):
+            is_focused = self._focus is not None and self._is_focused(event)
+            if (self._drops_only or event.packets[0].context) and not is_focused and self._leaves_out(event):
                 return
             if self._order.holds:
                 if due := self._order.add(event.packets[0].time_ns, event):
@@ -91,6 +100,19 @@ class TextOutput:
             self._tell(self._order.add_host())
         elif isinstance(event, Summary):
             self._tell(self._order.release())
+            if self._focused and self._has_others:
+                narrator = self._new_narrator()
+                narrator.name_hosts, narrator.owners = self._narrator.name_hosts, self._narrator.owners
+                self._pending.append(
+                    f"\nPacket #{self._focus} again, by itself:\n{narrator.tell(self._focused)}"
+                )
+
+    def _is_focused(self, family: Family) -> bool:
+        if is_focused := any(packet.id == self._focus for packet in family.packets):
+            self._focused = family
+        elif not is_quiet_prerequisite(family):
+            self._has_others = True
+        return is_focused
 
     def _tell(self, events: list[Told]) -> None:
         narrator, repeater, pending = self._narrator, self._repeater, self._pending

@@ -2,7 +2,7 @@
 
 $SAMPLE is samples/udp.pktrace: in lab/topology on Linux 7.3, the client sent one datagram to port 53, where
 the server read it, and one to port 80, which the router's rule `udp dport 80 drop` dropped.
-$PLAN lists what happens, a word each: delivered, dropped, flood, backlog, lost, cannot, hang, crash, die.
+$PLAN has a word for each event: delivered, dropped, flood, idle, backlog, lost, cannot, hang, crash, die.
 """
 
 import itertools
@@ -74,6 +74,9 @@ class Collector:
                 yield from delivered
             yield from {"delivered": delivered, "dropped": dropped}.get(word, ())
         yield tick
+        for _ in range(20) if "idle" in self._plan else ():  # in which findings are settled
+            tick = changed(tick, time=json.loads(tick.payload)["time"] + 10**9)
+            yield tick
         while (order := self._orders.get())[0] == "sync":
             yield changed(tick, sync=order[1])
         if "backlog" in self._plan:  # it had piled up by the stop, and ends with a drop

@@ -7,6 +7,7 @@ const packets = JSON.parse(byId("packet-data").textContent).sort((a, b) => a.id 
 const packetById = new Map(packets.map((packet) => [packet.id, packet]));
 const conversationById = new Map(trace.conversations.map((conversation) => [conversation.id, conversation]));
 const number = (value) => value.toLocaleString("en");
+const timeOf = ({ date, time }) => trace.dated ? `${date} ${time}` : time;
 
 const PAGE = 500;
 const MAX_ROUTES = 40;
@@ -202,7 +203,7 @@ function listConversations() {
   byId("conversations-note").textContent = trace.conversations_note;
   replaceChildren(byId("conversations"), trace.conversations.map((conversation) => onActivate(
     html("tr", { "data-id": conversation.id },
-      html("td", {}, conversation.time), html("td", { class: "wide" }, conversation.text),
+      html("td", {}, timeOf(conversation)), html("td", { class: "wide" }, conversation.text),
       html("td", { class: conversation.tone }, conversation.outcome),
       html("td", { class: "spent" }, ...conversation.shares.slice(0, 1).flatMap((largest) =>
         [timeBar(conversation.shares), largest.text])),
@@ -231,7 +232,7 @@ function listFindings() {
   byId("answer").textContent = trace.answer;
   byId("answer").className = trace.tone;
   document.title = `pktrace: ${trace.findings[0]?.headline ?? trace.answer}`;
-  replaceChildren(byId("findings"), trace.findings.map((finding) => html("li", {},
+  replaceChildren(byId("findings"), trace.findings.map((finding) => html("li", { tabindex: -1 },
     html("h3", {}, finding.headline),
     html("p", {}, finding.explanation),
     ...(finding.rule ? [html("p", {}, html("code", {}, finding.rule))] : []),
@@ -244,9 +245,43 @@ function listFindings() {
         link("show the conversation", "#talk", () => goToConversation(id)))))));
 }
 
+// The page's policy allows no style attribute. Sizes are in percent.
+function placed(node, sizes) {
+  for (const [name, size] of Object.entries(sizes)) node.style[name] = `${size}%`;
+  return node;
+}
+
+function drawTimeline() {
+  const { period, labels, columns, marks } = trace.timeline;
+  byId("period").textContent = period;
+  if (!marks.length) return;
+  const grid = () => labels.map(([left, , date], index) =>
+    placed(html("i", { class: date && index ? "grid day" : "grid" }), { left }));
+  const row = (name, label, shapes) =>
+    html("div", { class: `when ${name}` }, html("span", { title: label }, label), html("div", { class: "track" }, ...shapes));
+  // In a narrow window there is room for every other label, counted from a new day's.
+  const lastDated = labels.map(([, , date]) => Boolean(date)).lastIndexOf(true);
+  const scale = labels.map(([left, time, date], index) => placed(
+    html("time", { class: (index - lastDated) % 2 ? "minor" : "" }, html("b", {}, date), "\n", time), { left }));
+  const most = Math.max(...columns.map(([, , count]) => count));
+  const traffic = columns.flatMap(([left, right, count, dropped]) => {
+    const title = `packets: ${number(count)}, dropped: ${number(dropped)}`;
+    const column = (name, size) =>
+      placed(html("i", { class: name, title }), { left, width: right - left, height: 12 + 88 * size / most });
+    return [column("column", count), ...(dropped ? [column("column dropped", dropped)] : [])];
+  });
+  const rows = marks.map((spans, index) => onActivate(
+    row("finding", `${index + 1}. ${trace.findings[index].headline}`, [...grid(), ...spans.map(([left, right, title]) =>
+      placed(html("i", { class: "mark", title }), { left, width: right - left }))]),
+    () => byId("findings").children[index].focus()));
+  byId("timeline").hidden = false;
+  byId("timeline").append(row("scale", "Time (UTC)", scale),
+    ...(columns.length ? [row("traffic", "Packets, with drops in red", [...grid(), ...traffic])] : []), ...rows);
+}
+
 function searchText(packet) {
   packet.searchText ??= [
-    `#${packet.id}`, packet.time, packet.text, packet.verdict, ...packet.details, ...packet.notes,
+    `#${packet.id}`, timeOf(packet), packet.text, packet.verdict, ...packet.details, ...packet.notes,
     trace.routes[packet.route]?.label, ...packet.hops.map(([site]) => trace.sites[site].slice(0, 2).join(" ")),
   ].join(" ").toLowerCase();
   return packet.searchText;
@@ -262,7 +297,7 @@ function listPackets() {
   byId("more").hidden = found.length <= state.rows;
   replaceChildren(byId("packets"), found.slice(0, state.rows).map((packet) => onActivate(
     html("tr", { "data-id": packet.id, class: packet === state.packet ? "chosen" : "" },
-      html("td", { class: "number" }, packet.id), html("td", {}, packet.time),
+      html("td", { class: "number" }, packet.id), html("td", {}, timeOf(packet)),
       html("td", { class: "wide" }, packet.text),
       html("td", { class: packet.tone }, packet.kind + (packet.sure ? "" : " (incomplete)"))),
     () => choose(packet))));
@@ -328,6 +363,7 @@ byId("more").addEventListener("click", () => {
   listPackets();
 });
 listFindings();
+drawTimeline();
 listConversations();
 drawPaths();
 listPackets();
