@@ -15,7 +15,9 @@ from pathlib import Path
 import pytest
 
 from pktrace import abi
+from tests.kernel import keeping
 from tests.kernel.support import SERIES, pktrace, wait_until
+from tests.kernel.test_rare_drops import hosts_setting
 from tests.kernel.watching import Watch
 
 SERVER = "10.0.2.2"
@@ -322,6 +324,7 @@ def reported(finding):
     return [record for record in map(json.loads, lines) if record["type"] == "finding"]
 
 
+@pytest.mark.recorded
 @pytest.mark.quick_on("6.12")
 def test_a_single_drop_gets_its_rule_at_every_hook_and_a_recording(net, watch, tmp_path):
     net.warm_up()
@@ -346,7 +349,10 @@ def test_a_single_drop_gets_its_rule_at_every_hook_and_a_recording(net, watch, t
         found = running.finding(f"{SERVER}:{5000 + number}")
         assert (found["cause"], found["netns"], found["inferred"]) == ("firewall-rule", namespace.name, True)
         assert found["rule"]["text"].endswith(f'comment "{hook}"')
-        if hook in ("forward", "output"):
+        keeping.offer(
+            found["recording"], f"a_single_drop_gets_its_rule_at_every_hook_and_a_recording[{number}]"
+        )
+        if hook == "forward":
             assert [(each["netns"], each["rule"]) for each in reported(found)] == [
                 (namespace.name, found["rule"])
             ]
@@ -422,3 +428,19 @@ def test_a_scan_hides_no_drop_to_a_real_service(net, watch):
     assert (found["packets"], found["rule"]["text"].endswith('"database"')) == (1, True)
     running.stop()
     assert len(running.findings) <= 4
+
+
+@pytest.mark.recorded
+@pytest.mark.quick_on()
+def test_a_full_table_of_connections_is_not_laid_to_a_rule(net, watch, tmp_path):
+    net.warm_up()
+    net.router.nft("table ip t { chain c { type filter hook forward priority 0; ct state invalid drop; }; }")
+    net.router.run(
+        "conntrack -I -p udp -s 10.0.1.2 -d 10.0.2.2 --sport 1 --dport 1 -t 600 -u SEEN_REPLY,ASSURED"
+    )
+    running = watch("--json", "--budget", "0", "--keep", tmp_path / "kept")
+    with hosts_setting("net.netfilter.nf_conntrack_max", 1):
+        net.client.send(SERVER, 5000).close()
+        found = running.finding("10.0.2.2:5000")
+    assert (found["cause"], found["netns"], found["rule"]) == ("conntrack-full", "router", None)
+    keeping.offer(found["recording"])

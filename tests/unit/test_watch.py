@@ -35,6 +35,8 @@ def test_metrics_are_on_loopback_unless_an_address_is_given(text, expected):
         ("--metrics somewhere:1", "takes a port"),
         ("--budget 101", "from 0 to 100"),
         ("--duration 0", "seconds"),
+        ("--keep /dev/null", "it is a file"),
+        ("--keep-size 1M", "needs --keep"),
         ("--flat", "pktrace watch --help"),
         ("-- true", "runs no command"),
         ("udp port", "filter"),
