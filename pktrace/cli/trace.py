@@ -149,6 +149,10 @@ class Trace:
             except TraceBroke as failure:
                 error = error or failure
         codes = [self._views.finish(summary, error=str(error) if error else None, review=self._review)]
+        if summary.stop_reason == "finding" and not summary.conclusion.findings:
+            say(
+                "The finding that stopped the trace did not hold once the last packets had come. Trace again."
+            )
         if error:
             codes.append(complain(error))
         return worst(codes)

@@ -305,7 +305,7 @@ class Views:
         if tables:
             from pktrace.output.text.stats import StatsOutput
 
-            outputs.append(StatsOutput(self._data, None, interval=options.interval))
+            outputs.append(StatsOutput(self._data, None, interval=options.interval, scope=self._scope))
         if options.on_failure:
             return outputs
         printer = self._flat_output() if flat else self._text_output()

@@ -134,7 +134,7 @@ class Engine:
             conversation_count=self._count,
             caveats=[f"The filter asks for what was not there: {each}." for each in absent]
             + self._caveats()
-            + self._surveys.caveats([each.whole or each for each in incidents[:MAX_EXPLAINED]]),
+            + self._surveys.caveats(incidents[:MAX_EXPLAINED]),
             doubt=next((each.reason for each in self._doubts if each.reason), None),
             absent=tuple(map(str, absent)),
         )
@@ -330,7 +330,7 @@ class Engine:
 
     def _in_words(self, incident: Incident, number: int) -> Finding:
         incident = self._surveys.with_its_rule(incident)
-        explanation = UNEXPLAINED if incident.note else self._surveys.explain(incident.whole or incident)
+        explanation = UNEXPLAINED if incident.note else self._surveys.explain(incident)
         return finding_of(incident, number, self._coverage, explanation)
 
     def _caveats(self) -> list[str]:

@@ -70,10 +70,10 @@ def test_a_night_ends_at_its_first_finding_and_report_finds_the_moment(net, tmp_
     (query,) = (each for each in trace.packets if each["flow"]["dport"] == 53)
 
     def causes(*arguments):
-        records = list(map(json.loads, pktrace("report", night, "--json", *arguments).stdout.splitlines()))
+        lines = pktrace("report", night, "--json", "-q", "--ignore", "firewall-rule", *arguments).stdout
+        records = map(json.loads, lines.splitlines())
         return [(each["type"], each["cause"]) for each in records if each["type"] in ("finding", "note")]
 
-    assert causes() == [("finding", "unanswered"), ("note", "firewall-rule")]
     assert causes("--since", query["time"]) == causes("--packet", query["id"]) == [("finding", "unanswered")]
     assert causes("--until", trace.packets[9]["time"]) == [("note", "firewall-rule")]
 

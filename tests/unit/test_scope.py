@@ -162,6 +162,15 @@ def test_a_window_has_its_own_packets_and_counts_and_says_what_lies_outside(reco
     assert report(SHOP, "--since", until, "--expect", "no-findings")[0] == 1
 
 
+def test_statistics_call_no_interval_outside_the_window_empty(report):
+    titles = [
+        line
+        for line in report(SHOP, "--since", "19:38:28", "--interval", "1")[1].splitlines()
+        if "==" in line
+    ]
+    assert titles[0].startswith("== 19:38:28.000000 to") and titles[-1].startswith("== All from 20")
+
+
 def test_times_need_no_quotes_and_a_filter_may_follow(records):
     day = records(SHOP)["packet"][0]["time"][:10]
     expected = records(SHOP, "--since", f"{day} 19:38:28", "tcp")

@@ -110,7 +110,8 @@ class Surveys:
         return [_UNSURVEYED.format(counted(lacking, "finding"))] if lacking else []
 
     def survey_of(self, incident: Incident) -> Survey | None:
-        root, inodes = incident.root, Attempt(incident).inodes
+        # A fault is surveyed once, which may be before the part of it that is shown.
+        root, inodes = (incident.whole or incident).root, Attempt(incident).inodes
         found = self._find(root.host, root.first_ns, inodes) or self._find(
             root.host, root.first_ns, inodes[:1]
         )

@@ -30,6 +30,7 @@ def _finding(finding: Finding, name_hosts: bool) -> dict[str, object]:
     label = printable(label_text(finding, dated=True))
     return {
         "headline": printable(host + finding.headline),
+        "cause": printable(finding.cause),
         "rule": ": ".join(phrases.rule_parts(finding.rule)) if finding.rule else "",
         "explanation": printable(finding.explanation),
         "decisions": [[decision_text(each), each.blamed] for each in finding.decisions],

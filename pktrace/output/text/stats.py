@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from pktrace.errors import UsageError
+from pktrace.findings.scope import Scope
 from pktrace.model import CAPTURED, Call, Event, Family, Header, Summary, Tick, Verdict
 from pktrace.output import phrases
 from pktrace.output.safe import printable
@@ -135,12 +136,18 @@ class StatsOutput:
     """
 
     def __init__(
-        self, stream: TextIO, status_stream: TextIO | None, *, interval: float | None = None, top: int = 10
+        self,
+        stream: TextIO,
+        status_stream: TextIO | None,
+        *,
+        interval: float | None = None,
+        top: int = 10,
+        scope: Scope | None = None,
     ) -> None:
         if interval is not None and not 0.001 <= interval <= 1e9:
             raise UsageError(f"An interval of {interval} seconds cannot be kept. Try --interval 10.")
         self._console = Console(stream, status_stream)
-        self._top = top
+        self._top, self._scope = top, scope
         self._interval_ns = round(interval * SECOND_NS) if interval else 0
         self._whole = Tally()
         self._period = Tally()
@@ -158,7 +165,7 @@ class StatsOutput:
             self._whole.calls.add(event)
             self._period.calls.add(event)
         elif isinstance(event, Summary):
-            self._write("Whole trace", self._whole)
+            self._write(f"All {self._scope.words}" if self._scope else "Whole trace", self._whole)
         elif isinstance(event, (Header, Tick)) and self._interval_ns:
             self._advance(event.time_ns)
         self._console.handle(event)
@@ -167,12 +174,23 @@ class StatsOutput:
         if self._period_start_ns is None:
             self._period_start_ns, self._due_ns = now_ns, now_ns + self._interval_ns
         elif now_ns >= self._due_ns:
-            self._write(f"{time_of_day(self._period_start_ns)} to {time_of_day(now_ns)}", self._period)
-            self._console.write("\n")
+            self._write_period(self._period_start_ns, now_ns)
             self._period = Tally()
             self._period_start_ns = now_ns
             # Late ticks must not make the periods drift.
             self._due_ns = now_ns + self._interval_ns - (now_ns - self._due_ns) % self._interval_ns
+
+    def _write_period(self, first_ns: int, last_ns: int) -> None:
+        """Outside the scope, "0 packets" would not be true."""
+        if scope := self._scope:
+            self._period.settle()
+            if not (self._period.verdicts.total or scope.overlaps(first_ns, last_ns)):
+                return
+            first_ns, last_ns = (
+                min(max(each, scope.since_ns), scope.until_ns) for each in (first_ns, last_ns)
+            )
+        self._write(f"{time_of_day(first_ns)} to {time_of_day(last_ns)}", self._period)
+        self._console.write("\n")
 
     def _write(self, title: str, tally: Tally) -> None:
         tally.settle()

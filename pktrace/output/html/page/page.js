@@ -271,8 +271,8 @@ function drawTimeline() {
     return [column("column", count), ...(dropped ? [column("column dropped", dropped)] : [])];
   });
   const rows = marks.map((spans, index) => onActivate(
-    row("finding", `${index + 1}. ${trace.findings[index].headline}`, [...grid(), ...spans.map(([left, right, title]) =>
-      placed(html("i", { class: "mark", title }), { left, width: right - left }))]),
+    row("finding", `${index + 1}. ${trace.findings[index].cause}: ${trace.findings[index].headline}`, [...grid(),
+      ...spans.map(([left, right, title]) => placed(html("i", { class: "mark", title }), { left, width: right - left }))]),
     () => byId("findings").children[index].focus()));
   byId("timeline").hidden = false;
   byId("timeline").append(row("scale", "Time (UTC)", scale),
