@@ -18,19 +18,20 @@ _RTM_GETNSID, _REQUEST, _NETNSA_FD = 90, 1, 3
 _ID_MESSAGE = struct.Struct("=IHHII4xHHi")  # with one attribute
 
 
-def addresses_in(directory: namespaces.Directory, inode: int) -> list[str]:
+def addresses_in(directory: namespaces.Directory, inode: int, device: int = 0) -> list[str]:
     """Without loopback and link-local ones, which do not tell namespaces apart. Empty if it has gone."""
     try:
         with namespaces.entered(directory.path(inode) or "", inode):
-            return sorted(set(own_addresses()))
+            return sorted(set(own_addresses(device)))
     except OSError:
         return []
 
 
-def own_addresses() -> Iterator[str]:
+def own_addresses(device: int = 0) -> Iterator[str]:
+    """Of the device with that index, or of all."""
     for message in dump(socket.NETLINK_ROUTE, _RTM_GETADDR, bytes(_ADDRESS.size), answer=_RTM_NEWADDR):
-        family, _, _, scope, _ = _ADDRESS.unpack_from(message)
-        if family in (socket.AF_INET, socket.AF_INET6) and scope < _SCOPE_LINK:
+        family, _, _, scope, index = _ADDRESS.unpack_from(message)
+        if family in (socket.AF_INET, socket.AF_INET6) and scope < _SCOPE_LINK and device in (0, index):
             attributes = dict(parts(message[_ADDRESS.size :], ATTRIBUTE))
             # On a point-to-point link, IFA_ADDRESS is the other end's.
             if packed := attributes.get(_IFA_LOCAL) or attributes.get(_IFA_ADDRESS):

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from pktrace import abi
-from pktrace.model import spoken
-from pktrace.subsystems.core._pathless import Nature, may_count_on_a_device, nature_of
+from pktrace.collect.queries.budget import Budget
+from pktrace.kernel import namespaces
+from pktrace.kernel.addresses import addresses_in
+from pktrace.model import Packet, spoken
+from pktrace.subsystems.core._pathless import Nature, is_for_another_host, may_count_on_a_device, nature_of
 from pktrace.watch.counter import DropCounter
 from pktrace.watch.kinds import Kind
 from pktrace.watch.ledger import Ledger
@@ -38,7 +41,7 @@ class Census:
         self.services = Services(counter.set_service)
         self._kinds: dict[bytes, Kind] = {}
         self._unsampled: dict[bytes, float] = {}  # since when; most only count the kinds below them
-        self._overflow = 0
+        self._overflow, self._budget = 0, Budget(0.01)
 
     def __iter__(self) -> Iterator[Kind]:
         return iter(self._kinds.values())
@@ -91,11 +94,21 @@ class Census:
             is_broadcast=key.pkt_type in _FOR_MANY,
             is_asked_for=self._has_filter,
         )
+        if nature is Nature.DOUBTFUL and self._was_meant_for_its_device(sample, key):
+            nature = Nature.LOSS
         if sample.verdict.kind != "dropped" and self._samples.is_from_a_card(number):
             self._counter.pass_over(key.location)
         if nature is not Nature.LOSS:
             self._counter.sample_again(packed, _NEVER)
         return Kind(key, sample, nature, now)
+
+    def _was_meant_for_its_device(self, sample: Packet, key: abi.DropKind) -> bool:
+        """Then a frame for another host is no flooded copy: the sender has the wrong link address."""
+        inode, headers = sample.hops[-1].netns_inode, sample.last_headers
+        if not is_for_another_host(sample.verdict) or not inode or not headers or not self._budget.allows():
+            return False
+        with self._budget.spending():
+            return headers.flow.dst in addresses_in(namespaces.Directory(), inode, key.ifindex)
 
     def _tell_noise_apart(self) -> None:
         wide = {kind.key for kind in self if kind.key.breadth}

@@ -27,7 +27,7 @@ class Samples:
     def __init__(self, start: Start) -> None:
         self._start, self._tables, self._shift = start, Tables(), monotonic_shift()
         self._builder, self._lookups, self._families = Builder(0, 1, self._tables), Lookups(), Families()
-        self._queries = HostQueries(start, lambda _digest, _handle: False, Budget(burst_seconds=30))
+        self._queries = HostQueries(start, lambda _digest, _handle: False, Budget(burst_seconds=60))
         header = self._builder.feed(start)[0]
         assert isinstance(header, Header)
         self.header = header

@@ -19,7 +19,7 @@ from pktrace.watch.keeping import Keeper
 from pktrace.watch.ledger import Change, Entry, Ledger, Report, Sighting, Source
 from pktrace.watch.samples import Samples
 
-SHARE, BURST_SECONDS = 0.02, 30.0  # for reading the configuration and comparing with it
+SHARE, BURST_SECONDS = 0.02, 60.0  # for reading the configuration and comparing with it
 NOISE_PART = 0.2  # of a budget
 _INFERRED = "Its decisions are inferred from the configuration."
 _UNSURVEYED = "The configuration could not be read in time, so the line at fault may not be shown."

@@ -183,9 +183,9 @@ def _about_the_detour(attempt: Attempt, visit: Visit, routing: fib.Decision, rou
         return Contrast((_NOT_ON_THE_LINK if is_too_near else _LEADS_AWAY)(**words, worse=worse), taken, near)
     if (found := _by_its_near_miss(visit, routed)).says:
         return found
-    return Contrast(
-        _NONE_LEADS_THERE(**words), near[:_MAX_BLAMED], [*routed.vrfs(), *taken, *near[_MAX_BLAMED:]]
-    )
+    # Where its way here was not seen, it may as well have missed a translation or a tunnel on that.
+    says = None if visit.sampled and not visit.is_origin else _NONE_LEADS_THERE(**words)
+    return Contrast(says, near[:_MAX_BLAMED], [*routed.vrfs(), *taken, *near[_MAX_BLAMED:]])
 
 
 def _by_its_near_miss(visit: Visit, routed: Routed) -> Contrast:

@@ -76,6 +76,10 @@ def nature_of(verdict: Verdict, headers: Headers | None, *, is_broadcast: bool, 
     return Nature.DOUBTFUL if is_unexplained and place not in ONLY_FREES_LOSSES else Nature.LOSS
 
 
+def is_for_another_host(verdict: Verdict) -> bool:
+    return verdict.reason == "OTHERHOST"
+
+
 def may_count_on_a_device(verdict: Verdict) -> bool:
     """Whether such a drop may also raise some device's counter of drops or errors."""
     return verdict.reason not in _UNSEEN_BY_DEVICES or verdict.reason == "IP_TUNNEL_ECN"
