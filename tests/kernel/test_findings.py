@@ -411,6 +411,7 @@ def recording(module_net, tmp_path_factory):
         subprocess.run(["umount", RESOLVER], check=True)
         for each in net.kept:
             each.close()
+    net.client.run("ip tuntap add wan0 mode tun")  # it went with its program, and checks name it
     keeping.offer(path, "faults_without_a_drop")
     return path
 
