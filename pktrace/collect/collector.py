@@ -19,6 +19,7 @@ from pktrace.collect.queries.names import Lookups
 from pktrace.collect.queries.thread import QueryThread
 from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
+from pktrace.config.changes.history import History
 from pktrace.filter.tree import Tree
 from pktrace.kernel import host, namespaces
 from pktrace.stream.records import RING_HEADER, Kind, Message, Names, Order, Record, Start, Status
@@ -56,14 +57,18 @@ class Collector:
         self._gone: set[int] = set()
         self._orders: deque[Order] = deque(maxlen=_MAX_ORDERS)
         self._is_released = threading.Event()
+        self._history = History()
 
     def __enter__(self) -> Collector:
         with contextlib.ExitStack() as stack:
             self._rung, self._bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             stack.callback(self._close_bell)
             self._tracer = Tracer(self._request, stack)
+            if self._request.keeps_history:
+                stack.enter_context(self._history)  # it gets ready while the kernel attaches
             self._lookups = Lookups(self._tracer.sender_of)
             self._tracer.start(self._progress, lambda: self._deadline is not None)
+            self._history.wait()
             self._counted_at = self._told_at = self._kernel_time()
             self._busy_before = host.share_of_cpus_ns()
             self._skipped, self._serial = self._tracer.misses(), 0
@@ -122,7 +127,9 @@ class Collector:
 
     def records(self) -> Iterator[Record]:
         start = self._description()
-        self._queries = QueryThread(start, self._tracer.templates.rule_position, self._ring_bell)
+        self._queries = QueryThread(
+            start, self._tracer.templates.rule_position, self._ring_bell, self._history
+        )
         self._stack.callback(self._queries.close)
         yield Record.of(Kind.START, start)
         yield from self._news()
@@ -218,6 +225,7 @@ class Collector:
         tracer = self._tracer
         if any(names := tracer.take_names()):
             yield self._names_record(names)
+        tracer.notices += self._history.take_notices()
         while tracer.notices:
             yield Record.of(Kind.NOTICE, Message(tracer.notices.pop(0)))
 
@@ -233,6 +241,7 @@ class Collector:
             kinds = {event[0] for event in events}
             self._rescan_due |= abi.EVENT_RESCAN in kinds
             if abi.EVENT_NAMESPACE in kinds:
+                self._history.look_around()
                 tracer.refresh_namespaces()
                 yield from self._news()
             if tables := self._lookups.resolve(events):

@@ -99,6 +99,7 @@ class Request:
     list_containers: bool = False  # and namespaces and devices, for a recording
     watch_places: bool = False  # list all of those, and also the short-lived ones, for expectations
     heartbeat: bool = False  # a TICK about once a second, also while there is no traffic
+    keeps_history: bool = True  # of changes to the configuration
     # For a collector in a pod:
     host_name: Optional[str] = None  # the node's, which need not be its kernel's
     lifeline: Optional[str] = None  # a FIFO to hold open; the pod ends when it is closed

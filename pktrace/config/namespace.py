@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Any, Callable, TypeVar
 
+from pktrace import typed
 from pktrace.config import ipvs, wireguard, xfrm
 from pktrace.config.addresses import covers, is_link_local, version_of
+from pktrace.config.changes.entries import LISTING, Changes
 from pktrace.config.entries import Address, Forwarding, Listener, Neighbour, Vlan
 from pktrace.config.firewall.evaluator import TOOLS, Firewall
 from pktrace.model import Flow, HostNamespace
@@ -215,6 +217,14 @@ class Namespace:
     @cached_property
     def firewall(self) -> Firewall:
         return _firewall(tuple((tool, self.listings[tool]) for tool in TOOLS if tool in self.listings))
+
+    @cached_property
+    def changes(self) -> Changes:
+        def parse(listing: str) -> Changes:
+            found = typed.loads(Changes, listing.encode())
+            return found._replace(entries=tuple(each for each in found.entries if each.before or each.after))
+
+        return self._parsed(LISTING, parse, Changes())
 
     @cached_property
     def wireguards(self) -> dict[str, wireguard.WireGuard]:

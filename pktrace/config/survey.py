@@ -12,6 +12,9 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 
+from pktrace import typed
+from pktrace.config.changes.entries import LISTING
+from pktrace.config.changes.history import History
 from pktrace.config.firewall import listings as firewall
 from pktrace.kernel import namespaces
 from pktrace.kernel.addresses import addresses_in, dump, namespace_id
@@ -31,7 +34,7 @@ _XFRM_DUMPS = ((0x15, 0x13), (0x12, 0x10))  # policies and states: the question 
 _SECRET_COLUMNS = {5: 1, 9: 2}  # of `wg show all dump`, by the length of the row
 
 
-def survey(inodes: Sequence[int], addresses: Sequence[str]) -> Survey:
+def survey(inodes: Sequence[int], addresses: Sequence[str], history: History | None = None) -> Survey:
     """Those namespaces, and then the ones that are wired to them, nearest first."""
     directory, started = namespaces.Directory(), time.time_ns()
     host, waiting, found = namespaces.host_inode(), list(dict.fromkeys(inodes)), dict[int, Surveyed]()
@@ -40,6 +43,8 @@ def survey(inodes: Sequence[int], addresses: Sequence[str]) -> Survey:
             break
         with contextlib.suppress(OSError), namespaces.entered(directory.path(inode) or "", inode):
             listings = dict(_listings(addresses))
+            if history and any(changes := history.of(inode, addresses, started)):
+                listings[LISTING] = typed.dumps(changes, tagged=True).decode()
             peers = _peers(directory, listings.get("addresses", ""))
             is_host = inode == host and not directory.is_host_name_taken()
             found[inode] = Surveyed(directory.name(inode) or str(inode), is_host, peers, listings)

@@ -86,8 +86,13 @@ def has_more_than(rules: int) -> bool:
     return any(total > rules for total in accumulate(_numbers(_dump(_GET_CHAIN), _CHAIN_USE)))
 
 
+def chains() -> Iterator[tuple[int, dict[int, bytes]]]:
+    """The family and the attributes of each."""
+    return _dump(_GET_CHAIN)
+
+
 def base_chains() -> Iterator[BaseChain]:
-    for family, chain in _dump(_GET_CHAIN):
+    for family, chain in chains():
         if hook := _attributes(chain.get(_CHAIN_HOOK, b"")):
             number, priority = (
                 int.from_bytes(hook[key], "big", signed=True) for key in (_HOOK_NUMBER, _HOOK_PRIORITY)

@@ -10,6 +10,7 @@ from pktrace.collect.queries.budget import Budget
 from pktrace.collect.queries.host import HostQueries
 from pktrace.collect.queries.names import Lookups
 from pktrace.collect.queries.thread import kind_of
+from pktrace.config.changes.history import History
 from pktrace.kernel.host import monotonic_shift
 from pktrace.model import Family, Header, Packet
 from pktrace.packets.builder import Builder
@@ -24,10 +25,10 @@ _FEW = 16  # of the latest names, for a recording where it is not known which on
 
 
 class Samples:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, history: History | None = None) -> None:
         self._start, self._tables, self._shift = start, Tables(), monotonic_shift()
         self._builder, self._lookups, self._families = Builder(0, 1, self._tables), Lookups(), Families()
-        self._queries = HostQueries(start, lambda _digest, _handle: False, Budget(burst_seconds=60))
+        self._queries = HostQueries(start, lambda _digest, _handle: False, Budget(burst_seconds=60), history)
         header = self._builder.feed(start)[0]
         assert isinstance(header, Header)
         self.header = header

@@ -45,6 +45,7 @@ def request_for(kinds: Sequence[Kind], wanted: Request) -> Request:
         drops_only=True,
         ring_mib=4,
         heartbeat=True,
+        keeps_history=False,
     )
 
 

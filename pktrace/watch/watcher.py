@@ -13,6 +13,7 @@ from typing import Union
 from pktrace import abi
 from pktrace.collect.queries.budget import Budget
 from pktrace.collect.request import Request
+from pktrace.config.changes.history import History
 from pktrace.findings.declarations import Remark, Sentence
 from pktrace.findings.incident import Incident
 from pktrace.model import Header, Notice
@@ -63,7 +64,8 @@ class Watcher:
             stack.callback(os.close, self._rung)
             stack.callback(os.close, bell)
             self._counter = DropCounter(self._request, stack)
-            self._samples = Samples(self._counter.start)
+            self._history = stack.enter_context(History())
+            self._samples = Samples(self._counter.start, self._history)
             self._teller = Teller(self._samples, self._ledger, self._totals.findings, self._keeper)
             self._kinds = Census(
                 self._counter,
@@ -75,6 +77,7 @@ class Watcher:
             )
             # A filter cannot be applied to a device's counters.
             self._devices = None if self._request.filter else Devices(self._counter.start.host)
+            self._history.wait()
             self._bell, self._stack = bell, stack.pop_all()
         return self
 
@@ -118,6 +121,7 @@ class Watcher:
         if devices and reads_devices:
             devices.read()
         self._read(now)
+        yield from map(Notice, self._history.take_notices())
         if self._look and self._look.is_over:
             finished, self._look = self._look, None
             yield from self._conclude(finished, now)

@@ -76,6 +76,10 @@ class Net:
         added.run("ip link set lo up")
         return added
 
+    def remove(self, namespace):
+        self._all.remove(namespace)
+        namespace.close()
+
     def warm_up(self, *servers):
         """So that no packet of a test waits for ARP or neighbour discovery."""
         for address in servers or ("10.0.2.2",):

@@ -15,6 +15,7 @@ from typing import Any, Callable, TypeVar
 from pktrace import abi, typed
 from pktrace.collect.queries import rules
 from pktrace.collect.queries.budget import Budget
+from pktrace.config.changes.history import History
 from pktrace.kernel import namespaces
 from pktrace.kernel.host import yielding_the_cpu
 from pktrace.model import Event, Family
@@ -75,12 +76,14 @@ class _Live(Recorded):
 class HostQueries:
     """Gets the stream's names, and those of its events that concern drops."""
 
-    def __init__(self, start: Start, position: RuleCheck, budget: Budget) -> None:
+    def __init__(
+        self, start: Start, position: RuleCheck, budget: Budget, history: History | None = None
+    ) -> None:
         self._tables = Tables()
         self._live = _Live(self._tables)
         self._builder = Builder(0, 1, self._tables, self._live)
         self._builder.feed(start)
-        self._position, self._budget = position, budget
+        self._position, self._budget, self._history = position, budget, history
         self._parts: Recent[int, list[Log]] = Recent(1024)
         self._inodes: Recent[int, int] = Recent(4096)  # by cookie
         self._rules = rules.Listings()
@@ -125,7 +128,7 @@ class HostQueries:
         if any(each.covers(inodes, since) for each in self._surveys) or not self._budget.allows(SURVEY):
             return None
         with self._budget.spending(SURVEY), yielding_the_cpu():
-            found = survey(inodes, [each for each in order.arguments if isinstance(each, str)])
+            found = survey(inodes, [each for each in order.arguments if isinstance(each, str)], self._history)
         self._surveys.append(found._replace(asked=[*found.asked, *found.namespaces], namespaces={}))
         return Names(survey=found)
 

@@ -21,6 +21,7 @@ from pktrace.stream.records import RING_HEADER, Kind, Message, Names, Order, Rec
 
 if TYPE_CHECKING:
     from pktrace.collect.queries.host import RuleCheck
+    from pktrace.config.changes.history import History
 
 MAX_WAITING = 2048  # of one kind alone
 ROUND = 64  # so many of one kind keep their order among the others; the rest of a flood lets those pass
@@ -102,8 +103,10 @@ def _which_rule(event: bytes) -> Hashable:
 class QueryThread:
     """`wake` is called from the thread when `records` has something."""
 
-    def __init__(self, start: Start, position: RuleCheck, wake: Callable[[], None]) -> None:
-        self._start, self._position, self._wake = start, position, wake
+    def __init__(
+        self, start: Start, position: RuleCheck, wake: Callable[[], None], history: History | None = None
+    ) -> None:
+        self._start, self._position, self._wake, self._history = start, position, wake, history
         self._budget = Budget()
         self._inbox: PriorityQueue[_Item] = PriorityQueue()
         self._serials, self._round = itertools.count(), 0
@@ -229,7 +232,7 @@ class QueryThread:
                 HostQueries,
             )  # only now: a trace without drops never needs it
 
-            inquiry = HostQueries(self._start, self._position, self._budget)
+            inquiry = HostQueries(self._start, self._position, self._budget, self._history)
             while (item := self._inbox.get()).contents:
                 for content in item.contents:
                     if isinstance(content, Names):

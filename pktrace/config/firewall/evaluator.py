@@ -164,7 +164,7 @@ class Firewall:
         self._listings = {tool: listings[tool] for tool in _VERSIONS if tool in listings}
         self._parsed: dict[str, list[Table] | str] = {}
 
-    def _tables(self, tool: str) -> list[Table] | str:
+    def tables_of(self, tool: str) -> list[Table] | str:
         """Or why they are not known."""
         if tool not in self._parsed:
             listing = self._listings[tool]
@@ -182,7 +182,7 @@ class Firewall:
     @cached_property
     def is_empty(self) -> bool:
         """Whether it is known to have no rule, and no policy but accept."""
-        for tables in map(self._tables, self._listings):
+        for tables in map(self.tables_of, self._listings):
             if isinstance(tables, str):
                 return False
             if any(
@@ -202,7 +202,7 @@ class Firewall:
         tables: list[Table] = []
         for tool in self._listings:
             if packet.version in _VERSIONS[tool]:
-                if isinstance(found := self._tables(tool), str):
+                if isinstance(found := self.tables_of(tool), str):
                     return Walk(None, found)
                 tables += found
         try:
@@ -216,7 +216,7 @@ class Firewall:
 
     def chain_below_ip(self) -> str | None:
         """One that may drop a packet, and that no walk enters."""
-        tables = self._tables("nft") if "nft" in self._listings else []
+        tables = self.tables_of("nft") if "nft" in self._listings else []
         for table in [] if isinstance(tables, str) else tables:
             for chain in table.chains.values():
                 is_below_ip = table.family in ("bridge", "netdev") or chain.hook == "ingress"

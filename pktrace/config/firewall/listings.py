@@ -24,12 +24,12 @@ def read() -> dict[str, str]:
         if read_text(f"/proc/thread-self/net/{family}_tables_names"):
             listings[f"{tool}-legacy"] = _saved(f"{tool}-legacy")
     try:
-        return {**listings, **_of_nftables()} if _has_nftables() else listings
+        return {**listings, **_of_nftables()} if has_nftables() else listings
     except OSError as error:
         return {**listings, "nft": f"{UNREAD}nftables could not be asked: {error.strerror or error}"}
 
 
-def _has_nftables() -> bool:
+def has_nftables() -> bool:
     """Asking it would load it."""
     return os.path.exists("/sys/module/nf_tables") or _is_built_in()
 

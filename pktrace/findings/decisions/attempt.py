@@ -32,6 +32,7 @@ class Attempt:
     def __init__(self, incident: Incident) -> None:
         root = incident.root
         self.host, self.cause, self.subcause = root.host, root.kind.cause, root.kind.subcause
+        self.time_ns = root.first_ns
         # The root may be a request for a link address or a handshake, for which the traffic itself waited.
         waiting = (each.observation for each in incident.effects.values() if each.link.waited_for_it)
         traffic = next(waiting, root)

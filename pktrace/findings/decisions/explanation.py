@@ -16,6 +16,7 @@ from pktrace.findings.decisions import (  # noqa: F401 (importing them declares 
     tunnels,
 )
 from pktrace.findings.decisions.attempt import Attempt
+from pktrace.findings.decisions.changes import what_changed
 from pktrace.findings.decisions.declarations import COMPARISONS, LISTERS, Step
 from pktrace.findings.declarations import Remark
 from pktrace.model import Decision, Rule
@@ -63,8 +64,9 @@ def explain(attempt: Attempt, *, may_blame: bool) -> Explanation:
     for step in steps:
         if len(distinct) < _FEW:
             distinct.setdefault(step.decision[:3], step.decision)
-    remarks = (tunnels.what_it_was(attempt), first and first.says)
     decisions = tuple(distinct.values())[: MAX_DECISIONS + 1]
+    changed = what_changed(attempt, decisions[:MAX_DECISIONS])
+    remarks = (tunnels.what_it_was(attempt), first and first.says, changed)
     return Explanation(tuple(filter(None, remarks)), decisions, bool(attempt.network.namespaces))
 
 

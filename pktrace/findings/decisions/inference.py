@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
+from pktrace.config.changes import rewind
 from pktrace.config.firewall.ruleset import Step
 from pktrace.findings.decisions.attempt import Attempt
 from pktrace.findings.decisions.firewall import dropping_hooks, passage_of
@@ -31,7 +34,12 @@ def infer_rule(incident: Incident, attempt: Attempt, way_in: wording.WayIn) -> I
     if not config or not verdict:
         return incident
     end, hooks = attempt.end, dropping_hooks(attempt.end)
-    if not (suspects := config.firewall.walk(passage_of(attempt, end, config)).suspects(hooks)):
+    passage, suspects = passage_of(attempt, end, config), None
+    firewalls = rewind.around(config.listings, config.changes, attempt.time_ns)
+    for firewall in chain([next(firewalls, config.firewall)], firewalls):
+        if (suspects := firewall.walk(passage).suspects(hooks)) and suspects.rules:
+            break
+    if not suspects:
         return incident
     # Past the route and before the device, only IP's own hooks can have had it.
     below = None if hooks in (("forward",), ("input",), ("output",)) else config.firewall.chain_below_ip()

@@ -1,0 +1,1 @@
+"""A bounded history of changes to the configuration, from the notifications of the kernel."""
