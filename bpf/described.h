@@ -6,6 +6,7 @@
 #define __ASSEMBLY__	/* its numbers, without the kernel's types */
 #include "../kmod/stub.h"
 #undef __ASSEMBLY__
+#include "failure_kinds.h"
 #include "kinds.h"
 #include "settings.h"
 #include "state.h"
@@ -42,6 +43,9 @@ const struct described {
 	enum call_flag call_flag;
 	enum kind_limit kind_limit;
 	enum breadth breadth;
+	enum failure failure;
+	enum shape shape;
+	enum failure_limit failure_limit;
 	enum module_interface module_interface;
 	enum pktrace_flag module_flag;
 	enum pktrace_outcome module_outcome;
@@ -77,6 +81,10 @@ const struct described {
 	struct drop_kind drop_kind;
 	struct drop_tally drop_tally;
 	struct service_key service_key;
+	struct failure_event failure_event;
+	struct failure_kind failure_kind;
+	struct failure_tally failure_tally;
+	struct loss loss;
 	struct owner owner;
 	struct query query;
 	struct bearings bearings;

@@ -15,7 +15,7 @@ struct sk_buff {
 	char cb[48];
 	u32 len, data_len, mark, tail, end;
 	int skb_iif;
-	u16 protocol, network_header, mac_header, vlan_proto, vlan_tci;
+	u16 protocol, transport_header, network_header, mac_header, vlan_proto, vlan_tci;
 	u8 pkt_type:3, ip_summed:2;
 	u8 vlan_present:1;	/* until 0c4b2d370514 ("net: remove skb->vlan_present"), in 6.2 */
 };
@@ -59,6 +59,7 @@ struct sock_common {
 	u32 skc_rcv_saddr, skc_daddr;
 	u16 skc_num, skc_dport, skc_family;
 	u8 skc_state, skc_ipv6only:1;
+	unsigned long skc_flags;
 	possible_net_t skc_net;
 	struct in6_addr skc_v6_rcv_saddr, skc_v6_daddr;
 };
@@ -69,15 +70,19 @@ struct sock {
 	void *sk_socket, *sk_dst_cache;
 	u16 sk_type, sk_protocol;
 	u32 sk_ack_backlog, sk_max_ack_backlog, sk_mark;
-	int sk_sndbuf, sk_rcvbuf, sk_wmem_queued;
+	int sk_sndbuf, sk_rcvbuf, sk_wmem_queued, sk_err;
 	unsigned long sk_max_pacing_rate;
-	u8 sk_userlocks:4;
+	u8 sk_userlocks:4, sk_shutdown;
 };
+struct inet_sock { u16 inet_sport; };
+struct inet_connection_sock { u32 icsk_rto; u8 icsk_probes_out; struct { u32 lrcvtime; } icsk_ack; };
 struct minmax_sample { u32 v; };
 struct minmax { struct minmax_sample s[3]; };
 struct tcp_options_received { u16 snd_wscale:4, rcv_wscale:4; };
 struct tcp_sock {
 	u32 chrono_start, chrono_stat[3], srtt_us, mss_cache, snd_cwnd, snd_cwnd_clamp, window_clamp;
+	u32 snd_una, snd_nxt, write_seq, snd_wl1, snd_wnd, rcv_nxt, copied_seq, rcv_wnd, lsndtime, rcv_tstamp, total_retrans;
+	u64 bytes_sent, bytes_retrans, bytes_acked, bytes_received;
 	struct minmax rtt_min;
 	struct tcp_options_received rx_opt;
 	u8 chrono_type:2, nonagle:4;

@@ -13,6 +13,7 @@ enum event {
 	EVENT_DETAIL,
 	EVENT_RULE,
 	EVENT_INVOCATION,
+	EVENT_FAILURE,
 	/* From here on, the collector acts on them. */
 	EVENT_NEW_RULE = 16,
 	EVENT_NAMESPACE,
@@ -205,6 +206,61 @@ enum policy { POLICY_NONE, POLICY_WITHOUT_COUNTER, POLICY_COUNTED, POLICY_NOT_RE
  * a NOTE_RULE. `generation` changes when the rule does: a digest of its bytes, in format 1 the ruleset's number.
  */
 struct rule_event { u8 kind, family, hook, policy; u32 generation; u64 id, netns_cookie, handle; };
+
+/* What has befallen a socket, for `pktrace watch`. */
+enum failure {
+	FAILURE_RESET_SENT = 1,
+	FAILURE_RESET_RECEIVED,
+	FAILURE_ICMP,
+	FAILURE_NO_PORT,
+	/* These are waits. */
+	FAILURE_TIMEOUT,
+	FAILURE_RECOVERED,	/* from a time-out */
+	FAILURE_PEERS_WINDOW,
+	FAILURE_OWN_WINDOW,
+};
+
+/* How its connection stood. */
+enum shape {
+	SHAPE_SERVER = 1 << 0,
+	SHAPE_CONNECTING = 1 << 1,
+	SHAPE_HAS_SENT = 1 << 2,	/* data */
+	SHAPE_HAS_RECEIVED = 1 << 3,
+	SHAPE_SPOKE_LAST = 1 << 4,
+	SHAPE_UNACKNOWLEDGED = 1 << 5,
+	SHAPE_UNREAD = 1 << 6,
+	SHAPE_SENT_FIN = 1 << 7,
+	SHAPE_GOT_FIN = 1 << 8,
+	SHAPE_ABANDONED = 1 << 9,	/* its process has closed it */
+	SHAPE_SLOW = 1 << 10,		/* no data has passed for as long as a slow reply takes */
+	SHAPE_IDLE = 1 << 11,		/* or for much longer */
+	SHAPE_WINDOW_CLOSED = 1 << 12,	/* the peer's */
+	SHAPE_FULL_SIZE = 1 << 13,	/* its first full-size segment is not acknowledged */
+	SHAPE_REUSED = 1 << 14,		/* it sent a request after the peer had closed the idle connection */
+	SHAPE_KEEPALIVE = 1 << 15,	/* one is unanswered */
+	SHAPE_BY_A_PROCESS = 1 << 16,
+	SHAPE_ANSWERED_HERE = 1 << 17,	/* its segment was dropped on this host just before */
+};
+
+/* An IPv4 address is padded with zeros. The process is the one that holds the socket, where that is known. */
+struct failure_event {
+	u8 kind, what, protocol, family;
+	u32 shape;
+	u64 time, netns_cookie, answerer_cookie;
+	u8 address[16], peer_address[16], router[16];
+	u64 waited, since_sent, since_received;	/* nanoseconds; the latter two since data */
+	u64 since_heard;			/* since any segment */
+	u64 sent, received;			/* bytes, each counted once */
+	u32 unacknowledged, unread;
+	u32 oldest, next, expected;		/* snd_una, snd_nxt and rcv_nxt; for UDP, its datagram's number */
+	u32 retransmitted, rtt_us, mss;
+	u32 netns, answerer;			/* inodes; the latter's namespace dropped its segment */
+	u32 mark, inode;
+	u16 port, peer_port;
+	u8 icmp_type, icmp_code, is_exiting, unused;
+	u32 exit_status, pid;
+	char comm[16], dev[16];
+};
 
 struct namespace_event { u8 kind, unused[3]; u32 inode; u64 cookie; };
 struct socket_event { u8 kind, unused[3]; u32 inode; };

@@ -138,6 +138,7 @@ struct counters {
 	u64 hook_was_called;
 	u64 at_sockets, injected;	/* matching packets that `pktrace fault` has seen, and dropped */
 	u64 unwatched;			/* processes for which `watched` had no room */
+	u64 unclassified_failures;	/* `pktrace watch` had no room for their kind */
 	u64 last_upcall;		/* a time */
 };
 

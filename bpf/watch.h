@@ -4,6 +4,7 @@
 
 #include "drop.h"
 #include "kinds.h"
+#include "losses.h"
 
 #define BPF_NOEXIST 1
 #define TCP_FLAG_SYN 2
@@ -168,7 +169,8 @@ GLOBAL int count_drop(struct scratch *scratch, u64 skb, u64 location, u32 reason
 	if (!scratch || !describe_packet(scratch, &kind, skb))
 		return false;
 	kind.ifindex = net ? GET(net_device, dev, ifindex) : 0;
-	kind.netns_cookie = GET(net, net ?: namespace_of_sender(skb), net_cookie);
+	net = net ?: namespace_of_sender(skb);
+	kind.netns_cookie = GET(net, net, net_cookie);
 
 	struct drop_tally *tally = tally_of(&kind);
 	if (!tally) {
@@ -179,6 +181,7 @@ GLOBAL int count_drop(struct scratch *scratch, u64 skb, u64 location, u32 reason
 
 	__sync_fetch_and_add(&tally->drops, 1);
 	tally->time = now;
+	remember_loss(scratch, &kind, net, now);
 	if ((sample && !has_paused(&kind, now - before)) || !ring_has(ROOM_ADMIT))
 		return NOT_SAMPLED;
 	u64 id = open_log(&scratch->log, NO_SLOT, PACKET_MATCHED | PACKET_INCOMPLETE);

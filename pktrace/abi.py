@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pktrace.forms import Form, Member
 
-EVENT_PACKET = 1; EVENT_RETURN = 2; EVENT_DETAIL = 3; EVENT_RULE = 4; EVENT_INVOCATION = 5; EVENT_NEW_RULE = 16; EVENT_NAMESPACE = 17; EVENT_SOCKET = 18; EVENT_SYMBOL = 19; EVENT_RESCAN = 20; EVENT_WAKE = 21
+EVENT_PACKET = 1; EVENT_RETURN = 2; EVENT_DETAIL = 3; EVENT_RULE = 4; EVENT_INVOCATION = 5; EVENT_FAILURE = 6; EVENT_NEW_RULE = 16; EVENT_NAMESPACE = 17; EVENT_SOCKET = 18; EVENT_SYMBOL = 19; EVENT_RESCAN = 20; EVENT_WAKE = 21
 END_NOT_YET = 0; END_CONSUMED = 1; END_DROPPED = 2; END_FREED = 3; END_REUSED = 4; END_XDP = 5; END_CALL = 6
 RELATION_NONE = 0; RELATION_COPY = 1; RELATION_FRAGMENT = 2; RELATION_SEGMENT = 3
 PACKET_MATCHED = 1; PACKET_INCOMPLETE = 2; PACKET_INHERITED = 4; PACKET_ASKS = 8; PACKET_PART = 16; PACKET_REPLY = 32; PACKET_SOLICITATION = 64; PACKET_HANDSHAKE = 96; PACKET_RETURNED = 128
@@ -30,6 +30,9 @@ PATH_STRING = 1; PATH_OF_ARGUMENT = 2; POINTER_HAS_FLAGS = 32768
 CALL_HAS_SOCKET = 1; CALL_HAS_MESSAGE = 2; CALL_IS_HOOK = 4
 MAX_KINDS = 2048; MAX_PLACES = 1024; MAX_SERVICES = 8192; RESAMPLE_SECONDS = 5; MAX_PORTS = 8; MAX_ADDRESSES = 32
 BREADTH_SERVICE = 0; BREADTH_ADDRESS = 1; BREADTH_PLACE = 2
+FAILURE_RESET_SENT = 1; FAILURE_RESET_RECEIVED = 2; FAILURE_ICMP = 3; FAILURE_NO_PORT = 4; FAILURE_TIMEOUT = 5; FAILURE_RECOVERED = 6; FAILURE_PEERS_WINDOW = 7; FAILURE_OWN_WINDOW = 8
+SHAPE_SERVER = 1; SHAPE_CONNECTING = 2; SHAPE_HAS_SENT = 4; SHAPE_HAS_RECEIVED = 8; SHAPE_SPOKE_LAST = 16; SHAPE_UNACKNOWLEDGED = 32; SHAPE_UNREAD = 64; SHAPE_SENT_FIN = 128; SHAPE_GOT_FIN = 256; SHAPE_ABANDONED = 512; SHAPE_SLOW = 1024; SHAPE_IDLE = 2048; SHAPE_WINDOW_CLOSED = 4096; SHAPE_FULL_SIZE = 8192; SHAPE_REUSED = 16384; SHAPE_KEEPALIVE = 32768; SHAPE_BY_A_PROCESS = 65536; SHAPE_ANSWERED_HERE = 131072
+MAX_FAILURE_KINDS = 2048; MAX_FAILURE_PLACES = 512; LOSS_SLOTS = 16384
 MODULE_VERSION = 1; MODULE_MAX_TARGETS = 262144; MODULE_NO_SKB = 255; MODULE_HINTS = 65536; MODULE_HINT_SHIFT = 7; MODULE_IOC_VERSION = 59136; MODULE_IOC_STATUS = 2148591361; MODULE_IOC_SETTLE = 59138; MODULE_IOC_SET_HINTS = 1074063107; MODULE_IOC_ATTACH = 1075373828; MODULE_MAX_TRACERS = 4
 PKTRACE_ALWAYS = 1; PKTRACE_EXIT = 2
 PKTRACE_ATTACHED = 0; PKTRACE_ENTRY_ONLY = 1; PKTRACE_NOT_A_FUNCTION = 2; PKTRACE_NOT_TRACEABLE = 3; PKTRACE_DENIED = 4; PKTRACE_NEVER_RETURNS = 5; PKTRACE_BAD_POSITION = 6; PKTRACE_TOO_MANY_ARGUMENTS = 7; PKTRACE_DUPLICATE = 8
@@ -264,6 +267,74 @@ class ServiceKey(NamedTuple):
     port: int
     protocol: int
 SERVICE_KEY = Form(ServiceKey, "<16sHB1x")
+class FailureEvent(NamedTuple):
+    kind: int
+    what: int
+    protocol: int
+    family: int
+    shape: int
+    time: int
+    netns_cookie: int
+    answerer_cookie: int
+    address: bytes
+    peer_address: bytes
+    router: bytes
+    waited: int
+    since_sent: int
+    since_received: int
+    since_heard: int
+    sent: int
+    received: int
+    unacknowledged: int
+    unread: int
+    oldest: int
+    next: int
+    expected: int
+    retransmitted: int
+    rtt_us: int
+    mss: int
+    netns: int
+    answerer: int
+    mark: int
+    inode: int
+    port: int
+    peer_port: int
+    icmp_type: int
+    icmp_code: int
+    is_exiting: int
+    exit_status: int
+    pid: int
+    comm: bytes
+    dev: bytes
+FAILURE_EVENT = Form(FailureEvent, "<BBBBIQQQ16s16s16sQQQQQQIIIIIIIIIIIIHHBBB1xII16s16s")
+class FailureKind(NamedTuple):
+    netns_cookie: int
+    address: bytes
+    port: int
+    protocol: int
+    shape: int
+    what: int
+    breadth: int
+    icmp_type: int
+    icmp_code: int
+FAILURE_KIND = Form(FailureKind, "<Q16sHB1xIBBBB4x")
+class FailureTally(NamedTuple):
+    failures: int
+    time: int
+    sampled: int
+    narrower: int
+FAILURE_TALLY = Form(FailureTally, "<QQQQ")
+class Loss(NamedTuple):
+    time: int
+    location: int
+    netns_cookie: int
+    number: int
+    reason: int
+    netns: int
+    protocol: int
+    message: int
+    is_acknowledgement: int
+LOSS = Form(Loss, "<QQQIIIBBB1x")
 class Owner(NamedTuple):
     pid: int
     comm: bytes
@@ -326,8 +397,8 @@ class ModuleStatus(NamedTuple):
 MODULE_STATUS = Form(ModuleStatus, "<IIQ")
 TARGET_PLACES_SIZE, TARGET_PLACES = 24, {"address": Member(0, 8), "cookie": Member(8, 8), "argument_count": Member(16, 1), "skb_position": Member(17, 1), "flags": Member(18, 1), "outcome": Member(19, 1), "reserved": Member(20, 4)}
 VIEW_SIZE, VIEW = 2184, {"skb": Member(0, 8), "length": Member(8, 4), "captured": Member(12, 4), "outbound": Member(16, 1), "has_link": Member(17, 1), "pkt_type": Member(18, 1), "padding": Member(19, 1), "ifindex": Member(20, 4), "netns": Member(24, 4), "netns_sets": Member(28, 4), "dev": Member(32, 16), "comm": Member(48, 16), "pid": Member(64, 4), "reserved": Member(68, 4), "frame": Member(72, 2112)}
-SHARED_SIZE, SHARED = 2188424, {"hints": Member(0, 262144), "refusals": Member(262144, 524288), "skbs": Member(786432, 524288), "ids": Member(1310720, 524288), "counters": Member(1835008, 104), "offsets": Member(1835112, 72), "hinted": Member(1835184, 4), "admitting": Member(1835188, 4), "asleep": Member(1835192, 4), "answers_due": Member(1835196, 4), "awaits_replies": Member(1835200, 4), "awaits_handshakes": Member(1835204, 4), "drop_evidence": Member(1835208, 4), "has_one_cpu": Member(1835212, 4), "page_array": Member(1835216, 8), "page_memory": Member(1835224, 8), "pid_namespace": Member(1835232, 8), "pid_level": Member(1835240, 8), "per_cpu": Member(1835248, 16), "fault": Member(1835264, 32), "fault_deadline": Member(1835296, 8), "busy_flags": Member(1835304, 1024), "miss_counters": Member(1836328, 1024), "suspects": Member(1837352, 2048), "recent_namespaces": Member(1839400, 2048), "ipv4_patterns": Member(1841448, 384), "ipv6_patterns": Member(1841832, 384), "paths": Member(1842216, 16384), "evidence": Member(1858600, 2048), "blank_entry": Member(1860648, 56), "blank_stream": Member(1860704, 40), "reply_hints": Member(1860744, 262144), "own_port_marks": Member(2122888, 65536)}
+SHARED_SIZE, SHARED = 2188432, {"hints": Member(0, 262144), "refusals": Member(262144, 524288), "skbs": Member(786432, 524288), "ids": Member(1310720, 524288), "counters": Member(1835008, 112), "offsets": Member(1835120, 72), "hinted": Member(1835192, 4), "admitting": Member(1835196, 4), "asleep": Member(1835200, 4), "answers_due": Member(1835204, 4), "awaits_replies": Member(1835208, 4), "awaits_handshakes": Member(1835212, 4), "drop_evidence": Member(1835216, 4), "has_one_cpu": Member(1835220, 4), "page_array": Member(1835224, 8), "page_memory": Member(1835232, 8), "pid_namespace": Member(1835240, 8), "pid_level": Member(1835248, 8), "per_cpu": Member(1835256, 16), "fault": Member(1835272, 32), "fault_deadline": Member(1835304, 8), "busy_flags": Member(1835312, 1024), "miss_counters": Member(1836336, 1024), "suspects": Member(1837360, 2048), "recent_namespaces": Member(1839408, 2048), "ipv4_patterns": Member(1841456, 384), "ipv6_patterns": Member(1841840, 384), "paths": Member(1842224, 16384), "evidence": Member(1858608, 2048), "blank_entry": Member(1860656, 56), "blank_stream": Member(1860712, 40), "reply_hints": Member(1860752, 262144), "own_port_marks": Member(2122896, 65536)}
 LOG_SIZE, LOG = 3544, {"dev": Member(0, 8), "context": Member(8, 8), "net": Member(16, 8), "fingerprint": Member(24, 8), "quick_hash": Member(32, 8), "socket": Member(40, 8), "skb": Member(48, 8), "offering_task": Member(56, 8), "waiter": Member(64, 8), "flow": Member(72, 8), "stream": Member(80, 8), "path": Member(88, 8), "payload": Member(96, 4), "shelf": Member(100, 2), "run_at": Member(102, 2), "origin": Member(104, 40), "transport_size": Member(144, 4), "slot": Member(148, 4), "answer_due": Member(152, 4), "packing": Member(156, 1), "reassembling": Member(157, 1), "has_reader": Member(158, 1), "chain_depth": Member(159, 1), "chains": Member(160, 128), "expression": Member(288, 8), "registers": Member(296, 8), "dropping_expression": Member(304, 8), "policy_counter": Member(312, 8), "policy_count": Member(320, 8), "accepted": Member(328, 1), "hook": Member(329, 1), "translation": Member(330, 1), "is_answer": Member(331, 1), "is_request": Member(332, 1), "is_tagged": Member(333, 1), "listener_is_full": Member(334, 1), "may_lack_hops": Member(335, 1), "is_bound": Member(336, 1), "is_owned": Member(337, 1), "driver": Member(338, 1), "is_in_stream": Member(339, 1), "starts_a_turn": Member(340, 1), "is_ordinary": Member(341, 1), "at_risk": Member(342, 1), "event": Member(344, 48), "body": Member(392, 3152)}
-COUNTERS_SIZE, COUNTERS = 104, {"ring_full": Member(0, 8), "table_full": Member(8, 8), "unsampled": Member(16, 8), "events": Member(24, 8), "skipped": Member(32, 8), "serial": Member(40, 8), "samples": Member(48, 8), "calls": Member(56, 8), "hook_was_called": Member(64, 8), "at_sockets": Member(72, 8), "injected": Member(80, 8), "unwatched": Member(88, 8), "last_upcall": Member(96, 8)}
+COUNTERS_SIZE, COUNTERS = 112, {"ring_full": Member(0, 8), "table_full": Member(8, 8), "unsampled": Member(16, 8), "events": Member(24, 8), "skipped": Member(32, 8), "serial": Member(40, 8), "samples": Member(48, 8), "calls": Member(56, 8), "hook_was_called": Member(64, 8), "at_sockets": Member(72, 8), "injected": Member(80, 8), "unwatched": Member(88, 8), "unclassified_failures": Member(96, 8), "last_upcall": Member(104, 8)}
 OFFSETS_SIZE, OFFSETS = 72, {"chain_blobs": Member(0, 4), "chain_table": Member(4, 4), "chain_name": Member(8, 4), "chain_policy": Member(12, 4), "table_name": Member(16, 4), "table_family": Member(20, 4), "chain_stats": Member(24, 4), "stats_packets": Member(28, 4), "pktinfo_state": Member(32, 4), "conn_tuple": Member(36, 4), "conn_status": Member(40, 4), "xtable_private": Member(44, 4), "xtable_size": Member(48, 4), "xtable_number": Member(52, 4), "xtable_entries": Member(56, 4), "peer_queue": Member(60, 4), "peer_device": Member(64, 4), "tunnel_device": Member(68, 4)}
-KERNEL_STRUCTS = ('sk_buff', 'skb_shared_info', 'device', 'list_head', 'net_device', 'ipv4_devconf', 'in_device', 'in_ifaddr', 'ipv6_devconf', 'inet6_dev', 'ns_common', 'netns_ipv4', 'netns_ipv6', 'netns_nftables', 'net', 'dst_entry', 'in6_addr', 'inet6_ifaddr', 'sock_common', 'sock', 'minmax_sample', 'minmax', 'tcp_options_received', 'tcp_sock', 'socket', 'msghdr', 'file', 'files_struct', 'fdtable', 'inode', 'thread_info', 'sched_entity', 'cfs_bandwidth', 'task_group', 'upid', 'pid', 'signal_struct', 'task_struct', 'nf_hook_state', 'xdp_buff', 'xdp_rxq_info')
+KERNEL_STRUCTS = ('sk_buff', 'skb_shared_info', 'device', 'list_head', 'net_device', 'ipv4_devconf', 'in_device', 'in_ifaddr', 'ipv6_devconf', 'inet6_dev', 'ns_common', 'netns_ipv4', 'netns_ipv6', 'netns_nftables', 'net', 'dst_entry', 'in6_addr', 'inet6_ifaddr', 'sock_common', 'sock', 'inet_sock', 'inet_connection_sock', 'minmax_sample', 'minmax', 'tcp_options_received', 'tcp_sock', 'socket', 'msghdr', 'file', 'files_struct', 'fdtable', 'inode', 'thread_info', 'sched_entity', 'cfs_bandwidth', 'task_group', 'upid', 'pid', 'signal_struct', 'task_struct', 'nf_hook_state', 'xdp_buff', 'xdp_rxq_info')

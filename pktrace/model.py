@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Callable, NamedTuple, Union
 
-from pktrace.abi import RunNote, TcpDetail, ThrottledNote
+from pktrace.abi import FailureEvent, RunNote, TcpDetail, ThrottledNote
 from pktrace.wire import FLAG_LETTERS, TOO_BIG, UNNAMED, Message
 
 HOST = "host"
@@ -372,6 +372,22 @@ class Call:
         return self.headers.flow if self.headers else None
 
 
+@dataclass
+class SocketFailure:
+    """What `pktrace watch` has seen befall a socket. Only findings come of it."""
+
+    host: str
+    time_ns: int
+    netns: str | None
+    dev: str | None
+    flow: Flow  # as the socket sends
+    process: Process | None
+    router: str | None  # that sent the ICMP error
+    message: Message | None
+    answerer: str | None  # the namespace that dropped its segment, just before a reset came
+    socket: FailureEvent
+
+
 def as_packet(call: Call) -> Packet:
     """The one that it would have made, for a filter to run on."""
     legs = (Leg(call.verdict.netns, None, 0, ()),)
@@ -648,4 +664,4 @@ class Summary:
     unread_bytes: int = 0  # of records, which a signal left no time for; at least so many
 
 
-Event = Union[Header, Notice, Family, Call, Invocation, Tick, Summary]
+Event = Union[Header, Notice, Family, Call, SocketFailure, Invocation, Tick, Summary]

@@ -217,6 +217,7 @@ def _summarise(totals: Totals, *, as_json: bool) -> None:
     causes = {cause: round(drops) for cause, drops in totals.drops.by_cause.items()}
     drops, findings = round(sum(totals.drops.by_cause.values())), sum(totals.findings.values())
     on_devices = round(sum(totals.device_drops.by_cause.values()))
+    failures = {cause: round(count) for cause, count in totals.failures.by_cause.items()}
     if as_json:
         record = {
             "type": "summary",
@@ -226,6 +227,9 @@ def _summarise(totals: Totals, *, as_json: bool) -> None:
             "harmless_drops": round(totals.harmless),
             "unclassified_drops": totals.unclassified,
             "device_drops": on_devices,
+            "connection_failures": failures,
+            "harmless_connection_failures": totals.harmless_failures,
+            "unclassified_connection_failures": totals.unclassified_failures,
             "traces": totals.traces,
             "failed_traces": totals.failed_traces,
             "trace_seconds": round(totals.trace_seconds, 3),
@@ -234,4 +238,5 @@ def _summarise(totals: Totals, *, as_json: bool) -> None:
     parts = [counted(findings, "finding"), counted(drops, "drop"), f"{round(totals.harmless):,} harmless"]
     parts += [f"{totals.unclassified:,} unclassified"] if totals.unclassified else []
     parts += [f"{on_devices:,} only in devices' counters"] if on_devices else []
+    parts += [counted(sum(failures.values()), "connection failure")] if failures else []
     say(f"{', '.join(parts)}; {counted(totals.traces, 'trace')} took {totals.trace_seconds:.1f} s.")

@@ -11,6 +11,7 @@ from pktrace.findings.case import Context, FlowCase
 from pktrace.findings.decisions.explanation import UNEXPLAINED
 from pktrace.findings.decisions.surveys import Surveys
 from pktrace.findings.detectors.drops import observe_call
+from pktrace.findings.detectors.failures import connection_of, judge_socket
 from pktrace.findings.detectors.queues import SHORTEST_WAIT_NS
 from pktrace.findings.ignore import Ignored, Ignoring
 from pktrace.findings.incident import Incident
@@ -35,6 +36,7 @@ from pktrace.model import (
     FindingUpdate,
     Header,
     Packet,
+    SocketFailure,
     Summary,
     Tick,
 )
@@ -88,6 +90,7 @@ class Engine:
         self._observed: dict[FlowState, dict[object, Observation]] = {}  # in the packets of open flows
         self._errors: list[Sequence[Packet]] = []  # an ICMP error ends before the packet that caused it
         self._undecided: dict[object, tuple[Incident, FlowCase]] = {}  # of closed flows, oldest first
+        self._failures: list[SocketFailure] = []  # in a recording that a watch has kept
         self._troubled: list[Conversation] = []
         self._healthy: list[Conversation] = []
         self._doubts: dict[Doubt, None] = {}
@@ -108,6 +111,8 @@ class Engine:
         elif isinstance(event, Call):
             if self._all_drops or not event.verdict.routine:
                 self._add_call(event)
+        elif isinstance(event, SocketFailure) and len(self._failures) < _MAX_HELD:
+            self._failures.append(event)
         elif isinstance(event, Header):
             self._coverage.start(event)
 
@@ -120,6 +125,7 @@ class Engine:
         for flow in list(self._flows.flows):
             self._close(flow)
         self._settle_undecided(keep=0)
+        self._add_failures()
         incidents = whole = self._findings.findings()
         noted = self._findings.notes()
         if narrowing := self._narrowing:
@@ -191,6 +197,14 @@ class Engine:
             self._ignoring.see_call(flow, call)
         case = FlowCase(flow, self._context)
         self._file(judge(case, [observe_call(call)]), case)
+
+    def _add_failures(self) -> None:
+        by_socket: dict[object, list[SocketFailure]] = {}
+        for failure in self._failures:
+            by_socket.setdefault(connection_of(failure), []).append(failure)
+        for failures in by_socket.values():
+            if incident := judge_socket(failures, self._coverage[failures[0].host].header.way_in):
+                self._keep(incident)
 
     def _tick(self, tick: Tick) -> None:
         self._coverage.tick(tick)

@@ -240,6 +240,11 @@ def link_kprobe(program: int, event_type: int, address: int, cookie: int, at_ret
     return _link_event(program, event_type, at_return, 0, address, cookie)
 
 
+def link_kprobe_by_name(program: int, function: str) -> int:
+    name = _buffer(function.encode() + b"\0")
+    return _link_event(program, event_type("kprobe"), False, _address(name), 0, 0)
+
+
 def link_uprobe(program: int, path: str, offset: int, cookie: int, at_return: bool) -> int:
     name = _buffer(os.fsencode(path) + b"\0")
     return _link_event(program, event_type("uprobe"), at_return, _address(name), offset, cookie)

@@ -30,6 +30,7 @@ from pktrace.model import (
     path_of,
 )
 from pktrace.packets.details import Details
+from pktrace.packets.failures import failure_of
 from pktrace.packets.fates import is_stuck
 from pktrace.packets.gather import Alive, Gathered, Item, RuleMet
 from pktrace.packets.headers import decode, is_same_packet
@@ -117,6 +118,8 @@ class Builder:
         if isinstance(item, abi.InvocationEvent):
             self._invocations.returned(self._public_id(item.id), item)
             return self._returned()
+        if isinstance(item, abi.FailureEvent):
+            return [failure_of(item, self._host, self._clock_offset, self._tables)]
         if isinstance(item, Names):
             version = self._tables.version
             self._tables.add(item)

@@ -33,7 +33,9 @@ class RuleMet(NamedTuple):
     event: bytes
 
 
-Item = Union[Start, Names, RuleMet, abi.InvocationEvent, Gathered, Alive, Notice, Tick, Summary]
+Item = Union[
+    Start, Names, RuleMet, abi.InvocationEvent, abi.FailureEvent, Gathered, Alive, Notice, Tick, Summary
+]
 
 
 class Gatherer:
@@ -46,7 +48,7 @@ class Gatherer:
         self._counters = Counters()
         self._gaps: list[tuple[int, int]] = []  # when the kernel skipped probes
         self._extras: dict[int, Extras] = {}  # by the low half of the id
-        self._returned: list[abi.InvocationEvent] = []
+        self._others: list[abi.InvocationEvent | abi.FailureEvent] = []
         self._alive: list[Log] = []
         self._fault: tuple[int, int] | None = None
         self._extras_bytes = 0
@@ -71,11 +73,11 @@ class Gatherer:
             return []
         if kind == Kind.EVENTS:
             rules, ended = self._read_events(payload)
-            returned, self._returned = self._returned, []
+            others, self._others = self._others, []
             if not self._start.returns:
-                return [*rules, self._gathered(ended), *returned]
+                return [*rules, self._gathered(ended), *others]
             self._held_lately += ended
-            return [*rules, *returned]
+            return [*rules, *others]
         if kind == Kind.WAITING and self._start.drops_only:
             self._alive += (Log(payload, at, size) for at, size in events_in(payload))
         elif kind == Kind.WAITING:
@@ -124,7 +126,9 @@ class Gatherer:
             elif kind in (abi.EVENT_RULE, abi.EVENT_NEW_RULE):
                 rules.append(RuleMet(data[at : at + size]))
             elif kind == abi.EVENT_INVOCATION:
-                self._returned.append(abi.INVOCATION_EVENT.read(data, at))
+                self._others.append(abi.INVOCATION_EVENT.read(data, at))
+            elif kind == abi.EVENT_FAILURE:
+                self._others.append(abi.FAILURE_EVENT.read(data, at))
         return rules, ended
 
     def _extras_of(self, number: int, size: int) -> Extras:

@@ -259,7 +259,7 @@ def _decode(frame: bytes, length: int, has_link: bool, at: int, kind: int, outer
     else:
         flow = _flow(protocol, addresses)
         if protocol in (1, 58) and size >= at + 2:
-            message, payload = _icmp_message(frame[at], frame[at + 1], protocol), payload - 8
+            message, payload = icmp_message(frame[at], frame[at + 1], protocol), payload - 8
     if outermost and protocol != 6 and not offset and (found := _tunnel(frame, at, protocol, flow.dport)):
         tunnel, inner = found[0], _decode(frame, length, has_link, found[1], found[2], outermost=False).flow
     return Headers(
@@ -294,7 +294,7 @@ def _not_ip(frame: bytes, at: int, kind: int) -> tuple[Flow, Message | None]:
     return Flow(known.get(kind) or ("llc" if kind < 0x600 else f"ether-{kind:04x}")), None
 
 
-def _icmp_message(kind: int, code: int, protocol: int) -> Message:
+def icmp_message(kind: int, code: int, protocol: int) -> Message:
     messages, unreachable = (_ICMP, _UNREACHABLE) if protocol == 1 else (_ICMP6, _UNREACHABLE6)
     message = messages.get(kind, Message.OTHER)
     return unreachable.get(code, message) if message is Message.UNREACHABLE else message

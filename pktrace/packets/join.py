@@ -23,6 +23,7 @@ from pktrace.model import (
     Link,
     Notice,
     Packet,
+    SocketFailure,
     Summary,
     Tick,
     Verdict,
@@ -138,7 +139,7 @@ class Joiner:
             self._ready.append(event)
         elif isinstance(event, Notice):
             self._ready.append(Notice(f"{host.name}: {event.text}") if host.name else event)
-        elif isinstance(event, (Call, Invocation)):
+        elif isinstance(event, (Call, SocketFailure, Invocation)):
             self._ready.append(event)
         else:
             host.summary = event

@@ -1,4 +1,4 @@
-"""All that is in the kernel at rest: one program on the drop tracepoint, and its table of kinds."""
+"""All that is in the kernel at rest: the program that counts drops by kind, and the hooks for failures."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from pktrace.kernel import bpf, host, libbpf, namespaces
 from pktrace.kernel.symbols import VMLINUX
 from pktrace.stream.records import Counts, Names, Start, Traced, events_in
 from pktrace.subsystems.framework.declarations import DROP, EVIDENCE
+from pktrace.watch.hooks import RING_BYTES, FailureHooks
 
 _DROP_NUMBER = 1  # of the only hop that a sample has
 _RING_MIB = 4  # half of it holds a sample of every kind
@@ -42,6 +43,7 @@ class DropCounter:
         compiled = compile_filter(request.filter, btf)
         host.require_tracing_programs(btf)
         sizes = settings.map_sizes(request) | {"awaited": 1}  # it follows no packet
+        sizes |= {"failure_ring": RING_BYTES, "waits": sizes["calls"]}
         self._templates = templates = Templates(btf, sizes, package="pktrace.watch", stem="watch")
         stack.callback(templates.close)
         require_widths(btf, templates.types)
@@ -62,12 +64,16 @@ class DropCounter:
             self.start = self._description(self.refresh())
             program = templates.load("on_drop", bpf.Target(bpf.PROG_RAW_TRACEPOINT), COOKIE=_DROP_NUMBER)
             stack.callback(os.close, bpf.link_tracepoint(program, DROP, 0))
+            self.hooks = FailureHooks(
+                templates, self._shared, btf, stack, has_filter=request.filter is not None
+            )
         except bpf.Rejected as error:
             raise explain_rejection(error, bool(request.filter)) from None
         except OSError as error:
             raise CannotTrace(
                 f"The kernel's tracepoint {DROP} cannot be used: {error.strerror}. See `pktrace doctor`."
             ) from None
+        self.notices += self.hooks.notices
         self.notices += self._places.notices() if self._places else ()
         self.notices += namespaces.container_notices(needs_network=False)
 

@@ -35,6 +35,14 @@ class _Metrics(Collector):
             "counter",
             totals.device_drops,
         )
+        failures = CounterMetricFamily(
+            "pktrace_connection_failures",
+            "Connections that were refused or reset, or stood still.",
+            labels=["cause", "netns"],
+        )
+        for (cause, netns, _), value in totals.failures.values.copy().items():
+            failures.add_metric([cause, printable(netns)], value)
+        yield failures
         findings = CounterMetricFamily("pktrace_findings", "Findings that were reported.", labels=["cause"])
         for cause, count in list(totals.findings.items()):
             findings.add_metric([cause], count)
@@ -42,6 +50,12 @@ class _Metrics(Collector):
         for name, text, value in (
             ("harmless_drops", "Routine drops, and packets that had done their job.", totals.harmless),
             ("unclassified_drops", "Drops for whose kind there was no room.", totals.unclassified),
+            ("harmless_connection_failures", "Resets and waits that did no harm.", totals.harmless_failures),
+            (
+                "unclassified_connection_failures",
+                "Resets and waits for whose kind there was no room.",
+                totals.unclassified_failures,
+            ),
             ("traces", "Traces that were made.", totals.traces),
             ("failed_traces", "Those of them that failed.", totals.failed_traces),
             ("trace_seconds", "The time that traces took, from start to detaching.", totals.trace_seconds),

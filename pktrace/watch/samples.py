@@ -12,7 +12,7 @@ from pktrace.collect.queries.names import Lookups
 from pktrace.collect.queries.thread import kind_of
 from pktrace.config.changes.history import History
 from pktrace.kernel.host import monotonic_shift
-from pktrace.model import Family, Header, Packet
+from pktrace.model import Family, Header, Packet, SocketFailure
 from pktrace.packets.builder import Builder
 from pktrace.packets.families import Families
 from pktrace.packets.gather import Gathered
@@ -75,11 +75,21 @@ class Samples:
         assert isinstance(family, Family)
         return family.packets[0]
 
+    def failure(self, event: abi.FailureEvent) -> SocketFailure:
+        [failure] = self._builder.feed(event)
+        assert isinstance(failure, SocketFailure)
+        return failure
+
     def event(self, number: int) -> bytes:
         return self._logs[number][1]
 
-    def recording(self, events: Sequence[bytes], netns_cookie: int, time_ns: int) -> list[Record]:
-        """Of events in one namespace that began at that time, with the names that they need."""
+    def recording(
+        self, events: Sequence[bytes], netns_cookie: int, time_ns: int, *others: int
+    ) -> list[Record]:
+        """Of events in one namespace that began at that time, with the names that they need.
+
+        `others` are the cookies of namespaces that they only mention.
+        """
         tables, since = self._tables, time_ns - self.clock_offset
         name, start = tables.namespaces.get(netns_cookie), self._start._replace(time=since, drops_only=True)
         unnamed = [each for each in tables.ways_in if each.isdecimal() or each == start.host_netns]
@@ -87,7 +97,7 @@ class Samples:
             reasons=tables.reasons,
             symbols=tables.symbols,
             evidence=tables.evidence,
-            namespaces={netns_cookie: name} if name else None,
+            namespaces={c: tables.namespaces[c] for c in (netns_cookie, *others) if c in tables.namespaces},
             sockets=dict(list(tables.owners.items())[-_FEW:]),
             ways_in={
                 each: tables.ways_in[each]

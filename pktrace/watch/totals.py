@@ -40,6 +40,9 @@ class Totals:
     device_drops: Series = field(default_factory=Series)
     harmless: float = 0  # routine drops, and packets that had done their job
     unclassified: int = 0  # the kernel's table had no room for their kind
+    failures: Series = field(default_factory=Series)  # of connections; they have no device
+    harmless_failures: int = 0
+    unclassified_failures: int = 0
     kinds: int = 0  # now
     findings: Counter[str] = field(default_factory=Counter)  # by cause
     traces: int = 0

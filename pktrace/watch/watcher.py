@@ -24,6 +24,7 @@ from pktrace.watch.census import Census
 from pktrace.watch.counter import DropCounter
 from pktrace.watch.devices import Devices, Rise
 from pktrace.watch.excerpts import Excerpts
+from pktrace.watch.failures import Failures
 from pktrace.watch.keeping import Keeper
 from pktrace.watch.kinds import Kind, TraceResult
 from pktrace.watch.ledger import Ledger, Report, Sighting
@@ -75,6 +76,15 @@ class Watcher:
                 self._totals,
                 has_filter=self._request.filter is not None,
             )
+            self._failures = Failures(
+                self._counter.hooks,
+                self._samples,
+                self._kinds,
+                self._teller,
+                self._ledger,
+                self._totals,
+                has_filter=self._request.filter is not None,
+            )
             # A filter cannot be applied to a device's counters.
             self._devices = None if self._request.filter else Devices(self._counter.start.host)
             self._history.wait()
@@ -101,10 +111,12 @@ class Watcher:
         yield from map(Notice, self._counter.notices)
         poller = select.poll()
         poller.register(self._counter.ring.descriptor, select.POLLIN)
+        poller.register(self._failures.descriptor, select.POLLIN)
         poller.register(self._rung, select.POLLIN)
         while not self._is_stopped:
             yield from self._round(is_last=False)
             rest = self._devices.due_at - time.monotonic() if self._devices else REST_SECONDS
+            rest = min(rest, self._failures.due_at - time.monotonic())
             poller.poll(math.ceil(1000 * max(min(rest, POLL_SECONDS) if self._kinds else rest, 0)))
             with contextlib.suppress(BlockingIOError):
                 os.read(self._rung, 4096)
@@ -129,6 +141,7 @@ class Watcher:
             self._start_look(now)
         if not self._look or self._kinds.excess > 0:  # a kind must be told before it can make room
             yield from self._tell_untraced(now, is_last)
+        yield from self._failures.round(now, is_last=is_last)
         yield from self._ledger.review(time.time_ns())
         self._kinds.count(now, self._traced, is_last)
         self._kinds.forget(now, self._traced)
@@ -136,6 +149,7 @@ class Watcher:
             yield from self._tell_of(rise, now)
 
     def _read(self, now: float) -> None:
+        self._failures.fetch()
         on_devices = self._kinds.read(now)
         if self._devices:
             self._devices.note_drops(on_devices)

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from pktrace import abi
+from pktrace.subsystems.transport._failures import HOOKS
 from tests.kernel import keeping
 from tests.kernel.support import SERIES, pktrace, wait_until
 from tests.kernel.test_rare_drops import hosts_setting
@@ -105,7 +106,11 @@ def test_names_each_rule_and_counts_as_the_rules_do(net, watch):
     before = links()
     running = watch("--json", "--metrics", "0")
     assert running.records[0]["metrics"].startswith("http://127.0.0.1:")
-    assert [each["tp_name"] for each in links() if each not in before] == ["kfree_skb"]
+    at_rest = [each for each in links() if each not in before]
+    assert len(at_rest) == 1 + len(HOOKS)
+    assert {each["tp_name"] for each in at_rest if each["type"] == "raw_tracepoint"} == {
+        *("kfree_skb", "tcp_receive_reset", "inet_sk_error_report")
+    }
     one, other, resolver = (
         net.client.bound("10.0.1.2", 0),
         net.client.bound("10.0.1.3", 0),
@@ -131,7 +136,7 @@ def test_names_each_rule_and_counts_as_the_rules_do(net, watch):
     running.wait_for(
         lambda: round(running.metric("pktrace_drops_total", cause="firewall-rule", netns="router")) == dropped
     )
-    assert len([each for each in links() if each not in before]) == 1
+    assert [each for each in links() if each not in before] == at_rest
     subprocess.run(["promtool", "check", "metrics"], input=running.scrape(), text=True, check=True)
     running.stop()
     assert len(running.findings) == 4

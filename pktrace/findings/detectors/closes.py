@@ -145,8 +145,10 @@ def if_the_process_had_exited(incident: Incident, case: FlowCase) -> Remark | No
     else:
         is_closed = root.kind.symptom in (CLOSED, CLOSED_BEFORE, CROSSED)
         status = _status(case.server.tcp.fin if is_closed and case.server.tcp else None)
-    if status is None:
-        return None
+    return None if status is None else of_its_exit(status)
+
+
+def of_its_exit(status: int) -> Remark:
     if not os.WIFSIGNALED(status):
         return _EXITED(status=os.WEXITSTATUS(status))
     number = os.WTERMSIG(status)

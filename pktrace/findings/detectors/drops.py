@@ -70,7 +70,7 @@ def _steady(rule: Rule | None) -> Rule | None:
     return rule and rule._replace(jumps=())
 
 
-def _of_verdict(
+def of_verdict(
     symptom: Symptom, verdict: Verdict, host: str, span: tuple[int, int], **facts: Any
 ) -> Observation:
     program = verdict.program
@@ -109,7 +109,7 @@ def observe_drop(packet: Packet) -> Observation:
 
 def restated(drop: Observation, verdict: Verdict) -> Observation:
     """The same packets, with a verdict that knows more."""
-    anew = _of_verdict(drop.kind.symptom, verdict, drop.host, (drop.first_ns, drop.last_ns))
+    anew = of_verdict(drop.kind.symptom, verdict, drop.host, (drop.first_ns, drop.last_ns))
     found = drop.copy()
     found.verdict, found.kind, found.key, found.facts = verdict, anew.kind, anew.key, drop.facts | anew.facts
     return found
@@ -117,7 +117,7 @@ def restated(drop: Observation, verdict: Verdict) -> Observation:
 
 def _of_packet(symptom: Symptom, packet: Packet, **facts: Any) -> Observation:
     verdict, end_ns = packet.verdict, packet.time_ns + (packet.offsets_ns[-1] if packet.offsets_ns else 0)
-    found = _of_verdict(symptom, verdict, packet.host, (packet.time_ns, end_ns), **facts)
+    found = of_verdict(symptom, verdict, packet.host, (packet.time_ns, end_ns), **facts)
     found.examples = (packet.id,)
     if packet.within:
         found.within = (packet.within,)
@@ -150,7 +150,7 @@ def observe_call(call: Call) -> Observation:
         "caller": call.process.comm if call.process else "a process",
         "errno": call.errno,
     }
-    found = _of_verdict(FAILED_CALL, call.verdict, call.host, (call.time_ns, call.time_ns), **facts)
+    found = of_verdict(FAILED_CALL, call.verdict, call.host, (call.time_ns, call.time_ns), **facts)
     target = Endpoint(call.flow.dst, call.flow.dport or None) if call.flow else Endpoint(None)
     found.packets, found.calls, found.subjects = 0, 1, {Subject(target): None}
     found.call = call

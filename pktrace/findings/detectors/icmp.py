@@ -21,6 +21,7 @@ from pktrace.findings.facts import Endpoint, Role, Subject
 from pktrace.findings.observation import Observation
 from pktrace.findings.rules import detects
 from pktrace.flows.state import Protocol
+from pktrace.model import Flow
 from pktrace.wire import TOO_BIG, Message
 
 ICMP_ERROR = Symptom(
@@ -59,6 +60,14 @@ _PASSES_IT_ON = (
 _UNDELIVERED = "could not or would not deliver it", "Look there."
 
 
+def in_words(message: Message, router: str | None, quoted: Flow | None) -> dict[str, object]:
+    deed, meaning = _MEANINGS.get(message, _UNDELIVERED)
+    is_from_its_target = quoted and quoted.dst == router
+    if is_from_its_target and message in (Message.HOST_UNREACHABLE, Message.NETWORK_UNREACHABLE):
+        meaning = _PASSES_IT_ON
+    return {"router": Endpoint(router), "deed": deed, "meaning": meaning}
+
+
 @detects(Protocol.TCP, Protocol.UDP, Protocol.DNS, Protocol.PING, Protocol.OTHER)
 def about_the_flow(case: FlowCase) -> Iterator[Observation]:
     for sender, receiver in case.directions:
@@ -67,11 +76,7 @@ def about_the_flow(case: FlowCase) -> Iterator[Observation]:
             not error or error.is_answer or not (message := error.headers.message) or message in TOO_BIG
         ):  # the sender adapts to those
             continue
-        deed, meaning = _MEANINGS.get(message, _UNDELIVERED)
-        is_from_its_target = sender.quoted and sender.quoted.dst == error.headers.flow.src
-        if is_from_its_target and message in (Message.HOST_UNREACHABLE, Message.NETWORK_UNREACHABLE):
-            meaning = _PASSES_IT_ON
-        facts = {"router": Endpoint(error.headers.flow.src), "deed": deed, "meaning": meaning}
+        facts = in_words(message, error.headers.flow.src, sender.quoted)
         found = case.observe(ICMP_ERROR, error, error.verdict.netns, **facts)
         found.tunnels = frozenset([tunnel_of(sender.quoted)] if sender.quoted else ())
         found.is_over = receiver.passed_ns > error.time_ns

@@ -23,7 +23,7 @@ from pktrace.subsystems.netfilter.state import KEEPERS, Keeper, Timeout
 
 _MINUTE = 60 * SECOND
 _STREAM_NS = 2 * SECOND  # conntrack takes an answered UDP flow that lasts longer for a stream
-_FAR_PAUSE_NS = 3 * SECOND  # without evidence of an entry, a shorter one is no clue
+FAR_PAUSE_NS = 3 * SECOND  # without evidence of an entry, a shorter one is no clue
 _AUTHORS = {"rule": "a rule", "conntrack-entry": "NAT", "ipvs": "IPVS", "tc": "tc", "ovs": "Open vSwitch"}
 _AUTHORS["bpf"] = "a BPF program"
 _CLOSED_PORT = ("closed-port", "no-listener", "other-namespace")
@@ -45,7 +45,7 @@ _NEW_ONES_WORK = Sentence(
     "lost in that time, on the way or at the other end. Try keepalives at shorter intervals.",
     root_cause="state-lost",
 )
-_WORKED_BEFORE = Sentence(
+WORKED_BEFORE = Sentence(
     "It had worked until it was idle for {idle}. If a new connection works, this one's state was lost in "
     "that time, on the way or at the other end."
 )
@@ -226,11 +226,11 @@ def _on_this_host(case: FlowCase, pause: Pause, facts: dict[str, object]) -> Rem
 
 def _beyond_it(case: FlowCase, pause: Pause, root: Observation) -> Remark | None:
     """One end cannot tell who has lost the state, or after what time."""
-    has_left = pause.packet.verdict.is_on_its_way and pause.idle_ns >= _FAR_PAUSE_NS
+    has_left = pause.packet.verdict.is_on_its_way and pause.idle_ns >= FAR_PAUSE_NS
     if not has_left or not pause.sender.tcp or (RESET.picks(root.kind) and root.sender is pause.sender):
         return None
     is_serving = case.history.was_open_after(case.addresses, pause.packet.time_ns)
-    return (_NEW_ONES_WORK if is_serving else _WORKED_BEFORE)(idle=Duration(pause.idle_ns))
+    return (_NEW_ONES_WORK if is_serving else WORKED_BEFORE)(idle=Duration(pause.idle_ns))
 
 
 def _telling_pause(incident: Incident, case: FlowCase) -> Pause | None:

@@ -63,15 +63,15 @@ _AUTHORS = {  # by name: the subcause, who it is, and why
         "It aborted the connection on purpose, as with SO_LINGER and a time of 0.",
     ),
 }
-_BY_AUTHOR = {
+BY_AUTHOR = {
     (base, name): base.variant(
         why, subcause=subcause, headline=f"The connection{{s}} to {{subjects}} {{was}} {how} by {who}"
     )
     for base, how in ((RESET, "reset"), (REFUSED, "refused"))
     for name, (subcause, who, why) in _AUTHORS.items()
 }
-_BY_AUTHOR[REFUSED, "captured"] = _BY_AUTHOR[REFUSED, "remote"]
-_BY_AUTHOR[
+BY_AUTHOR[REFUSED, "captured"] = BY_AUTHOR[REFUSED, "remote"]
+BY_AUTHOR[
     REFUSED, "remote"
 ].explanation = "A reset answered the SYN: nothing listens there, or a firewall on the way rejects it."
 TOO_LATE = verdicts(tcp.NO_CONNECTION, sockets.CLOSED, tcp.NEVER_IN_ORDER)  # for a connection that has ended
@@ -100,9 +100,7 @@ def by_its_first_reset(case: FlowCase) -> Iterator[Observation]:
     )
     if is_refusal or not _only_cuts_the_closing_short(mine, theirs, is_the_clients=mine is client):
         author, facts = _author(case, reset, sender, receiver)
-        found = case.observe(
-            _BY_AUTHOR[REFUSED if is_refusal else RESET, author], reset, reset.netns, **facts
-        )
+        found = case.observe(BY_AUTHOR[REFUSED if is_refusal else RESET, author], reset, reset.netns, **facts)
         found.sender, found.is_an_answer = sender, reset.is_answer
         yield found
 

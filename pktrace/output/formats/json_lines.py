@@ -301,7 +301,7 @@ class JsonOutput:
         elif isinstance(event, Invocation):
             if self._returns.on_return(event):
                 self._write(_invocation(event))
-        else:
+        elif isinstance(event, Summary):
             self._start()
             for finding in event.conclusion.findings:
                 self._write(finding_record(finding))

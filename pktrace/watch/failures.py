@@ -1,0 +1,347 @@
+"""The sockets that fail during a watch: waits for each one's outcome, and has it told and counted."""
+
+from __future__ import annotations
+
+import math
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from pktrace import abi
+from pktrace.collect.queries.budget import Budget
+from pktrace.findings.declarations import Sentence
+from pktrace.findings.detectors.drops import DROPPED, of_verdict
+from pktrace.findings.detectors.failures import WAITS, connection_of, judge_socket, service_of, stated
+from pktrace.findings.evidence import SECOND
+from pktrace.findings.facts import Duration, Subject
+from pktrace.findings.incident import Incident
+from pktrace.kernel.processes import socket_owners
+from pktrace.model import Process, SocketFailure, spoken
+from pktrace.packets.tables import Recent
+from pktrace.stream.records import Names
+from pktrace.subsystems.core._pathless import Nature
+from pktrace.watch.census import FOLD_SECONDS, Census
+from pktrace.watch.hooks import FailureHooks
+from pktrace.watch.ledger import Ledger, Sighting
+from pktrace.watch.listeners import Listeners, Overflow
+from pktrace.watch.samples import Samples
+from pktrace.watch.teller import Teller, Told
+from pktrace.watch.totals import Totals
+
+HOLD_SECONDS = 1.5  # by then a scan has shown
+WAIT_SECONDS = 4.5  # from a wait's start: a neighbour is given up after 3, and a SYN has been sent again
+POLL_SECONDS = 5.0
+MAX_PENDING = 2048
+_CROWDED = abi.MAX_FAILURE_KINDS * 3 // 4
+_SEQUENCE_SPACE = 1 << 32
+_COUNTED = Sentence("Only the kernel's counters show this, so it began at some time in the next {span}.")
+_HELD_BY = Sentence("The listener is that of {comm}[{pid}].")
+
+
+@dataclass(eq=False)
+class _Run:
+    """The failures of one kind, while they give one finding. The ledger follows it."""
+
+    key: object
+    count: int = 0
+    last_ns: int = 0
+
+
+@dataclass(eq=False)
+class _Kind:
+    key: abi.FailureKind
+    netns: str = ""
+    count: int = 0  # by the kernel
+    counted: int = 0  # of those, by the totals
+    last_ns: int = 0
+    pending: int = 0  # cases
+    cause: str | None = None  # of its latest case; empty if that was harmless or is counted elsewhere
+    run: _Run | None = None
+
+
+@dataclass
+class _Case:
+    """One socket, until its outcome is known."""
+
+    due_at: float
+    failures: list[SocketFailure] = field(default_factory=list)
+    kinds: list[_Kind] = field(default_factory=list)
+    losses: set[abi.Loss] = field(default_factory=set)
+    has_overflowed: bool = False  # its SYN met a full listener of this host
+
+    @property
+    def began_ns(self) -> int:
+        return self.failures[0].time_ns - self.failures[0].socket.waited
+
+    @property
+    def is_connecting(self) -> bool:
+        first = self.failures[0].socket
+        return first.what == abi.FAILURE_TIMEOUT and bool(first.shape & abi.SHAPE_CONNECTING)
+
+
+class Failures:
+    """When the descriptor is readable, and at `due_at`: call `fetch`, read the drops, and call `round`.
+
+    The drops' ring has the names of the namespaces.
+    """
+
+    def __init__(
+        self,
+        hooks: FailureHooks,
+        samples: Samples,
+        drops: Census,
+        teller: Teller,
+        ledger: Ledger,
+        totals: Totals,
+        *,
+        has_filter: bool,
+    ) -> None:
+        self._hooks, self._samples, self._drops, self._teller = hooks, samples, drops, teller
+        self._ledger, self._totals, self._has_filter = ledger, totals, has_filter
+        self.descriptor = hooks.ring.descriptor
+        self._listeners = Listeners()
+        self._kinds: dict[bytes, _Kind] = {}
+        self._fetched: list[tuple[abi.FailureEvent, bytes]] = []
+        self._cases: dict[object, _Case] = {}
+        self._decided: Recent[object, tuple[int, str]] = Recent(8192)  # waits: the number, and the cause
+        self._examined: Recent[object, float] = Recent(1024)
+        self._owners_budget = Budget(0.01, 2.0)
+        self._read_at = 0.0
+        self._overflow = 0
+        self._suspects_a_listener = False
+
+    @property
+    def due_at(self) -> float:
+        polls_at = self._read_at + POLL_SECONDS if self._kinds else math.inf
+        return min(polls_at, self._listeners_due_at, *(each.due_at for each in self._cases.values()))
+
+    @property
+    def _listeners_due_at(self) -> float:
+        """A filter cannot be applied to counters, so with one they only explain a socket's wait."""
+        if self._has_filter and not self._suspects_a_listener:
+            return math.inf
+        return self._listeners.due_at(is_urgent=self._suspects_a_listener)
+
+    def fetch(self) -> None:
+        self._fetched += self._hooks.samples()
+
+    def round(self, now: float, *, is_last: bool) -> Iterator[Told]:
+        fetched, self._fetched = self._fetched, []
+        fresh = [case for event, key in fetched if (case := self._take(event, key, now))]
+        self._find_owners(fresh)
+        if is_last or now >= self._listeners_due_at:
+            self._suspects_a_listener = False
+            for overflow in self._listeners.read():
+                yield from self._tell_of(overflow, now)
+        due = [key for key, case in self._cases.items() if is_last or now >= case.due_at]
+        if due or is_last or now >= self._read_at + POLL_SECONDS:
+            self._read_tallies(now)
+            scans = {kind.key for kind in self._kinds.values() if kind.count and _is_a_scan(kind.key)}
+            sightings = [each for key in due if (each := self._decide(key, scans, now))]
+            yield from self._teller.tell(sightings) if sightings else ()
+            self._count_and_forget(now)
+        for case in fresh if not is_last else ():
+            self._examine(case, now)
+
+    def _take(self, event: abi.FailureEvent, key: bytes, now: float) -> _Case | None:
+        """Returns its case if that is new."""
+        failure = self._samples.failure(event)
+        connection, kind = connection_of(failure), None
+        case = self._cases.get(connection)
+        if event.what != abi.FAILURE_RECOVERED:
+            kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind(abi.FAILURE_KIND.read(key)))
+            kind.netns = spoken(failure.netns) or ""
+        if is_new := case is None:
+            decided = self._decided.get(connection)
+            if not kind or (decided and decided[0] == _number_of(event)):
+                if kind and decided and kind.cause is None:  # the end of a wait that has been told
+                    kind.cause = ""
+                return None
+            if _is_a_scan(kind.key) or not judge_socket([failure], self._samples.header.way_in):
+                kind.cause = ""
+                self._hooks.only_count(key)
+                return None
+            if len(self._cases) >= MAX_PENDING:
+                return None
+            hold = WAIT_SECONDS - event.waited / SECOND if event.what in WAITS else 0
+            case = self._cases[connection] = _Case(now + max(hold, HOLD_SECONDS))
+        assert case
+        case.failures.append(failure)
+        if kind and kind not in case.kinds:
+            case.kinds.append(kind)
+            kind.pending += 1
+        self._look_for_losses(case)
+        self._suspects_a_listener |= is_new and case.is_connecting
+        return case if is_new else None
+
+    def _find_owners(self, cases: list[_Case]) -> None:
+        """At once, because a process seldom outlives its failure for long."""
+        firsts = [(case, case.failures[0]) for case in cases if not any(each.run for each in case.kinds)]
+        inodes = {first.socket.inode for _, first in firsts if not first.process} - {0}
+        owners = self._owners(inodes)
+        for case, first in firsts:
+            if not first.process and (owner := owners.get(first.socket.inode)):
+                case.failures[0] = replace(first, process=owner)
+
+    def _owners(self, inodes: set[int]) -> dict[int, Process]:
+        if not inodes or not self._owners_budget.allows():
+            return {}
+        with self._owners_budget.spending():
+            return {inode: Process(*owner) for inode, owner in socket_owners(inodes).items()}
+
+    def _examine(self, case: _Case, now: float) -> None:
+        """While the configuration still stands."""
+        incident = judge_socket(case.failures, self._samples.header.way_in)
+        if not incident or self._cause_of_its_loss(case) or case.has_overflowed:
+            return
+        is_recent = now - self._examined.get(incident.key, -math.inf) < HOLD_SECONDS
+        if not is_recent and not self._ledger.find(self._sighting(case, incident)):
+            self._examined.keep(incident.key, now)
+            self._teller.examine(incident, is_noise=bool(case.kinds[0].key.breadth))
+
+    def _look_for_losses(self, case: _Case) -> None:
+        event = case.failures[0].socket
+        keepalive = (event.oldest - 1) % _SEQUENCE_SPACE
+        since = (
+            event.time - event.waited - (WAIT_SECONDS * SECOND if event.what == abi.FAILURE_ICMP else SECOND)
+        )
+        if event.shape & abi.SHAPE_KEEPALIVE:
+            since = event.time - event.since_heard
+        for number in {event.oldest, event.next, event.expected, keepalive} - {0}:
+            if (loss := self._hooks.loss(number)) and loss.time >= since:
+                case.losses.add(loss)
+
+    def _cause_of_its_loss(self, case: _Case) -> str | None:
+        """If a packet of its connection was dropped on this host, and that is a finding."""
+        alike = {
+            (each.location, each.netns_cookie, each.reason, each.protocol, each.message)
+            for each in case.losses
+        }
+        for kind in self._drops if alike else ():
+            key = kind.key
+            if (key.location, key.netns_cookie, key.reason, key.protocol, key.message) in alike:
+                if kind.shares:
+                    return max(kind.shares, key=kind.shares.__getitem__)
+                if kind.nature is Nature.LOSS and kind.examined and kind.shares is None:
+                    return kind.examined[0].root.kind.cause
+        return None
+
+    def _sighting(self, case: _Case, incident: Incident) -> Sighting:
+        key = case.kinds[0].key
+        is_real = self._drops.services.has(key.protocol, key.address, key.port)
+        return Sighting(incident, is_real=is_real, is_wide=bool(key.breadth))
+
+    def _decide(self, connection: object, scans: set[abi.FailureKind], now: float) -> Sighting | None:
+        case = self._cases.pop(connection)
+        first, kind = case.failures[0], case.kinds[0]
+        self._look_for_losses(case)
+        failures = [replace(each, process=each.process or first.process) for each in case.failures]
+        incident = judge_socket(failures, self._samples.header.way_in)
+        sighting = self._sighting(case, incident) if incident else None
+        is_scanned = kind.key._replace(breadth=abi.BREADTH_ADDRESS, port=0) in scans
+        cause = self._cause_of_its_loss(case)
+        if not sighting or case.has_overflowed or (is_scanned and not sighting.is_real):
+            sighting, cause = None, ""
+        elif cause:
+            sighting = None
+        else:
+            cause = sighting.incident.root.kind.cause
+        if first.socket.what in WAITS and not any(e.socket.what == abi.FAILURE_RECOVERED for e in failures):
+            self._decided.keep(connection, (_number_of(first.socket), cause))
+        for each in case.kinds:
+            each.pending -= 1
+            each.cause = cause if each is kind else each.cause or ""
+        key = sighting.incident.key if sighting else None
+        if kind.run and kind.run.key != key:
+            self._ledger.release(kind.run)
+            kind.run = None
+        if sighting:
+            kind.run = kind.run or _Run(key)
+            sighting.incident.root.packets = 0 if sighting.incident.root.calls else kind.count - kind.counted
+            sighting = sighting._replace(source=kind.run)
+            if self._teller.keeps and not self._ledger.find(sighting):
+                events = [abi.FAILURE_EVENT.pack(_with_its_process(each)) for each in failures]
+                cookies = first.socket.netns_cookie, first.socket.answerer_cookie
+                records = self._samples.recording(events, cookies[0], case.began_ns, cookies[1])
+                sighting = sighting._replace(records=records)
+        self._settle(kind, now)
+        return sighting
+
+    def _tell_of(self, overflow: Overflow, now: float) -> Iterator[Told]:
+        header, listener, netns = self._samples.header, overflow.listener, overflow.netns
+        met = [
+            case
+            for case in self._cases.values()
+            if case.is_connecting and listener and service_of(case.failures[0]).port == listener.port
+        ]
+        if self._has_filter and not met:
+            return
+        for case in met:
+            case.has_overflowed = True
+        self._totals.failures.add((overflow.cause.name, spoken(netns) or "", ""), overflow.packets, now)
+        if overflow.way_in is not None:
+            self._samples.learn(Names(ways_in={netns: overflow.way_in}))
+        since_ns = min((case.began_ns for case in met), default=overflow.since_ns)
+        verdict = stated(overflow.cause, netns, header.way_in, "dropped")
+        found = of_verdict(DROPPED, verdict, header.host, (since_ns, overflow.until_ns))
+        found.packets, found.subjects = overflow.packets, {Subject(listener, "tcp"): None}
+        sighting = Sighting(Incident(found), is_real=True)
+        if not self._ledger.find(sighting):
+            if owner := self._owners({overflow.inode} - {0}).get(overflow.inode):
+                found.remarks += (_HELD_BY(comm=owner.comm, pid=owner.pid),)
+            if not met:
+                found.remarks += (_COUNTED(span=Duration(overflow.until_ns - since_ns)),)
+        yield from self._teller.tell([sighting])
+
+    def _read_tallies(self, now: float) -> None:
+        self._read_at = now
+        for key, tally in self._hooks.tallies().items():
+            kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind(abi.FAILURE_KIND.read(key)))
+            kind.count, kind.last_ns = tally.failures, tally.time + self._samples.clock_offset
+        overflow = self._hooks.overflow()
+        self._totals.unclassified_failures += overflow - self._overflow
+        self._overflow = overflow
+
+    def _settle(self, kind: _Kind, now: float) -> None:
+        new, kind.counted = kind.count - kind.counted, kind.count
+        if kind.run:
+            kind.run.count, kind.run.last_ns = kind.run.count + new, kind.last_ns
+        if kind.cause is None:
+            self._totals.unclassified_failures += new
+        elif not kind.cause:
+            self._totals.harmless_failures += new
+        elif new:
+            self._totals.failures.add((kind.cause, kind.netns, ""), new, now)
+
+    def _count_and_forget(self, now: float) -> None:
+        """A kind's failures wait for its latest case, because a counter cannot be corrected."""
+        excess, now_ns = len(self._kinds) - _CROWDED, time.time_ns()
+        for key, kind in sorted(self._kinds.items(), key=lambda item: item[1].last_ns):
+            if kind.pending:
+                continue
+            is_over = excess > 0 or now_ns - kind.last_ns >= FOLD_SECONDS * SECOND
+            if kind.cause is not None or is_over:
+                self._settle(kind, now)
+            if is_over:
+                self._hooks.forget(key)
+                if kind.run:
+                    self._ledger.release(kind.run)
+                del self._kinds[key]
+                excess -= 1
+
+
+def _is_a_scan(key: abi.FailureKind) -> bool:
+    """From this host, of many ports of one address."""
+    is_a_first_try = key.shape & abi.SHAPE_CONNECTING or key.protocol == socket.IPPROTO_UDP
+    return key.breadth == abi.BREADTH_ADDRESS and bool(is_a_first_try) and key.what != abi.FAILURE_NO_PORT
+
+
+def _number_of(event: abi.FailureEvent) -> int:
+    """Where its connection stands, in both directions."""
+    return event.oldest << 32 | event.expected
+
+
+def _with_its_process(failure: SocketFailure) -> abi.FailureEvent:
+    process = failure.process
+    return failure.socket._replace(pid=process.pid, comm=process.comm.encode()) if process else failure.socket

@@ -1,0 +1,89 @@
+"""Listeners whose queues overflow. The kernel frees such a SYN silently, so only counters show it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pktrace.findings.facts import Endpoint
+from pktrace.kernel import namespaces
+from pktrace.kernel.connections import listener_drops
+from pktrace.kernel.host import read_text
+from pktrace.model import HostNamespace
+from pktrace.subsystems.framework.declarations import Cause
+from pktrace.subsystems.transport.handshake import ACCEPT_QUEUE_FULL, SYN_QUEUE_FULL
+
+INTERVAL_SECONDS = 10.0
+SHARE, SHARE_ON_DEMAND = 0.0005, 0.02  # of a CPU
+_COUNTERS = {"ListenOverflows": ACCEPT_QUEUE_FULL, "TCPReqQFullDrop": SYN_QUEUE_FULL}
+
+
+class Overflow(NamedTuple):
+    cause: Cause
+    netns: str
+    way_in: list[str] | None
+    listener: Endpoint | None  # None if it has gone
+    inode: int  # of its socket
+    packets: int
+    since_ns: int  # it happened between these two
+    until_ns: int
+
+
+class _Reading(NamedTuple):
+    counters: dict[str, int]
+    drops: dict[int, int]  # by the inode of each listener, when a counter last rose
+
+
+class Listeners:
+    def __init__(self) -> None:
+        self._readings: dict[int, _Reading] = {}
+        self._read_at = self._cost = 0.0
+        self._read_ns = 0
+        self.read()
+
+    def due_at(self, *, is_urgent: bool) -> float:
+        pause = self._cost / SHARE_ON_DEMAND if is_urgent else max(INTERVAL_SECONDS, self._cost / SHARE)
+        return self._read_at + pause
+
+    def read(self) -> list[Overflow]:
+        started, directory, now_ns = time.thread_time(), namespaces.Directory(), time.time_ns()
+        found: list[Overflow] = []
+        inodes = directory.inodes()
+        self._readings = {inode: each for inode, each in self._readings.items() if inode in inodes}
+        for inode in inodes:
+            with contextlib.suppress(OSError), namespaces.entered(directory.path(inode) or "", inode):
+                found += self._read_here(directory, inode)
+        self._read_at, self._read_ns, self._cost = time.monotonic(), now_ns, time.thread_time() - started
+        return found
+
+    def _read_here(self, directory: namespaces.Directory, inode: int) -> Iterator[Overflow]:
+        before, counters = self._readings.get(inode, _Reading({}, {})), _counters()
+        rises = {name: value - before.counters.get(name, 0) for name, value in counters.items()}
+        if not any(rises.values()):
+            return
+        listeners = list(listener_drops())
+        self._readings[inode] = _Reading(counters, {each.inode: each.drops for each in listeners})
+        name = directory.name(inode) or str(inode)
+        netns = HostNamespace(name) if directory.spoken(inode) != name else name
+        # A listener also counts stray segments, so the one that has dropped most is taken.
+        risen = [each for each in listeners if each.drops > before.drops.get(each.inode, 0)]
+        worst = max(risen, key=lambda e: (e.is_full, e.drops - before.drops.get(e.inode, 0)), default=None)
+        for counter, rise in rises.items() if self._read_ns else ():
+            if rise > 0:
+                yield Overflow(
+                    _COUNTERS[counter],
+                    netns,
+                    directory.way_in(inode),
+                    Endpoint(worst.address, worst.port) if worst else None,
+                    worst.inode if worst else 0,
+                    rise,
+                    self._read_ns,
+                    time.time_ns(),
+                )
+
+
+def _counters() -> dict[str, int]:
+    lines = [each.split() for each in read_text("/proc/thread-self/net/netstat").splitlines()[:2]]
+    return {name: int(value) for name, value in zip(*lines) if name in _COUNTERS}
