@@ -40,7 +40,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("step", choices=("prepare", "measure", "show"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("series", choices=TRACERS)
-    parser.add_argument("form", choices=("speed", "soak", "report", "watch", "watch-soak"))
+    parser.add_argument("form", choices=("speed", "soak", "report", "watch", "watch-soak", "watch-resets"))
     parser.add_argument("--only", type=_list_of(speed.MEASURES), default=speed.MEASURES)
     parser.add_argument("--tracers", type=_list_of(("pktrace", *PEERS, *BACKENDS)))
     parser.add_argument("--seconds", type=float, default=600)
@@ -83,8 +83,9 @@ def measure(store: Store, options: argparse.Namespace) -> int:
         store.save(soak.measure(_program(store), options.backends[0], options.seconds))
     elif options.form == "watch":
         store.save(watch.measure_cost(_program(store)))
-    elif options.form == "watch-soak":
-        store.save(watch.measure_soak(_program(store), options.seconds))
+    elif options.form in ("watch-soak", "watch-resets"):
+        of_resets = options.form == "watch-resets"
+        store.save(watch.measure_soak(_program(store), options.seconds, of_resets=of_resets))
     else:
         scaling.record(_program(store), options.backends[0], store.folder)
     return 0
@@ -122,8 +123,8 @@ def show(store: Store, options: argparse.Namespace) -> int:
         text = soak.render(_load(store, "soak"))
     elif options.form == "watch":
         text = watch.render_cost(_load(store, "watch"))
-    elif options.form == "watch-soak":
-        text = watch.render_soak(_load(store, "watch-soak"))
+    elif options.form in ("watch-soak", "watch-resets"):
+        text = watch.render_soak(_load(store, options.form))
     else:
         text = scaling.render(store.folder)
     print(text, end="\n\n")

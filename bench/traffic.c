@@ -17,12 +17,16 @@
 #include <time.h>
 #include <unistd.h>
 
-/* The build defines SERVER_ADDRESS, CLOSED_ADDRESS, MATCHED_PORT, OTHER_PORT and FOLLOWED_PACKETS. */
+/* The build defines SERVER_ADDRESS, CLOSED_ADDRESS, SILENT_ADDRESS, MATCHED_PORT, OTHER_PORT and FOLLOWED_PACKETS. */
 #define PAYLOAD_BYTES 64
 #define REPLY_BYTES 1000
 #define WRITE_BYTES (64 * 1024)
 #define SLOW_START_WRITES 32
 #define BUFFER_BYTES (4 << 20)
+#define MAX_WAITING 500
+#define SYN_TIMEOUT_NS 1000000000LL
+#define MARGIN_NS 60000000LL
+#define INTERRUPTION_NS 2000
 
 struct flow {
 	int from, to;
@@ -139,8 +143,8 @@ static long long send_to_nobody(long count)
 	return cpu_ns() - start;
 }
 
-/* Each has a request and a reply, and the client closes first. */
-static long long open_connections(long count)
+/* Each has a request and a reply, and the client closes first. Or the server resets it, with the request unread. */
+static long long open_connections(long count, int resets)
 {
 	const struct sockaddr_in server = endpoint(SERVER_ADDRESS, MATCHED_PORT);
 	const long long start = cpu_ns();
@@ -156,6 +160,12 @@ static long long open_connections(long count)
 
 		must(connect(flow.from, (const struct sockaddr *)&server, sizeof(server)), "connect");
 		flow.to = must(accept(listener, NULL, NULL), "accept");
+		if (resets) {
+			put(flow, PAYLOAD_BYTES);
+			close(flow.to);
+			close(flow.from);
+			continue;
+		}
 		exchange(flow, PAYLOAD_BYTES, 1);
 		exchange((struct flow){flow.to, flow.from}, REPLY_BYTES, 1);
 		close(flow.from);
@@ -181,6 +191,44 @@ static long long scan_ports(long count)
 	return cpu_ns() - start;
 }
 
+static long long clock_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+/* A timer sends each SYN again. So this spins meanwhile, and adds up the time that interrupts take from it. */
+static long long await_timeouts(long count)
+{
+	const struct sockaddr_in silent = endpoint(SILENT_ADDRESS, MATCHED_PORT);
+	const long long start = clock_ns();
+	long long taken = 0, before, now;
+	int fds[MAX_WAITING];
+
+	if (count > MAX_WAITING)
+		errx(2, "at most %d connections can wait", MAX_WAITING);
+	for (int i = 0; i < count; i++) {
+		fds[i] = socket_in(client_netns, SOCK_STREAM | SOCK_NONBLOCK);
+		if (!connect(fds[i], (const struct sockaddr *)&silent, sizeof(silent)) || errno != EINPROGRESS)
+			err(1, "connect");
+	}
+	usleep((start + SYN_TIMEOUT_NS - MARGIN_NS - clock_ns()) / 1000);
+	for (before = clock_ns(); (now = clock_ns()) < start + SYN_TIMEOUT_NS + 2 * MARGIN_NS; before = now)
+		taken += now - before >= INTERRUPTION_NS ? now - before : 0;
+	for (int i = 0; i < count; i++) {
+		struct tcp_info info;
+		socklen_t size = sizeof(info);
+
+		must(getsockopt(fds[i], IPPROTO_TCP, TCP_INFO, &info, &size), "TCP_INFO");
+		if (info.tcpi_total_retrans != 1)
+			errx(1, "a SYN was sent again %u times, not once", info.tcpi_total_retrans);
+		close(fds[i]);
+	}
+	return taken;
+}
+
 static long long run(const char *workload, long count)
 {
 	if (!strcmp(workload, "matched"))
@@ -196,7 +244,11 @@ static long long run(const char *workload, long count)
 	if (!strcmp(workload, "dropped"))
 		return send_to_nobody(count);
 	if (!strcmp(workload, "connections"))
-		return open_connections(count);
+		return open_connections(count, 0);
+	if (!strcmp(workload, "resets"))
+		return open_connections(count, 1);
+	if (!strcmp(workload, "timeouts"))
+		return await_timeouts(count);
 	if (!strcmp(workload, "scan"))
 		return scan_ports(count);
 	errx(2, "unknown workload '%s'", workload);

@@ -12,6 +12,7 @@ from bench.errors import Failure
 
 CLIENT_ADDRESS, SERVER_ADDRESS = "10.0.9.1", "10.0.9.2"
 CLOSED_ADDRESS = "10.0.9.3"  # the server's too, but no socket is bound to it
+SILENT_ADDRESS = "10.0.10.1"  # see add_sink
 CLIENT_MAC, SERVER_MAC = "02:00:00:00:09:01", "02:00:00:00:09:02"
 MATCHED_PORT, OTHER_PORT = 9000, 9001
 FOLLOWED_PACKETS = 100
@@ -24,6 +25,7 @@ def build(program: Path) -> None:
     constants = {
         "SERVER_ADDRESS": f'"{SERVER_ADDRESS}"',
         "CLOSED_ADDRESS": f'"{CLOSED_ADDRESS}"',
+        "SILENT_ADDRESS": f'"{SILENT_ADDRESS}"',
         "MATCHED_PORT": MATCHED_PORT,
         "OTHER_PORT": OTHER_PORT,
         "FOLLOWED_PACKETS": FOLLOWED_PACKETS,
@@ -41,6 +43,17 @@ class Traffic:
     def outrank_readers(self) -> None:
         """On one CPU, no tracer's reader then runs while packets are sent."""
         os.sched_setscheduler(self._process.pid, os.SCHED_FIFO, os.sched_param(50))
+
+    def add_sink(self) -> None:
+        """What the client sends to SILENT_ADDRESS then vanishes, and is no drop."""
+        lines = ["link add sink type dummy", "link set sink addrgenmode none", "link set sink up"]
+        _ip(
+            "-n",
+            self.namespaces[0],
+            "-batch",
+            "-",
+            batch="\n".join([*lines, f"route add {SILENT_ADDRESS} dev sink\n"]),
+        )
 
     def segments_sent(self) -> int:
         """By both ends' devices, which carry nothing but what is measured."""

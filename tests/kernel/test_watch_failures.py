@@ -1,5 +1,6 @@
 """`pktrace watch`, while connections fail once each, and while they end roughly and do no harm."""
 
+import contextlib
 import errno
 import json
 import os
@@ -12,6 +13,7 @@ import pytest
 
 from tests.kernel import failing
 from tests.kernel.failing import SERVER
+from tests.kernel.outside import Outside
 from tests.kernel.support import pktrace, tracing
 from tests.kernel.watching import Watch
 
@@ -20,7 +22,7 @@ ONLY_CLIENT = "netns == 'client'"
 FIREWALL = ("firewall-rule", None)
 # What each gives where the whole way is on this host, and where only the client is.
 FAULTS = {
-    7001: (failing.refused, ("no-socket", "closed-port"), ("refused", "remote")),
+    7001: (failing.refused, ("no-socket", "no-listener"), ("refused", "remote")),
     7002: (failing.prohibited, FIREWALL, ("icmp-error", "communication-prohibited")),
     7003: (failing.datagram_refused, ("no-socket", "closed-port"), ("icmp-error", "port-unreachable")),
     7004: (failing.unanswered, FIREWALL, ("unanswered", None)),
@@ -71,8 +73,6 @@ def causes(findings, ports):
 
 def cause_faults(net, running, ports):
     net.warm_up(SERVER, failing.SERVER6)
-    failing.listening(net, 7000)  # so that the others are closed ports of a server, whenever it is asked
-    net.server.bound(SERVER, 7000)
     failing.at_once(net, {port: FAULTS[port][0] for port in ports})
     running.wait_for(lambda: all(about(running.findings, port) for port in ports), 30)
 
@@ -119,9 +119,14 @@ def test_a_client_alone_names_each_fault_and_its_recording_does_too(net, watch, 
 
 @pytest.mark.quick_on()
 def test_a_trace_of_the_client_gives_the_same_causes(net, watch):
-    ports = FAULTS.keys() - {7013}  # a trace does not look at a listener outside its filter
+    """A trace follows a packet through a veth, so a program carries them, and only those of IPv4."""
+    ports = FAULTS.keys() - {7002, 7007, 7013}  # nor does a trace look at a listener outside its filter
     running = watch(ONLY_CLIENT)
-    with tracing("--light", "--filter-netns", "client", "portrange 7000-7100") as trace:
+    with (
+        contextlib.closing(Outside(net.client, net.router)),
+        tracing("--light", "--filter-netns", "client", "portrange 7000-7100") as trace,
+    ):
+        net.client.run("ip route replace default dev wan0")
         cause_faults(net, running, ports)
     running.stop()
 
@@ -191,6 +196,7 @@ def test_no_free_port_a_lost_connection_and_a_listener_that_nobody_here_calls(ne
     failing.listening(net, 7403)
     assert errno.EADDRNOTAVAIL in [failing.stream(net.client).connect_ex((SERVER, 7403)) for _ in range(3)]
 
+    running.wait_for(lambda: about(running.findings, 7402), 300)  # a slow host reads the counters seldom
     lost, full, exhausted = (running.finding(f":{port}") for port in (7401, 7402, 7403))
     running.stop()
     assert (lost["cause"], lost["subcause"], lost["netns"]) == ("reset", "no-connection", "server")
