@@ -55,7 +55,6 @@ UNRECORDED = {
         ("QDISC_DROP", "__dev_queue_xmit"),
         seen(dev_up=1, dev_no_carrier=0),
     ),
-    "firewall": Entry(NO_RULE, "ip_forward nf_hook_slow", IN_A_HOOK),
     "firewall/security-module": Entry(
         "it takes a security module with a policy for packets",
         "ip_output nf_hook_slow selinux_ip_postroute",
