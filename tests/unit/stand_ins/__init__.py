@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -76,6 +77,8 @@ class Cli:
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
         argv = [*options.pop("argv", self.argv), *map(str, arguments)]
         env = {**self.env, "PLAN": plan}
+        if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as in a shell's background job
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         with subprocess.Popen(argv, cwd=self.folder, env=env, start_new_session=True, **options) as process:
             try:
                 yield process
