@@ -17,6 +17,7 @@ HOST = "host"
 INJECTED = "injected"  # the cause of a drop that `pktrace fault` has made
 PROBE_ARTEFACT = "probe-artefact"  # the subcause of a drop that is only due to a probe having no socket
 CAPTURE = "capture"  # the backend of a pcap or pcapng file
+WATCH = "watch"  # the backend of what `pktrace watch` has kept of a fault that it did not trace
 CAPTURED = "captured"  # the verdict of its packets, whose fate is not known
 OUTGOING, INCOMING = "outgoing", "incoming"  # that verdict's subcause, where the capture tells
 ARRIVED = "arrived"  # the subcause of a sent packet that the far end's capture has

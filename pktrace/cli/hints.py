@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from pktrace.model import Header, Summary
+from pktrace.model import WATCH, Header, Summary
 
 
 def nothing_matched(options: Namespace, header: Header, summary: Summary) -> str:
@@ -13,6 +13,8 @@ def nothing_matched(options: Namespace, header: Header, summary: Summary) -> str
     if summary.conclusion.scope:
         what = "drop" if options.drops or header.drops_only else "packet"
         return f"No {what} matched {summary.conclusion.scope}."
+    if header.backend == WATCH:
+        return "A socket that failed is kept without its packets."
     if summary.unsampled:
         return "--sample left out every matching packet. Try a smaller number."
     if options.drops or header.drops_only:

@@ -27,6 +27,7 @@ from pktrace.flows.coverage import DROPS_ONLY, GAP, ONE_WAY, Coverage, Doubt
 from pktrace.flows.state import Direction, FlowState, Protocol
 from pktrace.flows.table import Entry, FlowTable
 from pktrace.model import (
+    WATCH,
     Call,
     Conclusion,
     Conversation,
@@ -343,14 +344,16 @@ class Engine:
         self._next_sweep = min(max(2 * len(flows), _FIRST_SWEEP), MAX_OPEN)
 
     def _in_words(self, incident: Incident, number: int) -> Finding:
-        incident = self._surveys.with_its_rule(incident)
+        key, incident = incident.key, self._surveys.with_its_rule(incident)
+        incident.key = key  # by which its survey is remembered
         explanation = UNEXPLAINED if incident.note else self._surveys.explain(incident)
         return finding_of(incident, number, self._coverage, explanation)
 
     def _caveats(self) -> list[str]:
         doubts = [DROPS_ONLY] if self._coverage.throughout is DROPS_ONLY else []
         doubts += [each for each in self._doubts if not doubts or each not in (ONE_WAY, GAP)]
-        caveats = list(dict.fromkeys(each.caveat for each in doubts if each.caveat))
+        is_kept = any(each.header.backend == WATCH for each in self._coverage.values())
+        caveats = list(dict.fromkeys(each.caveat for each in doubts if each.caveat and not is_kept))
         if self._forgotten:
             caveats.append(
                 f"More than {MAX_OPEN:,} conversations were open at once, so {self._forgotten:,} were "

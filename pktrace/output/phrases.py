@@ -12,6 +12,7 @@ from pktrace.model import (
     HOST,
     INJECTED,
     SKIPPED_HOPS,
+    WATCH,
     Call,
     Change,
     Dns,
@@ -285,6 +286,10 @@ def invocation_text(invocation: Invocation) -> str:
 def header_text(header: Header) -> str:
     if header.is_capture:
         return printable(f"Reading the capture {header.host}. It shows packets, and no paths or drops.")
+    if header.backend == WATCH:
+        return printable(
+            f"pktrace watch kept this on {header.host} ({header.kernel}). It has one fault, without its path."
+        )
     what = f"'{header.filter}'" if header.filter else "all packets"
     how = ", light" * header.light + ", drops only" * header.drops_only
     functions = counted(header.functions_attached, "function")
@@ -298,6 +303,8 @@ def summary_text(summary: Summary) -> str:
     if summary.backend == CAPTURE:
         lack = " It is INCOMPLETE." if may_lack_packets(summary) else ""
         return f"{counted(summary.packets, 'packet')} in a capture, which shows no drops.{lack}"
+    if summary.backend == WATCH:
+        return f"{counted(summary.packets, 'packet')} kept."
     dropped = summary.verdicts.get("dropped", 0) - summary.routine_drops - summary.injected_drops
     counts = [counted(summary.packets, "packet"), f"{dropped:,} dropped"]
     counts += [] if summary.injected is None else [f"{summary.injected:,} injected"]

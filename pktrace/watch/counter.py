@@ -21,6 +21,7 @@ from pktrace.errors import CannotTrace
 from pktrace.filter.ebpf.compile import compile_filter
 from pktrace.kernel import bpf, host, libbpf, namespaces
 from pktrace.kernel.symbols import VMLINUX
+from pktrace.model import WATCH
 from pktrace.stream.records import Counts, Names, Start, Traced, events_in
 from pktrace.subsystems.framework.declarations import DROP, EVIDENCE
 from pktrace.watch.hooks import RING_BYTES, FailureHooks
@@ -84,7 +85,7 @@ class DropCounter:
             host=system.nodename,
             kernel=system.release,
             filter=self._request.filter_text,
-            backend="tracepoint",
+            backend=WATCH,
             functions=Counts(0, 0),
             time=now,
             clock_offset=time.time_ns() - now,

@@ -242,6 +242,8 @@ class Narrator:
 
     def _is_marked(self, packet: Packet) -> bool:
         """A skipped hop that left the verdict standing matters only to those who ask for hops."""
+        if packet.sampled:  # it was never followed
+            return False
         return not (packet.complete if self._verbose or self._functions else packet.verdict_complete)
 
     def _mark_incomplete(self, verdict: Verdict, body: list[str], room: int) -> None:
