@@ -1,5 +1,6 @@
 """A finding says what changed, if that touches its rule or a decision, and not otherwise."""
 
+import ctypes
 import json
 import os
 import re
@@ -247,3 +248,21 @@ def test_watch_names_a_rule_that_is_gone_when_it_asks(net, watch, tmp_path, add,
     for each in (finding, *(each for each in replayed if each["type"] == "finding")):
         assert (each["cause"], each["rule"]["text"]) == ("firewall-rule", text)
         assert "inferred" in each["explanation"] and "added this rule. It stood for" in changed(each)
+
+
+def test_a_running_watch_names_a_rule_that_stood_for_100_ms(net, watch):  # noqa: F811
+    net.warm_up()
+    running, sender = watch("--json", "--budget", "0"), net.client.socket()
+    nft = ctypes.CDLL("libnftables.so.1")  # a start of the tool would take longer than that
+    nft.nft_ctx_new.restype = ctypes.c_void_p
+    with net.router.entered():
+        context = ctypes.c_void_p(nft.nft_ctx_new(0))
+    assert not nft.nft_run_cmd_from_buffer(context, (TABLE % "udp dport 5000 drop;").encode())
+    sender.sendto(b"hello", (SERVER, 5000))
+    time.sleep(0.1)
+    assert not nft.nft_run_cmd_from_buffer(context, b"flush ruleset")
+    nft.nft_ctx_free(context)
+
+    finding = running.finding("firewall-rule")
+    assert finding["rule"]["text"] == "udp dport 5000 drop"
+    assert f"[{os.getpid()}] added this rule" in finding["explanation"]

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.kernel.support import tracing
+from tests.kernel.test_changes import TABLE, about, changed, findings, lose
 
 pytestmark = [pytest.mark.kernels("7.3", "6.1"), pytest.mark.quick_on("6.1")]
 
@@ -59,3 +60,16 @@ def test_a_far_host_with_the_oldest_python_explains_a_delivery_and_a_drop(oldest
     assert verdicts[BLOCKED_PORT]["netns"] == "router"
     assert verdicts[BLOCKED_PORT]["rule"]["chain"] == "transit"
     assert trace.summary["complete"]
+
+
+@pytest.mark.quick_on()
+def test_a_far_host_with_the_oldest_python_names_a_change(net, oldest_python, tmp_path):
+    (tmp_path / "python3").symlink_to(oldest_python)
+    with tracing("--light", "udp", "--via", f"env PATH={tmp_path}:/usr/bin:/bin") as trace:
+        net.router.run("ip route add blackhole 10.0.5.0/24")
+        lose(trace, net.client, "10.0.5.1", 5000)
+        net.router.nft(TABLE % "udp dport 5001 drop;")
+        lose(trace, net.client, SERVER, 5001)
+
+    assert "added the route blackhole 10.0.5.0/24" in changed(about(findings(trace), "10.0.5.1"))
+    assert changed(about(findings(trace), ":5001 ")).startswith("nft[N] added this rule")

@@ -167,8 +167,13 @@ class _Rule:
                 yield self._comparison(field, "", value[: field.size])
                 value = value[field.size :]
         elif name == "cmp":
-            [field] = loaded
-            yield self._comparison(field, _RELATIONS[big(data[2])], _value(data[3]))
+            [field], relation, value = loaded, _RELATIONS[big(data[2])], _value(data[3])
+            lower_bound = f"{field.name} >= "
+            if relation == "<= " and not field.mask and "".join(self.words[-1:]).startswith(lower_bound):
+                yield f"{field.name} {self.words.pop().removeprefix(lower_bound)}-{field.word(value)}"
+            else:
+                yield self._comparison(field, relation, value)
+            self._loaded = [field] if relation == ">= " else []  # a range is two tests of one load
         elif name == "range":
             [field] = (each for each in loaded if not each.mask)
             low, high = (field.word(_value(data[each])) for each in (3, 4))

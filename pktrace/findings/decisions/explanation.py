@@ -16,7 +16,7 @@ from pktrace.findings.decisions import (  # noqa: F401 (importing them declares 
     tunnels,
 )
 from pktrace.findings.decisions.attempt import Attempt
-from pktrace.findings.decisions.changes import what_changed
+from pktrace.findings.decisions.changes.sentence import what_changed
 from pktrace.findings.decisions.declarations import COMPARISONS, LISTERS, Step
 from pktrace.findings.declarations import Remark
 from pktrace.model import Decision, Rule

@@ -1,0 +1,1 @@
+"""The change to the configuration that lies behind a finding."""
