@@ -32,6 +32,7 @@ from pktrace.watch.totals import Totals
 HOLD_SECONDS = 1.5  # by then a scan has shown
 WAIT_SECONDS = 4.5  # from a wait's start: a neighbour is given up after 3, and a SYN has been sent again
 POLL_SECONDS = 5.0
+BEAT_SECONDS = 0.5
 MAX_PENDING = 2048
 _CROWDED = abi.MAX_FAILURE_KINDS * 3 // 4
 _SEQUENCE_SPACE = 1 << 32
@@ -140,7 +141,7 @@ class Failures:
             scans = {kind.key for kind in self._kinds.values() if kind.count and _is_a_scan(kind.key)}
             sightings = [each for key in due if (each := self._decide(key, scans, now))]
             yield from self._teller.tell(sightings) if sightings else ()
-            self._count_and_forget(now)
+            self._count_and_forget(now, is_last)
         for case in fresh if not is_last else ():
             self._examine(case, now)
 
@@ -165,7 +166,7 @@ class Failures:
             if len(self._cases) >= MAX_PENDING:
                 return None
             hold = WAIT_SECONDS - event.waited / SECOND if event.what in WAITS else 0
-            case = self._cases[connection] = _Case(now + max(hold, HOLD_SECONDS))
+            case = self._cases[connection] = _Case(_next_beat(now + max(hold, HOLD_SECONDS)))
         assert case
         case.failures.append(failure)
         if kind and kind not in case.kinds:
@@ -314,14 +315,14 @@ class Failures:
         elif new:
             self._totals.failures.add((kind.cause, kind.netns, ""), new, now)
 
-    def _count_and_forget(self, now: float) -> None:
+    def _count_and_forget(self, now: float, is_last: bool) -> None:
         """A kind's failures wait for its latest case, because a counter cannot be corrected."""
         excess, now_ns = len(self._kinds) - _CROWDED, time.time_ns()
         for key, kind in sorted(self._kinds.items(), key=lambda item: item[1].last_ns):
             if kind.pending:
                 continue
             is_over = excess > 0 or now_ns - kind.last_ns >= FOLD_SECONDS * SECOND
-            if kind.cause is not None or is_over:
+            if kind.cause is not None or is_over or is_last:
                 self._settle(kind, now)
             if is_over:
                 self._hooks.forget(key)
@@ -329,6 +330,11 @@ class Failures:
                     self._ledger.release(kind.run)
                 del self._kinds[key]
                 excess -= 1
+
+
+def _next_beat(moment: float) -> float:
+    """In a flood, many cases are decided in one round."""
+    return math.ceil(moment / BEAT_SECONDS) * BEAT_SECONDS
 
 
 def _is_a_scan(key: abi.FailureKind) -> bool:

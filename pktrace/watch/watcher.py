@@ -120,7 +120,7 @@ class Watcher:
             poller.poll(math.ceil(1000 * max(min(rest, POLL_SECONDS) if self._kinds else rest, 0)))
             with contextlib.suppress(BlockingIOError):
                 os.read(self._rung, 4096)
-            if not self._counter.ring.is_empty():
+            if not (self._counter.ring.is_empty() and self._counter.hooks.ring.is_empty()):
                 self._read(time.monotonic())  # at once, while the configuration still stands
                 time.sleep(GATHER_SECONDS)
         if self._look:

@@ -161,6 +161,9 @@ def use_the_network(net):
                     )
                     if ending == "abort":
                         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    elif ending == "unread":  # were the server to close first, that would be a failure
+                        server.sendall(b"y" * 5000)
+                        client.recv(1, socket.MSG_PEEK)
                     elif ending == "half":
                         client.shutdown(socket.SHUT_WR)
                         server.sendall(b"y" * 5000)
@@ -169,7 +172,7 @@ def use_the_network(net):
                         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
                         client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                         time.sleep(1.3)
-                    if ending in ("client", "abort"):
+                    if ending in ("client", "unread", "abort"):
                         client.close()
 
 

@@ -115,6 +115,9 @@ def test_a_client_alone_names_each_fault_and_its_recording_does_too(net, watch, 
     replayed = pktrace("report", "--json", stall["recording"]).stdout.splitlines()
     [again] = [each for each in map(json.loads, replayed) if each["type"] == "finding"]
     assert again["headline"] == stall["headline"] and again["explanation"] in stall["explanation"]
+    page = tmp_path / "page.html"
+    assert "7010 stalled" in pktrace("report", "--html", page, stall["recording"]).stdout
+    assert "7010 stalled" in page.read_text()
 
 
 @pytest.mark.quick_on()

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 from datetime import datetime
 from pathlib import Path
@@ -162,12 +163,9 @@ def a_pause_of_redis(site):
         client.recv(100)
         site.spare.send_signal(signal.SIGSTOP)
         request = b"*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$2000000\r\n" + bytes(2_000_000) + b"\r\n"
-        client.setblocking(False)
-        began, sent = time.time(), client.send(request)
-        time.sleep(4)
-        site.spare.send_signal(signal.SIGCONT)
-        client.settimeout(60)
-        client.sendall(request[sent:])
+        threading.Timer(5, site.spare.send_signal, [signal.SIGCONT]).start()
+        began = time.time()
+        client.sendall(request)
         assert client.recv(100) == b"+OK\r\n"
     return began, "redis-server in server did not read"
 

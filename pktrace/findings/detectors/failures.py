@@ -262,7 +262,7 @@ def _annotate(incident: Incident, end: _End) -> None:
     if end.what == abi.FAILURE_NO_PORT:
         return
     if socket.is_exiting and end.what == abi.FAILURE_RESET_SENT and resets.RESET.picks(kind):
-        incident.remarks += (closes.of_its_exit(socket.exit_status),)
+        incident.remarks += (closes.of_its_exit(socket.exit_status & 0xFFFF),)
     pause_ns = socket.since_heard - max(socket.waited, socket.since_sent)
     is_from_afar = stalls.STALLED.picks(kind) or kind.subcause in ("remote", "no-connection")
     if is_from_afar and end.has(abi.SHAPE_UNACKNOWLEDGED) and pause_ns >= idle.FAR_PAUSE_NS:
