@@ -77,9 +77,9 @@ class Watch:
 
 
 @contextlib.contextmanager
-def beside_a_trace(folder):
+def beside_a_trace(folder, *its_filter):
     """It never traces, so all that it says is from first occurrences."""
-    running = Watch(folder, ["--json", "--budget", "0", "--keep", folder / "kept"])
+    running = Watch(folder, ["--json", "--budget", "0", "--keep", folder / "kept", *its_filter])
     try:
         yield running
     finally:

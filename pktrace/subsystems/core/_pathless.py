@@ -15,6 +15,8 @@ from pktrace.subsystems.link.driver import ONLY_FREES_LOSSES
 from pktrace.subsystems.transport import tcp
 from pktrace.wire import RST, Message
 
+CLIENT_PORT = 68  # of DHCP
+
 
 class Nature(Enum):
     HARMLESS = "harmless"  # routine, or the packet has done its job
@@ -34,6 +36,12 @@ _UNSEEN_BY_DEVICES = NameSet("NETFILTER_DROP NO_SOCKET TCP_* SOCKET_* UDP_* ICMP
 def _is_for_many(headers: Headers) -> bool:
     is_link_group = headers.has_link and bool(headers.frame[0] & 1)
     return is_link_group or is_to_group(headers) or headers.flow.dst == "255.255.255.255"
+
+
+def _may_be_for_a_lease(headers: Headers, reason: str) -> bool:
+    """A DHCP client reads its offer from a packet socket, and its server has first pinged that address."""
+    is_an_offer = headers.flow.proto == "udp" and headers.flow.dport == CLIENT_PORT
+    return is_an_offer or (headers.message is Message.ECHO_REQUEST and reason == "IP_INADDRERRORS")
 
 
 def is_harmless(verdict: Verdict, headers: Headers | None, *, is_asked_for: bool) -> bool:
@@ -64,6 +72,8 @@ def nature_of(verdict: Verdict, headers: Headers | None, *, is_broadcast: bool, 
         return Nature.DOUBTFUL if is_report(headers) else Nature.LOSS
     if headers.flow.proto == "tcp" and (reason == "TCP_RESET" or headers.tcp_flags & RST):
         return Nature.HARMLESS
+    if _may_be_for_a_lease(headers, reason):
+        return Nature.DOUBTFUL
     if is_broadcast or _is_for_many(headers) or headers.flow.proto == "arp":
         return Nature.DOUBTFUL
     if (
