@@ -9,6 +9,7 @@ CONTROL = FIN | SYN | RST | ACK  # those that say what a segment is for. ECN's a
 FLAG_LETTERS = [
     "".join(flag for bit, flag in enumerate("FSRPAUEC") if byte >> bit & 1) for byte in range(256)
 ]
+DHCP_CLIENT_PORT = 68
 
 
 class Message(Enum):

@@ -10,8 +10,9 @@ from pktrace.flows.summary import PacketSummary
 from pktrace.model import Headers
 from pktrace.packets.codes import DHCP, Dhcp
 from pktrace.packets.tables import Recent
+from pktrace.wire import DHCP_CLIENT_PORT
 
-SERVER_PORT, CLIENT_PORT = 67, 68
+SERVER_PORT, CLIENT_PORT = 67, DHCP_CLIENT_PORT
 _BROADCAST = b"\xff" * 6
 _REPLY_NS = 10_000_000_000  # a server may first ping the address for some seconds
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Iterator
 
 from pktrace import abi
@@ -58,9 +59,9 @@ class Census:
         on_devices = self._counter.overflow() - self._overflow
         self._overflow += on_devices
         self._totals.unclassified += on_devices
-        self._take_samples(
-            {key: each.sample for key, each in tallies.items() if each.sample in self._samples}, now
-        )
+        held = {kind.held for kind in self}
+        fresh = ((key, each.sample) for key, each in tallies.items() if each.sample not in held)
+        self._take_samples({key: number for key, number in fresh if number in self._samples}, now)
         for key, tally in tallies.items():
             if (kind := self._kinds.get(key)) is None:
                 on_devices += tally.drops
@@ -82,9 +83,21 @@ class Census:
         for key in sorted(
             numbers, key=lambda key: (self._kinds[key].is_noise, not self._kinds[key].key.breadth)
         ):
-            if self._kinds[key].nature is Nature.LOSS:
-                self._examine(key, numbers[key], now)
-            self._samples.discard(numbers[key])
+            kind, number = self._kinds[key], numbers[key]
+            if kind.nature is Nature.CONGESTION:
+                kind.held, number = number, kind.held
+            elif kind.nature is Nature.LOSS:
+                self._examine(key, number, now)
+            self._samples.discard(number)
+
+    def blame(self, kind: Kind) -> None:
+        """A connection has failed for want of one of its packets, so it is more than congestion."""
+        if kind.nature is Nature.CONGESTION and kind.held in self._samples:
+            now = time.monotonic()
+            self._settle(kind, now)
+            kind.nature = Nature.LOSS
+            self._examine(abi.DROP_KIND.pack(kind.key), kind.held, now)
+            self._samples.discard(kind.held)
 
     def _new_kind(self, packed: bytes, number: int, now: float) -> Kind:
         key, sample = abi.DROP_KIND.read(packed), self._samples.judge(number)
@@ -98,7 +111,7 @@ class Census:
             nature = Nature.LOSS
         if sample.verdict.kind != "dropped" and self._samples.is_from_a_card(number):
             self._counter.pass_over(key.location)
-        if nature is not Nature.LOSS:
+        if nature in (Nature.HARMLESS, Nature.DOUBTFUL):
             self._counter.sample_again(packed, _NEVER)
         return Kind(key, sample, nature, now)
 

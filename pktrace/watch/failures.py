@@ -213,7 +213,7 @@ class Failures:
             if (loss := self._hooks.loss(number)) and loss.time >= since:
                 case.losses.add(loss)
 
-    def _cause_of_its_loss(self, case: _Case) -> str | None:
+    def _cause_of_its_loss(self, case: _Case, *, has_failed: bool = False) -> str | None:
         """If a packet of its connection was dropped on this host, and that is a finding."""
         alike = {
             (each.location, each.netns_cookie, each.reason, each.protocol, each.message)
@@ -222,6 +222,8 @@ class Failures:
         for kind in self._drops if alike else ():
             key = kind.key
             if (key.location, key.netns_cookie, key.reason, key.protocol, key.message) in alike:
+                if has_failed:
+                    self._drops.blame(kind)
                 if kind.shares:
                     return max(kind.shares, key=kind.shares.__getitem__)
                 if kind.nature is Nature.LOSS and kind.examined and kind.shares is None:
@@ -241,7 +243,7 @@ class Failures:
         incident = judge_socket(failures, self._samples.header.way_in)
         sighting = self._sighting(case, incident) if incident else None
         is_scanned = kind.key._replace(breadth=abi.BREADTH_ADDRESS, port=0) in scans
-        cause = self._cause_of_its_loss(case)
+        cause = self._cause_of_its_loss(case, has_failed=bool(sighting))
         if not sighting or case.has_overflowed or (is_scanned and not sighting.is_real):
             sighting, cause = None, ""
         elif cause:

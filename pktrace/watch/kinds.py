@@ -53,6 +53,7 @@ class Kind:
         self.is_real = False  # the host has or uses its service
         self.is_noise = False  # it is part of a scan
         self.resample_seconds = abi.RESAMPLE_SECONDS
+        self.held = 0  # the id of its latest sample, while that waits for a connection to fail
         self.sampled_key: object = None  # of the incident that its sample was taken for
         self.begin(sample, now)
 
@@ -62,6 +63,8 @@ class Kind:
         self.examined: tuple[Incident, Sequence[Record]] | None = None  # until it is told, with its recording
         # Each cause's part of its drops; the rest is harmless. None until it has been traced or reported.
         self.shares: dict[str, float] | None = {} if self.nature is Nature.HARMLESS else None
+        if self.nature is Nature.CONGESTION:
+            self.shares = {sample.verdict.cause or "other": 1.0}
         self.window = FIRST_WINDOW_SECONDS
         self.was_caught = False
         self._looked_at, self._pause, self._slowdown = now, 0.0, 1
@@ -148,7 +151,7 @@ class Kind:
 
     def is_due(self, now: float, *, early: bool = False) -> bool:
         """`early` is for a trace that is made anyway."""
-        has_recurred = self.nature is not Nature.HARMLESS and self.count > self._drops_at_look
+        has_recurred = self.nature in (Nature.LOSS, Nature.DOUBTFUL) and self.count > self._drops_at_look
         return has_recurred and now >= self._looked_at + self._pause / (2 if early else 1)
 
     @property

@@ -121,4 +121,4 @@ class Samples:
         return any(kind == abi.NOTE_DRIVER for kind, _, _ in each_note(log.notes, log.first_hop))
 
     def discard(self, number: int) -> None:
-        del self._logs[number]
+        self._logs.pop(number, None)

@@ -220,7 +220,11 @@ class Watcher:
         assert kind.examined
         incident, records = kind.examined
         root = incident.root
-        root.packets, root.last_ns, root.remarks = kind.recent_drops, kind.last_ns, (*root.remarks, remark)
+        root.packets, root.last_ns, root.remarks = (
+            max(kind.recent_drops, 1),
+            kind.last_ns,
+            (*root.remarks, remark),
+        )
         kind.use_cause(root.kind.cause)
         yield _sighting(kind, incident)._replace(records=records)
 

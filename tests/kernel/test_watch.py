@@ -452,3 +452,20 @@ def test_a_full_table_of_connections_is_not_laid_to_a_rule(net, watch, tmp_path)
         found = running.finding("10.0.2.2:5000")
     assert (found["cause"], found["netns"], found["rule"]) == ("conntrack-full", "router", None)
     keeping.offer(found["recording"])
+
+
+@pytest.mark.quick_on()
+def test_a_queue_that_drops_tcp_is_a_finding_once_a_connection_stalls(net, watch):
+    net.warm_up()
+    running = watch("--json", "--budget", "0")
+    with net.server.bound(SERVER, 9000, socket.SOCK_STREAM) as listener:
+        listener.listen()
+        with net.client.socket(kind=socket.SOCK_STREAM) as client:
+            client.connect((SERVER, 9000))
+            net.router.run("tc qdisc add dev right root pfifo limit 0")
+            client.sendall(b"request")
+            found = running.finding("10.0.2.2:9000")
+            net.router.run("tc qdisc del dev right root")
+    assert (found["cause"], found["netns"]) == ("qdisc", "router")
+    running.stop()
+    assert len(running.findings) == 1

@@ -11,6 +11,7 @@ from tests.kernel.test_cases import selection, set_up, trace
 
 pytestmark = [pytest.mark.kernels("7.3"), pytest.mark.quick_on()]
 FAILED = ("refused", "reset", "never-connected", "stalled")
+LOUDER = ("healthy-test-suite",)  # only a trace sees that the client which was refused connected later
 RESULTS = {}  # of the faults that cause a drop or a failure of TCP
 
 
@@ -20,7 +21,7 @@ def test_it_contradicts_no_full_trace(net, name, tmp_path):
     with set_up(name), watching.beside_a_trace(tmp_path, *view) as running:
         _, records = trace(name, tmp_path / "trace", "")
     traced, drops, watched = of_type(records, "finding"), watching.drops_in(records), running.findings
-    result = watching.compare(watched, traced, drops)
+    result = watching.compare(watched, traced, drops, of_type(records, "note"))
     has_failed = any(each["outcome"] in FAILED for each in of_type(records, "conversation"))
     if traced and (watched or has_failed or any(not each["routine"] for each in drops)):
         RESULTS[name] = result
@@ -29,6 +30,7 @@ def test_it_contradicts_no_full_trace(net, name, tmp_path):
         for finding in findings[:3]:
             print(f"  {who}: {watching.described(finding)}")
     assert result != watching.CONTRADICTS
+    assert (result == watching.LOUDER) == (name in LOUDER)
 
 
 def test_most_faults_get_the_same_first_finding():

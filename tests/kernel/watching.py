@@ -11,7 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.kernel.support import PKTRACE, wait_until
 
-SAME, LESS, NOTHING, CONTRADICTS = CLASSES = ("same", "says less", "nothing", "CONTRADICTS")
+CLASSES = ("same", "same root cause", "says less", "nothing", "a note in the trace", "CONTRADICTS")
+SAME, SAME_ROOT, LESS, NOTHING, LOUDER, CONTRADICTS = CLASSES
 LEAST_SAME = 0.8
 # These say where or how it failed, and blame nothing.
 VAGUE = ("firewall", "unspecified", "other", "device-counter")
@@ -99,7 +100,7 @@ def _fault(record):
     return record["cause"], record["netns"], _rule(record)
 
 
-def compare(watched, traced, verdicts):
+def compare(watched, traced, verdicts, notes=()):
     """All are JSON records: the findings of each, and the verdicts of the trace's packets."""
     shown = {_fault(each) for each in (*traced, *verdicts)}
     causes = {each["root_cause"] for each in traced} - {None}
@@ -111,9 +112,13 @@ def compare(watched, traced, verdicts):
     if not watched:
         return NOTHING
     first = watched[0]
+    if not traced and {_fault(each) for each in watched} <= {_fault(each) for each in notes}:
+        return LOUDER
     if not traced or (causes and first["root_cause"] not in (None, *causes)):
         return CONTRADICTS
-    return SAME if _fault(first) == _fault(traced[0]) else LESS
+    if _fault(first) == _fault(traced[0]):
+        return SAME
+    return SAME_ROOT if first["root_cause"] and first["root_cause"] == traced[0]["root_cause"] else LESS
 
 
 def drops_in(records):

@@ -12,15 +12,15 @@ from pktrace.subsystems.core.routine import is_bare_ack, is_filtered, is_report,
 from pktrace.subsystems.core.skb import CLEANUP_REASONS, FREES_OF_PARTS
 from pktrace.subsystems.framework.declarations import NO_REASON, NameSet
 from pktrace.subsystems.link.driver import ONLY_FREES_LOSSES
+from pktrace.subsystems.link.qdisc import QDISC
 from pktrace.subsystems.transport import tcp
-from pktrace.wire import RST, Message
-
-CLIENT_PORT = 68  # of DHCP
+from pktrace.wire import DHCP_CLIENT_PORT, RST, SYN, Message
 
 
 class Nature(Enum):
     HARMLESS = "harmless"  # routine, or the packet has done its job
     DOUBTFUL = "doubtful"  # only its path can tell
+    CONGESTION = "congestion"  # so a queue tells TCP its rate; only the connection's outcome can tell
     LOSS = "loss"
 
 
@@ -40,7 +40,7 @@ def _is_for_many(headers: Headers) -> bool:
 
 def _may_be_for_a_lease(headers: Headers, reason: str) -> bool:
     """A DHCP client reads its offer from a packet socket, and its server has first pinged that address."""
-    is_an_offer = headers.flow.proto == "udp" and headers.flow.dport == CLIENT_PORT
+    is_an_offer = headers.flow.proto == "udp" and headers.flow.dport == DHCP_CLIENT_PORT
     return is_an_offer or (headers.message is Message.ECHO_REQUEST and reason == "IP_INADDRERRORS")
 
 
@@ -72,6 +72,9 @@ def nature_of(verdict: Verdict, headers: Headers | None, *, is_broadcast: bool, 
         return Nature.DOUBTFUL if is_report(headers) else Nature.LOSS
     if headers.flow.proto == "tcp" and (reason == "TCP_RESET" or headers.tcp_flags & RST):
         return Nature.HARMLESS
+    is_tcp = headers.flow.proto == "tcp" and not headers.tcp_flags & SYN
+    if verdict.cause == QDISC.name and is_tcp and not is_asked_for:
+        return Nature.CONGESTION
     if _may_be_for_a_lease(headers, reason):
         return Nature.DOUBTFUL
     if is_broadcast or _is_for_many(headers) or headers.flow.proto == "arp":
