@@ -26,6 +26,7 @@ MAX_CONNECTION_SHARE = 0.05  # above no tracer
 MAX_FAILURE_COST = 3000
 MAX_IDLE_SHARE = 0.001  # of a CPU
 IDLE_SECONDS = 60.0
+TIME_WAIT_SECONDS = 70.0  # until the sockets of earlier connections have gone
 BUDGET = 0.1  # the default
 ROUNDS, ROUND_SIZE = 7, 300
 TIMEOUT_ROUNDS = 3  # each spins for a fifth of a second
@@ -40,11 +41,12 @@ def _cost(traffic: Traffic, workload: str) -> float:
 
 def measure_cost(program: Path) -> Result:
     """In a guest where a nanosecond of CPU time is one instruction."""
-    workloads = ("unmatched", "dropped", "connections", "resets", "timeouts")
+    workloads = ("unmatched", "dropped", "resets", "timeouts", "connections")  # the last leaves sockets
     with open_traffic(program) as traffic:
         traffic.outrank_readers()
         traffic.add_sink()
         untraced = {name: _cost(traffic, name) for name in workloads}
+        time.sleep(TIME_WAIT_SECONDS)
         with tracers.start(tracers.WATCH, ["--budget", "0"], expression="") as run:
             figures: dict[str, float] = {"start": run.wait_until_ready().cpu_ns}
             run.wait_until_quiet()

@@ -114,8 +114,10 @@ class Failures:
 
     @property
     def due_at(self) -> float:
+        """The listeners' regular reading can wait for the round that reads the devices."""
         polls_at = self._read_at + POLL_SECONDS if self._kinds else math.inf
-        return min(polls_at, self._listeners_due_at, *(each.due_at for each in self._cases.values()))
+        asks_at = self._listeners_due_at if self._suspects_a_listener else math.inf
+        return min(polls_at, asks_at, *(each.due_at for each in self._cases.values()))
 
     @property
     def _listeners_due_at(self) -> float:

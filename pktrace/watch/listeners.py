@@ -16,7 +16,7 @@ from pktrace.subsystems.framework.declarations import Cause
 from pktrace.subsystems.transport.handshake import ACCEPT_QUEUE_FULL, SYN_QUEUE_FULL
 
 INTERVAL_SECONDS = 10.0
-SHARE, SHARE_ON_DEMAND = 0.0005, 0.02  # of a CPU
+SHARE, SHARE_ON_DEMAND = 0.0003, 0.02  # of a CPU
 _COUNTERS = {"ListenOverflows": ACCEPT_QUEUE_FULL, "TCPReqQFullDrop": SYN_QUEUE_FULL}
 
 
