@@ -45,14 +45,16 @@ def measure_cost(program: Path) -> Result:
     with open_traffic(program) as traffic:
         traffic.outrank_readers()
         traffic.add_sink()
-        untraced = {name: _cost(traffic, name) for name in workloads}
-        time.sleep(TIME_WAIT_SECONDS)
         with tracers.start(tracers.WATCH, ["--budget", "0"], expression="") as run:
             figures: dict[str, float] = {"start": run.wait_until_ready().cpu_ns}
             run.wait_until_quiet()
             figures |= {"idle": run.cpu_share(IDLE_SECONDS), "memory": run.cgroup.held_bytes()}
-            figures |= {name: _cost(traffic, name) - untraced[name] for name in workloads}
+            watched = {name: _cost(traffic, name) for name in workloads}
             run.stop()
+            # While its cgroup stands: the first with a memory controller makes every socket dearer.
+            time.sleep(TIME_WAIT_SECONDS)
+            untraced = {name: _cost(traffic, name) for name in workloads}
+            figures |= {name: watched[name] - untraced[name] for name in workloads}
             summary = _summary(run.status())
     for name, rounds in (("drops", ROUNDS), ("failures", ROUNDS + TIMEOUT_ROUNDS)):
         if summary[name] != rounds * ROUND_SIZE:

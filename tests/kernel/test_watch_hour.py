@@ -25,7 +25,7 @@ SPARE = 6380  # a second redis, for the faults
 NGINX = """daemon off; user root; pid /run/nginx.pid; worker_processes 1;
 events {{}}
 http {{
-  access_log off; keepalive_timeout 3s; keepalive_requests 25; reset_timedout_connection on; sendfile on;
+  access_log off; keepalive_timeout 600s; keepalive_requests 25; sendfile on;
   client_body_temp_path /run; proxy_temp_path /run; fastcgi_temp_path /run;
   uwsgi_temp_path /run; scgi_temp_path /run;
   server {{ listen 80; location / {{ return 200 "{version}"; }} location /large {{ root /run/www; }} }}
@@ -38,7 +38,6 @@ defaults
   timeout client 60s
   timeout server 60s
   timeout check 60s
-  timeout http-keep-alive 3s
   default-server check inter 100ms
 listen web
   bind 10.0.1.1:80
@@ -50,6 +49,11 @@ listen cache
   bind 10.0.1.1:6379
   option redis-check
   server cache 10.0.2.2:6379
+listen impatient
+  bind 10.0.1.1:6378
+  option nolinger
+  timeout client 3s
+  server cache 10.0.2.2:6379
 listen port
   bind 10.0.1.1:81
   server only-connects 10.0.2.2:80
@@ -58,7 +62,7 @@ listen port
 
 class Site:
     def __init__(self, net, stack):
-        self.net, self.stack, self._version = net, stack, 0
+        self.net, self.stack, self._version, self.idlers = net, stack, 0, []
         Path("/run/www").mkdir(exist_ok=True)
         Path("/run/www/large").write_bytes(bytes(4 << 20))
         if not os.path.lexists("/run/redis-server"):  # one program has both names
@@ -120,12 +124,16 @@ class Site:
                 assert browser.getresponse().read()
             if visit == 0:
                 failing.abort(browser.sock)
-            elif visit > 1:  # and one stays, until it is closed for being idle
+            elif visit > 1:  # and one stays, until the next deployment closes it
                 browser.close()
         with self.connect(FRONT, 6379) as cache:
             for _ in range(REQUESTS):
                 cache.sendall(b"INCR visits\r\n")
                 assert cache.recv(100).startswith(b":")
+        if number % 10 == 3:  # it stays, until it is reset for being idle
+            self.idlers.append(idler := self.connect(FRONT, 6378))
+            idler.sendall(b"PING\r\n")
+            idler.recv(100)
         for address in (FRONT, SERVER):
             with self.connect(address, 80) as impatient:
                 impatient.sendall(b"GET /large HTTP/1.1\r\nHost: site\r\n\r\n")
@@ -213,6 +221,9 @@ def test_only_the_five_planted_faults_are_findings_each_with_its_time(net, tmp_p
             if minute in FAULTS:
                 cause_it, cause = FAULTS[minute]
                 planted.append((cause, *cause_it(site)))
+        for idler in site.idlers:
+            with pytest.raises(ConnectionResetError):
+                idler.recv(1)
         for _, _, words in planted:
             running.finding(words)
         running.stop()
