@@ -49,11 +49,6 @@ listen cache
   bind 10.0.1.1:6379
   option redis-check
   server cache 10.0.2.2:6379
-listen impatient
-  bind 10.0.1.1:6378
-  option nolinger
-  timeout client 3s
-  server cache 10.0.2.2:6379
 listen port
   bind 10.0.1.1:81
   server only-connects 10.0.2.2:80
@@ -62,7 +57,7 @@ listen port
 
 class Site:
     def __init__(self, net, stack):
-        self.net, self.stack, self._version, self.idlers = net, stack, 0, []
+        self.net, self.stack, self._version = net, stack, 0
         Path("/run/www").mkdir(exist_ok=True)
         Path("/run/www/large").write_bytes(bytes(4 << 20))
         if not os.path.lexists("/run/redis-server"):  # one program has both names
@@ -130,10 +125,8 @@ class Site:
             for _ in range(REQUESTS):
                 cache.sendall(b"INCR visits\r\n")
                 assert cache.recv(100).startswith(b":")
-        if number % 10 == 3:  # it stays, until it is reset for being idle
-            self.idlers.append(idler := self.connect(FRONT, 6378))
-            idler.sendall(b"PING\r\n")
-            idler.recv(100)
+        if number % 10 == 3:  # as a load balancer ends an idle connection; neither of these does so
+            failing.idle_connection_reset(self.net, 9000 + number)
         for address in (FRONT, SERVER):
             with self.connect(address, 80) as impatient:
                 impatient.sendall(b"GET /large HTTP/1.1\r\nHost: site\r\n\r\n")
@@ -221,9 +214,6 @@ def test_only_the_five_planted_faults_are_findings_each_with_its_time(net, tmp_p
             if minute in FAULTS:
                 cause_it, cause = FAULTS[minute]
                 planted.append((cause, *cause_it(site)))
-        for idler in site.idlers:
-            with pytest.raises(ConnectionResetError):
-                idler.recv(1)
         for _, _, words in planted:
             running.finding(words)
         running.stop()
