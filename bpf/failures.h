@@ -8,6 +8,9 @@
 
 #define ETIMEDOUT 110
 #define EMSGSIZE 90
+#define EACCES 13
+#define ENETUNREACH 101
+#define EHOSTUNREACH 113
 #define PATIENCE_NS (900 * MS)	/* a shorter wait is no failure */
 #define RESAMPLE_NS (2000 * MS)
 #define SAMPLE_COST_NS (50 * MS)	/* of all known kinds together, 20 are sent in a second */
@@ -18,12 +21,14 @@
 /* `number` is the sequence number at which it stands still. `sent` is how long it had waited when it was last sent. */
 struct wait { u64 since, sent; u32 number, is_counted; };
 struct icmp_error { u64 time; u8 router[16]; u32 number; u16 port; u8 type, code; };
+struct connect { u64 sk, called; };
 struct failure_sample { struct failure_event event; struct failure_kind kind; };
 
 MAP(failure_kinds, BPF_MAP_TYPE_HASH, MAX_FAILURE_KINDS, 0, struct failure_kind, struct failure_tally);
 MAP(failure_places, BPF_MAP_TYPE_HASH, MAX_FAILURE_PLACES, 0, struct failure_kind, struct failure_tally);
 MAP(harmless_failures, BPF_MAP_TYPE_HASH, MAX_FAILURE_KINDS + MAX_FAILURE_PLACES, 0, struct failure_kind, u8);
 MAP(waits, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u64, struct wait);		/* by socket */
+MAP(connects, BPF_MAP_TYPE_LRU_HASH, 1024, 0, u64, struct connect);	/* the latest of each task */
 MAP(icmp_errors, BPF_MAP_TYPE_PERCPU_ARRAY, 1, 0, u32, struct icmp_error);	/* the one that is being delivered */
 /* Where both ends are on this host, the one that knows more claims the failure, by its sequence number. */
 MAP(claims, BPF_MAP_TYPE_ARRAY, CLAIM_SLOTS, 0, u32, u32);
@@ -149,8 +154,8 @@ INLINE void send_failure(struct failure_sample *sample, u64 sk)
 	bpf_ringbuf_output(&failure_ring, sample, sizeof(*sample), BPF_RB_FORCE_WAKEUP);
 }
 
-/* NULL if it has no peer, or the filter does not pick it. */
-INLINE struct failure_sample *begin_failure(struct scratch *scratch, u64 sk, enum failure what)
+/* NULL if it has no peer, or the filter does not pick it. `called` is a sockaddr_in that it never got as its peer. */
+INLINE struct failure_sample *begin_failure(struct scratch *scratch, u64 sk, enum failure what, u64 called)
 {
 	struct failure_sample *sample = __builtin_assume_aligned(scratch->detail.data, 8);
 	struct failure_event *event = &sample->event;
@@ -158,8 +163,13 @@ INLINE struct failure_sample *begin_failure(struct scratch *scratch, u64 sk, enu
 	__builtin_memset(sample, 0, sizeof(*sample));
 	event->kind = EVENT_FAILURE, event->what = what;
 	event->time = bpf_ktime_get_ns();
-	if (!read_ends(event, sk))
+	if (!read_ends(event, sk) && !called)
 		return NULL;
+	if (called) {
+		copy_from(&event->peer_port, 2, called + 2);
+		copy_from(event->peer_address, 4, called + 4);
+		event->peer_port = swap16(event->peer_port), event->family = AF_INET;
+	}
 	if (event->protocol == IPPROTO_TCP)
 		read_connection(event, sk);
 	else if (event->protocol != IPPROTO_UDP)
@@ -202,7 +212,7 @@ GLOBAL int note_failure(u64 sk, u32 what)
 
 	if (!scratch)
 		return 0;
-	struct failure_sample *sample = begin_failure(scratch, sk, what);
+	struct failure_sample *sample = begin_failure(scratch, sk, what, 0);
 
 	if (sample && (what != FAILURE_ICMP || take_icmp_error(&sample->event))) {
 		struct failure_event *event = &sample->event;
@@ -218,6 +228,35 @@ GLOBAL int note_failure(u64 sk, u32 what)
 	}
 	release_scratch(scratch);
 	return 0;
+}
+
+INLINE void remember_connect(u64 sk, u64 called)
+{
+	struct connect connect = { sk, called };
+	u64 task = bpf_get_current_pid_tgid();
+
+	bpf_map_update_elem(&connects, &task, &connect, 0);
+}
+
+/* The kernel calls nothing more for a connect without a route, so only the result shows it. */
+INLINE void watch_connect(int error)
+{
+	if (error != ENETUNREACH && error != EHOSTUNREACH && error != EACCES)
+		return;
+	u64 task = bpf_get_current_pid_tgid();
+	struct connect *connect = bpf_map_lookup_elem(&connects, &task);
+	struct scratch *scratch = connect ? claim_scratch() : NULL;
+
+	if (!connect || !scratch)
+		return;
+	struct failure_sample *sample = begin_failure(scratch, connect->sk, FAILURE_NO_ROUTE, connect->called);
+
+	if (sample) {
+		sample->event.error = error;
+		if (count_failure(sample, 1))
+			send_failure(sample, connect->sk);
+	}
+	release_scratch(scratch);
 }
 
 /*
@@ -239,7 +278,7 @@ GLOBAL int note_wait(u64 sk, u32 what, u32 number, u64 waited, u32 has_given_up)
 
 	if (!scratch)
 		return 0;
-	struct failure_sample *sample = begin_failure(scratch, sk, what);
+	struct failure_sample *sample = begin_failure(scratch, sk, what, 0);
 
 	if (sample) {
 		sample->event.waited = waited;
@@ -275,7 +314,7 @@ INLINE void watch_recovery(u64 sk)
 	bpf_map_delete_elem(&waits, &sk);
 	if (!scratch)
 		return;
-	struct failure_sample *sample = begin_failure(scratch, sk, FAILURE_RECOVERED);
+	struct failure_sample *sample = begin_failure(scratch, sk, FAILURE_RECOVERED, 0);
 
 	if (sample) {
 		sample->event.waited = sample->event.time - began;
@@ -299,7 +338,7 @@ GLOBAL int is_picked(u64 sk)
 
 	if (!scratch)
 		return false;
-	bool matches = begin_failure(scratch, sk, FAILURE_OWN_WINDOW);
+	bool matches = begin_failure(scratch, sk, FAILURE_OWN_WINDOW, 0);
 
 	release_scratch(scratch);
 	return matches;

@@ -218,6 +218,7 @@ enum failure {
 	FAILURE_RECOVERED,	/* from a time-out */
 	FAILURE_PEERS_WINDOW,
 	FAILURE_OWN_WINDOW,
+	FAILURE_NO_ROUTE,	/* of a connect, with its errno */
 };
 
 /* How its connection stood. */
@@ -257,7 +258,7 @@ struct failure_event {
 	u32 netns, answerer;			/* inodes; the latter's namespace dropped its segment */
 	u32 mark, inode;
 	u16 port, peer_port;
-	u8 icmp_type, icmp_code, is_exiting, unused;
+	u8 icmp_type, icmp_code, is_exiting, error;
 	u32 exit_status, pid;
 	char comm[16], dev[16];
 };

@@ -72,3 +72,15 @@ TEMPLATE int before_unbinding(void *ctx)
 		note_failure(sk, FAILURE_NO_PORT);
 	return 0;
 }
+
+TEMPLATE int before_connect(void *ctx)
+{
+	remember_connect(REGISTER(ctx, 0), REGISTER(ctx, 1));
+	return 0;
+}
+
+TEMPLATE int after_connect(void *ctx)
+{
+	watch_connect(-(int)REGISTER(ctx, RESULT));
+	return 0;
+}

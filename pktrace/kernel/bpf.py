@@ -240,9 +240,9 @@ def link_kprobe(program: int, event_type: int, address: int, cookie: int, at_ret
     return _link_event(program, event_type, at_return, 0, address, cookie)
 
 
-def link_kprobe_by_name(program: int, function: str) -> int:
+def link_kprobe_by_name(program: int, function: str, at_return: bool = False) -> int:
     name = _buffer(function.encode() + b"\0")
-    return _link_event(program, event_type("kprobe"), False, _address(name), 0, 0)
+    return _link_event(program, event_type("kprobe"), at_return, _address(name), 0, 0)
 
 
 def link_uprobe(program: int, path: str, offset: int, cookie: int, at_return: bool) -> int:

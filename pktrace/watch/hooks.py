@@ -38,7 +38,8 @@ class FailureHooks:
             except _Lacking as error:
                 lacking.setdefault(str(error), []).append(hook)
         self.notices = [
-            f"This kernel {why} {', '.join(each.name for each in hooks)}, so these are not seen: "
+            f"This kernel {why} {', '.join(dict.fromkeys(each.name for each in hooks))}, "
+            "so these are not seen: "
             f"{'; '.join(dict.fromkeys(each.shows for each in hooks))}. A trace of the flow shows them."
             for why, hooks in lacking.items()
         ]
@@ -55,7 +56,7 @@ class FailureHooks:
         try:
             if hook.is_tracepoint:
                 return bpf.link_tracepoint(program, hook.name, 0)
-            return bpf.link_kprobe_by_name(program, hook.name)
+            return bpf.link_kprobe_by_name(program, hook.name, hook.at_return)
         except FileNotFoundError:  # also where the compiler has changed its arguments, and so its name
             raise _Lacking("lacks a probe for") from None
         except OSError as error:

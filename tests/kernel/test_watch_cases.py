@@ -7,7 +7,7 @@ import pytest
 from tests.kernel import watching
 from tests.kernel.cases.judging import of_type
 from tests.kernel.cases.names import CASES
-from tests.kernel.test_cases import selection, set_up, trace
+from tests.kernel.test_cases import end_connections, selection, set_up, trace
 
 pytestmark = [pytest.mark.kernels("7.3"), pytest.mark.quick_on()]
 FAILED = ("refused", "reset", "never-connected", "stalled")
@@ -20,6 +20,9 @@ def test_it_contradicts_no_full_trace(net, name, tmp_path):
     view = ['netns == "client"'] * ("--filter-netns" in selection(name))  # the others stand for far hosts
     with set_up(name), watching.beside_a_trace(tmp_path, *view) as running:
         _, records = trace(name, tmp_path / "trace", "")
+        running.process.terminate()
+        running.process.wait(300)
+        end_connections()
     traced, drops, watched = of_type(records, "finding"), watching.drops_in(records), running.findings
     result = watching.compare(watched, traced, drops, of_type(records, "note"))
     has_failed = any(each["outcome"] in FAILED for each in of_type(records, "conversation"))

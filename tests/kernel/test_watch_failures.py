@@ -207,3 +207,21 @@ def test_no_free_port_a_lost_connection_and_a_listener_that_nobody_here_calls(ne
     assert f"[{os.getpid()}]" in full["explanation"]
     assert (exhausted["cause"], exhausted["netns"]) == ("no-free-port", "client")
     assert len(running.findings) == 3
+
+
+@pytest.mark.quick_on("6.12")
+def test_a_connect_without_a_route_is_named_with_the_route_that_was_deleted(net, watch, tmp_path):
+    net.client.run("ip route add prohibit 10.0.4.0/24")
+    running = watch("--keep", tmp_path / "kept")
+    net.client.run("ip route del default")
+    for address, error in ((SERVER, errno.ENETUNREACH), ("10.0.4.1", errno.EACCES)):
+        with net.client.socket(kind=socket.SOCK_STREAM) as client:
+            assert client.connect_ex((address, 5432)) == error
+    lacking, rejected = running.finding(f"{SERVER}:5432"), running.finding("10.0.4.1:5432")
+    running.stop()
+
+    assert (lacking["cause"], lacking["netns"], lacking["calls"]) == ("no-route", "client", 1)
+    assert "ENETUNREACH" in lacking["headline"] and "deleted" in json.dumps(lacking)
+    assert rejected["cause"] == "unreachable-route" and "prohibit 10.0.4.0/24" in json.dumps(rejected)
+    assert "ENETUNREACH" in pktrace("report", lacking["recording"]).stdout
+    assert len(running.findings) == 2

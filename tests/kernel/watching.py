@@ -103,6 +103,7 @@ def _fault(record):
 def compare(watched, traced, verdicts, notes=()):
     """All are JSON records: the findings of each, and the verdicts of the trace's packets."""
     shown = {_fault(each) for each in (*traced, *verdicts)}
+    shown |= {(cause, netns, None) for cause, netns, _ in shown}
     causes = {each["root_cause"] for each in traced} - {None}
     for finding in watched:
         is_a_drop = finding["cause"] not in VAGUE and "was dropped" in finding["headline"]

@@ -197,6 +197,23 @@ def _is_the_error_about_it(cause: Observation, effect: Observation) -> bool:
     return is_its_error and cause.first_ns <= effect.first_ns <= cause.last_ns and cause.key != effect.key
 
 
+def _quotes_its_sample(cause: Observation, effect: Observation) -> bool:
+    """A watch has no flows, so only the error's quotation joins the two. NAT may have changed one end."""
+    if (
+        not cause.lineage
+        or not effect.lineage
+        or not (cause.lineage[-1].sampled and effect.lineage[-1].sampled)
+    ):
+        return False
+    error, flow = effect.lineage[-1].last_headers, cause.lineage[-1].flow
+    if not error or not flow or not (quoted := header_bytes.quoted(error)) or cause.key == effect.key:
+        return False
+    is_its_flow = quoted.flow.proto == flow.proto and (
+        quoted.flow[1:3] == flow[1:3] or quoted.flow[3:] == flow[3:]
+    )
+    return is_its_flow and abs(cause.first_ns - effect.first_ns) < SECOND
+
+
 def _wait_for_the_same(cause: Observation, effect: Observation) -> bool:
     if not cause.verdict or not effect.verdict or cause.verdict.dev != effect.verdict.dev:
         return False
@@ -232,12 +249,9 @@ def _is_given_up(dropped: Selector, waiting: Selector) -> None:
     dropped.explains(waiting, _WAITING, across_flows=True, is_the_same_fault=True)
 
 
-DROPPED.explains(
-    ANY_DROP,
-    _is_the_error_about_it,
-    "The ICMP error that would tell the sender was dropped {site}.",
-    adds_its_rule=True,
-)
+_ERROR_LOST = "The ICMP error that would tell the sender was dropped {site}."
+DROPPED.explains(ANY_DROP, _is_the_error_about_it, _ERROR_LOST, adds_its_rule=True)
+DROPPED.explains(ANY_DROP, _quotes_its_sample, _ERROR_LOST, adds_its_rule=True, across_flows=True)
 ANY_DROP.explains(ANY_DROP, _is_one_fault, is_the_same_fault=True)
 DROPPED.explains(
     _FOR_A_NEIGHBOUR,

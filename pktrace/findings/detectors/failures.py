@@ -5,6 +5,7 @@ Whether a failure is harmless depends only on its `what` and its shape, by which
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from pktrace.findings.observation import Observation
 from pktrace.model import Call, Flow, Headers, SocketFailure, Verdict, reply_to
 from pktrace.subsystems.framework import wording
 from pktrace.subsystems.framework.declarations import Cause
+from pktrace.subsystems.ip.routing import NO_ROUTE, REJECTED
 from pktrace.subsystems.transport.calls import NO_FREE_PORT
 
 RESETS = (abi.FAILURE_RESET_SENT, abi.FAILURE_RESET_RECEIVED)
@@ -36,8 +38,8 @@ _WAS_WAITING = Sentence(_HOLDER + " had been connecting for {waited}.")
 _OF_DATAGRAMS = Sentence(_HOLDER + " got the error.")
 _COUNTERS = Sentence(
     _HOLDER
-    + " last heard from its peer {silent} before. It had sent {sent} bytes, of which {unacknowledged} were "
-    "not acknowledged, and received {received}, of which {unread} were not read. Retransmissions: "
+    + " last heard from its peer {silent} before. It had sent {sent} bytes, with {unacknowledged} unsent or "
+    "unacknowledged, and received {received}, of which {unread} were not read. Retransmissions: "
     "{retransmitted}. Round trip: {rtt}."
 )
 _THEN_RESET = Sentence("Then the connection was reset.")
@@ -142,6 +144,10 @@ def _observe(end: _End, recovery: _End | None, way_in: wording.WayIn) -> Observa
         words = {"dst": end.service.address, "port": f"port {end.service.port}"}
         verdict = stated(NO_FREE_PORT, end.failure.netns, way_in, "failed", **words)
         return observe_call(end.as_call(verdict, "EADDRNOTAVAIL"))
+    if end.what == abi.FAILURE_NO_ROUTE:
+        cause = NO_ROUTE if end.socket.error == errno.ENETUNREACH else REJECTED
+        verdict = stated(cause, end.failure.netns, way_in, "failed", dst=end.service.address, ip="ip")
+        return observe_call(end.as_call(verdict, errno.errorcode.get(end.socket.error, "an error")))
     if end.what == abi.FAILURE_ICMP:
         return _for_an_icmp_error(end)
     if end.what in RESETS:
@@ -259,7 +265,7 @@ def _by_its_author(end: _End, base: Symptom) -> Observation:
 
 def _annotate(incident: Incident, end: _End) -> None:
     failure, socket, kind = end.failure, end.socket, incident.root.kind
-    if end.what == abi.FAILURE_NO_PORT:
+    if incident.root.calls:
         return
     if socket.is_exiting and end.what == abi.FAILURE_RESET_SENT and resets.RESET.picks(kind):
         incident.remarks += (closes.of_its_exit(socket.exit_status & 0xFFFF),)

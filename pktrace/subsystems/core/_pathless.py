@@ -75,7 +75,7 @@ def nature_of(verdict: Verdict, headers: Headers | None, *, is_broadcast: bool, 
     is_tcp = headers.flow.proto == "tcp" and not headers.tcp_flags & SYN
     if verdict.cause == QDISC.name and is_tcp and not is_asked_for:
         return Nature.CONGESTION
-    if _may_be_for_a_lease(headers, reason):
+    if _may_be_for_a_lease(headers, reason) or headers.message is Message.REDIRECT:
         return Nature.DOUBTFUL
     if is_broadcast or _is_for_many(headers) or headers.flow.proto == "arp":
         return Nature.DOUBTFUL

@@ -1,6 +1,6 @@
 """Where the kernel shows that a socket has failed. Only `pktrace watch` loads this file.
 
-A healthy connection passes none of these, unless it is idle and has keepalives, or ends with a reset.
+A healthy connection passes only its connect's, unless it is idle and has keepalives, or ends with a reset.
 """
 
 from __future__ import annotations
@@ -14,9 +14,11 @@ class Hook(NamedTuple):
     takes: str  # the struct that its first argument points to
     shows: str
     is_tracepoint: bool = False
+    at_return: bool = False
 
 
 _ICMP = "ICMP errors that fail a socket"
+_NO_ROUTE = "connects without a route"
 HOOKS = (
     # Its tracepoint comes only after a peer on this host has got the reset.
     Hook("tcp_send_active_reset", "before_reset", "sock", "resets that are sent"),
@@ -29,4 +31,7 @@ HOOKS = (
     Hook("tcp_send_probe0", "before_window_probe", "sock", "a peer's closed window"),
     Hook("tcp_send_dupack", "before_duplicate_ack", "sock", "a process that does not read"),
     Hook("inet_bhash2_reset_saddr", "before_unbinding", "sock", "connects that find no free port"),
+    # Not IPv6's: on a host without it, every client that tries both families fails there first.
+    Hook("tcp_v4_connect", "before_connect", "sock", _NO_ROUTE),
+    Hook("tcp_v4_connect", "after_connect", "sock", _NO_ROUTE, at_return=True),
 )
