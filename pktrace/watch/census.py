@@ -84,6 +84,7 @@ class Census:
             numbers, key=lambda key: (self._kinds[key].is_noise, not self._kinds[key].key.breadth)
         ):
             kind, number = self._kinds[key], numbers[key]
+            kind.count_at_sample = kind.count
             if kind.nature is Nature.CONGESTION:
                 kind.held, number = number, kind.held
             elif kind.nature is Nature.LOSS:

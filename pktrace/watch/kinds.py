@@ -53,13 +53,14 @@ class Kind:
         self.is_real = False  # the host has or uses its service
         self.is_noise = False  # it is part of a scan
         self.resample_seconds = abi.RESAMPLE_SECONDS
+        self.count_at_sample = 0  # before its latest
         self.held = 0  # the id of its latest sample, while that waits for a connection to fail
         self.sampled_key: object = None  # of the incident that its sample was taken for
         self.begin(sample, now)
 
     def begin(self, sample: Packet, now: float) -> None:
         """Also when a later sample shows another cause."""
-        self.sample, self.born_at, self._count_before = sample, now, self.count
+        self.sample, self.born_at, self._count_before = sample, now, self.count_at_sample
         self.examined: tuple[Incident, Sequence[Record]] | None = None  # until it is told, with its recording
         # Each cause's part of its drops; the rest is harmless. None until it has been traced or reported.
         self.shares: dict[str, float] | None = {} if self.nature is Nature.HARMLESS else None
