@@ -1,22 +1,34 @@
 """What `pktrace watch` makes of a case's first occurrence, beside a full trace."""
 
-from collections import Counter
-
 import pytest
 
 from tests.kernel import watching
 from tests.kernel.cases.judging import of_type
 from tests.kernel.cases.names import CASES
 from tests.kernel.test_cases import end_connections, selection, set_up, trace
+from tests.kernel.watching import LESS, LOUDER, NOTHING, SAME, SAME_ROOT
 
 pytestmark = [pytest.mark.kernels("7.3"), pytest.mark.quick_on()]
-FAILED = ("refused", "reset", "never-connected", "stalled")
-LOUDER = ("healthy-test-suite",)  # only a trace sees that the client which was refused connected later
-RESULTS = {}  # of the faults that cause a drop or a failure of TCP
+FAILURES = ("refused", "reset", "icmp-error", "stalled", "full-size-stall", "zero-window", "no-route")
+# Every other fault that causes a drop or a failure of TCP must get the trace's first finding.
+EXCEPTIONS = {
+    "bond-backup": (NOTHING, "the drop has no reason, so only a trace of it tells that it is a loss"),
+    "bridge-vlan": (SAME_ROOT, "only a trace tells the dropped ARP request from a flooded copy"),
+    "conntrack-window": (NOTHING, "it looks like a client that has aborted its download"),
+    "forwarding-ignores-ra": (NOTHING, "connects without an IPv6 route are not watched"),
+    "hairpin-port": (LESS, "the drop has no reason"),
+    "healthy-test-suite": (LOUDER, "only a trace sees that the client which was refused connected later"),
+    "multicast-join-device": (NOTHING, "without a filter, unwanted multicast is passed over"),
+    "nat-loopback": (LESS, "the reply from the wrong address looks like one for a connection that has ended"),
+    "nfqueue-no-listener": (LESS, "the rule that queues is not inferred"),
+    "ovs-drop-flow": (NOTHING, "the kernel frees the packet as if all were well"),
+    "snat-clash": (LESS, "one drop does not tell a clash from other refusals at that hook"),
+    "wireguard-source": (LESS, "only the device's counter shows it"),
+}
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_contradicts_no_full_trace(net, name, tmp_path):
+def test_it_says_what_a_full_trace_does(net, name, tmp_path):
     view = ['netns == "client"'] * ("--filter-netns" in selection(name))  # the others stand for far hosts
     with set_up(name), watching.beside_a_trace(tmp_path, *view) as running:
         _, records = trace(name, tmp_path / "trace", "")
@@ -25,18 +37,7 @@ def test_it_contradicts_no_full_trace(net, name, tmp_path):
         end_connections()
     traced, drops, watched = of_type(records, "finding"), watching.drops_in(records), running.findings
     result = watching.compare(watched, traced, drops, of_type(records, "note"))
-    has_failed = any(each["outcome"] in FAILED for each in of_type(records, "conversation"))
-    if traced and (watched or has_failed or any(not each["routine"] for each in drops)):
-        RESULTS[name] = result
-    print(f"\n{name}: {RESULTS.get(name, 'not counted')}")
-    for who, findings in (("trace", traced), ("watch", watched)) if result != watching.SAME else ():
-        for finding in findings[:3]:
-            print(f"  {who}: {watching.described(finding)}")
-    assert result != watching.CONTRADICTS
-    assert (result == watching.LOUDER) == (name in LOUDER)
+    is_loss = traced and ("dropped" in traced[0]["headline"] or traced[0]["cause"] in FAILURES)
+    expected = EXCEPTIONS[name][0] if name in EXCEPTIONS else SAME if is_loss or watched else NOTHING
 
-
-def test_most_faults_get_the_same_first_finding():
-    counts = Counter(RESULTS.values())
-    print(dict(counts))
-    assert counts[watching.SAME] >= watching.LEAST_SAME * len(RESULTS) > 0
+    assert result == expected, [*map(watching.described, traced[:1]), *map(watching.described, watched)]

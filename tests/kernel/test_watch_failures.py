@@ -202,7 +202,7 @@ def test_no_free_port_a_lost_connection_and_a_listener_that_nobody_here_calls(ne
     running.wait_for(lambda: about(running.findings, 7402), 300)  # a slow host reads the counters seldom
     lost, full, exhausted = (running.finding(f":{port}") for port in (7401, 7402, 7403))
     running.stop()
-    assert (lost["cause"], lost["subcause"], lost["netns"]) == ("reset", "no-connection", "server")
+    assert (lost["cause"], lost["subcause"], lost["netns"]) == ("no-socket", "no-connection", "server")
     assert (full["cause"], full["netns"], full["packets"]) == ("accept-queue-full", "server", 1)
     assert f"[{os.getpid()}]" in full["explanation"]
     assert (exhausted["cause"], exhausted["netns"]) == ("no-free-port", "client")

@@ -21,6 +21,11 @@ _OVERLAPS = Sentence(
     "packets came in. Renumber {dev}.",
     root_cause="overlapping-prefix",
 )
+_COVERS_THE_CLIENT = Sentence(
+    "{address} is in {owner}, which {place} reaches through {better}, and the prefix of {dev} covers it too. "
+    "Renumber {dev}.",
+    root_cause="overlapping-prefix",
+)
 _ANOTHER_WAY_BACK = Sentence(
     "{place} routes {address} out of {dev}, and not back out of {there}, where its packets came in.",
     root_cause="way-back",
@@ -180,6 +185,8 @@ def _about_the_detour(attempt: Attempt, visit: Visit, routing: fib.Decision, rou
     if routing.route and way_on and (routing.route.length or len(taken) > 1):
         worse = f"out of {way_on[0].name}" if way_on[1] == dst else f"to {way_on[1]}"
         is_too_near = way_on[1] == dst and way_on[0] in routed.exits
+        if visit.sampled and visit.is_reply and taken[0].kind == "address" and not is_too_near:
+            return Contrast(_COVERS_THE_CLIENT(**words, dev=way_on[0].name), taken, near)
         return Contrast((_NOT_ON_THE_LINK if is_too_near else _LEADS_AWAY)(**words, worse=worse), taken, near)
     if (found := _by_its_near_miss(visit, routed)).says:
         return found

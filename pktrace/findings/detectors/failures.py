@@ -22,6 +22,7 @@ from pktrace.subsystems.framework import wording
 from pktrace.subsystems.framework.declarations import Cause
 from pktrace.subsystems.ip.routing import NO_ROUTE, REJECTED
 from pktrace.subsystems.transport.calls import NO_FREE_PORT
+from pktrace.subsystems.transport.tcp import NO_CONNECTION
 
 RESETS = (abi.FAILURE_RESET_SENT, abi.FAILURE_RESET_RECEIVED)
 WAITS = (abi.FAILURE_TIMEOUT, abi.FAILURE_PEERS_WINDOW, abi.FAILURE_OWN_WINDOW)
@@ -259,7 +260,9 @@ def _by_its_author(end: _End, base: Symptom) -> Observation:
         return end.observe(resets.BY_AUTHOR[base, "remote"], address=end.peer)
     found = end.observe(resets.BY_AUTHOR[base, "no-connection"])
     found.netns = end.failure.answerer
-    found.key = (found.host, found.netns, *found.key[2:])
+    if base is resets.RESET:  # a trace names it by the drop that drew the reset
+        found.kind = found.kind._replace(cause=NO_CONNECTION.name)
+    found.key = (found.host, found.netns, *found.kind[:3], *found.key[5:])
     return found
 
 

@@ -69,13 +69,13 @@ def nature_of(verdict: Verdict, headers: Headers | None, *, is_broadcast: bool, 
     if place in _CAPTURES or reason == "PACKET_SOCK_ERROR":  # the capture has lost its own copy
         return Nature.HARMLESS
     if is_filtered(reason, verdict.cause, None):
-        return Nature.DOUBTFUL if is_report(headers) else Nature.LOSS
+        return Nature.DOUBTFUL if is_report(headers) or headers.message is Message.REDIRECT else Nature.LOSS
     if headers.flow.proto == "tcp" and (reason == "TCP_RESET" or headers.tcp_flags & RST):
         return Nature.HARMLESS
     is_tcp = headers.flow.proto == "tcp" and not headers.tcp_flags & SYN
     if verdict.cause == QDISC.name and is_tcp and not is_asked_for:
         return Nature.CONGESTION
-    if _may_be_for_a_lease(headers, reason) or headers.message is Message.REDIRECT:
+    if _may_be_for_a_lease(headers, reason):
         return Nature.DOUBTFUL
     if is_broadcast or _is_for_many(headers) or headers.flow.proto == "arp":
         return Nature.DOUBTFUL
