@@ -1,121 +1,183 @@
-"""`pktrace completion SHELL`: a completion script, made from the table of options."""
+"""`pktrace completion SHELL`: a completion script, made from the parsers of all commands."""
 
 from __future__ import annotations
 
-from pktrace.cli.options import COMMANDS, FAULT, OPTIONS, PROBE, Option, options_of
-from pktrace.errors import UsageError
+import argparse
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
 
-_USAGE = """\
-Usage: pktrace completion bash|zsh|fish
+from pktrace.cli.options import COMMANDS
+from pktrace.cli.parser import parser_of
 
-  bash:  eval "$(pktrace completion bash)"     in ~/.bashrc
-  zsh:   eval "$(pktrace completion zsh)"      in ~/.zshrc, after compinit
-  fish:  pktrace completion fish | source      in ~/.config/fish/config.fish"""
-
-_EXPECTATIONS = (
-    "delivered",
-    "sent",
-    "dropped",
-    "no-drops",
-    "no-findings",
-    "none",
-    "through:",
-    "not-through:",
-    "dev:",
-    "netns:",
-)
+_EXPECTATIONS = "delivered sent dropped no-drops no-findings none through: not-through: dev: netns:"
 _FOLDERS = {
-    **dict.fromkeys(("--filter-ifname", "--dev", "--inject"), "/sys/class/net"),
-    **dict.fromkeys(("--filter-netns", "--netns"), "/run/netns"),
+    **dict.fromkeys(("interface", "filter_ifname", "dev", "inject"), "/sys/class/net"),
+    **dict.fromkeys(("filter_netns", "netns"), "/run/netns"),
 }
-_WITH_OPTIONS = ("why", "report", "probe", "fault")
-_WORDS_AFTER = {"kmod": "build load unload status source", "completion": "bash zsh fish"}
+_PATHS = ("FILE", "PATH", "DIR", "CAPTURE", "FILE:FUNCTION")
+
+
+class Flag(NamedTuple):
+    names: list[str]
+    help: str
+    takes_value: bool
+    takes_path: bool
+    choices: str
+    folder: str | None  # whose entries are its values
+
+
+class Level(NamedTuple):
+    """What may follow some words, such as `kmod build`."""
+
+    words: str  # each with a space after it
+    flags: list[Flag]
+    next_words: dict[str, str]  # with their help
+
+
+def main(options: argparse.Namespace) -> int:
+    levels = [level for name in COMMANDS for level in _levels(f"{name} ", parser_of(name))]
+    [trace] = _levels("", parser_of("trace"))
+    script = {"bash": _bash, "zsh": _zsh, "fish": _fish}[options.shell]
+    print(script([*levels, trace._replace(next_words=COMMANDS)]))
+    return 0
+
+
+def _levels(words: str, parser: argparse.ArgumentParser) -> Iterator[Level]:
+    """The longer come first, so that a shell can take the first that fits. argparse has no public listing."""
+    level = Level(words, [], {})
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for choice in action._choices_actions:
+                level.next_words[choice.dest] = choice.help or ""
+                yield from _levels(f"{words}{choice.dest} ", action.choices[choice.dest])
+        elif not action.option_strings:
+            level.next_words.update(dict.fromkeys(action.choices or (), ""))
+        elif action.help != argparse.SUPPRESS:
+            level.flags.append(_flag(action))
+    yield level
+
+
+def _flag(action: argparse.Action) -> Flag:
+    return Flag(
+        names=list(action.option_strings),
+        help=(action.help or "").replace("%%", "%"),
+        takes_value=action.nargs != 0,
+        takes_path=action.metavar in _PATHS,
+        choices=_EXPECTATIONS if action.dest == "expect" else " ".join(action.choices or ()),
+        folder=_FOLDERS.get(action.dest),
+    )
+
+
+def _listing(folder: str) -> str:
+    """A device's name may hold shell syntax, which a shell would expand."""
+    return f'ls {folder} 2>/dev/null | grep -x "[[:alnum:]_.-]*"'
+
 
 # With no words to offer, -o default falls back on file names.
 _BASH = """\
-_pktrace() {{
-    local current=${{COMP_WORDS[COMP_CWORD]}} previous=${{COMP_WORDS[COMP_CWORD-1]}} offer= word
+_pktrace() {
+    local IFS=$' \\t\\n' current=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD-1]}
+    local typed= offer= word
     COMPREPLY=()
-    for word in "${{COMP_WORDS[@]:1:$((COMP_CWORD-1))}}"; do
+    for word in "${COMP_WORDS[@]:1:$((COMP_CWORD-1))}"; do
         if [[ $word == -- ]]; then
             [[ $previous == -- ]] && COMPREPLY=($(compgen -c -- "$current"))
             return 0
         fi
+        typed+="$word "
     done
-    case $previous in
-{values}
-        *)
-            if [[ $current == -* ]]; then
-                case ${{COMP_WORDS[1]}} in
-{own_flags}
-                    {other_commands}) offer=--help ;;
-                    *) offer="{flags}" ;;
-                esac
-            elif ((COMP_CWORD == 1)); then
-                offer="{commands}"
-            fi ;;
+    case $typed in
+%s
     esac
     [[ $offer ]] && COMPREPLY=($(compgen -W "$offer" -- "$current"))
     return 0
-}}
+}
 complete -o default -F _pktrace pktrace"""
 
 
-def main(argv: list[str]) -> int:
-    scripts = {"bash": _bash, "zsh": _zsh, "fish": _fish}
-    if argv in (["-h"], ["--help"]):
-        print(_USAGE)
-    elif len(argv) == 1 and argv[0] in scripts:
-        print(scripts[argv[0]]())
-    else:
-        raise UsageError(f"completion needs the name of a shell.\n{_USAGE}")
-    return 0
+def _bash(levels: list[Level]) -> str:
+    lines = []
+    for words, flags, next_words in levels:
+        lines += [f'"{words}"*)', "    case $previous in"]
+        for flag in (flag for flag in flags if flag.takes_value):
+            offer = f"$({_listing(flag.folder)})" if flag.folder else f'"{flag.choices}"'
+            lines.append(f"        {'|'.join(flag.names)}) offer={offer} ;;")
+        names = " ".join(name for flag in flags for name in flag.names)
+        lines += [
+            f'        *) if [[ $current == -* ]]; then offer="{names}"',
+            f'           elif [[ $typed == "{words}" ]]; then offer="{" ".join(next_words)}"; fi ;;',
+            "    esac ;;",
+        ]
+    return _BASH % "\n".join(f"        {line}" for line in lines)
 
 
-def _choices(option: Option) -> str:
-    return " ".join(_EXPECTATIONS if "--expect" in option.flags else option.choices)
+# The last line serves both a file in $fpath, which is run as the function, and eval.
+_ZSH = """\
+#compdef pktrace
+_pktrace() {
+    local end=${words[(ie)--]}
+    if ((end < CURRENT)); then
+        shift $end words; ((CURRENT -= end))
+        _normal
+        return
+    fi
+    case "${words[2,CURRENT-1]} " in
+%s
+    esac
+}
+if [[ $funcstack[1] == _pktrace ]]; then _pktrace "$@"; else compdef _pktrace pktrace; fi"""
 
 
-def _bash() -> str:
-    def action(option: Option) -> str:
-        # A device's name may hold shell syntax, and -W would expand it.
-        if folder := _FOLDERS.get(option.flags[0]):
-            return f"offer=$(ls {folder} 2>/dev/null | grep -x '[[:alnum:]_.-]*')"
-        return f'offer="{_choices(option)}"'
+def _zsh(levels: list[Level]) -> str:
+    def specification(name: str, flag: Flag) -> str:
+        text = flag.help.replace("]", "\\]").replace(":", "\\:")
+        if not flag.takes_value:
+            return f"*{name}[{text}]"
+        offer = f"{{compadd -- $({_listing(flag.folder)})}}" if flag.folder else f"({flag.choices})"
+        return f"*{name}[{text}]:value:" + ("_files" if flag.takes_path else offer.replace(":", "\\:"))
 
-    def flags(command: str) -> str:
-        return " ".join(flag for option in options_of(command) for flag in option.flags)
-
-    cases = [f"{'|'.join(option.flags)}) {action(option)}" for option in OPTIONS if option.value_name]
-    cases += [f'{command}) offer="{words}"' for command, words in _WORDS_AFTER.items()]
-    return _BASH.format(
-        values="\n".join(f"        {case} ;;" for case in cases),
-        flags=flags("trace"),
-        own_flags="\n".join(f'{" " * 20}{name}) offer="{flags(name)}" ;;' for name in _WITH_OPTIONS),
-        other_commands="|".join(name for name in COMMANDS if name not in _WITH_OPTIONS),
-        commands=" ".join(COMMANDS),
-    )
-
-
-def _zsh() -> str:
-    return f"autoload -Uz bashcompinit && bashcompinit\n{_bash()}"
+    lines = []
+    for words, flags, next_words in levels:
+        depth = len(words.split())
+        specifications = [specification(name, flag) for flag in flags for name in flag.names]
+        if next_words:
+            described = " ".join(f'{word}\\:"{text.replace("`", "")}"' for word, text in next_words.items())
+            specifications.append(f"1:command:(({described}))")
+        lines += [f'"{words}"*)', f"    shift {depth} words; ((CURRENT -= {depth}))", "    _arguments : \\"]
+        lines += [f"        {shlex.quote(each)} \\" for each in specifications]
+        lines.append("        '*:argument:_files' ;;")
+    return _ZSH % "\n".join(f"        {line}" for line in lines)
 
 
-def _fish() -> str:
+_FISH = """\
+function __pktrace_at
+    set -l typed (commandline -opc)[2..]
+    contains -- -- $typed; and return 1
+    for words in %s
+        if string match -q -- "$words*" "$typed "
+            test "$words" = "$argv[1]"
+            return
+        end
+    end
+end"""
+
+
+def _fish(levels: list[Level]) -> str:
     def quoted(text: str) -> str:
         return "'" + text.replace("'", "\\'") + "'"
 
-    lines = [f"-f -n __fish_use_subcommand -a {name} -d {quoted(text)}" for name, text in COMMANDS.items()]
-    lines += [
-        f"-f -n '__fish_seen_subcommand_from {name}' -a '{words}'" for name, words in _WORDS_AFTER.items()
-    ]
-    for option in OPTIONS:
-        words = [f"-l {flag[2:]}" if flag.startswith("--") else f"-s {flag[1]}" for flag in option.flags]
-        if option.of in (PROBE, FAULT):
-            words.append(f"-n '__fish_seen_subcommand_from {option.of[0]}'")
-        if option.value_name:
-            words.append("-r" if option.value_name in ("FILE", "PATH") else "-x")
-        if choices := _choices(option):
-            words.append(f"-a '{choices}'")
-        lines.append(f"{' '.join(words)} -d {quoted(option.help)}")
-    return "\n".join(f"complete -c pktrace {line}" for line in lines)
+    lines = []
+    for words, flags, next_words in levels:
+        here = f'__pktrace_at "{words}"'
+        first = f"test (count (commandline -opc)) = {len(words.split()) + 1}; and {here}"
+        lines += [f"-n '{first}' -f -a {word} -d {quoted(text)}" for word, text in next_words.items()]
+        for flag in flags:
+            parts = [f"-l {name[2:]}" if name.startswith("--") else f"-s {name[1]}" for name in flag.names]
+            if flag.takes_value:
+                parts.append("-r" if flag.takes_path else "-x")
+            if offer := f"({_listing(flag.folder)})" if flag.folder else flag.choices:
+                parts.append(f"-a {quoted(offer)}")
+            lines.append(f"-n '{here}' {' '.join(parts)} -d {quoted(flag.help)}")
+    function = _FISH % " ".join(quoted(level.words) for level in levels)
+    return "\n".join([function, *(f"complete -c pktrace {line}" for line in lines)])

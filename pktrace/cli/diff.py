@@ -24,21 +24,7 @@ from pktrace.stream.parts import JoinedReader
 from pktrace.stream.recording import RecordingReader
 
 
-def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pktrace diff",
-        description="Shows the faults that only one of two recordings has, and where the paths part.",
-        epilog="Exits 0 if the recordings are alike, 1 if they differ, 2 if one cannot be read, "
-        "and 4 if no difference was found but something could not be compared.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("good", metavar="GOOD", help="a recording or a capture from when it worked")
-    parser.add_argument("bad", metavar="BAD", help="one from when it did not")
-    parser.add_argument("-f", "--filter", metavar="EXPR", help="compare only the packets that match")
-    parser.add_argument("--all-drops", action="store_true", help="compare routine drops too")
-    parser.add_argument("--json", action="store_true", help="JSON instead of text")
-    parser.add_argument("--color", choices=("auto", "always", "never"), default="auto", help="when to colour")
-    options = parser.parse_args(argv)
+def main(options: argparse.Namespace) -> int:
     if options.good == options.bad == "-":
         raise UsageError("Only one recording can come from stdin. Give the other as a file.")
 

@@ -88,10 +88,7 @@ def _tools() -> Iterator[Check]:
         yield Check("no", "headers", f"only --where-c and `pktrace kmod build` need them. {remedy}")
 
 
-def main(argv: list[str]) -> int:
-    argparse.ArgumentParser(
-        "pktrace doctor", description="Says what this host can do, and how to get the rest."
-    ).parse_args(argv)
+def main(_options: argparse.Namespace) -> int:
     checks = _requirements()
     if all(check.status == "ok" for check in checks):
         checks += _abilities(host.load_btf())

@@ -9,27 +9,10 @@ import json
 import sys
 
 from pktrace.collect.discover.discovery import Function
-from pktrace.collect.request import BACKENDS, Request
+from pktrace.collect.request import Request
 from pktrace.collect.tracer import Tracer
 from pktrace.output.safe import printable
 from pktrace.subsystems.framework.declarations import ROLES
-
-
-def _options(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "pktrace functions", description="Lists the kernel's functions that take an skb."
-    )
-    parser.add_argument(
-        "glob", nargs="?", default="*", metavar="GLOB", help="such as 'ip_*', or a module's name"
-    )
-    parser.add_argument(
-        "--attach", action="store_true", help="also attach for a moment, to see what the kernel refuses"
-    )
-    parser.add_argument(
-        "--backend", choices=("auto", *BACKENDS), default="auto", help="the back end for --attach"
-    )
-    parser.add_argument("--json", action="store_true", help="one object per line")
-    return parser.parse_args(argv)
 
 
 def _describe(function: Function, refusal: str) -> dict[str, object]:
@@ -47,8 +30,7 @@ def _describe(function: Function, refusal: str) -> dict[str, object]:
     }
 
 
-def main(argv: list[str]) -> int:
-    options = _options(argv)
+def main(options: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         tracer = Tracer(Request(backend=options.backend), stack)
         if options.attach:

@@ -7,32 +7,31 @@ import textwrap
 from pktrace.cli.options import COMMANDS, GROUPS, Option
 
 _WIDTH, _COLUMN = 80, 30
-_REFUSED_BY_FAULT = ("keep_ssh", "conntrack", "inner", "sample", "best_effort")
 
 SHORT = """\
 pktrace shows where each packet went in the kernel, what became of it, and why.
 
-  pktrace why db.example:5432                try it, and say what is wrong
-  pktrace 'tcp port 80'                      each packet's path and fate
-  pktrace --drops                            only drops, each with its cause
-  pktrace 'UDP(dport=53)' -- dig a.test      a scapy-style filter; one command
-  pktrace icmp --ssh node1 -w ping.pktrace   trace there, keep a recording here
-  pktrace report ping.pktrace --stats        any output later, without root
-  pktrace icmp --expect delivered -- ./test  assert on the trace in CI
+Find out why something cannot be reached
+  pktrace why db.example:5432          try a host, a port or a URL
+  pktrace why -- git fetch             or run the command that fails
+See where packets go
+  pktrace 'tcp port 80'                a filter as in tcpdump; Ctrl-C ends it
+See only what is wrong
+  pktrace --brief 'host 10.0.2.2'      resets, delays and drops; no packets
+  pktrace --drops                      each dropped packet, with the cause
+Catch a fault that comes and goes
+  sudo pktrace watch --keep DIR        cheap enough to leave running
+Record now, and read it later
+  pktrace icmp -w ping.pktrace         add --ssh HOST to trace another host
+  pktrace report ping.pktrace          needs no root
 
 Usage: pktrace [OPTIONS] [FILTER] [-- COMMAND ...]
-   pktrace why|doctor|functions|probe|fault|watch|report|diff|kmod|completion
 
-  -f, --filter EXPR     pcap syntax or a scapy-style expression, as FILTER is
-  -i DEV                only on this device, in any namespace; -i any is all
-  -v                    one line per hop; --returns adds return values
-  --json                JSON lines; also --stats, --pcapng FILE, --html FILE
-  -c, --count N         stop after N packets; also --duration SECONDS
-  -w, --write FILE      keep a recording
-  --expect EXPECTATION  delivered, dropped[:REASON], no-drops, no-findings, ...
-  --ssh HOST            trace there, show here; may be repeated
+  -i DEV  one device     -c N  stop after N packets     --duration SECONDS
+  -v      more detail    --json                         --expect no-findings
 
-pktrace --help-all lists every option. pktrace doctor checks this host."""
+pktrace --help-all lists every command and option. If pktrace does not start,
+run sudo pktrace doctor."""
 
 KUBE = """\
 Traces on a cluster's nodes, from a short-lived privileged pod on each.
@@ -96,7 +95,16 @@ It ends with the command or the duration, one of which it needs.
 
 Usage: pktrace fault FILTER --drop N|P% [OPTIONS] [-- COMMAND ...]"""
 
-_EXIT_CODES = """\
+# What each command of the table does, with examples and its usage.
+INTRODUCTIONS = {
+    "trace": "\n\n".join(SHORT.split("\n\n")[:3]),
+    "report": REPORT,
+    "probe": PROBE,
+    "fault": FAULT,
+    "why": WHY,
+}
+
+EXIT_CODES = """\
 Exit codes
   0  traced; every expectation held    3  this host cannot trace
   1  an expectation failed             4  undecided: packets may be missing
@@ -106,32 +114,23 @@ Exit codes
 
 def full(command: str = "trace") -> str:
     if command != "trace":
-        return "\n\n".join(
-            [{"report": REPORT, "probe": PROBE, "fault": FAULT, "why": WHY}[command], *_groups(command)]
-        )
-    introduction = "\n\n".join(SHORT.split("\n\n")[:3])
+        return "\n\n".join([INTRODUCTIONS[command], *_groups(command)])
     commands = "\n".join(["Commands", *(f"  {name:12}{text}" for name, text in COMMANDS.items())])
-    return "\n\n".join([introduction, commands, *_groups(command), _EXIT_CODES])
-
-
-def _is_listed(option: Option, command: str) -> bool:
-    return option.is_of(command) and not (command == "fault" and option.attribute in _REFUSED_BY_FAULT)
+    return "\n\n".join([INTRODUCTIONS[command], commands, *_groups(command), EXIT_CODES])
 
 
 def _groups(command: str) -> list[str]:
     shown = {
-        title: [option for option in group if _is_listed(option, command)] for title, group in GROUPS.items()
+        title: [option for option in group if option.is_listed_for(command)]
+        for title, group in GROUPS.items()
     }
     return ["\n".join([title, *map(_entry, group)]) for title, group in shown.items() if group]
 
 
 def _entry(option: Option) -> str:
     name = f"  {', '.join(option.flags)} {option.value_name or ''}".rstrip()
-    text = option.help + (f": {', '.join(option.choices)}" if option.choices else "")
-    if option.default and option.value_name:
-        text += f" (default {option.default})"
     indent = " " * _COLUMN
     lines = textwrap.fill(
-        text, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+        option.explanation, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
     )
     return name + (lines[len(name) :] if len(name) < _COLUMN - 1 else "\n" + lines)

@@ -36,8 +36,7 @@ _REBUILD_IT = "Run `sudo pktrace kmod build`, and load what that makes."
 _NEEDS_PRIVILEGE = "that needs CAP_SYS_MODULE and kernel.modules_disabled=0. Run this with sudo, on the host."
 
 
-def main(argv: list[str]) -> int:
-    options = _parser().parse_args(argv)
+def main(options: argparse.Namespace) -> int:
     if options.action == "build":
         module = build(options.headers or _running_headers(), options.output)
         print(module)
@@ -52,33 +51,6 @@ def main(argv: list[str]) -> int:
     else:
         return show_status()
     return 0
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="pktrace kmod",
-        description="Manages the global trampoline module, the fastest back end on Linux 6.1 to 6.12. "
-        "pktrace uses it when it is loaded, and never loads it by itself.",
-    )
-    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    builder = actions.add_parser("build", help="compile the module, and print its path")
-    builder.add_argument(
-        "--headers", type=Path, metavar="DIR", help="a kernel's build folder (default: the running kernel's)"
-    )
-    builder.add_argument(
-        "--output",
-        type=Path,
-        metavar="DIR",
-        help=f"where to put it (default: under {SYSTEM_BUILDS} for root, else under ~/.cache)",
-    )
-    loader = actions.add_parser("load", help="load the module")
-    loader.add_argument(
-        "file", nargs="?", type=Path, metavar="FILE", help="default: what root built, or else DKMS's"
-    )
-    actions.add_parser("unload", help="unload the module, unless it is in use")
-    actions.add_parser("status", help="say whether it is loaded and in use; exits 3 if it cannot be used")
-    actions.add_parser("source", help="print the folder of its source, for `dkms add`")
-    return parser
 
 
 def source_folder() -> Path:

@@ -8,7 +8,7 @@ import signal
 import sys
 from importlib import import_module
 
-from pktrace.cli.options import ALL, COMMANDS, FAULT, WHY
+from pktrace.cli.options import COMMANDS, FAULT, IN_TABLE
 from pktrace.cli.parser import parse
 from pktrace.session.status import complain, discard_stdout
 
@@ -46,15 +46,14 @@ def as_kubectl_plugin() -> int:
 
 
 def _run(name: str, arguments: list[str]) -> int:
-    """The commands in the table of options get parsed options. The others parse their own."""
-    options = parse(arguments, name) if name in (*ALL, *FAULT, *WHY) else None
-    if options and (options.help or options.help_all):
+    options = parse(arguments, name)
+    if name in IN_TABLE and (options.help or options.help_all):
         from pktrace.cli import help
 
         short = help.KUBE if options.kube else help.SHORT
         print(short if name == "trace" and not options.help_all else help.full(name))
         return 0
-    code: int = import_module(f"pktrace.cli.{name}").main(options or arguments)
+    code: int = import_module(f"pktrace.cli.{name}").main(options)
     return code
 
 

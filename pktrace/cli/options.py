@@ -1,4 +1,4 @@
-"""Every option of a trace, `report`, `probe` and `fault`, for the parser, the help and the completions."""
+"""The commands, and every option of a trace and of those in IN_TABLE. tools.py has the others' options."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ REPORT = ("report",)
 PROBE = ("probe",)
 FAULT = ("fault",)  # which also takes all that a trace does
 WHY = ("why",)
+IN_TABLE = (*ALL, *FAULT, *WHY)
+_REFUSED_BY_FAULT = ("keep_ssh", "conntrack", "inner", "sample", "best_effort")
 # It picks its own packets, shows none of them, and stays on this host.
 _OF_WHY = [
     "netns",
@@ -60,6 +62,14 @@ class Option(NamedTuple):
         if command == "why":
             return self.attribute in _OF_WHY
         return command in self.of or (command == "fault" and "trace" in self.of)
+
+    def is_listed_for(self, command: str) -> bool:
+        return self.is_of(command) and not (command == "fault" and self.attribute in _REFUSED_BY_FAULT)
+
+    @property
+    def explanation(self) -> str:
+        text = self.help + (f": {', '.join(self.choices)}" if self.choices else "")
+        return f"{text} (default {self.default})" if self.default and self.value_name else text
 
     @property
     def flags(self) -> list[str]:

@@ -8,10 +8,20 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Callable, NoReturn
+from typing import Any, Callable, NoReturn
 
 from pktrace.cli import values
-from pktrace.cli.options import KUBECTL, OPTIONS, REPLACED, REPORT, TCPDUMP, Option, options_of
+from pktrace.cli.options import (
+    GROUPS,
+    IN_TABLE,
+    KUBECTL,
+    OPTIONS,
+    REPLACED,
+    REPORT,
+    TCPDUMP,
+    Option,
+    options_of,
+)
 from pktrace.errors import UsageError
 
 _BY_FLAG = {flag: option for option in options_of("trace") for flag in option.flags}
@@ -28,30 +38,71 @@ _REFUSALS = {
 
 
 class Parser(argparse.ArgumentParser):
-    """Raises UsageError, which names the command that shows the `manual`."""
+    """Raises UsageError, which names the command that shows the help."""
 
-    manual = "pktrace --help-all"
+    def __init__(self, prog: str, **settings: Any) -> None:
+        # A fixed width spares argparse from importing shutil to measure the terminal.
+        formatter = partial(argparse.HelpFormatter, width=80)
+        super().__init__(prog, allow_abbrev=False, formatter_class=formatter, **settings)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message.removeprefix('argument ')}. See {self.manual}.")
+        raise UsageError(f"{message.removeprefix('argument ')}. See {_manual(self.prog)}.")
+
+
+def parser_of(command: str) -> Parser:
+    """That of "trace" or of one of COMMANDS. The completions and the manual pages are made from it too."""
+    parser = Parser(
+        "pktrace" if command == "trace" else f"pktrace {command}", add_help=command not in IN_TABLE
+    )
+    if command not in IN_TABLE:
+        from pktrace.cli.tools import DECLARE
+
+        DECLARE[command](parser)
+        return parser
+    for title, options in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for option in options:
+            if _is_known(option, command):
+                listed = option.is_listed_for(command)
+                text = option.explanation.replace("%", "%%") if listed else argparse.SUPPRESS
+                group.add_argument(*option.flags, help=text, **_settings(option))
+    return parser
+
+
+def _is_known(option: Option, command: str) -> bool:
+    """A trace's options are parsed for every command of the table, so that a refusal can give the reason."""
+    return "trace" in option.of or option.is_of(command)
+
+
+def _settings(option: Option) -> dict[str, Any]:
+    if (name := option.value_name) is None:
+        return {"action": "store_true"}
+    action, default = ("extend", []) if option.repeats else ("store", option.default)
+    choices = option.choices or None
+    return {
+        "action": action,
+        "default": default,
+        "type": _reader(option),
+        "metavar": name,
+        "choices": choices,
+    }
 
 
 def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
+    """The options of any command, from the words after its name."""
+    parser = parser_of(subcommand)
+    if subcommand in IN_TABLE:
+        return _parse_by_table(parser, list(argv), subcommand)
+    if subcommand != "watch":
+        return parser.parse_args(argv)
+    if "--" in argv:
+        raise UsageError("watch runs no command. Leave out what follows --, or trace it: pktrace -- COMMAND")
+    return parser.parse_intermixed_args(argv)  # options may stand among the words of its filter
+
+
+def _parse_by_table(parser: Parser, argv: list[str], subcommand: str) -> argparse.Namespace:
     """Besides an attribute per option, `words` has the positional arguments, and `command` those after --."""
-    argv = list(argv)
     end = argv.index("--") if "--" in argv else len(argv)
-    # A fixed width spares argparse from importing shutil to measure the terminal.
-    formatter = partial(argparse.HelpFormatter, width=80)
-    parser = Parser(add_help=False, allow_abbrev=False, formatter_class=formatter)
-    parser.manual = _manual(subcommand)
-    known = [option for option in OPTIONS if "trace" in option.of or option.is_of(subcommand)]
-    for option in known:
-        if option.value_name is None:
-            parser.add_argument(*option.flags, action="store_true")
-        elif option.repeats:
-            parser.add_argument(*option.flags, action="extend", type=_reader(option), default=[])
-        else:
-            parser.add_argument(*option.flags, type=_reader(option), default=option.default)
     own = _as_for_kubectl(argv[:end]) if "--kube" in argv[:end] else argv[:end]
     own = list(_with_whole_times(own)) if subcommand == "report" else own
     options, words = parser.parse_known_args(list(_without_clusters(_without_go_booleans(own))))
@@ -60,13 +111,13 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
             flag = word[:2] if word[:2] in TCPDUMP and len(word) < 7 else word.partition("=")[0]
             if options.kube and flag in KUBECTL:
                 raise UsageError(f"kubectl's {flag} is not an option of pktrace. {KUBECTL[flag]}")
-            raise _unknown(flag, subcommand)
+            raise _unknown(flag, subcommand, _manual(parser.prog))
     options.words, options.command, options.subcommand = words, argv[end + 1 :], subcommand
     if options.command and subcommand not in _RUN_COMMANDS:
         raise UsageError(f"{subcommand} runs no command. Leave out what follows --.")
-    for option in known:
-        given = getattr(options, option.attribute) != parser.get_default(option.attribute)
-        if given and not option.is_of(subcommand):
+    for option in OPTIONS:
+        is_refused = _is_known(option, subcommand) and not option.is_of(subcommand)
+        if is_refused and getattr(options, option.attribute) != parser.get_default(option.attribute):
             raise UsageError(_REFUSALS[subcommand].format("/".join(option.flags)))
     options.output_tuple = "--output-tuple=false" not in argv[:end]  # the one switch that is on by default
     if subcommand in _RUN_COMMANDS and end < len(argv) and not options.command:
@@ -75,20 +126,8 @@ def parse(argv: Sequence[str], subcommand: str = "trace") -> argparse.Namespace:
     return options
 
 
-def _manual(subcommand: str) -> str:
-    return f"pktrace {subcommand} --help" if subcommand in ("fault", "why") else Parser.manual
-
-
-def checked(read: Callable[[str], object]) -> Callable[[str], object]:
-    """One of the functions of values.py, as a `type` for argparse."""
-
-    def check(text: str) -> object:
-        try:
-            return read(text)
-        except ValueError as wanted:
-            raise argparse.ArgumentTypeError(f"takes {wanted}, not {text[:60]!r}") from None
-
-    return check
+def _manual(prog: str) -> str:
+    return "pktrace --help-all" if prog == "pktrace" else f"{prog} --help"
 
 
 def _reader(option: Option) -> Callable[[str], object]:
@@ -98,7 +137,7 @@ def _reader(option: Option) -> Callable[[str], object]:
         value = option.read(text)
         return [value] if option.repeats and not isinstance(value, list) else value
 
-    return checked(read)
+    return values.checked(read)
 
 
 def _without_go_booleans(argv: Iterable[str]) -> Iterator[str]:
@@ -149,7 +188,7 @@ def _without_clusters(argv: Iterable[str]) -> Iterator[str]:
         yield word
 
 
-def _unknown(flag: str, subcommand: str) -> UsageError:
+def _unknown(flag: str, subcommand: str, manual: str) -> UsageError:
     if flag in REPLACED:
         return UsageError(f"pwru's {flag} is not an option of pktrace. {REPLACED[flag]}")
     if flag in TCPDUMP:
@@ -162,7 +201,7 @@ def _unknown(flag: str, subcommand: str) -> UsageError:
 
     flags = {each for option in options_of(subcommand) for each in option.flags}
     close = difflib.get_close_matches(flag, flags | set(_BY_FLAG), n=1, cutoff=0.7)
-    advice = f"Did you mean {close[0]}?" if close else f"See {_manual(subcommand)}; a command goes after --."
+    advice = f"Did you mean {close[0]}?" if close else f"See {manual}; a command goes after --."
     return UsageError(f"There is no option {flag[:60]}. {advice}")
 
 

@@ -4,15 +4,29 @@ from __future__ import annotations
 
 import math
 import re
-from typing import TYPE_CHECKING
+from argparse import ArgumentTypeError
+from typing import TYPE_CHECKING, Callable
 
-from pktrace.collect.request import Fault
+from pktrace.collect.request import Fault, Limit
 
 if TYPE_CHECKING:
     from pktrace.session.window import When
 
+LOOPBACK = "127.0.0.1"
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _MAX_SECONDS = 366 * 24 * 3600
+
+
+def checked(read: Callable[[str], object]) -> Callable[[str], object]:
+    """One of the functions below, as a `type` for argparse."""
+
+    def check(text: str) -> object:
+        try:
+            return read(text)
+        except ValueError as wanted:
+            raise ArgumentTypeError(f"takes {wanted}, not {text[:60]!r}") from None
+
+    return check
 
 
 def seconds(text: str) -> float:
@@ -58,6 +72,19 @@ def field_paths(text: str) -> list[str]:
     if not all(re.fullmatch(r"skb(\.[A-Za-z_]\w*(\[\d+\])*)+", path, re.ASCII) for path in paths):
         raise ValueError("a field of the skb, such as skb.mark or skb.sk.sk_state")
     return paths
+
+
+def listening_address(text: str) -> tuple[str, int]:
+    import ipaddress
+
+    address, _, port = text.rpartition(":")
+    try:
+        if ":" in address and not (address.startswith("[") and address.endswith("]")):
+            raise ValueError
+        address = LOOPBACK if address in ("", "localhost") else str(ipaddress.ip_address(address.strip("[]")))
+        return address, Limit(0, 65535).parse(port)
+    except ValueError:
+        raise ValueError("a port, or an address and a port such as 0.0.0.0:9464 or [::1]:9464") from None
 
 
 def fault(text: str) -> str:

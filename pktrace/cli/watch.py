@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import ipaddress
 import json
 import os
 import pkgutil
 import shlex
 import sys
 
-from pktrace.cli import requests, values
-from pktrace.cli.parser import Parser, checked
+from pktrace.cli import requests
+from pktrace.cli.parser import parse as parse_options
 from pktrace.cli.signals import Interrupted, Signals
 from pktrace.cli.trace import prepare_ready_file
+from pktrace.cli.values import LOOPBACK
 from pktrace.cli.views import wants_color, width_of
-from pktrace.collect.request import BACKENDS, Limit, Request
+from pktrace.collect.request import Request
 from pktrace.errors import UsageError
 from pktrace.filter.parse import parse
 from pktrace.model import Header, Notice
@@ -31,7 +31,6 @@ from pktrace.watch.totals import Totals
 from pktrace.watch.watcher import Event, Watcher
 from pktrace.words import counted, endpoint
 
-LOOPBACK = "127.0.0.1"
 _POD_PORT = 9464
 _CHANGES = {
     Change.SUPERSEDED: "is replaced by finding {}, which a trace has shown",
@@ -41,75 +40,9 @@ _CHANGES = {
 }
 
 
-def listening_address(text: str) -> tuple[str, int]:
-    address, _, port = text.rpartition(":")
-    try:
-        if ":" in address and not (address.startswith("[") and address.endswith("]")):
-            raise ValueError
-        address = LOOPBACK if address in ("", "localhost") else str(ipaddress.ip_address(address.strip("[]")))
-        return address, Limit(0, 65535).parse(port)
-    except ValueError:
-        raise ValueError("a port, or an address and a port such as 0.0.0.0:9464 or [::1]:9464") from None
-
-
-def _options(argv: list[str]) -> argparse.Namespace:
-    parser = Parser(
-        "pktrace watch",
-        description="Counts drops in the kernel, traces each new kind for a moment, and prints its cause.",
-        allow_abbrev=False,
-    )
-    parser.manual = "pktrace watch --help"
-    add, seconds = parser.add_argument, checked(values.seconds)
-    add("words", nargs="*", metavar="FILTER", help="only drops of these packets")
-    add("--json", action="store_true", help="JSON lines")
-    add(
-        "--metrics",
-        type=checked(listening_address),
-        metavar="[ADDRESS:]PORT",
-        help=f"serve counters for Prometheus; on {LOOPBACK} unless an address is given",
-    )
-    add(
-        "--keep",
-        type=checked(values.not_empty),
-        metavar="DIR",
-        help="leave a recording for each finding there",
-    )
-    add(
-        "--keep-size",
-        type=checked(values.size),
-        metavar="SIZE",
-        help="the most that they take in all (default 100M)",
-    )
-    add("--duration", type=seconds, metavar="SECONDS", help="stop after this long")
-    add("--ready-file", type=checked(values.not_empty), metavar="PATH", help="created once drops are counted")
-    add(
-        "--budget",
-        type=checked(Limit(0, 100).parse),
-        default=10,
-        metavar="PERCENT",
-        help="the most of the time that it may trace (default 10); 0 never traces",
-    )
-    add(
-        "--revisit",
-        type=seconds,
-        default=60.0,
-        metavar="SECONDS",
-        help="trace a known kind again (default 60)",
-    )
-    add("--backend", choices=("auto", *BACKENDS), default="auto", help="the back end for its traces")
-    add("--unit", action="store_true", help="print a systemd unit, and exit")
-    add("--daemonset", action="store_true", help="print a DaemonSet that watches so on every node, and exit")
-    add("--image", metavar="REF", help="pktrace's image for the DaemonSet; or set PKTRACE_IMAGE")
-    add("--debug", action="store_true", help="print a traceback after an internal error")
-    return parser.parse_intermixed_args(argv)
-
-
-def main(argv: list[str]) -> int:
-    if "--" in argv:
-        raise UsageError("watch runs no command. Leave out what follows --, or trace it: pktrace -- COMMAND")
-    options = _options(argv)
+def main(options: argparse.Namespace) -> int:
     if options.unit:
-        if vars(options) != vars(_options(["--unit"])):
+        if vars(options) != vars(parse_options(["--unit"], "watch")):
             raise UsageError(
                 "--unit takes nothing else: the unit reads its filter and options from "
                 "/etc/default/pktrace-watch."
@@ -157,7 +90,7 @@ def _daemonset(options: argparse.Namespace, filter_text: str) -> str:
     if options.keep or options.keep_size:
         raise UsageError("A DaemonSet's pods have no folder to write to. Leave out --keep and --keep-size.")
     arguments = [f"--metrics={endpoint('0.0.0.0' if address == LOOPBACK else address, port)}"]
-    defaults = _options([])
+    defaults = parse_options([], "watch")
     for name in ("budget", "revisit", "backend"):
         if (value := getattr(options, name)) != getattr(defaults, name):
             arguments.append(f"--{name}={value}")

@@ -24,6 +24,7 @@ import pytest
 from bench.trampoline import KPROBE, bpf, create_map, load_program, module_loaded, returning, shared_words
 from pktrace import abi
 from pktrace.cli import kmod
+from pktrace.cli.main import main
 from pktrace.errors import CannotTrace
 from pktrace.kernel import trampoline
 from pktrace.kernel.trampoline import Target, Trampoline
@@ -338,12 +339,12 @@ def test_the_module_unloads_straight_after_a_trace_and_loads_again(capsys):
     with ExitStack() as stack:
         stack.enter_context(Trampoline()).attach(Counter(stack).fd, None, [target(MMAP)])
     try:
-        assert kmod.main(["unload"]) == 0
+        assert main(["kmod", "unload"]) == 0
         assert not trampoline.available()
         call_mmap()
-        assert kmod.main(["status"]) == CannotTrace.exit_code
+        assert main(["kmod", "status"]) == CannotTrace.exit_code
     finally:
         symbols.cache_clear()
-        assert kmod.main(["load", os.environ["PKTRACE_KMOD"]]) == 0
-    assert kmod.main(["status"]) == 0
+        assert main(["kmod", "load", os.environ["PKTRACE_KMOD"]]) == 0
+    assert main(["kmod", "status"]) == 0
     assert capsys.readouterr().out == "not loaded\nloaded, version 1\ntracers: 0 of 4\nfunctions: 0\n"

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pktrace import typed
-from pktrace.cli.diff import main
+from pktrace.cli.main import main
 from pktrace.diff import profiles
 from pktrace.diff.comparison import compare
 from pktrace.diff.faults import fold
@@ -422,7 +422,9 @@ def test_text_calls_the_hosts_namespace_host_and_json_does_not():
 )
 def test_one_fault_in_real_recordings_is_one_difference(good, bad, titles, words, capsys):
     """Pings, a lookup and a download across lab/topology on 7.3. The router got a rule, or a netem delay."""
-    code = main([str(Path(__file__).with_name("samples") / f"pair-{name}.pktrace") for name in (good, bad)])
+    code = main(
+        ["diff", *(str(Path(__file__).with_name("samples") / f"pair-{name}.pktrace") for name in (good, bad))]
+    )
 
     text = capsys.readouterr().out
     assert [line.partition(".")[0] for line in text.splitlines() if line[:1].strip()] == titles

@@ -9,9 +9,14 @@ from types import SimpleNamespace
 import pytest
 
 from pktrace.cli import kmod
+from pktrace.cli.parser import parse
 from pktrace.errors import CannotTrace, UsageError
 
 RELEASE = "6.1.0-0-pretended"
+
+
+def run(argv):
+    return kmod.main(parse(argv, "kmod"))
 
 
 class Host:
@@ -62,7 +67,7 @@ LISTING_MAKE = 'for word; do case $word in M=*) cd "${word#M=}";; esac; done; ls
 def test_build_compiles_a_copy_of_the_source_and_shows_the_compilers_words(host, capsys):
     host.tool("make", LISTING_MAKE)
     output = host.folder / "with space"
-    assert kmod.main(["build", "--headers", host.headers(), "--output", str(output)]) == 0
+    assert run(["build", "--headers", host.headers(), "--output", str(output)]) == 0
     assert {"Kbuild", "stub.S", "dispatch.c", "uapi.h"} <= set((output / "pktrace.ko").read_text().split())
     assert os.listdir(output) == ["pktrace.ko"]
     printed = capsys.readouterr()
@@ -73,11 +78,11 @@ def test_build_compiles_a_copy_of_the_source_and_shows_the_compilers_words(host,
 
 def test_root_builds_where_load_looks_and_a_user_elsewhere(host, monkeypatch, capsys):
     host.tool("make", LISTING_MAKE)
-    kmod.main(["build", "--headers", host.headers()])
+    run(["build", "--headers", host.headers()])
     assert capsys.readouterr().out == f"{host.folder}/builds/{RELEASE}/pktrace.ko\n"
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     monkeypatch.setenv("XDG_CACHE_HOME", str(host.folder / "cache"))
-    kmod.main(["build", "--headers", host.headers()])
+    run(["build", "--headers", host.headers()])
     assert capsys.readouterr().out == f"{host.folder}/cache/pktrace/kmod/{RELEASE}/pktrace.ko\n"
 
 
@@ -85,21 +90,21 @@ def test_a_failed_build_keeps_the_last_module(host):
     host.tool("make", "exit 2")
     module = host.module()
     with pytest.raises(CannotTrace, match="did not compile"):
-        kmod.main(["build", "--headers", host.headers()])
+        run(["build", "--headers", host.headers()])
     assert os.path.getsize(module) > 0
 
 
 def test_missing_headers_name_their_package(host):
     with pytest.raises(CannotTrace, match=f"apt install linux-headers-{RELEASE}"):
-        kmod.main(["build"])
+        run(["build"])
     with pytest.raises(UsageError, match="has no kernel headers"):
-        kmod.main(["build", "--headers", str(host.folder)])
+        run(["build", "--headers", str(host.folder)])
 
 
 def test_an_output_that_cannot_be_written_is_a_usage_error(host):
     host.tool("make", LISTING_MAKE)
     with pytest.raises(UsageError, match="--output"):
-        kmod.main(["build", "--headers", host.headers(), "--output", str(host.write("a file", ""))])
+        run(["build", "--headers", host.headers(), "--output", str(host.write("a file", ""))])
 
 
 @pytest.mark.parametrize("release", ["5.15.0-1", "6.0.19", "6.13.2", "7.3.8+deb13-amd64"])
@@ -107,24 +112,24 @@ def test_an_output_that_cannot_be_written_is_a_usage_error(host):
 def test_other_kernels_are_refused_at_once(host, release, action):
     host.release = release
     with pytest.raises(CannotTrace, match=r"6\.1 to 6\.12.*works without it"):
-        kmod.main([action])
+        run([action])
 
 
 def test_load_takes_what_root_built(host):
     host.module()
-    assert kmod.main(["load"]) == 0
+    assert run(["load"]) == 0
     assert host.system_calls == [313]
 
 
 def test_load_without_a_build_says_to_build():
     with pytest.raises(CannotTrace, match="kmod build"):
-        kmod.main(["load"])
+        run(["load"])
 
 
 def test_load_falls_back_on_what_dkms_installed(host):
     version = host.folder / "sysfs/version"
     host.tool("modprobe", f'[ "$1" = --dry-run ] || {{ /bin/mkdir {version.parent}; echo 1 > {version}; }}')
-    assert kmod.main(["load"]) == 0
+    assert run(["load"]) == 0
     assert version.exists()
 
 
@@ -138,7 +143,7 @@ def test_load_falls_back_on_what_dkms_installed(host):
 )
 def test_the_wrong_file_never_reaches_the_kernel(host, difference, message):
     with pytest.raises((CannotTrace, UsageError), match=f"{message}.*kmod build"):
-        kmod.main(["load", host.module(**difference)])
+        run(["load", host.module(**difference)])
     assert host.system_calls == []
 
 
@@ -155,26 +160,26 @@ def test_the_kernels_refusal_is_explained(host, failure, lockdown, message):
     host.failure = failure
     host.write("lockdown", lockdown)
     with pytest.raises(CannotTrace, match=message):
-        kmod.main(["load", host.module()])
+        run(["load", host.module()])
 
 
 def test_modprobes_refusal_is_explained_too(host):
     host.tool("modprobe", '[ "$1" = --dry-run ] || { echo "Key was rejected by service" >&2; exit 1; }')
     with pytest.raises(CannotTrace, match="Secure Boot"):
-        kmod.main(["load"])
+        run(["load"])
 
 
 @pytest.mark.parametrize("action", ["load", "status"])
 def test_a_loaded_module_of_another_version_is_named(host, action):
     host.write("sysfs/version", "7\n")
     with pytest.raises(CannotTrace, match=r"version 7.*kmod unload"):
-        kmod.main([action])
+        run([action])
 
 
 def test_load_and_unload_can_be_repeated(host):
-    assert kmod.main(["unload"]) == 0
+    assert run(["unload"]) == 0
     host.write("sysfs/version", "1\n")
-    assert kmod.main(["load"]) == 0
+    assert run(["load"]) == 0
     assert host.system_calls == []
 
 
@@ -182,13 +187,13 @@ def test_unloading_a_module_in_use_says_how_to_find_its_user(host):
     host.write("sysfs/version", "1\n")
     host.failure = errno.EWOULDBLOCK
     with pytest.raises(CannotTrace, match=r"in use.*fuser"):
-        kmod.main(["unload"])
+        run(["unload"])
 
 
 def test_status_needs_no_root_and_answers_by_its_exit_code(host, capsys):
-    assert kmod.main(["status"]) == 3
+    assert run(["status"]) == 3
     host.write("sysfs/version", "1\n")
-    assert kmod.main(["status"]) == 0
+    assert run(["status"]) == 0
     assert capsys.readouterr().out == "not loaded\nloaded, version 1\n"
 
 
@@ -197,5 +202,5 @@ def test_root_takes_neither_make_nor_what_make_runs_from_the_callers_path(host, 
     for name in ("make", "ls"):
         host.write(f"callers/{name}", f"#!/bin/sh\n: > {host.folder}/ran\n").chmod(0o755)
     monkeypatch.setenv("PATH", f"{host.folder}/callers")
-    assert kmod.main(["build", "--headers", host.headers()]) == 0
+    assert run(["build", "--headers", host.headers()]) == 0
     assert not (host.folder / "ran").exists()

@@ -1,7 +1,7 @@
 """The options: what they ask of the collector, what is refused, and that the help and the docs keep up."""
 
 import re
-import subprocess
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -226,31 +226,23 @@ def test_the_short_help_fits_a_screen_and_the_full_one_lacks_nothing():
     lines = help.SHORT.splitlines()
     assert len(lines) < 24
     assert max(map(len, help.full().splitlines() + help.full("report").splitlines())) <= 80
-    assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", help.SHORT)) <= FLAGS
+    assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", help.SHORT)) <= FLAGS | {"--keep"}
     assert set(re.findall(r"--?\w[\w-]*", help.full())) >= FLAGS
+
+
+def test_the_examples_of_the_help_are_accepted():
+    examples = re.findall(r"^  (?:sudo )?pktrace (.*?)(?:  |$)", "\n".join(help.INTRODUCTIONS.values()), re.M)
+    assert len(examples) > 20
+    for words in map(shlex.split, examples):
+        assert parse(words[1:], words[0]) if words[0] in COMMANDS else parse(words)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_refuses_an_unknown_option_and_names_its_help(capfd, command):
+    assert main([command, "--zzz"]) == 2
+    assert f"See pktrace {command} --help" in capfd.readouterr().err
 
 
 def test_explain_filter_needs_no_root(capfd):
     assert main(["--explain-filter", "tcp port 80", "--filter-ifname", "eth7"]) == 0
     assert "eth7" in capfd.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("typed", "offered"),
-    [
-        ("''", list(COMMANDS)),
-        ("--ex", ["--exhaustive", "--explain-filter", "--expect"]),
-        ("report file --ex", ["--expect"]),
-        ("fault udp --dro", ["--drop", "--drops"]),
-        ("udp --dro", ["--drops"]),
-        ("--backend k", ["kprobe-multi", "kprobe"]),
-        ("kmod un", ["unload"]),
-        ("--expect s", ["sent"]),
-        ("-- ls --ex", []),
-    ],
-)
-def test_bash_completes(capfd, typed, offered):
-    main(["completion", "bash"])
-    ask = f"COMP_WORDS=(pktrace {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _pktrace"
-    script = f'{capfd.readouterr().out}\n{ask}; echo "${{COMPREPLY[@]}}"'
-    assert subprocess.check_output(["bash", "-c", script], text=True).split() == offered

@@ -12,7 +12,7 @@ from scapy.layers.l2 import Ether
 
 import pktrace
 from pktrace import abi
-from pktrace.cli import doctor
+from pktrace.cli.main import main
 from pktrace.collect.discover import discovery, evidence, facts, layout
 from pktrace.collect.discover.discovery import Signatures
 from pktrace.collect.load import faults
@@ -257,7 +257,7 @@ def test_an_old_version_with_the_features_will_do(monkeypatch, tmp_path):
 def test_a_new_version_without_them_will_not(monkeypatch, tmp_path, capsys, gone, lacks):
     boot(monkeypatch, tmp_path, "6.6.0", FEATURES.replace(gone, "other"))
 
-    assert doctor.main([]) == CannotTrace.exit_code
+    assert main(["doctor"]) == CannotTrace.exit_code
     said = " ".join(capsys.readouterr().out.split())
     assert said.startswith("FAILED kernel Linux 6.6.0 is too old") and f"it lacks {lacks}." in said
 

@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from pktrace.cli.main import main
-from pktrace.cli.watch import listening_address
+from pktrace.cli.values import listening_address
 from pktrace.collect.queries.budget import Budget
 from pktrace.watch import metrics, totals
 from tests.unit.builders import HOSTILE
