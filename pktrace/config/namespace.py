@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
-from typing import Any, Callable, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from pktrace import typed
 from pktrace.config import ipvs, wireguard, xfrm
 from pktrace.config.addresses import covers, is_link_local, version_of
 from pktrace.config.changes.entries import LISTING, Changes
 from pktrace.config.entries import Address, Forwarding, Listener, Neighbour, Vlan
-from pktrace.config.firewall.evaluator import TOOLS, Firewall
 from pktrace.model import Flow, HostNamespace
 from pktrace.stream.records import Surveyed
 from pktrace.subsystems.ip import fib
 from pktrace.subsystems.link.links import ODD_OUTPUT, part_of, rows_from, rows_in
+
+if TYPE_CHECKING:
+    from pktrace.config.firewall.evaluator import Firewall
 
 T = TypeVar("T")
 TUNNELS = {"wireguard", "vxlan", "geneve", "gre", "gretap", "ip6gre", "ip6gretap", "ipip", "sit", "ip6tnl"}
@@ -87,6 +89,8 @@ class Link:
 @lru_cache(maxsize=8)
 def _firewall(listings: tuple[tuple[str, str], ...]) -> Firewall:
     """Parsing is slow, and the rules are mostly the same from one survey to the next."""
+    from pktrace.config.firewall.evaluator import Firewall
+
     return Firewall(dict(listings))
 
 
@@ -216,6 +220,8 @@ class Namespace:
 
     @cached_property
     def firewall(self) -> Firewall:
+        from pktrace.config.firewall.evaluator import TOOLS  # slow, and only a finding needs it
+
         return _firewall(tuple((tool, self.listings[tool]) for tool in TOOLS if tool in self.listings))
 
     @cached_property

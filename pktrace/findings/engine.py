@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Callable
 
 from pktrace.findings import detectors  # noqa: F401 (importing them declares them)
 from pktrace.findings.case import Context, FlowCase
-from pktrace.findings.decisions.explanation import UNEXPLAINED
+from pktrace.findings.decisions.result import UNEXPLAINED
 from pktrace.findings.decisions.surveys import Surveys
 from pktrace.findings.detectors.drops import observe_call
 from pktrace.findings.detectors.failures import connection_of, judge_socket

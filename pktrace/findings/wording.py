@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from pktrace.findings.decisions.explanation import UNEXPLAINED, Explanation
+from pktrace.findings.decisions.result import UNEXPLAINED, Explanation
 from pktrace.findings.declarations import PLURALS, Remark, Severity
 from pktrace.findings.facts import Endpoint
 from pktrace.findings.incident import Effect, Incident

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from statistics import median_low
 from typing import NamedTuple
 
 from pktrace.flows.summary import PacketSummary
@@ -44,7 +43,8 @@ class Exchanges:
 
     @property
     def usual_ns(self) -> int:
-        return median_low(self._recent) if self._recent else 0
+        """The lower median. The module `statistics` is slow to import."""
+        return sorted(self._recent)[(len(self._recent) - 1) // 2] if self._recent else 0
 
     def add(self, request: PacketSummary, reply: PacketSummary, taken_ns: int, is_a_reaction: bool) -> None:
         waited_ns = reply.time_ns - request.time_ns

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from pktrace.config.addresses import is_specified
-from pktrace.config.firewall.evaluator import Walk
 from pktrace.config.namespace import Link, Namespace
 from pktrace.config.network import Network
 from pktrace.findings.decisions.visits import Visit, settle, visit_of, visits_of
@@ -16,6 +16,9 @@ from pktrace.model import Flow, Verdict, reply_to
 from pktrace.stream.records import Survey
 from pktrace.subsystems.ip import fib
 from pktrace.subsystems.ip.groups import may_reach_many
+
+if TYPE_CHECKING:
+    from pktrace.config.firewall.evaluator import Walk
 
 # What a packet comes to that has taken a wrong way, or has found none.
 _ASTRAY = {

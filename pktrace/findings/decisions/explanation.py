@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from pktrace.findings.decisions import (  # noqa: F401 (importing them declares them)
     addresses,
@@ -18,25 +17,11 @@ from pktrace.findings.decisions import (  # noqa: F401 (importing them declares 
 from pktrace.findings.decisions.attempt import Attempt
 from pktrace.findings.decisions.changes.sentence import what_changed
 from pktrace.findings.decisions.declarations import COMPARISONS, LISTERS, Step
-from pktrace.findings.declarations import Remark
-from pktrace.model import Decision, Rule
+from pktrace.findings.decisions.result import MAX_DECISIONS, UNEXPLAINED, Explanation
+from pktrace.model import Decision
 
-MAX_DECISIONS = 6
 _MAX_BLAMED = 4
 _FEW = 3  # up to so many are filled up with what is plain
-
-
-class Explanation(NamedTuple):
-    remarks: tuple[Remark, ...] = ()
-    decisions: tuple[Decision, ...] = ()  # the most telling first
-    is_surveyed: bool = False
-
-    def beside(self, rule: Rule | None) -> tuple[Decision, ...]:
-        """Without the rule that its finding shows anyway."""
-        return tuple(each for each in self.decisions if not rule or each.text != rule.text)[:MAX_DECISIONS]
-
-
-UNEXPLAINED = Explanation()
 
 
 def explain(attempt: Attempt, *, may_blame: bool) -> Explanation:

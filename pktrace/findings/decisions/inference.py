@@ -6,13 +6,14 @@ from itertools import chain
 
 from pktrace.config.changes import rewind
 from pktrace.config.firewall.ruleset import Step
+from pktrace.findings.decisions import explanation  # noqa: F401 (it declares the comparisons in their order)
 from pktrace.findings.decisions.attempt import Attempt
 from pktrace.findings.decisions.firewall import dropping_hooks, passage_of
 from pktrace.findings.detectors.drops import restated
 from pktrace.findings.incident import Incident
 from pktrace.model import Rule, Verdict
 from pktrace.subsystems.framework import wording
-from pktrace.subsystems.netfilter import netfilter, nftables, xtables
+from pktrace.subsystems.netfilter import nftables, xtables
 
 _MAX_NAMED = 3
 _INFERRED = "The rule was not seen to drop it, and is inferred from the firewall's rules."
@@ -21,12 +22,6 @@ _NO_RULE = (
     "connection tracking, NAT, IPVS, a queue or a security module refused it."
 )
 _SUSPECTS = "A netfilter hook dropped it. Which rule cannot be told from the packet alone. It may be {}."
-
-
-def lacks_its_rule(incident: Incident) -> bool:
-    root = incident.root
-    is_vague = (root.kind.cause, root.kind.subcause) == (netfilter.FIREWALL.name, None)
-    return is_vague and bool(root.lineage and root.lineage[-1].sampled)
 
 
 def infer_rule(incident: Incident, attempt: Attempt, way_in: wording.WayIn) -> Incident:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from pktrace.config.network import Network
 from pktrace.findings.decisions.attempt import Attempt
-from pktrace.findings.decisions.explanation import Explanation, explain
-from pktrace.findings.decisions.inference import infer_rule, lacks_its_rule
+from pktrace.findings.decisions.result import Explanation
 from pktrace.findings.declarations import Severity
 from pktrace.findings.incident import Incident
 from pktrace.findings.questions import Ask
 from pktrace.flows.coverage import Coverage
 from pktrace.packets.tables import Recent
 from pktrace.stream.records import SURVEY, Order, Survey
+from pktrace.subsystems.netfilter import netfilter
 from pktrace.words import counted
 
 _PER_TICK = 2
@@ -127,13 +127,17 @@ class Surveys:
 
     def with_its_rule(self, incident: Incident) -> Incident:
         """For a drop that only `pktrace watch` has seen. Any other incident stays as it is."""
-        if not lacks_its_rule(incident):
+        if not _lacks_its_rule(incident):
             return incident
+        from pktrace.findings.decisions.inference import infer_rule
+
         return infer_rule(
             incident, self._surveyed(incident), self._coverage[incident.root.host].header.way_in
         )
 
     def explain(self, incident: Incident) -> Explanation:
+        from pktrace.findings.decisions.explanation import explain  # slow, and only a finding needs it
+
         attempt, root = self._surveyed(incident), incident.root
         if not attempt.network.namespaces and (earlier := self._explained.get(incident.key)):
             return earlier
@@ -141,6 +145,12 @@ class Surveys:
         is_known = root.kind.symptom.root_cause or any(each.root_cause for each in remarks)
         found = explain(attempt, may_blame=not is_known)
         return self._explained.keep(incident.key, found) if found.is_surveyed else found
+
+
+def _lacks_its_rule(incident: Incident) -> bool:
+    root = incident.root
+    is_vague = (root.kind.cause, root.kind.subcause) == (netfilter.FIREWALL.name, None)
+    return is_vague and bool(root.lineage and root.lineage[-1].sampled)
 
 
 def order_for(incident: Incident) -> Order | None:
