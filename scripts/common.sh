@@ -68,6 +68,12 @@ make_venv() {
   PATH=$VENV/bin:$PATH
 }
 
+# copy_source FOLDER: to build from, because setuptools ships whatever an earlier build has left in the checkout.
+copy_source() {
+  mkdir "$1"
+  cp -r "$ROOT"/{LICENSE,MANIFEST.in,README.md,pyproject.toml,setup.py,bpf,kmod,pktrace,scripts} "$1"
+}
+
 # build_kmod SERIES FOLDER: build the module for a guest's kernel, and print its path. A warning is a failure.
 build_kmod() {
   local log

@@ -12,18 +12,18 @@ SHORT = """\
 pktrace shows where each packet went in the kernel, what became of it, and why.
 
 Find out why something cannot be reached
-  pktrace why db.example:5432          try a host, a port or a URL
-  pktrace why -- git fetch             or run the command that fails
+  pktrace why db.example:5432       try a host, a port or a URL
+  pktrace why -- git fetch          or run the command that fails
 See where packets go
-  pktrace 'tcp port 80'                a filter as in tcpdump; Ctrl-C ends it
+  pktrace 'tcp port 80'             tcpdump's filters; Ctrl-C ends it
 See only what is wrong
-  pktrace --brief 'host 10.0.2.2'      resets, delays and drops; no packets
-  pktrace --drops                      each dropped packet, with the cause
+  pktrace --brief 'host 10.0.2.2'   a summary of drops, resets, delays
+  pktrace --drops                   each dropped packet, and why
 Catch a fault that comes and goes
-  sudo pktrace watch --keep DIR        cheap enough to leave running
+  sudo pktrace watch --keep DIR     cheap enough to leave running
 Record now, and read it later
-  pktrace icmp -w ping.pktrace         add --ssh HOST to trace another host
-  pktrace report ping.pktrace          needs no root
+  pktrace icmp -w ping.pktrace      with --ssh HOST, on another host
+  pktrace report ping.pktrace       needs no root
 
 Usage: pktrace [OPTIONS] [FILTER] [-- COMMAND ...]
 

@@ -95,7 +95,7 @@ def _kmod(parser: ArgumentParser) -> None:
         "Manages the global trampoline module, the fastest back end on Linux 6.1 to 6.12. "
         "pktrace uses it when it is loaded, and never loads it by itself."
     )
-    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    actions = parser.add_subparsers(title="actions", dest="action", required=True, metavar="ACTION")
     builder = actions.add_parser("build", help="compile the module, and print its path")
     builder.add_argument(
         "--headers", type=Path, metavar="DIR", help="a kernel's build folder (default: the running kernel's)"
