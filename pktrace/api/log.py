@@ -103,6 +103,6 @@ class Log:
             self._alive[family.packets[0].id] = family
             return
         if len(self._ended) == self._ended.maxlen:
-            self._doubt = f"only the latest {len(self._ended):,} families were kept"
+            self._doubt = f"only the latest {len(self._ended):,} packets were kept"
             self._has_forgotten = True
         self._ended.append(family)

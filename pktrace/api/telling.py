@@ -71,7 +71,7 @@ def tell_briefly(seen: Snapshot) -> str:
     text = tell(seen._replace(families=shown, calls=calls))
     if not all_families:
         text = f"No packet was seen.\n{text}"
-    more = [phrases.families(len(families) - len(shown))] if len(families) > len(shown) else []
+    more = [counted(len(families) - len(shown), "packet")] if len(families) > len(shown) else []
     more += [counted(len(seen.calls) - len(calls), "call")] if len(seen.calls) > len(calls) else []
     if more:
         text += f"Not shown: {' and '.join(more)}.\n"

@@ -145,8 +145,8 @@ class Tracer:
         self._filter = compile_filter(request.filter, self._btf, exclude=spared)
         if request.light and self._filter.needs.exhaustive:
             self.notices.append(
-                "The filter tests something that changes on the way. With --light it runs at few functions, "
-                "and misses a value that comes and goes between two of them."
+                "The filter tests something that changes along the path. With --light it runs at few "
+                "functions, and misses a value that comes and goes between two of them."
             )
 
     def _find_processes(self) -> Watched:

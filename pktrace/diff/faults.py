@@ -52,7 +52,7 @@ class Account(NamedTuple):
                 doubts.append(f"what the {side} trace lacks: {profile.doubt}")
             if profile.unusable:
                 packets = counted(profile.unusable, "packet")
-                doubts.append(f"{packets} of the {side} trace, with no sure end or of too many sorts")
+                doubts.append(f"{packets} of the {side} trace, with an unknown end or of too many types")
         are_empty = not any(each.packets or each.has_calls or each.drops_only for each in profiles.values())
         if are_empty and not doubts:
             doubts.append("neither trace has a matching packet")

@@ -36,7 +36,7 @@ def _notes(parsed: Tree) -> Iterator[str]:
     if kinds & {tree.SkbField, tree.Cgroup, tree.Namespace} or parsed.where_c:
         yield "Kernel fields, namespaces and cgroups are looked up on the traced host when tracing starts."
     if needs.exhaustive:
-        yield "It tests something that changes on the way, so it runs at every function (--exhaustive)."
+        yield "It tests something that changes along the path, so it runs at every function (--exhaustive)."
 
 
 def _lines(node: Node, headers: Sequence[Header]) -> Iterator[str]:

@@ -66,7 +66,7 @@ def _lead_lines(fault: Fault, lead: Difference, color: bool) -> Iterator[str]:
         yield f"  The paths part {where}"
         paths = (_next_text(parting.good_next, step), _next_text(parting.bad_next, step))
     elif lead.kind == "parted":
-        yield "  The ends differ. pktrace missed events on the way there"
+        yield "  The ends differ. pktrace missed events earlier on the path"
     else:
         yield f"  The {'good' if lead.bad else 'bad'} trace has no such packet"
     for label, way, path in zip(("good", "bad"), (lead.good, lead.bad), paths):
@@ -82,7 +82,7 @@ def _other_text(difference: Difference) -> str:
     if not (good and bad):
         how = "only in bad" if bad else "only in good"
     elif ends_alike(difference):
-        how = "another way"
+        how = "another path"
     else:
         how = f"{bad.route.verdict.kind} in bad"
     return f"{how + ':':15} #{way.route.packet_id} {phrases.packet_text(way.route.headers)}"
@@ -110,7 +110,7 @@ def _title(fault: Fault) -> str:
         return f"A fault of both traces hits other packets in the {fault.side} one"
     if fault.finding or (fault.lead and fault.lead.kind != "parted"):
         return f"Only in the {fault.side} trace"
-    return "Packets go another way" if fault.lead and ends_alike(fault.lead) else "Packets end differently"
+    return "Packets take another path" if fault.lead and ends_alike(fault.lead) else "Packets end differently"
 
 
 def _fault_lines(fault: Fault, color: bool) -> Iterator[str]:
@@ -165,7 +165,7 @@ def _last_line(account: Account) -> str:
         if not comparison.alike:
             return "The traces cannot be compared."
         count += " in the rest"
-    return f"{count}. {counted(comparison.alike, 'sort')} of packet went the same way in both."
+    return f"{count}. {counted(comparison.alike, 'type')} of packet took the same path in both."
 
 
 def write_diff(stream: TextIO, account: Account, *, color: bool = False) -> None:

@@ -54,10 +54,6 @@ _AUTHORS = {
 _packet_texts: Cache[object, str] = Cache()
 
 
-def families(number: int) -> str:
-    return f"{number:,} {'family' if number == 1 else 'families'}"
-
-
 def endpoint(address: str | None, port: int | None) -> str:
     return printable(words.endpoint(address, port))
 

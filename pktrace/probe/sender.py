@@ -145,7 +145,7 @@ class Sender:
             return UsageError(f"Nothing was sent: {destination} is link-local. Add --dev NAME.")
         check = "link" if destination == self._device else f"route get {destination}"
         return UsageError(
-            f"Nothing was sent, as the kernel has no way to {destination} {self._place.where}: "
+            f"Nothing was sent, as the kernel cannot reach {destination} {self._place.where}: "
             f"{error.strerror}. See: {self._ip} {check}"
         )
 

@@ -25,7 +25,7 @@ class _Metrics(Collector):
         totals = self._totals
         yield _by_place(
             "pktrace_drops",
-            "Dropped packets. Where one kind of drop has several causes, their parts are estimates.",
+            "Dropped packets. If one type of drop has several causes, their shares are estimates.",
             "cause",
             totals.drops,
         )
@@ -48,20 +48,20 @@ class _Metrics(Collector):
             findings.add_metric([cause], count)
         yield findings
         for name, text, value in (
-            ("harmless_drops", "Routine drops, and packets that had done their job.", totals.harmless),
-            ("unclassified_drops", "Drops for whose kind there was no room.", totals.unclassified),
+            ("harmless_drops", "Routine drops, and frees that lost nothing.", totals.harmless),
+            ("unclassified_drops", "Drops that did not fit into the table of types.", totals.unclassified),
             ("harmless_connection_failures", "Resets and waits that did no harm.", totals.harmless_failures),
             (
                 "unclassified_connection_failures",
-                "Resets and waits for whose kind there was no room.",
+                "Resets and waits that did not fit into the table of types.",
                 totals.unclassified_failures,
             ),
             ("traces", "Traces that were made.", totals.traces),
-            ("failed_traces", "Those of them that failed.", totals.failed_traces),
+            ("failed_traces", "Traces that failed.", totals.failed_traces),
             ("trace_seconds", "The time that traces took, from start to detaching.", totals.trace_seconds),
         ):
             yield CounterMetricFamily(f"pktrace_{name}", text, value)
-        yield GaugeMetricFamily("pktrace_drop_kinds", "Kinds of drop that are known now.", totals.kinds)
+        yield GaugeMetricFamily("pktrace_drop_kinds", "Types of drop that are known now.", totals.kinds)
 
 
 def _by_place(name: str, text: str, label: str, series: Series) -> Metric:

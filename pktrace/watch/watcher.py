@@ -235,7 +235,7 @@ class Watcher:
             if is_starved and not self._has_complained:
                 self._has_complained = True
                 yield Notice(
-                    "New kinds of drop come faster than the budget for tracing allows, so some are reported "
+                    "New types of drop come faster than the budget for tracing allows, so some are reported "
                     "without their path. Narrow the filter, or raise --budget."
                 )
             yield from self._tell([each for kind in untold for each in self._from_sample(kind, _NOT_TRACED)])

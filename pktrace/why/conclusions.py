@@ -101,7 +101,7 @@ def _of_a_refusal(path: Path, route: Route) -> Insight | None:
     if ping and ping.kind == EXPIRED:
         return Insight(
             f"The reset comes from hop {hop}, where a ping finds {ping.sender} and not yet "
-            f"{path.address}. So something on the way refuses it in that name.",
+            f"{path.address}. So something on the path refuses it in that name.",
             "refused-on-the-way",
         )
     if ping and ping.kind == ANSWERED:
@@ -125,7 +125,9 @@ def _of_silence(path: Path) -> Insight | None:
             " Nor does a ping get an answer." if path.ping else " No ping could be sent: try it with sudo."
         )
     doubt = (
-        " The fault may be further on, or on the way back." if is_silent and _last_router(failing[0]) else ""
+        " The fault may be further on, or on the return path."
+        if is_silent and _last_router(failing[0])
+        else ""
     )
     return Insight(text + doubt)
 

@@ -72,7 +72,7 @@ ISOLATE = "bridge link set dev left isolated on; bridge link set dev right isola
             "bridge link set dev left state 1",
             "no-target",
             "port-state",
-            "left of br0, its way in, is in the state listening",
+            "left of br0, its ingress port, is in the state listening",
         ),
         (ISOLATE, "no-target", "isolated", "Ports left and right of br0 are both isolated"),
         *(
@@ -88,7 +88,7 @@ ISOLATE = "bridge link set dev left isolated on; bridge link set dev right isola
                     "bridge link set dev right state 0",
                     "no-target",
                     "port-state",
-                    "right of br0, its way out, is in the state disabled",
+                    "right of br0, its egress port, is in the state disabled",
                 ),
                 (
                     "bridge link set dev left learning off locked on; bridge fdb flush dev br0 dynamic",
@@ -127,7 +127,11 @@ def test_the_way_out_is_no_member_of_the_vlan(net, scene):
     net.client.send(PEER, scene.port)
 
     explained(
-        scene, "bridge-vlan", "egress", "router", "VLAN 1 is not allowed on port right of br0, its way out"
+        scene,
+        "bridge-vlan",
+        "egress",
+        "router",
+        "VLAN 1 is not allowed on port right of br0, its egress port",
     )
 
 

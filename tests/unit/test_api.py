@@ -80,7 +80,7 @@ def test_a_broken_expectation_shows_the_packet_and_a_living_one_counts(sessions)
 
 
 @pytest.mark.parametrize(
-    ("missed", "limit", "why"), [(1, 9, "pktrace missed events"), (0, 2, "latest 2 families")]
+    ("missed", "limit", "why"), [(1, 9, "pktrace missed events"), (0, 2, "latest 2 packets")]
 )
 def test_a_trace_with_holes_says_so_and_proves_nothing(sessions, missed, limit, why):
     with pktrace.trace(limit=limit) as trace:

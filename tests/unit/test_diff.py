@@ -72,7 +72,7 @@ def test_a_new_drop_is_shown_with_the_place_and_the_cause():
         "          nf_hook_slow",
         "          DROPPED in router by the firewall (NETFILTER_DROP)",
         "",
-        "1 difference. 2 sorts of packet went the same way in both.",
+        "1 difference. 2 types of packet took the same path in both.",
     ]
 
 

@@ -184,9 +184,9 @@ def test_a_failure_prints_the_packets_that_broke_it():
 
     lines = results_text(results(events, "no-drops", "any delivered")).splitlines()
 
-    assert lines[0] == "Expectation 'no-drops' FAILED: 8 of 9 families broke it."
+    assert lines[0] == "Expectation 'no-drops' FAILED: 8 of 9 packets broke it."
     assert [line.split()[0] for line in lines if line.startswith("  #")] == ["#2", "#3", "#4", "#5", "#6"]
-    assert lines[-2:] == ["  and 3 more", "Expectation 'any delivered' held: true of 1 of 9 families."]
+    assert lines[-2:] == ["  and 3 more", "Expectation 'any delivered' held: true of 1 of 9 packets."]
 
 
 FOUND = Conclusion(

@@ -121,7 +121,7 @@ def test_an_explanation_shows_grouping_values_and_places():
         "      not:\n"
         "        IP.ttl is 5 to 255  (byte 8 of IP)\n"
         "VLAN tags are skipped: tagged and untagged packets match alike.\n"
-        "It tests something that changes on the way, so it runs at every function (--exhaustive)."
+        "It tests something that changes along the path, so it runs at every function (--exhaustive)."
     )
 
 

@@ -240,7 +240,7 @@ def test_failed_calls_are_listed_with_their_repeats_counted(show):
         "14:02:07.113204  connect() by curl[812] failed with ENETUNREACH: TCP to 10.0.2.2:80, and 1 like it"
     ]
     assert "check: ip route" in page.texts("#calls p")
-    assert "The page lacks 11 failed calls of further sorts." in page.texts("#warnings li")
+    assert "The page lacks 11 failed calls of other types." in page.texts("#warnings li")
 
 
 def way(direction, places, fate="delivered", what=""):

@@ -147,7 +147,7 @@ def test_each_test_gets_its_own_packets_from_one_trace_and_a_failure_tells_them(
     assert (tmp_path / "sessions").read_text() == "True True\n"
     assert "pktrace" not in outcomes["test_untraced"][1]
     for text in (outcomes["test_failing"][1], output):
-        assert all(part in text for part in ("#6 ", "tcp dport 80 drop", "#39 ", "Not shown: 14 families"))
+        assert all(part in text for part in ("#6 ", "tcp dport 80 drop", "#39 ", "Not shown: 14 packets"))
         assert "by the firewall" in text.split("Not shown")[1].split("1 finding\n")[1]
     for name, part in {
         "test_setup": "#40 ",

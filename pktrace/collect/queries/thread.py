@@ -35,7 +35,7 @@ _AT_ONCE = -1  # the round of what logs refer to
 _NOT_A_PACKETS_ID = 1 << 63  # in the event of a rule that has translated or queued
 _PARTICULAR_NOTES = (abi.NOTE_SENDER, abi.NOTE_SOCKET, abi.NOTE_READER, abi.NOTE_RUN)
 _UNASKED = (
-    "Some kinds of drop come faster than the host can be asked about them, so those may lack a rule's text "
+    "Some types of drop come faster than the host can be asked about them, so those may lack a rule's text "
     "or other details. Narrow the filter."
 )
 

@@ -21,7 +21,7 @@ _NOBODY_HAS_IT = Sentence(
     root_cause="unowned-address",
 )
 _NOT_ITS_ADDRESS = Sentence(
-    "The route in {place} takes {there} for the way to {address}, and {there} does not have that address.",
+    "The route in {place} sends traffic for {address} to {there}, and {there} does not have that address.",
     root_cause="unowned-address",
 )
 _HAS_NONE = Sentence("{dev} in {place} has no {family} address.", root_cause="missing-address")

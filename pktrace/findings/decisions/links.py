@@ -46,10 +46,10 @@ _TWO_ON_THE_LINK = Sentence(
     root_cause="duplicate-address",
 )
 _IS_DOWN = Sentence(
-    "The way to {address} is through {dev} in {place}, which is down.", root_cause="device-down"
+    "The path to {address} is through {dev} in {place}, which is down.", root_cause="device-down"
 )
 _VLANS_DIFFER = Sentence(
-    "The VLANs on the way to {address}, on {dev} in {owner}, do not fit together.",
+    "The VLANs on the path to {address}, on {dev} in {owner}, do not fit together.",
     root_cause="vlan-mismatch",
 )
 _NOT_A_PORT = Sentence(

@@ -33,7 +33,7 @@ _SHADOWED = Sentence(
 )
 _PRIVATE_SOURCE = Sentence(
     "Their source, {address}, is private and was not translated in {place}. Masquerade there, unless the "
-    "next router has a way back to it."
+    "next router has a route back to it."
 )
 _NOT_SERVED = Sentence(
     "The translation in {place} leads to {target}, where nothing listens.", root_cause="wrong-target"
@@ -182,7 +182,7 @@ def _needs_a_translation(attempt: Attempt, visit: Visit) -> bool:
 
 @compares(Rank.ABSENCE)
 def with_the_rules_that_masquerade(attempt: Attempt) -> Iterator[Contrast]:
-    """Whether the next router has a way back cannot be told from here, so nothing is blamed."""
+    """Whether the next router has a route back cannot be told from here, so nothing is blamed."""
     end = attempt.end
     has_left = attempt.cause == "unanswered" and end.is_forwarded and end.oif and not attempt.is_reply
     if has_left and end.arrived.src == end.left.src and attempt.config(end):

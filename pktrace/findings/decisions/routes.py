@@ -31,7 +31,7 @@ _ANOTHER_WAY_BACK = Sentence(
     root_cause="way-back",
 )
 _UNTRANSLATED = Sentence(
-    "The request left {router} with its source {address} untranslated, and {place} has no way back to that "
+    "The request left {router} with its source {address} untranslated, and {place} has no route back to that "
     "through {router}: masquerade there, or give {place} a route.",
     root_cause="way-back",
 )
@@ -47,7 +47,7 @@ _NONE_LEADS_THERE = Sentence(
     "{address} is in {owner}, which {place} would reach through {better}.", root_cause="missing-route"
 )
 _MUST_FORWARD = Sentence(
-    "{address} is in {owner}, beyond it. Turn forwarding on, or route it another way.",
+    "{address} is in {owner}, beyond it. Turn forwarding on, or use another route.",
     root_cause="not-forwarding",
     headline="{traffic} needs {place} to route it, and forwarding is off there",
 )

@@ -42,12 +42,12 @@ _UNTIL_THEN = "Earlier, {author} had translated it to {translated}. "
 _EXPIRED = "The {keeper} entry in {there} expired while the {noun}{s} to {subjects} {was} idle"
 _NEW_ONES_WORK = Sentence(
     "It had worked until it was idle for {idle}, and a new connection worked afterwards. So its state was "
-    "lost in that time, on the way or at the other end. Try keepalives at shorter intervals.",
+    "lost in that time, on the path or at the other end. Try keepalives at shorter intervals.",
     root_cause="state-lost",
 )
 WORKED_BEFORE = Sentence(
     "It had worked until it was idle for {idle}. If a new connection works, this one's state was lost in "
-    "that time, on the way or at the other end."
+    "that time, on the path or at the other end."
 )
 _NOT_TRANSLATED = Sentence(
     _UNTIL_THEN + _IDLE + ". Either its entry is gone, or the configuration has changed.",

@@ -30,7 +30,7 @@ _WEB = (80, 443)
 _UPGRADED = Code("http-status", 101)
 
 SLOW_REPLY = DELAY.variant(
-    "The time passed in the application, after it had read the request, and not on the way to it or back.",
+    "The time passed in the application, after it had read the request, and not in the network.",
     subcause="application",
     headline="Requests to {subjects} waited {waited} for {server} to reply",
     apart_by="service",

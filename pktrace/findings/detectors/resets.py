@@ -34,7 +34,7 @@ _KERNEL = "the kernel in {netns}"
 _AUTHORS = {  # by name: the subcause, who it is, and why
     "middlebox": (
         "middlebox",
-        "something on the way, it seems",
+        "something on the path, it seems",
         "The reset has TTL {ttl}, and the other packets from that address {usual_ttl}. Look for a "
         "firewall or a proxy.",
     ),
@@ -73,7 +73,7 @@ BY_AUTHOR = {
 BY_AUTHOR[REFUSED, "captured"] = BY_AUTHOR[REFUSED, "remote"]
 BY_AUTHOR[
     REFUSED, "remote"
-].explanation = "A reset answered the SYN: nothing listens there, or a firewall on the way rejects it."
+].explanation = "A reset answered the SYN: nothing listens there, or a firewall on the path rejects it."
 TOO_LATE = verdicts(tcp.NO_CONNECTION, sockets.CLOSED, tcp.NEVER_IN_ORDER)  # for a connection that has ended
 _HAD_ITS_REPLY = Sentence("A client of {subjects} left early or with a reset, after the server had replied")
 _ONLY_CONNECTED = Sentence("A client of {subjects} only connected and left, as health checks do")

@@ -14,10 +14,10 @@ from pktrace.flows.paths import Routing
 from pktrace.flows.state import Protocol
 from pktrace.flows.summary import PacketSummary
 
-_BREAKS = " That can break NAT, stateful firewalls and strict rp_filter on the way."
+_BREAKS = " That can break NAT, stateful firewalls and strict rp_filter along the path."
 ASYMMETRIC = Symptom(
     "asymmetric-route",
-    "The replies from {subjects} took another way back",
+    "The replies from {subjects} took another path back",
     check="ip route get {client_address}; ip route get {server_address}",
     severity=Severity.DELAY,
 )
@@ -29,7 +29,7 @@ _IN_ELSEWHERE = ASYMMETRIC.variant(
 )
 _NOT_FORWARDED = ASYMMETRIC.variant("{netns} forwarded the requests, and not the replies." + _BREAKS)
 _NOT_SEEN = ASYMMETRIC.variant("The client got its replies, and none passed {netns}." + _BREAKS)
-_ARRIVED = Sentence("The replies from {subjects} took another way back at {netns}, and arrived")
+_ARRIVED = Sentence("The replies from {subjects} took another path back at {netns}, and arrived")
 
 
 @detects(Protocol.TCP, Protocol.UDP, Protocol.DNS, Protocol.PING)
@@ -80,7 +80,7 @@ def _observe(
     return case.observe(symptom, first, netns, case.flow.last_ns, **facts, **addresses)
 
 
-_SAYS = "The replies took another way than the requests, at {netns}."
+_SAYS = "The replies took another path than the requests, at {netns}."
 (verdicts("rp-filter", "no-socket", "tcp-invalid", "conntrack") | ANSWERED_ELSEWHERE).explains(
     ASYMMETRIC, within(SECOND), _SAYS
 )

@@ -26,7 +26,7 @@ from pktrace.wire import Message
 _NTP = 123
 _NO_ADDRESS = ("0.0.0.0", "::")
 _IN_TRANSIT = Doubt(
-    None, "a request was forwarded, and no reply came back this way. Trace where it was sent from"
+    None, "a request was forwarded, and no reply came back through this host. Trace where it was sent from"
 )
 _MAY_NEED_NO_REPLY = Doubt(
     "UDP datagrams left this host, and no reply was seen. That is no finding, because many protocols have "
@@ -98,7 +98,7 @@ SOME_UNANSWERED = UNANSWERED.variant(
     "Others were answered. {last_seen}", subcause="some", headline="Some pings to {subjects} got no answer"
 )
 ANSWERED_ELSEWHERE = UNANSWERED.variant(
-    "{last_seen} The way back leads elsewhere.",
+    "{last_seen} The return path leads elsewhere.",
     subcause="reply-astray",
     headline="The replies from {subjects} never reached {client}",
     check="ip route get {client_address}",
@@ -116,7 +116,7 @@ CAPTURED_LATE = ANSWERED_LATE.variant(
     "The first one got as far as where the capture was taken. Beyond that, it or its reply was lost or late."
 )
 PROBE_IN_TRANSIT = UNANSWERED.variant(
-    "It left {netns} through {dev}. It or the answer was lost, unless answers take another way to {source}.",
+    "It left {netns} through {dev}. It or the answer was lost, unless answers take another path to {source}.",
     headline="The probe to {subjects} got no answer that passed this host",
 )
 UNRESOLVED = UNANSWERED.variant(

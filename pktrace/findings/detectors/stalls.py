@@ -47,7 +47,7 @@ NOT_READ = ZERO_WINDOW.variant(
 )
 _CHECK = "ss -tin; ip route get {target_address}"
 _MTU = (
-    "The usual reason is a smaller MTU on the way, whose ICMP errors are lost. If so, a lower MTU or a "
+    "The usual reason is a smaller MTU on the path, whose ICMP errors are lost. If so, a lower MTU or a "
     "clamped MSS helps."
 )
 FULL_SIZE_STALL = Symptom(

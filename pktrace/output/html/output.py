@@ -230,7 +230,7 @@ class HtmlOutput:
             )
         calls = self._calls.most_common()
         if more := self._calls.total - sum(each.count for each in calls):
-            warnings.append(f"The page lacks {counted(more, 'failed call')} of further sorts.")
+            warnings.append(f"The page lacks {counted(more, 'failed call')} of other types.")
         trace = {
             **overview(summary, self._timeline, name_hosts=len(self._headers) > 1),
             "calls": [self._call(each.first, each.count) for each in calls],

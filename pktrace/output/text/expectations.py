@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from pktrace.expect.checker import Expectation, Result
 from pktrace.model import Finding
-from pktrace.output.phrases import families
 from pktrace.output.safe import printable
 from pktrace.output.text.layout import indented
 from pktrace.output.text.narrator import Narrator
@@ -29,7 +28,7 @@ def first_of(findings: Sequence[Finding]) -> str:
 
 
 def grounds(result: Result) -> str:
-    """`2 of 5 families broke it`"""
+    """`2 of 5 packets broke it`"""
     expectation = result.expectation
     if result.left_out:
         return "such hops are left out under --light, and among many rules. Trace with --exhaustive"
@@ -39,16 +38,17 @@ def grounds(result: Result) -> str:
         return printable(result.unknown)
     if result.findings:
         return first_of(result.findings)
+    packets = counted(result.families, "packet")  # each with its clones and segments
     if not result.families:
         text = "no packet matched the filter"
     elif expectation.test == "none":
-        text = f"{families(result.families)} matched the filter"
+        text = f"{packets} matched the filter"
     elif expectation.test == "no-findings":
-        text = f"no finding in {families(result.families)}"
+        text = f"no finding in {packets}"
     elif expectation.least is None and result.failed:
-        text = f"{result.failed:,} of {families(result.families)} broke it"
+        text = f"{result.failed:,} of {packets} broke it"
     else:
-        text = f"true of {result.passed:,} of {families(result.families)}"
+        text = f"true of {result.passed:,} of {packets}"
         if expectation.least is not None and result.outcome == "failed":
             text += f", wanted {_wanted(expectation)}"
     return f"{text}, but {printable(result.doubt or '')}" if result.outcome == "undecided" else text

@@ -89,7 +89,7 @@ VLAN = Cause(
 )
 UNTAGGED = VLAN.variant("no-pvid", "Port {port} of {bridge} has no PVID, so it takes no untagged frames.")
 VLAN_OUT = VLAN.variant(
-    "egress", "VLAN {vid} is not allowed on port {port} of {bridge}, its way out. " + _ALLOW
+    "egress", "VLAN {vid} is not allowed on port {port} of {bridge}, its egress port. " + _ALLOW
 )
 VLAN_OF_BRIDGE = VLAN.variant("self", "VLAN {vid} is not allowed on the device {bridge} itself. " + _ALLOW)
 VLAN_STATE = VLAN.variant(
@@ -99,14 +99,14 @@ VLAN_STATE = VLAN.variant(
 )
 HAIRPIN = NO_TARGET.variant(
     "hairpin-off",
-    "Port {port} is both its way in and its way out, and hairpin mode is off. "
+    "Port {port} is both its ingress and its egress port, and hairpin mode is off. "
     "To turn it on: `bridge link set dev {port} hairpin on`.",
     _SHOW_PORT,
     headline=BY_BRIDGE,
 )
 PORT_STATE = NO_TARGET.variant(
     "port-state",
-    "Port {port} of {bridge}, its way {way}, is in the state {state}{why}.",
+    "Port {port} of {bridge}, its {direction} port, is in the state {state}{why}.",
     _SHOW_PORT,
     headline=BY_BRIDGE,
 )
@@ -150,7 +150,7 @@ def _for_the_vlan(case: Case, cause: Cause, bridge: str, port: str, vid: int) ->
     )
 
 
-def _for_the_state(bridge: str, port: str, state: int, way: str, inferred: bool = True) -> Diagnosis:
+def _for_the_state(bridge: str, port: str, state: int, direction: str, inferred: bool = True) -> Diagnosis:
     why = {
         "disabled": ", as it is while its link or the bridge is down",
         "blocking": ", in which the spanning tree keeps it to break a loop",
@@ -158,7 +158,7 @@ def _for_the_state(bridge: str, port: str, state: int, way: str, inferred: bool 
     name = _STATES[state] if state in range(len(_STATES)) else str(state)
     waits = ", and forwards only when the spanning tree's delay is over"
     return PORT_STATE(
-        inferred=inferred, bridge=bridge, port=port, way=way, state=name, why=why.get(name, waits)
+        inferred=inferred, bridge=bridge, port=port, direction=direction, state=name, why=why.get(name, waits)
     )
 
 
@@ -180,7 +180,9 @@ def at_its_port(case: Case) -> Diagnosis | None:
     if not (seen := case.last(ARRIVAL, since=case.netns_hop)) or seen.port != case.dev:
         return None
     if seen.state != _FORWARDING:
-        return _for_the_state(seen.bridge, seen.port, seen.state, "in", inferred=case.reason == NO_REASON)
+        return _for_the_state(
+            seen.bridge, seen.port, seen.state, "ingress", inferred=case.reason == NO_REASON
+        )
     if seen.locked and case.place == "br_handle_frame_finish" and case.headers and case.lacks(_ADMITTED):
         return LOCKED(bridge=seen.bridge, port=seen.port, source=case.headers.frame[6:12].hex(":"))
     return None
@@ -200,7 +202,7 @@ def _refusal(case: Case, seen: SimpleNamespace) -> Diagnosis | None:
     if seen.port == seen.to and not seen.hairpin:
         return HAIRPIN(bridge=seen.bridge, port=seen.port)
     if seen.state not in (_FORWARDING, None):
-        return _for_the_state(seen.bridge, seen.to, seen.state, "out")
+        return _for_the_state(seen.bridge, seen.to, seen.state, "egress")
     if seen.isolated and seen.from_isolated:
         return ISOLATED(bridge=seen.bridge, port=seen.port, to=seen.to)
     if seen.filtered and not seen.offloaded:

@@ -58,18 +58,18 @@ _SHOW = "ip neigh show dev {dev}"
 FAILED = Cause(
     "neighbour-failed",
     "because the next hop did not answer",
-    "Nobody on {dev} gave a link address for the way to {dst}.",
+    "The MAC address of the next hop to {dst} was not resolved on {dev}.",
     _SHOW,
     reasons="NEIGH_FAILED",
     places=" ".join(_GIVES_UP),
 )
 FAILED.variant(
     "entry-removed",
-    "The neighbour entry for the way to {dst} was removed just as it was to wait there.",
+    "The neighbour entry of the next hop to {dst} was removed just before the packet could wait on it.",
     headline="because the next hop's entry was removed",
     reasons="NEIGH_DEAD",
 )
-UNANSWERED = FAILED.variant("unanswered", "Nobody on {dev} gave the link address of {next_hop}.")
+UNANSWERED = FAILED.variant("unanswered", "The MAC address of {next_hop} was not resolved on {dev}.")
 # The review gives these in the place of `unanswered`, and their words.
 REQUEST_DROPPED = FAILED.variant("request-dropped", "")
 REQUEST_IGNORED = FAILED.variant("request-ignored", "")
@@ -128,9 +128,7 @@ def while_it_waits(case: Case, verdict: Verdict) -> Verdict | None:
     if verdict.cause != "awaiting-neighbour" or not (next_hop := _next_hop(case)):
         return None
     return verdict._replace(
-        explanation=case.say(
-            "Nobody on {dev} has given the link address of {next_hop} yet.", next_hop=next_hop
-        )
+        explanation=case.say("The MAC address of {next_hop} is not resolved on {dev} yet.", next_hop=next_hop)
     )
 
 

@@ -70,7 +70,7 @@ BAD_SOURCE = NO_ROUTE.variant(
 )
 TOO_BIG_WRAPPED = TOO_BIG.variant(
     "tunnel",
-    "With the headers of {tunnel} it would exceed the MTU of the way to {remote}, and it may not be "
+    "With the headers of {tunnel} it would exceed the MTU of the path to {remote}, and it may not be "
     "fragmented.",
     "ip link show dev {tunnel}; ip route show cache",
 )

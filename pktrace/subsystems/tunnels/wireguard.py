@@ -305,7 +305,7 @@ class _Account(NamedTuple):
     text: str
 
 
-_SILENT = "WireGuard is silent to a key that it does not know, so the keys, the endpoint or the way is wrong."
+_SILENT = "WireGuard ignores a key that it does not know, so the keys, the endpoint or the path is wrong."
 
 
 @reviews
