@@ -24,6 +24,7 @@ VMLINUX = "vmlinux"
 _ADDRESSES_LISTED_SINCE = (6, 5)
 
 # The compiler's copies of a whole function. A .part or .cold is only a piece of one.
+# An .isra or .constprop may lack the arguments that BTF states, so only followed packets are known there.
 # LTO renames a static function that another file has come to call, and leaves it as it is.
 _CLONE = re.compile(rb"\.(?:isra|constprop|llvm)\.")
 _PIECE = re.compile(rb"\.(?:part|cold)\b")
