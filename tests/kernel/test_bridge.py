@@ -82,7 +82,7 @@ ISOLATE = "bridge link set dev left isolated on; bridge link set dev right isola
                     "bridge link set dev left state 2",
                     "no-target",
                     "port-state",
-                    "way in, is in the state learning",
+                    "ingress port, is in the state learning",
                 ),
                 (
                     "bridge link set dev right state 0",
