@@ -20,6 +20,7 @@ class CannotTrace(PktraceError):
     """This host cannot trace."""
 
     exit_code = 3
+    ONE_FILE = "Or run pktrace's one file on that host: it carries its own Python and libraries."
     INSTEAD = "For the findings that headers alone give: tcpdump -i any -U -w - | pktrace report -"
 
 

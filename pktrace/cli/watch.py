@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import pkgutil
 import shlex
 import sys
 
@@ -47,7 +46,10 @@ def main(options: argparse.Namespace) -> int:
                 "--unit takes nothing else: the unit reads its filter and options from "
                 "/etc/default/pktrace-watch."
             )
-        print((pkgutil.get_data("pktrace.watch", "pktrace-watch.service") or b"").decode(), end="")
+        from pktrace.session.launch import one_file
+        from pktrace.watch.unit import unit
+
+        print(unit(one_file()), end="")
         return 0
     text, totals = " ".join(options.words), Totals()
     request = Request(filter=parse(text), filter_text=" ".join(text.split()), backend=options.backend)

@@ -20,7 +20,7 @@ from pktrace.kernel.bpf import Code
 
 LIBRARY = "libbpf.so.1"
 OLDEST = (1, 1)
-INSTALL = "Install it: `apt install libbpf1` or `dnf install libbpf`."
+INSTALL = f"Install it: `apt install libbpf1` or `dnf install libbpf`. {CannotTrace.ONE_FILE}"
 _SOCKET_FILTER = 1
 _STUB = struct.pack("<QQ", 0xB7, 0x95)  # return 0
 _WARNING = 0
@@ -110,7 +110,8 @@ def require() -> tuple[int, int]:
     if found < OLDEST:
         raise CannotTrace(
             f"This host's libbpf is {found[0]}.{found[1] if found[0] else 'x'}, and pktrace needs "
-            f"{OLDEST[0]}.{OLDEST[1]} or later. Install a newer one, or point LD_LIBRARY_PATH at one."
+            f"{OLDEST[0]}.{OLDEST[1]} or later. Install a newer one, or point LD_LIBRARY_PATH at one. "
+            f"{CannotTrace.ONE_FILE}"
         )
     return found
 

@@ -126,19 +126,19 @@ class Child:
 
     def _is_hello(self, words: list[str], *, through_terminal: bool) -> bool:
         label = self.launch.label
-        oldest = ".".join(map(str, OLDEST_PYTHON))
+        remedy = f"Install Python {'.'.join(map(str, OLDEST_PYTHON))} or newer there. {CannotTrace.ONE_FILE}"
         if through_terminal:
             raise CannotTrace(f"{label} runs on a terminal, which would damage the stream. Leave out its -t.")
         if words == ["password"]:
             self._give_password()
             return False
         if len(words) != 4 or not (words[2] + words[3]).isdigit():
-            raise CannotTrace(f"{label} has no python3. Install Python {oldest} or newer there.")
+            raise CannotTrace(f"{label} has no python3. {remedy}")
         _, system, major, minor = words
         if system != "linux":
             raise CannotTrace(f"{label} runs {system}, and only Linux can be traced.")
         if (int(major), int(minor)) < OLDEST_PYTHON:
-            raise CannotTrace(f"{label} has Python {major}.{minor}. Install Python {oldest} or newer there.")
+            raise CannotTrace(f"{label} has Python {major}.{minor}. {remedy}")
         return True
 
     def _give_password(self) -> None:
@@ -160,6 +160,8 @@ class Child:
             check = " ".join(word for word in self.launch.argv[:-1] if not word.startswith("-o"))
             advice = self.launch.advice or f"Check that this prints 0: echo sudo id -u | {check} sh"
             return CannotTrace(f"Cannot start a collector on {self.launch.label}: {how}.{stderr}\n{advice}")
+        if self._process.poll() == CannotTrace.exit_code:  # the one file has said why; sudo's own code is 1
+            return CannotTrace(f"Cannot start the collector.{stderr}")
         if self.launch.argv[0] == "sudo":
             return CannotTrace(
                 f"Tracing needs root, and sudo did not grant it.{stderr}\nRun pktrace as root, or from a "

@@ -40,7 +40,7 @@ _SHIPPED = (
 _PYTHON_FLAGS = ("-I", "-S", "-B")
 
 _OWN = "import sys; sys.path.append(sys.argv[1])\n{}from {} import main\nmain()"
-_HELLO = f'import os; os.write(1, b"{HANDSHAKE_PREFIX} hello linux %d %d\\n" % sys.version_info[:2])\n'
+_HELLO = f"{HANDSHAKE_PREFIX} hello linux {sys.version_info.major} {sys.version_info.minor}\n".encode()
 
 # One compound command, so that the shell has read all of it before Python takes over stdin. Without sudo the
 # collector reports what it lacks.
@@ -87,10 +87,25 @@ def own_python(module: str, first: str = "") -> tuple[str, ...]:
     return sys.executable, *_PYTHON_FLAGS, "-c", _OWN.format(first, module), os.path.dirname(_PACKAGE)
 
 
+def one_file() -> str | None:
+    """The path of the one file, if pktrace was started from it."""
+    return str(sys._xoptions["file"]) if "file" in sys._xoptions else None
+
+
+def be_collector() -> None:
+    """What the one file does for `--collector`."""
+    os.write(1, _HELLO)
+    from pktrace.collect.serve import main
+
+    main()
+
+
 def local_launch(sudo: bool) -> Launch:
-    argv = own_python("pktrace.collect.serve", _HELLO)
+    argv = own_python("pktrace.collect.serve", f"import os; os.write(1, {_HELLO!r})\n")
     if not sudo:
         return Launch("the collector", argv)
+    if file := one_file():
+        argv = (file, "--collector")  # this Python lies in the user's cache, and root has its own
     prompt = ("-p", "pktrace needs root for its collector. Password for %p: ") if has_terminal() else ("-n",)
     return Launch("sudo", ("sudo", *prompt, "--", *argv))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import json
+import os
 import socket
 import sys
 import threading
@@ -19,6 +20,11 @@ from pktrace.words import counted, endpoint
 _MAX_ADDRESSES = 8
 _CONNECT_SECONDS, _LEAST_SECONDS = 3.5, 1.2  # two retries of the SYN; and one
 _PINGS = 3
+_AUTHORITIES = (
+    "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  # RHEL, Fedora
+    "/etc/ssl/ca-bundle.pem",  # SUSE
+)
 _MAX_BODY = 1 << 16  # enough to need full-size packets
 _SERVER_ERROR = 500
 TIMED_OUT = "timed-out"
@@ -128,7 +134,10 @@ class _Attempt:
     def _shake_hands(self, sock: socket.socket, said: list[str]) -> socket.socket:
         import ssl
 
-        context = ssl.create_default_context()
+        # The one file's OpenSSL knows no place for the host's authorities.
+        known = ssl.get_default_verify_paths()
+        bundle = None if known.cafile or known.capath else next(filter(os.path.isfile, _AUTHORITIES), None)
+        context = ssl.create_default_context(cafile=bundle)
         sock.settimeout(min(self._left, _CONNECT_SECONDS + _LEAST_SECONDS))
         try:
             wrapped = context.wrap_socket(sock, server_hostname=self._target.host)
