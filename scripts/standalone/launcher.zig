@@ -46,7 +46,7 @@ fn inWords(failure: anyerror) []const u8 {
     return switch (failure) {
         error.AccessDenied, error.PermissionDenied => "this user may not write there",
         error.ReadOnlyFileSystem => "its file system is read-only",
-        error.NoSpaceLeft, error.DiskQuota => "there is no room for its 70 MB",
+        error.NoSpaceLeft, error.DiskQuota => "there is no room for its 75 MB",
         error.NotDir => "a part of that path is not a folder",
         else => text("that failed with {s}", .{@errorName(failure)}),
     };

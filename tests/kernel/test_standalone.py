@@ -53,7 +53,7 @@ def bare():
         install -d -o 1000 -g 1000 home/ann; install -D {FILE} .{INSTALLED}
         chown 0:0 . var var/cache usr usr/bin/sudo etc/sudo* usr/lib/sudo/*; chmod 4755 usr/bin/sudo
         mkdir -p /run/netns; mount --bind /run/netns /run/netns; mount --make-rshared /run
-        for folder in proc sys dev run tmp; do mount --rbind /$folder $folder; mount --make-rslave $folder; done
+        for each in proc sys dev run tmp; do mount --rbind /$each $each; mount --make-rslave $each; done
     """
     subprocess.run(["sh", "-ec", script], cwd=BARE, check=True)
 
