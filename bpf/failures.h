@@ -13,8 +13,8 @@
 #define EHOSTUNREACH 113
 #define PATIENCE_NS (900 * MS)	/* a shorter wait is no failure */
 #define RESAMPLE_NS (2000 * MS)
-#define SAMPLE_COST_NS (50 * MS)	/* of all known kinds together, 20 are sent in a second */
-#define SAMPLE_BURST_NS (2000 * MS)
+#define SAMPLE_COST_NS (200 * MS)	/* beside those that stand out, 5 are sent in a second */
+#define SAMPLE_BURST_NS (12000 * MS)
 #define AT_ONCE_NS (250 * MS)
 #define CLAIM_SLOTS 1024
 
@@ -72,13 +72,20 @@ INLINE struct failure_tally *failure_tally_in(void *table, struct failure_kind *
 	return bpf_map_lookup_elem(table, kind);
 }
 
-/* As for drops, a kind that has many new ones below it takes in the rest. `kind` becomes the one that counts it. */
-INLINE struct failure_tally *failure_tally_of(struct failure_kind *kind, u64 now)
+/*
+ * As for drops, a kind that has many new ones below it takes in the rest. `kind` becomes the one that counts it.
+ * `stands_out` is set for a new one that no flood may hide: that of a real service, or the first of its place.
+ */
+INLINE struct failure_tally *failure_tally_of(struct failure_kind *kind, u64 now, bool *stands_out)
 {
 	struct failure_tally *tally = bpf_map_lookup_elem(&failure_kinds, kind), *wider;
 
-	if (tally || (bpf_map_lookup_elem(&services, kind->address) && (tally = failure_tally_in(&failure_kinds, kind, now))))
+	if (tally)
 		return tally;
+	if (bpf_map_lookup_elem(&services, kind->address) && (tally = failure_tally_in(&failure_kinds, kind, now))) {
+		*stands_out = true;
+		return tally;
+	}
 	u16 port = kind->port;
 
 	kind->breadth = BREADTH_ADDRESS, kind->port = 0;
@@ -92,6 +99,7 @@ INLINE struct failure_tally *failure_tally_of(struct failure_kind *kind, u64 now
 			*kind = place;
 			return tally;
 		}
+		*stands_out = !tally->narrower;
 		__sync_fetch_and_add(&tally->narrower, 1);
 	}
 	if (wider->narrower < MAX_PORTS) {
@@ -104,7 +112,7 @@ INLINE struct failure_tally *failure_tally_of(struct failure_kind *kind, u64 now
 	return wider;
 }
 
-INLINE bool may_sample_again(u64 now)
+INLINE bool pay_for_sample(u64 now)
 {
 	u32 zero = 0;
 	u64 *paid = bpf_map_lookup_elem(&samples_paid, &zero);
@@ -130,7 +138,8 @@ GLOBAL int count_failure(struct failure_sample *sample, u32 count)
 	u64 now = event->time, *address = (u64 *)(is_server ? event->address : event->peer_address);
 
 	((u64 *)kind.address)[0] = address[0], ((u64 *)kind.address)[1] = address[1];
-	struct failure_tally *tally = failure_tally_of(&kind, now);
+	bool stands_out = false;
+	struct failure_tally *tally = failure_tally_of(&kind, now, &stands_out);
 
 	if (!tally) {
 		COUNT(unclassified_failures, count);
@@ -141,8 +150,9 @@ GLOBAL int count_failure(struct failure_sample *sample, u32 count)
 	sample->kind = kind;
 	if (!count)
 		return false;
-	if (tally->sampled && ((s64)(now - tally->sampled) < (s64)RESAMPLE_NS ||
-			       bpf_map_lookup_elem(&harmless_failures, &kind) || !may_sample_again(now)))
+	if (tally->sampled && ((s64)(now - tally->sampled) < (s64)RESAMPLE_NS || bpf_map_lookup_elem(&harmless_failures, &kind)))
+		return false;
+	if (!stands_out && !pay_for_sample(now))
 		return false;
 	tally->sampled = now;
 	return true;

@@ -32,7 +32,7 @@ from pktrace.watch.totals import Totals
 HOLD_SECONDS = 1.5  # by then a scan has shown
 WAIT_SECONDS = 4.5  # from a wait's start: a neighbour is given up after 3, and a SYN has been sent again
 POLL_SECONDS = 5.0
-BEAT_SECONDS = 0.5
+LEAST_REST_SECONDS, SHARE = 0.5, 0.05  # between readings of the tallies, which a flood makes dear
 MAX_PENDING = 2048
 _CROWDED = abi.MAX_FAILURE_KINDS * 3 // 4
 _SEQUENCE_SPACE = 1 << 32
@@ -108,7 +108,7 @@ class Failures:
         self._decided: Recent[object, tuple[int, str]] = Recent(8192)  # waits: the number, and the cause
         self._examined: Recent[object, float] = Recent(1024)
         self._owners_budget = Budget(0.01, 2.0)
-        self._read_at = 0.0
+        self._read_at = self._rested_at = 0.0
         self._overflow = 0
         self._suspects_a_listener = False
 
@@ -117,7 +117,8 @@ class Failures:
         """The listeners' regular reading can wait for the round that reads the devices."""
         polls_at = self._read_at + POLL_SECONDS if self._kinds else math.inf
         asks_at = self._listeners_due_at if self._suspects_a_listener else math.inf
-        return min(polls_at, asks_at, *(each.due_at for each in self._cases.values()))
+        decides_at = min((each.due_at for each in self._cases.values()), default=math.inf)
+        return min(polls_at, asks_at, max(decides_at, self._rested_at))
 
     @property
     def _listeners_due_at(self) -> float:
@@ -138,12 +139,14 @@ class Failures:
             for overflow in self._listeners.read():
                 yield from self._tell_of(overflow, now)
         due = [key for key, case in self._cases.items() if is_last or now >= case.due_at]
-        if due or is_last or now >= self._read_at + POLL_SECONDS:
+        if is_last or (due and now >= self._rested_at) or now >= self._read_at + POLL_SECONDS:
+            started = time.thread_time()
             self._read_tallies(now)
             scans = {kind.key for kind in self._kinds.values() if kind.count and _is_a_scan(kind.key)}
             sightings = [each for key in due if (each := self._decide(key, scans, now))]
             yield from self._teller.tell(sightings) if sightings else ()
             self._count_and_forget(now, is_last)
+            self._rested_at = now + max(LEAST_REST_SECONDS, (time.thread_time() - started) / SHARE)
         for case in fresh if not is_last else ():
             self._examine(case, now)
 
@@ -168,7 +171,7 @@ class Failures:
             if len(self._cases) >= MAX_PENDING:
                 return None
             hold = WAIT_SECONDS - event.waited / SECOND if event.what in WAITS else 0
-            case = self._cases[connection] = _Case(_next_beat(now + max(hold, HOLD_SECONDS)))
+            case = self._cases[connection] = _Case(now + max(hold, HOLD_SECONDS))
         assert case
         case.failures.append(failure)
         if kind and kind not in case.kinds:
@@ -322,9 +325,12 @@ class Failures:
     def _count_and_forget(self, now: float, is_last: bool) -> None:
         """A kind's failures wait for its latest case, because a counter cannot be corrected."""
         excess, now_ns = len(self._kinds) - _CROWDED, time.time_ns()
+        judged = {_place_of(each.key): each for each in self._kinds.values() if each.cause is not None}
         for key, kind in sorted(self._kinds.items(), key=lambda item: item[1].last_ns):
             if kind.pending:
                 continue
+            if kind.cause is None and (alike := judged.get(_place_of(kind.key))):  # a flood left it no sample
+                kind.cause, kind.netns = alike.cause, alike.netns
             is_over = excess > 0 or now_ns - kind.last_ns >= FOLD_SECONDS * SECOND
             if kind.cause is not None or is_over or is_last:
                 self._settle(kind, now)
@@ -336,9 +342,8 @@ class Failures:
                 excess -= 1
 
 
-def _next_beat(moment: float) -> float:
-    """In a flood, many cases are decided in one round."""
-    return math.ceil(moment / BEAT_SECONDS) * BEAT_SECONDS
+def _place_of(key: abi.FailureKind) -> object:
+    return key.netns_cookie, key.what, key.shape, key.icmp_type, key.icmp_code
 
 
 def _is_a_scan(key: abi.FailureKind) -> bool:

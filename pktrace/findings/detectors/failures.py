@@ -26,6 +26,7 @@ from pktrace.subsystems.transport.tcp import NO_CONNECTION
 
 RESETS = (abi.FAILURE_RESET_SENT, abi.FAILURE_RESET_RECEIVED)
 WAITS = (abi.FAILURE_TIMEOUT, abi.FAILURE_PEERS_WINDOW, abi.FAILURE_OWN_WINDOW)
+_OWN_DOING = (abi.FAILURE_RESET_SENT, abi.FAILURE_OWN_WINDOW)  # no route or rule had a part in these
 _JIFFY_NS = 10_000_000  # at most
 
 RECOVERED = AFTER_THE_CARD.variant(
@@ -131,7 +132,8 @@ def judge_socket(failures: Sequence[SocketFailure], way_in: wording.WayIn) -> In
     chosen = waits[-1] if is_for_the_wait else end
     if not chosen or not (found := _observe(chosen, recovery, way_in)):
         return None
-    found.call = found.call or chosen.as_call(Verdict("sent", chosen.failure.netns, dev=chosen.failure.dev))
+    if not found.call and chosen.what not in _OWN_DOING:
+        found.call = chosen.as_call(Verdict("sent", chosen.failure.netns, dev=chosen.failure.dev))
     incident = Incident(found)
     incident.flows = (as_the_client_sent(chosen.failure),)
     if is_for_the_wait and end and end.what in RESETS:
