@@ -107,25 +107,16 @@ class Failures:
         self._cases: dict[object, _Case] = {}
         self._decided: Recent[object, tuple[int, str]] = Recent(8192)  # waits: the number, and the cause
         self._examined: Recent[object, float] = Recent(1024)
-        self._owners_budget = Budget(0.01, 2.0)
+        self._owners_budget, self._listeners_budget = Budget(0.01, 5.0), Budget(0.01, 5.0)
         self._read_at = self._rested_at = 0.0
         self._overflow = 0
-        self._suspects_a_listener = False
 
     @property
     def due_at(self) -> float:
         """The listeners' regular reading can wait for the round that reads the devices."""
         polls_at = self._read_at + POLL_SECONDS if self._kinds else math.inf
-        asks_at = self._listeners_due_at if self._suspects_a_listener else math.inf
         decides_at = min((each.due_at for each in self._cases.values()), default=math.inf)
-        return min(polls_at, asks_at, max(decides_at, self._rested_at))
-
-    @property
-    def _listeners_due_at(self) -> float:
-        """A filter cannot be applied to counters, so with one they only explain a socket's wait."""
-        if self._has_filter and not self._suspects_a_listener:
-            return math.inf
-        return self._listeners.due_at(is_urgent=self._suspects_a_listener)
+        return min(polls_at, max(decides_at, self._rested_at))
 
     def fetch(self) -> None:
         self._fetched += self._hooks.samples()
@@ -134,9 +125,11 @@ class Failures:
         fetched, self._fetched = self._fetched, []
         fresh = [case for event, key in fetched if (case := self._take(event, key, now))]
         self._find_owners(fresh)
-        if is_last or now >= self._listeners_due_at:
-            self._suspects_a_listener = False
-            for overflow in self._listeners.read():
+        suspects_a_listener = any(case.is_connecting for case in fresh) and self._listeners_budget.allows()
+        if is_last or suspects_a_listener or now >= self._listeners.due_at:
+            with self._listeners_budget.spending():
+                overflows = self._listeners.read()
+            for overflow in overflows:
                 yield from self._tell_of(overflow, now)
         due = [key for key, case in self._cases.items() if is_last or now >= case.due_at]
         if is_last or (due and now >= self._rested_at) or now >= self._read_at + POLL_SECONDS:
@@ -178,7 +171,6 @@ class Failures:
             case.kinds.append(kind)
             kind.pending += 1
         self._look_for_losses(case)
-        self._suspects_a_listener |= is_new and case.is_connecting
         return case if is_new else None
 
     def _find_owners(self, cases: list[_Case]) -> None:
@@ -281,9 +273,9 @@ class Failures:
         met = [
             case
             for case in self._cases.values()
-            if case.is_connecting and listener and service_of(case.failures[0]).port == listener.port
+            if case.is_connecting and overflow.is_at(service_of(case.failures[0]))
         ]
-        if self._has_filter and not met:
+        if self._has_filter and not met:  # a filter cannot be applied to counters
             return
         for case in met:
             case.has_overflowed = True

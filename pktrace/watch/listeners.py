@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 from pktrace.findings.facts import Endpoint
 from pktrace.kernel import namespaces
+from pktrace.kernel.addresses import own_addresses
 from pktrace.kernel.connections import listener_drops
 from pktrace.kernel.host import read_text
 from pktrace.model import HostNamespace
 from pktrace.subsystems.framework.declarations import Cause
 from pktrace.subsystems.transport.handshake import ACCEPT_QUEUE_FULL, SYN_QUEUE_FULL
 
-INTERVAL_SECONDS = 10.0
-SHARE, SHARE_ON_DEMAND = 0.0003, 0.02  # of a CPU
+INTERVAL_SECONDS, MAX_INTERVAL_SECONDS = 10.0, 60.0
+SHARE = 0.0003  # of a CPU
 _COUNTERS = {"ListenOverflows": ACCEPT_QUEUE_FULL, "TCPReqQFullDrop": SYN_QUEUE_FULL}
 
 
@@ -29,6 +30,13 @@ class Overflow(NamedTuple):
     packets: int
     since_ns: int  # it happened between these two
     until_ns: int
+    addresses: frozenset[str]  # of its namespace
+
+    def is_at(self, service: Endpoint) -> bool:
+        if not self.listener or service.port != self.listener.port:
+            return False
+        is_any = self.listener.address in ("0.0.0.0", "::")
+        return service.address in self.addresses if is_any else service.address == self.listener.address
 
 
 class _Reading(NamedTuple):
@@ -43,9 +51,9 @@ class Listeners:
         self._read_ns = 0
         self.read()
 
-    def due_at(self, *, is_urgent: bool) -> float:
-        pause = self._cost / SHARE_ON_DEMAND if is_urgent else max(INTERVAL_SECONDS, self._cost / SHARE)
-        return self._read_at + pause
+    @property
+    def due_at(self) -> float:
+        return self._read_at + min(max(INTERVAL_SECONDS, self._cost / SHARE), MAX_INTERVAL_SECONDS)
 
     def read(self) -> list[Overflow]:
         started, directory, now_ns = time.thread_time(), namespaces.Directory(), time.time_ns()
@@ -81,6 +89,7 @@ class Listeners:
                     rise,
                     self._read_ns,
                     time.time_ns(),
+                    frozenset(("127.0.0.1", "::1", *own_addresses())),
                 )
 
 

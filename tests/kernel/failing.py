@@ -98,7 +98,7 @@ def unanswered(net, port):
 
 def answered_late(net, port):
     listening(net, port)
-    with rule(net, port, "tcp flags syn numgen inc mod 1000 0 drop"):
+    with rule(net, port, "tcp flags syn numgen inc mod 1000 < 2 drop"):
         stream(net.client).connect((SERVER, port))
         time.sleep(2)
 
@@ -159,12 +159,11 @@ def black_hole(net, port):
 
 
 def not_read(net, port):
-    client, server = connected(net, port, buffer=4096)
+    client, _server = connected(net, port, buffer=4096)
     client.setblocking(False)
     client.send(bytes(100_000))
     time.sleep(5)
     abort(client)
-    server.close()
 
 
 def full_listener(net, port):

@@ -199,7 +199,7 @@ def test_no_free_port_a_lost_connection_and_a_listener_that_nobody_here_calls(ne
     failing.listening(net, 7403)
     assert errno.EADDRNOTAVAIL in [failing.stream(net.client).connect_ex((SERVER, 7403)) for _ in range(3)]
 
-    running.wait_for(lambda: about(running.findings, 7402), 300)  # a slow host reads the counters seldom
+    running.wait_for(lambda: about(running.findings, 7402), 120)  # a slow host reads the counters seldom
     lost, full, exhausted = (running.finding(f":{port}") for port in (7401, 7402, 7403))
     running.stop()
     assert (lost["cause"], lost["subcause"], lost["netns"]) == ("no-socket", "no-connection", "server")
