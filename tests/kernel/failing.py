@@ -30,10 +30,10 @@ def listening(net, port, address=SERVER, backlog=16, buffer=0):
 
 
 def connected(net, port, address=SERVER, buffer=0):
+    """Both ends stay open until they are closed, so that a slow watch still finds their process."""
     listener, client = listening(net, port, address, buffer=buffer), stream(net.client, address)
     client.connect((address, port))
-    server = listener.accept()[0]
-    server.settimeout(30)
+    server = net.server.keep(listener.accept()[0])
     return client, server
 
 

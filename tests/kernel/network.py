@@ -39,7 +39,10 @@ class Namespace:
 
     def socket(self, family=socket.AF_INET, kind=SOCK_DGRAM, proto=0):
         with self.entered():
-            made = socket.socket(family, kind, proto)
+            return self.keep(socket.socket(family, kind, proto))
+
+    def keep(self, made):
+        """Until the namespace is closed."""
         made.settimeout(30)
         self._sockets.append(made)
         return made
