@@ -101,9 +101,9 @@ COMMANDS = {
     "functions": "the functions found, and why any cannot be attached",
     "probe": "send a scapy-style packet and trace it",
     "fault": "drop matching packets on purpose at their sockets, and trace",
-    "watch": "report new kinds of drop for as long as it runs, at almost no cost",
+    "watch": "explain drops and failed connections; cheap enough to leave on",
     "report": "any output from a recording or a capture; needs no root",
-    "diff": "where two recordings part ways",
+    "diff": "show what differs between two recordings",
     "kmod": "the global trampoline module: build, load, unload, status, source",
     "completion": "print the completion script for bash, zsh or fish",
 }
@@ -155,7 +155,7 @@ GROUPS = {
         Option("--explain-filter", "show how the filter is understood, and exit"),
     ),
     "When to stop": (
-        Option("-c --count N", "after N families of packets", Limit(1).parse, of=SELECT),
+        Option("-c --count N", "after N matching packets", Limit(1).parse, of=SELECT),
         Option("--duration SECONDS", "after this long", values.seconds),
         Option(
             "--catch-up SECONDS", "after Ctrl-C, read on for at most this long (default 3)", values.seconds

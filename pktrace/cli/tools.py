@@ -30,10 +30,10 @@ def _functions(parser: ArgumentParser) -> None:
 
 def _watch(parser: ArgumentParser) -> None:
     parser.description = (
-        "Counts drops in the kernel, traces each new kind for a moment, and prints its cause."
+        "Explains a dropped packet or a failed connection the first time that it happens."
     )
     add, seconds = parser.add_argument, checked(values.seconds)
-    add("words", nargs="*", metavar="FILTER", help="only drops of these packets")
+    add("words", nargs="*", metavar="FILTER", help="only faults of these packets")
     add("--json", action="store_true", help="JSON lines")
     add(
         "--metrics",
@@ -51,7 +51,7 @@ def _watch(parser: ArgumentParser) -> None:
         "--keep-size",
         type=checked(values.size),
         metavar="SIZE",
-        help="the most that they take in all (default 100M)",
+        help="the total size of those recordings (default 100M)",
     )
     add("--duration", type=seconds, metavar="SECONDS", help="stop after this long")
     add("--ready-file", type=checked(values.not_empty), metavar="PATH", help="created once drops are counted")
@@ -67,7 +67,7 @@ def _watch(parser: ArgumentParser) -> None:
         type=seconds,
         default=60.0,
         metavar="SECONDS",
-        help="trace a known kind again (default 60)",
+        help="trace a known drop again after this long (default 60)",
     )
     add("--backend", choices=("auto", *BACKENDS), default="auto", help="the back end for its traces")
     add("--unit", action="store_true", help="print a systemd unit, and exit")
