@@ -6,10 +6,14 @@ libbpf has a reader too, but one foreign call per type costs several times this 
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 import struct
+import sys
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import compress, count
 from typing import NamedTuple
 
@@ -17,11 +21,13 @@ INT, PTR, ARRAY, STRUCT, UNION, ENUM, FWD, TYPEDEF, VOLATILE, CONST = range(1, 1
 RESTRICT, FUNC, FUNC_PROTO, VAR, DATASEC, FLOAT, DECL_TAG, TYPE_TAG, ENUM64 = range(11, 20)
 QUALIFIERS = (TYPEDEF, VOLATILE, CONST, RESTRICT, TYPE_TAG)
 POINTER_SIZE = 8
+VMLINUX_BTF = "/sys/kernel/btf/vmlinux"
 
 _FIXED_WORDS = {INT: 1, ARRAY: 3, VAR: 1, DECL_TAG: 1}
 _WORDS_PER_ITEM = {STRUCT: 3, UNION: 3, ENUM: 2, FUNC_PROTO: 2, DATASEC: 3, ENUM64: 3}
 _HEADER = struct.Struct("<HBBIIIII")
 _MAGIC = 0xEB9F
+_QUICK_SEARCH = (3, 11)  # older Pythons search a mapping byte by byte
 
 
 class BtfError(ValueError):
@@ -48,7 +54,7 @@ class Index(NamedTuple):
     """What takes long to work out, and can be kept for the same data."""
 
     offsets: array[int]  # of each type, in words
-    found: dict[str, int]  # the answers of find(); 0 for none
+    found: dict[str, int]  # the answers of find(), and the offsets of names; 0 for none
 
 
 class _Lengths(dict[int, int]):
@@ -62,10 +68,19 @@ class _Lengths(dict[int, int]):
         return self[info]
 
 
+def _aligned_places(data: bytes | mmap.mmap, pattern: bytes, within: range) -> Iterator[int]:
+    """In words, from the start of `within`."""
+    position = data.find(pattern, within.start, within.stop)
+    while position >= 0:
+        if (position - within.start) % 4 == 0:
+            yield (position - within.start) // 4
+        position = data.find(pattern, position + 1, within.stop)
+
+
 class Btf:
     """The types of vmlinux, or of a module on top of its `base`."""
 
-    def __init__(self, data: bytes, base: Btf | None = None, index: Index | None = None) -> None:
+    def __init__(self, data: bytes | mmap.mmap, base: Btf | None = None, index: Index | None = None) -> None:
         if len(data) < _HEADER.size or _HEADER.unpack_from(data)[0] != _MAGIC:
             raise BtfError("it is not raw BTF")
         start, types_at, types_size, strings_at, strings_size = _HEADER.unpack_from(data)[3:]
@@ -73,13 +88,13 @@ class Btf:
             raise BtfError("it is cut short")
         self.base = base
         self._referrers: dict[tuple[int, int], list[int]] = {}
-        self._string_places: dict[bytes, list[int]] = {}
         self._members: dict[int, dict[str, Member]] = {}
         self.first_id: int = base.end_id if base else 1
         self._first_string = len(base._strings) if base else 0
-        self._strings: bytes = data[start + strings_at : start + strings_at + strings_size]
-        self._raw = data[start + types_at : start + types_at + types_size]
-        self._words = memoryview(self._raw).cast("I")
+        self._data = data
+        self._strings: range = range(start + strings_at, start + strings_at + strings_size)
+        self._types = range(start + types_at, start + types_at + types_size)
+        self._words = memoryview(data)[self._types.start : self._types.stop].cast("I")
         self.index = index or Index(self._find_offsets(), {})
         self._offsets = self.index.offsets
         self.end_id: int = self.first_id + len(self._offsets)
@@ -95,13 +110,19 @@ class Btf:
     @classmethod
     def load(cls, path: str, base: Btf | None = None, index: Index | None = None) -> Btf:
         with open(path, "rb") as file:
+            # Since 6.16 the kernel shares its own copy. Another file could be cut short under a mapping.
+            with contextlib.suppress(OSError):
+                if path == VMLINUX_BTF and sys.version_info >= _QUICK_SEARCH:
+                    return cls(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ), base, index)
             return cls(file.read(), base, index)
 
     def string(self, offset: int) -> str:
         if self.base and offset < self._first_string:
             return self.base.string(offset)
-        offset -= self._first_string
-        return self._strings[offset : self._strings.index(0, offset)].decode(errors="replace")
+        start = self._strings.start + offset - self._first_string
+        if (end := self._data.find(b"\0", start, self._strings.stop)) < 0:
+            raise BtfError("a name lies outside it")
+        return self._data[start:end].decode(errors="replace")
 
     def __getitem__(self, type_id: int) -> Type:
         if type_id < self.first_id:
@@ -110,28 +131,24 @@ class Btf:
         start = self._offsets[index]
         end = self._offsets[index + 1] if type_id + 1 < self.end_id else len(self._words)
         name, info, size_or_type = self._words[start : start + 3]
-        extra = array("I", self._raw[4 * start + 12 : 4 * end])
+        extra = array("I", self._words[start + 3 : end].tobytes())
         return Type(type_id, info >> 24 & 0x1F, self.string(name), size_or_type, bool(info >> 31), extra)
 
     def _string_offsets(self, name: bytes) -> list[int]:
-        if name not in self._string_places:
-            self._string_places[name] = self._search_strings(name)
-        return self._string_places[name]
-
-    def _search_strings(self, name: bytes) -> list[int]:
         inherited = self.base._string_offsets(name) if self.base else []
-        if not self._first_string or not self._strings.startswith(name + b"\0"):
-            position = self._strings.find(b"\0" + name + b"\0")
-            return inherited if position < 0 else [*inherited, self._first_string + position + 1]
-        return [*inherited, self._first_string]
+        start, end = self._strings.start, self._strings.stop
+        if self._first_string and self._data[start : min(start + len(name) + 1, end)] == name + b"\0":
+            return [*inherited, self._first_string]
+        # It is kept with the index, since each module's types may have a name of vmlinux's.
+        key, found = f"{name.decode()} string", self.index.found
+        if key not in found:
+            position = self._data.find(b"\0" + name + b"\0", start, end)
+            found[key] = 0 if position < 0 else position + 1 - start
+        return [*inherited, self._first_string + found[key]] if found[key] else inherited
 
     def _places_of(self, pattern: bytes) -> Iterator[int]:
         """In words. Searching the bytes is far quicker than looking at each type."""
-        position = self._raw.find(pattern)
-        while position >= 0:
-            if position % 4 == 0:
-                yield position // 4
-            position = self._raw.find(pattern, position + 1)
+        return _aligned_places(self._data, pattern, self._types)
 
     def _ids_starting_with(self, prefix: bytes) -> Iterator[int]:
         for position in self._places_of(prefix):
@@ -151,9 +168,14 @@ class Btf:
 
     def own_types_named(self, name: str, *kinds: int) -> Iterator[Type]:
         for offset in self._string_offsets(name.encode()):
-            for type_id in self._ids_starting_with(struct.pack("<I", offset)):
-                if self[type_id].kind in kinds:
-                    yield self[type_id]
+            for index in _aligned_places(self._names, struct.pack("<I", offset), range(len(self._names))):
+                if (found := self[self.first_id + index]).kind in kinds:
+                    yield found
+
+    @cached_property
+    def _names(self) -> bytes:
+        """Each type's first word. These are several times quicker to search than all words."""
+        return array("I", map(self._words.__getitem__, self._offsets)).tobytes()
 
     def referrers(self, kind: int, target: int) -> list[int]:
         """This BTF's own nameless types of that kind (a pointer, a const) that refer to `target`."""
@@ -214,12 +236,11 @@ class Btf:
         return self._members[composite.id]
 
     def own_names(self) -> set[str]:
-        return set(self._strings.decode(errors="replace").split("\0"))
+        return set(self._data[self._strings.start : self._strings.stop].decode(errors="replace").split("\0"))
 
     def member(self, struct_name: str, name: str) -> Member | None:
         composite = self.find(struct_name, STRUCT, UNION)
-        members = self.members(composite) if composite else ()
-        return next((member for member in members if member.name == name), None)
+        return self.members_by_name(composite).get(name) if composite else None
 
     def offset(self, struct_name: str, name: str) -> int | None:
         """Of a member, in bytes."""
