@@ -41,6 +41,7 @@ const struct described {
 	enum log_section log_section;
 	enum path_flag path_flag;
 	enum call_flag call_flag;
+	enum drop_flag drop_flag;
 	enum kind_limit kind_limit;
 	enum breadth breadth;
 	enum failure failure;

@@ -53,6 +53,7 @@ INLINE u64 mix(u64 hash, u64 value)
 
 #define BPF_MAP_TYPE_HASH 1
 #define BPF_MAP_TYPE_ARRAY 2
+#define BPF_MAP_TYPE_PROG_ARRAY 3
 #define BPF_MAP_TYPE_PERCPU_ARRAY 6
 #define BPF_MAP_TYPE_LRU_HASH 9
 #define BPF_MAP_TYPE_RINGBUF 27
@@ -68,6 +69,7 @@ HELPER(2, long, bpf_map_update_elem, void *map, const void *key, const void *val
 HELPER(3, long, bpf_map_delete_elem, void *map, const void *key);
 HELPER(5, u64, bpf_ktime_get_ns, void);
 HELPER(8, u64, bpf_get_smp_processor_id, void);
+HELPER(12, long, bpf_tail_call, void *ctx, void *programs, u32 index);
 HELPER(14, u64, bpf_get_current_pid_tgid, void);
 HELPER(35, u64, bpf_get_current_task, void);
 HELPER(67, long, bpf_get_stack, void *ctx, void *buffer, u32 size, u64 flags);

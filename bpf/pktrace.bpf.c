@@ -129,9 +129,9 @@ TEMPLATE int module_return(struct pktrace_context *ctx)
 }
 
 /* The tracepoints where a packet is handed to a device or taken from one. */
-TEMPLATE int at_device(u64 *ctx)
+INLINE int pass_device(u64 skb, u64 cookie)
 {
-	u64 skb = ctx[0], cookie = cookie_of(ctx), where = ROLE_OF(cookie);
+	u64 where = ROLE_OF(cookie);
 
 	if (where == ROLE_GATE_FRAGS) {
 		forget(skb, END_REUSED, false);	/* the driver fills one skb again and again */
@@ -165,6 +165,11 @@ TEMPLATE int at_device(u64 *ctx)
 	return 0;
 }
 
+TEMPLATE int at_device(u64 *ctx)
+{
+	return pass_device(ctx[0], cookie_of(ctx));
+}
+
 TEMPLATE int after_driver(u64 *ctx)
 {
 	if (unlikely(hint_of(ctx[0])))
@@ -173,13 +178,49 @@ TEMPLATE int after_driver(u64 *ctx)
 }
 
 /* Attached twice: the second stands in while the kernel skips the first. */
+INLINE int see_drop(u64 *ctx, u64 location, u32 reason, u64 cookie)
+{
+	if (cookie & DROP_STANDS_IN && !was_drop_skipped(ctx[0]))
+		return 0;
+	record_drop(ctx, ctx[0], location, reason, FUNCTION_OF(cookie));
+	if (!(cookie & DROP_STANDS_IN))
+		mark_drop_seen(ctx[0]);
+	return 0;
+}
+
 TEMPLATE int on_drop(u64 *ctx)
 {
-	if (SETTING(STANDS_IN) && !was_drop_skipped(ctx[0]))
-		return 0;
-	record_drop(ctx, ctx[0], ctx[1], ctx[2], FUNCTION_OF(SETTING(COOKIE)));
-	if (!SETTING(STANDS_IN))
-		mark_drop_seen(ctx[0]);
+	return see_drop(ctx, ctx[1], ctx[2], SETTING(COOKIE));
+}
+
+MAP(relayed, BPF_MAP_TYPE_PROG_ARRAY, 1, 0, u32, u32);
+
+/*
+ * Both of those in one, where tracepoints have cookies: most of their code is the same, and is slow to verify.
+ * The drops reach it through two relays. The kernel skips only the program that is attached, so each of the three
+ * still runs while another is interrupted.
+ */
+TEMPLATE int at_device_or_drop(u64 *ctx)
+{
+	u64 cookie = bpf_get_attach_cookie(ctx);
+
+	if (ROLE_OF(cookie) != ROLE_PLAIN)
+		return pass_device(ctx[0], cookie);
+	/*
+	 * This never happens, and the slot does not exist. But a program without a tail call may get one
+	 * stack for each CPU, which a run would share with the run that it has interrupted.
+	 */
+	if (!cookie)
+		bpf_tail_call(ctx, &relayed, 1);
+	u64 arguments[3];	/* a load of one that a device's tracepoint lacks would keep it from being attached there */
+
+	bpf_probe_read_kernel(arguments, sizeof(arguments), ctx);
+	return see_drop(ctx, arguments[1], arguments[2], cookie);
+}
+
+TEMPLATE int relay(void *ctx)
+{
+	bpf_tail_call(ctx, &relayed, 0);
 	return 0;
 }
 

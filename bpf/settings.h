@@ -21,7 +21,6 @@ enum setting {
 	SET_PHASE,	/* enum phase */
 	SET_OWN_FLAG,	/* the first of shared.busy_flags that is up because this program runs */
 	SET_OWN_FLAGS,	/* and how many are */
-	SET_STANDS_IN,	/* it is the second program on the drop tracepoint */
 
 	/* Of the filter. */
 	SET_HAS_FILTER,
@@ -152,6 +151,9 @@ enum cookie {
 
 /* A bit in the number of a function that runs for each firewall rule, and the hops after which it gets none. */
 enum rule_hops { FOR_EACH_RULE = 0x8000, LONG_PATH = 512 };
+
+/* In the cookie of the second program on the drop tracepoint. */
+enum drop_flag { DROP_STANDS_IN = 1 << COOKIE_POSITION };
 
 /* For a function that connects or sends, the cookie's position says how it is called. */
 enum call_flag { CALL_HAS_SOCKET = 1, CALL_HAS_MESSAGE = 2, CALL_IS_HOOK = 4 };

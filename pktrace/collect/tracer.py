@@ -81,7 +81,11 @@ class Tracer:
         host.require_tracing_programs(self._btf)
         sizes = settings.map_sizes(request)
         self.templates = templates = Templates(
-            self._btf, sizes, request.kernel_btf, unused=settings.unused_templates(request)
+            self._btf,
+            sizes,
+            request.kernel_btf,
+            unused=settings.unused_templates(request),
+            use_cache=self._use_cache,
         )
         stack.callback(templates.close)
         if not index:  # which a start that got past this has left
@@ -240,13 +244,19 @@ class Tracer:
         attach(skb.CONSUME, self._harmless[1])
         if self.templates.settings["SWITCHES"]:
             attach("sched_switch", self.templates.load("on_switch", _TRACEPOINT))
-        cookie = self._numbering.cookie("PLAIN", Traced(DROP))
-        attach(DROP, self._skips.load("on_drop", _TRACEPOINT, ends=True, COOKIE=cookie))
-        self._harmless.append(self.templates.load("on_drop", _TRACEPOINT, COOKIE=cookie, STANDS_IN=True))
-        attach(DROP, self._harmless[-1])
-        attach(driver.RETURNED, load("after_driver"))
         # Since 6.10 a tracepoint has a cookie, and one program can serve all.
-        shared = self._btf.member("bpf_raw_tp_link", "cookie") and load("at_device")
+        shared = self._btf.member("bpf_raw_tp_link", "cookie") and load("at_device_or_drop")
+        if shared:
+            bpf.update_map(self.templates.object.map_fd("relayed"), bytes(4), shared.to_bytes(4, "little"))
+        template = "relay" if shared else "on_drop"
+        cookie = self._numbering.cookie("PLAIN", Traced(DROP))
+        attach(
+            DROP, self._skips.load(template, _TRACEPOINT, ends=True, COOKIE=cookie), cookie if shared else 0
+        )
+        cookie |= abi.DROP_STANDS_IN
+        self._harmless.append(self.templates.load(template, _TRACEPOINT, COOKIE=cookie))
+        attach(DROP, self._harmless[-1], cookie if shared else 0)
+        attach(driver.RETURNED, load("after_driver"))
         for name, role in device.TRACEPOINT_GATES.items():
             cookie = self._numbering.cookie(role, Traced(name))
             attach(name, shared or load("at_device", cookie), cookie if shared else 0)

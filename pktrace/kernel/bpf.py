@@ -87,6 +87,13 @@ def _bpf(command: int, attributes: bytes | array[int]) -> int:
     return _checked(_syscall(HERE.sys_bpf, command, _address(buffer), len(buffer), 0, 0))
 
 
+def places_of(operation: int, instructions: bytes) -> Iterator[int]:
+    """The indexes of the instructions with that opcode."""
+    operations, at = instructions[::8], -1
+    while (at := operations.find(operation, at + 1)) >= 0:
+        yield at
+
+
 def load_program(name: str, code: Code, target: Target) -> int:
     instructions, licence = _buffer(code.instructions), _buffer(b"GPL\0")
     functions = array("I", [word for pair in code.functions for word in pair])

@@ -11,9 +11,9 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_long, c_size_t, c_uint, c_void_p
-from typing import Any
+from typing import Any, Callable
 
 from pktrace.errors import CannotTrace
 from pktrace.kernel.bpf import Code
@@ -35,7 +35,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_object__close": (None, c_void_p),
     "bpf_object__btf": (c_void_p, c_void_p),
     "bpf_object__find_map_by_name": (c_void_p, c_void_p, c_char_p),
-    "bpf_object__find_program_by_name": (c_void_p, c_void_p, c_char_p),
+    "bpf_object__next_program": (c_void_p, c_void_p, c_void_p),
+    "bpf_object__next_map": (c_void_p, c_void_p, c_void_p),
     "bpf_program__set_autoload": (c_int, c_void_p, c_int),
     "bpf_map__set_max_entries": (c_int, c_void_p, c_uint),
     "bpf_map__fd": (c_int, c_void_p),
@@ -43,6 +44,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_program__insns": (c_void_p, c_void_p),
     "bpf_program__insn_cnt": (c_size_t, c_void_p),
     "bpf_program__set_insns": (c_int, c_void_p, c_char_p, c_size_t),
+    "btf__fd": (c_int, c_void_p),
     "btf__raw_data": (c_void_p, c_void_p, c_void_p),
 }
 
@@ -151,13 +153,25 @@ class Object:
             raise OSError(ctypes.get_errno(), " ".join(_warnings[-3:]))
         for map_name, entries in sizes.items():
             library.bpf_map__set_max_entries(self._map(map_name), entries)
-        for program in unused:
-            found = library.bpf_object__find_program_by_name(self._handle, program.encode())
-            library.bpf_program__set_autoload(found, False)
+        for program in self._each(library.bpf_object__next_program):
+            if library.bpf_program__name(program).decode() in unused:
+                library.bpf_program__set_autoload(program, False)
         if error := library.bpf_object__load(self._handle):
             self.close()
             raise OSError(-error, " ".join(_warnings[:3]) or os.strerror(-error))
         self.templates = dict(_taken)
+
+    def _each(self, following: Callable[[int, int | None], int | None]) -> Iterator[int]:
+        found = None
+        while found := following(self._handle, found):
+            yield found
+
+    def map_fds(self) -> list[int]:
+        """Of all maps, in an order that only the image decides."""
+        return [*map(self._library.bpf_map__fd, self._each(self._library.bpf_object__next_map))]
+
+    def btf_fd(self) -> int:
+        return int(self._library.btf__fd(self._library.bpf_object__btf(self._handle)))
 
     def _map(self, name: str) -> int:
         return int(self._library.bpf_object__find_map_by_name(self._handle, name.encode()))

@@ -154,4 +154,4 @@ def test_sigkill_leaves_nothing_behind(net, tmp_path, moment):
     wait_until(lambda: all(now <= then for now, then in zip(kernel_objects(), before)))
     wait_until(lambda: "ip_rcv" not in Path("/sys/kernel/tracing/enabled_functions").read_text())
     assert not list(temporary.iterdir())
-    assert set(os.listdir("/run/pktrace")) <= {"functions", "types"}
+    assert set(os.listdir("/run/pktrace")) <= {"functions", "templates", "types"}

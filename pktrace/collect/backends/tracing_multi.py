@@ -101,14 +101,15 @@ class TracingMulti(Backend):
                 self._modules.add(module)
         return self._modules & wanted
 
-    @staticmethod
-    def _kind(probe: Probe) -> tuple[str, object, bool]:
+    def _kind(self, probe: Probe) -> tuple[str, object, bool]:
         """A program serves one BTF, and a module has too few functions for several.
 
         An interrupted program is skipped at all its functions, so those that back each other up stay apart.
         """
         module, role = probe.function.module, probe.role
         kind: object = fast_position(probe)
+        if self.is_light and kind is not None:
+            kind = "plain"  # so few calls do not repay a program and a link for each position
         if module != VMLINUX:
             kind = None
         elif role in FREE_ROLES:

@@ -1,4 +1,4 @@
-"""Files that make the next start quicker. They hold data only, and are good for one boot and one version."""
+"""Files that make the next start quicker. They are good for one boot and one version."""
 
 from __future__ import annotations
 

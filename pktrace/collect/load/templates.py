@@ -7,18 +7,21 @@ import os
 import pkgutil
 import struct
 from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
 from pktrace import abi
+from pktrace.collect.load import relocations
+from pktrace.collect.load.pruning import CALL, GOTO, INSTRUCTION, WIDE_LOAD, prune
 from pktrace.errors import CannotTrace, UsageError
 from pktrace.kernel import bpf, libbpf
 from pktrace.kernel.btf import FUNC, STRUCT, Btf
 from pktrace.kernel.machines import HERE
 
-_INSTRUCTION = struct.Struct("<BBhi")
-_CALL, _MOVE, _WIDE_LOAD = 0x85, 0xB7, 0x18
+_MOVE = 0xB7
 # As the source register.
-_PSEUDO_CALL, _KFUNC_CALL, _FUNCTION_POINTER = (0x10, 0x20, 0x40)
-_NOTHING = _INSTRUCTION.pack(0x05, 0, 0, 0)  # a jump to the next, which the verifier removes
+_PSEUDO_CALL, _KFUNC_CALL = 0x10, 0x20
+_MAP, _MAP_VALUE, _FUNCTION_POINTER = 0x10, 0x20, 0x40
+_NOTHING = INSTRUCTION.pack(GOTO, 0, 0, 0)  # a jump to the next, which the verifier removes
 _RAW_BYTES = "saved_cmdlines_buffer"  # direct loads cast to it: it begins with 128 KiB of plain numbers
 
 
@@ -32,6 +35,17 @@ def _marked(code: bytes | bytearray, marker: int) -> Iterator[int]:
         position = code.find(mark, position + 1)
 
 
+def _references(code: bytes) -> Iterator[int]:
+    """The indexes of the instructions that call another function, or take its address."""
+    for operation, source in ((CALL, _PSEUDO_CALL), (WIDE_LOAD, _FUNCTION_POINTER)):
+        yield from (at for at in bpf.places_of(operation, code) if code[8 * at + 1] & 0xF0 == source)
+
+
+class _Body(NamedTuple):
+    code: bytes
+    references: dict[int, int]  # the index of each, here and in the template's function
+
+
 class Templates:
     """The BPF object in the kernel. Owns every program that it loads."""
 
@@ -43,6 +57,7 @@ class Templates:
         package: str = "pktrace.collect",
         stem: str = "pktrace",
         unused: Collection[str] = (),
+        use_cache: bool = False,
     ) -> None:
         self._btf = btf
         raw_bytes = btf.find(_RAW_BYTES, STRUCT)
@@ -55,7 +70,10 @@ class Templates:
                 f"pktrace is installed without its {name}. Install it again with pip."
             ) from None
         try:
-            self.object = libbpf.Object(image, sizes, btf_path, unused)
+            if use_cache:
+                self.object, self._map_fds = relocations.open_object(image, sizes, unused)
+            else:
+                self.object, self._map_fds = libbpf.Object(image, sizes, btf_path, unused), {}
         except OSError as error:
             raise CannotTrace(
                 f"libbpf could not set up pktrace's maps: {error.strerror} "
@@ -79,6 +97,8 @@ class Templates:
         self._registers: dict[int, int] = {}
         self._resolve_placeholders()
         self._runnable: dict[str, int] = {}
+        self._bodies: dict[tuple[int, ...], _Body] = {}
+        self._filter_id = found.id if (found := self.types.find("filter", FUNC)) else None
 
     def _resolve_placeholders(self) -> None:
         """One that this kernel or machine lacks is in code that the settings switch off."""
@@ -94,55 +114,78 @@ class Templates:
             if kind == "REGISTER":
                 self._registers[number] = 8 * words.get(target, 0)
             elif function := self._btf.find(target, FUNC):
-                self._kfuncs[number] = _INSTRUCTION.pack(_CALL, _KFUNC_CALL, 0, function.id)
+                self._kfuncs[number] = INSTRUCTION.pack(CALL, _KFUNC_CALL, 0, function.id)
 
     def load(self, template: str, target: bpf.Target, name: str = "pktrace", /, **settings: int) -> int:
         """Raises bpf.Rejected. A setting that is not given is 0."""
         values = {**self.settings, **settings}
         if values.get("ROLES", 0) >> 31:  # an instruction's number has a sign
             values["ROLES"] -= 1 << 32
-        source = self.object.templates[template]
-        code = bytearray(source.instructions)
-        for at in _marked(source.instructions, abi.SETTING_MARKER):
-            if code[at] == _MOVE:
-                struct.pack_into("<i", code, at + 4, values.get(self._setting_names[code[at + 4]], 0))
-        for at in _marked(source.instructions, abi.PLACEHOLDER_MARKER):
-            operation, _, _, number = _INSTRUCTION.unpack_from(code, at)
-            if operation == _MOVE and number in self._registers:
-                code[at : at + 8] = _NOTHING
-                struct.pack_into("<h", code, at + 10, self._registers[number])
-            elif operation == _CALL and number in self._kfuncs:
-                code[at : at + 8] = self._kfuncs[number]
-        functions = self._splice_filter(code, source.functions)
-        program = bpf.load_program(name, bpf.Code(bytes(code), source.btf_fd, functions), target)
+        code = self._link(self.object.templates[template], values)
+        program = bpf.load_program(name, code, target)
         self.programs.append(program)
         return program
 
-    def _splice_filter(
-        self, code: bytearray, functions: tuple[tuple[int, int], ...]
-    ) -> tuple[tuple[int, int], ...]:
-        marker = self.types.find("filter", FUNC)
-        index = next((i for i, (_, type_id) in enumerate(functions) if marker and type_id == marker.id), None)
-        if index is None or self.filter_code is None:
-            return functions
-        start = functions[index][0]
-        end = functions[index + 1][0] if index + 1 < len(functions) else len(code) // 8
-        growth = len(self.filter_code) // 8 - (end - start)
-        for opening in (
-            bytes([_CALL, _PSEUDO_CALL]),
-            *(bytes([_WIDE_LOAD, _FUNCTION_POINTER | r]) for r in range(10)),
-        ):
-            at = code.find(opening)
-            while at >= 0:
-                if at % 8 == 0:
-                    distance = struct.unpack_from("<i", code, at + 4)[0]
-                    caller, callee = at // 8, at // 8 + 1 + distance
-                    struct.pack_into(
-                        "<i", code, at + 4, distance + growth * ((callee >= end) - (caller >= end))
-                    )
-                at = code.find(opening, at + 1)
-        code[8 * start : 8 * end] = self.filter_code
-        return tuple((first + growth * (first >= end), type_id) for first, type_id in functions)
+    def _link(self, source: bpf.Code, values: Mapping[str, int]) -> bpf.Code:
+        """Puts together the functions that can run with these settings."""
+        if not source.functions:
+            return source
+        type_ids = dict(source.functions)
+        edges = [*type_ids, len(source.instructions) // 8]
+        ends = dict(zip(edges, edges[1:]))
+        bodies: dict[int, bytes] = {}
+        callees: dict[int, dict[int, int]] = {}
+        wanted = [0]
+        while wanted:
+            if (start := wanted.pop()) not in bodies:
+                code = source.instructions[8 * start : 8 * ends[start]]
+                bodies[start], references = self._body(type_ids[start], code, values)
+                callees[start] = {
+                    at: start + origin + 1 + INSTRUCTION.unpack_from(code, 8 * origin)[3]
+                    for at, origin in references.items()
+                }
+                wanted += callees[start].values()
+        linked, places = bytearray(), {}
+        for start in sorted(bodies):
+            places[start] = len(linked) // 8
+            linked += bodies[start]
+        for start, place in places.items():
+            for at, callee in callees[start].items():
+                struct.pack_into("<i", linked, 8 * (place + at) + 4, places[callee] - place - at - 1)
+        functions = tuple((place, type_ids[start]) for start, place in places.items())
+        return bpf.Code(bytes(linked), source.btf_fd, functions)
+
+    def _body(self, type_id: int, code: bytes, values: Mapping[str, int]) -> _Body:
+        if type_id == self._filter_id and self.filter_code is not None:
+            return _Body(self.filter_code, {})
+        numbers = {
+            at: values.get(self._setting_names[code[at + 4]], 0)
+            for at in _marked(code, abi.SETTING_MARKER)
+            if code[at] == _MOVE
+        }
+        key = (type_id, *numbers.values())  # most programs share most functions
+        if key not in self._bodies:
+            filled = self._fill_placeholders(code)
+            for at, number in numbers.items():
+                struct.pack_into("<i", filled, at + 4, number)
+            body, origins = prune(filled) if numbers else (bytes(filled), range(len(filled) // 8))
+            self._bodies[key] = _Body(body, {at: origins[at] for at in _references(body)})
+        return self._bodies[key]
+
+    def _fill_placeholders(self, source: bytes) -> bytearray:
+        code = bytearray(source)
+        for at in _marked(source, abi.PLACEHOLDER_MARKER):
+            operation, _, _, number = INSTRUCTION.unpack_from(code, at)
+            if operation == _MOVE and number in self._registers:
+                code[at : at + 8] = _NOTHING
+                struct.pack_into("<h", code, at + 10, self._registers[number])
+            elif operation == CALL and number in self._kfuncs:
+                code[at : at + 8] = self._kfuncs[number]
+        for at in bpf.places_of(WIDE_LOAD, source) if self._map_fds else ():
+            _, registers, _, number = INSTRUCTION.unpack_from(code, 8 * at)
+            if registers & 0xF0 in (_MAP, _MAP_VALUE):
+                struct.pack_into("<i", code, 8 * at + 4, self._map_fds[number])
+        return code
 
     def _run(self, template: str, context: bytes) -> bytes:
         if template not in self._runnable:
