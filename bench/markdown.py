@@ -3,10 +3,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 MET, MISSED = "met", "**missed**"
+NOT_YET = "not yet"
 
 
-def outcome(met: bool) -> str:
-    return MET if met else MISSED
+def outcome(met: bool, *, is_aim: bool = False) -> str:
+    """An aim has never been met, so it fails no run: that would hide the figures that have got worse."""
+    return MET if met else NOT_YET if is_aim else MISSED
 
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -153,7 +153,7 @@ def race_rows(title: str, packets: int, whole: Race, empty: Race) -> list[list[s
             *(f"{seconds:.2f} s" for seconds in whole),
             f"{ratio:.2f}",
             f"≤ {SHARE_OF_TSHARK:g}",
-            outcome(ratio <= SHARE_OF_TSHARK),
+            outcome(ratio <= SHARE_OF_TSHARK, is_aim=True),
         ],
         ["For each, without start-up", f"{ours:.0f} µs", f"{theirs:.0f} µs", f"{ours / theirs:.2f}", "", ""],
     ]

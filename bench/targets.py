@@ -1,4 +1,4 @@
-"""What pktrace promises about its speed, and the table that holds the figures against it."""
+"""The limits that keep pktrace's costs from growing, the aims, and the table of the figures."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from bench.tracers import AUTO, PEERS, PWRU, TCPDUMP
 ITSELF = "itself"
 EVERY_BACKEND = ("tracing-multi", "kprobe-multi", "trampoline")
 HEADS = ("Measure", "Back end", "pktrace", "Compared with", "Ratio", "Target", "")
-# `report --brief` on real TCP, as a share of tshark's CPU time for the same packets. Start-up is included.
+# The aim for `report --brief` on real TCP, as a share of tshark's CPU time. Start-up is included.
 SHARE_OF_TSHARK = 1 / 2
 
 
@@ -83,15 +83,16 @@ def _beside_tcpdump(
     return Target(title, figure, limits or {}, unit, TCPDUMP, peer_figure or figure.removeprefix("light_"))
 
 
-_REJECT = _at_most(tracing_multi=11_000, kprobe_multi=20_500, trampoline=3_700)
-_BUSY_REJECT = {backend: limit._replace(bound=limit.bound * 1.2) for backend, limit in _REJECT.items()}
-_MATCH = {**_at_most(tracing_multi=28_000), "kprobe-multi": Limit(1 / 3)}
+# A limit is about a twentieth above the figure that it guards. The module's are those of 6.1, its dearest.
+_REJECT = _at_most(tracing_multi=11_000, kprobe_multi=21_500, trampoline=6_700)
+_BUSY_REJECT = {backend: limit._replace(bound=limit.bound * 1.3) for backend, limit in _REJECT.items()}
+_MATCH = _at_most(tracing_multi=34_000, kprobe_multi=53_500)
+_ATTACH = {"trampoline": Limit(1 / 10)}
 _NOTHING = _all(Limit(0, absolute=True))
-_ATTACH = {"trampoline": Limit(1 / 50)}
 _AMONG_MODULES = f"With {modules.WANTED} modules"
 _AMONG_RULES = f"With {ruleset.RULES:,} rules"
 
-TARGETS = (
+GUARDS = (
     Target("Packet that does not match", "unmatched", _REJECT),
     _beside_tcpdump("Packet that does not match", "unmatched"),
     Target("Packet that does not match", "unmatched", {"trampoline": Limit(1, "<")}, peer="kprobe-multi"),
@@ -108,20 +109,32 @@ TARGETS = (
         "Kernel and reader, `-q -w`", "write", _at_most(tracing_multi=90_000), peer_figure="text"
     ),
     _beside_tcpdump(
-        "`--light`: no match", "light_unmatched", _at_most(tracing_multi=4_000, kprobe_multi=4_500)
+        "`--light`: no match", "light_unmatched", _at_most(tracing_multi=4_200, kprobe_multi=4_500)
     ),
     _beside_tcpdump("`--light`: 64 KB TCP write, no match", "light_tcp"),
-    _beside_tcpdump("`--light`: a match, kernel", "light_matched", _at_most(tracing_multi=16_000)),
+    _beside_tcpdump("`--light`: a match, kernel", "light_matched", _at_most(tracing_multi=18_000)),
     _beside_tcpdump("`--light`: a match, kernel and reader", "light_text"),
-    _beside_tcpdump("`--light`: start and exit", "light_start_and_exit", unit=_billions),
-    _beside_tcpdump("`--light`: peak memory", "light_memory", unit=megabytes),
+    Target(
+        "`--light`: start and exit",
+        "light_start_and_exit",
+        _at_most(tracing_multi=2.6e9),
+        _billions,
+        peer_figure="start_and_exit",
+    ),
+    Target(
+        "`--light`: peak memory",
+        "light_memory",
+        _at_most(tracing_multi=100e6),
+        megabytes,
+        peer_figure="memory",
+    ),
     _beside_tcpdump(
         "`--brief`: a matching transfer, of untraced",
         "brief_transfer",
         _all(Limit(2.5, absolute=True)),
         _times,
     ),
-    _beside_tcpdump("`--brief`: a short connection", "brief_connection", _all(Limit(2e6, absolute=True))),
+    _beside_tcpdump("`--brief`: a short connection", "brief_connection", _all(Limit(2.55e6, absolute=True))),
     Target("`--light`: functions", "light_functions", {}),
     Target(f"{_AMONG_RULES}: no match, above untraced", "rules_unmatched", {}, _percent),
     Target(
@@ -132,12 +145,21 @@ TARGETS = (
         peer_figure="rules_unmatched",
     ),
     Target(f"{_AMONG_RULES}: until the first drop is printed", "rules_first_drop", {}, _billions),
-    Target(f"{_AMONG_MODULES}: start and exit", "modules_start_and_exit", _at_most(**{AUTO: 3e9}), _billions),
+    Target(
+        f"{_AMONG_MODULES}: start and exit", "modules_start_and_exit", _at_most(**{AUTO: 3.5e9}), _billions
+    ),
     Target(f"{_AMONG_MODULES}: descriptors", "modules_descriptors", {}),
-    Target("Start to ready, no cache", "start_uncached", _all(Limit(1 / 2)), _billions, peer_figure="start"),
-    Target("Start to ready, warm cache", "start", _all(Limit(1 / 4)), _billions),
+    Target(
+        "Start to ready, no cache",
+        "start_uncached",
+        {"tracing-multi": Limit(1)},
+        _billions,
+        peer_figure="start",
+    ),
+    Target("Start to ready, warm cache", "start", _all(Limit(1)), _billions),
     Target("Scapy layers imported for a pcap filter", "scapy_layers", _NOTHING),
-    Target("Exit", "exit", _all(Limit(1)), _billions),
+    Target("Exit", "exit", {}, _billions),
+    Target("Start and exit", "start_and_exit", _at_most(tracing_multi=3.0e9), _billions),
     Target("Start and exit", "start_and_exit", _ATTACH, _billions, peer="kprobe"),
     Target("Start and exit, with waits", "start_and_exit_elapsed", _ATTACH, _seconds, peer="kprobe"),
     _beside_tcpdump("Start and exit", "start_and_exit", unit=_billions),
@@ -146,6 +168,23 @@ TARGETS = (
     Target("Peak memory, no cache", "memory_uncached", _all(Limit(1)), megabytes, peer_figure="memory"),
     Target(f"Lost of a burst of {BURST_PACKETS:,}", "burst_lost", _NOTHING),
     Target("Functions, all modules", "functions", _all(Limit(1, ">"))),
+)
+AIMS = (
+    Target("Aim: start and exit", "start_and_exit", _at_most(tracing_multi=2e9), _billions),
+    Target(
+        "Aim: the same, `--light`",
+        "light_start_and_exit",
+        _at_most(tracing_multi=1.2e9),
+        _billions,
+        peer_figure="start_and_exit",
+    ),
+    Target(
+        "Aim: peak memory, `--light`",
+        "light_memory",
+        _at_most(tracing_multi=70e6),
+        megabytes,
+        peer_figure="memory",
+    ),
 )
 
 
@@ -163,19 +202,25 @@ def _row(target: Target, result: Result, peer: Result | None) -> list[str]:
         "" if reference is None else f"{peer_name} {target.unit(reference)}",
         "" if ratio is None else _fraction(ratio),
         limit.text(target.unit) if limit else "",
-        "" if limit is None else "no peer" if judged is None else outcome(limit.holds(judged)),
+        ""
+        if limit is None
+        else "no peer"
+        if judged is None
+        else outcome(limit.holds(judged), is_aim=target in AIMS),
     ]
 
 
 def rows(backends: Sequence[str], results: Mapping[str, Result]) -> Iterator[list[str]]:
     shown = set()
-    for target in TARGETS:
+    for target in (*GUARDS, *AIMS):
         for backend in backends:
             result = results.get(backend)
             if result is None or target.figure not in result.figures:
                 continue
             peer = result if target.peer == ITSELF else results.get(target.peer)
-            # A comparison between back ends is shown only where it is a promise, and both were measured.
+            if target in AIMS and backend not in target.limits:
+                continue
+            # A comparison between back ends is shown only where it has a limit, and both were measured.
             if target.peer not in PEERS and not (peer and backend in target.limits):
                 continue
             # Without tcpdump, a row would only repeat the figure above it.

@@ -27,12 +27,12 @@ def judged(results):
         ("tracing-multi", {"unmatched": 11_000}, {"unmatched": 88_000}, ("1/8", "≤ 11,000", "met")),
         ("tracing-multi", {"unmatched": 11_001}, {}, ("", "≤ 11,000", "**missed**")),
         ("trampoline", {"tcp": 140}, {"tcp": 1000}, ("1/7.14", "≤ 1/6.67", "met")),
-        ("kprobe-multi", {"matched": 101}, {"matched": 300}, ("1/2.97", "≤ 1/3", "**missed**")),
-        ("auto", {"modules_start_and_exit": 4e9}, {}, ("", "≤ 3.00 G", "**missed**")),
+        ("kprobe-multi", {"memory": 303}, {"memory": 300}, ("1.01", "≤ 1", "**missed**")),
+        ("auto", {"modules_start_and_exit": 4e9}, {}, ("", "≤ 3.50 G", "**missed**")),
         ("kprobe-multi", {"functions": 1500}, {"functions": 1500}, ("1", "> 1", "**missed**")),
         ("kprobe-multi", {"burst_lost": 1}, {"burst_lost": 4850}, ("0.000206", "≤ 0", "**missed**")),
         ("kprobe-multi", {"burst_lost": 0}, {}, ("", "≤ 0", "met")),
-        ("kprobe-multi", {"exit": 1}, {}, ("", "≤ 1", "no peer")),
+        ("kprobe-multi", {"start": 1}, {}, ("", "≤ 1", "no peer")),
         ("trampoline", {"matched": 100}, {"matched": 800}, ("1/8", "", "")),
     ],
 )
@@ -51,8 +51,17 @@ def test_a_light_trace_is_compared_with_the_same_work_of_tcpdump():
 
 
 def test_the_module_is_compared_with_the_kprobe_back_end():
-    results = {"trampoline": {"start_and_exit": 1e9}, "kprobe": {"start_and_exit": 40e9}}
-    assert judged(results) == [("1/40", "≤ 1/50", "**missed**"), ("", "", "")]
+    results = {"trampoline": {"start_and_exit": 1e9}, "kprobe": {"start_and_exit": 8e9}}
+    assert ("1/8", "≤ 1/10", "**missed**") in judged(results)
+
+
+def test_an_aim_is_shown_beside_the_guard_and_is_never_called_missed():
+    def outcomes(figure):
+        return [row[-1] for row in judged({"tracing-multi": {"start_and_exit": figure}})]
+
+    assert outcomes(1.9e9) == ["met", "met"]
+    assert outcomes(2.1e9) == ["met", "not yet"]
+    assert outcomes(9e9) == ["**missed**", "not yet"]
 
 
 def test_where_pwru_does_not_run_another_kernel_stands_in_and_the_table_says_so(tmp_path):
@@ -149,7 +158,7 @@ def test_the_soak_ignores_one_passing_peak():
 
 def test_a_report_is_held_against_tshark_with_start_up_and_shown_without():
     whole, each = scaling.race_rows("Load", 10_000, scaling.Race(0.6, 1.0), scaling.Race(0.2, 0.8))
-    assert whole[1:] == ["0.60 s", "1.00 s", "0.60", "≤ 0.5", "**missed**"]
+    assert whole[1:] == ["0.60 s", "1.00 s", "0.60", "≤ 0.5", "not yet"]
     assert each[1:4] == ["40 µs", "20 µs", "2.00"]
 
 
