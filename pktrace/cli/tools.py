@@ -29,9 +29,7 @@ def _functions(parser: ArgumentParser) -> None:
 
 
 def _watch(parser: ArgumentParser) -> None:
-    parser.description = (
-        "Explains a dropped packet or a failed connection the first time that it happens."
-    )
+    parser.description = "Explains a dropped packet or a failed connection the first time that it happens."
     add, seconds = parser.add_argument, checked(values.seconds)
     add("words", nargs="*", metavar="FILTER", help="only faults of these packets")
     add("--json", action="store_true", help="JSON lines")

@@ -116,7 +116,10 @@ def _show(event: Event, url: str | None, *, as_json: bool) -> None:
         record = {"type": "header", "schema": SCHEMA, "host": event.host, "kernel": event.kernel}
         record |= {"filter": event.filter, "time": iso_time(event.time_ns), "metrics": url}
         of = f" of {event.filter!r}" if event.filter else ""
-        say(f"Watching for drops and failed connections{of} on {event.host}." + (f" Metrics are at {url}" if url else ""))
+        say(
+            f"Watching for drops and failed connections{of} on {event.host}."
+            + (f" Metrics are at {url}" if url else "")
+        )
     elif isinstance(event, Notice):
         record = {"type": "notice", "text": event.text}
         say(event.text)

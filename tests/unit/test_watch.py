@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,6 +12,7 @@ from pktrace.cli.main import main
 from pktrace.cli.values import listening_address
 from pktrace.collect.queries.budget import Budget
 from pktrace.watch import metrics, totals
+from tests.corpus.replay import replay
 from tests.unit.builders import HOSTILE
 
 
@@ -110,3 +112,17 @@ def test_systemd_accepts_the_unit(tmp_path, capsys):
     result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert result.returncode == 0
     assert "pktrace-watch" not in result.stdout + result.stderr  # it only warns of an unknown setting
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "root_cause"),
+    [
+        ("out-of-a-tunnel", "forwarding-off", "not-forwarding"),
+        ("no-carrier", "device-down", None),
+        ("ipv6-neighbour", "neighbour-failed", "unowned-address"),
+    ],
+)
+def test_a_drop_without_its_path_gets_the_cause_of_a_trace(name, cause, root_cause):
+    """A watch has kept these of generated mistakes."""
+    [finding] = replay(Path(__file__).with_name("samples") / f"kept/{name}.pktrace.gz").conclusion.findings
+    assert (finding.cause, finding.root_cause) == (cause, root_cause)

@@ -127,6 +127,8 @@ def with_its_other_end(attempt: Attempt) -> Iterator[Contrast]:
         link = _tunnel_of(attempt, visit)
         later = attempt.way[attempt.way.index(visit) + 1 :]
         has_passed = any(each.unwrapped and each.inode != visit.inode and each.is_routed for each in later)
+        if visit.sampled and visit.sampled.iif and visit.sampled.is_on_its_input:
+            continue  # it has come out of that tunnel
         if not link or (has_passed and attempt.cause != "wireguard"):
             continue
         remote = next((each.arrived.dst for each in later if each.wrapped is visit), None)

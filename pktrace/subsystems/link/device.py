@@ -162,7 +162,12 @@ def was_not_ready(case: Case) -> bool:
 
 @explains(rank=-1)
 def for_being_down(case: Case) -> Diagnosis | None:
-    if not was_not_ready(case) or not (seen := case.last(STATE)):
+    may_be_noop = (
+        bool(case.trail.sampled) and case.reason == "QDISC_DROP"
+    )  # without a path, its state must tell
+    if not (was_not_ready(case) or may_be_noop) or not (seen := case.last(STATE)):
+        return None
+    if may_be_noop and seen.dev_up and not seen.dev_no_carrier:
         return None
     if not seen.dev_up:
         return SET_DOWN(inferred=case.reason != "DEV_READY")

@@ -61,7 +61,7 @@ FAILED = Cause(
     "The MAC address of the next hop to {dst} was not resolved on {dev}.",
     _SHOW,
     reasons="NEIGH_FAILED",
-    places=" ".join(_GIVES_UP),
+    places=" ".join([*_GIVES_UP, "neigh_invalidate"]),
 )
 FAILED.variant(
     "entry-removed",
