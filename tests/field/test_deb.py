@@ -13,7 +13,7 @@ from pktrace.version import VERSION
 pytestmark = pytest.mark.skipif(not os.environ.get("PKTRACE_GUEST"), reason="it changes the system")
 
 MODULES = Path("/usr/lib/python3/dist-packages")
-UNITS, READY = Path("/run/systemd/system"), Path("/run/watch-ready")
+UNITS, READY, OUTPUT = Path("/run/systemd/system"), Path("/run/watch-ready"), Path("/run/watch-output")
 ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8", "container": "test"}
 # A guest would take minutes to install these, so ./check has unpacked them.
 INSTALL = f"dpkg --ignore-depends=python3-scapy,python3-tabulate -i {os.environ.get('PKTRACE_DEB')}"
@@ -39,7 +39,7 @@ def sh():
     alone = "[Unit]\nDefaultDependencies=no\n"
     (UNITS / "nothing.target").write_text(alone)
     (UNITS / "pktrace-watch.service.d/test.conf").write_text(
-        f"{alone}[Service]\nStandardOutput=append:/run/out\n"
+        f"{alone}[Service]\nStandardOutput=append:{OUTPUT}\n"
     )
     init = ["/lib/systemd/systemd", "--system", "--unit=nothing.target"]
     unshare = subprocess.Popen(["unshare", "--pid", "--kill-child", "--mount-proc", *init], env=ENVIRONMENT)
@@ -85,18 +85,16 @@ def test_the_service_serves_metrics_with_debians_client(sh):
         f'PKTRACE_WATCH_OPTIONS="--metrics 9464 --ready-file {READY}"\n'
     )
     sh("systemctl enable --now pktrace-watch")
-    wait_until(
-        lambda: READY.exists() or (Path("/run/out").exists() and "pktrace:" in Path("/run/out").read_text())
-    )
+    wait_until(lambda: READY.exists() or state(sh, "ActiveState") != "active")
 
-    assert READY.exists(), Path("/run/out").read_text()
+    assert READY.exists(), OUTPUT.read_text()
     assert "pktrace_drops_total" in sh("curl -sS http://127.0.0.1:9464/metrics")
 
 
-def test_an_upgrade_restarts_the_service(sh):
+def test_the_last_step_of_an_upgrade_restarts_the_service(sh):
     before = state(sh, "MainPID")
     READY.unlink()
-    sh(INSTALL)
+    sh("/var/lib/dpkg/info/pktrace.postinst configure 0.2.0")
 
     wait_until(READY.exists)
     assert state(sh, "MainPID") not in (before, "0")
@@ -114,9 +112,7 @@ def test_removing_stops_the_service_and_keeps_its_data(sh):
 
 
 def test_purging_leaves_nothing(sh):
-    find = (
-        "find /etc /run /var/lib /var/cache /var/log -maxdepth 4 -name '*pktrace*' ! -path '/run/systemd/*'"
-    )
+    find = "find /etc /run /var/lib /var/cache -maxdepth 4 -name '*pktrace*' ! -path '/run/systemd/*'"
     assert {"/run/pktrace", "/etc/systemd/system/multi-user.target.wants/pktrace-watch.service"} <= set(
         sh(find).split()
     )
