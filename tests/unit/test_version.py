@@ -17,3 +17,8 @@ def test_the_version_is_that_of_the_changelogs_newest_release(capfd):
     assert first_line.startswith("- "), "a release begins with what is new"
     assert main(["--version"]) == 0
     assert capfd.readouterr().out == f"pktrace {title}\n"
+
+
+def test_the_manuals_examples_name_the_image_of_this_version():
+    text = "".join(page.read_text() for page in CHANGELOG.parent.glob("docs/*.md"))
+    assert set(re.findall(r"/pktrace:(\d+\.\d+\.\d+)", text)) == {VERSION}
