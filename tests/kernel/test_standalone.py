@@ -82,8 +82,8 @@ def test_it_traces_and_quotes_a_rule_through_the_hosts_nft(net, expression):
     assert left_in(BARE / "var/cache/pktrace")[0] == "lock" and len(left_in(BARE / "var/cache/pktrace")) == 2
 
 
-def test_a_command_gets_the_environment_and_the_umask_as_they_were():
-    show = "umask; /usr/bin/tr '\\0' '\\n' < /proc/$$/environ; ls -l /proc/$$/fd"
+def test_a_command_gets_the_environment_and_the_limits_as_they_were():
+    show = "umask; ulimit -a; /usr/bin/tr '\\0' '\\n' < /proc/$$/environ; ls -l /proc/$$/fd"
     start = [*ROOT, "LANG=C.UTF-8"]
     plain = run(*start, "sh", "-c", show, umask=0o27).stdout.partition("total")[0]
     traced = run(*start, "pktrace", "--light", "icmp", "--", "sh", "-c", f"({show}) > /tmp/shown", umask=0o27)
@@ -164,9 +164,11 @@ def test_why_trusts_the_hosts_authorities_and_uses_its_resolver(tmp_path):
         server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.handle_request, daemon=True).start()
         result = run(*ROOT, "pktrace", "why", f"https://shop.test:{server.server_port}/", "--duration", "60")
-    assert result.returncode == 0 and "the certificate is valid" in result.said and "204" in result.said, (
-        result.said
-    )
+    assert (
+        result.returncode == 0
+        and "the certificate is valid" in result.said
+        and "204 No Content" in result.said
+    ), result.said
 
 
 def test_the_units_command_watches_and_serves_metrics(tmp_path):
@@ -204,9 +206,9 @@ def test_it_traces_another_host_over_ssh(ssh_env):  # noqa: F811
     environment = {**ssh_env, "PKTRACE_CACHE": str(BARE / "var/cache/pktrace"), "HOME": "/root"}
     result = run(FILE, "--json", "--ssh", "far", *PING, env=environment)
     assert result.returncode == 0, result.said
-    assert {
-        each["host"] for each in map(json.loads, result.stdout.splitlines()) if each["type"] == "packet"
-    } == {"far"}
+    packets = [each for each in map(json.loads, result.stdout.splitlines()) if each["type"] == "packet"]
+    assert "icmp_rcv" in {hop["function"] for packet in packets for hop in packet["hops"]}
+    assert Path(ssh_env["SSH_PID"]).exists()
 
 
 def test_a_far_host_without_python_is_told_of_the_one_file():
