@@ -203,6 +203,7 @@ def test_where_c_says_what_the_host_lacks():
 
 
 def test_it_traces_another_host_over_ssh(ssh_env):  # noqa: F811
+    Path("/root/.bashrc").unlink(missing_ok=True)  # it may lead to a Python of another architecture
     environment = {**ssh_env, "PKTRACE_CACHE": str(BARE / "var/cache/pktrace"), "HOME": "/root"}
     result = run(FILE, "--json", "--ssh", "far", *PING, env=environment)
     assert result.returncode == 0, result.said
