@@ -47,5 +47,5 @@ def test_any_failures_of_a_socket_can_be_put_into_words():
             causes.add(finding_of(incident, 1, Coverage(())).cause)
     assert causes == {
         *("refused", "reset", "icmp-error", "no-free-port", "unanswered", "stalled", "full-size-stall"),
-        *("unseen-loss", "zero-window"),
+        *("unseen-loss", "zero-window", "no-route", "unreachable-route", "no-socket"),
     }
