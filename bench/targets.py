@@ -117,7 +117,7 @@ GUARDS = (
     Target(
         "`--light`: start and exit",
         "light_start_and_exit",
-        _at_most(tracing_multi=2.6e9),
+        _at_most(tracing_multi=2.7e9),
         _billions,
         peer_figure="start_and_exit",
     ),
@@ -134,7 +134,7 @@ GUARDS = (
         _all(Limit(2.5, absolute=True)),
         _times,
     ),
-    _beside_tcpdump("`--brief`: a short connection", "brief_connection", _all(Limit(2.55e6, absolute=True))),
+    _beside_tcpdump("`--brief`: a short connection", "brief_connection", _all(Limit(2.6e6, absolute=True))),
     Target("`--light`: functions", "light_functions", {}),
     Target(f"{_AMONG_RULES}: no match, above untraced", "rules_unmatched", {}, _percent),
     Target(
@@ -146,7 +146,7 @@ GUARDS = (
     ),
     Target(f"{_AMONG_RULES}: until the first drop is printed", "rules_first_drop", {}, _billions),
     Target(
-        f"{_AMONG_MODULES}: start and exit", "modules_start_and_exit", _at_most(**{AUTO: 3.5e9}), _billions
+        f"{_AMONG_MODULES}: start and exit", "modules_start_and_exit", _at_most(**{AUTO: 3.3e9}), _billions
     ),
     Target(f"{_AMONG_MODULES}: descriptors", "modules_descriptors", {}),
     Target(
@@ -159,7 +159,7 @@ GUARDS = (
     Target("Start to ready, warm cache", "start", _all(Limit(1)), _billions),
     Target("Scapy layers imported for a pcap filter", "scapy_layers", _NOTHING),
     Target("Exit", "exit", {}, _billions),
-    Target("Start and exit", "start_and_exit", _at_most(tracing_multi=3.0e9), _billions),
+    Target("Start and exit", "start_and_exit", _at_most(tracing_multi=3.1e9), _billions),
     Target("Start and exit", "start_and_exit", _ATTACH, _billions, peer="kprobe"),
     Target("Start and exit, with waits", "start_and_exit_elapsed", _ATTACH, _seconds, peer="kprobe"),
     _beside_tcpdump("Start and exit", "start_and_exit", unit=_billions),

@@ -28,7 +28,7 @@ def judged(results):
         ("tracing-multi", {"unmatched": 11_001}, {}, ("", "≤ 11,000", "**missed**")),
         ("trampoline", {"tcp": 140}, {"tcp": 1000}, ("1/7.14", "≤ 1/6.67", "met")),
         ("kprobe-multi", {"memory": 303}, {"memory": 300}, ("1.01", "≤ 1", "**missed**")),
-        ("auto", {"modules_start_and_exit": 4e9}, {}, ("", "≤ 3.50 G", "**missed**")),
+        ("auto", {"modules_start_and_exit": 4e9}, {}, ("", "≤ 3.30 G", "**missed**")),
         ("kprobe-multi", {"functions": 1500}, {"functions": 1500}, ("1", "> 1", "**missed**")),
         ("kprobe-multi", {"burst_lost": 1}, {"burst_lost": 4850}, ("0.000206", "≤ 0", "**missed**")),
         ("kprobe-multi", {"burst_lost": 0}, {}, ("", "≤ 0", "met")),
