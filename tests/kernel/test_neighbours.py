@@ -21,7 +21,7 @@ def unanswered(scene, sender, dev, address, subcause, *words, next_hop=None):
     verdict = scene.dropped("neighbour-failed", sender.name)["verdict"]
     said = verdict["explanation"]
     assert verdict["subcause"] == subcause, said
-    for expected in (f"link address of {next_hop or address}.", *words):
+    for expected in (f"MAC address of {next_hop or address} was not resolved", *words):
         assert expected in said, said
     subprocess.run(["bash", "-ec", verdict["check"]], check=True, capture_output=True)
     return verdict
@@ -52,7 +52,7 @@ def test_a_packet_that_still_waits_says_why(net, scene):
 
     verdict = scene.waiting()[0]["verdict"]
     assert verdict["cause"] == "awaiting-neighbour"
-    assert f"link address of {SERVER} yet" in verdict["explanation"]
+    assert f"MAC address of {SERVER} is not resolved" in verdict["explanation"]
     assert "arp_ignore is 8" in verdict["explanation"]
 
 
