@@ -21,6 +21,8 @@ from pktrace.model import Process, SocketFailure, spoken
 from pktrace.packets.tables import Recent
 from pktrace.stream.records import Names
 from pktrace.subsystems.core._pathless import Nature
+from pktrace.subsystems.framework import wording
+from pktrace.subsystems.ip.routing import NO_WAY_BACK
 from pktrace.watch.census import FOLD_SECONDS, Census
 from pktrace.watch.hooks import FailureHooks
 from pktrace.watch.ledger import Ledger, Sighting
@@ -37,6 +39,9 @@ MAX_PENDING = 2048
 _CROWDED = abi.MAX_FAILURE_KINDS * 3 // 4
 _SEQUENCE_SPACE = 1 << 32
 _COUNTED = Sentence("Only the kernel's counters show this, so it began at some time in the next {span}.")
+_UNROUTED = (
+    "This is inferred: its listener dropped SYNs while it had room, and lookups of a route failed as often."
+)
 _HELD_BY = Sentence("The listener is that of {comm}[{pid}].")
 
 
@@ -283,7 +288,17 @@ class Failures:
         if overflow.way_in is not None:
             self._samples.learn(Names(ways_in={netns: overflow.way_in}))
         since_ns = min((case.began_ns for case in met), default=overflow.since_ns)
-        verdict = stated(overflow.cause, netns, header.way_in, "dropped")
+        if overflow.cause is NO_WAY_BACK:  # the counters do not name the client
+            ip = "ip -6" if listener and listener.address != "::" and ":" in str(listener.address) else "ip"
+            verdict = stated(NO_WAY_BACK, netns, header.way_in, "dropped", ip=ip, src="", dst="")._replace(
+                inferred=True,
+                explanation=_UNROUTED,
+                check=wording.commands(
+                    f"{ip} rule show; {ip} route show table all", {}, netns, header.way_in
+                ),
+            )
+        else:
+            verdict = stated(overflow.cause, netns, header.way_in, "dropped")
         found = of_verdict(DROPPED, verdict, header.host, (since_ns, overflow.until_ns))
         found.packets, found.subjects = overflow.packets, {Subject(listener, "tcp"): None}
         sighting = Sighting(Incident(found), is_real=True)

@@ -1,8 +1,9 @@
-"""Listeners whose queues overflow. The kernel frees such a SYN silently, so only counters show it."""
+"""Listeners that are full, or have no route for an answer. Only counters show that they drop SYNs."""
 
 from __future__ import annotations
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,11 +15,14 @@ from pktrace.kernel.connections import listener_drops
 from pktrace.kernel.host import read_text
 from pktrace.model import HostNamespace
 from pktrace.subsystems.framework.declarations import Cause
+from pktrace.subsystems.ip.routing import NO_WAY_BACK
 from pktrace.subsystems.transport.handshake import ACCEPT_QUEUE_FULL, SYN_QUEUE_FULL
 
 INTERVAL_SECONDS, MAX_INTERVAL_SECONDS = 10.0, 60.0
 SHARE = 0.0003  # of a CPU
 _COUNTERS = {"ListenOverflows": ACCEPT_QUEUE_FULL, "TCPReqQFullDrop": SYN_QUEUE_FULL}
+_NET = "/proc/thread-self/net"
+_ALL_DROPS, _UNROUTED, _UNROUTED6 = "ListenDrops", "OutNoRoutes", "Ip6OutNoRoutes"
 
 
 class Overflow(NamedTuple):
@@ -69,7 +73,8 @@ class Listeners:
     def _read_here(self, directory: namespaces.Directory, inode: int) -> Iterator[Overflow]:
         before, counters = self._readings.get(inode, _Reading({}, {})), _counters()
         rises = {name: value - before.counters.get(name, 0) for name, value in counters.items()}
-        if not any(rises.values()):
+        if not any(rises.get(name) for name in (*_COUNTERS, _ALL_DROPS)):
+            self._readings[inode] = before._replace(counters=counters)
             return
         listeners = list(listener_drops())
         self._readings[inode] = _Reading(counters, {each.inode: each.drops for each in listeners})
@@ -78,10 +83,14 @@ class Listeners:
         # A listener also counts stray segments, so the one that has dropped most is taken.
         risen = [each for each in listeners if each.drops > before.drops.get(each.inode, 0)]
         worst = max(risen, key=lambda e: (e.is_full, e.drops - before.drops.get(e.inode, 0)), default=None)
-        for counter, rise in rises.items() if self._read_ns else ():
+        addresses = list(own_addresses())
+        by_cause = [(cause, rises.get(counter, 0)) for counter, cause in _COUNTERS.items()]
+        if worst:
+            by_cause.append((NO_WAY_BACK, _unrouted(rises, worst.address, addresses)))
+        for cause, rise in by_cause if self._read_ns else ():
             if rise > 0:
                 yield Overflow(
-                    _COUNTERS[counter],
+                    cause,
                     netns,
                     directory.way_in(inode),
                     Endpoint(worst.address, worst.port) if worst else None,
@@ -89,10 +98,25 @@ class Listeners:
                     rise,
                     self._read_ns,
                     time.time_ns(),
-                    frozenset(("127.0.0.1", "::1", *own_addresses())),
+                    frozenset(("127.0.0.1", "::1", *addresses)),
                 )
 
 
+def _unrouted(rises: dict[str, int], listener: str, addresses: list[str]) -> int:
+    """SYNs dropped although there was room, if as many lookups of a route have failed.
+
+    An ICMP error for a SYN-ACK counts as such a drop too, and without IPv6 every lookup for that fails.
+    """
+    dropped = rises.get(_ALL_DROPS, 0) - sum(rises.get(name, 0) for name in _COUNTERS)
+    failed = rises.get(_UNROUTED, 0) if ":" not in listener or listener == "::" else 0
+    failed += rises.get(_UNROUTED6, 0) if ":" in listener and any(":" in each for each in addresses) else 0
+    return dropped if failed >= dropped else 0
+
+
 def _counters() -> dict[str, int]:
-    lines = [each.split() for each in read_text("/proc/thread-self/net/netstat").splitlines()[:2]]
-    return {name: int(value) for name, value in zip(*lines) if name in _COUNTERS}
+    wanted = (*_COUNTERS, _ALL_DROPS, _UNROUTED, _UNROUTED6)
+    found: list[tuple[str, ...]] = []
+    for table in ("netstat", "snmp"):
+        found += zip(*map(str.split, read_text(f"{_NET}/{table}").splitlines()[:2]))
+    found += re.findall(rf"({_UNROUTED6})\s+(\d+)", read_text(f"{_NET}/snmp6"))
+    return {name: int(value) for name, value in found if name in wanted}

@@ -225,3 +225,23 @@ def test_a_connect_without_a_route_is_named_with_the_route_that_was_deleted(net,
     assert rejected["cause"] == "unreachable-route" and "prohibit 10.0.4.0/24" in json.dumps(rejected)
     assert "ENETUNREACH" in pktrace("report", lacking["recording"]).stdout
     assert len(running.findings) == 2
+
+
+@pytest.mark.quick_on()
+@pytest.mark.parametrize(("address", "ip"), [(SERVER, "ip"), (failing.SERVER6, "ip -6")])
+def test_a_server_without_a_route_for_its_answer_is_named(net, watch, address, ip):
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    net.warm_up(SERVER, failing.SERVER6)
+    with net.server.socket(family, socket.SOCK_STREAM) as listener:
+        listener.bind((address, 7100))
+        listener.listen()
+        net.server.run(f"{ip} route del default")
+        running = watch()
+        with net.client.socket(family, socket.SOCK_STREAM) as client:
+            client.setblocking(False)
+            client.connect_ex((address, 7100))
+            found = running.finding(":7100")
+        running.stop()
+
+    assert (found["cause"], found["subcause"], found["netns"]) == ("no-route", "for-the-answer", "server")
+    assert len(running.findings) == 1

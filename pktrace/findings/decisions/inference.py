@@ -6,14 +6,16 @@ from itertools import chain
 
 from pktrace.config.changes import rewind
 from pktrace.config.firewall.ruleset import Step
+from pktrace.config.ipvs import Service
 from pktrace.findings.decisions import explanation  # noqa: F401 (it declares the comparisons in their order)
 from pktrace.findings.decisions.attempt import Attempt
 from pktrace.findings.decisions.firewall import dropping_hooks, passage_of
 from pktrace.findings.detectors.drops import restated
 from pktrace.findings.incident import Incident
-from pktrace.model import Rule, Verdict
+from pktrace.model import Flow, Rule, Verdict
 from pktrace.subsystems.framework import wording
 from pktrace.subsystems.netfilter import nftables, xtables
+from pktrace.subsystems.netfilter.ipvs import NO_BACKEND
 
 _MAX_NAMED = 3
 _INFERRED = "The rule was not seen to drop it, and is inferred from the firewall's rules."
@@ -45,12 +47,27 @@ def infer_rule(incident: Incident, attempt: Attempt, way_in: wording.WayIn) -> I
     elif names:
         more = ["others"] * (len(suspects.rules) > _MAX_NAMED or not suspects.is_certain)
         verdict = verdict._replace(explanation=_SUSPECTS.format(", or ".join(names + more)))
+    elif hooks[-1] in ("input", "output") and any(
+        _has_no_server(each, end.arrived) for each in config.services
+    ):
+        words = {"dst": end.arrived.dst}
+        verdict = verdict._replace(
+            cause=NO_BACKEND.name,
+            inferred=True,
+            headline=NO_BACKEND.headline,
+            explanation=wording.sentence(NO_BACKEND.explanation, words, verdict.netns, way_in),
+            check=wording.commands(NO_BACKEND.check or "", words, verdict.netns, way_in),
+        )
     elif end.is_routed:
         verdict = verdict._replace(explanation=_NO_RULE)
     found = incident.copy()
     found.root = restated(incident.root, verdict)
     found.key = found.root.key
     return found
+
+
+def _has_no_server(service: Service, flow: Flow) -> bool:
+    return not service.misses(flow) and not any(each.weight for each in service.servers)
 
 
 def _name(step: Step) -> str:

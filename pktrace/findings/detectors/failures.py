@@ -110,6 +110,7 @@ def connection_of(failure: SocketFailure) -> object:
 
 def stated(cause: Cause, netns: str | None, way_in: wording.WayIn, kind: str, **words: object) -> Verdict:
     """For a cause that is known without a packet."""
+    words["netns"] = netns
     return Verdict(
         kind,
         netns,
