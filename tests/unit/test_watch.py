@@ -119,6 +119,7 @@ def test_systemd_accepts_the_unit(tmp_path, capsys):
     [
         ("out-of-a-tunnel", "forwarding-off", "not-forwarding"),
         ("no-carrier", "device-down", None),
+        ("tunnel-loop", "wireguard", None),
         ("no-backend", "no-backend", None),
         ("ipv6-neighbour", "neighbour-failed", "unowned-address"),
     ],

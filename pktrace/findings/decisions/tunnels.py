@@ -135,6 +135,9 @@ def with_its_other_end(attempt: Attempt) -> Iterator[Contrast]:
         if not remote and any(each.inode == visit.inode and link.name in each.devices for each in later):
             # VXLAN hands a frame for its own address straight back, without wrapping it.
             remote = next(filter(link.namespace.link_with, attempt.network.remotes(link)), None)
+        device = link.namespace.wireguards.get(link.name)
+        if visit.sampled and device and any(each.address == visit.left.dst for each in device.peers):
+            remote, may_blame = None, False  # it may be the tunnel's own packet, routed back into it
         for found in _compared(attempt, visit, link, remote):
             yield found if may_blame else found._replace(says=None)
         return
