@@ -11,6 +11,7 @@ from pktrace.findings.decisions import explanation  # noqa: F401 (it declares th
 from pktrace.findings.decisions.attempt import Attempt
 from pktrace.findings.decisions.firewall import dropping_hooks, passage_of
 from pktrace.findings.detectors.drops import restated
+from pktrace.findings.detectors.failures import stated
 from pktrace.findings.incident import Incident
 from pktrace.model import Flow, Rule, Verdict
 from pktrace.subsystems.framework import wording
@@ -50,13 +51,13 @@ def infer_rule(incident: Incident, attempt: Attempt, way_in: wording.WayIn) -> I
     elif hooks[-1] in ("input", "output") and any(
         _has_no_server(each, end.arrived) for each in config.services
     ):
-        words = {"dst": end.arrived.dst}
+        said = stated(NO_BACKEND, verdict.netns, way_in, verdict.kind, dst=end.arrived.dst)
         verdict = verdict._replace(
-            cause=NO_BACKEND.name,
+            cause=said.cause,
             inferred=True,
-            headline=NO_BACKEND.headline,
-            explanation=wording.sentence(NO_BACKEND.explanation, words, verdict.netns, way_in),
-            check=wording.commands(NO_BACKEND.check or "", words, verdict.netns, way_in),
+            headline=said.headline,
+            explanation=said.explanation,
+            check=said.check,
         )
     elif end.is_routed:
         verdict = verdict._replace(explanation=_NO_RULE)

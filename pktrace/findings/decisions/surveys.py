@@ -110,17 +110,19 @@ class Surveys:
         return [_UNSURVEYED.format(counted(lacking, "finding"))] if lacking else []
 
     def survey_of(self, incident: Incident) -> Survey | None:
+        return self._covering(incident, Attempt(incident).inodes)
+
+    def _covering(self, incident: Incident, inodes: list[int]) -> Survey | None:
         # A fault is surveyed once, which may be before the part of it that is shown.
-        root, inodes = (incident.whole or incident).root, Attempt(incident).inodes
-        found = self._find(root.host, root.first_ns, inodes) or self._find(
-            root.host, root.first_ns, inodes[:1]
-        )
+        root = (incident.whole or incident).root
+        host, since_ns = root.host, root.first_ns
+        found = self._find(host, since_ns, inodes) or self._find(host, since_ns, inodes[:1])
         return found if inodes else None
 
     def _surveyed(self, incident: Incident) -> Attempt:
         """Its network is empty if there is no survey, or no time to compare."""
         attempt, root = Attempt(incident), incident.root
-        if (survey := self.survey_of(incident)) and self._may_compare(root.host):
+        if (survey := self._covering(incident, attempt.inodes)) and self._may_compare(root.host):
             key = root.host, survey.time
             attempt.compare_with(self._networks.get(key) or self._networks.keep(key, Network(survey)))
         return attempt

@@ -137,7 +137,7 @@ def with_its_other_end(attempt: Attempt) -> Iterator[Contrast]:
             remote = next(filter(link.namespace.link_with, attempt.network.remotes(link)), None)
         device = link.namespace.wireguards.get(link.name)
         if visit.sampled and device and any(each.address == visit.left.dst for each in device.peers):
-            remote, may_blame = None, False  # it may be the tunnel's own packet, routed back into it
+            may_blame = False  # it may be the tunnel's own packet, routed back into it
         for found in _compared(attempt, visit, link, remote):
             yield found if may_blame else found._replace(says=None)
         return
