@@ -13,9 +13,6 @@
 	((error) == 13 /* EACCES */ || (error) == 22 /* EINVAL */ || (error) == 90 /* EMSGSIZE */ || \
 	 (error) == 99 /* EADDRNOTAVAIL */ || (error) == 101 /* ENETUNREACH */ || (error) == 113 /* EHOSTUNREACH */)
 
-/* struct sockaddr_in and struct sockaddr_in6. */
-struct endpoint { u16 family, port; u32 ipv4, ipv6[4]; };
-
 /* False unless it is for an IP address. Without one, the socket's peer is meant. */
 GLOBAL int imagine_packet(struct scratch *scratch, u64 sk, u64 address)
 {
@@ -35,7 +32,7 @@ GLOBAL int imagine_packet(struct scratch *scratch, u64 sk, u64 address)
 	}
 	if (family == AF_INET6 && to.family == AF_INET && protocol == IPPROTO_TCP)
 		return false;	/* the call for IPv6 that has made this one reports it */
-	if (to.family == AF_INET6 && !to.ipv6[0] && !to.ipv6[1] && to.ipv6[2] == 0xffff0000) {
+	if (is_mapped(&to)) {
 		to.family = AF_INET;
 		to.ipv4 = to.ipv6[3];
 	}

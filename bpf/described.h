@@ -86,6 +86,7 @@ const struct described {
 	struct failure_kind failure_kind;
 	struct failure_tally failure_tally;
 	struct loss loss;
+	struct attempt attempt;
 	struct owner owner;
 	struct query query;
 	struct bearings bearings;

@@ -8,6 +8,8 @@ enum failure_limit {
 	MAX_FAILURE_KINDS = 2048,
 	MAX_FAILURE_PLACES = 512,
 	LOSS_SLOTS = 16384,
+	CONNECT_SLOTS = 4096,
+	CONNECT_STRIDE = 61,
 };
 
 /* All that decides whether a failure is harmless is in here, so a harmless one hides no other. */
@@ -31,9 +33,13 @@ struct failure_tally {
 
 /* A dropped packet, by a number that its socket knows too and that NAT leaves alone. The rest is as in its kind. */
 struct loss {
-	u64 time, location, netns_cookie;
+	u64 time, first;	/* a retransmission has the same number */
+	u64 location, netns_cookie;
 	u32 number, reason, netns;
 	u8 protocol, message;
 	u8 is_acknowledgement;	/* the number is that, and not its own */
 	u8 unused;
 };
+
+/* A process's latest TCP connect to a port over one IP version. `failure` is 0 unless it has failed. */
+struct attempt { u64 time; u32 pid; u16 port; u8 failure, unused; };

@@ -2,7 +2,7 @@
 /* What a socket that has failed knows of its connection. Nothing was recorded while that was healthy. */
 #pragma once
 
-#include "gate.h"
+#include "connects.h"
 
 #define TCP_ESTABLISHED 1
 #define STATES_AFTER_ITS_FIN (1 << 4 | 1 << 5 | 1 << 9 | 1 << 11)	/* FIN_WAIT1, FIN_WAIT2, LAST_ACK, CLOSING */
@@ -117,12 +117,18 @@ GLOBAL int read_connection(struct failure_event *event, u64 sk)
 	return 0;
 }
 
-/* The process that is in a call on this socket, if any. */
+/* The process that is in a call on this socket, or that has told it to connect. */
 INLINE void read_process(struct failure_event *event, u64 sk)
 {
 	u64 task = sending_task(sk);
+	struct owner *owner = (struct owner *)&event->pid;
 
-	if (task && current_process((struct owner *)&event->pid) && GET(task_struct, task, flags) & PF_EXITING) {
+	if (!task && event->what != FAILURE_NO_ROUTE) {
+		struct caller *caller = caller_of(event, sk);
+
+		if (caller)
+			*owner = caller->owner;
+	} else if (current_process(owner) && GET(task_struct, task, flags) & PF_EXITING) {
 		event->is_exiting = true;
 		event->exit_status = GET(task_struct, task, exit_code);
 	}

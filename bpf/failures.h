@@ -21,14 +21,12 @@
 /* `number` is the sequence number at which it stands still. `sent` is how long it had waited when it was last sent. */
 struct wait { u64 since, sent; u32 number, is_counted; };
 struct icmp_error { u64 time; u8 router[16]; u32 number; u16 port; u8 type, code; };
-struct connect { u64 sk, called; };
 struct failure_sample { struct failure_event event; struct failure_kind kind; };
 
 MAP(failure_kinds, BPF_MAP_TYPE_HASH, MAX_FAILURE_KINDS, 0, struct failure_kind, struct failure_tally);
 MAP(failure_places, BPF_MAP_TYPE_HASH, MAX_FAILURE_PLACES, 0, struct failure_kind, struct failure_tally);
 MAP(harmless_failures, BPF_MAP_TYPE_HASH, MAX_FAILURE_KINDS + MAX_FAILURE_PLACES, 0, struct failure_kind, u8);
 MAP(waits, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u64, struct wait);		/* by socket */
-MAP(connects, BPF_MAP_TYPE_LRU_HASH, 1024, 0, u64, struct connect);	/* the latest of each task */
 MAP(icmp_errors, BPF_MAP_TYPE_PERCPU_ARRAY, 1, 0, u32, struct icmp_error);	/* the one that is being delivered */
 /* Where both ends are on this host, the one that knows more claims the failure, by its sequence number. */
 MAP(claims, BPF_MAP_TYPE_ARRAY, CLAIM_SLOTS, 0, u32, u32);
@@ -164,8 +162,8 @@ INLINE void send_failure(struct failure_sample *sample, u64 sk)
 	bpf_ringbuf_output(&failure_ring, sample, sizeof(*sample), BPF_RB_FORCE_WAKEUP);
 }
 
-/* NULL if it has no peer, or the filter does not pick it. `called` is a sockaddr_in that it never got as its peer. */
-INLINE struct failure_sample *begin_failure(struct scratch *scratch, u64 sk, enum failure what, u64 called)
+/* NULL if it has no peer, or the filter does not pick it. `called` is an address that it never got as its peer. */
+INLINE struct failure_sample *begin_failure(struct scratch *scratch, u64 sk, enum failure what, struct endpoint *called)
 {
 	struct failure_sample *sample = __builtin_assume_aligned(scratch->detail.data, 8);
 	struct failure_event *event = &sample->event;
@@ -176,14 +174,19 @@ INLINE struct failure_sample *begin_failure(struct scratch *scratch, u64 sk, enu
 	if (!read_ends(event, sk) && !called)
 		return NULL;
 	if (called) {
-		copy_from(&event->peer_port, 2, called + 2);
-		copy_from(event->peer_address, 4, called + 4);
-		event->peer_port = swap16(event->peer_port), event->family = AF_INET;
+		event->peer_port = swap16(called->port), event->family = called->family;
+		__builtin_memset(event->peer_address, 0, sizeof(event->peer_address));
+		if (called->family == AF_INET6)
+			__builtin_memcpy(event->peer_address, called->ipv6, sizeof(called->ipv6));
+		else
+			__builtin_memcpy(event->peer_address, &called->ipv4, sizeof(called->ipv4));
 	}
 	if (event->protocol == IPPROTO_TCP)
 		read_connection(event, sk);
 	else if (event->protocol != IPPROTO_UDP)
 		return NULL;
+	if (what != FAILURE_TIMEOUT)
+		note_failed_attempt(event, sk);
 	return !SETTING(HAS_FILTER) || socket_matches(scratch, event, sk) ? sample : NULL;
 }
 
@@ -222,7 +225,7 @@ GLOBAL int note_failure(u64 sk, u32 what)
 
 	if (!scratch)
 		return 0;
-	struct failure_sample *sample = begin_failure(scratch, sk, what, 0);
+	struct failure_sample *sample = begin_failure(scratch, sk, what, NULL);
 
 	if (sample && (what != FAILURE_ICMP || take_icmp_error(&sample->event))) {
 		struct failure_event *event = &sample->event;
@@ -240,28 +243,20 @@ GLOBAL int note_failure(u64 sk, u32 what)
 	return 0;
 }
 
-INLINE void remember_connect(u64 sk, u64 called)
-{
-	struct connect connect = { sk, called };
-	u64 task = bpf_get_current_pid_tgid();
-
-	bpf_map_update_elem(&connects, &task, &connect, 0);
-}
-
 /* The kernel calls nothing more for a connect without a route, so only the result shows it. */
 INLINE void watch_connect(int error)
 {
 	if (error != ENETUNREACH && error != EHOSTUNREACH && error != EACCES)
 		return;
-	u64 task = bpf_get_current_pid_tgid();
-	struct connect *connect = bpf_map_lookup_elem(&connects, &task);
+	struct connect *connect = take_connect();
 	struct scratch *scratch = connect ? claim_scratch() : NULL;
 
 	if (!connect || !scratch)
 		return;
-	struct failure_sample *sample = begin_failure(scratch, connect->sk, FAILURE_NO_ROUTE, connect->called);
+	struct failure_sample *sample = begin_failure(scratch, connect->sk, FAILURE_NO_ROUTE, &connect->called);
 
-	if (sample) {
+	/* A datagram socket also gets EACCES for a broadcast address. */
+	if (sample && (error != EACCES || sample->event.protocol == IPPROTO_TCP)) {
 		sample->event.error = error;
 		if (count_failure(sample, 1))
 			send_failure(sample, connect->sk);
@@ -288,7 +283,7 @@ GLOBAL int note_wait(u64 sk, u32 what, u32 number, u64 waited, u32 has_given_up)
 
 	if (!scratch)
 		return 0;
-	struct failure_sample *sample = begin_failure(scratch, sk, what, 0);
+	struct failure_sample *sample = begin_failure(scratch, sk, what, NULL);
 
 	if (sample) {
 		sample->event.waited = waited;
@@ -324,7 +319,7 @@ INLINE void watch_recovery(u64 sk)
 	bpf_map_delete_elem(&waits, &sk);
 	if (!scratch)
 		return;
-	struct failure_sample *sample = begin_failure(scratch, sk, FAILURE_RECOVERED, 0);
+	struct failure_sample *sample = begin_failure(scratch, sk, FAILURE_RECOVERED, NULL);
 
 	if (sample) {
 		sample->event.waited = sample->event.time - began;
@@ -348,7 +343,7 @@ GLOBAL int is_picked(u64 sk)
 
 	if (!scratch)
 		return false;
-	bool matches = begin_failure(scratch, sk, FAILURE_OWN_WINDOW, 0);
+	bool matches = begin_failure(scratch, sk, FAILURE_OWN_WINDOW, NULL);
 
 	release_scratch(scratch);
 	return matches;

@@ -24,7 +24,10 @@ INLINE void keep_loss(struct loss *loss, u32 number, bool is_acknowledgement)
 	struct loss *slot = loss_slot(number);
 
 	if (slot) {
+		u64 first = slot->number == number && slot->location == loss->location ? slot->first : loss->time;
+
 		*slot = *loss;
+		slot->first = first;
 		slot->number = number;
 		slot->is_acknowledgement = is_acknowledgement;
 	}
@@ -37,7 +40,7 @@ GLOBAL int remember_loss(struct scratch *scratch, struct drop_kind *kind, u64 ne
 		return 0;
 	struct layers *layers = &scratch->layers;
 	struct view *view = &scratch->view;
-	struct loss loss = { now, kind->location, kind->netns_cookie, 0, kind->reason, GET(net, net, ns.inum),
+	struct loss loss = { now, now, kind->location, kind->netns_cookie, 0, kind->reason, GET(net, net, ns.inum),
 			     kind->protocol, kind->message, 0, 0 };
 
 	if (layers->inner && unwrap(scratch))

@@ -8,6 +8,14 @@
 #include "machine.h"
 #include "samples.h"
 
+/* struct sockaddr_in and struct sockaddr_in6. */
+struct endpoint { u16 family, port; u32 ipv4, ipv6[4]; };
+
+INLINE bool is_mapped(const struct endpoint *to)
+{
+	return to->family == AF_INET6 && !to->ipv6[0] && !to->ipv6[1] && to->ipv6[2] == 0xffff0000;
+}
+
 /* 0 for the kernel's own sockets, and for a connection that nobody has accepted. */
 INLINE u32 inode_of(u64 sk)
 {

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator
 
 from pktrace import abi
 from pktrace.collect.queries.budget import Budget
+from pktrace.findings.declarations import Remark
+from pktrace.findings.evidence import SECOND
 from pktrace.kernel import namespaces
 from pktrace.kernel.addresses import addresses_in
 from pktrace.model import Packet, spoken
@@ -85,20 +87,38 @@ class Census:
         ):
             kind, number = self._kinds[key], numbers[key]
             kind.count_at_sample = kind.count
-            if kind.nature is Nature.CONGESTION:
-                kind.held, number = number, kind.held
-            elif kind.nature is Nature.LOSS:
+            kind.held, earlier = number, kind.held
+            self._samples.discard(earlier)
+            if kind.nature is Nature.LOSS:
                 self._examine(key, number, now)
-            self._samples.discard(number)
 
-    def blame(self, kind: Kind) -> None:
-        """A connection has failed for want of one of its packets, so it is more than congestion."""
-        if kind.nature is Nature.CONGESTION and kind.held in self._samples:
-            now = time.monotonic()
-            self._settle(kind, now)
-            kind.nature = Nature.LOSS
-            self._examine(abi.DROP_KIND.pack(kind.key), kind.held, now)
-            self._samples.discard(kind.held)
+    def blame(self, kind: Kind, time_ns: int, remarks: tuple[Remark, ...]) -> None:
+        """A connection has failed for want of its packet of that time."""
+        if kind.nature in (Nature.LOSS, Nature.HARMLESS) or kind.held not in self._samples:
+            return
+        if kind.nature is Nature.DOUBTFUL and (kind.shares is not None or not self._has_a_culprit(kind)):
+            return
+        if kind.sample.time_ns < time_ns - SECOND and kind.nature is not Nature.CONGESTION:
+            kind.count_at_sample = max(kind.count - 1, 0)  # the earlier ones did no harm
+        kind.is_traceable = kind.nature is not Nature.TOLERATED
+        kind.nature, kind.sampled_key = Nature.LOSS, None
+        self._examine(abi.DROP_KIND.pack(kind.key), kind.held, time.monotonic(), time_ns)
+        assert kind.examined
+        kind.examined[0].root.remarks += remarks
+
+    def _has_a_culprit(self, kind: Kind) -> bool:
+        """What it was doubted for may be a spare copy, unless the host's answers say why it was dropped."""
+        if not self._budget.allows():
+            return False
+        with self._budget.spending():
+            verdict = self._samples.judge(kind.held, asking=True).verdict
+        return kind.sample.verdict.cause != verdict.cause and not verdict.routine
+
+    def excuse(self, kind: Kind) -> None:
+        """Its client did without. That is heeded until it has been told."""
+        if kind.is_untold:
+            kind.nature = Nature.TOLERATED
+            kind.begin(kind.sample, kind.born_at)
 
     def _new_kind(self, packed: bytes, number: int, now: float) -> Kind:
         key, sample = abi.DROP_KIND.read(packed), self._samples.judge(number)
@@ -133,11 +153,13 @@ class Census:
             kind.is_real = any(self.services.has(key.protocol, *each) for each in ends)
             kind.is_noise = bool(wide) and not kind.is_real and not wide.isdisjoint(kind.wider())
 
-    def _examine(self, key: bytes, number: int, now: float) -> None:
+    def _examine(self, key: bytes, number: int, now: float, since_ns: int = 0) -> None:
         """A kind's first drop, or its first after a pause, which is news if it has another cause."""
         kind = self._kinds[key]
         sample = self._samples.judge(number, asking=True)
-        incident = self._teller.examine(kind.incident([sample]), is_noise=kind.is_noise)
+        incident = kind.incident([sample])
+        incident.root.first_ns = max(incident.root.first_ns, since_ns)
+        incident = self._teller.examine(incident, is_noise=kind.is_noise)
         if kind.sampled_key is not None:
             if incident.key == kind.sampled_key or not self._teller.has_survey(incident) or kind.is_untold:
                 quiet_seconds = self._ledger.quiet_ns(kind) // 1_000_000_000
@@ -147,6 +169,7 @@ class Census:
             self._settle(kind, now)
             self._ledger.release(kind)
         kind.begin(sample, now)
+        kind.since_ns = incident.root.first_ns
         records = (
             self._samples.recording([self._samples.event(number)], kind.key.netns_cookie, sample.time_ns)
             if self._teller.keeps
@@ -180,6 +203,7 @@ class Census:
             if (is_idle or excess > 0) and kind.counted == kind.count and kind not in traced:
                 self._counter.forget(key)
                 self._ledger.release(kind)
+                self._samples.discard(kind.held)
                 del self._kinds[key]
                 excess -= 1
         self._totals.kinds = len(self._kinds)

@@ -14,7 +14,7 @@ from pktrace.findings.declarations import Sentence
 from pktrace.findings.detectors.drops import DROPPED, of_verdict
 from pktrace.findings.detectors.failures import WAITS, connection_of, judge_socket, service_of, stated
 from pktrace.findings.evidence import SECOND
-from pktrace.findings.facts import Duration, Subject
+from pktrace.findings.facts import Duration, Endpoint, Subject
 from pktrace.findings.incident import Incident
 from pktrace.kernel.processes import socket_owners
 from pktrace.model import Process, SocketFailure, spoken
@@ -23,8 +23,11 @@ from pktrace.stream.records import Names
 from pktrace.subsystems.core._pathless import Nature
 from pktrace.subsystems.framework import wording
 from pktrace.subsystems.ip.routing import NO_WAY_BACK
+from pktrace.subsystems.transport.sockets import NO_SOCKET
 from pktrace.watch.census import FOLD_SECONDS, Census
+from pktrace.watch.fallbacks import is_spare, is_to_loopback
 from pktrace.watch.hooks import FailureHooks
+from pktrace.watch.kinds import Kind
 from pktrace.watch.ledger import Ledger, Sighting
 from pktrace.watch.listeners import Listeners, Overflow
 from pktrace.watch.samples import Samples
@@ -42,6 +45,7 @@ _COUNTED = Sentence("Only the kernel's counters show this, so it began at some t
 _UNROUTED = (
     "This is inferred: its listener dropped SYNs while it had room, and lookups of a route failed as often."
 )
+_WAITED = Sentence("A connection to {service} was waiting for it.")
 _HELD_BY = Sentence("The listener is that of {comm}[{pid}].")
 
 
@@ -87,7 +91,7 @@ class _Case:
 
 
 class Failures:
-    """When the descriptor is readable, and at `due_at`: call `fetch`, read the drops, and call `round`.
+    """When the descriptor is readable, and at `due_at`: call `fetch`, read the drops, `take` and `round`.
 
     The drops' ring has the names of the namespaces.
     """
@@ -126,9 +130,13 @@ class Failures:
     def fetch(self) -> None:
         self._fetched += self._hooks.samples()
 
-    def round(self, now: float, *, is_last: bool) -> Iterator[Told]:
+    def take(self, now: float) -> list[_Case]:
+        """Returns the new cases that may be faults."""
         fetched, self._fetched = self._fetched, []
         fresh = [case for event, key in fetched if (case := self._take(event, key, now))]
+        return [case for case in fresh if not self._excuse(case)]
+
+    def round(self, fresh: list[_Case], now: float, *, is_last: bool) -> Iterator[Told]:
         self._find_owners(fresh)
         suspects_a_listener = any(case.is_connecting for case in fresh) and self._listeners_budget.allows()
         if is_last or suspects_a_listener or now >= self._listeners.due_at:
@@ -215,34 +223,53 @@ class Failures:
             if (loss := self._hooks.loss(number)) and loss.time >= since:
                 case.losses.add(loss)
 
+    def _excuse(self, case: _Case) -> bool:
+        """Whether its process had no need of this connect. Then the drop of its SYN is excused too."""
+        first, key = case.failures[0], case.kinds[0].key
+        if not is_spare(first, self._hooks, is_in_use=self._is_real(key)):
+            return False
+        for kind, _ in self._drops_of(case) if is_to_loopback(first) else ():  # others may call from afar
+            if kind.sample.verdict.cause == NO_SOCKET.name and Endpoint(*kind.service) == service_of(first):
+                self._drops.excuse(kind)
+        return True
+
+    def _drops_of(self, case: _Case) -> Iterator[tuple[Kind, abi.Loss]]:
+        losses = {_place_of_drop(each): each for each in case.losses}
+        service = service_of(case.failures[0])
+        alike = [
+            (kind, losses[at])
+            for kind in (self._drops if losses else ())
+            if (at := _place_of_drop(kind.key)) in losses
+        ]
+        its = [each for each in alike if each[0].is_for(service)]
+        return iter(its or alike)
+
     def _cause_of_its_loss(self, case: _Case, *, has_failed: bool = False) -> str | None:
         """If a packet of its connection was dropped on this host, and that is a finding."""
-        alike = {
-            (each.location, each.netns_cookie, each.reason, each.protocol, each.message)
-            for each in case.losses
-        }
-        for kind in self._drops if alike else ():
-            key = kind.key
-            if (key.location, key.netns_cookie, key.reason, key.protocol, key.message) in alike:
-                if has_failed:
-                    self._drops.blame(kind)
-                if kind.shares:
-                    return max(kind.shares, key=kind.shares.__getitem__)
-                if kind.nature is Nature.LOSS and kind.examined and kind.shares is None:
-                    return kind.examined[0].root.kind.cause
+        for kind, loss in self._drops_of(case):
+            if has_failed and loss.first <= case.failures[-1].socket.time:  # not once it had given up
+                first = case.failures[0]
+                remarks = (_WAITED(service=service_of(first)),) if first.socket.what in WAITS else ()
+                self._drops.blame(kind, max(loss.first + self._samples.clock_offset, case.began_ns), remarks)
+            if kind.shares:
+                return max(kind.shares, key=kind.shares.__getitem__)
+            if kind.nature is Nature.LOSS and kind.examined and kind.shares is None:
+                return kind.examined[0].root.kind.cause
         return None
+
+    def _is_real(self, key: abi.FailureKind) -> bool:
+        return self._drops.services.has(key.protocol, key.address, key.port)
 
     def _sighting(self, case: _Case, incident: Incident) -> Sighting:
         key = case.kinds[0].key
-        is_real = self._drops.services.has(key.protocol, key.address, key.port)
-        return Sighting(incident, is_real=is_real, is_wide=bool(key.breadth))
+        return Sighting(incident, is_real=self._is_real(key), is_wide=bool(key.breadth))
 
     def _decide(self, connection: object, scans: set[abi.FailureKind], now: float) -> Sighting | None:
         case = self._cases.pop(connection)
         first, kind = case.failures[0], case.kinds[0]
         self._look_for_losses(case)
         failures = [replace(each, process=each.process or first.process) for each in case.failures]
-        incident = judge_socket(failures, self._samples.header.way_in)
+        incident = None if self._excuse(case) else judge_socket(failures, self._samples.header.way_in)
         sighting = self._sighting(case, incident) if incident else None
         is_scanned = kind.key._replace(breadth=abi.BREADTH_ADDRESS, port=0) in scans
         cause = self._cause_of_its_loss(case, has_failed=bool(sighting))
@@ -351,6 +378,10 @@ class Failures:
 
 def _place_of(key: abi.FailureKind) -> object:
     return key.netns_cookie, key.what, key.shape, key.icmp_type, key.icmp_code
+
+
+def _place_of_drop(drop: abi.Loss | abi.DropKind) -> object:
+    return drop.location, drop.netns_cookie, drop.reason, drop.protocol, drop.message
 
 
 def _is_a_scan(key: abi.FailureKind) -> bool:

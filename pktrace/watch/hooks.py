@@ -102,6 +102,13 @@ class FailureHooks:
         loss = abi.LOSS.read(bpf.look_up(self._map("losses"), slot, abi.LOSS.size) or bytes(abi.LOSS.size))
         return loss if loss.time and loss.number == number else None
 
+    def attempt(self, pid: int, port: int, *, is_ipv6: bool) -> abi.Attempt | None:
+        """That process's latest TCP connect to the port, unless another has taken its place."""
+        slot = ((2 * (abi.CONNECT_STRIDE * pid + port) + is_ipv6) % abi.CONNECT_SLOTS).to_bytes(4, "little")
+        value = bpf.look_up(self._map("attempts"), slot, abi.ATTEMPT.size)
+        attempt = abi.ATTEMPT.read(value or bytes(abi.ATTEMPT.size))
+        return attempt if attempt.time and (attempt.pid, attempt.port) == (pid, port) else None
+
     def overflow(self) -> int:
         """The failures so far for whose kind the table had no room."""
         return self._shared.counter("unclassified_failures")

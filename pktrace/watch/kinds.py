@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pktrace import abi
 from pktrace.findings.detectors.drops import observe_drop
-from pktrace.findings.facts import Role, Subject
+from pktrace.findings.facts import Endpoint, Role, Subject
 from pktrace.findings.incident import Incident
 from pktrace.findings.observation import Ways
 from pktrace.model import Packet
@@ -52,19 +52,23 @@ class Kind:
         self.active_at, self.last_ns = now, sample.time_ns
         self.is_real = False  # the host has or uses its service
         self.is_noise = False  # it is part of a scan
+        self.is_traceable = True  # if not, a trace of drops alone would take it for harmless
         self.resample_seconds = abi.RESAMPLE_SECONDS
         self.count_at_sample = 0  # before its latest
-        self.held = 0  # the id of its latest sample, while that waits for a connection to fail
+        self.held = 0  # the id of its latest sample, which a connection's failure may call for
         self.sampled_key: object = None  # of the incident that its sample was taken for
         self.begin(sample, now)
 
     def begin(self, sample: Packet, now: float) -> None:
         """Also when a later sample shows another cause."""
         self.sample, self.born_at, self._count_before = sample, now, self.count_at_sample
+        self.since_ns = sample.time_ns
         self.examined: tuple[Incident, Sequence[Record]] | None = None  # until it is told, with its recording
         # Each cause's part of its drops; the rest is harmless. None until it has been traced or reported.
-        self.shares: dict[str, float] | None = {} if self.nature is Nature.HARMLESS else None
-        if self.nature is Nature.CONGESTION:
+        self.shares: dict[str, float] | None = None
+        if self.nature in (Nature.HARMLESS, Nature.TOLERATED):
+            self.shares = {}
+        elif self.nature is Nature.CONGESTION:
             self.shares = {sample.verdict.cause or "other": 1.0}
         self.window = FIRST_WINDOW_SECONDS
         self.was_caught = False
@@ -100,6 +104,13 @@ class Kind:
         return Service(
             socket.inet_ntop(socket.AF_INET6, address) if is_ipv6 else socket.inet_ntoa(address[:4]),
             port or None,
+        )
+
+    def is_for(self, service: Endpoint) -> bool:
+        """Whether it may stand for packets to or from that service."""
+        known = filter(None, (self.service, self.called))
+        return any(
+            address in (None, service.address) and port in (None, service.port) for address, port in known
         )
 
     def subject(self) -> str | None:
@@ -153,7 +164,9 @@ class Kind:
     def is_due(self, now: float, *, early: bool = False) -> bool:
         """`early` is for a trace that is made anyway."""
         has_recurred = self.nature in (Nature.LOSS, Nature.DOUBTFUL) and self.count > self._drops_at_look
-        return has_recurred and now >= self._looked_at + self._pause / (2 if early else 1)
+        return (
+            has_recurred and self.is_traceable and now >= self._looked_at + self._pause / (2 if early else 1)
+        )
 
     @property
     def is_untold(self) -> bool:

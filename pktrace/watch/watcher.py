@@ -133,6 +133,7 @@ class Watcher:
         if devices and reads_devices:
             devices.read()
         self._read(now)
+        fresh = self._failures.take(now)  # first, because they may excuse a drop
         yield from map(Notice, self._history.take_notices())
         if self._look and self._look.is_over:
             finished, self._look = self._look, None
@@ -141,7 +142,9 @@ class Watcher:
             self._start_look(now)
         if not self._look or self._kinds.excess > 0:  # a kind must be told before it can make room
             yield from self._tell_untraced(now, is_last)
-        yield from self._failures.round(now, is_last=is_last)
+        yield from self._failures.round(fresh, now, is_last=is_last)
+        if is_last:  # those that a failure has just blamed
+            yield from self._tell_untraced(now, is_last)
         yield from self._ledger.review(time.time_ns())
         self._kinds.count(now, self._traced, is_last)
         self._kinds.forget(now, self._traced)
@@ -193,7 +196,7 @@ class Watcher:
         was_whole = not (finished.error or finished.was_flooded or self._is_stopped)
         was_crowded_out = finished.was_flooded and any(each.counts for each in finished.catches.values())
         for kind, catch in finished.catches.items():
-            if was_crowded_out and not catch.counts:
+            if kind.nature is Nature.TOLERATED or (was_crowded_out and not catch.counts):
                 continue
             sightings += self._from_trace(kind, catch, finished.excerpts)
             kind.looked(catch, now, self._revisit)
@@ -208,7 +211,7 @@ class Watcher:
             # Drops from before an earlier trace or report may have had another cause.
             is_first = kind.shares is None
             incident.root.packets = round(share * (max(kind.recent_drops, seen) if is_first else seen))
-            incident.root.first_ns = kind.sample.time_ns if is_first else incident.root.first_ns
+            incident.root.first_ns = kind.since_ns if is_first else incident.root.first_ns
             sighting = _sighting(kind, incident)._replace(is_traced=True, share=share)
             known = self._ledger.find(sighting)
             if not known or not known.report.traced:
@@ -231,7 +234,7 @@ class Watcher:
     def _tell_untraced(self, now: float, is_last: bool) -> Iterator[Event]:
         untold = [kind for kind in self._kinds if kind.is_untold and kind not in self._traced]
         if untold and (is_last or now - min(kind.born_at for kind in untold) >= POLL_SECONDS / 2):
-            is_starved = self._share and not is_last and not all(kind.is_noise for kind in untold)
+            is_starved = self._share and not is_last and any(k.is_due(now) and not k.is_noise for k in untold)
             if is_starved and not self._has_complained:
                 self._has_complained = True
                 yield Notice(

@@ -15,14 +15,9 @@ EXCEPTIONS = {
     "bond-backup": (NOTHING, "the drop has no reason, so only a trace of it tells that it is a loss"),
     "bridge-vlan": (SAME_ROOT, "only a trace tells the dropped ARP request from a flooded copy"),
     "conntrack-window": (NOTHING, "it looks like a client that has aborted its download"),
-    "forwarding-ignores-ra": (NOTHING, "connects without an IPv6 route are not watched"),
-    "hairpin-port": (LESS, "the drop has no reason"),
     "healthy-test-suite": (LOUDER, "only a trace sees that the client which was refused connected later"),
     "multicast-join-device": (NOTHING, "without a filter, unwanted multicast is passed over"),
-    "nat-loopback": (LESS, "the reply from the wrong address looks like one for a connection that has ended"),
-    "nfqueue-no-listener": (LESS, "the rule that queues is not inferred"),
     "ovs-drop-flow": (NOTHING, "the kernel frees the packet as if all were well"),
-    "snat-clash": (LESS, "one drop does not tell a clash from other refusals at that hook"),
     "wireguard-source": (LESS, "only the device's counter shows it"),
 }
 

@@ -245,3 +245,78 @@ def test_a_server_without_a_route_for_its_answer_is_named(net, watch, address, i
 
     assert (found["cause"], found["subcause"], found["netns"]) == ("no-route", "for-the-answer", "server")
     assert len(running.findings) == 1
+
+
+def connect_errors(net, addresses, port, kind=socket.SOCK_STREAM):
+    """As a client tries the addresses of a name, until one works."""
+    errors = []
+    for address in addresses:
+        client = net.client.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind)
+        errors.append(client.connect_ex((address, port)))
+    return errors
+
+
+@pytest.mark.quick_on("7.3")
+def test_a_connect_is_no_fault_if_the_other_ip_version_does_the_job(net, watch):
+    net.warm_up()
+    net.client.run("ip -6 route del default")
+    running = watch()
+    failing.listening(net, 7501)
+    net.client.bound("127.0.0.1", 7502, socket.SOCK_STREAM).listen()
+    assert connect_errors(net, (failing.SERVER6, SERVER), 7501) == [errno.ENETUNREACH, 0]
+    assert connect_errors(net, ("::1", "127.0.0.1"), 7502) == [errno.ECONNREFUSED, 0]
+    assert connect_errors(net, (failing.SERVER6,), 7503) == [errno.ENETUNREACH]
+    assert connect_errors(net, (failing.SERVER6, SERVER), 7504) == [errno.ENETUNREACH, errno.ECONNREFUSED]
+    assert connect_errors(net, ("::1", "127.0.0.1"), 7505) == [errno.ECONNREFUSED] * 2
+    running.wait_for(lambda: all(about(running.findings, port) for port in (7503, 7504, 7505)), 30)
+    running.stop()
+
+    found = causes(running.findings, range(7501, 7505))
+    assert found == {7501: [], 7502: [], 7503: [("no-route", None)], 7504: [("no-socket", "no-listener")]}
+    [lacking] = about(running.findings, 7503)
+    assert "ip -6 " in lacking["check"].replace("-n client ", "")
+    assert "127.0.0.1:7505" in json.dumps(running.findings)
+
+
+@pytest.mark.quick_on()
+def test_a_drop_that_was_excused_is_told_once_a_client_has_no_other_way(net, watch):
+    running = watch()
+    listener = net.client.bound("127.0.0.1", 7510, socket.SOCK_STREAM)
+    listener.listen()
+    assert connect_errors(net, ("::1", "127.0.0.1"), 7510) == [errno.ECONNREFUSED, 0]
+    running.wait_for(lambda: running.metric("pktrace_harmless_connection_failures_total") == 1)
+    assert not running.findings
+
+    running.wait_for(lambda: connect_errors(net, ("::1",), 7510) and running.findings, 30)
+    running.stop()
+    assert [(each["cause"], each["netns"]) for each in running.findings] == [("no-socket", "client")]
+    assert "[::1]:7510" in running.findings[0]["headline"]
+
+
+@pytest.mark.quick_on()
+def test_a_udp_connect_without_a_route_is_named_unless_a_resolver_only_sorts_addresses(net, watch):
+    net.client.run("ip route del default")
+    running = watch()
+    for port in (0, 443, 53):
+        assert connect_errors(net, (SERVER,), port, socket.SOCK_DGRAM) == [errno.ENETUNREACH]
+    found = running.finding(f"{SERVER}:53")
+    running.stop()
+
+    assert (found["cause"], found["netns"]) == ("no-route", "client")
+    assert len(running.findings) == 1 and ":443" not in found["headline"]
+
+
+@pytest.mark.quick_on()
+def test_an_answer_that_comes_after_its_client_gave_up_is_not_blamed(net, watch):
+    net.warm_up()
+    failing.listening(net, 7520)
+    net.server.run("tc qdisc add dev eth0 root netem delay 2500ms")
+    running = watch(ONLY_CLIENT)
+    with failing.stream(net.client) as client:
+        client.settimeout(1.5)
+        with pytest.raises(socket.timeout):
+            client.connect((SERVER, 7520))
+    running.wait_for(lambda: running.findings and running.metric("pktrace_harmless_drops_total"))
+    running.stop()
+
+    assert causes(running.findings, [7520]) == {7520: [("unanswered", None)]}

@@ -47,6 +47,10 @@ def is_dropped_by_it(attempt: Attempt, visit: Visit) -> bool:
     return visit is attempt.end and attempt.cause.startswith("firewall")
 
 
+def _ended_in_a_hook(attempt: Attempt, visit: Visit) -> bool:
+    return is_dropped_by_it(attempt, visit) or (visit is attempt.end and attempt.cause == "nfqueue")
+
+
 def dropping_hooks(visit: Visit) -> tuple[str, ...]:
     """Those that leave a packet as this sample was found."""
     assert visit.sampled
@@ -70,7 +74,7 @@ def _hooks(attempt: Attempt, visit: Visit) -> tuple[str, ...]:
     hooks += [] if is_for_the_host and not visit.is_origin else ["postrouting"]
     if rule and rule.hook in hooks:
         return tuple(hooks[: hooks.index(rule.hook) + 1])
-    if visit.sampled and is_dropped_by_it(attempt, visit):
+    if visit.sampled and _ended_in_a_hook(attempt, visit):
         last = dropping_hooks(visit)[-1]
         return ("prerouting", last) if last == "input" else tuple(hooks[: hooks.index(last) + 1])
     has_left = visit.oif or any(each.wrapped is visit for each in attempt.visits)
@@ -79,7 +83,7 @@ def _hooks(attempt: Attempt, visit: Visit) -> tuple[str, ...]:
 
 def _state(attempt: Attempt, visit: Visit) -> str | None:
     """In connection tracking."""
-    if visit.sampled and (visit.sampled.state != "invalid" or is_dropped_by_it(attempt, visit)):
+    if visit.sampled and (visit.sampled.state != "invalid" or _ended_in_a_hook(attempt, visit)):
         return visit.sampled.state
     if visit.is_reply:
         has_seen_the_request = any(each.inode == visit.inode and each.is_routed for each in attempt.there)
@@ -134,7 +138,7 @@ def passage_of(attempt: Attempt, visit: Visit, config: Namespace) -> Passage:
     return Passage(
         visit.arrived,
         visit.routed if len(hooks) > 1 or (visit.sampled and visit.rewrites) else None,
-        visit.left if visit.oif and not (visit.sampled and is_dropped_by_it(attempt, visit)) else None,
+        visit.left if visit.oif and not (visit.sampled and _ended_in_a_hook(attempt, visit)) else None,
         hooks,
         iif,
         oif,

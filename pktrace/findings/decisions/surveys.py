@@ -14,7 +14,7 @@ from pktrace.findings.questions import Ask
 from pktrace.flows.coverage import Coverage
 from pktrace.packets.tables import Recent
 from pktrace.stream.records import SURVEY, Order, Survey
-from pktrace.subsystems.netfilter import netfilter
+from pktrace.subsystems.netfilter import netfilter, nfqueue
 from pktrace.words import counted
 
 _PER_TICK = 2
@@ -151,7 +151,10 @@ class Surveys:
 
 def _lacks_its_rule(incident: Incident) -> bool:
     root = incident.root
-    is_vague = (root.kind.cause, root.kind.subcause) == (netfilter.FIREWALL.name, None)
+    is_vague = (root.kind.cause, root.kind.subcause) in (
+        (netfilter.FIREWALL.name, None),
+        (nfqueue.QUEUE.name, None),
+    )
     return is_vague and bool(root.lineage and root.lineage[-1].sampled)
 
 

@@ -150,7 +150,8 @@ def _observe(end: _End, recovery: _End | None, way_in: wording.WayIn) -> Observa
         return observe_call(end.as_call(verdict, "EADDRNOTAVAIL"))
     if end.what == abi.FAILURE_NO_ROUTE:
         cause = NO_ROUTE if end.socket.error == errno.ENETUNREACH else REJECTED
-        verdict = stated(cause, end.failure.netns, way_in, "failed", dst=end.service.address, ip="ip")
+        ip = wording.Verbatim("ip -6" if ":" in str(end.service.address) else "ip")
+        verdict = stated(cause, end.failure.netns, way_in, "failed", dst=end.service.address, ip=ip)
         return observe_call(end.as_call(verdict, errno.errorcode.get(end.socket.error, "an error")))
     if end.what == abi.FAILURE_ICMP:
         return _for_an_icmp_error(end)

@@ -19,7 +19,8 @@ from pktrace.wire import DHCP_CLIENT_PORT, RST, SYN, Message
 
 class Nature(Enum):
     HARMLESS = "harmless"  # routine, or the packet has done its job
-    DOUBTFUL = "doubtful"  # only its path can tell
+    TOLERATED = "tolerated"  # harmless, unless a connection fails for want of it
+    DOUBTFUL = "doubtful"  # only its path can tell, or the configuration once a connection has failed
     CONGESTION = "congestion"  # so a queue tells TCP its rate; only the connection's outcome can tell
     LOSS = "loss"
 
@@ -57,6 +58,8 @@ def is_harmless(verdict: Verdict, headers: Headers | None, *, is_asked_for: bool
 
 def nature_of(verdict: Verdict, headers: Headers | None, *, is_broadcast: bool, is_asked_for: bool) -> Nature:
     reason, place = verdict.reason or NO_REASON, verdict.function
+    if headers and headers.tcp_flags & SYN and verdict.subcause == tcp.NO_CONNECTION.subcause:
+        return Nature.TOLERATED  # its client has left, or waits for an answer from another address
     if not headers or is_harmless(verdict, headers, is_asked_for=is_asked_for):
         return Nature.HARMLESS
     if is_broadcast and not is_asked_for and is_unwanted(reason, place):

@@ -75,8 +75,8 @@ COPIED = Consulted("skb_clone")
 _ADMITTED = Consulted("br_multicast_rcv br_forward br_flood br_pass_frame_up")
 # Where a frame is measured, and how many bytes stricter: br_netfilter leaves no room for a VLAN tag.
 _LEAVES = {"br_dev_queue_push_xmit": 0, "br_nf_dev_queue_xmit": 4, "br_nf_ip_fragment": 4}
-_STATES = ("disabled", "listening", "learning", "forwarding", "blocking")
-_FORWARDING = _STATES.index("forwarding")
+STATES = ("disabled", "listening", "learning", "forwarding", "blocking")
+_FORWARDING = STATES.index("forwarding")
 
 BY_BRIDGE = "by the bridge {bridge}"
 _SHOW_PORT = "bridge -d link show dev {port}"
@@ -142,7 +142,7 @@ def vlan_members(vid: int) -> dict[str, str] | None:
     }
 
 
-def _for_the_vlan(case: Case, cause: Cause, bridge: str, port: str, vid: int) -> Diagnosis:
+def for_the_vlan(case: Case, cause: Cause, bridge: str, port: str, vid: int) -> Diagnosis:
     state = (case.ask(vlan_members, vid) or {}).get(port, "forwarding")
     cause = VLAN_STATE if state != "forwarding" else VLAN_OF_BRIDGE if port == bridge else cause
     return cause(
@@ -150,12 +150,12 @@ def _for_the_vlan(case: Case, cause: Cause, bridge: str, port: str, vid: int) ->
     )
 
 
-def _for_the_state(bridge: str, port: str, state: int, direction: str, inferred: bool = True) -> Diagnosis:
+def for_the_state(bridge: str, port: str, state: int, direction: str, inferred: bool = True) -> Diagnosis:
     why = {
         "disabled": ", as it is while its link or the bridge is down",
         "blocking": ", in which the spanning tree keeps it to break a loop",
     }
-    name = _STATES[state] if state in range(len(_STATES)) else str(state)
+    name = STATES[state] if state in range(len(STATES)) else str(state)
     waits = ", and forwards only when the spanning tree's delay is over"
     return PORT_STATE(
         inferred=inferred, bridge=bridge, port=port, direction=direction, state=name, why=why.get(name, waits)
@@ -180,9 +180,7 @@ def at_its_port(case: Case) -> Diagnosis | None:
     if not (seen := case.last(ARRIVAL, since=case.netns_hop)) or seen.port != case.dev:
         return None
     if seen.state != _FORWARDING:
-        return _for_the_state(
-            seen.bridge, seen.port, seen.state, "ingress", inferred=case.reason == NO_REASON
-        )
+        return for_the_state(seen.bridge, seen.port, seen.state, "ingress", inferred=case.reason == NO_REASON)
     if seen.locked and case.place == "br_handle_frame_finish" and case.headers and case.lacks(_ADMITTED):
         return LOCKED(bridge=seen.bridge, port=seen.port, source=case.headers.frame[6:12].hex(":"))
     return None
@@ -193,7 +191,7 @@ def for_its_vlan(case: Case) -> Diagnosis | None:
     if case.place not in ("br_allowed_ingress", "__allowed_ingress") or not (seen := case.last(INGRESS)):
         return None
     if vid := _vlan_of(seen):
-        return _for_the_vlan(case, VLAN, seen.bridge, seen.port, vid)
+        return for_the_vlan(case, VLAN, seen.bridge, seen.port, vid)
     return UNTAGGED(bridge=seen.bridge, port=seen.port)
 
 
@@ -202,12 +200,12 @@ def _refusal(case: Case, seen: SimpleNamespace) -> Diagnosis | None:
     if seen.port == seen.to and not seen.hairpin:
         return HAIRPIN(bridge=seen.bridge, port=seen.port)
     if seen.state not in (_FORWARDING, None):
-        return _for_the_state(seen.bridge, seen.to, seen.state, "egress")
+        return for_the_state(seen.bridge, seen.to, seen.state, "egress")
     if seen.isolated and seen.from_isolated:
         return ISOLATED(bridge=seen.bridge, port=seen.port, to=seen.to)
     if seen.filtered and not seen.offloaded:
         case.require_complete()  # the others are seen, and this is what remains
-        return _for_the_vlan(case, VLAN_OUT, seen.bridge, seen.to, seen.vid)
+        return for_the_vlan(case, VLAN_OUT, seen.bridge, seen.to, seen.vid)
     return None
 
 
@@ -232,7 +230,7 @@ def behind_a_promiscuous_bridge(case: Case) -> Diagnosis | None:
 def for_the_vlans_of_the_bridge_itself(case: Case) -> Diagnosis | None:
     seen = case.last(INGRESS) if case.place == "br_pass_frame_up" else None
     if seen and (vid := _vlan_of(seen)):
-        return _for_the_vlan(case, VLAN, seen.bridge, seen.bridge, vid)
+        return for_the_vlan(case, VLAN, seen.bridge, seen.bridge, vid)
     return None
 
 

@@ -19,6 +19,8 @@ class Hook(NamedTuple):
 
 _ICMP = "ICMP errors that fail a socket"
 _NO_ROUTE = "connects without a route"
+# Not UDP's over IPv6: resolvers and browsers try that all day, to learn whether the host has IPv6.
+_CONNECTS = ("tcp_v4_connect", "tcp_v6_connect", "__ip4_datagram_connect")
 HOOKS = (
     # Its tracepoint comes only after a peer on this host has got the reset.
     Hook("tcp_send_active_reset", "before_reset", "sock", "resets that are sent"),
@@ -31,7 +33,6 @@ HOOKS = (
     Hook("tcp_send_probe0", "before_window_probe", "sock", "a peer's closed window"),
     Hook("tcp_send_dupack", "before_duplicate_ack", "sock", "a process that does not read"),
     Hook("inet_bhash2_reset_saddr", "before_unbinding", "sock", "connects that find no free port"),
-    # Not IPv6's: on a host without it, every client that tries both families fails there first.
-    Hook("tcp_v4_connect", "before_connect", "sock", _NO_ROUTE),
-    Hook("tcp_v4_connect", "after_connect", "sock", _NO_ROUTE, at_return=True),
+    *(Hook(each, "before_connect", "sock", _NO_ROUTE) for each in _CONNECTS),
+    *(Hook(each, "after_connect", "sock", _NO_ROUTE, at_return=True) for each in _CONNECTS),
 )

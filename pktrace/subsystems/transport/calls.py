@@ -41,7 +41,7 @@ ROUTED = Evidence("tcp_v6_connect", gso_type="sock.sk_gso_type")
 _ROUTING_ERRORS = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EACCES, errno.EINVAL)
 _MAX_IP_LENGTH = 0xFFFF
 # Resolvers sort addresses by connecting to port 0, 9 or 65535, or to the port that TCP is about to use.
-_TRIAL_PORTS = (0, 9, 65535, 22, 80, 443)
+TRIAL_PORTS = (0, 9, 65535, 22, 80, 443)
 _PINGS_PORT = 1025  # ping gives up if it cannot connect to this
 
 FAILED = Cause("call-failed", "", "{error}.", routing.SHOW_ROUTES, vague=True)
@@ -195,7 +195,7 @@ def tried_an_address(case: Case, diagnosis: Diagnosis) -> bool:
     """
     if not case.error or case.flow.proto != "udp" or not (seen := case.last(DATAGRAM_CONNECT)):
         return False
-    if case.flow.dport in _TRIAL_PORTS:
+    if case.flow.dport in TRIAL_PORTS:
         return True
     lacks_ipv6 = case.is_ipv6 and diagnosis.cause in (routing.NO_ROUTE, routing.NO_TABLE_HAS_ONE, NO_SOURCE)
     return lacks_ipv6 and not seen.nonblocking and case.flow.dport not in (53, _PINGS_PORT)
