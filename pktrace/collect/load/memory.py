@@ -134,17 +134,15 @@ class Shared:
         """No skb is recognised after this, so the logs stay as they are."""
         self._write("hints", 0, bytes(abi.SHARED["hints"].size))
 
-    def _ids(self) -> bytes:
-        return self._memory[_IDS : _IDS + 8 * self._slots]
-
     def any_live(self) -> bool:
-        return self._ids() != self._no_ids
+        with memoryview(self._memory)[_IDS : _IDS + 8 * self._slots] as ids:
+            return not self._no_ids.startswith(ids)  # which compares in place
 
     def live(self) -> dict[int, int]:
         """The slot of each packet that is followed, by its id."""
-        ids, slots = self._ids(), dict[int, int]()
-        if ids == self._no_ids:
-            return slots
+        if not self.any_live():
+            return {}
+        ids, slots = self._memory[_IDS : _IDS + 8 * self._slots], dict[int, int]()
         words = memoryview(ids).cast("Q")
         for first in range(0, self._slots, _STRETCH):  # mostly few are in use
             if not ids.startswith(_UNUSED_STRETCH, 8 * first):
