@@ -83,7 +83,7 @@ def _closing(flow: FlowState, client: Direction, server: Direction) -> Closing |
     name, first = (
         ("client", client.tcp) if client.tcp.closed_ns <= server.tcp.closed_ns else ("server", server.tcp)
     )
-    if not (segment := first.closing):
+    if not (segment := first.closing) or not (client.tcp.is_past_handshake or server.tcp.is_past_handshake):
         return None
     lasts = (flow.transfer(each).last for each in (client, server))
     busy_ns = max((each.time_ns for each in lasts if each and each.time_ns <= segment.time_ns), default=0)

@@ -45,12 +45,13 @@ class TcpDirection:
         *("first_ack_ns", "first_full", "is_past_handshake", "keepalives", "longest_closed"),
         *("longest_timeout_ns", "longest_unread", "may_be_unread", "resent", "reset", "sequence", "syn"),
         *("syn_arrived", "syns", "index", "timeline", "timeouts_ns", "turns", "unread", "window_ns"),
-        "bare_acks",
+        *("bare_acks", "_other_syn"),
     )
 
     def __init__(self, timeline: Timeline, index: int) -> None:
         self.timeline, self.index = timeline, index  # the connection's, and its own place there
         self.syn: PacketSummary | None = None  # the first SYN or SYN-ACK
+        self._other_syn: PacketSummary | None = None  # a listener that forgot its answer picks a new number
         self.fin: PacketSummary | None = None
         self.reset: PacketSummary | None = None
         self.syns = self.first_ack_ns = self.bare_acks = 0
@@ -128,9 +129,15 @@ class TcpDirection:
         if size == 1 and not flags & (SYN | FIN) and self._is_its_last_byte_again(seq, peer):
             size = 0
         if flags & SYN:
+            is_other = self.syn and self.syn.headers.tcp_seq != seq
             self.syn, self.syns, size = _earlier(self.syn, segment), self.syns + 1, size + 1
             self.syn_arrived |= not segment.is_lost and segment.verdict.kind == "delivered"
+            if is_other:
+                self._other_syn = segment
+                return 0
         else:
+            if self._other_syn and not self.is_past_handshake:
+                self._start_at_the_nearer(self._other_syn, seq)
             if not self.is_past_handshake or segment.time_ns < self.first_ack_ns:
                 self.is_past_handshake, self.first_ack_ns = True, segment.time_ns
             if size:
@@ -156,6 +163,12 @@ class TcpDirection:
         elif again := sequence.add(segment, seq, size):
             return sum(self._add_retransmission(each, peer) for each in again)
         return 0
+
+    def _start_at_the_nearer(self, syn: PacketSummary, seq: int) -> None:
+        """Only the segment after the handshake shows which number the connection has taken."""
+        start = syn.headers.tcp_seq or 0
+        if self.sequence and abs(ahead(seq, start + 1)) < abs(ahead(seq, self.sequence.next)):
+            self.sequence = SequenceSpace(syn, start, 1 + syn.headers.payload_length)
 
     def _is_its_last_byte_again(self, seq: int, peer: TcpDirection) -> bool:
         """The keepalives of Windows and others carry a byte that has long been acknowledged."""

@@ -48,3 +48,20 @@ def test_a_host_that_calls_itself_unreachable_passes_the_traffic_on(source, says
     [finding] = conclude([sent(1, DATAGRAM), sent(2, error, 0.1)]).findings
 
     assert says in finding.explanation
+
+
+@pytest.mark.parametrize("taken", [1000, 16_000_000, None])
+def test_a_second_answer_with_another_sequence_number_is_no_data(taken):
+    events = [sent(1, up("S", 0)), sent(2, up("S", 0), 1)]
+    events += [sent(3, down("SA", 1000, 1), 1.01), sent(4, down("SA", 16_000_000, 1), 1.02)]
+    if taken:
+        events += [
+            sent(5, up("A", 1, taken + 1), 1.03),
+            sent(6, down("PA", taken + 1, 1) / b"hello", 1.04),
+            sent(7, up("FA", 1, taken + 6), 1.05),
+        ]
+
+    [conversation] = conclude(events).conversations
+
+    assert conversation.bytes == (0, 5 if taken else 0)
+    assert (conversation.closing and conversation.closing.by) == ("client" if taken else None)
