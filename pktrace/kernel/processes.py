@@ -12,6 +12,7 @@ from pktrace.kernel.host import read_text
 from pktrace.kernel.roots import pids
 
 MAX_CONNECTIONS = 16
+_ESTABLISHED, SYN_SENT, _LISTEN = 1, 2, 10
 Connection = tuple[str, int, str, int]  # the client's address and port, then the server's
 
 
@@ -116,8 +117,27 @@ def _parse_login(value: str) -> Connection | None:
         return None
 
 
-def parse_endpoint(text: str) -> tuple[str, int]:
-    """From /proc/net/tcp and its like."""
+class SocketRow(NamedTuple):
+    local: tuple[str, int]
+    peer: tuple[str, int]  # its port is 0 if there is none
+    state: int  # as for TCP
+    inode: int
+
+
+def sockets_here(proto: str, *, without_connections: bool = False) -> Iterator[SocketRow]:
+    """Those of tcp or udp in this thread's namespace. Raises OSError if /proc does not say."""
+    for name in (proto, f"{proto}6"):
+        absent = (FileNotFoundError,) if name != proto else ()  # a kernel without IPv6
+        with contextlib.suppress(*absent), open(f"/proc/thread-self/net/{name}") as table:
+            table.readline()
+            for row in map(str.split, table):
+                state = int(row[3], 16)
+                if without_connections and proto == "tcp" and state != _LISTEN:  # listeners come first
+                    break
+                yield SocketRow(_endpoint(row[1]), _endpoint(row[2]), state, int(row[9]))
+
+
+def _endpoint(text: str) -> tuple[str, int]:
     words, _, port = text.partition(":")
     raw = b"".join(bytes.fromhex(words[at : at + 8])[::-1] for at in range(0, len(words), 8))
     return address_text(raw), int(port, 16)
@@ -130,10 +150,8 @@ def address_text(raw: bytes) -> str:
 
 
 def _established() -> Iterator[Connection]:
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        for _, local, remote, state, *_ in map(str.split, read_text(table).splitlines()[1:]):
-            if state == "01":
-                yield (*parse_endpoint(remote), *parse_endpoint(local))
+    with contextlib.suppress(OSError):
+        yield from ((*each.peer, *each.local) for each in sockets_here("tcp") if each.state == _ESTABLISHED)
 
 
 def current_connections(inherited: Connection) -> list[Connection]:

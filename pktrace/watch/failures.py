@@ -11,25 +11,20 @@ from dataclasses import dataclass, field, replace
 from pktrace import abi
 from pktrace.collect.queries.budget import Budget
 from pktrace.findings.declarations import Sentence
-from pktrace.findings.detectors.drops import DROPPED, of_verdict
-from pktrace.findings.detectors.failures import WAITS, connection_of, judge_socket, service_of, stated
+from pktrace.findings.detectors.failures import WAITS, connection_of, judge_socket, service_of
 from pktrace.findings.evidence import SECOND
-from pktrace.findings.facts import Duration, Endpoint, Subject
+from pktrace.findings.facts import Duration
 from pktrace.findings.incident import Incident
 from pktrace.kernel.processes import socket_owners
 from pktrace.model import Process, SocketFailure, spoken
 from pktrace.packets.tables import Recent
 from pktrace.stream.records import Names
-from pktrace.subsystems.core._pathless import Nature
-from pktrace.subsystems.framework import wording
-from pktrace.subsystems.ip.routing import NO_WAY_BACK
-from pktrace.subsystems.transport.sockets import NO_SOCKET
 from pktrace.watch.census import FOLD_SECONDS, Census
-from pktrace.watch.fallbacks import is_spare, is_to_loopback
+from pktrace.watch.fallbacks import is_spare
 from pktrace.watch.hooks import FailureHooks
-from pktrace.watch.kinds import Kind
 from pktrace.watch.ledger import Ledger, Sighting
 from pktrace.watch.listeners import Listeners, Overflow
+from pktrace.watch.losses import Losses
 from pktrace.watch.samples import Samples
 from pktrace.watch.teller import Teller, Told
 from pktrace.watch.totals import Totals
@@ -40,12 +35,7 @@ POLL_SECONDS = 5.0
 LEAST_REST_SECONDS, SHARE = 0.5, 0.05  # between readings of the tallies, which a flood makes dear
 MAX_PENDING = 2048
 _CROWDED = abi.MAX_FAILURE_KINDS * 3 // 4
-_SEQUENCE_SPACE = 1 << 32
 _COUNTED = Sentence("Only the kernel's counters show this, so it began at some time in the next {span}.")
-_UNROUTED = (
-    "This is inferred: its listener dropped SYNs while it had room, and lookups of a route failed as often."
-)
-_WAITED = Sentence("A connection to {service} was waiting for it.")
 _HELD_BY = Sentence("The listener is that of {comm}[{pid}].")
 
 
@@ -110,7 +100,7 @@ class Failures:
         self._hooks, self._samples, self._drops, self._teller = hooks, samples, drops, teller
         self._ledger, self._totals, self._has_filter = ledger, totals, has_filter
         self.descriptor = hooks.ring.descriptor
-        self._listeners = Listeners()
+        self._listeners, self._losses = Listeners(), Losses(hooks, drops, samples)
         self._kinds: dict[bytes, _Kind] = {}
         self._fetched: list[tuple[abi.FailureEvent, bytes]] = []
         self._cases: dict[object, _Case] = {}
@@ -183,7 +173,7 @@ class Failures:
         if kind and kind not in case.kinds:
             case.kinds.append(kind)
             kind.pending += 1
-        self._look_for_losses(case)
+        case.losses.update(self._losses.of(case.failures[0]))
         return case if is_new else None
 
     def _find_owners(self, cases: list[_Case]) -> None:
@@ -204,58 +194,19 @@ class Failures:
     def _examine(self, case: _Case, now: float) -> None:
         """While the configuration still stands."""
         incident = judge_socket(case.failures, self._samples.header.way_in)
-        if not incident or self._cause_of_its_loss(case) or case.has_overflowed:
+        if not incident or self._losses.cause(case.failures[0], case.losses) or case.has_overflowed:
             return
         is_recent = now - self._examined.get(incident.key, -math.inf) < HOLD_SECONDS
         if not is_recent and not self._ledger.find(self._sighting(case, incident)):
             self._examined.keep(incident.key, now)
             self._teller.examine(incident, is_noise=bool(case.kinds[0].key.breadth))
 
-    def _look_for_losses(self, case: _Case) -> None:
-        event = case.failures[0].socket
-        keepalive = (event.oldest - 1) % _SEQUENCE_SPACE
-        since = (
-            event.time - event.waited - (WAIT_SECONDS * SECOND if event.what == abi.FAILURE_ICMP else SECOND)
-        )
-        if event.shape & abi.SHAPE_KEEPALIVE:
-            since = event.time - event.since_heard
-        for number in {event.oldest, event.next, event.expected, keepalive} - {0}:
-            if (loss := self._hooks.loss(number)) and loss.time >= since:
-                case.losses.add(loss)
-
     def _excuse(self, case: _Case) -> bool:
-        """Whether its process had no need of this connect. Then the drop of its SYN is excused too."""
-        first, key = case.failures[0], case.kinds[0].key
-        if not is_spare(first, self._hooks, is_in_use=self._is_real(key)):
-            return False
-        for kind, _ in self._drops_of(case) if is_to_loopback(first) else ():  # others may call from afar
-            if kind.sample.verdict.cause == NO_SOCKET.name and Endpoint(*kind.service) == service_of(first):
-                self._drops.excuse(kind)
-        return True
-
-    def _drops_of(self, case: _Case) -> Iterator[tuple[Kind, abi.Loss]]:
-        losses = {_place_of_drop(each): each for each in case.losses}
-        service = service_of(case.failures[0])
-        alike = [
-            (kind, losses[at])
-            for kind in (self._drops if losses else ())
-            if (at := _place_of_drop(kind.key)) in losses
-        ]
-        its = [each for each in alike if each[0].is_for(service)]
-        return iter(its or alike)
-
-    def _cause_of_its_loss(self, case: _Case, *, has_failed: bool = False) -> str | None:
-        """If a packet of its connection was dropped on this host, and that is a finding."""
-        for kind, loss in self._drops_of(case):
-            if has_failed and loss.first <= case.failures[-1].socket.time:  # not once it had given up
-                first = case.failures[0]
-                remarks = (_WAITED(service=service_of(first)),) if first.socket.what in WAITS else ()
-                self._drops.blame(kind, max(loss.first + self._samples.clock_offset, case.began_ns), remarks)
-            if kind.shares:
-                return max(kind.shares, key=kind.shares.__getitem__)
-            if kind.nature is Nature.LOSS and kind.examined and kind.shares is None:
-                return kind.examined[0].root.kind.cause
-        return None
+        """Whether its process had no need of this connect."""
+        first = case.failures[0]
+        if is_excused := is_spare(first, self._hooks, is_in_use=self._is_real(case.kinds[0].key)):
+            self._losses.excuse(first, case.losses)
+        return is_excused
 
     def _is_real(self, key: abi.FailureKind) -> bool:
         return self._drops.services.has(key.protocol, key.address, key.port)
@@ -267,12 +218,14 @@ class Failures:
     def _decide(self, connection: object, scans: set[abi.FailureKind], now: float) -> Sighting | None:
         case = self._cases.pop(connection)
         first, kind = case.failures[0], case.kinds[0]
-        self._look_for_losses(case)
+        case.losses.update(self._losses.of(case.failures[0]))
         failures = [replace(each, process=each.process or first.process) for each in case.failures]
         incident = None if self._excuse(case) else judge_socket(failures, self._samples.header.way_in)
         sighting = self._sighting(case, incident) if incident else None
         is_scanned = kind.key._replace(breadth=abi.BREADTH_ADDRESS, port=0) in scans
-        cause = self._cause_of_its_loss(case, has_failed=bool(sighting))
+        if sighting:
+            self._losses.blame(failures, case.losses)
+        cause = self._losses.cause(first, case.losses)
         if not sighting or case.has_overflowed or (is_scanned and not sighting.is_real):
             sighting, cause = None, ""
         elif cause:
@@ -301,7 +254,7 @@ class Failures:
         return sighting
 
     def _tell_of(self, overflow: Overflow, now: float) -> Iterator[Told]:
-        header, listener, netns = self._samples.header, overflow.listener, overflow.netns
+        header, netns = self._samples.header, overflow.netns
         met = [
             case
             for case in self._cases.values()
@@ -315,19 +268,7 @@ class Failures:
         if overflow.way_in is not None:
             self._samples.learn(Names(ways_in={netns: overflow.way_in}))
         since_ns = min((case.began_ns for case in met), default=overflow.since_ns)
-        if overflow.cause is NO_WAY_BACK:  # the counters do not name the client
-            ip = "ip -6" if listener and listener.address != "::" and ":" in str(listener.address) else "ip"
-            verdict = stated(NO_WAY_BACK, netns, header.way_in, "dropped", ip=ip, src="", dst="")._replace(
-                inferred=True,
-                explanation=_UNROUTED,
-                check=wording.commands(
-                    f"{ip} rule show; {ip} route show table all", {}, netns, header.way_in
-                ),
-            )
-        else:
-            verdict = stated(overflow.cause, netns, header.way_in, "dropped")
-        found = of_verdict(DROPPED, verdict, header.host, (since_ns, overflow.until_ns))
-        found.packets, found.subjects = overflow.packets, {Subject(listener, "tcp"): None}
+        found = overflow.observe(header, since_ns)
         sighting = Sighting(Incident(found), is_real=True)
         if not self._ledger.find(sighting):
             if owner := self._owners({overflow.inode} - {0}).get(overflow.inode):
@@ -378,10 +319,6 @@ class Failures:
 
 def _place_of(key: abi.FailureKind) -> object:
     return key.netns_cookie, key.what, key.shape, key.icmp_type, key.icmp_code
-
-
-def _place_of_drop(drop: abi.Loss | abi.DropKind) -> object:
-    return drop.location, drop.netns_cookie, drop.reason, drop.protocol, drop.message
 
 
 def _is_a_scan(key: abi.FailureKind) -> bool:

@@ -8,12 +8,16 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pktrace.findings.facts import Endpoint
+from pktrace.findings.detectors.drops import DROPPED, of_verdict
+from pktrace.findings.detectors.failures import stated
+from pktrace.findings.facts import Endpoint, Subject
+from pktrace.findings.observation import Observation
 from pktrace.kernel import namespaces
 from pktrace.kernel.addresses import own_addresses
 from pktrace.kernel.connections import listener_drops
 from pktrace.kernel.host import read_text
-from pktrace.model import HostNamespace
+from pktrace.model import Header, HostNamespace
+from pktrace.subsystems.framework import wording
 from pktrace.subsystems.framework.declarations import Cause
 from pktrace.subsystems.ip.routing import NO_WAY_BACK
 from pktrace.subsystems.transport.handshake import ACCEPT_QUEUE_FULL, SYN_QUEUE_FULL
@@ -23,6 +27,9 @@ SHARE = 0.0003  # of a CPU
 _COUNTERS = {"ListenOverflows": ACCEPT_QUEUE_FULL, "TCPReqQFullDrop": SYN_QUEUE_FULL}
 _NET = "/proc/thread-self/net"
 _ALL_DROPS, _UNROUTED, _UNROUTED6 = "ListenDrops", "OutNoRoutes", "Ip6OutNoRoutes"
+_BY_THE_COUNTERS = (
+    "This is inferred: its listener dropped SYNs while it had room, and lookups of a route failed as often."
+)
 
 
 class Overflow(NamedTuple):
@@ -41,6 +48,22 @@ class Overflow(NamedTuple):
             return False
         is_any = self.listener.address in ("0.0.0.0", "::")
         return service.address in self.addresses if is_any else service.address == self.listener.address
+
+    def observe(self, header: Header, since_ns: int) -> Observation:
+        netns, way_in = self.netns, header.way_in
+        if self.cause is NO_WAY_BACK:  # the counters do not name the client
+            address = str(self.listener.address) if self.listener else ""
+            ip = "ip -6" if ":" in address and address != "::" else "ip"
+            verdict = stated(NO_WAY_BACK, netns, way_in, "dropped", ip=ip, src="", dst="")._replace(
+                inferred=True,
+                explanation=_BY_THE_COUNTERS,
+                check=wording.commands(f"{ip} rule show; {ip} route show table all", {}, netns, way_in),
+            )
+        else:
+            verdict = stated(self.cause, netns, way_in, "dropped")
+        found = of_verdict(DROPPED, verdict, header.host, (since_ns, self.until_ns))
+        found.packets, found.subjects = self.packets, {Subject(self.listener, "tcp"): None}
+        return found
 
 
 class _Reading(NamedTuple):

@@ -19,7 +19,6 @@ INTERVAL_SECONDS, INTERVAL_IN_NOISE_SECONDS = 30.0, 2.0
 MEMORY_SECONDS = 3600.0  # a service that has died is the one that matters most
 MAX_PEERS = 256  # of one namespace
 MAX_ATTEMPTS = 32  # more that have not been answered are a scan from this host
-_SYN_SENT = "02"
 _PROTOCOLS = {"tcp": socket.IPPROTO_TCP, "udp": socket.IPPROTO_UDP}
 _Service = tuple[str, str, int]  # a protocol, an address and a port
 
@@ -73,26 +72,17 @@ def _here(directory: namespaces.Directory) -> Iterator[tuple[_Service, bool]]:
     """Each with whether it is this namespace's own."""
     addresses = ["127.0.0.1", "::1", *own_addresses()]
     for proto in _PROTOCOLS:
-        rows = list(_sockets(proto))
-        bound = {local for local, peer, _ in rows if not peer[1]}
+        rows = list(processes.sockets_here(proto))
+        bound = {each.local for each in rows if not each.peer[1]}
         for address, port in bound:
             is_any = address in ("0.0.0.0", "::")
             for each in addresses if is_any else [address]:
                 if ":" in address or ":" not in each:
                     yield (proto, each, port), True
         ports = {port for _, port in bound}
-        calls = [(peer, state) for local, peer, state in rows if peer[1] and local[1] not in ports]
-        peers = list(dict.fromkeys(peer for peer, state in calls if state != _SYN_SENT))[:MAX_PEERS]
-        attempts = {peer for peer, state in calls if state == _SYN_SENT}
+        calls = [(peer, state) for local, peer, state, _ in rows if peer[1] and local[1] not in ports]
+        peers = list(dict.fromkeys(peer for peer, state in calls if state != processes.SYN_SENT))[:MAX_PEERS]
+        attempts = {peer for peer, state in calls if state == processes.SYN_SENT}
         peers += attempts if len(attempts) <= MAX_ATTEMPTS else ()
         peers += ((address, 53) for address in name_servers(directory))
         yield from (((proto, *peer), False) for peer in peers)
-
-
-def _sockets(proto: str) -> Iterator[tuple[tuple[str, int], tuple[str, int], str]]:
-    for name in (proto, f"{proto}6"):
-        with contextlib.suppress(FileNotFoundError), open(f"/proc/thread-self/net/{name}") as table:
-            table.readline()
-            for line in table:
-                _, local, peer, state, _ = line.split(None, 4)
-                yield processes.parse_endpoint(local), processes.parse_endpoint(peer), state

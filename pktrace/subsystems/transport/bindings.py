@@ -13,7 +13,6 @@ from pktrace.kernel import namespaces, processes
 from pktrace.kernel.host import run_tool
 from pktrace.subsystems.framework.declarations import question
 
-_LISTEN = "0A"
 _MAX_NAMESPACES = 128
 _MAX_SOCKETS = 16
 
@@ -38,18 +37,8 @@ class Ports(NamedTuple):
 
 
 def _bound(proto: str) -> Iterator[Binding]:
-    """Raises OSError if /proc does not say. Listeners come first, so connections need not be read."""
-    for name in (proto, f"{proto}6"):
-        absent = (FileNotFoundError,) if name != proto else ()  # a kernel without IPv6
-        with contextlib.suppress(*absent), open(f"/proc/thread-self/net/{name}") as table:
-            table.readline()
-            for row in map(str.split, table):
-                if proto == "tcp" and row[3] != _LISTEN:
-                    break
-                peer = processes.parse_endpoint(row[2])
-                yield Binding(
-                    *processes.parse_endpoint(row[1]), inode=int(row[9]), peer=peer if peer[1] else None
-                )
+    for each in processes.sockets_here(proto, without_connections=True):
+        yield Binding(*each.local, inode=each.inode, peer=each.peer if each.peer[1] else None)
 
 
 def listening() -> list[tuple[str, str, int]]:
