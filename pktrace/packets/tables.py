@@ -90,6 +90,17 @@ class Tables:
         self.cluster.add(names)
         self.places.add(names)
 
+    def forget_namespace(self, cookie: int) -> None:
+        name = self.namespaces.pop(cookie, None)
+        if name and name not in self.namespaces.values():
+            self.ways_in.pop(name, None)
+            self.places.names.discard(("netns", name))
+        for key in self.answers_in(cookie):
+            del self.answers[key]
+
+    def answers_in(self, cookie: int) -> dict[str, object]:
+        return {key: each for key, each in self.answers.items() if key.startswith(f"[{cookie},")}
+
     def namespace(self, inode: int, cookie: int) -> str | None:
         name = self.namespaces.get(cookie) or (str(inode) if inode else None)
         self.places.note("netns", str(inode) if inode else None)

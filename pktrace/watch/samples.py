@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Sequence
 
 from pktrace import abi
@@ -21,6 +22,7 @@ from pktrace.packets.tables import Recent, Tables
 from pktrace.stream.records import Kind, Names, Order, Record, Start, Status, events_record
 
 _CLOCK_STEP_NS = 1_000_000
+_GONE_NAMESPACES = 256  # keep their names, for findings that are still to be told
 _FEW = 16  # of the latest names, for a recording where it is not known which one it needs
 
 
@@ -32,6 +34,8 @@ class Samples:
         header = self._builder.feed(start)[0]
         assert isinstance(header, Header)
         self.header = header
+        self._cookies: dict[int, int] = {}  # the latest of each inode
+        self._gone: deque[int] = deque()
         self._logs: Recent[int, tuple[Log, bytes]] = Recent(4 * abi.MAX_KINDS)
 
     @property
@@ -62,6 +66,17 @@ class Samples:
                     self._logs.keep(logs[0].id, (logs[0], event))
                 else:  # an early part of a log
                     self._queries.consider(event)
+            elif event[0] == abi.EVENT_NAMESPACE:
+                self._forget_its_forerunner(abi.NAMESPACE_EVENT.read(event))
+
+    def _forget_its_forerunner(self, new: abi.NamespaceEvent) -> None:
+        """The kernel reuses the inodes of namespaces that have gone. A busy host makes thousands a day."""
+        if (earlier := self._cookies.get(new.inode, new.cookie)) != new.cookie:
+            self._gone.append(earlier)
+        self._cookies[new.inode] = new.cookie
+        if len(self._gone) > _GONE_NAMESPACES:
+            self._tables.forget_namespace(cookie := self._gone.popleft())
+            self._queries.forget_namespace(cookie)
 
     def __contains__(self, number: int) -> bool:
         return number in self._logs
@@ -104,9 +119,7 @@ class Samples:
                 for each in ([name] if name else unnamed[-_FEW:])
                 if each in tables.ways_in
             },
-            answers={
-                key: each for key, each in tables.answers.items() if key.startswith(f"[{netns_cookie},")
-            },
+            answers=tables.answers_in(netns_cookie),
         )
         end = Status(max(time.time_ns() - self.clock_offset, since), 0, 0, 0, 0, 0)
         return [

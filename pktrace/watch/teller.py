@@ -36,7 +36,7 @@ class Teller:
         self._noise_budget = Budget(SHARE * NOISE_PART, BURST_SECONDS * NOISE_PART)
         self._coverage = Coverage(())
         self._coverage.start(samples.header)
-        self._surveys = Surveys(self._coverage, None)
+        self._surveys = Surveys(self._coverage, None, remembered=128)  # it tells each finding once
 
     def examine(self, incident: Incident, *, is_noise: bool = False) -> Incident:
         """Call it at once, while the configuration still stands. A drop comes back with its rule."""

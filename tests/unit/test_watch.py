@@ -1,5 +1,6 @@
 """The parts of `pktrace watch` that need no kernel."""
 
+import json
 import subprocess
 import sys
 import urllib.request
@@ -8,11 +9,15 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from pktrace import abi, typed
 from pktrace.cli.main import main
 from pktrace.cli.values import listening_address
 from pktrace.collect.queries.budget import Budget
+from pktrace.stream.records import Names, Start
 from pktrace.watch import metrics, totals
+from pktrace.watch.samples import Samples
 from tests.corpus.replay import replay
+from tests.unit import streams
 from tests.unit.builders import HOSTILE
 
 
@@ -128,3 +133,19 @@ def test_a_drop_without_its_path_gets_the_cause_of_a_trace(name, cause, root_cau
     """A watch has kept these of generated mistakes."""
     [finding] = replay(Path(__file__).with_name("samples") / f"kept/{name}.pktrace.gz").conclusion.findings
     assert (finding.cause, finding.root_cause) == (cause, root_cause)
+
+
+def test_it_forgets_the_namespaces_that_are_long_gone_and_none_that_lives():
+    samples = Samples(typed.load(Start, json.loads(streams.start().payload)))
+
+    def announce(inode, cookie):
+        name = f"job{cookie}"
+        samples.learn(Names(namespaces={cookie: name}, ways_in={name: ["ip", "netns", "exec", name]}))
+        samples.add([abi.NAMESPACE_EVENT.pack(abi.NamespaceEvent(abi.EVENT_NAMESPACE, inode, cookie))])
+
+    announce(7, 1)
+    for cookie in range(2, 1000):
+        announce(8 + cookie % 3, cookie)
+
+    known = [cookie for cookie in range(1, 1000) if samples.header.way_in(f"job{cookie}")]
+    assert known[0] == 1 and known[1:] == list(range(known[1], 1000)) and 100 < len(known) < 300

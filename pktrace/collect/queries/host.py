@@ -95,6 +95,9 @@ class HostQueries:
     def learn(self, names: Names) -> None:
         self._tables.add(names)
 
+    def forget_namespace(self, cookie: int) -> None:
+        self._tables.forget_namespace(cookie)
+
     def consider(self, event: bytes, kind: Hashable = None) -> Names | None:
         """What the stream should say ahead of this event. The time is charged to its `kind`."""
         if event[0] == abi.EVENT_NAMESPACE:

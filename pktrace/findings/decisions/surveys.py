@@ -39,12 +39,12 @@ class _Wanted(NamedTuple):
 class Surveys:
     """Without `ask`, as in a replay, there are only those that were recorded. It waits for them alike."""
 
-    def __init__(self, coverage: Coverage, ask: Ask | None) -> None:
+    def __init__(self, coverage: Coverage, ask: Ask | None, remembered: int = 2048) -> None:
         self._coverage, self._ask = coverage, ask
         self._noticed: Recent[object, bool] = Recent(4096)
         self._wanted: dict[object, _Wanted] = {}  # until it has come
         self._unasked: list[object] = []
-        self._explained: Recent[object, Explanation] = Recent(2048)  # a long trace forgets old surveys
+        self._explained: Recent[object, Explanation] = Recent(remembered)  # a long trace forgets old surveys
         self._networks: Recent[tuple[str, int], Network] = Recent(4)
         self._paid_ns = 0
 
