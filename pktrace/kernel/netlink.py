@@ -148,16 +148,19 @@ def discard_all(link: socket.socket) -> None:
                 raise
 
 
-def owner_of(port: int, netns_inode: int) -> tuple[int, str] | None:
-    """A port of rtnetlink is mostly its process's pid, but it is only believed of one that has the socket."""
+def owner_of(port: int, netns_inode: int, netns_path: str) -> tuple[int, str] | None:
+    """A port of rtnetlink is mostly its process's pid, but it is only believed of one that has the socket.
+
+    A container's runtime has its socket there, and itself stays elsewhere.
+    """
     folder = f"/proc/{port & _PID_BITS}"
     with contextlib.suppress(OSError):
-        name = read_text(f"{folder}/comm").rstrip("\n")
-        if os.stat(f"{folder}/ns/net").st_ino == netns_inode:
-            rows = map(str.split, read_text(f"{folder}/net/netlink").splitlines())
-            wanted = {f"socket:[{row[-1]}]" for row in rows if row[1:3] == ["0", str(port)]}
-            for each in os.listdir(f"{folder}/fd") if wanted else ():
-                with contextlib.suppress(OSError):
-                    if os.readlink(f"{folder}/fd/{each}") in wanted:
-                        return port & _PID_BITS, name
+        name, its = read_text(f"{folder}/comm").rstrip("\n"), f"{folder}/ns/net"
+        with namespaces.entered(its if os.stat(its).st_ino == netns_inode else netns_path, netns_inode):
+            rows = map(str.split, read_text("/proc/thread-self/net/netlink").splitlines())
+        wanted = {f"socket:[{row[-1]}]" for row in rows if row[1:3] == ["0", str(port)]}
+        for each in os.listdir(f"{folder}/fd") if wanted else ():
+            with contextlib.suppress(OSError):
+                if os.readlink(f"{folder}/fd/{each}") in wanted:
+                    return port & _PID_BITS, name
     return None

@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -99,7 +100,8 @@ def test_a_process_is_named_only_while_it_has_the_socket(net):
     def add_a_rule(link):
         link.send(struct.pack("=IHHII8BI", 28, 32, 0x405, 1, 0, socket.AF_INET, 0, 0, 0, 7, 0, 0, 1, 0))
         link.recv(1000)
-        return str(surveyed().changes.entries[-1].author)
+        with ThreadPoolExecutor(1) as pool:  # so this process itself is never in the namespace
+            return str(pool.submit(surveyed).result().changes.entries[-1].author)
 
     with listening(net.router) as surveyed:
         own, other = (net.router.socket(socket.AF_NETLINK, socket.SOCK_RAW) for _ in range(2))

@@ -42,8 +42,8 @@ _ODD_MESSAGE = (ValueError, LookupError, struct.error)
 class _Place:
     """A namespace that is listened to."""
 
-    def __init__(self, inode: int, number: int) -> None:
-        self.inode, self.number = inode, number
+    def __init__(self, inode: int, path: str, number: int) -> None:
+        self.inode, self.path, self.number = inode, path, number
         self.routing, self.firewall = routing.RoutingState(), firewall.FirewallState()
         self.unread: set[int] = set()  # the protocols whose state is to be read, before messages can be
         self.lines: dict[str, deque[Change]] = {each: deque() for each in (FIREWALL, ROUTES, DEVICES)}
@@ -202,8 +202,8 @@ class History:
                 continue
             with self._lock, contextlib.suppress(OSError, *_ODD_MESSAGE):
                 self._read_all()
-                with namespaces.entered(directory.path(inode) or "", inode):
-                    self._join(outpost, place or _Place(inode, next(self._numbers)))
+                with namespaces.entered(path := directory.path(inode) or "", inode):
+                    self._join(outpost, place or _Place(inode, path, next(self._numbers)))
 
     def _join(self, outpost: netlink.Outpost, place: _Place) -> None:
         if place.number not in self._places:
@@ -279,7 +279,7 @@ class History:
 
     def _author(self, place: _Place, port: int) -> Author | None:
         if port and (place.inode, port) not in self._authors:
-            owner = netlink.owner_of(port, place.inode)
+            owner = netlink.owner_of(port, place.inode, place.path)
             self._authors[place.inode, port] = (
                 Author(*owner) if owner else Author(port) if port < 1 << 22 else None
             )
