@@ -60,6 +60,7 @@ def _listings(addresses: Sequence[str]) -> Iterator[tuple[str, str]]:
     kinds = listings.get("addresses", "")
     if any(":" in each for each in addresses):
         listings["rules6"] = run_tool("ip", "-j", "-N", "-6", "rule", "show") or ""
+        listings["deaf to routers"] = "\n".join(_deaf_to_routers())
     if '"info_kind":"bridge"' in kinds or '"info_kind":"vxlan"' in kinds:
         listings |= _batch("bridge", ["-compressvlans"], {"vlans": "vlan show", "fdb": "fdb show"})
     if '"info_kind":"wireguard"' in kinds:
@@ -82,6 +83,17 @@ def _switches() -> Iterator[str]:
         for path in sorted(glob.glob(f"/proc/sys/net/{family}/conf/*/{name}"))[:_MAX_SWITCHES]:
             if read_text(path).strip() not in ("", "0"):
                 yield f"net.{family}.conf.{path.split('/')[-2].replace('.', '/')}.{name}=1"
+
+
+def _deaf_to_routers() -> Iterator[str]:
+    """The devices that get router advertisements, send none, and ignore them only because they forward."""
+    for folder in sorted(glob.glob("/proc/sys/net/ipv6/conf/*"))[:_MAX_SWITCHES]:
+        if [read_text(f"{folder}/{name}").strip() for name in ("forwarding", "accept_ra")] == ["1", "1"]:
+            dev = os.path.basename(folder)
+            counters = dict(map(str.split, read_text(f"{_NET}/dev_snmp6/{dev}").splitlines()))
+            got, sent = (counters.get(f"Icmp6{way}RouterAdvertisements", "0") for way in ("In", "Out"))
+            if got != "0" and sent == "0":
+                yield dev
 
 
 def _from_ip(addresses: Sequence[str]) -> dict[str, str]:

@@ -9,10 +9,18 @@ from pktrace import abi
 from pktrace.collect.queries.budget import Budget
 from pktrace.findings.declarations import Remark
 from pktrace.findings.evidence import SECOND
+from pktrace.findings.incident import Incident
 from pktrace.kernel import namespaces
 from pktrace.kernel.addresses import addresses_in
 from pktrace.model import Packet, spoken
-from pktrace.subsystems.core._pathless import Nature, is_for_another_host, may_count_on_a_device, nature_of
+from pktrace.subsystems.core._pathless import (
+    Nature,
+    is_explained,
+    is_for_another_host,
+    may_count_on_a_device,
+    nature_of,
+)
+from pktrace.subsystems.link import neighbour
 from pktrace.watch.counter import DropCounter
 from pktrace.watch.kinds import Kind
 from pktrace.watch.ledger import Ledger
@@ -25,6 +33,7 @@ FORGET_SECONDS = 600.0  # a kind that has been idle for so long is new again
 FOLD_SECONDS = 60.0  # the time within which many new ports or addresses become one kind
 _CROWDED = abi.MAX_KINDS * 3 // 4
 _FOR_MANY = (1, 2, 5)  # of skb.pkt_type: broadcast, multicast, and the sender's own copy of either
+_RESOLVING_NS = 5 * SECOND  # a neighbour is asked for during three
 _NEVER = (1 << 31) - 1  # seconds
 
 
@@ -112,7 +121,7 @@ class Census:
             return False
         with self._budget.spending():
             verdict = self._samples.judge(kind.held, asking=True).verdict
-        return kind.sample.verdict.cause != verdict.cause and not verdict.routine
+        return is_explained(verdict) and not verdict.routine
 
     def excuse(self, kind: Kind) -> None:
         """Its client did without. That is heeded until it has been told."""
@@ -132,7 +141,7 @@ class Census:
             nature = Nature.LOSS
         if sample.verdict.kind != "dropped" and self._samples.is_from_a_card(number):
             self._counter.pass_over(key.location)
-        if nature in (Nature.HARMLESS, Nature.DOUBTFUL):
+        if nature is Nature.HARMLESS or (nature is Nature.DOUBTFUL and not _resolves(sample)):
             self._counter.sample_again(packed, _NEVER)
         return Kind(key, sample, nature, now)
 
@@ -176,6 +185,24 @@ class Census:
             else ()
         )
         kind.sampled_key, kind.examined = incident.key, (incident, records)
+        if incident.root.kind.cause == neighbour.FAILED.name and not kind.is_noise:
+            self._blame_its_requests(incident)
+
+    def _blame_its_requests(self, waiting: Incident) -> None:
+        """A dropped request for a link address is mostly a flooded copy, but not on its way to the owner."""
+        since_ns = waiting.root.first_ns - _RESOLVING_NS
+        held = (
+            k for k in self if k.nature is Nature.DOUBTFUL and _resolves(k.sample) and k.held in self._samples
+        )
+        recent = [(k, sample) for k in held if (sample := self._samples.judge(k.held)).time_ns >= since_ns]
+        if not recent or not (wire := self._teller.wire_to_the_next_hop(waiting)):
+            return
+        address, places = wire[0], {(link.namespace.inode, link.name) for link in wire[1]}
+        for kind, sample in recent:
+            if _resolves(sample) == address and (sample.hops[-1].netns_inode, sample.verdict.dev) in places:
+                waiting.root.next_hops = frozenset([address])
+                self.blame(kind, sample.time_ns, ())
+                kind.want_a_trace()  # so that the two are told together
 
     def count(self, now: float, traced: Collection[Kind], is_last: bool) -> None:
         """A kind's drops wait until its cause is known, because a counter cannot be corrected."""
@@ -207,3 +234,8 @@ class Census:
                 del self._kinds[key]
                 excess -= 1
         self._totals.kinds = len(self._kinds)
+
+
+def _resolves(sample: Packet) -> str | None:
+    """The address that it is about, if it is of ARP or neighbour discovery."""
+    return neighbour.subject_of(sample.last_headers) if sample.last_headers else None

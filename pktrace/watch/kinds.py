@@ -168,6 +168,9 @@ class Kind:
             has_recurred and self.is_traceable and now >= self._looked_at + self._pause / (2 if early else 1)
         )
 
+    def want_a_trace(self) -> None:
+        self._drops_at_look = 0
+
     @property
     def is_untold(self) -> bool:
         return self.nature is Nature.LOSS and self.shares is None

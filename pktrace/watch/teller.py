@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Union
 
 from pktrace.collect.queries.budget import Budget
+from pktrace.config.namespace import Link
 from pktrace.findings.decisions.surveys import Surveys, order_for
 from pktrace.findings.incident import Incident
 from pktrace.findings.table import ranked
@@ -47,6 +48,13 @@ class Teller:
             if order := order_for(incident):
                 self._samples.ask(order)
             return self._renewed().with_its_rule(incident)
+
+    def wire_to_the_next_hop(self, incident: Incident) -> tuple[str, list[Link]] | None:
+        """For one that has been examined."""
+        if not self._budget.allows():
+            return None
+        with self._budget.spending():
+            return self._renewed().wire_to_the_next_hop(incident)
 
     def has_survey(self, incident: Incident) -> bool:
         return self._surveys.survey_of(incident) is not None

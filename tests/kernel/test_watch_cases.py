@@ -6,14 +6,13 @@ from tests.kernel import watching
 from tests.kernel.cases.judging import of_type
 from tests.kernel.cases.names import CASES
 from tests.kernel.test_cases import end_connections, selection, set_up, trace
-from tests.kernel.watching import LESS, LOUDER, NOTHING, SAME, SAME_ROOT
+from tests.kernel.watching import LESS, LOUDER, NOTHING, SAME
 
 pytestmark = [pytest.mark.kernels("7.3"), pytest.mark.quick_on()]
 FAILURES = ("refused", "reset", "icmp-error", "stalled", "full-size-stall", "zero-window", "no-route")
 # Every other fault that causes a drop or a failure of TCP must get the trace's first finding.
 EXCEPTIONS = {
     "bond-backup": (NOTHING, "the drop has no reason, so only a trace of it tells that it is a loss"),
-    "bridge-vlan": (SAME_ROOT, "only a trace tells the dropped ARP request from a flooded copy"),
     "conntrack-window": (NOTHING, "it looks like a client that has aborted its download"),
     "healthy-test-suite": (LOUDER, "only a trace sees that the client which was refused connected later"),
     "multicast-join-device": (NOTHING, "without a filter, unwanted multicast is passed over"),

@@ -11,11 +11,21 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.kernel.support import PKTRACE, wait_until
 
-CLASSES = ("same", "same root cause", "says less", "nothing", "a note in the trace", "CONTRADICTS")
-SAME, SAME_ROOT, LESS, NOTHING, LOUDER, CONTRADICTS = CLASSES
+CLASSES = (
+    "same",
+    "same root cause",
+    "says less",
+    "nothing",
+    "a note in the trace",
+    "only the watch",
+    "CONTRADICTS",
+)
+SAME, SAME_ROOT, LESS, NOTHING, LOUDER, MORE, CONTRADICTS = CLASSES
 LEAST_SAME = 0.8
 # These say where or how it failed, and blame nothing.
 VAGUE = ("firewall", "unspecified", "other", "device-counter")
+# A watch outlasts the trace, so it also sees the end of a packet that was still waiting there.
+GIVEN_UP = {"awaiting-neighbour": "neighbour-failed"}
 
 
 class Watch:
@@ -97,7 +107,7 @@ def _rule(record):
 
 
 def _fault(record):
-    return record["cause"], record["netns"], _rule(record)
+    return GIVEN_UP.get(record["cause"], record["cause"]), record["netns"], _rule(record)
 
 
 def compare(watched, traced, verdicts, notes=()):

@@ -129,6 +129,14 @@ def _last_hand_over(attempt: Attempt) -> tuple[Visit, Link, str] | None:
     return failed[-1] if failed else None
 
 
+def wire_to_the_next_hop(attempt: Attempt) -> tuple[str, list[Link]] | None:
+    """Its address, and the devices that lead there, if its owner has been surveyed."""
+    if not (found := _last_hand_over(attempt)):
+        return None
+    segment, address = attempt.network.segment(found[1]), found[2]
+    return next(((address, segment.path_to(each)) for each in segment.ends if each.has(address)), None)
+
+
 @compares(Rank.MISMATCH)
 def with_the_wiring(attempt: Attempt) -> Iterator[Contrast]:
     """What stands between a device and the owner of its next hop."""

@@ -56,6 +56,27 @@ _NOT_CONSULTED = Sentence(
     "Table {table} in {place} has a route to {address}, and was not consulted for this packet.",
     root_cause="table-not-consulted",
 )
+_IGNORES_ROUTERS = Sentence(
+    "{dev} in {place} gets router advertisements. While it forwards, it takes them only with accept_ra=2. "
+    "To change that: `in place: sysctl -w {setting}=2`.",
+    root_cause="ra-ignored",
+)
+
+
+@compares(Rank.MISMATCH)
+def with_the_routers_that_advertise(attempt: Attempt) -> Iterator[Contrast]:
+    """They do so only every few minutes, so a trace seldom sees one."""
+    end, config, routing = attempt.end, attempt.config(attempt.end), attempt.routing(attempt.end)
+    if attempt.cause != "no-route" or ":" not in str(end.routed.dst) or not config or not routing:
+        return
+    if routing.route or routing.error_is_meant or any(not e.length for e in config.routes_to(end.routed.dst)):
+        return
+    exits = [each.name for each in _exits_to(attempt, end, config)]
+    for dev in config.listings.get("deaf to routers", "").splitlines():
+        if dev in exits or not exits:
+            setting = f"net.ipv6.conf.{dev.replace('.', '/')}.accept_ra"
+            says = _IGNORES_ROUTERS(dev=dev, place=end.netns, setting=setting)
+            yield Contrast(says, [line("setting", end, f"{setting}=1")])
 
 
 @compares(Rank.DETOUR)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pktrace.config.namespace import Link
 from pktrace.config.network import Network
 from pktrace.findings.decisions.attempt import Attempt
 from pktrace.findings.decisions.result import Explanation
@@ -136,6 +137,12 @@ class Surveys:
         return infer_rule(
             incident, self._surveyed(incident), self._coverage[incident.root.host].header.way_in
         )
+
+    def wire_to_the_next_hop(self, incident: Incident) -> tuple[str, list[Link]] | None:
+        from pktrace.findings.decisions import explanation, links  # noqa: F401 (the first fixes their order)
+
+        attempt = self._surveyed(incident)
+        return links.wire_to_the_next_hop(attempt) if attempt.way else None
 
     def explain(self, incident: Incident) -> Explanation:
         from pktrace.findings.decisions.explanation import explain  # slow, and only a finding needs it

@@ -82,14 +82,19 @@ def nature_of(verdict: Verdict, headers: Headers | None, *, is_broadcast: bool, 
         return Nature.DOUBTFUL
     if is_broadcast or _is_for_many(headers) or headers.flow.proto == "arp":
         return Nature.DOUBTFUL
+    return Nature.LOSS if is_explained(verdict) else Nature.DOUBTFUL
+
+
+def is_explained(verdict: Verdict) -> bool:
+    """Whether it says why the packet was dropped, and that is not how spare copies end."""
+    reason = verdict.reason or NO_REASON
     if (
         reason in _MAY_BE_SPARE
         or reason in _ANSWERED_BY_PROGRAMS
         or verdict.cause in ("purged", "tcp-invalid")
     ):
-        return Nature.DOUBTFUL
-    is_unexplained = reason == NO_REASON and verdict.cause == "unspecified"
-    return Nature.DOUBTFUL if is_unexplained and place not in ONLY_FREES_LOSSES else Nature.LOSS
+        return False
+    return reason != NO_REASON or verdict.cause != "unspecified" or verdict.function in ONLY_FREES_LOSSES
 
 
 def is_for_another_host(verdict: Verdict) -> bool:

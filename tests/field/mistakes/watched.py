@@ -7,8 +7,9 @@ from pktrace.model import Call, Family
 from pktrace.output.formats.json_lines import plain
 from pktrace.session.events import read_events
 from tests.field.mistakes.falsehoods import falsehoods
+from tests.field.mistakes.judge import BLAMED, classify, truths
 from tests.field.mistakes.results import findings_in, network_of
-from tests.kernel.watching import CLASSES, CONTRADICTS, LEAST_SAME, NOTHING, SAME, compare, described
+from tests.kernel.watching import CLASSES, CONTRADICTS, LEAST_SAME, MORE, NOTHING, SAME, compare, described
 
 
 def _drops(recording):
@@ -16,6 +17,10 @@ def _drops(recording):
         ends = event.packets if isinstance(event, Family) else [event] if isinstance(event, Call) else []
         for verdict in (each.verdict for each in ends if each.verdict.kind in ("dropped", "failed")):
             yield {"cause": verdict.cause, "netns": verdict.netns, "rule": plain(verdict.rule)}
+
+
+def _blames_the_mistake(finding, result):
+    return result.mistake and classify(finding, truths(result.mistake, result.entry["refused"])) == BLAMED
 
 
 def problems_of(folder, results, verbose):
@@ -35,6 +40,8 @@ def problems_of(folder, results, verbose):
                 for text in falsehoods(each, network, entry["refused"], entry["routes"])
             ]
             verdict = CONTRADICTS if false else compare(watched, result.findings, drops)
+            if watched and not (false or result.findings) and _blames_the_mistake(watched[0], result):
+                verdict = MORE  # it has no filter, so it may see a packet that the trace's has missed
             if result.findings or verdict != NOTHING:
                 counts[verdict] += 1
             if verdict == CONTRADICTS:
