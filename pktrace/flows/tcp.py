@@ -133,8 +133,9 @@ class TcpDirection:
             self.syn, self.syns, size = _earlier(self.syn, segment), self.syns + 1, size + 1
             self.syn_arrived |= not segment.is_lost and segment.verdict.kind == "delivered"
             if is_other:
-                self._other_syn = segment
-                return 0
+                other, self._other_syn = self._other_syn, segment
+                is_again = other and other.headers.tcp_seq == seq and not is_seen_again
+                return self._add_retransmission(segment, peer) if is_again else 0
         else:
             if self._other_syn and not self.is_past_handshake:
                 self._start_at_the_nearer(self._other_syn, seq)

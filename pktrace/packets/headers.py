@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 from functools import lru_cache
-from struct import Struct
+from struct import Struct, pack
 
 from pktrace.model import Flow, Headers
 from pktrace.packets import dns
@@ -129,6 +129,20 @@ def decode(frame: bytes, length: int, has_link: bool) -> Headers:
         payload if payload > 0 else 0, None, None, 34, None, flags, None,
     )  # fmt: skip
     return tuple.__new__(Headers, fields)
+
+
+def imagined(flow: Flow) -> Headers:
+    """Those of an empty packet of TCP or UDP, of which only the ends are known."""
+    family = socket.AF_INET6 if ":" in str(flow.dst) else socket.AF_INET
+    ends = b"".join(socket.inet_pton(family, str(each)) for each in (flow.src, flow.dst))
+    protocol, rest = (6, bytes(8) + b"\x50" + bytes(7)) if flow.proto == "tcp" else (17, b"\0\x08\0\0")
+    transport = pack("!HH", flow.sport or 0, flow.dport or 0) + rest
+    if family == socket.AF_INET:
+        network = pack("!HBxH4xBB2x", 0x0800, 0x45, 20 + len(transport), 64, protocol)
+    else:
+        network = pack("!HB3xHBB", 0x86DD, 0x60, len(transport), protocol, 64)
+    frame = bytes(12) + network + ends + transport
+    return decode(frame, len(frame), False)
 
 
 def inner(outer: Headers) -> Headers:

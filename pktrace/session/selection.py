@@ -8,8 +8,22 @@ from dataclasses import replace
 from typing import Callable
 
 from pktrace.errors import UsageError
-from pktrace.model import Call, Event, Family, Flow, Header, Packet, Summary, Tick, as_packet
+from pktrace.model import (
+    Call,
+    Event,
+    Family,
+    Flow,
+    Header,
+    Packet,
+    SocketFailure,
+    Summary,
+    Tick,
+    Verdict,
+    as_packet,
+    reply_to,
+)
 from pktrace.packets.fates import is_pending, is_stuck
+from pktrace.packets.headers import imagined
 from pktrace.packets.relevance import (
     causes,
     context_of,
@@ -32,6 +46,16 @@ Matcher = Callable[[Packet], bool]
 def matches_call(matches: Matcher, call: Call) -> bool:
     """Whether the filter picks the packet that the call would have made."""
     return _matches_if_recorded(matches, as_packet(call))
+
+
+def _matches_failure(matches: Matcher, failure: SocketFailure) -> bool:
+    """As in a watch, a packet of that socket in either direction will do."""
+    verdict = Verdict("sent", failure.netns, dev=failure.dev)
+    calls = (
+        Call(failure.host, failure.time_ns, "", "", failure.process, imagined(flow), verdict)
+        for flow in (failure.flow, reply_to(failure.flow))
+    )
+    return any(matches_call(matches, each) for each in calls)
 
 
 def _matches_if_recorded(matches: Matcher, packet: Packet) -> bool:
@@ -91,6 +115,8 @@ class Selection:
         if isinstance(event, Call) and (
             self.full or (self._matches and not matches_call(self._matches, event))
         ):
+            return []
+        if isinstance(event, SocketFailure) and self._matches and not _matches_failure(self._matches, event):
             return []
         return [*self._totals.feed(event)]
 

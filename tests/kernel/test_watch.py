@@ -467,5 +467,6 @@ def test_a_queue_that_drops_tcp_is_a_finding_once_a_connection_stalls(net, watch
             found = running.finding("10.0.2.2:9000")
             net.router.run("tc qdisc del dev right root")
     assert (found["cause"], found["netns"]) == ("qdisc", "router")
+    assert "qdisc pfifo on right" in found["headline"] and "limit 0" in found["explanation"]
     running.stop()
     assert len(running.findings) == 1

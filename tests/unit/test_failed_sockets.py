@@ -2,13 +2,20 @@
 
 import random
 import socket
+from dataclasses import replace
+
+import pytest
 
 from pktrace import abi
+from pktrace.filter.interpret.matcher import matcher
+from pktrace.filter.parse import parse
 from pktrace.findings.detectors.failures import judge_socket
 from pktrace.findings.wording import finding_of
 from pktrace.flows.coverage import Coverage
+from pktrace.model import Flow
 from pktrace.packets.failures import failure_of
 from pktrace.packets.tables import Tables
+from pktrace.session.selection import Selection
 
 WHATS = [value for name, value in vars(abi).items() if name.startswith("FAILURE_") and type(value) is int]
 _SHAPES = [value for name, value in vars(abi).items() if name.startswith("SHAPE_")]
@@ -49,3 +56,26 @@ def test_any_failures_of_a_socket_can_be_put_into_words():
         *("refused", "reset", "icmp-error", "no-free-port", "unanswered", "stalled", "full-size-stall"),
         *("unseen-loss", "zero-window", "no-route", "unreachable-route", "no-socket"),
     }
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("tcp dst port 5432", ["10.0.2.2", "fd00::2"]),
+        ("src host 10.0.2.2", ["10.0.2.2", "10.0.2.2"]),
+        ("ip6 and port 5432", ["fd00::2"]),
+        ("UDP.dport == 53", ["10.0.2.2"]),
+        ("port 80", []),
+    ],
+)
+def test_a_filter_on_a_recording_picks_a_socket_by_either_direction(text, expected):
+    flows = (
+        Flow("tcp", "10.0.1.2", 40000, "10.0.2.2", 5432),
+        Flow("udp", "10.0.1.2", 40000, "10.0.2.2", 53),
+        Flow("tcp", "fd00::1", 40000, "fd00::2", 5432),
+    )
+    failures = [replace(any_failure(random.Random(3)), flow=flow) for flow in flows]
+
+    picked = Selection(matches=matcher(parse(text))).over(failures)
+
+    assert [each.flow.dst for each in picked] == expected

@@ -69,7 +69,7 @@ class LastSeen:
         if self.way == ARRIVED:
             return f"They left {netns} through {self.dev}, and the far end's capture has them."
         if self.kind == "sent":
-            return f"They left {netns} through {self.dev}, and the trace does not see beyond that."
+            return f"They left {netns} through {self.dev}, and pktrace does not see beyond that."
         if self.reader:
             return (
                 f"The packets reached {self.reader} in {netns}{', which did not read them' * self.is_unread}."

@@ -145,6 +145,15 @@ def qdisc_of_kind(device: str, kind: str) -> Queue | None:
         return None
 
 
+@question(list[str])
+def qdiscs_of(device: str) -> list[str] | None:
+    """The kinds that queue what it sends, from the root on."""
+    kinds = (str(each.get("kind")) for each in rows_of("tc", "qdisc", "show", "dev", device) or ())
+    return [
+        each for each in dict.fromkeys(kinds) if each not in ("mq", "ingress", "clsact", "noqueue")
+    ] or None
+
+
 def _settings(options: dict[str, Any]) -> dict[str, str]:
     settings = {name: str(value) for name, value in options.items() if isinstance(value, (int, str))}
     if loss := options.get("loss-random", {}).get("loss"):
@@ -196,10 +205,14 @@ def _described(cause: Cause, kind: str, queue: Queue | None) -> str:
 def by_a_qdisc(case: Case) -> Diagnosis | None:
     if case.reason in CONTENDED.reasons or (case.reason == NO_REASON and case.stage != "qdisc"):
         return None
-    kinds = last_entered(case.functions)
+    kinds: Sequence[str] = last_entered(case.functions)
+    is_complete = case.complete
+    if case.trail.sampled and case.dev:  # without a path, only a plain queue leaves no doubt why
+        kinds = case.ask(qdiscs_of, case.dev) or ()
+        is_complete = len(kinds) == 1 and kinds[0] in _ONLY_WHEN_FULL
     path, inferred = " > ".join(dict.fromkeys(kinds)) or "(unknown)", case.reason == NO_REASON
     lead = SENTENCES[case.reason] if case.reason in _DETAILS else ""
-    if not kinds or not case.dev or not case.complete or kinds[-1] == "noop":
+    if not kinds or not case.dev or not is_complete or kinds[-1] == "noop":
         return QDISC(inferred=inferred, qdisc=path)._replace(lead=lead)
     kind = kinds[-1]
     queue = case.ask(qdisc_of_kind, case.dev, kind)
