@@ -10,6 +10,7 @@ from pktrace.config.addresses import is_specified
 from pktrace.config.namespace import Link, Namespace
 from pktrace.config.network import Network
 from pktrace.findings.decisions.visits import Visit, settle, visit_of, visits_of
+from pktrace.findings.facts import Role
 from pktrace.findings.incident import Incident
 from pktrace.findings.observation import Observation
 from pktrace.model import Flow, Verdict, reply_to
@@ -46,7 +47,8 @@ class Attempt:
         self.is_of_a_handshake = bool(root.waiters)
         if self.has_waited and self.way:
             there, back, is_reply = _ways_of(root)
-            self._continue_with(there + back if is_reply else there)
+            is_a_response = any(each.role is Role.HANDSHAKE_RESPONSE for each in root.subjects)
+            self._continue_with(there + back if is_reply else there, is_a_response and not is_reply)
         self.network = Network(_NO_SURVEY)
         self._decisions: dict[Visit, fib.Decision | None] = {}
         self.walks: dict[Visit, Walk | None] = {}  # firewall.py keeps them here
@@ -57,10 +59,11 @@ class Attempt:
             if config := self.config(visit):
                 settle(visit, config)
 
-    def _continue_with(self, visits: list[Visit]) -> None:
+    def _continue_with(self, visits: list[Visit], is_a_response: bool) -> None:
         waiting = self.way[-1]
         for visit in visits if self.is_of_a_handshake else ():
-            visit.carried, visit.wrapped = waiting.left, waiting if visit is visits[0] else None
+            is_its_own = visit is visits[0] and not is_a_response  # which the far end has sent
+            visit.carried, visit.wrapped = waiting.left, waiting if is_its_own else None
         self.way += visits
 
     @property

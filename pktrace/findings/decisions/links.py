@@ -223,7 +223,9 @@ def _about_the_vlans(path: Sequence[Link], says: Remark) -> Contrast:
     best = max(votes, key=votes.__getitem__, default=1)
     is_clear = list(votes.values()).count(votes.get(best, 0)) == 1
     lacking = [each for each in (*members, *tagging) if not has(each, best)]
-    suspects = lacking if is_clear and lacking else [*lacking, *members, *tagging]
+    # Such a port sends the VLAN's frames without a tag and takes them back into another, or the reverse.
+    lopsided = [each for each in members if (own := each.vlan(best)) and own.is_untagged != own.is_pvid]
+    suspects = (is_clear and (lacking or lopsided)) or [*lacking, *members, *tagging]
     blamed = [missing("bridge", each, f"no vid {best} on {each.name}") for each in lacking if each in members]
     blamed += [
         _vlan_line(each) for each in suspects if each in tagging or any(v.last != 1 for v in each.vlans)
