@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -117,6 +118,24 @@ def test_a_dropped_link_stops_the_far_side_and_leaves_the_recording_intact(modul
 
 
 @contextlib.contextmanager
+@pytest.mark.long
+def test_a_far_trace_stops_at_its_first_finding_and_says_who_added_the_rule(module_net, ssh_env):
+    arguments = "--ssh", "far", "udp port 9", "--stop-on", "finding"
+    with json_trace(*arguments, env=ssh_env) as (process, records):
+        module_net.server.nft(
+            "table ip far { chain in { type filter hook input priority 0; udp dport 9 drop; }; }"
+        )
+        try:
+            send_one(module_net.client)
+            *rest, summary = records
+        finally:
+            module_net.server.nft("delete table ip far")
+
+    [finding] = [each for each in rest if each["type"] == "finding"]
+    assert (finding["rule"]["text"], summary["stop_reason"]) == ("udp dport 9 drop", "finding")
+    assert re.search(r"earlier, nft\[\d+\] added this rule", finding["explanation"])
+
+
 def wire_end(namespace, address):
     """A packet that is carried from one tun device to another is a new skb there, as on another host."""
     with namespace.entered():
