@@ -11,6 +11,7 @@
 #define EACCES 13
 #define ENETUNREACH 101
 #define EHOSTUNREACH 113
+#define O_NONBLOCK 0x800
 #define PATIENCE_NS (900 * MS)	/* a shorter wait is no failure */
 #define RESAMPLE_NS (2000 * MS)
 #define SAMPLE_COST_NS (200 * MS)	/* beside those that stand out, 5 are sent in a second */
@@ -258,6 +259,9 @@ INLINE void watch_connect(int error)
 	/* A datagram socket also gets EACCES for a broadcast address. */
 	if (sample && (error != EACCES || sample->event.protocol == IPPROTO_TCP)) {
 		sample->event.error = error;
+		if (sample->event.protocol == IPPROTO_UDP &&
+		    !(GET(file, GET(socket, GET(sock, connect->sk, sk_socket), file), f_flags) & O_NONBLOCK))
+			sample->event.shape |= SHAPE_BLOCKING;
 		if (count_failure(sample, 1))
 			send_failure(sample, connect->sk);
 	}

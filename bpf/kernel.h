@@ -89,7 +89,7 @@ struct tcp_sock {
 };
 struct socket { void *file, *sk; };
 struct msghdr { void *msg_name; };
-struct file { void *f_inode, *private_data; };
+struct file { void *f_inode, *private_data; u32 f_flags; };
 struct files_struct { void *fdt; };
 struct fdtable { void *fd; };
 struct inode { unsigned long i_ino; };

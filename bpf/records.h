@@ -241,6 +241,7 @@ enum shape {
 	SHAPE_KEEPALIVE = 1 << 15,	/* one is unanswered */
 	SHAPE_BY_A_PROCESS = 1 << 16,
 	SHAPE_ANSWERED_HERE = 1 << 17,	/* its segment was dropped on this host just before */
+	SHAPE_BLOCKING = 1 << 18,	/* only for a UDP socket's connect */
 };
 
 /* An IPv4 address is padded with zeros. The process is the one that holds the socket, where that is known. */

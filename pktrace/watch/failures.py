@@ -128,14 +128,18 @@ class Failures:
 
     def round(self, fresh: list[_Case], now: float, *, is_last: bool) -> Iterator[Told]:
         self._find_owners(fresh)
-        suspects_a_listener = any(case.is_connecting for case in fresh) and self._listeners_budget.allows()
+        due = [key for key, case in self._cases.items() if is_last or now >= case.due_at]
+        decides = is_last or (due and now >= self._rested_at) or now >= self._read_at + POLL_SECONDS
+        # Again at the end: a reading for another socket may have come just before its first failure.
+        open_cases = (*fresh, *(self._cases[key] for key in due if decides))
+        waits = any(case.is_connecting and not case.has_overflowed for case in open_cases)
+        suspects_a_listener = waits and self._listeners_budget.allows()
         if is_last or suspects_a_listener or now >= self._listeners.due_at:
             with self._listeners_budget.spending():
                 overflows = self._listeners.read()
             for overflow in overflows:
                 yield from self._tell_of(overflow, now)
-        due = [key for key, case in self._cases.items() if is_last or now >= case.due_at]
-        if is_last or (due and now >= self._rested_at) or now >= self._read_at + POLL_SECONDS:
+        if decides:
             started = time.thread_time()
             self._read_tallies(now)
             scans = {kind.key for kind in self._kinds.values() if kind.count and _is_a_scan(kind.key)}

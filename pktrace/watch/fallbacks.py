@@ -11,6 +11,7 @@ from pktrace.model import SocketFailure
 from pktrace.subsystems.transport.calls import TRIAL_PORTS
 from pktrace.watch.hooks import FailureHooks
 
+_DNS_PORT = 53
 _TOGETHER_NS = SECOND  # a client tries the next address at once, or races the two with a short lead
 
 
@@ -26,7 +27,9 @@ def is_spare(failure: SocketFailure, hooks: FailureHooks, *, is_in_use: bool) ->
     event, is_ipv6 = failure.socket, ":" in (failure.flow.dst or "")
     lacks_a_route = event.what == abi.FAILURE_NO_ROUTE
     if event.protocol == socket.IPPROTO_UDP:
-        return lacks_a_route and event.peer_port in TRIAL_PORTS
+        # A resolver that means to ask does not block. Others, such as haproxy, only test the route.
+        tests_a_name_server = event.peer_port == _DNS_PORT and bool(event.shape & abi.SHAPE_BLOCKING)
+        return lacks_a_route and (event.peer_port in TRIAL_PORTS or tests_a_name_server)
     is_refused = event.what == abi.FAILURE_RESET_RECEIVED and event.shape & abi.SHAPE_CONNECTING
     is_common = lacks_a_route or (is_refused and (is_ipv6 or is_to_loopback(failure)))
     if is_in_use or not event.pid or not is_common:

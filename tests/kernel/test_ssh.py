@@ -117,11 +117,10 @@ def test_a_dropped_link_stops_the_far_side_and_leaves_the_recording_intact(modul
     assert shown in map(json.loads, pktrace("report", recording, "--json").stdout.splitlines())
 
 
-@contextlib.contextmanager
 @pytest.mark.long
 def test_a_far_trace_stops_at_its_first_finding_and_says_who_added_the_rule(module_net, ssh_env):
     arguments = "--ssh", "far", "udp port 9", "--stop-on", "finding"
-    with json_trace(*arguments, env=ssh_env) as (process, records):
+    with json_trace(*arguments, env=ssh_env) as (_, records):
         module_net.server.nft(
             "table ip far { chain in { type filter hook input priority 0; udp dport 9 drop; }; }"
         )
@@ -136,6 +135,7 @@ def test_a_far_trace_stops_at_its_first_finding_and_says_who_added_the_rule(modu
     assert re.search(r"earlier, nft\[\d+\] added this rule", finding["explanation"])
 
 
+@contextlib.contextmanager
 def wire_end(namespace, address):
     """A packet that is carried from one tun device to another is a new skb there, as on another host."""
     with namespace.entered():

@@ -294,16 +294,19 @@ def test_a_drop_that_was_excused_is_told_once_a_client_has_no_other_way(net, wat
 
 
 @pytest.mark.quick_on()
-def test_a_udp_connect_without_a_route_is_named_unless_a_resolver_only_sorts_addresses(net, watch):
+def test_a_udp_connect_without_a_route_is_named_unless_it_only_tests_the_route(net, watch):
     net.client.run("ip route del default")
     running = watch()
     for port in (0, 443, 53):
-        assert connect_errors(net, (SERVER,), port, socket.SOCK_DGRAM) == [errno.ENETUNREACH]
+        assert connect_errors(net, ("10.0.2.9",), port, socket.SOCK_DGRAM) == [errno.ENETUNREACH]
+    resolver = net.client.socket()
+    resolver.setblocking(False)
+    assert resolver.connect_ex((SERVER, 53)) == errno.ENETUNREACH
     found = running.finding(f"{SERVER}:53")
     running.stop()
 
     assert (found["cause"], found["netns"]) == ("no-route", "client")
-    assert len(running.findings) == 1 and ":443" not in found["headline"]
+    assert len(running.findings) == 1 and "10.0.2.9" not in json.dumps(running.records)
 
 
 @pytest.mark.quick_on()

@@ -91,3 +91,21 @@ def test_odd_listings_never_break_a_report(folder, name):
         findings = engine.conclude(summary).findings
 
         assert findings and not b.controls("".join(map(finding_text, findings)))
+
+
+def first_finding(name):
+    return replay(SAMPLE.with_name(f"{name}.pktrace.gz")).conclusion.findings[0]
+
+
+def test_a_handshakes_response_that_goes_astray_is_not_the_clients_own_packet():
+    """The gateway has an address on its tunnel whose prefix covers the client's."""
+    finding = first_finding("response-astray")
+
+    assert (finding.cause, finding.netns) == ("wireguard", "m9016-gateway")
+    assert not [each for each in finding.decisions if each.blamed and each.netns != "m9016-gateway"]
+
+
+def test_of_ports_that_all_have_the_vlan_the_one_with_another_pvid_is_blamed():
+    [blamed] = [each for each in first_finding("other-pvid").decisions if each.blamed]
+
+    assert blamed.netns == "m9118-edge" and "dev net2" in blamed.text and "vid 119 pvid" in blamed.text
