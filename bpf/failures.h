@@ -30,7 +30,7 @@ MAP(harmless_failures, BPF_MAP_TYPE_HASH, MAX_FAILURE_KINDS + MAX_FAILURE_PLACES
 MAP(waits, BPF_MAP_TYPE_LRU_HASH, 4096, 0, u64, struct wait);		/* by socket */
 MAP(icmp_errors, BPF_MAP_TYPE_PERCPU_ARRAY, 1, 0, u32, struct icmp_error);	/* the one that is being delivered */
 /* Where both ends are on this host, the one that knows more claims the failure, by its sequence number. */
-MAP(claims, BPF_MAP_TYPE_ARRAY, CLAIM_SLOTS, 0, u32, u32);
+MAP(claims, BPF_MAP_TYPE_ARRAY, 2 * CLAIM_SLOTS, 0, u32, u32);
 MAP(samples_paid, BPF_MAP_TYPE_ARRAY, 1, 0, u32, u64);			/* a time */
 
 /* Apart from the drops', so that neither floods the other. */
@@ -39,24 +39,27 @@ struct {
 	int (*max_entries)[4096];
 } failure_ring SEC(".maps");
 
-INLINE u32 *claim_at(u32 number)
+/* A window's claim must last from one probe to the next, so the many resets cannot take its slot. */
+enum claimed { A_RESET, A_WINDOW };
+
+INLINE u32 *claim_at(enum claimed what, u32 number)
 {
-	u32 slot = number % CLAIM_SLOTS;
+	u32 slot = what * CLAIM_SLOTS + number % CLAIM_SLOTS;
 
 	return bpf_map_lookup_elem(&claims, &slot);
 }
 
-INLINE void claim(u32 number)
+INLINE void claim(enum claimed what, u32 number)
 {
-	u32 *slot = claim_at(number);
+	u32 *slot = claim_at(what, number);
 
 	if (slot)
 		*slot = number;
 }
 
-INLINE bool is_claimed(u32 number)
+INLINE bool is_claimed(enum claimed what, u32 number)
 {
-	u32 *slot = claim_at(number);
+	u32 *slot = claim_at(what, number);
 
 	return slot && number && *slot == number;
 }
@@ -232,7 +235,7 @@ GLOBAL int note_failure(u64 sk, u32 what)
 		struct failure_event *event = &sample->event;
 
 		if (what == FAILURE_RESET_SENT) {
-			claim(event->next);
+			claim(A_RESET, event->next);
 			event->shape |= sending_task(sk) ? SHAPE_BY_A_PROCESS : 0;
 		} else if (what == FAILURE_RESET_RECEIVED) {
 			find_answerer(event, event->oldest - (event->shape & SHAPE_KEEPALIVE ? 1 : 0));
@@ -337,7 +340,7 @@ INLINE void watch_window_probe(u64 sk)
 {
 	u32 oldest = GET(tcp_sock, sk, snd_una);
 
-	if (!GET(tcp_sock, sk, snd_wnd) && !is_claimed(oldest))
+	if (!GET(tcp_sock, sk, snd_wnd) && !is_claimed(A_WINDOW, oldest))
 		note_wait(sk, FAILURE_PEERS_WINDOW, oldest, since(bpf_jiffies64(), GET(tcp_sock, sk, lsndtime)), false);
 }
 
@@ -360,7 +363,7 @@ INLINE void watch_own_window(u64 sk)
 		return;
 	u32 expected = GET(tcp_sock, sk, rcv_nxt);
 
-	claim(expected);
+	claim(A_WINDOW, expected);
 	note_wait(sk, FAILURE_OWN_WINDOW, expected, since(bpf_jiffies64(), GET(inet_connection_sock, sk, icsk_ack.lrcvtime)), false);
 }
 

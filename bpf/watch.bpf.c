@@ -22,7 +22,7 @@ TEMPLATE int before_reset(void *ctx)
 
 TEMPLATE int on_reset_received(u64 *ctx)
 {
-	if (!is_claimed(GET(tcp_sock, ctx[0], rcv_nxt)))
+	if (!is_claimed(A_RESET, GET(tcp_sock, ctx[0], rcv_nxt)))
 		note_failure(ctx[0], FAILURE_RESET_RECEIVED);
 	return 0;
 }

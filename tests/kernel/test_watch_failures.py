@@ -252,6 +252,7 @@ def connect_errors(net, addresses, port, kind=socket.SOCK_STREAM):
     errors = []
     for address in addresses:
         client = net.client.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind)
+        client.setblocking(True)
         errors.append(client.connect_ex((address, port)))
     return errors
 
