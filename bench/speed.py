@@ -84,6 +84,7 @@ class Bench:
                 (self._first_start, {"start", "scapy"}),
                 (self._main, main),
                 (self._without_cache, {"start"}),
+                (self._one_file, {"start"} if os.environ.get("PKTRACE_FILE") else set()),
                 (self._drops_only, {"drops"}),
                 (self._recording, {"write"}),
                 (self._scapy_filter, {"scapy"}),
@@ -146,6 +147,16 @@ class Bench:
             with run.cgroup.frozen():
                 self._traffic.send("matched", BURST_PACKETS)
             yield "burst_lost", run.count_missing(BURST_PACKETS)
+
+    def _one_file(self) -> Figures:
+        """The first start of each fills its caches. The two have different Pythons."""
+        costs = []
+        for executable in (tracers.PKTRACE, os.environ["PKTRACE_FILE"]):
+            for _ in range(2):
+                with tracers.start(self._tracer, executable=executable) as run:
+                    cost = run.wait_until_ready().cpu_ns + run.stop().cpu_ns
+            costs.append(cost)
+        yield "file_start_and_exit", costs[1] - costs[0]
 
     def _light(self) -> Figures:
         with tracers.start(self._tracer, ["--light"]) as run:  # fills the caches

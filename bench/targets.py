@@ -160,6 +160,12 @@ GUARDS = (
     Target("Scapy layers imported for a pcap filter", "scapy_layers", _NOTHING),
     Target("Exit", "exit", {}, _billions),
     Target("Start and exit", "start_and_exit", _at_most(tracing_multi=3.1e9), _billions),
+    Target(
+        "The one file: start and exit, more",
+        "file_start_and_exit",
+        _all(Limit(5e8, absolute=True)),
+        _billions,
+    ),
     Target("Start and exit", "start_and_exit", _ATTACH, _billions, peer="kprobe"),
     Target("Start and exit, with waits", "start_and_exit_elapsed", _ATTACH, _seconds, peer="kprobe"),
     _beside_tcpdump("Start and exit", "start_and_exit", unit=_billions),

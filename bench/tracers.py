@@ -180,13 +180,13 @@ class Run:
         return Failure(f"{self.tracer} ended with {self._process.returncode}: {_last_words(self.status())}")
 
 
-def _command(tracer: str, ready_file: Path, netns: str | None) -> list[str]:
+def _command(tracer: str, ready_file: Path, netns: str | None, executable: str) -> list[str]:
     entry = ["nsenter", f"--net=/run/netns/{netns}"] if netns else []
     if tracer == TCPDUMP:
         return [*entry, "tcpdump", "-n", "-i", "eth0"]
     if tracer == WATCH:
-        return [*entry, PKTRACE, WATCH, "--ready-file", str(ready_file)]
-    ours = [PKTRACE, "--backend", tracer, "--catch-up", "600"]  # the work on every packet counts
+        return [*entry, executable, WATCH, "--ready-file", str(ready_file)]
+    ours = [executable, "--backend", tracer, "--catch-up", "600"]  # the work on every packet counts
     program = [os.environ["PKTRACE_PWRU"]] if tracer == PWRU else ours
     return [*entry, *program, "--ready-file", str(ready_file)]
 
@@ -201,6 +201,7 @@ def start(
     memory_limit: int | None = None,
     keep_output: bool = True,
     netns: str | None = None,
+    executable: str = PKTRACE,
 ) -> Iterator[Run]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=MEMORY_FOLDER)))
@@ -216,7 +217,7 @@ def start(
             cgroup.enter()
 
         process = subprocess.Popen(
-            [*_command(tracer, folder / "ready", netns), *options, expression],
+            [*_command(tracer, folder / "ready", netns, executable), *options, expression],
             stdout=stdout,
             stderr=stack.enter_context((folder / "status").open("wb")),
             env={**os.environ, **(environment or {})},
