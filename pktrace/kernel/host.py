@@ -21,6 +21,7 @@ RETURN_ZERO = bpf.Code(struct.pack("<QQ", 0xB7, 0x95))
 
 _CAP_SYS_ADMIN = 1 << 21
 _NICE = 10
+_CPUS = os.cpu_count() or 1  # asking reads a file
 _tools_seconds = 0.0  # of CPU time
 _FIRST_USER_NAMESPACE = 0xEFFFFFFD  # its inode is fixed
 _READ_KERNEL = 113
@@ -238,4 +239,4 @@ def yielding_the_cpu() -> Iterator[None]:
 
 def share_of_cpus_ns() -> int:
     """The CPU time of this process and of the tools that it has run, divided among the CPUs."""
-    return int((time.process_time() + _tools_seconds) * 1e9) // (os.cpu_count() or 1)
+    return int((time.process_time() + _tools_seconds) * 1e9) // _CPUS

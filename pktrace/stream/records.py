@@ -16,6 +16,7 @@ from pktrace.typed import Malformed
 
 # The kernel's, before each event: its length. The next starts at a multiple of 8.
 RING_HEADER = Struct("<II")
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 class Kind(IntEnum):
@@ -40,9 +41,12 @@ class Record(NamedTuple):
         def named(value: Any) -> Any:
             if not hasattr(value, "_fields"):
                 return value
-            return {name: named(item) for name, item in value._asdict().items() if item is not None}
+            items = zip(value._fields, value)
+            return {
+                name: item if type(item) is int else named(item) for name, item in items if item is not None
+            }
 
-        return cls(kind, json.dumps(named(value), separators=(",", ":")).encode())
+        return cls(kind, _ENCODER.encode(named(value)).encode())
 
 
 class Traced(NamedTuple):

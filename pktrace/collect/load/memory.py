@@ -25,6 +25,8 @@ _STRETCH = 128  # slots
 _UNUSED_STRETCH = bytes(8 * _STRETCH)
 _COPY_ATTEMPTS = 1000
 _IDS = abi.SHARED["ids"].offset
+_COUNTER = struct.Struct("q")
+_COUNTERS = {name: abi.SHARED["counters"].offset + each.offset for name, each in abi.COUNTERS.items()}
 
 
 _fence = _thread.allocate_lock()
@@ -127,8 +129,8 @@ class Shared:
         self._write("evidence", number * abi.EVIDENCE.size, abi.EVIDENCE.pack(evidence))
 
     def counter(self, name: str) -> int:
-        at = abi.SHARED["counters"].offset + abi.COUNTERS[name].offset
-        return int(struct.unpack_from("q", self._memory, at)[0])
+        value: int = _COUNTER.unpack_from(self._memory, _COUNTERS[name])[0]
+        return value
 
     def forget_all(self) -> None:
         """No skb is recognised after this, so the logs stay as they are."""
