@@ -59,7 +59,8 @@ class Lookalikes:
         self._layouts: Recent[object, _Layout] = Recent(256)
 
     def find(self, log: Log) -> Lookalike | None:
-        if not (layout := self._layouts.get(_key(log))) or not (seen := _only_headers(layout, log)):
+        layout = self._layouts and self._layouts.get(_key(log))  # without TCP, the key is not worth making
+        if not layout or not (seen := _only_headers(layout, log)):
             return None
         (headers, form), notes = seen, log.notes
         known = layout.known.get((layout.steady.unpack(notes), form, headers.payload_length > 0))
