@@ -28,6 +28,8 @@ DISTANT, DELAY_MS = "10.0.6.2", 20  # each way
 SO_MAX_PACING_RATE, FIN, RST = 47, 1, 4
 SECOND = 1_000_000_000
 REQUEST = b"?" * 100
+# A write that is appended to an unsent segment is not held to the buffer, which then overshoots by megabytes.
+WITHIN_ITS_BUFFER = socket.MSG_EOR
 SCENARIOS = {}
 
 
@@ -66,7 +68,7 @@ def connected(net, port, place="server", of_client=(), of_server=()):
     return client, server
 
 
-def upload(net, client, server, seconds=2.5):
+def upload(net, client, server, seconds=2.5, flags=0):
     """Keeps what `ss -ti` says of it at its end."""
 
     def read():
@@ -77,7 +79,7 @@ def upload(net, client, server, seconds=2.5):
     with ThreadPoolExecutor(1) as pool:
         reading, until = pool.submit(read), time.monotonic() + seconds
         while time.monotonic() < until:
-            client.sendall(bytes(16384))
+            client.sendall(bytes(16384), flags)
         port = client.getpeername()[1]
         client.shutdown(socket.SHUT_WR)
         net.sockets[port] = times_of(client)
@@ -127,7 +129,11 @@ def the_receiver_fixes_its_buffer(net, port):
 
 @scenario("slow-transfer/send-buffer", "in client", "SO_SNDBUF to 8,192", alone=True)
 def the_sender_fixes_its_buffer(net, port):
-    upload(net, *connected(net, port, "distant", of_client=(SOL_SOCKET, SO_SNDBUF, 8192)))
+    upload(
+        net,
+        *connected(net, port, "distant", of_client=(SOL_SOCKET, SO_SNDBUF, 8192)),
+        flags=WITHIN_ITS_BUFFER,
+    )
 
 
 @scenario("slow-transfer/pacing", "SO_MAX_PACING_RATE to 100,000", alone=True)
@@ -146,7 +152,7 @@ def tcp_rmem_is_small(net, port):
 @scenario("slow-transfer/send-buffer", "tcp_wmem", "16,384", alone=True)
 def tcp_wmem_is_small(net, port):
     with setting(net.client, "net.ipv4.tcp_wmem", "4096 16384 16384"):
-        upload(net, *connected(net, port, "distant"))
+        upload(net, *connected(net, port, "distant"), flags=WITHIN_ITS_BUFFER)
 
 
 @scenario("delay/application", "python", "cpu.max gives it 10 ms in every 100 ms", alone=True)

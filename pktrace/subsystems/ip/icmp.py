@@ -7,7 +7,6 @@ from pktrace.subsystems.framework.declarations import HELPERS, NO_REASON, URGENT
 from pktrace.subsystems.framework.rules import not_a_drop
 from pktrace.subsystems.transport.sockets import copied_to_raw_socket
 
-SENDS_ERROR = Consulted("__icmp_send icmp6_send")
 _ICMPV6_HANDLERS = Consulted("icmpv6_echo_reply icmpv6_notify ndisc_rcv")
 
 role("ANSWER", "__icmp_send icmp6_send")

@@ -27,7 +27,6 @@ from pktrace.subsystems.framework.declarations import (
 from pktrace.subsystems.framework.rules import explains
 from pktrace.subsystems.ip import fib
 from pktrace.subsystems.ip.groups import is_multicast
-from pktrace.subsystems.ip.icmp import SENDS_ERROR
 
 role("GATE_LOCAL_OUT", "__ip_local_out __ip6_local_out")
 role("GATE_NETWORK", "ip6_output")  # IPv6 TCP bypasses __ip6_local_out
@@ -276,9 +275,9 @@ def for_coming_as_a_broadcast(case: Case) -> Diagnosis | None:
     )
 
 
-@explains(near="ip_forward ip6_forward", reasons="IP_INHDR", needs=[SENDS_ERROR])
+@explains(near="ip_forward ip6_forward", reasons="IP_INHDR")
 def for_its_ttl(case: Case) -> Diagnosis | None:
-    if case.place not in ("ip_forward", "ip6_forward") or case.lacks(SENDS_ERROR):
+    if case.place not in ("ip_forward", "ip6_forward") or (case.headers and (case.headers.ttl or 0) > 1):
         return None
     decision = decision_on_arrival(case)
     if not decision or not decision.route or decision.route.type != "unicast":
