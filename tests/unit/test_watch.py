@@ -126,6 +126,7 @@ def test_systemd_accepts_the_unit(tmp_path, capsys):
         ("no-carrier", "device-down", None),
         ("tunnel-loop", "wireguard", None),
         ("no-backend", "no-backend", None),
+        ("after-a-balancer", "firewall-legacy", None),
         ("loop", "ttl-exceeded", "device-down"),
         ("ipv6-neighbour", "neighbour-failed", "unowned-address"),
     ],

@@ -37,6 +37,7 @@ _NO_RULE = Sentence("No rule of {chain} let it pass.", root_cause="missing-rule"
 _OUT_OF_THE_WAY = Sentence(
     "A rule of {chain} would let it pass, and it never gets there.", root_cause="near-miss"
 )
+_NOBODY_LISTENS = Sentence("No rule let it pass, and nothing listens on port {port} there either.")
 _SHADOWED = Sentence("A later rule would have let it pass.", root_cause="shadowed-rule")
 _NONE_FOR_REPLIES = Sentence(
     "No rule there lets the packets of known connections pass.", root_cause="missing-rule"
@@ -192,6 +193,13 @@ def marks_and_chains(attempt: Attempt, visit: Visit) -> Iterator[Step]:
         yield Step(line("firewall", visit, f"chains {', '.join(shown)}", "that it went through"))
 
 
+def _is_for_nobody(attempt: Attempt, visit: Visit) -> bool:
+    config, flow = attempt.config(visit), visit.routed
+    if not config or config.services or not visit.is_delivered or visit.is_reply or flow.dport is None:
+        return False
+    return not any((each.proto, each.port) == (flow.proto, flow.dport) for each in config.listeners)
+
+
 @compares(Rank.ABSENCE)
 def with_the_rules_that_accept(attempt: Attempt) -> Iterator[Contrast]:
     end = attempt.end
@@ -213,5 +221,7 @@ def with_the_rules_that_accept(attempt: Attempt) -> Iterator[Contrast]:
         yield Contrast(_OUT_OF_THE_WAY(chain=best.step.chain), lines[:1], lines[1:])
     elif best and best.score >= _MEANT:
         yield Contrast(_NEAR_MISS(chain=chain, condition=best.condition), [lines[0], lacks], lines[1:])
+    elif end.sampled and _is_for_nobody(attempt, end):  # an unseen translation may have sent it here
+        yield Contrast(_NOBODY_LISTENS(port=end.routed.dport), (), lines)
     elif best or walk.ended_by.policy:
         yield Contrast(unless(walk.ended_by.policy, _NO_RULE(chain=chain)), [lacks], lines)

@@ -15,6 +15,8 @@ from pktrace.model import Decision
 from pktrace.subsystems.ip import fib
 from pktrace.subsystems.ip.groups import may_reach_many
 
+_BEATEN = "comes second"
+
 
 def _is_default(rule: fib.RoutingRule) -> bool:
     return rule in fib.DEFAULT_RULES or (rule.action == "lookup" and not rule.target)
@@ -94,7 +96,8 @@ class Routed:
         found += self._searched_in_vain()
         for link in self.exits:
             found += self._along(link)
-        if self._lacks_a_route and not self.down and not any(each.kind == "route" for each in found):
+        names_a_route = any(each.kind == "route" or each.remark == _BEATEN for each in found)
+        if self._lacks_a_route and not self.down and not names_a_route:
             through = f" through {self.exits[0].name}" if self.exits else ""
             found.append(missing("route", self._visit, f"no route to {self._dst}{through}"))
         return found
@@ -131,7 +134,7 @@ class Routed:
             each for each in self._routes_through(link) if not each.length or covers(each.dst, dst)
         ]:
             beaten = [each for each in covering if taken and each.table == taken.table]
-            return [self._route(each, "comes second") for each in beaten[:1]]
+            return [self._route(each, _BEATEN) for each in beaten[:1]]
         is_on_the_link = any(each.has(dst) for each in beyond)
         hops = (
             [dst] if is_on_the_link else [own.address for each in beyond for own in each.addresses_like(dst)]

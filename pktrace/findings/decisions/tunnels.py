@@ -41,6 +41,10 @@ _NO_REMOTE = Sentence(
 _NOT_LOCAL = Sentence(
     "{dev} in {place} sends from {address}, which {place} does not have.", root_cause="tunnel-mismatch"
 )
+_BOTH_EXPECT = Sentence(
+    "Both ends of the tunnel expect {dev} in {place} at {address}, which {place} does not have.",
+    root_cause="missing-address",
+)
 _IS_DOWN = Sentence("The tunnel's other end, {dev} in {place}, is down.", root_cause="device-down")
 
 
@@ -196,6 +200,11 @@ def between(
     for mine, its, what in (("id", "id", "VNI"), ("port", "port", "port"), ("okey", "ikey", "key")):
         if link.setting(mine) != far.setting(its) and not is_overridden:
             yield Contrast(DIFFER(place=link.namespace.name, there=far.namespace.name, what=what), both)
+    for one, other in ((link, far), (far, link)):
+        local = one.setting("local")
+        if local and local in attempt.network.remotes(other) and not attempt.network.owners(local):
+            says = _BOTH_EXPECT(dev=one.name, place=one.namespace.name, address=local)
+            yield Contrast(says, underlay_lines(one, local), both)
     yield from _towards(attempt, link, far, [remote] if remote else attempt.network.remotes(link))
     if attempt.network.remotes(far) or not far.data.get("learning"):
         yield from _towards(attempt, far, link, attempt.network.remotes(far))
