@@ -109,3 +109,20 @@ def test_of_ports_that_all_have_the_vlan_the_one_with_another_pvid_is_blamed():
     [blamed] = [each for each in first_finding("other-pvid").decisions if each.blamed]
 
     assert blamed.netns == "m9118-edge" and "dev net2" in blamed.text and "vid 119 pvid" in blamed.text
+
+
+def test_a_connected_route_that_a_longer_prefix_beats_is_not_called_missing():
+    decisions = first_finding("beaten-route").decisions
+
+    assert "10.68.16.0/25 via" in decisions[0].text and decisions[0].blamed
+    assert [each.remark for each in decisions if "10.68.16.140/24" in each.text] == ["comes second"]
+    assert not [each for each in decisions if each.missing]
+
+
+def test_where_both_ends_of_a_tunnel_name_an_address_its_absence_is_blamed():
+    finding = first_finding("tunnel-without-address")
+
+    assert finding.root_cause == "missing-address"
+    assert [(each.kind, each.netns) for each in finding.decisions if each.blamed] == [
+        ("address", "m11134-server")
+    ]
