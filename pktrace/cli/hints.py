@@ -13,7 +13,9 @@ def nothing_matched(options: Namespace, header: Header, summary: Summary) -> str
     if summary.conclusion.scope:
         what = "drop" if options.drops or header.drops_only else "packet"
         return f"No {what} matched {summary.conclusion.scope}."
-    if header.backend == WATCH and summary.conclusion.findings:
+    if header.backend == WATCH and not summary.conclusion.findings:
+        return "The filter leaves out the fault that the recording has."
+    if header.backend == WATCH:
         return "A socket that failed is kept without its packets."
     if summary.unsampled:
         return "--sample left out every matching packet. Try a smaller number."

@@ -119,10 +119,12 @@ def test_a_connected_route_that_a_longer_prefix_beats_is_not_called_missing():
     assert not [each for each in decisions if each.missing]
 
 
-def test_where_both_ends_of_a_tunnel_name_an_address_its_absence_is_blamed():
-    finding = first_finding("tunnel-without-address")
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [("tunnel-without-address", "m11134-server"), ("endpoint-without-address", "m12071-gateway")],
+)
+def test_a_tunnel_is_not_blamed_for_the_address_that_its_far_host_lacks(name, place):
+    finding = first_finding(name)
 
     assert finding.root_cause == "missing-address"
-    assert [(each.kind, each.netns) for each in finding.decisions if each.blamed] == [
-        ("address", "m11134-server")
-    ]
+    assert [(each.kind, each.netns) for each in finding.decisions if each.blamed] == [("address", place)]

@@ -30,6 +30,14 @@ def underlay_lines(link: Link, like: str) -> list[Decision]:
 
 def about_its_remote(attempt: Attempt, link: Link, far: Link, remote: str, lines: list[Decision]) -> Contrast:
     """For a remote that the other end does not have. NAT on the way may be meant to lead there."""
+    network = attempt.network
+    bare = (
+        each for each in far.namespace.links.values() if not each.is_port and not each.addresses_like(remote)
+    )
+    for each in bare if not network.owners(remote) else ():
+        belongs_there = any(other.holds_prefix_of(remote) for other in network.neighbours(each))
+        if belongs_there and (found := addresses.unowned(attempt, remote, [], [each])).says:
+            return found._replace(shown=lines)
     says = _OTHER_REMOTE(dev=link.name, place=link.namespace.name, there=far.namespace.name, address=remote)
     may_be_translated = attempt.network.is_open or any(each.rewrites for each in attempt.way if each.carried)
     return Contrast(
