@@ -455,6 +455,28 @@ def test_a_full_table_of_connections_is_not_laid_to_a_rule(net, watch, tmp_path)
 
 
 @pytest.mark.quick_on()
+@pytest.mark.recorded
+def test_a_bridges_drop_without_a_reason_is_explained_once_a_connect_fails(net, watch, tmp_path):
+    net.router.run(
+        """ip address flush dev left; ip address flush dev right; ip link add br0 up type bridge
+        ip link set left master br0; ip link set right master br0"""
+    )
+    net.server.run("ip address add 10.0.1.3/24 dev eth0")
+    net.warm_up("10.0.1.3")
+    net.router.run("bridge link set dev left isolated on; bridge link set dev right isolated on")
+    running = watch("--json", "--budget", "0", "--keep", tmp_path / "kept")
+    with net.client.socket(kind=socket.SOCK_STREAM) as client:
+        client.setblocking(False)
+        client.connect_ex(("10.0.1.3", 9000))
+        found = running.finding("10.0.1.3:9000")
+    running.stop()
+
+    assert (found["cause"], found["subcause"], found["netns"]) == ("no-target", "isolated", "router")
+    assert "Ports left and right of br0" in found["explanation"] and len(running.findings) == 1
+    keeping.offer(found["recording"])
+
+
+@pytest.mark.quick_on()
 def test_a_queue_that_drops_tcp_is_a_finding_once_a_connection_stalls(net, watch):
     net.warm_up()
     running = watch("--json", "--budget", "0")

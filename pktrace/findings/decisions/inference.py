@@ -19,7 +19,7 @@ from pktrace.model import Flow, Rule, Verdict
 from pktrace.subsystems.framework import wording
 from pktrace.subsystems.framework.declarations import Cause
 from pktrace.subsystems.netfilter import nftables, xtables
-from pktrace.subsystems.netfilter.conntrack import LIKELY_CLASH
+from pktrace.subsystems.netfilter.conntrack import CONNTRACK
 from pktrace.subsystems.netfilter.ipvs import NO_BACKEND
 from pktrace.subsystems.netfilter.nfqueue import QUEUE
 
@@ -27,6 +27,10 @@ _MAX_NAMED = 3
 _INFERRED = "The rule was not seen to drop it, and is inferred from the firewall's rules."
 _QUEUED = "The rule that queued it is inferred from the firewall's rules."
 _QUEUE_ACTION, _QUOTED = re.compile(r"-j (NF)?QUEUE\b|(^| )queue( |$)"), re.compile(r'"[^"]*"|--comment \S*')
+_CLASH = (
+    "NAT had just given it a source port on {}, and no rule would drop it after that. So its entry has most "
+    "likely clashed with that of another connection, which insert_failed counts."
+)
 _NO_RULE = (
     "A netfilter hook dropped it, and no rule that stands now would. So the rules have changed since, or "
     "connection tracking, NAT, IPVS, a queue or a security module refused it."
@@ -64,7 +68,7 @@ def infer_rule(incident: Incident, attempt: Attempt, way_in: wording.WayIn) -> I
     ):
         verdict = _for(NO_BACKEND, verdict, way_in, dst=end.arrived.dst)
     elif hooks == ("postrouting",) and _was_to_be_entered(end) and not (config.policies or config.services):
-        verdict = _for(LIKELY_CLASH, verdict, way_in, src=end.left.src)
+        verdict = _for(CONNTRACK, verdict, way_in)._replace(explanation=_CLASH.format(end.left.src))
     elif end.is_routed:
         verdict = verdict._replace(explanation=_NO_RULE)
     found = incident.copy()

@@ -100,12 +100,6 @@ SAME_PORT = CONNTRACK.variant(
     "(insert_failed). Either both chose it at once, which --random-fully makes rare, or no other was free.",
     headline="because NAT gave two connections the same port",
 )
-LIKELY_CLASH = CONNTRACK.variant(
-    "likely-clash",
-    "NAT had just given it a source port on {src}, and no rule would drop it after that. So its entry has "
-    "most likely clashed with that of another connection, which insert_failed counts.",
-    headline="after NAT, probably because two connections got the same port",
-)
 RACE = CONNTRACK.variant(
     "clash",
     "Another packet made an entry with the same addresses and ports while this one was on its way through "
