@@ -41,10 +41,7 @@ class Record(NamedTuple):
         def named(value: Any) -> Any:
             if not hasattr(value, "_fields"):
                 return value
-            items = zip(value._fields, value)
-            return {
-                name: item if type(item) is int else named(item) for name, item in items if item is not None
-            }
+            return {name: named(item) for name, item in value._asdict().items() if item is not None}
 
         return cls(kind, _ENCODER.encode(named(value)).encode())
 

@@ -222,7 +222,7 @@ class Failures:
     def _decide(self, connection: object, scans: set[abi.FailureKind], now: float) -> Sighting | None:
         case = self._cases.pop(connection)
         first, kind = case.failures[0], case.kinds[0]
-        case.losses.update(self._losses.of(case.failures[0]))
+        case.losses.update(self._losses.of(first))
         failures = [replace(each, process=each.process or first.process) for each in case.failures]
         incident = None if self._excuse(case) else judge_socket(failures, self._samples.header.way_in)
         sighting = self._sighting(case, incident) if incident else None

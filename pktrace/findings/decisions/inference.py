@@ -91,7 +91,6 @@ def _for(cause: Cause, verdict: Verdict, way_in: wording.WayIn, **words: object)
     said = stated(cause, verdict.netns, way_in, verdict.kind, **words)
     return verdict._replace(
         cause=said.cause,
-        subcause=said.subcause,
         inferred=True,
         headline=said.headline,
         explanation=said.explanation,

@@ -66,13 +66,16 @@ _IGNORES_ROUTERS = Sentence(
 @compares(Rank.MISMATCH)
 def with_the_routers_that_advertise(attempt: Attempt) -> Iterator[Contrast]:
     """They do so only every few minutes, so a trace seldom sees one."""
-    end, config, routing = attempt.end, attempt.config(attempt.end), attempt.routing(attempt.end)
-    if attempt.cause != "no-route" or ":" not in str(end.routed.dst) or not config or not routing:
+    end, config = attempt.end, attempt.config(attempt.end)
+    deaf = config.listings.get("deaf to routers", "").splitlines() if config else []
+    if not config or not deaf or attempt.cause != "no-route" or ":" not in str(end.routed.dst):
         return
-    if routing.route or routing.error_is_meant or any(not e.length for e in config.routes_to(end.routed.dst)):
+    routing = attempt.routing(end)
+    has_a_default = any(not each.length for each in config.routes_to(end.routed.dst))
+    if not routing or routing.route or routing.error_is_meant or has_a_default:
         return
     exits = [each.name for each in _exits_to(attempt, end, config)]
-    for dev in config.listings.get("deaf to routers", "").splitlines():
+    for dev in deaf:
         if dev in exits or not exits:
             setting = f"net.ipv6.conf.{dev.replace('.', '/')}.accept_ra"
             says = _IGNORES_ROUTERS(dev=dev, place=end.netns, setting=setting)

@@ -158,10 +158,7 @@ class Surveys:
 
 def _lacks_its_rule(incident: Incident) -> bool:
     root = incident.root
-    is_vague = (root.kind.cause, root.kind.subcause) in (
-        (netfilter.FIREWALL.name, None),
-        (nfqueue.QUEUE.name, None),
-    )
+    is_vague = root.kind.cause in (netfilter.FIREWALL.name, nfqueue.QUEUE.name) and not root.kind.subcause
     return is_vague and bool(root.lineage and root.lineage[-1].sampled)
 
 
